@@ -1,0 +1,181 @@
+"""Structured SSA. A block is a list of nodes and one exit; control flow is nodes that hold blocks.
+
+Operators are nodes whose inputs are all the schema's arguments, in order, and whose outputs are its
+returns. The other kinds are structural:
+
+| kind | inputs | blocks, attributes |
+| --- | --- | --- |
+| `prim::Constant` | | `value`: any object; arrays, lists and instances are shared, never copied |
+| `prim::Uninitialized` | | a placeholder that is passed around but never used |
+| `prim::Refine` | value | the same value, under the type that control flow has proved |
+| `prim::TupleConstruct`, `ListConstruct` | items | the output's type gives a tuple its class |
+| `prim::DictConstruct` | key, value, ... | |
+| `prim::TupleIndex` | tuple, index | |
+| `prim::TupleUnpack`, `ListUnpack` | sequence | ValueError unless it has one item for each output |
+| `prim::GetAttr`, `SetAttr` | object[, value] | `name` |
+| `prim::If` | bool | two blocks, which `yield` the outputs |
+| `prim::Loop` | carried... | a block(carried...); `continue` passes new ones, `break` the outputs |
+| `prim::For` | iterable, carried... | a block(item, carried...); `continue`, `break` and outputs are the carried |
+| `prim::Try` | | body, handler(exception); both `yield` the outputs |
+| `prim::Finally` | | body, which `yield`s the outputs; cleanup, which runs however the body ends |
+| `prim::CallFunction` | arguments | `callee`: a Graph, which may be the caller |
+| `prim::Closure` | captured... | `callee`; makes a callable that passes the captured values first |
+| `prim::CallValue` | callable, arguments... | |
+| `prim::Composite` | arguments | `name`, `callee`: a subgraph that a pattern matched |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from enum import StrEnum
+from typing import Any
+
+from attrs import Factory, define
+
+from opscript.errors import Span
+from opscript.types import Type, join, type_of
+
+
+class Exit(StrEnum):
+    YIELD = "yield"  # to the node that holds the block
+    BREAK = "break"  # out of the innermost loop
+    CONTINUE = "continue"
+    RETURN = "return"
+    RAISE = "raise"  # its one result is the exception
+    UNREACHABLE = "unreachable"  # the block's last node never completes
+
+
+@define(eq=False, repr=False)
+class Value:
+    type: Type
+    name: str = ""  # a hint for printing, not unique
+    node: Node | None = None  # None for a block's parameter
+
+    def __repr__(self) -> str:
+        return f"%{self.name or hex(id(self))} : {self.type}"
+
+    @property
+    def is_constant(self) -> bool:
+        return self.node is not None and self.node.kind == "prim::Constant"
+
+    @property
+    def constant(self) -> Any:
+        assert self.node is not None
+        return self.node.attributes["value"]
+
+
+@define(eq=False, repr=False)
+class Node:
+    kind: str
+    inputs: list[Value]
+    outputs: list[Value]
+    span: Span | None = None
+    overload: str = ""
+    attributes: dict[str, Any] = Factory(dict)
+    blocks: Sequence[Block] = ()
+
+    def __repr__(self) -> str:
+        return f"<{self.full_name} at {self.span}>"
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.kind}.{self.overload}" if self.overload else self.kind
+
+    @property
+    def output(self) -> Value:
+        (only,) = self.outputs
+        return only
+
+    def reads(self) -> Iterator[Value]:
+        """Every use of a value by this node, or by anything inside its blocks."""
+        yield from self.inputs
+        for outer in self.blocks:
+            for block in outer.walk():
+                for node in block.body:
+                    yield from node.inputs
+                yield from block.results
+
+
+@define(eq=False, repr=False)
+class Block:
+    parameters: list[Value] = Factory(list)
+    body: list[Node] = Factory(list)
+    exit: Exit = Exit.YIELD
+    results: list[Value] = Factory(list)
+    exit_span: Span | None = None
+
+    def add(
+        self,
+        kind: str,
+        inputs: Sequence[Value] = (),
+        types: Sequence[Type] = (),
+        span: Span | None = None,
+        overload: str = "",
+        blocks: Sequence[Block] = (),
+        **attributes: Any,
+    ) -> Node:
+        """Append a node that has one output for each of `types`."""
+        node = Node(kind, list(inputs), [], span, overload, attributes, blocks)
+        node.outputs = [Value(type_, "", node) for type_ in types]
+        self.body.append(node)
+        return node
+
+    def constant(self, value: Any, type_: Type | None = None, span: Span | None = None) -> Value:
+        return self.add("prim::Constant", (), [type_ or type_of(value)], span, value=value).outputs[0]
+
+    def close(self, exit: Exit, results: Sequence[Value] = (), span: Span | None = None) -> None:
+        self.exit, self.results, self.exit_span = exit, list(results), span
+
+    def nodes(self) -> Iterator[Node]:
+        """Every node in program order, those in nested blocks too."""
+        pending = self.body[::-1]
+        while pending:
+            node = pending.pop()
+            yield node
+            for block in reversed(node.blocks):
+                pending += block.body[::-1]
+
+    def walk(self) -> Iterator[Block]:
+        """This block and every block inside it."""
+        yield self
+        for node in self.nodes():
+            yield from node.blocks
+
+
+@define(eq=False, repr=False)
+class Graph(Block):
+    """A function. A scripted one returns one value; others, such as a lowered one, may return any number."""
+
+    exit: Exit = Exit.RETURN
+    name: str = "graph"
+
+    @property
+    def inputs(self) -> list[Value]:
+        return self.parameters
+
+    @property
+    def outputs(self) -> list[Value]:
+        return self.results
+
+    def result_types(self) -> list[Type]:
+        """The types of the results, over every `return`."""
+        returns = [[value.type for value in block.results] for block in self.walk() if block.exit is Exit.RETURN]
+        return [join(*types) for types in zip(*returns)]
+
+    def callees(self) -> list[Graph]:
+        """This graph, then each graph that it calls, directly or not."""
+        found: dict[Graph, None] = {self: None}
+        pending = [self]
+        while pending:
+            for node in pending.pop().nodes():
+                if (callee := node.attributes.get("callee")) is not None and callee not in found:
+                    found[callee] = None
+                    pending.append(callee)
+        return list(found)
+
+    def __str__(self) -> str:
+        from opscript.ir.printer import print_graph
+
+        return print_graph(self)
+
+    __repr__ = __str__

@@ -1,0 +1,146 @@
+"""The reference backend: it walks the graph, one node at a time."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from opscript.errors import Span
+from opscript.ir import Block, Exit, Graph, Node, Value
+from opscript.ops.registry import find_operator
+from opscript.types import TupleType, tuple_class
+
+Outcome = tuple[Exit, Sequence[Any]]
+
+
+def interpret(graph: Graph, *arguments: Any) -> Any:
+    """Run a graph. Several results come back as a tuple."""
+    results = _Frame().run(graph, arguments)[1]
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def unpack(sequence: Iterable[Any], count: int) -> Sequence[Any]:
+    items = list(sequence)
+    if len(items) != count:
+        problem = "too many" if len(items) > count else "not enough"
+        raise ValueError(f"{problem} values to unpack (expected {count}, got {len(items)})")
+    return items
+
+
+def _construct_tuple(node: Node, *items: Any) -> list[Any]:
+    assert isinstance(node.output.type, TupleType)
+    return [tuple.__new__(tuple_class(node.output.type), items)]
+
+
+def _set_attribute(node: Node, owner: Any, value: Any) -> list[Any]:
+    setattr(owner, node.attributes["name"], value)
+    return []
+
+
+def _call(node: Node, *arguments: Any) -> Sequence[Any]:
+    return _Frame().run(node.attributes["callee"], arguments)[1]
+
+
+STRUCTURAL: dict[str, Callable[..., Sequence[Any]]] = {
+    "prim::Constant": lambda node: [node.attributes["value"]],
+    "prim::Uninitialized": lambda node: [None],
+    "prim::Refine": lambda node, value: [value],
+    "prim::TupleConstruct": _construct_tuple,
+    "prim::ListConstruct": lambda node, *items: [list(items)],
+    "prim::DictConstruct": lambda node, *items: [dict(zip(items[::2], items[1::2]))],
+    "prim::TupleIndex": lambda node, items, index: [items[index]],
+    "prim::TupleUnpack": lambda node, items: unpack(items, len(node.outputs)),
+    "prim::ListUnpack": lambda node, items: unpack(items, len(node.outputs)),
+    "prim::GetAttr": lambda node, owner: [getattr(owner, node.attributes["name"])],
+    "prim::SetAttr": _set_attribute,
+    "prim::CallFunction": _call,
+    "prim::Composite": _call,
+    "prim::Closure": lambda node, *captured: [functools.partial(interpret, node.attributes["callee"], *captured)],
+    "prim::CallValue": lambda node, function, *arguments: [function(*arguments)],
+}
+
+
+def evaluate(node: Node, arguments: Sequence[Any]) -> Sequence[Any]:
+    """The outputs of a node that has no blocks."""
+    if node.kind in STRUCTURAL:
+        return STRUCTURAL[node.kind](node, *arguments)
+    result = find_operator(node.kind, node.overload).kernel(*arguments)
+    return [result] if len(node.outputs) == 1 else result if node.outputs else ()
+
+
+class _Frame:
+    def __init__(self) -> None:
+        self.values: dict[Value, Any] = {}
+
+    def run(self, block: Block, arguments: Sequence[Any] = ()) -> Outcome:
+        values = self.values
+        values.update(zip(block.parameters, arguments))
+        for node in block.body:
+            inputs = [values[value] for value in node.inputs]
+            if node.blocks:
+                exit, outputs = _CONTROL[node.kind](self, node, *inputs)
+                if exit is not Exit.YIELD:
+                    return exit, outputs
+            else:
+                try:
+                    outputs = evaluate(node, inputs)
+                except Exception as error:
+                    _raise_at(node.span, error)
+            values.update(zip(node.outputs, outputs))
+        results = [values[value] for value in block.results]
+        if block.exit is Exit.RAISE:
+            _raise_at(block.exit_span, results[0])
+        return block.exit, results
+
+    def branch(self, node: Node, condition: bool) -> Outcome:
+        return self.run(node.blocks[0 if condition else 1])
+
+    def iterate(self, node: Node, heads: Iterable[tuple[Any, ...]], carried: Sequence[Any]) -> Outcome:
+        for head in heads:
+            exit, carried = self.run(node.blocks[0], (*head, *carried))
+            if exit is Exit.RETURN:
+                return exit, carried
+            if exit is Exit.BREAK:
+                break
+        return Exit.YIELD, carried
+
+    def loop(self, node: Node, *carried: Any) -> Outcome:
+        return self.iterate(node, itertools.repeat(()), carried)
+
+    def for_each(self, node: Node, iterable: Iterable[Any], *carried: Any) -> Outcome:
+        return self.iterate(node, zip(iterable), carried)
+
+    def attempt(self, node: Node) -> Outcome:
+        try:
+            return self.run(node.blocks[0])
+        except BaseException as error:
+            return self.run(node.blocks[1], [error])
+
+    def finish(self, node: Node) -> Outcome:
+        try:
+            outcome = self.run(node.blocks[0])
+        except BaseException:
+            if (cleanup := self.run(node.blocks[1]))[0] is Exit.YIELD:
+                raise
+            return cleanup
+        cleanup = self.run(node.blocks[1])
+        return outcome if cleanup[0] is Exit.YIELD else cleanup
+
+
+_CONTROL: dict[str, Callable[..., Outcome]] = {
+    "prim::If": _Frame.branch,
+    "prim::Loop": _Frame.loop,
+    "prim::For": _Frame.for_each,
+    "prim::Try": _Frame.attempt,
+    "prim::Finally": _Frame.finish,
+}
+
+
+def _raise_at(span: Span | None, error: BaseException) -> None:
+    """Raise from a frame that sits on the user's line, so that the traceback shows it."""
+    if span is None:
+        raise error
+    code = compile("raise error", span.filename, "exec").replace(co_firstlineno=span.line, co_name="<script>")
+    exec(code, {"error": error})

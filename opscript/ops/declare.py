@@ -1,0 +1,155 @@
+"""The three ways to declare a built-in operator. Each takes one schema, or several that share the body.
+
+`variants` derives more overloads: "inplace" (`name_`), "out" (an `out=` argument), and for pointwise
+operators "scalar" (a number in place of either of the first two tensors).
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from opscript.ops.operator import Effect, Operator
+from opscript.ops.pointwise import Pointwise, Promotion
+from opscript.ops.registry import aten, register
+from opscript.ops.staged import CURRENT, InvalidValue, require
+from opscript.types import dtypes
+
+Body = TypeVar("Body", bound=Callable[..., Any])
+
+
+def pointwise(
+    *schemas: str,
+    promotion: Promotion = Promotion.SAME,
+    variants: Sequence[str] = (),
+    parameters: Sequence[str] = (),
+) -> Callable[[Body], Body]:
+    """One scalar formula `(m: Math, ...)`. The family broadcasts, promotes and casts."""
+
+    def declare(formula: Body) -> Body:
+        for text in _with_scalars(schemas) if "scalar" in variants else schemas:
+            family = Pointwise(text, formula, promotion, parameters)
+            operator = Operator(text, family.run, shape_rule=family.infer, pointwise=family, module=formula.__module__)
+            _register(operator, variants)
+        return formula
+
+    return declare
+
+
+def composite(
+    *schemas: str,
+    variants: Sequence[str] = (),
+    effects: Effect = Effect.NONE,
+    fast: Callable[..., Any] | None = None,
+) -> Callable[[Body], Body]:
+    """Plain Python over other operators: the kernel, the decomposition and the shape rule at once.
+
+    `fast` is a NumPy kernel to run in its place, where going through the other operators costs too much.
+    """
+
+    def declare(body: Body) -> Body:
+        for text in schemas:
+            run = _numpy_kernel(fast) if fast else body
+            _register(Operator(text, run, body, effects=effects, module=body.__module__), variants)
+        return body
+
+    return declare
+
+
+def kernel(
+    *schemas: str,
+    shape: Callable[..., Any] | None,
+    variants: Sequence[str] = (),
+    effects: Effect = Effect.NONE,
+) -> Callable[[Body], Body]:
+    """A NumPy body, and a shape rule over the same arguments."""
+
+    def declare(body: Body) -> Body:
+        for text in schemas:
+            operator = Operator(text, _numpy_kernel(body), shape_rule=shape, effects=effects, module=body.__module__)
+            _register(operator, variants)
+        return body
+
+    return declare
+
+
+def _numpy_kernel(body: Callable[..., Any]) -> Callable[..., Any]:
+    """Give a NumPy body torch's conventions: arrays at rank 0 too, and torch's exception classes."""
+
+    def run(*arguments: Any) -> Any:
+        try:
+            result = body(*arguments)
+        except InvalidValue:
+            raise
+        except np.exceptions.AxisError as error:
+            raise IndexError(str(error)) from None
+        except (ValueError, TypeError) as error:
+            raise RuntimeError(str(error)) from None
+        return result if type(result) is np.ndarray else _as_arrays(result)
+
+    return run
+
+
+def _as_arrays(result: Any) -> Any:
+    if isinstance(result, tuple | list):
+        return (list if isinstance(result, list) else tuple)(map(_as_arrays, result))
+    return np.asarray(result) if isinstance(result, np.generic) else result
+
+
+def _with_scalars(schemas: Sequence[str]) -> Iterator[str]:
+    yield from schemas
+    for text in schemas:
+        if found := re.fullmatch(r"([\w:]+)(?:\.(?:Tensor_?)?(\w*))?\(Tensor (\w+), Tensor (.*)", text):
+            name, suffix, first, rest = found.groups("")
+            suffix = suffix and f"_{suffix}"
+            yield f"{name}.Scalar{suffix}(Tensor {first}, Scalar {rest}"
+            yield f"{name}.Scalar_Tensor{suffix}(Scalar {first}, Tensor {rest}"
+
+
+def _register(operator: Operator, variants: Sequence[str]) -> None:
+    register(operator)
+    for name, derive in (("inplace", _in_place), ("out", _with_out)):
+        if name in variants and (derived := derive(operator)):
+            text, body = derived
+            register(Operator(text, body, body, effects=operator.effects, module=operator.module))
+
+
+def _functional(operator: Operator, *arguments: Any) -> Any:
+    stage = CURRENT.get()
+    return operator.kernel(*arguments) if stage is None else stage.call(operator, arguments)
+
+
+def _write(target: Any, result: Any, name: str) -> Any:
+    if result.dtype != target.dtype and not dtypes.can_cast(result.dtype, target.dtype):
+        raise RuntimeError(f"{name}: a result of dtype {result.dtype} cannot be written to {target.dtype}")
+    message = "{}: a result of shape {} cannot be written to a tensor of shape {}"
+    require(result.ndim == target.ndim, message, name, result.shape, target.shape)
+    for have, want in zip(result.shape, target.shape):
+        require(have == want, message, name, result.shape, target.shape)
+    return aten.copy_(target, result)
+
+
+def _in_place(operator: Operator) -> tuple[str, Callable[..., Any]] | None:
+    found = re.fullmatch(r"([\w:]+)([\w.]*)\(Tensor (.*) -> Tensor", operator.text)
+    if not found:
+        return None
+
+    def in_place(target: Any, *rest: Any) -> Any:
+        return _write(target, _functional(operator, target, *rest), f"{operator.name}_")
+
+    return f"{found[1]}_{found[2]}(Tensor(a!) {found[3]} -> Tensor(a!)", in_place
+
+
+def _with_out(operator: Operator) -> tuple[str, Callable[..., Any]] | None:
+    found = re.fullmatch(r"([\w:]+)(?:\.(\w+))?\((.*)\) -> Tensor", operator.text)
+    if not found:
+        return None
+
+    def with_out(*arguments: Any) -> Any:
+        return _write(arguments[-1], _functional(operator, *arguments[:-1]), operator.name)
+
+    overload, star = f"{found[2]}_out" if found[2] else "out", "" if "*" in found[3] else "*, "
+    return f"{found[1]}.{overload}({found[3]}, {star}Tensor(a!) out) -> Tensor(a!)", with_out

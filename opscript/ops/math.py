@@ -1,0 +1,77 @@
+"""What a pointwise formula may use besides Python's operators, and NumPy's version of it.
+
+The native backend has the other version. A formula's operands all have one dtype and support
+`+ - * / & | ^ ~`, unary minus and comparisons, with each other and with Python numbers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from opscript.types.dtypes import DType
+
+Function = Callable[..., Any]
+
+
+class Math(Protocol):
+    def known(self, x: Any, number: float) -> bool:
+        """Whether `x` is a constant that equals `number`, so that a formula can skip a step."""
+
+    def constant(self, number: Any, dtype: DType) -> Any: ...
+
+    def cast(self, x: Any, dtype: DType) -> Any: ...
+
+    def checked(self, x: Any, holds: Any, message: str) -> Any:
+        """`x`, or a RuntimeError if the condition fails for any element."""
+
+    def __getattr__(self, name: str) -> Function:
+        """A function by its name in NumPy (`where`, `exp`, `maximum`, `floor_divide`...) or in `scipy.special`.
+
+        An operator whose formula asks for one that native code lacks runs in NumPy.
+        """
+
+
+class NumpyMath:
+    def known(self, x: Any, number: float) -> bool:
+        return not isinstance(x, np.ndarray) and bool(x == number)
+
+    def constant(self, number: Any, dtype: DType) -> Any:
+        return cast_number(number, dtype)
+
+    def cast(self, x: Any, dtype: DType) -> Any:
+        return x.astype(dtype, copy=False)
+
+    def checked(self, x: Any, holds: Any, message: str) -> Any:
+        if not np.all(holds):
+            raise RuntimeError(message)
+        return x
+
+    def __getattr__(self, name: str) -> Function:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        function: Function | None = getattr(np, name, None)
+        if function is None:
+            try:
+                import scipy.special
+            except ImportError:
+                raise ImportError(f"{name} needs SciPy: install opscript[special]") from None
+            function = getattr(scipy.special, name)
+        vars(self)[name] = function
+        assert function is not None
+        return function
+
+
+def cast_number(number: Any, dtype: DType) -> Any:
+    """A Python number as a NumPy scalar. Integers wrap, as in torch."""
+    if type(number) is int and not -(2**63) <= number < 2**64:
+        raise OverflowError(f"{number} does not fit in 64 bits")
+    try:
+        return dtype.type(number)
+    except OverflowError:
+        return np.array(number).astype(dtype)[()]
+
+
+NUMPY = NumpyMath()

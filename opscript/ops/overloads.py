@@ -1,0 +1,150 @@
+"""All the overloads of one name, and calling them on run-time or staged values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opscript.errors import did_you_mean
+from opscript.ops.operator import Operator
+from opscript.ops.staged import CURRENT, Staged, current, is_tensor
+from opscript.schema import Conversion, Match, match
+from opscript.types import Type, named_tuple_class, type_of
+from opscript.types.values import TYPE_OF_CLASS
+
+_MAX_CACHED = 512
+_PLAIN = frozenset(TYPE_OF_CLASS) | {type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD"}
+
+# How a caller spells each conversion, given the source text of the values.
+_SPELLINGS = {
+    Conversion.NONE: "{values}",
+    Conversion.TO_LIST: "list({values})",
+    Conversion.REPEAT: "[{values}] * {size}",
+    Conversion.GATHER: "[{values}]",
+    Conversion.ITEM: "number({values})",
+    Conversion.ITEMS: "numbers({values})",
+}
+
+
+def number(value: Any) -> Any:
+    """The number in a one-element tensor; any other value as it is."""
+    if not is_tensor(value):
+        return value
+    if isinstance(value, Staged):
+        from opscript.ops.registry import find_operator
+
+        return current().call(find_operator("aten::item"), [value])
+    if value.size != 1:
+        raise TypeError(f"expected a number, not a tensor of shape {list(value.shape)}")
+    return value.item()
+
+
+def numbers(*values: Any) -> list[Any]:
+    spread = len(values) > 1 or is_tensor(values[0])
+    return [number(value) for value in (values if spread else values[0])]
+
+
+def _class_key(value: Any) -> Hashable:
+    """Equal for values that match alike, and cheaper to find than their type."""
+    cls = type(value)
+    if cls in _PLAIN:
+        return cls
+    if cls is list or cls is tuple:
+        classes = frozenset(map(type, value)) if cls is list else tuple(map(type, value))
+        if _PLAIN.issuperset(classes):
+            return classes
+    return type_of(value)
+
+
+class Overloads:
+    """What `ops.ns.name` is. It takes and returns NumPy arrays; `ops.ns.name.overload` narrows it to one."""
+
+    def __init__(self, name: str, operators: Sequence[Operator] = ()) -> None:
+        self.name = name
+        self.operators = list(operators)
+        self._matches: dict[Hashable, Match] = {}
+        self._callers: dict[Hashable, Callable[..., Any]] = {}
+        self._narrowed: dict[str, Overloads] = {}
+
+    def __repr__(self) -> str:
+        return f"<operator {self.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from opscript.ops.registry import get_overloads
+
+        return get_overloads, (self.name,)
+
+    def put(self, operator: Operator) -> None:
+        """Add an overload, or replace the one of the same name."""
+        names = [each.overload_name for each in self.operators]
+        at = names.index(operator.overload_name) if operator.overload_name in names else len(names)
+        self.operators[at : at + 1] = [operator]
+        self._matches.clear()
+        self._callers.clear()
+        if narrowed := self._narrowed.get(operator.overload_name or "default"):
+            narrowed.put(operator)
+
+    def __getattr__(self, overload: str) -> Overloads:
+        if overload.startswith("__"):
+            raise AttributeError(overload)
+        if overload not in self._narrowed:
+            known = {operator.overload_name or "default": operator for operator in self.operators}
+            if overload not in known:
+                hint = did_you_mean(overload, known) or f"it has {', '.join(known)}"
+                raise AttributeError(f"{self.name} has no overload '{overload}'; {hint}")
+            self._narrowed[overload] = Overloads(f"{self.name}.{overload}", [known[overload]])
+        return self._narrowed[overload]
+
+    def match(self, positional: Sequence[Type], keywords: Sequence[tuple[str, Type]] = ()) -> tuple[Operator, Match]:
+        """The overload for a call with these types, and how to pass them. Raises `NoMatch`."""
+        key = (*positional, *keywords)
+        if (found := self._matches.get(key)) is None:
+            if len(self._matches) > _MAX_CACHED:
+                self._matches.clear()
+            found = self._matches[key] = match([each.schema for each in self.operators], positional, keywords)
+        return self.operators[found.overload], found
+
+    def __call__(self, /, *positional: Any, **keywords: Any) -> Any:
+        values = (*positional, *keywords.values()) if keywords else positional
+        if (stage := CURRENT.get()) is not None:
+            operator, found = self._match_values(values, tuple(keywords))
+            return _caller(found, lambda *arguments: stage.call(operator, arguments))(*values)
+        key: tuple[Hashable, ...] = (*map(type, values), *keywords)
+        if (caller := self._callers.get(key)) is None:
+            key = (*map(_class_key, values), *keywords)
+            if (caller := self._callers.get(key)) is None:
+                if len(self._callers) > _MAX_CACHED:
+                    self._callers.clear()
+                operator, found = self._match_values(values, tuple(keywords))
+                caller = self._callers[key] = _caller(found, operator.kernel)
+        return caller(*values)
+
+    def _match_values(self, values: Sequence[Any], names: tuple[str, ...]) -> tuple[Operator, Match]:
+        types = [type_of(value) for value in values]
+        split = len(types) - len(names)
+        return self.match(types[:split], list(zip(names, types[split:])))
+
+
+_FACTORIES: dict[str, Callable[..., Any]] = {}
+
+
+def _caller(found: Match, run: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of the given values that does what the plan says, with no loop left in it."""
+    arguments, pieces = found.schema.arguments, []
+    for index, (positions, conversion) in enumerate(found.sources):
+        if conversion is Conversion.DEFAULT:
+            pieces.append(f"defaults[{index}]")
+        else:
+            size = arguments[index].declared.size if conversion is Conversion.REPEAT else None
+            pieces.append(_SPELLINGS[conversion].format(values=", ".join(f"v{p}" for p in positions), size=size))
+    call = f"run({', '.join(pieces)})"
+    count = sum(len(source.positions) for source in found.sources)
+    body = f"pack(result, {call})" if found.schema.fields else call
+    source = f"lambda run, defaults, result: lambda {', '.join(f'v{p}' for p in range(count))}: {body}"
+    if source not in _FACTORIES:
+        _FACTORIES[source] = eval(source, {"number": number, "numbers": numbers, "pack": tuple.__new__})
+    result = found.schema.fields and named_tuple_class(found.schema.fields)
+    caller: Callable[..., Any] = _FACTORIES[source](run, [argument.default_value for argument in arguments], result)
+    return caller

@@ -1,0 +1,77 @@
+"""Arithmetic on dimensions and shapes, for kernels, composites and shape rules alike."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from opscript.ops.staged import Undecided, greatest, least, proved, require
+
+
+def wrap_dim(dim: int, rank: int) -> int:
+    """A dimension counted from 0. As in torch, a rank-0 tensor has the dimensions 0 and -1."""
+    dim, rank = int(dim), rank or 1
+    if not -rank <= dim < rank:
+        raise IndexError(f"dimension {dim} is out of range: expected {-rank} to {rank - 1}")
+    return dim % rank
+
+
+def wrap_dims(dims: Sequence[int] | None, rank: int) -> tuple[int, ...]:
+    """The dimensions that a reduction takes, in order: all of them for None or an empty list."""
+    if not dims:
+        return tuple(range(rank))
+    wrapped = sorted(wrap_dim(dim, rank) for dim in dims)
+    require(len(set(wrapped)) == len(wrapped), "a dimension appears twice in {}", dims)
+    return tuple(wrapped) if rank else ()
+
+
+def reduced_shape(shape: Sequence[Any], dims: Sequence[int], keepdim: bool) -> list[Any]:
+    return [1 if dim in dims else size for dim, size in enumerate(shape) if keepdim or dim not in dims]
+
+
+def with_size(shape: Sequence[Any], dim: int, size: Any) -> list[Any]:
+    return [*shape[:dim], size, *shape[dim + 1 :]]
+
+
+def slice_bounds(size: Any, start: Any, end: Any, step: Any) -> tuple[Any, Any]:
+    """The first index and the length of `[start:end:step]`, for a positive step."""
+
+    def clamp(bound: Any) -> Any:
+        return greatest(bound + size, 0) if bound < 0 else least(bound, size)
+
+    first = 0 if start is None else clamp(start)
+    last = size if end is None or proved(end >= 2**62) else clamp(end)
+    return first, (greatest(last - first, 0) + (step - 1)) // step
+
+
+def broadcast_shapes(*shapes: Sequence[Any]) -> list[Any]:
+    result: list[Any] = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for dim, size in enumerate(shape, len(result) - len(shape)):
+            result[dim] = _broadcast_size(result[dim], size, shapes)
+    return result
+
+
+def _broadcast_size(left: Any, right: Any, shapes: Sequence[Sequence[Any]]) -> Any:
+    if proved(left == 1) or proved(left == right):
+        return right
+    if proved(right == 1):
+        return left
+    try:
+        if left == 1:
+            return right
+        if right == 1:
+            return left
+    except Undecided:
+        if isinstance(left, int) or isinstance(right, int):
+            known, other = (left, right) if isinstance(left, int) else (right, left)
+            require((other == known) | (other == 1), "shapes {} do not broadcast", _listed(shapes))
+            return known
+        require((left == right) | (left == 1) | (right == 1), "shapes {} do not broadcast", _listed(shapes))
+        return greatest(left, right) * least(least(left, right), 1)  # 0 against 1 gives 0
+    require(left == right, "shapes {} do not broadcast", _listed(shapes))
+    return right if isinstance(right, int) else left
+
+
+def _listed(shapes: Sequence[Sequence[Any]]) -> str:
+    return " and ".join(str(list(shape)) for shape in shapes)

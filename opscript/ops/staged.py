@@ -1,0 +1,200 @@
+"""Stand-ins for values that are known only by their type, so that a composite can run while compiling.
+
+A composite reads `dtype`, `shape`, `ndim` and `size` of a tensor, does arithmetic on numbers and
+calls operators. Given stand-ins, each of those steps adds to a graph instead of computing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from opscript.ir import Value
+from opscript.types import INT, TENSOR, TensorType, Type, sizes
+from opscript.types.dtypes import DType
+from opscript.types.sizes import Size, Sym
+from opscript.types.values import Typed
+
+if TYPE_CHECKING:
+    from opscript.ops.operator import Operator
+
+
+class Undecided(Exception):
+    """The answer shows only at run time. The operator that asked is left as it is."""
+
+
+class Stage(Protocol):
+    """The compiler's side of staging."""
+
+    def call(self, operator: Operator, arguments: Sequence[Any]) -> Any:
+        """Stage a call; returns what the operator's kernel would."""
+
+    def scalar(self, name: str, *operands: Any) -> Any:
+        """Stage one of Python's operators on numbers, such as "add" or "lt"."""
+
+    def decide(self, scalar: Staged) -> Any:
+        """The value of a number or a condition, which the graph then relies on. May raise `Undecided`."""
+
+    def check(self, condition: Staged, message: str, error: type[Exception]) -> None:
+        """Stage a run-time check."""
+
+
+# Ambient because a factory such as `zeros([3])` has no staged argument that could carry it.
+CURRENT: ContextVar[Stage | None] = ContextVar("stage", default=None)
+
+
+def current() -> Stage:
+    stage = CURRENT.get()
+    assert stage is not None, "a staged value has outlived its graph"
+    return stage
+
+
+class Staged(Typed):
+    """Any run-time value. Nothing can be asked of it."""
+
+    __slots__ = ("type", "value")
+
+    def __init__(self, value: Value | None, type_: Type) -> None:
+        self.value, self.type = value, type_
+
+    @property
+    def static_type(self) -> Type:
+        return self.type
+
+    def _refuse(self, *_: object) -> Any:
+        raise Undecided(f"a value of type {self.type}")
+
+    __bool__ = __iter__ = __len__ = __getitem__ = __contains__ = __eq__ = __ne__ = _refuse
+    __hash__ = object.__hash__
+
+
+class StagedTensor(Staged):
+    __slots__ = ()
+    type: TensorType
+
+    @property
+    def static_type(self) -> Type:
+        return TENSOR
+
+    @property
+    def dtype(self) -> DType:
+        if self.type.dtype is None:
+            raise Undecided("an unknown dtype")
+        return self.type.dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        if self.type.shape is None:
+            raise Undecided("an unknown rank")
+        return tuple(staged_size(size) for size in self.type.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Any:
+        return staged_size(sizes.product(map(size_of, self.shape)))
+
+
+def _forward(name: str) -> Callable[..., Any]:
+    return lambda *operands: current().scalar(name, *operands)
+
+
+def _reflected(name: str) -> Callable[[Any, Any], Any]:
+    return lambda right, left: current().scalar(name, left, right)
+
+
+class StagedNumber(Staged):
+    """A bool, an int or a float. `size` is its formula, where it is an int that has one."""
+
+    __slots__ = ("size",)
+
+    def __init__(self, value: Value | None, type_: Type, size: Sym | None = None) -> None:
+        self.value, self.type, self.size = value, type_, size
+
+    def __repr__(self) -> str:
+        return f"<{self.type}>" if self.size is None else str(self.size)
+
+    def __bool__(self) -> bool:
+        return bool(self != 0 if self.size is not None else current().decide(self))
+
+    def __index__(self) -> int:
+        return int(current().decide(self))
+
+    def __float__(self) -> float:
+        return float(current().decide(self))
+
+    __hash__ = object.__hash__
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and_", "or_", "xor"):
+    setattr(StagedNumber, f"__{_name.rstrip('_')}__", _forward(_name))
+    setattr(StagedNumber, f"__r{_name.rstrip('_')}__", _reflected(_name))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs"):
+    setattr(StagedNumber, f"__{_name}__", _forward(_name))
+
+
+def staged_size(size: Size | None) -> Any:
+    assert size is not None, "the compiler names every unknown size"
+    return size if isinstance(size, int) else StagedNumber(None, INT, size)
+
+
+def size_of(number: Any) -> Size:
+    if not isinstance(number, Staged):
+        return int(number)
+    if not isinstance(number, StagedNumber) or number.size is None:
+        raise Undecided("a size with no formula")
+    return number.size
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, np.ndarray | StagedTensor)
+
+
+def tensor_type(tensor: Any) -> TensorType:
+    """What is known of a tensor, for the rules that can work with an unknown dtype or rank."""
+    return tensor.type if isinstance(tensor, StagedTensor) else TensorType(tensor.dtype, tensor.shape)
+
+
+def meta(dtype: DType | None, shape: Iterable[Any] | None) -> TensorType:
+    """A shape rule's result. A size of None depends on the data; a shape of None has an unknown rank."""
+    known = None if shape is None else tuple(None if size is None else size_of(size) for size in shape)
+    return TensorType(dtype, known)
+
+
+class InvalidValue(ValueError):
+    """A ValueError that torch raises too. Any other from a built-in kernel is NumPy's, and becomes a RuntimeError."""
+
+
+def require(condition: Any, message: str, *details: object, error: type[Exception] = RuntimeError) -> None:
+    """Raise unless the condition holds; where that cannot be proved while compiling, check it at run time.
+
+    Join staged conditions with `&` and `|`, which unlike `and` and `or` need no answer yet.
+    """
+    if condition is True:
+        return
+    if isinstance(condition, Staged):
+        current().check(condition, message.format(*details), error)
+    elif not condition:
+        raise (InvalidValue if error is ValueError else error)(message.format(*details))
+
+
+def proved(condition: Any) -> bool:
+    """Whether the condition is known to hold. For shortcuts: False may only mean "not known yet"."""
+    return not isinstance(condition, Staged) and bool(condition)
+
+
+def least(left: Any, right: Any) -> Any:
+    """`min` that needs no answer yet."""
+    staged = isinstance(left, Staged) or isinstance(right, Staged)
+    return current().scalar("min", left, right) if staged else min(left, right)
+
+
+def greatest(left: Any, right: Any) -> Any:
+    """`max` that needs no answer yet."""
+    staged = isinstance(left, Staged) or isinstance(right, Staged)
+    return current().scalar("max", left, right) if staged else max(left, right)

@@ -1,0 +1,87 @@
+"""Default values: literals as written, and what they mean for the type that they belong to."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any, NamedTuple
+
+from opscript import types
+from opscript.schema.model import Declared
+from opscript.types import GenericType, TupleType, Type, TypeVariable, dtypes
+
+MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
+_CONSTANTS = {"None": None, "True": True, "False": False, "inf": math.inf, "nan": math.nan, "Mean": 1}
+_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "f": "\f", "v": "\v", "a": "\a", "b": "\b"}
+
+
+class Literal(NamedTuple):
+    value: Any  # a number, a string, None, a Word, or a list or tuple of values
+    text: str
+    offset: int
+
+
+class Word(NamedTuple):
+    """A bare name, such as `long`, whose meaning depends on the type."""
+
+    name: str
+
+
+def read_literal(text: str) -> Any:
+    if text[0] in "\"'":
+        return re.sub(r"\\([0-7]{3}|.)", lambda found: _unescape(found[1]), text[1:-1])
+    if text.isidentifier():
+        return _CONSTANTS.get(text, Word(text))
+    if text[:2].lower() == "0x":
+        return int(text, 16)
+    if text.isdigit():
+        return int(text) if len(text) < 30 else 2**64  # too long for `int`, and out of range either way
+    return complex(text) if text.endswith("j") else float(text)
+
+
+def _unescape(code: str) -> str:
+    return chr(int(code, 8)) if len(code) == 3 else _ESCAPES.get(code, code)
+
+
+def interpret(literal: Literal, declared: Declared) -> Any:
+    """The default as a kernel receives it. Raises ValueError, with the cause, if the type cannot hold it."""
+    value = literal.value
+    if declared.size is not None and isinstance(value, int | float):
+        value = [value] * declared.size
+    try:
+        return _as_type(value, declared.type)
+    except TypeError:
+        raise ValueError(f"{literal.text} is not a value of type {declared.spelling}") from None
+
+
+def _as_type(value: Any, type_: Type) -> Any:
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        raise ValueError("this integer does not fit in 64 bits")
+    options = types.members(type_)
+    if not isinstance(value, Word | list | tuple) and (types.type_of(value) in options or type_ is types.ANY):
+        return value
+    for option in options:
+        match value, option:
+            case int(), types.FLOAT if type(value) is int:
+                return float(value)
+            case ((int() | float()), types.COMPLEX):
+                return complex(value)
+            case int(), types.DTYPE:
+                return dtypes.from_code(value)
+            case Word(name), types.DTYPE if name in dtypes.SPELLINGS or name in dtypes.ALIASES:
+                return dtypes.named(name)
+            case int(), types.MEMORY_FORMAT if 0 <= value < len(MEMORY_FORMATS):
+                return MEMORY_FORMATS[value]
+            case Word(name), types.MEMORY_FORMAT if name in MEMORY_FORMATS:
+                return name
+            case ((0 | Word("strided")), types.LAYOUT):
+                return "strided"
+            case (str(), types.DEVICE) | (None, TypeVariable()):
+                return value
+            case list(), GenericType("List", (item,)):
+                return [_as_type(each, item) for each in value]
+            case tuple(), GenericType("Tuple", (item,)) if type(value) is tuple:
+                return tuple(_as_type(each, item) for each in value)
+            case tuple(), TupleType(items) if type(value) is tuple and len(value) == len(items):
+                return tuple(map(_as_type, value, items))
+    raise TypeError

@@ -1,0 +1,158 @@
+"""Text to schemas and types, with errors that point at the fault."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any
+
+from lark import Lark, UnexpectedCharacters, UnexpectedInput, UnexpectedToken
+
+from opscript.errors import SchemaError, Span
+from opscript.schema import defaults
+from opscript.schema.builder import MAX_ARGUMENTS, Builder, Mistake
+from opscript.schema.model import Argument, Declared, FunctionSchema
+from opscript.types import Type
+
+MAX_LENGTH = 1 << 20
+MAX_NESTING = 100
+
+_WORDS = {"NAME": "a name", "NUMBER": "a number", "STRING": "a string", "$END": "the end"}
+_PYTHON_SPELLINGS = [
+    (r"\b[Ll]ist\[(\w+)\]", r"write \1[]"),
+    (r"\bOptional\[(\w+)\]", r"write \1?"),
+    (r"\b[Tt]uple\[([^\]]*)\]", r"write (\1)"),
+    (r"\b[Dd]ict\[([^\]]*)\]", r"write Dict(\1)"),
+    (r"\bUnion\[([^\]]*)\]", r"write Union(\1)"),
+    (r"[(,]\s*(\w+)\s*:\s*(\w+)", r"the type comes first: write \2 \1"),
+    (r"^\s*(\w+):(\w+)", r"write \1::\2"),
+    (r"^\s*\w+::\w+::", "namespaces do not nest"),
+    (r"->\s*(\w[^()]*,[^()]*)$", r"several returns need parentheses: write -> (\1)"),
+    (r"^(?!.*->).*\)", "a schema ends with '->' and what it returns; write '-> ()' for nothing"),
+]
+
+
+def parse_schema(text: str) -> FunctionSchema:
+    """Read `ns::name.overload(arguments) -> returns`. Raises `SchemaError`."""
+    schema: FunctionSchema = _assemble(text) or _parse(text, "schema")
+    return schema
+
+
+def parse_type(text: str) -> Type:
+    """Read a type, such as `Tensor?[]`, `Float(2, n, *)` or `(Tensor values, Tensor indices)`."""
+    return _declared(text).type
+
+
+@functools.cache
+def _parser() -> Lark:
+    starts = ["schema", "type", "literal"]
+    return Lark.open("grammar.lark", rel_to=__file__, parser="lalr", start=starts, transformer=Builder())
+
+
+def _parse(text: str, start: str) -> Any:
+    try:
+        _check_limits(text)
+        return _parser().parse(text, start)
+    except Mistake as mistake:
+        fault = mistake
+    except UnexpectedInput as error:
+        fault = _describe(error, text)
+    hints = (found.expand(hint) for pattern, hint in _PYTHON_SPELLINGS if (found := re.search(pattern, text[:999])))
+    span = Span.at_offset(f"<{start}>", text, fault.offset, fault.length)
+    raise SchemaError(fault.message, span, next(hints, None) or fault.help)
+
+
+def _check_limits(text: str) -> None:
+    if len(text) > MAX_LENGTH:
+        raise Mistake(f"the text is over the limit of {MAX_LENGTH:,} characters", 0)
+    depths = [0]  # for each open bracket, the depth of the deepest type that has ended inside it
+    current = 0
+    for found in re.finditer(r"""\[\s*\d*\s*\]|[][(),]|"(?:[^"\\]|\\.)*"?|'(?:[^'\\]|\\.)*'?|#.*""", text):
+        mark = found[0]
+        if mark in "([":
+            depths.append(0)
+            current = 0
+        elif mark in ")]" and len(depths) > 1:
+            current = max(depths.pop(), current) + 1
+        elif mark == ",":
+            depths[-1], current = max(depths[-1], current), 0
+        elif mark[0] == "[":
+            current += 1
+        if len(depths) - 2 + current > MAX_NESTING:
+            raise Mistake(f"types nest past the limit of {MAX_NESTING} levels", found.start())
+
+
+def _describe(error: UnexpectedInput, text: str) -> Mistake:
+    if isinstance(error, UnexpectedCharacters):
+        return Mistake(f"unexpected character {error.char!r}", error.pos_in_stream or 0)
+    assert isinstance(error, UnexpectedToken)
+    names = set(error.accepts or error.expected)
+    if "TENSOR" in names:
+        expected = ["a type"]
+    else:
+        expected = sorted(_WORDS.get(name) or f"'{_parser().get_terminal(name).pattern.value}'" for name in names)
+    if error.token.type == "$END":
+        return Mistake(f"the text ends where {' or '.join(expected)} should follow", len(text.rstrip()))
+    return Mistake(f"expected {' or '.join(expected)}, not '{error.token[:30]}'", error.token)
+
+
+# Thousands of schemas share some hundred spellings of types and defaults. So a schema in the usual
+# layout is cut into those pieces, and the grammar reads each spelling once. Anything else, and
+# every mistake, goes through the grammar whole.
+_NAME = r"[A-Za-z_]\w*"
+_LAYOUT = re.compile(rf"((?:{_NAME}::)?{_NAME})(?:\.(?!default\b)({_NAME}))?\((.*)\) -> (?:\((.*)\)|([^(].*))", re.A)
+_PIECE = re.compile(rf"([\w?\[\]]+(?:\([\w!*|> -]+\))?[\d?\[\]]*)(?: ({_NAME})(?:=([^#]+))?)?", re.A)
+_COMMA = re.compile(r", (?=[A-Za-z_*])")
+
+
+@functools.lru_cache(maxsize=4096)
+def _declared(text: str) -> Declared:
+    declared: Declared = _parse(text, "type")
+    return declared
+
+
+@functools.lru_cache(maxsize=4096)
+def _literal(text: str) -> defaults.Literal:
+    literal: defaults.Literal = _parse(text, "literal")
+    return literal
+
+
+@functools.lru_cache(maxsize=16384)
+def _piece(text: str, kwarg_only: bool) -> Argument:
+    if not (found := _PIECE.fullmatch(text)):
+        raise ValueError(text)
+    declared, name, default = _declared(found[1]), found[2] or "", found[3]
+    if default is None:
+        return Argument(name, declared, None, None, kwarg_only)
+    literal = _literal(default)
+    return Argument(name, declared, literal.text, defaults.interpret(literal, declared), kwarg_only)
+
+
+@functools.lru_cache(maxsize=4096)
+def _returns(text: str) -> tuple[Argument, ...]:
+    returns = tuple(_piece(piece, False) for piece in text.split(", ")) if text else ()
+    names = [item.name for item in returns if item.name]
+    if "=" in text or len(set(names)) < len(names):
+        raise ValueError(text)
+    return returns
+
+
+def _assemble(text: str) -> FunctionSchema | None:
+    found = _LAYOUT.fullmatch(text) if len(text) < MAX_ARGUMENTS else None
+    if not found or "," in (found[5] or ""):
+        return None
+    arguments: list[Argument] = []
+    starred = defaulted = False
+    try:
+        for piece in _COMMA.split(found[3]) if found[3] else ():
+            if piece == "*" and not starred:
+                starred = True
+                continue
+            argument = _piece(piece, starred)
+            if not argument.name or (defaulted and not starred and argument.default_text is None):
+                return None
+            defaulted = argument.default_text is not None
+            arguments.append(argument)
+        return FunctionSchema(found[1], found[2] or "", tuple(arguments), _returns(found[5] or found[4]))
+    except (SchemaError, ValueError):
+        return None

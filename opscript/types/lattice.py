@@ -1,0 +1,171 @@
+"""Subtyping, and the least upper and greatest lower bounds that go with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from opscript.types.kinds import (
+    ANY,
+    BOOL,
+    COMPLEX,
+    DEVICE,
+    FLOAT,
+    INT,
+    NEVER,
+    NONE,
+    STR,
+    ClassType,
+    GenericType,
+    TensorType,
+    TupleType,
+    Type,
+    UnionType,
+    erase_shapes,
+    members,
+    tuple_of,
+)
+
+# What Python's annotations let through besides subtypes. The value is not converted: an int stays an int.
+_STANDS_IN_FOR: dict[Type, tuple[Type, ...]] = {
+    BOOL: (INT, FLOAT, COMPLEX),
+    INT: (FLOAT, COMPLEX),
+    FLOAT: (COMPLEX,),
+    STR: (DEVICE,),
+}
+
+
+def is_subtype(sub: Type, sup: Type) -> bool:
+    return _relates(sub, sup, is_subtype)
+
+
+def is_assignable(given: Type, declared: Type) -> bool:
+    """Subtyping, widened by Python's numeric tower and blind to the shapes of tensors in containers."""
+    match given, declared:
+        case GenericType(name), GenericType(other) if name == other != "Tuple":
+            return erase_shapes(given) == erase_shapes(declared)
+        case TupleType(), TupleType(items, fields, cls) if cls is not None and given.cls is None:
+            return is_assignable(given, TupleType(items, fields))
+    return declared in _STANDS_IN_FOR.get(given, ()) or _relates(given, declared, is_assignable)
+
+
+def _relates(sub: Type, sup: Type, inner: Callable[[Type, Type], bool]) -> bool:
+    if sub is sup or sub is NEVER or sup is ANY:
+        return True
+    match sub, sup:
+        case UnionType(options), _:
+            return all(inner(option, sup) for option in options)
+        case _, UnionType(options):
+            return any(inner(sub, option) for option in options)
+        case TensorType(), TensorType():
+            return _join_tensors(sub, sup) == sup
+        case TupleType(have), TupleType(want, fields, cls) if len(have) == len(want):
+            return fields in (None, sub.fields) and cls in (None, sub.cls) and all(map(inner, have, want))
+        case ((TupleType(have) | GenericType("Tuple", have)), GenericType("Tuple", (item,))):
+            return all(inner(each, item) for each in have)
+        case ClassType(_, type() as child), ClassType(_, type() as parent):
+            return issubclass(child, parent)
+        case _:
+            return sub == sup  # lists and dicts can be written to, so they are invariant
+
+
+def join(*types: Type) -> Type:
+    """The least type that holds them all. Tensors merge with tensors, and tuples with tuples of their length."""
+    if len(types) == 2 and types[0] == types[1]:
+        return types[0]
+    options = [option for type_ in types for option in members(type_)]
+    if ANY in options:
+        return ANY
+    if any(map(_is_any_length, options)):
+        options = [tuple_of(join(*each.items)) if isinstance(each, TupleType) else each for each in options]
+    merged: dict[Hashable, Type] = {}
+    for option in options:
+        family = _family(option)
+        merged[family] = _join_family(merged[family], option) if family in merged else option
+    classes = [each for each in merged.values() if isinstance(each, ClassType)]
+    covered = {each for each in classes for other in classes if each != other and is_subtype(each, other)}
+    kept = frozenset(merged.values()) - covered
+    return UnionType(kept) if len(kept) > 1 else next(iter(kept), NEVER)
+
+
+def optional(type_: Type) -> Type:
+    return join(type_, NONE)
+
+
+def without(type_: Type, removed: Type) -> Type:
+    """`type_` less its alternatives that are subtypes of `removed`."""
+    return join(*(option for option in members(type_) if not is_subtype(option, removed)))
+
+
+def _is_any_length(type_: Type) -> bool:
+    return isinstance(type_, GenericType) and type_.name == "Tuple"
+
+
+def _family(type_: Type) -> Hashable:
+    if isinstance(type_, TupleType):
+        return len(type_.items)
+    return "Tensor" if isinstance(type_, TensorType) else "Tuple" if _is_any_length(type_) else type_
+
+
+def _common(left: Any, right: Any) -> Any:
+    return left if left is not None and right is not None and left == right else None
+
+
+def _join_family(left: Type, right: Type) -> Type:
+    match left, right:
+        case TensorType(), TensorType():
+            return _join_tensors(left, right)
+        case TupleType(), TupleType():
+            items = tuple(map(join, left.items, right.items))
+            return TupleType(items, _common(left.fields, right.fields), _common(left.cls, right.cls))
+        case GenericType("Tuple", (one,)), GenericType("Tuple", (other,)):
+            return tuple_of(join(one, other))
+        case _:
+            return left
+
+
+def _join_tensors(left: TensorType, right: TensorType) -> TensorType:
+    dtype = _common(left.dtype, right.dtype)
+    if left.shape is None or right.shape is None or len(left.shape) != len(right.shape):
+        return TensorType(dtype)
+    return TensorType(dtype, tuple(map(_common, left.shape, right.shape)))
+
+
+class _Conflict(Exception):
+    pass
+
+
+def _either(left: Any, right: Any) -> Any:
+    if left is not None and right is not None and left != right:
+        raise _Conflict
+    return right if left is None else left
+
+
+def meet(left: Type, right: Type) -> Type:
+    """The greatest type that both hold."""
+    if is_subtype(left, right):
+        return left
+    if is_subtype(right, left):
+        return right
+    try:
+        match left, right:
+            case (UnionType(options), other) | (other, UnionType(options)):
+                return join(*(meet(option, other) for option in options))
+            case TensorType(_, None), TensorType(_, shape):
+                return TensorType(_either(left.dtype, right.dtype), shape)
+            case TensorType(_, tuple() as one), TensorType(_, two) if two is None or len(one) == len(two):
+                return TensorType(_either(left.dtype, right.dtype), tuple(map(_either, one, two or one)))
+            case TupleType(have), TupleType(want) if len(have) == len(want):
+                items = tuple(map(meet, have, want))
+                tuple_ = TupleType(items, _either(left.fields, right.fields), _either(left.cls, right.cls))
+                return NEVER if NEVER in items else tuple_
+            case GenericType("Tuple", (first,)), GenericType("Tuple", (second,)):
+                return tuple_of(meet(first, second))
+            case (TupleType() as fixed, GenericType("Tuple", (item,))) | (
+                GenericType("Tuple", (item,)),
+                TupleType() as fixed,
+            ):
+                return meet(fixed, TupleType((item,) * len(fixed.items)))
+    except _Conflict:
+        pass
+    return NEVER

@@ -1,0 +1,252 @@
+"""Symbolic integers: polynomials over symbols, and over floordiv, mod, min and max of other polynomials.
+
+The form is canonical, so `==` compares structure. Whether two sizes can be equal at run time is a
+question for `bounds(a - b)`.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+
+class Symbol(NamedTuple):
+    name: str
+    low: float = 0  # the least value; -inf for an integer that is not a size
+
+
+class Apply(NamedTuple):
+    name: str  # a key of FUNCTIONS
+    left: Size
+    right: Size
+
+
+Atom: TypeAlias = Symbol | Apply
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+class Sym:
+    """A polynomial that is not a constant. Arithmetic returns a plain `int` wherever it can."""
+
+    __slots__ = ("_hash", "symbols", "terms")
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = terms
+        self._hash = hash(frozenset(terms.items()))
+        found: set[Symbol] = set()
+        for monomial in terms:
+            for atom in monomial:
+                found.update([atom] if isinstance(atom, Symbol) else symbols(atom.left) | symbols(atom.right))
+        self.symbols = frozenset(found)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sym) and self.terms == other.terms
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sym, (self.terms,)
+
+    def __add__(self, other: Size) -> Size:
+        if other == 0:
+            return self
+        total = dict(self.terms)
+        for monomial, factor in terms(other).items():
+            total[monomial] = total.get(monomial, 0) + factor
+        return from_terms(total)
+
+    def __mul__(self, other: Size) -> Size:
+        if isinstance(other, int):
+            return self if other == 1 else from_terms({m: f * other for m, f in self.terms.items()})
+        product: dict[Monomial, int] = {}
+        for left, a in self.terms.items():
+            for right, b in other.terms.items():
+                monomial = tuple(sorted(left + right, key=_atom_text))
+                product[monomial] = product.get(monomial, 0) + a * b
+        return from_terms(product)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return floordiv(self, other)
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return floordiv(other, self)
+
+    def __mod__(self, other: Size) -> Size:
+        return mod(self, other)
+
+    def __rmod__(self, other: Size) -> Size:
+        return mod(other, self)
+
+    def __repr__(self) -> str:
+        text = ""
+        for monomial, factor in ordered_terms(self):
+            factors = [str(abs(factor))] * (abs(factor) != 1 or not monomial) + [_atom_text(a) for a in monomial]
+            text += (" - " if factor < 0 else " + ") + "*".join(factors)
+        return text[3:] if text.startswith(" +") else "-" + text[3:]
+
+
+Size: TypeAlias = int | Sym
+
+
+def symbol(name: str, low: float = 0) -> Sym:
+    return Sym({(Symbol(name, low),): 1})
+
+
+def symbols(size: Size) -> frozenset[Symbol]:
+    return size.symbols if isinstance(size, Sym) else frozenset()
+
+
+def as_symbol(size: Size | None) -> Symbol | None:
+    """The symbol that `size` is, if it is nothing more."""
+    if isinstance(size, Sym) and len(size.symbols) == 1:
+        (only,) = size.symbols
+        if size.terms == {(only,): 1}:
+            return only
+    return None
+
+
+def terms(size: Size) -> dict[Monomial, int]:
+    return size.terms if isinstance(size, Sym) else {(): size}
+
+
+def ordered_terms(size: Size) -> list[tuple[Monomial, int]]:
+    return sorted(terms(size).items(), key=lambda term: (not term[0], [_atom_text(atom) for atom in term[0]]))
+
+
+def from_terms(polynomial: Mapping[Monomial, int]) -> Size:
+    kept = {monomial: factor for monomial, factor in polynomial.items() if factor}
+    return Sym(kept) if any(kept) else kept.get((), 0)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def _atom_text(atom: Atom) -> str:
+    return atom.name if isinstance(atom, Symbol) else f"{atom.name}({atom.left}, {atom.right})"
+
+
+def _divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
+    """(quotient, rest) with dividend == quotient*divisor + rest, moving out the terms that divide exactly."""
+    if dividend == divisor:
+        return 1, 0
+    if len(terms(divisor)) > 1:
+        lead = from_terms(dict([max(ordered_terms(divisor), key=lambda term: len(term[0]))]))
+        guess = _divide(dividend, lead)[0]
+        return (guess, 0) if guess * divisor == dividend else (0, dividend)
+    ((atoms, scale),) = terms(divisor).items()
+    quotient: dict[Monomial, int] = {}
+    for monomial, factor in terms(dividend).items():
+        left = list(monomial)
+        for atom in atoms:
+            if atom in left:
+                left.remove(atom)
+        if len(left) == len(monomial) - len(atoms) and (factor % scale == 0 or not monomial):
+            quotient[tuple(left)] = factor // scale
+    whole = from_terms(quotient)
+    return whole, dividend - whole * divisor
+
+
+def _is_below(rest: Size, divisor: Size) -> bool:
+    return rest == 0 or (bounds(rest)[0] >= 0 and bounds(divisor - rest)[0] > 0)
+
+
+def floordiv(dividend: Size, divisor: Size) -> Size:
+    quotient, rest = _divide(dividend, divisor)
+    return quotient if _is_below(rest, divisor) else quotient + Sym({(Apply("floordiv", rest, divisor),): 1})
+
+
+def mod(dividend: Size, divisor: Size) -> Size:
+    rest = _divide(dividend, divisor)[1]
+    if isinstance(rest, int) and isinstance(divisor, int):
+        return rest % divisor
+    return rest if _is_below(rest, divisor) else Sym({(Apply("mod", rest, divisor),): 1})
+
+
+def _extreme(name: str, left: Size, right: Size) -> Size:
+    low, high = bounds(left - right)
+    if low >= 0 or high <= 0:
+        return left if (low >= 0) == (name == "max") else right
+    return Sym({(Apply(name, *sorted((left, right), key=str)),): 1})
+
+
+minimum: Callable[[Size, Size], Size] = functools.partial(_extreme, "min")
+maximum: Callable[[Size, Size], Size] = functools.partial(_extreme, "max")
+FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "min": minimum,
+    "max": maximum,
+}
+
+
+def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
+    if isinstance(size, int) or size.symbols.isdisjoint(values):
+        return size
+
+    def replace(atom: Atom) -> Size:
+        if isinstance(atom, Symbol):
+            return values[atom] if atom in values else Sym({(atom,): 1})
+        return FUNCTIONS[atom.name](substitute(atom.left, values), substitute(atom.right, values))
+
+    total: Size = 0
+    for monomial, factor in size.terms.items():
+        total = total + product(map(replace, monomial)) * factor
+    return total
+
+
+@functools.lru_cache(maxsize=4096)
+def bounds(size: Size) -> tuple[float, float]:
+    """The least and the greatest value that `size` can take, as far as can be proved."""
+    low: float = 0
+    high: float = 0
+    for monomial, factor in terms(size).items():
+        span: tuple[float, float] = (factor, factor)
+        for atom in monomial:
+            corners = [a * b if a and b else 0 for a in span for b in _atom_bounds(atom)]
+            span = min(corners), max(corners)
+        low, high = low + span[0], high + span[1]
+        # Intervals forget that min(a, b) <= a, which is what clamped slices need.
+        if len(monomial) == 1 and isinstance(atom := monomial[0], Apply) and atom.name in ("min", "max"):
+            rest = size - Sym({monomial: factor})
+            if not symbols(rest).isdisjoint(symbols(atom.left) | symbols(atom.right)):
+                pick = min if (atom.name == "min") == (factor > 0) else max
+                one, other = (bounds(rest + side * factor) for side in (atom.left, atom.right))
+                return pick(one[0], other[0]), pick(one[1], other[1])
+    return low, high
+
+
+def _atom_bounds(atom: Atom) -> tuple[float, float]:
+    if isinstance(atom, Symbol):
+        return atom.low, math.inf
+    (a_low, a_high), (b_low, b_high) = bounds(atom.left), bounds(atom.right)
+    if atom.name in ("min", "max"):
+        pick = min if atom.name == "min" else max
+        return pick(a_low, b_low), pick(a_high, b_high)
+    if b_low < 0:
+        return -math.inf, math.inf
+    if atom.name == "mod":
+        return 0, b_high - 1
+    if isinstance(atom.right, int):
+        low, high = (end if math.isinf(end) else end // atom.right for end in (a_low, a_high))
+        return low, high
+    return min(a_low, 0), max(a_high, 0)

@@ -33,11 +33,19 @@ def with_size(shape: Sequence[Any], dim: int, size: Any) -> list[Any]:
     return [*shape[:dim], size, *shape[dim + 1 :]]
 
 
+def wrap_index(index: Any, size: Any) -> Any:
+    """An index counted from 0, with no need to know its sign."""
+    return index + size * least(greatest(-index, 0), 1)
+
+
 def slice_bounds(size: Any, start: Any, end: Any, step: Any) -> tuple[Any, Any]:
     """The first index and the length of `[start:end:step]`, for a positive step."""
 
     def clamp(bound: Any) -> Any:
-        return greatest(bound + size, 0) if bound < 0 else least(bound, size)
+        try:
+            return greatest(bound + size, 0) if bound < 0 else least(bound, size)
+        except Undecided:
+            return least(greatest(wrap_index(bound, size), 0), size)
 
     first = 0 if start is None else clamp(start)
     last = size if end is None or proved(end >= 2**62) else clamp(end)

@@ -119,7 +119,7 @@ class StagedNumber(Staged):
     def __repr__(self) -> str:
         return f"<{self.type}>" if self.size is None else str(self.size)
 
-    def __bool__(self) -> bool:
+    def __bool__(self) -> bool:  # type: ignore[override]
         return bool(self != 0 if self.size is not None else current().decide(self))
 
     def __index__(self) -> int:

@@ -86,7 +86,7 @@ def match(
     schemas: Sequence[FunctionSchema], positional: Sequence[Type], keywords: Sequence[tuple[str, Type]] = ()
 ) -> Match:
     """The first overload that fits exactly, else the first that fits with conversions. Raises `NoMatch`."""
-    failures = []
+    failures: list[tuple[Mismatch, FunctionSchema]] = []
     for level in _Level:
         failures = []
         for index, schema in enumerate(schemas):
@@ -138,11 +138,11 @@ class _Attempt:
         """The positions of the values that go to each argument, and those left for `...`."""
         arguments, count = self.schema.arguments, len(positional)
         room = sum(not argument.kwarg_only for argument in arguments)
-        slots = [(index,) if index < min(room, count) else () for index in range(len(arguments))]
+        slots: list[tuple[int, ...]] = [(i,) if i < min(room, count) else () for i in range(len(arguments))]
         if count > room and not self.schema.is_vararg:
             if not room or not self._gathers(arguments[room - 1]):
-                hint = f" ('{arguments[room].name}' is keyword-only)" if room < len(arguments) else ""
-                raise Mismatch(f"it takes at most {room} positional arguments, not {count}{hint}", room - count - 1)
+                note = f" ('{arguments[room].name}' is keyword-only)" if room < len(arguments) else ""
+                raise Mismatch(f"it takes at most {room} positional arguments, not {count}{note}", room - count - 1)
             slots[room - 1] = tuple(range(room - 1, count))
         index_of = {spelling: i for i, a in enumerate(arguments) for spelling in (a.name, python_name(a.name))}
         for position, name in enumerate(names, count):

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 class Symbol(NamedTuple):
     name: str
     low: float = 0  # the least value; -inf for an integer that is not a size
+    high: float = math.inf
 
 
 class Apply(NamedTuple):
@@ -104,8 +105,8 @@ class Sym:
 Size: TypeAlias = int | Sym
 
 
-def symbol(name: str, low: float = 0) -> Sym:
-    return Sym({(Symbol(name, low),): 1})
+def symbol(name: str, low: float = 0, high: float = math.inf) -> Sym:
+    return Sym({(Symbol(name, low, high),): 1})
 
 
 def symbols(size: Size) -> frozenset[Symbol]:
@@ -237,7 +238,7 @@ def bounds(size: Size) -> tuple[float, float]:
 
 def _atom_bounds(atom: Atom) -> tuple[float, float]:
     if isinstance(atom, Symbol):
-        return atom.low, math.inf
+        return atom.low, atom.high
     (a_low, a_high), (b_low, b_high) = bounds(atom.left), bounds(atom.right)
     if atom.name in ("min", "max"):
         pick = min if atom.name == "min" else max

@@ -1,0 +1,138 @@
+"""The callable that scripting and loading return."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from opscript.errors import did_you_mean
+from opscript.ir import Graph
+from opscript.jit.interpreter import interpret
+from opscript.schema import Argument, FunctionSchema
+from opscript.schema.model import Declared
+from opscript.types import Type
+
+if TYPE_CHECKING:
+    from opscript.jit.native import Dispatcher
+
+BACKENDS = ("interpreter", "python", "native")
+
+
+class Retargetable(functools.partial[Any]):
+    """A callable whose target can change. A `partial` is called from C, where `__call__` would cost a frame."""
+
+    def retarget(self, target: Callable[..., Any]) -> None:
+        # A call in progress only borrows the old target, so it has to stay alive.
+        vars(self).setdefault("_retired", []).append(self.func)
+        self.__setstate__((target, (), {}, vars(self)))  # type: ignore[attr-defined]
+
+
+class ScriptFunction(Retargetable):
+    """A graph, with a signature and a backend. Code is generated at the first call."""
+
+    graph: Graph
+    signature: inspect.Signature
+    backend: str
+    __name__: str
+
+    def __new__(
+        cls,
+        graph: Graph,
+        signature: inspect.Signature | None = None,
+        backend: str = "native",
+        wrapped: Callable[..., Any] | None = None,
+    ) -> ScriptFunction:
+        if backend not in BACKENDS:
+            hint = did_you_mean(str(backend), BACKENDS) or f"choose from {', '.join(BACKENDS)}"
+            raise ValueError(f"unknown backend {backend!r}; {hint}")
+        self: ScriptFunction = super().__new__(cls, lambda *args, **kwargs: self._adapter(*args, **kwargs))
+        self.graph, self.backend, self.__name__ = graph, backend, graph.name
+        self.signature = signature or _signature_of(graph)
+        vars(self)["__signature__"] = self.signature
+        if wrapped is not None:
+            functools.update_wrapper(self, wrapped, updated=())
+        return self
+
+    @functools.cached_property
+    def _adapter(self) -> Callable[..., Any]:
+        from opscript.jit.boundary import make_adapter
+
+        run: Callable[..., Any]
+        if self.backend == "interpreter":
+            run = functools.partial(interpret, self.graph)
+        elif self.backend == "python":
+            from opscript.codegen.python import compile_graph
+
+            run = compile_graph(self.graph)
+        else:
+            run = self._dispatcher
+        adapter = make_adapter(self.graph, self.signature, run)
+        self.retarget(adapter)
+        if self.backend == "native":
+            self._dispatcher.shortcut(self.signature, adapter, self.retarget)
+        return adapter
+
+    @functools.cached_property
+    def _dispatcher(self) -> Dispatcher:
+        from opscript.jit.native import dispatcher_for
+
+        return dispatcher_for(self.graph)
+
+    @property
+    def code(self) -> str:
+        """The graph as Python source."""
+        from opscript.codegen.python import to_source
+
+        return to_source(self.graph)
+
+    @property
+    def schema(self) -> FunctionSchema:
+        arguments = tuple(map(_argument, self.signature.parameters.values(), (v.type for v in self.graph.inputs)))
+        returns = tuple(Argument("", Declared(type_, str(type_))) for type_ in self.graph.result_types())
+        return FunctionSchema(self.graph.name, "", arguments, returns)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        """Call the function, and tell what ran as native code and why the rest did not."""
+        if self.backend != "native":
+            return f"{self.__name__}: nothing runs natively, because the backend is {self.backend!r}"
+        from opscript.jit.boundary import make_adapter
+        from opscript.jit.native import explain
+
+        reports: list[str] = []
+        run = lambda *arguments: reports.append(explain(self.graph, arguments))  # noqa: E731
+        make_adapter(self.graph, self.signature, run)(*args, **kwargs)
+        return reports[0]
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        from opscript.jit.loading import reduce_function
+
+        return reduce_function(self)
+
+    def __repr__(self) -> str:
+        return f"<scripted function {self.schema}>"
+
+
+def from_graph(graph: Graph, backend: str = "native") -> ScriptFunction:
+    """Make a graph callable."""
+    return ScriptFunction(graph, backend=backend)
+
+
+def _signature_of(graph: Graph) -> inspect.Signature:
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    try:
+        return inspect.Signature([inspect.Parameter(value.name or "?", kind) for value in graph.inputs])
+    except ValueError:  # the names are only hints: they may repeat, or be no identifiers
+        return inspect.Signature([inspect.Parameter(f"input_{i}", kind) for i in range(len(graph.inputs))])
+
+
+def _argument(parameter: inspect.Parameter, type_: Type) -> Argument:
+    declared, kwarg_only = Declared(type_, str(type_)), parameter.kind is parameter.KEYWORD_ONLY
+    if parameter.default is parameter.empty:
+        return Argument(parameter.name, declared, kwarg_only=kwarg_only)
+    return Argument(parameter.name, declared, repr(parameter.default), parameter.default, kwarg_only)

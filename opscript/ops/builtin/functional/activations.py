@@ -1,0 +1,86 @@
+"""Activations, whose Python functions take an `inplace` flag or guess a dimension."""
+
+from typing import Any
+
+from opscript.ops.declare import composite
+from opscript.ops.operator import Effect
+from opscript.ops.registry import aten
+from opscript.ops.staged import require
+
+
+def with_inplace_flag(name: str, parameters: str, body: Any, effects: Effect = Effect.NONE) -> None:
+    """Declare `name(input, ..., inplace=False)`. A call that leaves the flag out is known to write nothing."""
+    parameters = parameters and f", {parameters}"
+
+    @composite(f"functional::{name}(Tensor input{parameters}) -> Tensor", effects=effects)
+    def plain(x: Any, *rest: Any) -> Any:
+        return body(x, *rest)
+
+    @composite(
+        f"functional::{name}.inplace(Tensor(a!) input{parameters}, bool inplace=False) -> Tensor(a!)", effects=effects
+    )
+    def flagged(x: Any, *rest: Any) -> Any:
+        result = body(x, *rest[:-1])
+        return aten.copy_(x, result) if rest[-1] and result is not x else result
+
+
+def _declare_activation(name: str, parameters: str = "") -> None:
+    with_inplace_flag(name, parameters, lambda *arguments: getattr(aten, name)(*arguments))
+
+
+for _name in ("relu", "relu6", "selu", "silu", "mish", "hardsigmoid", "hardswish"):
+    _declare_activation(_name)
+_declare_activation("elu", "Scalar alpha=1.0")
+_declare_activation("celu", "Scalar alpha=1.0")
+_declare_activation("leaky_relu", "Scalar negative_slope=0.01")
+_declare_activation("threshold", "Scalar threshold, Scalar value")
+
+
+def _hardtanh(x: Any, low: Any, high: Any) -> Any:
+    require(low <= high, "min_val {} cannot be greater than max_val {}", low, high, error=ValueError)
+    return aten.hardtanh(x, low, high)
+
+
+with_inplace_flag("hardtanh", "Scalar min_val=-1.0, Scalar max_val=1.0", _hardtanh)
+with_inplace_flag(
+    "rrelu",
+    f"Scalar lower=0.125, Scalar upper={1 / 3}, bool training=False",
+    lambda *arguments: aten.rrelu(*arguments),
+    Effect.RANDOM,
+)
+
+
+@composite("functional::logsigmoid(Tensor input) -> Tensor")
+def logsigmoid(x: Any) -> Any:
+    return aten.log_sigmoid(x)
+
+
+@composite("functional::tanhshrink(Tensor input) -> Tensor")
+def tanhshrink(x: Any) -> Any:
+    return aten.sub(x, aten.tanh(x))
+
+
+@composite("functional::softsign(Tensor input) -> Tensor")
+def softsign(x: Any) -> Any:
+    return aten.div(x, aten.add(aten.abs(x), 1))
+
+
+def _declare_softmax(name: str, body: Any) -> None:
+    @composite(f"functional::{name}(Tensor input, int? dim=None, int _stacklevel=3, ScalarType? dtype=None) -> Tensor")
+    def softmax(x: Any, dim: int | None, _stacklevel: int, dtype: Any) -> Any:
+        return body(x, int(x.ndim not in (0, 1, 3)) if dim is None else dim, dtype)
+
+
+_declare_softmax("softmax", lambda x, dim, dtype: aten.softmax(x, dim, dtype))
+_declare_softmax("softmin", lambda x, dim, dtype: aten.softmax(aten.neg(x), dim, dtype))
+_declare_softmax("log_softmax", lambda x, dim, dtype: aten.log_softmax(x, dim, dtype))
+
+
+@composite(
+    "functional::gumbel_softmax(Tensor logits, float tau=1, bool hard=False, float eps=1e-10, int dim=-1) -> Tensor",
+    effects=Effect.RANDOM,
+)
+def gumbel_softmax(logits: Any, tau: float, hard: bool, eps: float, dim: int) -> Any:
+    noise = aten.log(aten.exponential_(aten.empty_like(logits)))
+    soft = aten.softmax(aten.div(aten.sub(logits, noise), tau), dim)
+    return aten.scatter(aten.zeros_like(soft), dim, aten.argmax(soft, dim, True), 1.0) if hard else soft

@@ -1,0 +1,255 @@
+"""One call whose arguments need converting: on the way in, and back again on the way out.
+
+A list, dict, set or instance that holds something to convert is replaced by a twin for the length of
+the call. Afterwards the twin's contents go back into the original, so the caller sees every write.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opscript.jit.boundary import CONTAINERS, Boundary, fields_of, fits_tensor, leaf_classes, may_hold_tensors
+from opscript.ops.eager.tensor import Tensor, as_array, wrap
+from opscript.types import (
+    ANY,
+    DEVICE,
+    DTYPE,
+    LAYOUT,
+    MEMORY_FORMAT,
+    Array,
+    ClassType,
+    GenericType,
+    TensorType,
+    TupleType,
+    Type,
+    UnionType,
+    dtypes,
+    members,
+    tuple_class,
+)
+
+
+class _Refusal(Exception):
+    def __init__(self, path: str, reason: str) -> None:
+        self.path, self.reason = path, reason
+
+
+class Crossing:
+    def __init__(self, boundary: Boundary) -> None:
+        self.boundary = boundary
+        self.given: list[Any] = []  # everything that the arguments hold
+        self.wraps = False
+        self.inner: dict[int, Any] = {}  # by the id of the caller's object: what the graph gets for it
+        self.outer: dict[int, tuple[Any, Any]] = {}  # by the id of the graph's object: it, and the caller's
+        self.twins: list[tuple[Any, Any]] = []
+        self.swapped: dict[int, tuple[Array, Array]] = {}  # big-endian arrays, with their native copies
+
+    def call(self, run: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        boundary = self.boundary
+        self.given = list(boundary.reachable(*arguments))
+        self.wraps = any(isinstance(value, Tensor) for value in self.given)
+        try:
+            plain = list(map(self.enter, arguments, boundary.types, boundary.names))
+        except _Refusal as refusal:
+            raise TypeError(f"{boundary.name}(): argument '{refusal.path}' {refusal.reason}") from None
+        if conflict := boundary.size_conflict(*plain):
+            raise TypeError(f"{boundary.name}(): argument {conflict}")
+        try:
+            result = run(*plain)
+        finally:
+            self.write_back()
+        return self.leave(result)
+
+    def enter(self, value: Any, type_: Type, path: str) -> Any:
+        """The value as the graph takes it."""
+        if not (self.wraps and may_hold_tensors(type_)) and self.boundary.test(type_)(value):
+            return self.inner.get(id(value), value)
+        is_tensor = isinstance(value, np.ndarray) or hasattr(type(value), "__dlpack__")
+        if isinstance(value, np.generic) and not isinstance(type_, TensorType) and self._takes(type_, value.item()):
+            return value.item()
+        match type_:
+            case UnionType():
+                refusals = []
+                for option in members(type_):
+                    known = dict(self.inner), list(self.twins)
+                    try:
+                        return self.enter(value, option, path)
+                    except _Refusal as refusal:
+                        self.inner, self.twins = known
+                        refusals.append(refusal)
+                if specific := [each for each in refusals if each.path != path or not each.reason.startswith("must")]:
+                    raise specific[0]
+            case TensorType() if is_tensor or isinstance(value, np.generic):
+                if fits_tensor(array := self._enter_tensor(value, path), type_):
+                    return array
+                raise _Refusal(path, f"must be {type_}, not a {array.dtype} tensor of shape {list(array.shape)}")
+            case TupleType(items, fields) if isinstance(value, tuple) and len(value) == len(items):
+                named = getattr(value, "_fields", None)
+                if fields is None or named in (None, tuple_class(type_)._fields):
+                    kept = named is not None and isinstance(value, type_.cls or tuple)
+                    cls = type(value) if kept else tuple_class(type_)
+                    return tuple.__new__(cls, self._enter_items(value, items, path))
+            case GenericType("List" | "Tuple" as name, (item,)) if isinstance(value, tuple):
+                return CONTAINERS[name](self._enter_items(value, itertools.repeat(item), path))
+            case GenericType("List" | "Set" as name, (item,)) if isinstance(value, CONTAINERS[name]):
+                return self._twin(value, lambda: self._enter_items(value, itertools.repeat(item), path))
+            case GenericType("Dict", (key, item)) if isinstance(value, dict):
+                return self._twin(value, lambda: self._enter_entries(value, key, item, path))
+            case GenericType("Iterable" | "Iterator") if isinstance(value, Iterable):
+                return self._enter_any(value, is_tensor, path)
+            case ClassType(_, cls) if isinstance(value, cls or object):
+                return self._enter_any(value, is_tensor, path)
+            case _ if type_ is ANY:
+                return self._enter_any(value, is_tensor, path)
+            case _ if isinstance(value, tuple(leaf_classes(type_))):
+                return value  # of a subclass, such as an IntEnum
+            case _ if self.boundary.test(type_)(setting := _torch_setting(value, type_)):
+                return setting
+        found = f"a tuple of {len(value)}" if type(value) is tuple else type(value).__name__
+        raise _Refusal(path, f"must be {type_}, not {found}")
+
+    def _takes(self, type_: Type, number: Any) -> bool:
+        return self.boundary.test(type_)(number)
+
+    def _enter_items(self, items: Iterable[Any], types: Iterable[Type], path: str) -> list[Any]:
+        return [self.enter(item, type_, f"{path}[{index}]") for index, (item, type_) in enumerate(zip(items, types))]
+
+    def _enter_entries(self, entries: dict[Any, Any], key_type: Type, item_type: Type, path: str) -> dict[Any, Any]:
+        return {
+            self.enter(key, key_type, f"{path}.keys()"): self.enter(item, item_type, f"{path}[{key!r}]")
+            for key, item in entries.items()
+        }
+
+    def _enter_any(self, value: Any, is_tensor: bool, path: str) -> Any:
+        if is_tensor:
+            return self._enter_tensor(value, path)
+        if isinstance(value, tuple):
+            return _like(value, self._enter_items(value, itertools.repeat(ANY), path))
+        if isinstance(value, list | set):
+            return self._twin(value, lambda: self._enter_items(value, itertools.repeat(ANY), path))
+        if isinstance(value, dict):
+            return self._twin(value, lambda: self._enter_entries(value, ANY, ANY, path))
+        if isinstance(value, self.boundary.classes):
+            fields = fields_of(value).items()
+            return self._twin(value, lambda: {name: self.enter(each, ANY, f"{path}.{name}") for name, each in fields})
+        return value
+
+    def _twin(self, original: Any, contents: Callable[[], Any]) -> Any:
+        if id(original) not in self.inner:
+            twin = self.inner[id(original)] = _blank(original)
+            self.outer[id(twin)] = twin, original
+            self.twins.append((twin, original))
+            _fill(twin, contents())
+        return self.inner[id(original)]
+
+    def _enter_tensor(self, value: Any, path: str) -> Array:
+        if id(value) not in self.inner:
+            try:
+                array = np.asarray(value) if isinstance(value, np.generic) else as_array(value)
+            except (TypeError, BufferError, RuntimeError) as error:
+                raise _Refusal(path, f"cannot be used: {error}") from None
+            array = self.inner[id(value)] = array if array.dtype.isnative else self._native(array)
+            self.outer[id(array)] = array, value
+        found: Array = self.inner[id(value)]
+        return found
+
+    def _native(self, array: Array) -> Array:
+        """A copy in this machine's byte order. Views of one array stay views of one copy."""
+        base = array.base if isinstance(array.base, np.ndarray) else array
+        given = (each.numpy() if isinstance(each, Tensor) else each for each in self.given)
+        sharing = sum(each is base or each.base is base for each in given if isinstance(each, np.ndarray))
+        whole = base if sharing > 1 and base.dtype == array.dtype and base.flags.forc else array
+        if id(whole) not in self.swapped:
+            self.swapped[id(whole)] = whole, whole.astype(whole.dtype.newbyteorder("="))
+        copied = self.swapped[id(whole)][1]
+        offset = array.ctypes.data - whole.ctypes.data
+        view = copied.view() if whole is array else np.ndarray(array.shape, copied.dtype, copied, offset, array.strides)
+        view.flags.writeable = array.flags.writeable
+        return view
+
+    def write_back(self) -> None:
+        for original, copied in self.swapped.values():
+            if original.flags.writeable and (written := copied.astype(original.dtype)).tobytes() != original.tobytes():
+                original[...] = written
+        for twin, original in self.twins:
+            contents, before = _map_contents(self._restore, twin), _map_contents(lambda item: item, original)
+            if _identities(contents) != _identities(before):  # another thread may be reading an unchanged one
+                _fill(original, contents)
+
+    def _restore(self, item: Any) -> Any:
+        return self.outer[id(item)][1] if id(item) in self.outer else self.leave(item)
+
+    def leave(self, value: Any) -> Any:
+        """The value as the caller gets it."""
+        known = self.outer.get(id(value))
+        if type(value) is np.ndarray:
+            if known and isinstance(known[1], Tensor):
+                return known[1]
+            if not self.wraps:
+                return value
+            self.outer[id(value)] = value, (wrapped := wrap(value))
+            return wrapped
+        if known:
+            return known[1]
+        if isinstance(value, tuple):
+            return _like(value, list(map(self.leave, value)))
+        if not isinstance(value, (list, set, dict, *self.boundary.classes)):
+            return value
+        parts = self.boundary.reachable(value)
+        if not any(self.wraps if type(part) is np.ndarray else id(part) in self.outer for part in parts):
+            return value
+        self.outer[id(value)] = (
+            value,
+            (copied := _blank(value)),
+        )  # the value itself may be a global that the graph keeps
+        _fill(copied, _map_contents(self.leave, value))
+        return copied
+
+
+def _torch_setting(value: Any, type_: Type) -> Any:
+    """A dtype, device, layout or memory format, from the other ways to spell one."""
+    name = str(value).removeprefix("torch.")
+    if type_ is DTYPE and isinstance(value, type) and issubclass(value, np.generic):
+        return np.dtype(value)
+    if type_ is DTYPE and not isinstance(value, str) and name in dtypes.SPELLINGS:
+        return dtypes.named(name)
+    return name if type_ in (DEVICE, LAYOUT, MEMORY_FORMAT) else value
+
+
+def _like(original: tuple[Any, ...], items: list[Any]) -> Any:
+    if all(new is old for new, old in zip(items, original)):
+        return original
+    return tuple.__new__(type(original) if hasattr(original, "_fields") else tuple, items)
+
+
+def _blank(original: Any) -> Any:
+    return copy.copy(original) if isinstance(original, list | set | dict) else object.__new__(type(original))
+
+
+def _map_contents(change: Callable[[Any], Any], holder: Any) -> Any:
+    if isinstance(holder, list | set):
+        return list(map(change, holder))
+    entries = holder if isinstance(holder, dict) else fields_of(holder)
+    return {change(key): change(item) for key, item in entries.items()}
+
+
+def _identities(contents: Any) -> list[int]:
+    return list(map(id, [*contents, *contents.values()] if isinstance(contents, dict) else contents))
+
+
+def _fill(holder: Any, contents: Any) -> None:
+    if isinstance(holder, list):
+        holder[:] = contents
+    elif isinstance(holder, set | dict):
+        holder.clear()
+        holder.update(contents)
+    else:
+        for name in fields_of(holder).keys() - contents.keys():
+            object.__delattr__(holder, name)
+        for name, item in contents.items():
+            object.__setattr__(holder, name, item)

@@ -1,0 +1,169 @@
+"""Define your own operators, as with `torch.library`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, overload
+
+import numpy as np
+from attrs import evolve
+
+from opscript.errors import SchemaError, did_you_mean
+from opscript.ops.eager.functions import Function
+from opscript.ops.library import places
+from opscript.ops.library.contract import KernelError
+from opscript.ops.library.definitions import (
+    DEFINITIONS,
+    Definition,
+    Kernel,
+    check_namespace,
+    define_operator,
+    dispatch_key,
+)
+from opscript.ops.library.inference import infer_schema
+from opscript.ops.library.opcheck import opcheck
+from opscript.ops.registry import get_overloads
+from opscript.ops.staged import meta
+from opscript.schema import parse_schema
+
+__all__ = [
+    "CustomOp",
+    "KernelError",
+    "Library",
+    "custom_op",
+    "define",
+    "impl",
+    "infer_schema",
+    "meta",
+    "op",
+    "opcheck",
+    "register_fake",
+]
+
+Body = TypeVar("Body", bound=Callable[..., Any])
+
+
+class Library:
+    """The operators of one namespace. Any number of libraries may share it, so `kind` makes no difference."""
+
+    def __init__(self, ns: str, kind: str = "DEF", dispatch_key: str = "") -> None:
+        check_namespace(ns)
+        self.ns, self.kind, self.dispatch_key = ns, kind, dispatch_key
+
+    def __repr__(self) -> str:
+        return f"Library({self.ns!r})"
+
+    def define(self, schema: str, *, tags: Any = (), pure: bool = False) -> str:
+        """Add an overload, and return its name. `pure` promises that it depends on nothing but its arguments."""
+        parsed = parse_schema(schema)
+        parsed = evolve(parsed, name=self._qualified(parsed.name))
+        define_operator(parsed, places.caller(), pure=pure)
+        return parsed.full_name.partition("::")[2]
+
+    def impl(self, op_name: Any, fn: Kernel | None = None, dispatch_key: str = "", *, dtype: Any = None) -> Any:
+        """Give an overload a kernel: "CPU" (the default), "Composite" or "Meta". Without `fn` it is a decorator.
+
+        A CPU kernel with a `dtype`, or several, runs when the first tensor has that dtype.
+        """
+        name = self._qualified(op_name) if isinstance(op_name, str) else op_name
+        return impl(name, dispatch_key or self.dispatch_key, fn, dtype=dtype)
+
+    def register_fake(self, op_name: Any, fn: Kernel | None = None) -> Any:
+        """Give an overload a shape rule. Without `fn` it is a decorator."""
+        return self.impl(op_name, fn, "Meta")
+
+    def _qualified(self, name: str) -> str:
+        namespace, _, short = name.rpartition("::")
+        if namespace not in ("", self.ns):
+            raise SchemaError(f"{name} does not belong in the library '{self.ns}'")
+        return f"{self.ns}::{short}"
+
+
+def define(qualname: str, schema: str, *, lib: Library | None = None, tags: Any = (), pure: bool = False) -> None:
+    """`define("ns::name", "(Tensor x) -> Tensor")`"""
+    (lib or Library(qualname.partition("::")[0])).define(qualname + schema, pure=pure)
+
+
+def impl(op: Any, types: str | Iterable[str] = "", func: Kernel | None = None, *, dtype: Any = None) -> Any:
+    """As `Library.impl`, for an operator or its full name. `types` holds one dispatch key or several."""
+    definition, place = _definition(op), places.caller()
+    keys = {dispatch_key(name) for name in ([types] if isinstance(types, str) else types)}
+    dtypes = [np.dtype(each) for each in (dtype if isinstance(dtype, list | tuple) else [dtype]) if each is not None]
+
+    def register(kernel: Kernel) -> Kernel:
+        for key in filter(None, keys):
+            definition.implement(key, kernel, place, dtypes)
+        return kernel
+
+    return register if func is None else register(func)
+
+
+def register_fake(op: Any, func: Kernel | None = None) -> Any:
+    """As `Library.register_fake`, for an operator or its full name."""
+    return impl(op, "Meta", func)
+
+
+def _definition(op: Any) -> Definition:
+    name = (op if isinstance(op, str) else op.__opscript_overloads__.name).removesuffix(".default")
+    if name not in DEFINITIONS:
+        raise SchemaError(f"{name} has not been defined", help=did_you_mean(name, DEFINITIONS))
+    return DEFINITIONS[name]
+
+
+class CustomOp(Function):
+    """What `op` returns: the operator, under the name and docstring of its kernel."""
+
+    def register_fake(self, function: Body) -> Body:
+        """Decorate a shape rule."""
+        register_fake(self, function)
+        return function
+
+    def register_kernel(self, types: str = "CPU", fn: Kernel | None = None, *, dtype: Any = None) -> Any:
+        """Add a kernel, as `Library.impl` does."""
+        return impl(self, types, fn, dtype=dtype)
+
+
+@overload
+def op(schema: Callable[..., Any], /) -> CustomOp: ...
+@overload
+def op(
+    schema: str = "", /, *, mutates_args: Iterable[str] = (), composite: bool = False, pure: bool = False
+) -> Callable[[Callable[..., Any]], CustomOp]: ...
+def op(schema: Any = "", /, *, mutates_args: Iterable[str] = (), composite: bool = False, pure: bool = False) -> Any:
+    """Make a function the kernel of a new operator. It takes and returns NumPy arrays.
+
+    Given only "ns::name", or nothing, the schema comes from the annotations and `mutates_args`. The
+    namespace defaults to the function's package. A `composite` takes Tensors and calls other operators,
+    and is inlined where it is scripted.
+    """
+    if callable(schema):
+        return op(mutates_args=mutates_args, composite=composite, pure=pure)(schema)
+
+    def decorate(function: Callable[..., Any]) -> CustomOp:
+        text = schema
+        if "(" not in text:
+            text = infer_schema(function, mutates_args=mutates_args, op_name=text or function.__name__)
+        namespace = parse_schema(text).name.rpartition("::")[0] or _package_of(function)
+        library = Library(namespace)
+        name = library.define(text, pure=pure)
+        library.impl(name, function, "Composite" if composite else "CPU")
+        custom = CustomOp(get_overloads(f"{namespace}::{name}" + ".default" * ("." not in name)))
+        functools.update_wrapper(custom, function, updated=())
+        if inspect.isfunction(function) and function.__globals__.get(function.__qualname__) is not function:
+            function.__qualname__ += ".__wrapped__"  # where pickle will find it once the operator has its name
+        return custom
+
+    return decorate
+
+
+def _package_of(function: Callable[..., Any]) -> str:
+    package = (function.__module__ or "main").partition(".")[0]
+    return "main" if package == "__mp_main__" else package.strip("_")
+
+
+def custom_op(name: str, fn: Any = None, /, *, mutates_args: Iterable[str] = (), schema: str = "") -> Any:
+    """`op`, as torch spells it."""
+    decorate = op(name + schema, mutates_args=mutates_args)
+    return decorate if fn is None else decorate(fn)

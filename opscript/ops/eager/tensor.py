@@ -1,0 +1,249 @@
+"""`Tensor`, a thin wrapper that gives an array torch's methods, and putting it on and taking it off."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opscript.errors import did_you_mean
+from opscript.ops import naming
+from opscript.ops.staged import Staged, StagedTensor, Undecided
+from opscript.types import Array
+from opscript.types.values import TYPE_OF_CLASS
+
+# Values of these classes reach an operator as they are.
+PLAIN = frozenset(TYPE_OF_CLASS) - {slice} | {type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD"}
+
+
+class Size(tuple[int, ...]):
+    """A tensor's shape."""
+
+    __slots__ = ()
+
+    def numel(self) -> int:
+        return math.prod(self)
+
+    def __getitem__(self, index: Any) -> Any:
+        return Size(super().__getitem__(index)) if isinstance(index, slice) else super().__getitem__(index)
+
+    def __repr__(self) -> str:
+        return f"Size({list(self)})"
+
+
+class device(str):
+    """Where a tensor lives, which is always "cpu"."""
+
+    __slots__ = ()
+
+    def __new__(cls, name: str = "cpu") -> device:
+        if name not in ("cpu", "cpu:0"):
+            raise RuntimeError(f"there is no device {name!r}: opscript runs on 'cpu'")
+        return super().__new__(cls, "cpu")
+
+    @property
+    def type(self) -> str:
+        return str(self)
+
+
+class _Members(type):
+    """Each method and attribute is added to the class when first asked for, which loads its operator."""
+
+    def __getattr__(cls, name: str) -> Any:
+        from opscript.ops.eager.functions import tensor_member
+
+        if name.startswith("_") or (member := tensor_member(name)) is None:
+            hint = None if name.startswith("_") else did_you_mean(name, dir(cls))
+            raise AttributeError(f"a Tensor has no attribute '{name}'" + (f"; {hint}" if hint else ""))
+        setattr(Tensor, name, member)
+        return member
+
+    def __dir__(cls) -> list[str]:
+        names = (name.removeprefix(naming.PROPERTY_PREFIX) for name in naming.member_names("Tensor"))
+        return sorted({*super().__dir__(), *names})
+
+
+class Tensor(metaclass=_Members):
+    """An array under torch's names and promotion rules. `from_numpy` wraps one and `numpy()` unwraps it."""
+
+    __slots__ = ("__weakref__", "_array")
+    __module__ = "opscript"
+    __array_priority__ = 1000  # `array + tensor` is ours to compute
+    __hash__ = object.__hash__
+    _array: Any  # an ndarray, or a staged tensor while a composite is being inlined
+
+    def __init__(self, data: Any = ()) -> None:
+        """Share an array's memory. Lists of numbers become float32, as in torch."""
+        if isinstance(data, int | float):
+            raise TypeError("Tensor() takes an array or a list; use tensor(number) or empty(size)")
+        self._array = np.array(data, np.float32) if isinstance(data, list | tuple) else as_array(data)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            return getattr(Tensor, name).__get__(self, Tensor)
+
+    def __dir__(self) -> list[str]:
+        return dir(Tensor)
+
+    def numpy(self, *, force: bool = False) -> Array:
+        """The array itself, not a copy."""
+        if isinstance(self._array, Staged):
+            raise Undecided("the contents of a tensor")
+        array: Array = self._array
+        return array
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.numpy().__dlpack_device__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_numpy, (self.numpy(),)
+
+    def __repr__(self) -> str:
+        if isinstance(self._array, Staged):
+            return f"tensor(<{self._array.type}>)"
+        array = self.numpy()
+        parts = [np.array2string(array, precision=4, separator=", ", prefix="tensor(")]
+        if not array.size and array.ndim > 1:
+            parts.append(f"size={array.shape}")
+        if array.dtype.name not in ("float32", "int64", "bool", "complex64"):
+            parts.append(f"dtype={array.dtype}")
+        return f"tensor({', '.join(parts)})"
+
+    def __format__(self, spec: str) -> str:
+        return object.__format__(self, spec) if self._array.ndim else format(self.numpy().item(), spec)
+
+    def __len__(self) -> int:
+        if not self._array.ndim:
+            raise TypeError("a tensor of rank 0 has no length")
+        return int(self._array.shape[0])
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if not self._array.ndim:
+            raise TypeError("a tensor of rank 0 cannot be iterated")
+        return iter(self.unbind(0))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(self.eq(value).any())
+
+    def __bool__(self) -> bool:
+        return bool(self.Bool())
+
+    def __int__(self) -> int:
+        return int(self.Int())
+
+    def __float__(self) -> float:
+        return float(self.Float())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if self._array.dtype.kind not in "biu" or self._array.size != 1:
+            raise TypeError("only an integer tensor with one element can be an index")
+        return int(self)
+
+
+def _first_use(special: str) -> Callable[..., Any]:
+    """Python looks for `__add__` on the class alone, so a stand-in waits there for the first call."""
+
+    def install(*operands: Any) -> Any:
+        from opscript.ops.eager.functions import special_method
+
+        setattr(Tensor, special, method := special_method(special))
+        return method(*operands)
+
+    return install
+
+
+for _special in naming.TENSOR_OPERATORS:
+    _special = _special.rstrip("_")
+    for _form in ("", "r", "i") if hasattr(np.ndarray, f"__i{_special}__") else ("",):
+        setattr(Tensor, f"__{_form}{_special}__", _first_use(f"__{_form}{_special}__"))
+
+
+def from_numpy(array: Array) -> Tensor:
+    """A Tensor on the same memory."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"from_numpy takes an ndarray, not {type(array).__name__}")
+    return Tensor(array)
+
+
+def from_dlpack(tensor: Any) -> Tensor:
+    """A Tensor on the memory of any object that has `__dlpack__`."""
+    return Tensor(np.from_dlpack(tensor))
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, Tensor | np.ndarray)
+
+
+def as_array(value: Any) -> Array:
+    """The plain ndarray on the memory of a Tensor, an array of any class, or a DLPack object."""
+    if isinstance(value, Tensor):
+        return value.numpy()
+    if not isinstance(value, np.ndarray):
+        if not hasattr(value, "__dlpack__"):
+            raise TypeError(f"expected a tensor or an array, not {type(value).__name__}")
+        return np.from_dlpack(value)
+    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+        raise TypeError("a masked array is not a tensor: its mask would be ignored; pass array.filled(value)")
+    return np.asarray(value)
+
+
+def unwrap(value: Any, seen: list[Any]) -> Any:
+    """The value as operators take it. Each tensor in it is added to `seen`, as it was given."""
+    cls = type(value)
+    if cls is Tensor:
+        seen.append(value)
+        return value._array
+    if cls in PLAIN:
+        if cls is np.ndarray:
+            seen.append(value)
+        return value
+    if isinstance(value, list | tuple | dict | slice):
+        return _map_items(lambda item: unwrap(item, seen), value)
+    if cls is device:
+        return str(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if hasattr(cls, "__dlpack__"):
+        seen.append(value)
+        return as_array(value)
+    if isinstance(value, type) and (value is bool or issubclass(value, np.generic)):
+        return np.dtype(value)
+    return value
+
+
+def wrap(value: Any) -> Any:
+    """The value with a Tensor around each array in it."""
+    cls = type(value)
+    if cls is np.ndarray or cls is StagedTensor:
+        tensor = object.__new__(Tensor)
+        tensor._array = value
+        return tensor
+    return _map_items(wrap, value) if isinstance(value, list | tuple | dict) else value
+
+
+def _map_items(change: Callable[[Any], Any], container: Any) -> Any:
+    """A container of the same kind. Where no item changes it is the same object, so writes to it are seen."""
+    if isinstance(container, slice):
+        return slice(change(container.start), change(container.stop), change(container.step))
+    before = container.values() if isinstance(container, dict) else container
+    items = list(map(change, before))
+    if isinstance(container, tuple):
+        return tuple.__new__(type(container) if hasattr(container, "_fields") else tuple, items)
+    if all(new is old for new, old in zip(items, before)):
+        return container
+    return dict(zip(container, items)) if isinstance(container, dict) else items

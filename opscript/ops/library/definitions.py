@@ -1,0 +1,193 @@
+"""One overload that a user defined: its schema, its kernels by dispatch key, and the `Operator` made of them."""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+import re
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from attrs import define, field
+
+from opscript import ops
+from opscript.errors import SchemaError, did_you_mean
+from opscript.ops.eager.tensor import unwrap, wrap
+from opscript.ops.library import contract, shape_rules
+from opscript.ops.library.places import Place
+from opscript.ops.operator import Effect, Operator
+from opscript.ops.registry import BUILTIN_NAMESPACES, register
+from opscript.schema import FunctionSchema
+from opscript.types.dtypes import DType
+from opscript.types.values import python_name
+
+# A function, or its dotted path, which is imported at the first call.
+Kernel: TypeAlias = Callable[..., Any] | str
+
+
+class Key(Enum):
+    CPU = "kernel"  # takes and returns arrays
+    COMPOSITE = "composite"  # takes Tensors, and calls other operators on them
+    META = "shape rule"  # takes Tensors, and returns ones of the results' dtypes and shapes
+
+
+_KEYS = {
+    **dict.fromkeys(("", "CPU", "cpu", "default"), Key.CPU),
+    **dict.fromkeys(("Meta", "meta"), Key.META),
+    **dict.fromkeys(("Composite", "composite", "CompositeImplicitAutograd"), Key.COMPOSITE),
+    **dict.fromkeys(("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"), Key.COMPOSITE),
+}
+# torch's keys for devices, layouts and gradients that never occur here.
+_UNREACHED = re.compile(
+    r"(?i:CUDA|HIP|MPS|XPU|XLA|MTIA|HPU|IPU|Lazy|Vulkan|Metal|PrivateUse\d)|Generic|ScalarOnly|ZeroTensor"
+    r"|(Autograd|Autocast|Sparse|Quantized|Nested|Mkldnn|FuncTorch|Functionalize|ADInplace|Composite\w+Nested)\w*"
+)
+
+
+def dispatch_key(name: str) -> Key | None:
+    """What one of torch's dispatch keys means here: None for one that no call can reach."""
+    if name not in _KEYS and not _UNREACHED.fullmatch(name):
+        hint = did_you_mean(name, _KEYS) or "use CPU, Meta or Composite"
+        raise SchemaError(f"there is no dispatch key {name!r}", help=hint)
+    return _KEYS.get(name)
+
+
+def check_namespace(namespace: str) -> None:
+    if not (namespace.isascii() and namespace.isidentifier()) or namespace.startswith("_"):
+        raise SchemaError(f"{namespace!r} cannot be a namespace", help="use a name that starts with a letter")
+    if namespace in BUILTIN_NAMESPACES or ops._is_submodule(namespace):
+        raise SchemaError(f"the namespace '{namespace}' is opscript's own", help="choose another name")
+
+
+def check_schema(schema: FunctionSchema) -> None:
+    """Refuse what parses but cannot be the schema of a Python function."""
+    if schema.is_vararg or schema.is_varret:
+        raise SchemaError(f"{schema.full_name} cannot have '...'", help="use a list, such as Tensor[]")
+    names: set[str] = set()
+    for name in (python_name(argument.name) for argument in schema.arguments):
+        if name in names:
+            raise SchemaError(f"{schema.full_name} has two arguments called '{name}'")
+        if not name.isidentifier() or name == "__debug__":
+            raise SchemaError(f"{schema.full_name} cannot have an argument called '{name}'")
+        names.add(name)
+
+
+class Implementation(NamedTuple):
+    kernel: Kernel
+    place: Place
+
+
+@define(eq=False)
+class Definition:
+    schema: FunctionSchema
+    place: Place
+    pure: bool = False
+    implementations: dict[tuple[Key, str | None], Implementation] = field(factory=dict)  # by key and dtype name
+
+    def publish(self) -> None:
+        """Make this the operator of its name. Code that is compiled already keeps the kernel and rule it has."""
+        DEFINITIONS[self.schema.full_name] = self
+        register(UserOperator(self))
+
+    def implement(self, key: Key, kernel: Kernel, place: Place, dtypes: Sequence[DType] = ()) -> None:
+        if not callable(kernel) and not isinstance(kernel, str):
+            raise TypeError(f"the {key.value} of {self.schema.full_name} must be a function or its dotted path")
+        if dtypes and key is not Key.CPU:
+            raise SchemaError(f"only a CPU kernel can be chosen by dtype, not a {key.value}")
+        slots = [(key, name) for name in [dtype.name for dtype in dtypes] or [None]]
+        for earlier in filter(None, map(self.implementations.get, slots)):
+            if not place.may_replace(earlier.place):
+                raise SchemaError(f"{self.schema.full_name} gets a {key.value} twice: at {earlier.place} and {place}")
+        self.implementations.update(dict.fromkeys(slots, Implementation(kernel, place)))
+        self.publish()
+
+
+DEFINITIONS: dict[str, Definition] = {}  # by `ns::name.overload`
+
+
+def define_operator(schema: FunctionSchema, place: Place, *, pure: bool = False) -> Definition:
+    check_schema(schema)
+    if (earlier := DEFINITIONS.get(schema.full_name)) and not place.may_replace(earlier.place):
+        hint = f"give one of them an overload name, as in {schema.name}.other(...)"
+        raise SchemaError(f"{schema.full_name} is defined twice: at {earlier.place} and at {place}", help=hint)
+    definition = Definition(schema, place, pure)
+    definition.publish()
+    return definition
+
+
+class UserOperator(Operator):
+    """A definition as it stands at one moment. Nothing is imported or generated before the first call."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition, self.schema = definition, definition.schema
+        self._kernels = {slot: each.kernel for slot, each in definition.implementations.items()}
+        # A kernel may count, print, draw random numbers or keep what it returns, and its schema would not say.
+        effects = Effect.ALIASES if definition.pure else Effect.ALIASES | Effect.EXTERNAL
+        super().__init__(str(self.schema), lambda *arguments: self._compiled_kernel(*arguments), effects=effects)
+        self.address = getattr(self._kernels.get((Key.CPU, None)), "boxed_address", None)
+        if (Key.META, None) in self._kernels:
+            self.shape_rule = functools.partial(shape_rules.predicted, self.schema, self._on_tensors(Key.META))
+        if (Key.COMPOSITE, None) in self._kernels and not any(key is Key.CPU for key, _ in self._kernels):
+            self.decomposition = self._decompose
+
+    @functools.cached_property
+    def eager_kernel(self) -> Callable[..., Any]:
+        """The kernel, held to the schema."""
+        names = [name for key, name in self._kernels if key is Key.CPU]
+        held = {name: contract.held_to(self.schema, self.function(Key.CPU, name)) for name in names}
+        if None not in held and (Key.COMPOSITE, None) in self._kernels:
+            held[None] = contract.held_to(self.schema, self.function(Key.COMPOSITE), may_alias=True)
+        return held[None] if list(held) == [None] else functools.partial(self._by_dtype, held)
+
+    @functools.cached_property
+    def _compiled_kernel(self) -> Callable[..., Any]:
+        if self.shape_rule is None:
+            return self.eager_kernel
+        return shape_rules.held_to_rule(self.schema, self.eager_kernel, self._on_tensors(Key.META))
+
+    def function(self, key: Key, dtype: str | None = None) -> Callable[..., Any]:
+        """The user's function, made to take arrays. Keyword-only arguments go to it by keyword."""
+        kernel = self._kernels[key, dtype]
+        function = _import_kernel(kernel, key, self.full_name) if isinstance(kernel, str) else kernel
+        if key is Key.CPU:
+            return function
+        return lambda *positional, **keywords: unwrap(function(*wrap(positional), **wrap(keywords)), [])
+
+    def select(self, arguments: Sequence[Any]) -> tuple[Key, str | None] | None:
+        """Which implementation runs: the dtype of the first tensor decides."""
+        slots = [(Key.CPU, _first_dtype(arguments)), (Key.CPU, None), (Key.COMPOSITE, None)]
+        return next((slot for slot in slots if slot in self._kernels), None)
+
+    def _by_dtype(self, held: dict[str | None, Callable[..., Any]], *arguments: Any) -> Any:
+        dtype = _first_dtype(arguments)
+        if (kernel := held.get(dtype) or held.get(None)) is not None:
+            return kernel(*arguments)
+        if self.definition.implementations.keys() - self._kernels.keys():  # one came after this was compiled
+            return UserOperator(self.definition).kernel(*arguments)
+        known = f" for {dtype}, only for {', '.join(map(str, held))}" if held else ""
+        raise NotImplementedError(f"{self.full_name} has no kernel{known} (it is defined at {self.definition.place})")
+
+    def _on_tensors(self, key: Key) -> Callable[..., Any]:
+        return lambda *arguments: call_by_schema(self.schema, self.function(key), arguments)
+
+    def _decompose(self, *arguments: Any) -> Any:
+        return contract.inlined(self.schema, self._on_tensors(Key.COMPOSITE), arguments)
+
+
+def call_by_schema(schema: FunctionSchema, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    keywords = {python_name(a.name): value for a, value in zip(schema.arguments, arguments) if a.kwarg_only}
+    return function(*arguments[: len(arguments) - len(keywords)], **keywords)
+
+
+def _first_dtype(arguments: Sequence[Any]) -> str | None:
+    return next((leaf.dtype.name for leaf in contract.leaves(arguments) if isinstance(leaf, np.ndarray)), None)
+
+
+def _import_kernel(path: str, key: Key, operator: str) -> Callable[..., Any]:
+    try:
+        function: Callable[..., Any] = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise NotImplementedError(f"cannot import {path}, the {key.value} of {operator}: {error}") from error
+    return function

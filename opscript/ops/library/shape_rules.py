@@ -1,0 +1,84 @@
+"""A user's shape rule: running it while compiling, and holding the kernel to it, since compiled code trusts it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from opscript.ops.eager.tensor import Tensor
+from opscript.ops.library.contract import KernelError, joined, read_only, slot_name, split_returns
+from opscript.ops.staged import Staged, Undecided, tensor_type
+from opscript.schema import FunctionSchema
+from opscript.types import TensorType
+
+_MAX_REMEMBERED = 1024
+
+
+def predicted(schema: FunctionSchema, rule: Callable[..., Any], *arguments: Any) -> Any:
+    """What an `Operator.shape_rule` returns, from a rule that returns tensors such as `x.new_empty(...)`."""
+    returns = split_returns(schema, rule(*arguments), "shape rule")
+    return joined([_description(value, item.type) for item, value in zip(schema.returns, returns)])
+
+
+def _description(value: Any, declared: Any) -> Any:
+    if isinstance(value, Tensor | np.ndarray):
+        return tensor_type(value._array if isinstance(value, Tensor) else value)
+    if isinstance(value, TensorType):
+        return value
+    if isinstance(value, list | tuple) and declared.children:
+        items = [_description(item, declared) for item in value]
+        return list(items) if getattr(declared, "name", None) == "List" else tuple(items)
+    # A number in a rule's result is a stand-in, not the value that the kernel will give.
+    raise Undecided("a result that is not a tensor")
+
+
+def held_to_rule(schema: FunctionSchema, kernel: Callable[..., Any], rule: Callable[..., Any]) -> Callable[..., Any]:
+    """The kernel, with its results compared to the rule's. The rule runs once for each set of shapes."""
+    remembered: dict[Hashable, Any] = {}
+
+    def held(*arguments: Any) -> Any:
+        key = _shape_key(arguments)
+        if (expected := remembered.get(key, Staged)) is Staged:
+            if len(remembered) > _MAX_REMEMBERED:
+                remembered.clear()
+            expected = remembered[key] = _expected(schema, rule, arguments)
+        result = kernel(*arguments)
+        if expected is not None:
+            for index, pair in enumerate(zip(expected, split_returns(schema, result))):
+                if not _agrees(*pair):
+                    raise KernelError(
+                        f"the shape rule of {schema.full_name} gives {pair[0]} for {slot_name(schema, index)}, "
+                        f"but the kernel returned {_description(pair[1], schema.returns[index].type)}"
+                    )
+        return result
+
+    return held
+
+
+def _expected(schema: FunctionSchema, rule: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    try:
+        return split_returns(schema, predicted(schema, rule, *read_only(arguments)))
+    except Undecided:
+        return None
+
+
+@functools.singledispatch
+def _shape_key(value: Any) -> Hashable:
+    return (type(value), value) if isinstance(value, Hashable) else object()
+
+
+_shape_key.register(np.ndarray, lambda array: (array.dtype, array.shape))
+_shape_key.register(tuple | list, lambda items: tuple(map(_shape_key, items)))
+_shape_key.register(dict, lambda table: _shape_key(list(table.items())))
+
+
+def _agrees(expected: Any, value: Any) -> bool:
+    if not isinstance(expected, TensorType):
+        return isinstance(value, list | tuple) and len(value) == len(expected) and all(map(_agrees, expected, value))
+    if not isinstance(value, np.ndarray) or (expected.dtype is not None and expected.dtype != value.dtype):
+        return False
+    shape = expected.shape
+    return shape is None or (len(shape) == value.ndim and all(a in (None, b) for a, b in zip(shape, value.shape)))

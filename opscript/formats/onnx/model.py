@@ -1,0 +1,70 @@
+"""A whole model: its header, and the inputs and outputs that its caller sees."""
+
+from __future__ import annotations
+
+import inspect
+import keyword
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto
+
+from opscript.errors import FormatError
+from opscript.formats.onnx.nodes import translate
+from opscript.formats.onnx.scope import Scope, Shared, imported_opsets
+from opscript.formats.onnx.tensors import Weights, declared_type
+from opscript.formats.onnx.wire import without_weights
+from opscript.ir import Exit, Graph, Value
+from opscript.types import TupleType
+
+
+def read_model(data: bytes, folder: Path | None) -> tuple[Graph, inspect.Signature]:
+    model = _parse(data)
+    # An initializer that is also listed as an input is a weight all the same.
+    weights = {tensor.name for tensor in model.graph.initializer}
+    ports = [port for port in model.graph.input if port.name not in weights]
+    names = _parameter_names(port.name for port in ports)
+    graph = Graph([Value(declared_type(port.type), name) for port, name in zip(ports, names)], name="main")
+
+    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+    scope = Scope(Shared(Weights(data, folder), functions, translate), graph, imported_opsets(model.opset_import))
+    results = scope.run(model.graph, dict(zip((port.name for port in ports), graph.inputs)))
+    if len(results) > 1:
+        fields = tuple(port.name for port in model.graph.output)
+        named = all(map(_is_field_name, fields)) and len(set(fields)) == len(fields)
+        packed = TupleType(tuple(result.type for result in results), fields if named else None)
+        results = graph.add("prim::TupleConstruct", results, [packed]).outputs
+    graph.body[:0] = scope.shared.prologue.body
+    graph.close(Exit.RETURN, results)
+    return graph, inspect.Signature([inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in names])
+
+
+def _parse(data: bytes) -> ModelProto:
+    try:
+        model = ModelProto.FromString(without_weights(data))
+    except DecodeError as error:
+        raise FormatError(f"the ONNX model is damaged: {error}", help="download or export it again") from None
+    if not model.graph.output or not model.opset_import:
+        missing = "opset" if model.graph.output else "outputs"
+        raise FormatError(f"the ONNX model has no {missing}: it may be truncated", help="download or export it again")
+    return model
+
+
+def _parameter_names(names: Iterable[str]) -> list[str]:
+    """Names that Python can spell: `input.1` is `input_1`."""
+    taken: dict[str, None] = {}
+    for position, name in enumerate(names):
+        name = str(name)  # protobuf gives bytes where a name is not UTF-8
+        if not name.isidentifier():
+            name = re.sub(r"\W|^(?=\d)|^$", "_", name, flags=re.ASCII)
+        name += "_" * keyword.iskeyword(name)
+        while name in taken:
+            name += f"_{position}"
+        taken[name] = None
+    return list(taken)
+
+
+def _is_field_name(name: object) -> bool:
+    return isinstance(name, str) and name.isidentifier() and not keyword.iskeyword(name) and name[0] != "_"

@@ -1,0 +1,153 @@
+"""The state of a translation: the names that a node can see, and the block that it is added to."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+from attrs import Factory, define, evolve
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
+
+from opscript.errors import FormatError, Span
+from opscript.formats.onnx.signatures import TypeLog
+from opscript.formats.onnx.tensors import Weights
+from opscript.ir import Block, Value
+from opscript.ops.registry import get_overloads
+from opscript.schema import Conversion
+from opscript.types import Array, Type
+from opscript.types.values import tensor_type_of
+
+NEWEST_OPSET = 29
+MAX_NESTING = 64  # subgraphs and functions together
+MAX_EXPANDED_NODES = 200_000
+
+Inputs = Sequence[Value | None]  # None is an optional input that was left out
+
+
+def imported_opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    opsets = {"" if each.domain == "ai.onnx" else each.domain: each.version for each in imports}
+    if not all(0 <= version < 2**31 for version in opsets.values()) or opsets.get("", 0) > NEWEST_OPSET:
+        raise FormatError(f"the opsets {opsets} are not supported: the newest standard one is {NEWEST_OPSET}")
+    return opsets
+
+
+@define
+class Shared:
+    """What all the scopes of one model have in common."""
+
+    weights: Weights
+    functions: Mapping[tuple[str, str, str], FunctionProto]
+    translate: Callable[[Scope, NodeProto, Inputs], Inputs]
+    prologue: Block = Factory(Block)  # holds each attribute's value once
+    constants: dict[Hashable, Value] = Factory(dict)
+    types: TypeLog = Factory(TypeLog)
+    numbered: int = 0
+    expanded: int = 0
+
+
+@define
+class Scope:
+    shared: Shared
+    block: Block
+    opsets: Mapping[str, int]
+    values: ChainMap[str, Value] = Factory(ChainMap)
+    arguments: Mapping[str, AttributeProto] | None = None  # inside a function, the attributes of its call
+    span: Span | None = None
+    depth: int = 0
+
+    def nested(self, block: Block, **changes: Any) -> Scope:
+        if self.depth >= MAX_NESTING:
+            raise FormatError(f"subgraphs and functions nest past the limit of {MAX_NESTING} levels")
+        return evolve(self, **{"block": block, "values": self.values.new_child(), "depth": self.depth + 1} | changes)
+
+    def run(self, graph: GraphProto, inputs: Mapping[str, Value]) -> list[Value]:
+        """Translate a graph into this scope's block, and return its outputs."""
+        if graph.sparse_initializer:
+            raise FormatError("sparse initializers are not supported", help="export the model with dense weights")
+        for tensor in graph.initializer:
+            self._define(tensor.name, self.weight(self.shared.weights.read(tensor)))
+        self.values.update(inputs)
+        self.run_nodes(graph.node)
+        return [self.find(port.name) for port in graph.output]
+
+    def run_nodes(self, nodes: Iterable[NodeProto]) -> None:
+        for node in nodes:
+            if self.arguments is None:
+                self.shared.numbered += 1
+                self.span = _span_of(node, self.shared.numbered)
+            else:
+                node = self._expand(node, self.arguments)
+            try:
+                outputs = self.shared.translate(self, node, [self.find(name) if name else None for name in node.input])
+                for position, name in enumerate(node.output):
+                    if name and (value := outputs[position] if position < len(outputs) else None):
+                        self._define(name, value)
+                    elif name:
+                        raise FormatError(f"{node.op_type} has no output {position}")
+            except FormatError as error:
+                error.span = error.span or self.span
+                raise
+
+    def _expand(self, node: NodeProto, arguments: Mapping[str, AttributeProto]) -> NodeProto:
+        """A node of a function's body, with the attributes that it takes from the call filled in."""
+        self.shared.expanded += 1
+        if self.shared.expanded > MAX_EXPANDED_NODES:
+            raise FormatError(f"functions expand past the limit of {MAX_EXPANDED_NODES} nodes")
+        if not any(attribute.ref_attr_name for attribute in node.attribute):
+            return node
+        filled = NodeProto()
+        filled.CopyFrom(node)
+        del filled.attribute[:]
+        for attribute in node.attribute:
+            if source := arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute:
+                filled.attribute.append(source)
+                filled.attribute[-1].name = str(attribute.name)
+        return filled
+
+    def find(self, name: str) -> Value:
+        if name not in self.values:
+            raise FormatError(f"the value {name!r} is used before anything defines it")
+        return self.values[name]
+
+    def _define(self, name: str, value: Value) -> None:
+        value.name = value.name or str(name)
+        self.values[name] = value
+
+    def weight(self, array: Array) -> Value:
+        array.flags.writeable = False
+        return self.block.add("prim::Constant", (), [tensor_type_of(array)], value=array, frozen=True).output
+
+    def constant(self, value: Any, type_: Type | None = None) -> Value:
+        key = (repr(value), type_)
+        if key not in self.shared.constants:
+            self.shared.constants[key] = self.shared.prologue.constant(value, type_)
+        return self.shared.constants[key]
+
+    def add(self, kind: str, inputs: Sequence[Value], types: Sequence[Type], *blocks: Block) -> list[Value]:
+        return self.block.add(kind, inputs, types, self.span, blocks=blocks).outputs
+
+    def call(self, name: str, *given: Any, **keywords: Any) -> list[Value]:
+        """Add a call of an operator, on values of the graph or on Python's."""
+        values = [each if isinstance(each, Value) else self.constant(each) for each in (*given, *keywords.values())]
+        types = [value.type for value in values]
+        try:
+            operator, plan = get_overloads(name).match(types[: len(given)], list(zip(keywords, types[len(given) :])))
+        except TypeError as mismatch:
+            raise FormatError(str(mismatch).partition("\n")[0]) from None
+        inputs = []
+        for argument, (positions, conversion) in zip(plan.schema.arguments, plan.sources):
+            if conversion is Conversion.DEFAULT:
+                inputs.append(self.constant(argument.default_value))
+            elif conversion is Conversion.NONE:
+                inputs.append(values[positions[0]])
+            else:
+                raise FormatError(f"{argument.name!r} of {operator.name} must be of type {argument.type}")
+        return self.block.add(operator.name, inputs, plan.returns, self.span, operator.overload_name).outputs
+
+
+def _span_of(node: NodeProto, number: int) -> Span:
+    """A model has no source, so a node's number serves as its line, and its usual text form as the line's text."""
+    text = f"{', '.join(map(str, node.output))} = {node.op_type}({', '.join(map(str, node.input))})"
+    text = ascii(text)[1:-1]
+    return Span("<onnx>", number, 0, len(text), text)

@@ -1,0 +1,65 @@
+"""The types of a node's inputs as ONNX spells them, which the bodies of some standard functions depend on.
+
+Few models call such a function, so nodes are only logged, and looked at once a body asks.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from onnx import NodeProto, TypeProto, checker, defs, helper, shape_inference
+
+from opscript.ir import Value
+from opscript.types import TensorType
+
+
+class _Entry(NamedTuple):
+    node: NodeProto
+    opset: int
+    inputs: Sequence[Value | None]
+    outputs: Sequence[Value]
+
+
+class TypeLog:
+    def __init__(self) -> None:
+        self._pending: deque[_Entry] = deque()
+        self._types: dict[Value, TypeProto] = {}
+
+    def record(self, node: NodeProto, opset: int, inputs: Sequence[Value | None], outputs: Sequence[Value]) -> None:
+        self._pending.append(_Entry(node, opset, inputs, outputs))
+
+    def record_alike(self, sources: Sequence[Value], targets: Sequence[Value]) -> None:
+        """Each target has the type of its source, though perhaps not its shape."""
+        for source, target in zip(sources, targets):
+            self.record(NodeProto(), 0, [source], [target])
+
+    def declare(self, value: Value, declared: TypeProto) -> None:
+        self._types[value] = declared
+
+    def types_of(self, values: Sequence[Value | None]) -> list[TypeProto]:
+        while self._pending:
+            self._infer(*self._pending.popleft())
+        return [self._type_of(value) for value in values]
+
+    def _type_of(self, value: Value | None) -> TypeProto:
+        if value in self._types:
+            return self._types[value]
+        if value is None or not isinstance(value.type, TensorType) or value.type.dtype is None:
+            return TypeProto()
+        shape = value.type.shape and [size if isinstance(size, int) else None for size in value.type.shape]
+        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.type.dtype), shape)
+
+    def _infer(self, node: NodeProto, opset: int, inputs: Sequence[Value | None], outputs: Sequence[Value]) -> None:
+        types = [self._type_of(value) for value in inputs]
+        if not node.op_type:
+            code = types[0].tensor_type.elem_type
+            self._types[outputs[0]] = helper.make_tensor_type_proto(code, None) if code else types[0]
+            return
+        try:
+            schema = defs.get_schema(node.op_type, opset)
+            found = shape_inference.infer_node_outputs(schema, node, dict(zip(node.input, types)))
+        except (defs.SchemaError, checker.ValidationError, shape_inference.InferenceError):
+            return  # a body that needs the type says so
+        self._types.update((value, found[name]) for name, value in zip(node.output, outputs) if name in found)

@@ -1,0 +1,110 @@
+"""ONNX's types and tensors as ours. Every size is checked against the file before anything is allocated."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto, TensorShapeProto, TypeProto, helper, numpy_helper
+
+from opscript.errors import FormatError
+from opscript.types import TENSOR, Array, TensorType, Type, dtypes, erase_shapes, list_of, optional, sizes
+from opscript.types.dtypes import DType
+
+MAX_RANK = 64  # NumPy's
+
+
+def dtype_of(code: int) -> DType:
+    if code not in TensorProto.DataType.values() or code == TensorProto.UNDEFINED:
+        raise FormatError(f"there is no element type {code}")
+    dtype: DType = helper.tensor_dtype_to_np_dtype(code)
+    if dtype.name not in dtypes.SPELLINGS:
+        raise FormatError(f"the element type {TensorProto.DataType.Name(code)} is not supported")
+    return dtype
+
+
+def declared_type(declared: TypeProto) -> Type:
+    match declared.WhichOneof("value"):
+        case "tensor_type":
+            tensor = declared.tensor_type
+            shape = tuple(map(_declared_size, tensor.shape.dim)) if tensor.HasField("shape") else None
+            return TensorType(dtype_of(tensor.elem_type) if tensor.elem_type else None, shape)
+        case "sequence_type":
+            return list_of(erase_shapes(declared_type(declared.sequence_type.elem_type)))
+        case "optional_type":
+            return optional(declared_type(declared.optional_type.elem_type))
+        case None:
+            return TENSOR
+        case other:
+            raise FormatError(f"values of {other} are not supported")
+
+
+def _declared_size(size: TensorShapeProto.Dimension) -> sizes.Size | None:
+    if size.HasField("dim_value"):
+        return size.dim_value if size.dim_value >= 0 else None
+    # Exporters also write formulas, and placeholders that say nothing about which sizes are equal.
+    name = size.dim_param
+    is_name = isinstance(name, str) and name.isascii() and name.isidentifier()
+    return sizes.symbol(name) if is_name and name not in ("None", "unk", *sizes.FUNCTIONS) else None
+
+
+class Weights:
+    """Reads the tensors of one model as read-only arrays."""
+
+    def __init__(self, data: bytes, folder: Path | None) -> None:
+        self._data, self._folder = data, folder
+        self._ranges: dict[tuple[Path | None, int, int], Array] = {}
+        self._taken: Counter[Path | None] = Counter()
+
+    def read(self, tensor: TensorProto) -> Array:
+        try:
+            dtype, shape = dtype_of(tensor.data_type), list(tensor.dims)
+            if len(shape) > MAX_RANK or any(size < 0 for size in shape) or tensor.HasField("segment"):
+                raise FormatError("its shape is not valid")
+            if tensor.data_location == TensorProto.EXTERNAL:
+                stored = self._external(tensor, math.prod(shape) * dtype.itemsize)
+                array = stored.view(dtype).reshape(shape)
+            else:
+                array = numpy_helper.to_array(tensor)
+        except (FormatError, ValueError, OSError) as error:
+            raise FormatError(f"tensor {tensor.name!r} cannot be read: {error}") from None
+        if dtype == dtypes.BOOL:
+            array = np.asarray(array.view(np.uint8) != 0)  # native code relies on bools being 0 or 1
+        array.flags.writeable = False
+        return array
+
+    def _external(self, tensor: TensorProto, length: int) -> Array:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        path = self._locate(entries["location"]) if entries.get("location") else None
+        offset, available = int(entries.get("offset", 0)), path.stat().st_size if path else len(self._data)
+        if "location" not in entries or int(entries.get("length", length)) != length:
+            raise FormatError(f"its shape needs {length} bytes, which is not what its data has")
+        if not 0 <= offset <= available - length:
+            raise FormatError(f"bytes {offset} to {offset + length} lie outside {path}, which may be truncated")
+        key = (path, offset, length)
+        if key not in self._ranges:
+            self._taken[path] += length
+            if self._taken[path] > available:
+                raise FormatError("its data overlaps that of other tensors")
+            if path is None:
+                self._ranges[key] = np.frombuffer(self._data, np.uint8, length, offset).copy()  # aligns it
+            else:
+                self._ranges[key] = np.fromfile(path, np.uint8, length, offset=offset)
+        return self._ranges[key]
+
+    def _locate(self, location: str) -> Path:
+        if self._folder is None:
+            raise FormatError(f"its data is in the file {location!r}", help="load the model by its path")
+        folder = Path(os.path.realpath(self._folder))
+        path = Path(os.path.realpath(folder / os.fsdecode(location)))
+        if not path.is_relative_to(folder):
+            raise FormatError(
+                f"its data file {location!r} is outside the model's folder",
+                help="put the file itself beside the model, not a link to it",
+            )
+        if not path.is_file():
+            raise FormatError(f"its data file {location!r} is missing from {folder}")
+        return path

@@ -1,0 +1,85 @@
+"""Small steps that many operators share. They work on arrays and on staged tensors alike."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opscript.ops.registry import aten
+from opscript.ops.shapes import wrap_dim
+from opscript.ops.staged import Undecided, require
+from opscript.types import dtypes
+from opscript.types.dtypes import DType
+
+
+def items(x: Any) -> list[Any]:
+    """The numbers in a small tensor, such as a shape. None has none."""
+    if x is None or isinstance(x, np.ndarray):
+        return [] if x is None else x.ravel().tolist()
+    flat = x if x.ndim == 1 else aten.reshape(x, [x.size])
+    return [aten.item(aten.select(flat, 0, index)) for index in range(flat.shape[0])]
+
+
+def item(x: Any, default: Any = None) -> Any:
+    if x is None:
+        return default
+    require(x.size == 1, "expected one number, not a tensor of shape {}", x.shape)
+    return x.item() if isinstance(x, np.ndarray) else aten.item(x)
+
+
+def scalar(number: Any, dtype: DType = dtypes.INT64) -> Any:
+    return aten.full([], number, dtype=dtype)
+
+
+def vector(numbers: Sequence[Any]) -> Any:
+    return aten.stack([scalar(number) for number in numbers]) if numbers else aten.full([0], 0, dtype=dtypes.INT64)
+
+
+def positions(count: Any, dtype: DType = dtypes.INT64) -> Any:
+    return aten.arange(0, count, 1, dtype=dtype)
+
+
+def cast(x: Any, dtype: DType) -> Any:
+    return x if x.dtype == dtype else aten._to_copy(x, dtype=dtype)
+
+
+def product(sizes: Iterable[Any]) -> Any:
+    return functools.reduce(operator.mul, sizes, 1)
+
+
+def wrap_axes(axes: Iterable[Any], rank: int) -> list[int]:
+    """Axes counted from 0, in the order given."""
+    wrapped = [wrap_dim(axis, rank) for axis in axes]
+    require(len(set(wrapped)) == len(wrapped), "an axis appears twice in {}", wrapped)
+    return wrapped
+
+
+def along(x: Any, axis: int, rank: int) -> Any:
+    """A vector, or one number, shaped to broadcast along an axis of a tensor of that rank."""
+    return aten.reshape(x, [x.size if dim == wrap_dim(axis, rank) else 1 for dim in range(rank)])
+
+
+def known_to_hold(condition: Any) -> bool:
+    """The answer if the compiler can give one, else False. For a rare case that the common path also checks."""
+    try:
+        return bool(condition)
+    except Undecided:
+        return False
+
+
+def extremes(dtype: DType) -> tuple[Any, Any]:
+    if dtype.kind in "iu":
+        return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    return (False, True) if dtype == dtypes.BOOL else (-np.inf, np.inf)
+
+
+def pad_constant(x: Any, before: Sequence[Any], after: Sequence[Any], value: Any = 0) -> Any:
+    """Pad the last dimensions. Negative amounts crop."""
+    amounts = [amount for pair in reversed(list(zip(before, after))) for amount in pair]
+    return (
+        x if all(type(amount) is int and not amount for amount in amounts) else aten.constant_pad_nd(x, amounts, value)
+    )

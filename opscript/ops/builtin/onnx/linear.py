@@ -1,0 +1,40 @@
+"""Matrix products."""
+
+from typing import Any
+
+from opscript.ops.builtin.onnx.forms import onnx_op
+from opscript.ops.builtin.onnx.helpers import cast
+from opscript.ops.registry import aten
+from opscript.ops.staged import require
+
+
+@onnx_op("MatMul(Tensor A, Tensor B) -> Tensor")
+def matmul(a: Any, b: Any) -> Any:
+    return aten.matmul(a, b)
+
+
+@onnx_op(
+    "Gemm(Tensor A, Tensor B, Tensor? C=None, *, float alpha=1.0, float beta=1.0, bool transA=False, bool transB=False)"
+    " -> Tensor"
+)
+def gemm(a: Any, b: Any, c: Any, alpha: float, beta: float, transpose_a: bool, transpose_b: bool) -> Any:
+    require(a.ndim == b.ndim == 2, "Gemm needs matrices, not tensors of shapes {} and {}", a.shape, b.shape)
+    result = aten.matmul(aten.t(a) if transpose_a else a, aten.t(b) if transpose_b else b)
+    shape, result = result.shape, _scaled(result, alpha)
+    if c is not None and beta != 0:
+        result = aten.add(result, aten.expand(_scaled(c, beta), shape))
+    return cast(result, a.dtype)
+
+
+def _scaled(x: Any, factor: float) -> Any:
+    return x if factor == 1 else aten.mul(x, int(factor) if factor % 1 == 0 and abs(factor) < 2**31 else factor)
+
+
+@onnx_op("Einsum(Tensor[] inputs, *, str equation) -> Tensor")
+def einsum(inputs: Any, equation: str) -> Any:
+    return cast(aten.einsum(equation, inputs), inputs[0].dtype)
+
+
+@onnx_op("Det(Tensor X) -> Tensor")
+def determinant(x: Any) -> Any:
+    return aten.linalg_det(x)

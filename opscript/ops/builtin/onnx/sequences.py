@@ -1,0 +1,90 @@
+"""Sequences, which are lists that are never written to, and optionals."""
+
+from typing import Any
+
+import numpy as np
+
+from opscript.ops.builtin.onnx.forms import onnx_op
+from opscript.ops.builtin.onnx.helpers import item, items, scalar
+from opscript.ops.declare import kernel
+from opscript.ops.operator import Effect
+from opscript.ops.registry import aten
+from opscript.ops.staged import meta, require
+from opscript.types import Array, dtypes
+from opscript.types.dtypes import DType
+
+
+def _position(position: Any, count: int, last: int) -> int:
+    index = int(item(position, last))
+    require(-count <= index <= last, "position {} is outside a sequence of {}", index, count, error=IndexError)
+    return index + count if index < 0 else index
+
+
+@onnx_op("SequenceEmpty(*, ScalarType? dtype=None) -> Tensor[]")
+def empty(_: DType | None) -> Any:
+    return []
+
+
+@onnx_op("SequenceConstruct(Tensor[] inputs) -> Tensor[]")
+def construct(inputs: Any) -> Any:
+    return list(inputs)
+
+
+@onnx_op("SequenceLength(Tensor[] input_sequence) -> Tensor")
+def length(sequence: Any) -> Any:
+    return scalar(len(sequence))
+
+
+@onnx_op("SequenceAt(Tensor[] input_sequence, Tensor position) -> Tensor")
+def at(sequence: Any, position: Any) -> Any:
+    return sequence[_position(position, len(sequence), len(sequence) - 1)]
+
+
+@onnx_op("SequenceInsert(Tensor[] input_sequence, Tensor tensor, Tensor? position=None) -> Tensor[]")
+def insert(sequence: Any, x: Any, position: Any) -> Any:
+    index = _position(position, len(sequence), len(sequence))
+    return [*sequence[:index], x, *sequence[index:]]
+
+
+@onnx_op("SequenceErase(Tensor[] input_sequence, Tensor? position=None) -> Tensor[]")
+def erase(sequence: Any, position: Any) -> Any:
+    index = _position(position, len(sequence), len(sequence) - 1)
+    return [*sequence[:index], *sequence[index + 1 :]]
+
+
+@onnx_op("SplitToSequence(Tensor input, Tensor? split=None, *, int axis=0, bool keepdims=True) -> Tensor[]")
+def split_to_sequence(x: Any, lengths: Any, axis: int, keep: bool) -> Any:
+    if lengths is None:
+        return aten.split(x, 1, axis) if keep else aten.unbind(x, axis)
+    return aten.split_with_sizes(x, items(lengths), axis) if lengths.ndim else aten.split(x, item(lengths), axis)
+
+
+@onnx_op("ConcatFromSequence(Tensor[] input_sequence, *, int axis, bool new_axis=False) -> Tensor")
+def concatenate(sequence: Any, axis: int, new_axis: bool) -> Any:
+    return (aten.stack if new_axis else aten.cat)(sequence, axis)
+
+
+@kernel("onnx::OptionalHasElement(Any input=None) -> Tensor", shape=lambda _: meta(dtypes.BOOL, []))
+def has_element(held: Any) -> Array:
+    return np.array(held is not None)
+
+
+@kernel("onnx::OptionalGetElement(t? input) -> t", shape=None, effects=Effect.ALIASES)
+def get_element(held: Any) -> Any:
+    require(held is not None, "the optional is empty")
+    return held
+
+
+@onnx_op("scan_length(Tensor[] sequences) -> int")
+def scan_length(sequences: Any) -> Any:
+    """How many steps a Scan takes."""
+    lengths = [sequence.shape[0] for sequence in sequences]
+    for other in lengths[1:]:
+        require(other == lengths[0], "the inputs of Scan differ in length: {}", lengths)
+    return lengths[0]
+
+
+@onnx_op("scan_output(Tensor[] rows, *, int[] shape, ScalarType dtype) -> Tensor")
+def scan_output(rows: Any, shape: list[int], dtype: DType) -> Any:
+    """What a Loop or a Scan has collected. The shape and dtype of a row matter only if there is none."""
+    return aten.stack(rows) if len(rows) else aten.full([0, *shape], 0, dtype=dtype)

@@ -1,0 +1,187 @@
+"""Shapes, and operators that only rearrange a tensor's elements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opscript.ops.builtin.onnx.arithmetic import same_dtype
+from opscript.ops.builtin.onnx.forms import onnx_op
+from opscript.ops.builtin.onnx.helpers import item, items, pad_constant, positions, product, scalar, vector, wrap_axes
+from opscript.ops.registry import aten
+from opscript.ops.shapes import broadcast_shapes, wrap_dim
+from opscript.ops.staged import Undecided, greatest, least, proved, require
+
+_PAD_MODES = ("constant", "reflect", "edge", "wrap")
+
+
+@onnx_op("Shape(Tensor data, *, int start=0, int? end=None) -> Tensor")
+def shape_of(x: Any, start: int, end: int | None) -> Any:
+    return vector(x.shape[start:end])
+
+
+@onnx_op("Size(Tensor data) -> Tensor")
+def size_of(x: Any) -> Any:
+    return scalar(x.size)
+
+
+@onnx_op("Reshape(Tensor data, Tensor shape, *, bool allowzero=False) -> Tensor")
+def reshape(x: Any, shape: Any, allow_zero: bool) -> Any:
+    sizes = items(shape)
+    if not allow_zero:
+        sizes[: x.ndim] = map(_unless_zero, sizes, x.shape)
+    return aten.reshape(x, sizes)
+
+
+def _unless_zero(size: Any, old: Any) -> Any:
+    if proved(size == old):
+        return old
+    try:
+        return old if size == 0 else size
+    except Undecided:
+        return size + old * (1 - least(greatest(size, -size), 1))
+
+
+@onnx_op("Flatten(Tensor input, *, int axis=1) -> Tensor")
+def flatten(x: Any, axis: int) -> Any:
+    require(-x.ndim <= axis <= x.ndim, "axis {} is out of range for rank {}", axis, x.ndim, error=IndexError)
+    return aten.reshape(x, [product(x.shape[:axis]), product(x.shape[axis:])])
+
+
+@onnx_op("Squeeze(Tensor data, Tensor? axes=None) -> Tensor")
+def squeeze(x: Any, axes: Any) -> Any:
+    return squeeze_by_attribute(x, items(axes))
+
+
+@onnx_op("Squeeze.until12(Tensor data, *, int[]? axes=None) -> Tensor")
+def squeeze_by_attribute(x: Any, axes: Sequence[int] | None) -> Any:
+    chosen = wrap_axes(axes, x.ndim) if axes else [axis for axis, size in enumerate(x.shape) if size == 1]
+    for axis in sorted(chosen, reverse=True):
+        require(x.shape[axis] == 1, "axis {} cannot be squeezed: its size is {}", axis, x.shape[axis])
+        x = aten.select(x, axis, 0)
+    return x
+
+
+@onnx_op("Unsqueeze(Tensor data, Tensor axes) -> Tensor")
+def unsqueeze(x: Any, axes: Any) -> Any:
+    return unsqueeze_by_attribute(x, items(axes))
+
+
+@onnx_op("Unsqueeze.until12(Tensor data, *, int[] axes) -> Tensor")
+def unsqueeze_by_attribute(x: Any, axes: Sequence[int]) -> Any:
+    for axis in sorted(wrap_axes(axes, x.ndim + len(axes))):
+        x = aten.unsqueeze(x, axis)
+    return x
+
+
+@onnx_op("Transpose(Tensor data, *, int[]? perm=None) -> Tensor")
+def transpose(x: Any, order: list[int] | None) -> Any:
+    return aten.permute(x, order or list(reversed(range(x.ndim))))
+
+
+@onnx_op("Expand(Tensor input, Tensor shape) -> Tensor")
+def expand(x: Any, shape: Any) -> Any:
+    sizes = items(shape)
+    for size in sizes:
+        require(size >= 0, "a tensor cannot be expanded to the shape {}", sizes)
+    return aten.expand(x, broadcast_shapes(x.shape, sizes))
+
+
+@onnx_op("Tile(Tensor input, Tensor repeats) -> Tensor")
+def tile(x: Any, repeats: Any) -> Any:
+    require(repeats.size == x.ndim, "Tile needs {} repeats, not {}", x.ndim, repeats.size)
+    return aten.repeat(x, items(repeats))
+
+
+@onnx_op("Concat(Tensor[] inputs, *, int axis) -> Tensor")
+def concatenate(inputs: Any, axis: int) -> Any:
+    return aten.cat(list(same_dtype(*inputs)), axis)
+
+
+@onnx_op("Split(Tensor input, Tensor? split=None, *, int axis=0, int? num_outputs=None) -> Tensor[]")
+def split(x: Any, lengths: Any, axis: int, count: int | None) -> Any:
+    return split_by_attribute(x, items(lengths), axis, count)
+
+
+@onnx_op("Split.until12(Tensor input, *, int[]? split=None, int axis=0, int? num_outputs=None) -> Tensor[]")
+def split_by_attribute(x: Any, lengths: list[Any] | None, axis: int, count: int | None) -> Any:
+    if not lengths:
+        require(count is not None and 0 < count < 2**20, "Split needs lengths or a number of outputs")
+        assert count is not None
+        size = x.shape[wrap_dim(axis, x.ndim)]
+        each = (size + count - 1) // count
+        lengths = [each] * (count - 1) + [size - each * (count - 1)]
+    return list(aten.split_with_sizes(x, lengths, axis))
+
+
+@onnx_op("Slice(Tensor data, Tensor starts, Tensor ends, Tensor? axes=None, Tensor? steps=None) -> Tensor")
+def slice_(x: Any, *bounds: Any) -> Any:
+    return slice_by_attributes(x, *map(items, bounds))
+
+
+@onnx_op("Slice.until9(Tensor data, *, int[] starts, int[] ends, int[]? axes=None) -> Tensor")
+def slice_by_attributes(x: Any, starts: Any, ends: Any, axes: Any, steps: Any = None) -> Any:
+    axes, steps = wrap_axes(axes or range(len(starts)), x.ndim), steps or [1] * len(starts)
+    require(len(starts) == len(ends) == len(axes) == len(steps), "Slice needs as many starts as ends, axes and steps")
+    for start, end, axis, step in zip(starts, ends, axes, steps):
+        if step < 0:
+            # Unlike in Python, a start before the beginning still takes the first element.
+            start = start if proved(start >= -1) else greatest(start, -x.shape[axis])
+            x, start, end, step = aten.flip(x, [axis]), -1 - start, -1 - end, least(-step, 2**62)
+        x = aten.slice(x, axis, start, end, step)
+    return x
+
+
+@onnx_op(
+    'Pad(Tensor data, Tensor pads, Tensor? constant_value=None, Tensor? axes=None, *, str mode="constant") -> Tensor',
+    mode=_PAD_MODES,
+)
+def pad(x: Any, pads: Any, value: Any, axes: Any, mode: str) -> Any:
+    value = 0 if value is None or proved(value.size == 0) else item(value)
+    return pad_by_attributes(x, items(pads), value, mode, None if axes is None else items(axes))
+
+
+@onnx_op('Pad.until10(Tensor data, *, int[] pads, float value=0.0, str mode="constant") -> Tensor', mode=_PAD_MODES)
+def pad_by_attributes(x: Any, pads: list[Any], value: Any, mode: str, axes: list[int] | None = None) -> Any:
+    axes = wrap_axes(range(x.ndim) if axes is None else axes, x.ndim)
+    require(len(pads) == 2 * len(axes), "Pad needs {} amounts, not {}", 2 * len(axes), len(pads))
+    before, after = [0] * x.ndim, [0] * x.ndim
+    for axis, first, last in zip(axes, pads, pads[len(axes) :]):
+        before[axis], after[axis] = first, last
+    if mode == "constant":
+        return pad_constant(x, before, after, value)
+    x = pad_constant(x, [least(amount, 0) for amount in before], [least(amount, 0) for amount in after])
+    for axis, (size, first, last) in enumerate(zip(x.shape, before, after)):
+        if not (proved(first <= 0) and proved(last <= 0)):
+            first, last = greatest(first, 0), greatest(last, 0)
+            x = aten.index_select(x, axis, _fold_into(aten.sub(positions(first + size + last), first), size, mode))
+    return x
+
+
+def _fold_into(index: Any, size: Any, mode: str) -> Any:
+    """Where in `range(size)` each position of a padded axis takes its element from."""
+    if mode == "edge":
+        return aten.clamp(index, 0, size - 1)
+    if mode == "wrap":
+        return aten.remainder(index, greatest(size, 1))
+    phase = aten.remainder(index, greatest(2 * size - 2, 1))
+    return aten.sub(size - 1, aten.abs(aten.sub(phase, size - 1)))
+
+
+@onnx_op('DepthToSpace(Tensor input, *, int blocksize, str mode="DCR") -> Tensor', mode=("DCR", "CRD"))
+def depth_to_space(x: Any, block: int, mode: str) -> Any:
+    require(x.ndim == 4 and block > 0, "DepthToSpace needs a tensor of rank 4 and a positive block size")
+    batch, channels, height, width = x.shape
+    depth = channels // block**2
+    if mode == "DCR":
+        blocks = aten.permute(aten.reshape(x, [batch, block, block, depth, height, width]), [0, 3, 4, 1, 5, 2])
+    else:
+        blocks = aten.permute(aten.reshape(x, [batch, depth, block, block, height, width]), [0, 1, 4, 2, 5, 3])
+    return aten.reshape(blocks, [batch, depth, height * block, width * block])
+
+
+@onnx_op('SpaceToDepth(Tensor input, *, int blocksize, str mode="DCR") -> Tensor', mode=("DCR", "CRD"))
+def space_to_depth(x: Any, block: int, mode: str) -> Any:
+    require(x.ndim == 4 and block > 0, "SpaceToDepth needs a tensor of rank 4 and a positive block size")
+    batch, channels, height, width = x.shape
+    blocks = aten.reshape(x, [batch, channels, height // block, block, width // block, block])
+    blocks = aten.permute(blocks, [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4])
+    return aten.reshape(blocks, [batch, channels * block**2, height // block, width // block])

@@ -1,13 +1,14 @@
 """The three ways to declare a built-in operator. Each takes one schema, or several that share the body.
 
 `variants` derives more overloads: "inplace" (`name_`), "out" (an `out=` argument), and for pointwise
-operators "scalar" (a number in place of either of the first two tensors).
+operators "scalar" (a number in place of either of the first two tensors). `aliases` are other
+names for the same overloads.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,18 +21,27 @@ from opscript.types import dtypes
 
 Body = TypeVar("Body", bound=Callable[..., Any])
 
+OUT = ("out",)
+UNARY = ("inplace", "out")
+BINARY = ("scalar", "inplace", "out")
+
 
 def pointwise(
     *schemas: str,
     promotion: Promotion = Promotion.SAME,
     variants: Sequence[str] = (),
+    aliases: Sequence[str] = (),
     parameters: Sequence[str] = (),
+    check: Callable[..., None] | None = None,
 ) -> Callable[[Body], Body]:
-    """One scalar formula `(m: Math, ...)`. The family broadcasts, promotes and casts."""
+    """One scalar formula `(m: Math, ...)`. The family broadcasts, promotes and casts.
+
+    `check` refuses combinations of dtypes: it gets the dtype of each tensor and number, and the other arguments.
+    """
 
     def declare(formula: Body) -> Body:
-        for text in _with_scalars(schemas) if "scalar" in variants else schemas:
-            family = Pointwise(text, formula, promotion, parameters)
+        for text in _with_aliases(_with_scalars(schemas) if "scalar" in variants else schemas, aliases):
+            family = Pointwise(text, formula, promotion, parameters, check)
             operator = Operator(text, family.run, shape_rule=family.infer, pointwise=family, module=formula.__module__)
             _register(operator, variants)
         return formula
@@ -42,18 +52,21 @@ def pointwise(
 def composite(
     *schemas: str,
     variants: Sequence[str] = (),
+    aliases: Sequence[str] = (),
     effects: Effect = Effect.NONE,
     fast: Callable[..., Any] | None = None,
+    shape: Callable[..., Any] | None = None,
 ) -> Callable[[Body], Body]:
     """Plain Python over other operators: the kernel, the decomposition and the shape rule at once.
 
     `fast` is a NumPy kernel to run in its place, where going through the other operators costs too much.
+    `shape` is a shape rule for when the body needs to know more than the types say.
     """
 
     def declare(body: Body) -> Body:
-        for text in schemas:
+        for text in _with_aliases(schemas, aliases):
             run = _numpy_kernel(fast) if fast else body
-            _register(Operator(text, run, body, effects=effects, module=body.__module__), variants)
+            _register(Operator(text, run, body, shape, effects=effects, module=body.__module__), variants)
         return body
 
     return declare
@@ -63,12 +76,13 @@ def kernel(
     *schemas: str,
     shape: Callable[..., Any] | None,
     variants: Sequence[str] = (),
+    aliases: Sequence[str] = (),
     effects: Effect = Effect.NONE,
 ) -> Callable[[Body], Body]:
     """A NumPy body, and a shape rule over the same arguments."""
 
     def declare(body: Body) -> Body:
-        for text in schemas:
+        for text in _with_aliases(schemas, aliases):
             operator = Operator(text, _numpy_kernel(body), shape_rule=shape, effects=effects, module=body.__module__)
             _register(operator, variants)
         return body
@@ -99,12 +113,19 @@ def _as_arrays(result: Any) -> Any:
     return np.asarray(result) if isinstance(result, np.generic) else result
 
 
+def _with_aliases(schemas: Iterable[str], aliases: Sequence[str]) -> Iterator[str]:
+    for text in schemas:
+        yield text
+        for alias in aliases:
+            yield re.sub(r"(?<=::)\w+", alias, text, count=1)
+
+
 def _with_scalars(schemas: Sequence[str]) -> Iterator[str]:
     yield from schemas
     for text in schemas:
         if found := re.fullmatch(r"([\w:]+)(?:\.(?:Tensor_?)?(\w*))?\(Tensor (\w+), Tensor (.*)", text):
             name, suffix, first, rest = found.groups("")
-            suffix = suffix and f"_{suffix}"
+            suffix, rest = suffix and f"_{suffix}", rest.replace("*, Scalar", "Scalar")  # as in ATen's add.Scalar
             yield f"{name}.Scalar{suffix}(Tensor {first}, Scalar {rest}"
             yield f"{name}.Scalar_Tensor{suffix}(Scalar {first}, Tensor {rest}"
 
@@ -134,13 +155,14 @@ def _write(target: Any, result: Any, name: str) -> Any:
 
 def _in_place(operator: Operator) -> tuple[str, Callable[..., Any]] | None:
     found = re.fullmatch(r"([\w:]+)([\w.]*)\(Tensor (.*) -> Tensor", operator.text)
-    if not found:
+    if not found or "::special_" in found[1]:
         return None
 
     def in_place(target: Any, *rest: Any) -> Any:
         return _write(target, _functional(operator, target, *rest), f"{operator.name}_")
 
-    return f"{found[1]}_{found[2]}(Tensor(a!) {found[3]} -> Tensor(a!)", in_place
+    name = found[1].replace("::__", "::__i") if found[1].endswith("__") else f"{found[1]}_"
+    return f"{name}{found[2]}(Tensor(a!) {found[3]} -> Tensor(a!)", in_place
 
 
 def _with_out(operator: Operator) -> tuple[str, Callable[..., Any]] | None:

@@ -24,6 +24,9 @@ class Math(Protocol):
 
     def cast(self, x: Any, dtype: DType) -> Any: ...
 
+    def multiply_add(self, x: Any, y: Any, z: Any) -> Any:
+        """`x * y + z`, rounded once or twice. Only for approximations, where the backends may differ."""
+
     def checked(self, x: Any, holds: Any, message: str) -> Any:
         """`x`, or a RuntimeError if the condition fails for any element."""
 
@@ -43,6 +46,14 @@ class NumpyMath:
 
     def cast(self, x: Any, dtype: DType) -> Any:
         return x.astype(dtype, copy=False)
+
+    def multiply_add(self, x: Any, y: Any, z: Any) -> Any:
+        return x * y + z
+
+    def erf(self, x: Any) -> Any:
+        from opscript.ops.elementary import erf
+
+        return erf(self, x)
 
     def checked(self, x: Any, holds: Any, message: str) -> Any:
         if not np.all(holds):

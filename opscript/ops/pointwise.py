@@ -25,8 +25,10 @@ class Promotion(Flag):
 
     SAME = 0
     TO_FLOAT = auto()  # integers and bools are computed in float32
+    TO_NUMBER = auto()  # bools are computed in int64
     TO_BOOL = auto()  # the result is bool
     TO_REAL = auto()  # a complex operand gives a real result
+    NO_WIDENING = auto()  # 16-bit floats are computed as they are
     NO_BOOL = auto()
     NO_INTEGER = auto()
     NO_FLOAT = auto()
@@ -52,7 +54,15 @@ class Dtypes(NamedTuple):
 
 
 class Pointwise:
-    def __init__(self, text: str, formula: Callable[..., Any], promotion: Promotion, parameters: Sequence[str]) -> None:
+    def __init__(
+        self,
+        text: str,
+        formula: Callable[..., Any],
+        promotion: Promotion,
+        parameters: Sequence[str],
+        check: Callable[..., None] | None = None,
+    ) -> None:
+        self.check = check
         self.text, self.formula, self.promotion, self.parameters = text, formula, promotion, parameters
         self.name = text.partition("(")[0].partition(".")[0]
         self._runners: dict[Hashable, Callable[..., Any]] = {}
@@ -82,11 +92,17 @@ class Pointwise:
                 (ranked if (rank_if_unknown if shape is None else shape) else rank_zero).append(argument.dtype)
             elif role is Role.OPERAND and argument is not None:
                 numbers.append(_number_class(argument))
+        if self.check:
+            self.check(*(a if role is Role.OPTION else _dtype_of(a) for role, a in zip(self.roles, arguments)))
         common = dtypes.result_type(ranked, rank_zero, numbers)
         if _REFUSALS[dtypes.category(common)] in self.promotion:
             raise NotImplementedError(f"{self.name} does not support tensors of dtype {common}")
         if Promotion.TO_FLOAT in self.promotion:
             common = dtypes.to_inexact(common)
+        if Promotion.TO_NUMBER in self.promotion and common == dtypes.BOOL:
+            common = dtypes.INT64
+        if Promotion.NO_WIDENING in self.promotion:
+            return Dtypes(common, common, common)
         if Promotion.TO_BOOL in self.promotion:
             return Dtypes(common, common, dtypes.BOOL)
         result = dtypes.to_real(common) if Promotion.TO_REAL in self.promotion else common
@@ -144,3 +160,7 @@ def _number_class(number: Any) -> type:
     if number.type not in _NUMBER_CLASSES:
         raise Undecided("a number of unknown kind")
     return _NUMBER_CLASSES[number.type]
+
+
+def _dtype_of(value: Any) -> Any:
+    return None if value is None else value.dtype if is_tensor(value) else dtypes.OF_NUMBER[_number_class(value)]

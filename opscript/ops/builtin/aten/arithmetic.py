@@ -1,24 +1,287 @@
-"""Pointwise arithmetic."""
+"""Pointwise arithmetic, signs and rounding."""
 
 from typing import Any
 
-from opscript.ops.declare import pointwise
+from opscript.ops.declare import BINARY, OUT, UNARY, composite, pointwise
 from opscript.ops.math import Math
 from opscript.ops.pointwise import Promotion
+from opscript.ops.registry import aten
+from opscript.ops.staged import require
+from opscript.types import dtypes
+from opscript.types.dtypes import BOOL, DType, category, is_inexact
 
-BINARY = ("scalar", "inplace", "out")
+REAL_NUMBERS = Promotion.NO_BOOL | Promotion.NO_COMPLEX
 
 
-@pointwise("aten::add.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor", variants=BINARY)
+def _check_alpha(x: DType, y: DType, alpha: DType) -> None:
+    room = max(category(x), category(y), dtypes.Category.INTEGER)
+    require(category(alpha) <= room, "alpha must not be a {} number here", category(alpha).name.lower())
+
+
+def _check_subtraction(x: DType, y: DType, alpha: DType) -> None:
+    require(BOOL not in (x, y), "bools cannot be subtracted: use `~` to invert a mask, or `^` to compare two")
+    _check_alpha(x, y, alpha)
+
+
+@pointwise(
+    "aten::add.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor", variants=BINARY, check=_check_alpha
+)
 def add(m: Math, x: Any, y: Any, alpha: Any) -> Any:
     return x + y if m.known(alpha, 1) else x + y * alpha
 
 
-@pointwise("aten::mul.Tensor(Tensor self, Tensor other) -> Tensor", variants=BINARY)
+@pointwise(
+    "aten::sub.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor",
+    variants=BINARY,
+    aliases=["subtract"],
+    check=_check_subtraction,
+)
+def sub(m: Math, x: Any, y: Any, alpha: Any) -> Any:
+    return x - y if m.known(alpha, 1) else x - y * alpha
+
+
+@pointwise(
+    "aten::rsub.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor",
+    variants=["scalar"],
+    check=_check_subtraction,
+)
+def rsub(m: Math, x: Any, y: Any, alpha: Any) -> Any:
+    return sub(m, y, x, alpha)
+
+
+@pointwise("aten::mul.Tensor(Tensor self, Tensor other) -> Tensor", variants=BINARY, aliases=["multiply"])
 def mul(m: Math, x: Any, y: Any) -> Any:
     return x * y
 
 
-@pointwise("aten::sigmoid(Tensor self) -> Tensor", promotion=Promotion.TO_FLOAT, variants=("inplace", "out"))
-def sigmoid(m: Math, x: Any) -> Any:
-    return 1 / (1 + m.exp(-x))
+@pointwise(
+    "aten::div.Tensor(Tensor self, Tensor other) -> Tensor",
+    promotion=Promotion.TO_FLOAT,
+    variants=BINARY,
+    aliases=["divide", "true_divide"],
+)
+def div(m: Math, x: Any, y: Any) -> Any:
+    return x / y
+
+
+def _divisor(m: Math, y: Any) -> Any:
+    return y if is_inexact(y.dtype) else m.checked(y, y != 0, "ZeroDivisionError: integer division by zero")
+
+
+@pointwise("aten::floor_divide(Tensor self, Tensor other) -> Tensor", promotion=REAL_NUMBERS, variants=BINARY)
+def floor_divide(m: Math, x: Any, y: Any) -> Any:
+    return m.floor_divide(x, _divisor(m, y))
+
+
+@pointwise("aten::_trunc_divide(Tensor self, Tensor other) -> Tensor", promotion=REAL_NUMBERS, variants=["scalar"])
+def trunc_divide(m: Math, x: Any, y: Any) -> Any:
+    if is_inexact(x.dtype):
+        return m.trunc(x / y)
+    y = _divisor(m, y)
+    return m.floor_divide(x - m.fmod(x, y), y)
+
+
+@composite(
+    "aten::div.Tensor_mode(Tensor self, Tensor other, *, str? rounding_mode) -> Tensor",
+    "aten::div.Scalar_mode(Tensor self, Scalar other, *, str? rounding_mode) -> Tensor",
+    "aten::div.Scalar_Tensor_mode(Scalar self, Tensor other, *, str? rounding_mode) -> Tensor",
+    variants=UNARY,
+    aliases=["divide"],
+)
+def div_rounding(x: Any, y: Any, mode: str | None) -> Any:
+    require(mode in (None, "trunc", "floor"), "rounding_mode must be None, 'trunc' or 'floor', not {!r}", mode)
+    return (aten.div if mode is None else aten.floor_divide if mode == "floor" else aten._trunc_divide)(x, y)
+
+
+@pointwise("aten::remainder.Tensor(Tensor self, Tensor other) -> Tensor", promotion=REAL_NUMBERS, variants=BINARY)
+def remainder(m: Math, x: Any, y: Any) -> Any:
+    return m.remainder(x, _divisor(m, y))
+
+
+@pointwise("aten::fmod.Tensor(Tensor self, Tensor other) -> Tensor", promotion=REAL_NUMBERS, variants=BINARY)
+def fmod(m: Math, x: Any, y: Any) -> Any:
+    return m.fmod(x, _divisor(m, y))
+
+
+@pointwise(
+    "aten::pow.Tensor_Tensor(Tensor self, Tensor exponent) -> Tensor",
+    "aten::pow.Scalar(Scalar self, Tensor exponent) -> Tensor",
+    variants=UNARY,
+)
+def power(m: Math, x: Any, y: Any) -> Any:
+    if x.dtype == BOOL:
+        return x | ~y
+    if x.dtype.kind != "i":
+        return m.power(x, y)
+    # Only 1 and -1 survive a negative exponent, and for them its parity is all that counts.
+    return m.where((y >= 0) | (m.abs(x) == 1), m.power(x, m.where(y < 0, y & 1, y)), 0)
+
+
+@pointwise("aten::pow.Tensor_Scalar(Tensor self, Scalar exponent) -> Tensor", variants=UNARY)
+def power_by_number(m: Math, x: Any, y: Any) -> Any:
+    if m.known(y, 1):
+        return x
+    if m.known(y, 2):
+        return x * x
+    if m.known(y, 3):
+        return x * x * x
+    if x.dtype.kind == "i":
+        return m.power(x, m.checked(y, y >= 0, "integers cannot be raised to a negative integer power"))
+    if m.known(y, 0.5):
+        return m.sqrt(x)
+    if m.known(y, -0.5):
+        return 1 / m.sqrt(x)
+    if m.known(y, -1):
+        return 1 / x
+    return 1 / (x * x) if m.known(y, -2) else power(m, x, y)
+
+
+@pointwise("aten::square(Tensor self) -> Tensor", promotion=Promotion.TO_NUMBER, variants=UNARY)
+def square(m: Math, x: Any) -> Any:
+    return x * x
+
+
+@pointwise("aten::sqrt(Tensor self) -> Tensor", promotion=Promotion.TO_FLOAT, variants=UNARY)
+def sqrt(m: Math, x: Any) -> Any:
+    return m.sqrt(x)
+
+
+@pointwise("aten::rsqrt(Tensor self) -> Tensor", promotion=Promotion.TO_FLOAT, variants=UNARY)
+def rsqrt(m: Math, x: Any) -> Any:
+    return 1 / m.sqrt(x)
+
+
+@pointwise("aten::reciprocal(Tensor self) -> Tensor", promotion=Promotion.TO_FLOAT, variants=UNARY)
+def reciprocal(m: Math, x: Any) -> Any:
+    return 1 / x
+
+
+@pointwise("aten::addcmul(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor", variants=UNARY)
+def addcmul(m: Math, x: Any, y: Any, z: Any, value: Any) -> Any:
+    return x + (y if m.known(value, 1) else value * y) * z
+
+
+def _check_addcdiv(x: DType, y: DType, z: DType, value: DType) -> None:
+    require(is_inexact(y) or is_inexact(z), "addcdiv does not divide integers: use div with a rounding_mode")
+
+
+@pointwise(
+    "aten::addcdiv(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor",
+    variants=UNARY,
+    check=_check_addcdiv,
+)
+def addcdiv(m: Math, x: Any, y: Any, z: Any, value: Any) -> Any:
+    return x + (y if m.known(value, 1) else value * y) / z
+
+
+def _check_lerp(x: DType, end: DType, weight: DType) -> None:
+    require(x == end, "lerp needs both ends to have one dtype, not {} and {}", x, end)
+
+
+@pointwise(
+    "aten::lerp.Scalar(Tensor self, Tensor end, Scalar weight) -> Tensor",
+    "aten::lerp.Tensor(Tensor self, Tensor end, Tensor weight) -> Tensor",
+    promotion=Promotion.NO_BOOL | Promotion.NO_INTEGER,
+    variants=UNARY,
+    parameters=["weight"],
+    check=_check_lerp,
+)
+def lerp(m: Math, x: Any, end: Any, weight: Any) -> Any:
+    near_start = m.abs(weight) < 0.5  # going from the nearer end makes both ends exact
+    return m.where(near_start, x, end) + m.where(near_start, weight, weight - 1) * (end - x)
+
+
+@pointwise(
+    "aten::gcd(Tensor self, Tensor other) -> Tensor", promotion=REAL_NUMBERS | Promotion.NO_FLOAT, variants=UNARY
+)
+def gcd(m: Math, x: Any, y: Any) -> Any:
+    return m.gcd(x, y)
+
+
+@pointwise(
+    "aten::lcm(Tensor self, Tensor other) -> Tensor", promotion=REAL_NUMBERS | Promotion.NO_FLOAT, variants=UNARY
+)
+def lcm(m: Math, x: Any, y: Any) -> Any:
+    return m.abs(m.lcm(x, y))
+
+
+@pointwise("aten::neg(Tensor self) -> Tensor", promotion=Promotion.NO_BOOL, variants=UNARY, aliases=["negative"])
+def neg(m: Math, x: Any) -> Any:
+    return -x
+
+
+@composite("aten::positive(Tensor(a) self) -> Tensor(a)")
+def positive(x: Any) -> Any:
+    require(x.dtype != BOOL, "unary `+` does not support tensors of dtype bool")
+    return x
+
+
+@pointwise(
+    "aten::abs(Tensor self) -> Tensor",
+    promotion=Promotion.TO_REAL | Promotion.NO_BOOL,
+    variants=UNARY,
+    aliases=["absolute"],
+)
+def abs_(m: Math, x: Any) -> Any:
+    return m.abs(x)
+
+
+@pointwise("aten::sign(Tensor self) -> Tensor", promotion=Promotion.NO_COMPLEX, variants=UNARY)
+def sign(m: Math, x: Any) -> Any:
+    return x if x.dtype == BOOL else m.cast(x > 0, x.dtype) - m.cast(x < 0, x.dtype)
+
+
+@pointwise("aten::sgn(Tensor self) -> Tensor", variants=UNARY)
+def sgn(m: Math, x: Any) -> Any:
+    return m.where(x == 0, 0, x / m.abs(x)) if x.dtype.kind == "c" else sign(m, x)
+
+
+@pointwise("aten::signbit(Tensor self) -> Tensor", promotion=Promotion.TO_BOOL | Promotion.NO_COMPLEX, variants=OUT)
+def signbit(m: Math, x: Any) -> Any:
+    return m.signbit(x) if is_inexact(x.dtype) else x < m.constant(0, x.dtype)
+
+
+@pointwise(
+    "aten::copysign.Tensor(Tensor self, Tensor other) -> Tensor",
+    promotion=Promotion.TO_FLOAT | Promotion.NO_COMPLEX,
+    variants=BINARY,
+)
+def copysign(m: Math, x: Any, y: Any) -> Any:
+    return m.copysign(x, y)
+
+
+@pointwise("aten::floor(Tensor self) -> Tensor", promotion=REAL_NUMBERS, variants=UNARY)
+def floor(m: Math, x: Any) -> Any:
+    return m.floor(x) if is_inexact(x.dtype) else x
+
+
+@pointwise("aten::ceil(Tensor self) -> Tensor", promotion=REAL_NUMBERS, variants=UNARY)
+def ceil(m: Math, x: Any) -> Any:
+    return m.ceil(x) if is_inexact(x.dtype) else x
+
+
+@pointwise("aten::trunc(Tensor self) -> Tensor", promotion=REAL_NUMBERS, variants=UNARY, aliases=["fix"])
+def trunc(m: Math, x: Any) -> Any:
+    return m.trunc(x) if is_inexact(x.dtype) else x
+
+
+@pointwise(
+    "aten::round(Tensor self) -> Tensor",
+    "aten::round.decimals(Tensor self, *, int decimals) -> Tensor",
+    "aten::special_round(Tensor self, *, int decimals=0) -> Tensor",
+    promotion=REAL_NUMBERS,
+    variants=UNARY,
+)
+def round_(m: Math, x: Any, decimals: int = 0) -> Any:
+    if not is_inexact(x.dtype):
+        require(decimals == 0, "integers cannot be rounded to decimals", error=NotImplementedError)
+        return x
+    if decimals == 0:
+        return m.rint(x)
+    scale = 10.0 ** min(abs(decimals), 308)
+    return m.rint(x * scale) / scale if decimals > 0 else m.rint(x / scale) * scale
+
+
+@pointwise("aten::frac(Tensor self) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=UNARY)
+def frac(m: Math, x: Any) -> Any:
+    return x - m.trunc(x)

@@ -1,1 +1,245 @@
-"""Reductions."""
+"""Sums, products, extremes and counts along dimensions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opscript.ops.builtin.aten._common import (
+    Dims,
+    cast,
+    count_along,
+    reduced,
+    require_elements,
+    require_inexact,
+    require_ordered,
+    total_dtype,
+)
+from opscript.ops.builtin.aten._summation import add_up, reduce
+from opscript.ops.declare import OUT, composite, kernel
+from opscript.ops.registry import aten
+from opscript.ops.shapes import wrap_dim, wrap_dims
+from opscript.ops.staged import require, tensor_type
+from opscript.types import Array, TensorType, dtypes
+from opscript.types.dtypes import BOOL, INT64, UINT8, DType
+
+
+def _total_shape(x: Any, dims: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> TensorType:
+    given = tensor_type(x).dtype
+    return reduced(x, dims, keepdim, dtype if given is None else total_dtype(given, dtype))
+
+
+@composite(
+    "aten::sum(Tensor self, *, ScalarType? dtype=None) -> Tensor", fast=lambda x, dtype: sum_(x, None, False, dtype)
+)
+def sum_all(x: Any, dtype: DType | None) -> Any:
+    return aten.sum.dim_IntList(x, None, dtype=dtype)
+
+
+@kernel(
+    "aten::sum.dim_IntList(Tensor self, int[1]? dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
+    shape=_total_shape,
+    variants=OUT,
+)
+def sum_(x: Array, dims: Dims, keepdim: bool, dtype: DType | None) -> Array:
+    x, dtype = cast(x, dtype), total_dtype(x.dtype, dtype)
+    return add_up(x, wrap_dims(dims, x.ndim), keepdim, dtype).astype(dtype, copy=False)
+
+
+@composite(
+    "aten::nansum(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor", variants=OUT
+)
+def nansum(x: Any, dims: Dims, keepdim: bool, dtype: DType | None) -> Any:
+    return aten.sum(aten.masked_fill(x, aten.isnan(x), 0), dims, keepdim, dtype=dtype)
+
+
+def _mean_dtype(x: Any, dtype: DType | None) -> DType:
+    dtype = x.dtype if dtype is None else dtype
+    require_inexact(dtype, "mean")
+    return dtype
+
+
+def _mean_shape(x: Any, dims: Dims, keepdim: bool, dtype: DType | None) -> TensorType:
+    return reduced(x, dims, keepdim, dtype if tensor_type(x).dtype is None else _mean_dtype(x, dtype))
+
+
+def mean_of_array(x: Array, dims: Dims, keepdim: bool, dtype: DType | None) -> Array:
+    dtype = _mean_dtype(x, dtype)
+    total = add_up(x, wrap_dims(dims, x.ndim), keepdim, dtype)
+    total /= x.size // (total.size or 1)
+    return total.astype(dtype, copy=False)
+
+
+@composite(
+    "aten::mean(Tensor self, *, ScalarType? dtype=None) -> Tensor",
+    fast=lambda x, dtype: mean_of_array(x, None, False, dtype),
+)
+def mean_all(x: Any, dtype: DType | None) -> Any:
+    return aten.mean.dim(x, None, dtype=dtype)
+
+
+@composite(
+    "aten::mean.dim(Tensor self, int[1]? dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
+    variants=OUT,
+    fast=mean_of_array,
+    shape=_mean_shape,
+)
+def mean(x: Any, dims: Dims, keepdim: bool, dtype: DType | None) -> Any:
+    dtype = _mean_dtype(x, dtype)
+    total = aten.sum(cast(x, dtypes.for_arithmetic(dtype)), dims, keepdim)
+    return cast(aten.div(total, count_along(x, dims)), dtype)
+
+
+@composite(
+    "aten::nanmean(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
+    variants=OUT,
+)
+def nanmean(x: Any, dims: Dims, keepdim: bool, dtype: DType | None) -> Any:
+    require_inexact(x.dtype, "nanmean")
+    return aten.div(aten.nansum(x, dims, keepdim, dtype=dtype), aten.sum(aten.eq(x, x), dims, keepdim))
+
+
+@composite(
+    "aten::prod(Tensor self, *, ScalarType? dtype=None) -> Tensor", shape=lambda x, dtype: _total_shape(x, dtype=dtype)
+)
+def prod_all(x: Any, dtype: DType | None) -> Any:
+    return aten.prod(aten.reshape(x, [x.size]), 0, dtype=dtype)
+
+
+@kernel(
+    "aten::prod.dim_int(Tensor self, int dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
+    shape=lambda x, dim, keepdim, dtype: _total_shape(x, [dim], keepdim, dtype),
+    variants=OUT,
+)
+def prod(x: Array, dim: int, keepdim: bool, dtype: DType | None) -> Array:
+    x, dtype = cast(x, dtype), total_dtype(x.dtype, dtype)
+    wide = x.astype(dtypes.for_arithmetic(dtype), copy=False)
+    return reduce(np.multiply, wide, wrap_dims([dim], x.ndim), keepdim).astype(dtype, copy=False)
+
+
+def _declare_extremes(name: str, pick: np.ufunc, locate: Callable[..., Any]) -> None:
+    """`max`, `amax` and `argmax`, or their opposites. A NaN wins, and of equal values the first."""
+
+    def check(x: Any, dims: Dims) -> None:
+        require_ordered(tensor_type(x).dtype, name)
+        if tensor_type(x).shape is not None:
+            require_elements(x, dims, name)
+
+    def values_shape(x: Any, dims: Dims, keepdim: bool) -> TensorType:
+        check(x, dims)
+        return reduced(x, dims, keepdim, tensor_type(x).dtype)
+
+    @kernel(
+        f"aten::a{name}(Tensor self, int[1] dim=[], bool keepdim=False) -> Tensor", shape=values_shape, variants=OUT
+    )
+    def values(x: Array, dims: Dims, keepdim: bool) -> Array:
+        if not x.size or x.dtype.kind == "c":
+            check(x, dims)
+        return reduce(pick, x, wrap_dims(dims, x.ndim), keepdim)
+
+    @composite(
+        f"aten::{name}(Tensor self) -> Tensor",
+        f"aten::a{name}.all(Tensor self, NoneType dim, bool keepdim=False) -> Tensor",
+        fast=lambda x, _=None, keepdim=False: values(x, None, keepdim),
+    )
+    def value_of_all(x: Any, _: None = None, keepdim: bool = False) -> Any:
+        return getattr(aten, f"a{name}")(x, [], keepdim)
+
+    def indices_shape(x: Any, dim: int | None, keepdim: bool) -> TensorType:
+        require(tensor_type(x).dtype != BOOL, "arg{} does not support tensors of dtype bool", name)
+        if dim is None and tensor_type(x).shape is not None:
+            require(x.size > 0, "arg{} needs a dim for a tensor with no elements", name, error=IndexError)
+        return TensorType(INT64, values_shape(x, None if dim is None else [dim], keepdim).shape)
+
+    def positions(x: Array, dim: int | None, keepdim: bool) -> Array:
+        axis = None if dim is None else wrap_dim(dim, x.ndim)
+        return np.asarray(locate(x, axis if x.ndim else None, keepdims=keepdim))
+
+    @kernel(
+        f"aten::arg{name}(Tensor self, int? dim=None, bool keepdim=False) -> Tensor", shape=indices_shape, variants=OUT
+    )
+    def indices(x: Array, dim: int | None, keepdim: bool) -> Array:
+        if not x.size or x.dtype.kind in "bc":
+            indices_shape(x, dim, keepdim)
+        return positions(x, dim, keepdim)
+
+    def pair_shape(x: Any, dim: int, keepdim: bool) -> tuple[TensorType, TensorType]:
+        found = values_shape(x, [dim], keepdim)
+        return found, TensorType(INT64, found.shape)
+
+    @kernel(
+        f"aten::{name}.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)",
+        shape=pair_shape,
+        variants=OUT,
+    )
+    def pair(x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+        return values(x, [dim], keepdim), positions(x, dim, keepdim)
+
+    @composite(f"aten::{name}.other(Tensor self, Tensor other) -> Tensor", variants=OUT)
+    def of_two(x: Any, y: Any) -> Any:
+        return getattr(aten, pick.__name__)(x, y)
+
+
+_declare_extremes("max", np.maximum, np.ndarray.argmax)
+_declare_extremes("min", np.minimum, np.ndarray.argmin)
+
+
+@composite(
+    "aten::aminmax(Tensor self, *, int? dim=None, bool keepdim=False) -> (Tensor min, Tensor max)",
+    "aten::_aminmax(Tensor self) -> (Tensor, Tensor)",
+    "aten::_aminmax.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor, Tensor)",
+    variants=OUT,
+)
+def aminmax(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+    dims = [] if dim is None else [dim]
+    return aten.amin(x, dims, keepdim), aten.amax(x, dims, keepdim)
+
+
+def _truth(x: Any) -> Any:
+    return x if x.dtype == BOOL else aten.ne(x, 0)
+
+
+def _declare_quantifier(name: str, combine: np.ufunc, from_truth: Callable[..., Any]) -> None:
+    """`any` or `all`. Here an empty list of dimensions reduces none, and uint8 stays uint8."""
+
+    def of_array(x: Array, dim: int | Dims = None, keepdim: bool = False) -> Array:
+        axes = () if dim == [] else wrap_dims([dim] if isinstance(dim, int) else dim, x.ndim)
+        truth = x.astype(BOOL, copy=False)
+        found = reduce(combine, truth, axes, keepdim) if axes else truth.copy()
+        return found.astype(UINT8) if x.dtype == UINT8 else found
+
+    @composite(
+        f"aten::{name}(Tensor self) -> Tensor",
+        f"aten::{name}.dim(Tensor self, int dim, bool keepdim=False) -> Tensor",
+        f"aten::{name}.dims(Tensor self, int[]? dim=None, bool keepdim=False) -> Tensor",
+        variants=OUT,
+        fast=of_array,
+    )
+    def quantifier(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
+        dims = dim if dim is None or isinstance(dim, list) else [dim]
+        found = aten.clone(_truth(x)) if dims == [] else from_truth(_truth(x), dims, keepdim)
+        return cast(found, UINT8) if x.dtype == UINT8 else found
+
+
+_declare_quantifier("any", np.logical_or, lambda truth, *along: aten.ne(aten.sum(truth, *along), 0))
+_declare_quantifier("all", np.logical_and, lambda truth, *along: aten.eq(aten.sum(aten.logical_not(truth), *along), 0))
+
+
+@composite(
+    "aten::count_nonzero(Tensor self, int? dim=None) -> Tensor",
+    "aten::count_nonzero.dim_IntList(Tensor self, int[] dim) -> Tensor",
+)
+def count_nonzero(x: Any, dim: Any) -> Any:
+    return aten.sum(_truth(x), dim)
+
+
+@composite("aten::equal(Tensor self, Tensor other) -> bool")
+def equal(x: Any, y: Any) -> Any:
+    return x.shape == y.shape and aten.Bool(aten.all(aten.eq(x, y)))
+
+
+@composite(
+    "aten::allclose(Tensor self, Tensor other, float rtol=1e-05, float atol=1e-08, bool equal_nan=False) -> bool"
+)
+def allclose(x: Any, y: Any, rtol: float, atol: float, equal_nan: bool) -> Any:
+    return aten.Bool(aten.all(aten.isclose(x, y, rtol, atol, equal_nan)))

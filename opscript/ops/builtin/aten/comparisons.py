@@ -1,0 +1,218 @@
+"""Pointwise comparisons, tests, and the operators that choose between values."""
+
+from typing import Any
+
+import numpy as np
+
+from opscript.ops.builtin.aten._common import cast
+from opscript.ops.declare import BINARY, OUT, UNARY, composite, pointwise
+from opscript.ops.math import Math
+from opscript.ops.pointwise import Promotion
+from opscript.ops.registry import aten
+from opscript.ops.staged import require
+from opscript.types import dtypes
+from opscript.types.dtypes import BOOL, DType, is_inexact
+
+ORDERING = Promotion.TO_BOOL | Promotion.NO_COMPLEX
+
+
+@pointwise("aten::eq.Tensor(Tensor self, Tensor other) -> Tensor", promotion=Promotion.TO_BOOL, variants=BINARY)
+def eq(m: Math, x: Any, y: Any) -> Any:
+    return x == y
+
+
+@pointwise(
+    "aten::ne.Tensor(Tensor self, Tensor other) -> Tensor",
+    promotion=Promotion.TO_BOOL,
+    variants=BINARY,
+    aliases=["not_equal"],
+)
+def ne(m: Math, x: Any, y: Any) -> Any:
+    return x != y
+
+
+@pointwise(
+    "aten::lt.Tensor(Tensor self, Tensor other) -> Tensor", promotion=ORDERING, variants=BINARY, aliases=["less"]
+)
+def lt(m: Math, x: Any, y: Any) -> Any:
+    return x < y
+
+
+@pointwise(
+    "aten::le.Tensor(Tensor self, Tensor other) -> Tensor", promotion=ORDERING, variants=BINARY, aliases=["less_equal"]
+)
+def le(m: Math, x: Any, y: Any) -> Any:
+    return x <= y
+
+
+@pointwise(
+    "aten::gt.Tensor(Tensor self, Tensor other) -> Tensor", promotion=ORDERING, variants=BINARY, aliases=["greater"]
+)
+def gt(m: Math, x: Any, y: Any) -> Any:
+    return x > y
+
+
+@pointwise(
+    "aten::ge.Tensor(Tensor self, Tensor other) -> Tensor",
+    promotion=ORDERING,
+    variants=BINARY,
+    aliases=["greater_equal"],
+)
+def ge(m: Math, x: Any, y: Any) -> Any:
+    return x >= y
+
+
+@pointwise("aten::isnan(Tensor self) -> Tensor", promotion=Promotion.TO_BOOL)
+def isnan(m: Math, x: Any) -> Any:
+    return x != x
+
+
+@pointwise("aten::isinf(Tensor self) -> Tensor", promotion=Promotion.TO_BOOL)
+def isinf(m: Math, x: Any) -> Any:
+    return m.isinf(x) if is_inexact(x.dtype) else x != x
+
+
+@pointwise("aten::isfinite(Tensor self) -> Tensor", promotion=Promotion.TO_BOOL)
+def isfinite(m: Math, x: Any) -> Any:
+    return m.isfinite(x) if is_inexact(x.dtype) else x == x
+
+
+@pointwise("aten::isposinf(Tensor self) -> Tensor", promotion=ORDERING | Promotion.TO_FLOAT, variants=OUT)
+def isposinf(m: Math, x: Any) -> Any:
+    return x == np.inf
+
+
+@pointwise("aten::isneginf(Tensor self) -> Tensor", promotion=ORDERING | Promotion.TO_FLOAT, variants=OUT)
+def isneginf(m: Math, x: Any) -> Any:
+    return x == -np.inf
+
+
+@composite(
+    "aten::isclose(Tensor self, Tensor other, float rtol=1e-05, float atol=1e-08, bool equal_nan=False) -> Tensor"
+)
+def isclose(x: Any, y: Any, rtol: float, atol: float, equal_nan: bool) -> Any:
+    require(x.dtype == y.dtype, "isclose needs tensors of one dtype, not {} and {}", x.dtype, y.dtype)
+    require((rtol >= 0) & (atol >= 0), "rtol and atol must not be negative")
+    close = aten.eq(x, y)
+    if equal_nan:
+        close = aten.bitwise_or(close, aten.bitwise_and(aten.isnan(x), aten.isnan(y)))
+    if not is_inexact(x.dtype) and rtol == 0 and atol == 0:
+        return close
+    x, y = (cast(each, dtypes.to_inexact(each.dtype)) for each in (x, y))
+    error, allowed = aten.abs(aten.sub(x, y)), aten.add(aten.abs(aten.mul(y, rtol)), atol)
+    return aten.bitwise_or(close, aten.bitwise_and(aten.isfinite(error), aten.le(error, allowed)))
+
+
+@pointwise("aten::maximum(Tensor self, Tensor other) -> Tensor", promotion=Promotion.NO_COMPLEX, variants=OUT)
+def maximum(m: Math, x: Any, y: Any) -> Any:
+    return x | y if x.dtype == BOOL else m.maximum(x, y)
+
+
+@pointwise("aten::minimum(Tensor self, Tensor other) -> Tensor", promotion=Promotion.NO_COMPLEX, variants=OUT)
+def minimum(m: Math, x: Any, y: Any) -> Any:
+    return x & y if x.dtype == BOOL else m.minimum(x, y)
+
+
+@pointwise("aten::fmax(Tensor self, Tensor other) -> Tensor", promotion=Promotion.NO_COMPLEX, variants=OUT)
+def fmax(m: Math, x: Any, y: Any) -> Any:
+    return m.where((x >= y) | (y != y), x, y)
+
+
+@pointwise("aten::fmin(Tensor self, Tensor other) -> Tensor", promotion=Promotion.NO_COMPLEX, variants=OUT)
+def fmin(m: Math, x: Any, y: Any) -> Any:
+    return m.where((x <= y) | (y != y), x, y)
+
+
+def _check_bounds(x: DType, low: DType | None, high: DType | None) -> None:
+    require(low is not None or high is not None, "clamp needs at least one of 'min' and 'max'")
+
+
+@pointwise(
+    "aten::clamp(Tensor self, Scalar? min=None, Scalar? max=None) -> Tensor",
+    "aten::clamp.Tensor(Tensor self, Tensor? min=None, Tensor? max=None) -> Tensor",
+    "aten::clamp.Scalar_Tensor(Tensor self, Scalar min, Tensor max) -> Tensor",
+    "aten::clamp.Tensor_Scalar(Tensor self, Tensor min, Scalar max) -> Tensor",
+    promotion=Promotion.NO_COMPLEX,
+    variants=UNARY,
+    aliases=["clip"],
+    check=_check_bounds,
+)
+def clamp(m: Math, x: Any, low: Any, high: Any) -> Any:
+    x = x if low is None else maximum(m, x, low)
+    return x if high is None else minimum(m, x, high)
+
+
+pointwise(
+    "aten::clamp_min(Tensor self, Scalar min) -> Tensor",
+    "aten::clamp_min.Tensor(Tensor self, Tensor min) -> Tensor",
+    promotion=Promotion.NO_COMPLEX,
+    variants=UNARY,
+)(maximum)
+pointwise(
+    "aten::clamp_max(Tensor self, Scalar max) -> Tensor",
+    "aten::clamp_max.Tensor(Tensor self, Tensor max) -> Tensor",
+    promotion=Promotion.NO_COMPLEX,
+    variants=UNARY,
+)(minimum)
+
+
+@pointwise(
+    "aten::where.self(Tensor condition, Tensor self, Tensor other) -> Tensor",
+    "aten::where.ScalarOther(Tensor condition, Tensor self, Scalar other) -> Tensor",
+    "aten::where.ScalarSelf(Tensor condition, Scalar self, Tensor other) -> Tensor",
+    "aten::where.Scalar(Tensor condition, Scalar self, Scalar other) -> Tensor",
+    variants=OUT,
+)
+def where(m: Math, condition: Any, x: Any, y: Any) -> Any:
+    return m.where(condition, x, y)
+
+
+@composite("aten::where(Tensor condition) -> Tensor[]")
+def where_true(condition: Any) -> Any:
+    return aten.unbind(aten.nonzero(condition if condition.ndim else aten.unsqueeze(condition, 0)), 1)
+
+
+@pointwise(
+    "aten::masked_fill.Scalar(Tensor self, Tensor mask, Scalar value) -> Tensor",
+    "aten::masked_fill.Tensor(Tensor self, Tensor mask, Tensor value) -> Tensor",
+    variants=["inplace"],
+    parameters=["value"],
+)
+def masked_fill(m: Math, x: Any, mask: Any, value: Any) -> Any:
+    return m.where(mask, value, x)
+
+
+def _check_heaviside(x: DType, values: DType) -> None:
+    require(x == values, "heaviside needs tensors of one dtype, not {} and {}", x, values)
+
+
+@pointwise(
+    "aten::heaviside(Tensor self, Tensor values) -> Tensor",
+    promotion=Promotion.NO_COMPLEX,
+    variants=UNARY,
+    check=_check_heaviside,
+)
+def heaviside(m: Math, x: Any, at_zero: Any) -> Any:
+    zero = m.constant(0, x.dtype)
+    return m.where(x == zero, at_zero, m.cast(x > zero, x.dtype))
+
+
+@pointwise(
+    "aten::_replace_nonfinite(Tensor self, float nan, float posinf, float neginf) -> Tensor",
+    promotion=Promotion.FLOAT_ONLY,
+)
+def replace_nonfinite(m: Math, x: Any, nan: Any, posinf: Any, neginf: Any) -> Any:
+    return m.where(x != x, nan, m.where(x == np.inf, posinf, m.where(x == -np.inf, neginf, x)))
+
+
+@composite(
+    "aten::nan_to_num(Tensor self, float? nan=None, float? posinf=None, float? neginf=None) -> Tensor", variants=UNARY
+)
+def nan_to_num(x: Any, nan: float | None, posinf: float | None, neginf: float | None) -> Any:
+    if not is_inexact(x.dtype):
+        return aten.clone(x)
+    if x.dtype.kind == "c":
+        return aten.complex(*(nan_to_num(part(x), nan, posinf, neginf) for part in (aten.real, aten.imag)))
+    largest = float(np.nextafter(x.dtype.type(np.inf), x.dtype.type(0)))
+    given, defaults = (nan, posinf, neginf), (0.0, largest, -largest)
+    return aten._replace_nonfinite(x, *(default if each is None else each for each, default in zip(given, defaults)))

@@ -1,0 +1,184 @@
+"""Running totals, differences and integrals along a dimension."""
+
+from typing import Any
+
+import numpy as np
+
+from opscript.ops.builtin.aten._common import cast, require_floating, require_ordered, size_along, total_dtype
+from opscript.ops.declare import OUT, UNARY, composite, kernel
+from opscript.ops.registry import aten
+from opscript.ops.shapes import wrap_dim
+from opscript.ops.staged import greatest, is_tensor, require, tensor_type
+from opscript.types import Array, TensorType, dtypes
+from opscript.types.dtypes import DType
+
+
+def _scan_shape(x: Any, dim: int) -> TensorType:
+    if tensor_type(x).shape is not None:
+        wrap_dim(dim, x.ndim)
+    return tensor_type(x)
+
+
+def _total_shape(x: Any, dim: int, dtype: DType | None) -> TensorType:
+    known = _scan_shape(x, dim)
+    return TensorType(dtype if known.dtype is None else total_dtype(known.dtype, dtype), known.shape)
+
+
+def _accumulate(function: np.ufunc, x: Array, dim: int, dtype: DType) -> Array:
+    """As in torch, a running total of float32 is kept in float64."""
+    axis, wide = wrap_dim(dim, x.ndim), dtypes.for_arithmetic(dtype)
+    if dtype in (dtypes.FLOAT32, dtypes.COMPLEX64):
+        wide = dtypes.promote(dtype, dtypes.FLOAT64)
+    totals = cast(x, dtype).astype(wide)
+    if x.ndim:
+        function.accumulate(totals, axis, wide, totals)
+    result: Array = totals.astype(dtype, copy=False)
+    return result
+
+
+@kernel("aten::cumsum(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor", shape=_total_shape, variants=UNARY)
+def cumsum(x: Array, dim: int, dtype: DType | None) -> Array:
+    return _accumulate(np.add, x, dim, total_dtype(x.dtype, dtype))
+
+
+@kernel("aten::cumprod(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor", shape=_total_shape, variants=UNARY)
+def cumprod(x: Array, dim: int, dtype: DType | None) -> Array:
+    return _accumulate(np.multiply, x, dim, total_dtype(x.dtype, dtype))
+
+
+@kernel(
+    "aten::logcumsumexp(Tensor self, int dim) -> Tensor", shape=_scan_shape, variants=OUT, aliases=["_logcumsumexp"]
+)
+def logcumsumexp(x: Array, dim: int) -> Array:
+    if x.dtype.kind != "c":
+        require_floating(x.dtype, "logcumsumexp")
+        return _accumulate(np.logaddexp, x, dim, x.dtype)
+    # NumPy has no complex logaddexp to accumulate, so the span that each total covers doubles in steps.
+    totals = np.moveaxis(np.array(x, ndmin=1), wrap_dim(dim, x.ndim), 0)
+    for power in range(max(len(totals) - 1, 0).bit_length()):
+        totals[2**power :] = aten.logaddexp(totals[2**power :], totals[: -(2**power)])
+    return np.moveaxis(totals, 0, dim).reshape(x.shape)
+
+
+def _extremes_shape(x: Any, dim: int) -> tuple[TensorType, TensorType]:
+    known = _scan_shape(x, dim)
+    return known, TensorType(dtypes.INT64, known.shape)
+
+
+def _running_extremes(pick: np.ufunc, x: Array, dim: int) -> tuple[Array, Array]:
+    """Of equal values the last one counts, and so does each NaN."""
+    require_ordered(x.dtype, f"cum{pick.__name__[:3]}")
+    axis, line = wrap_dim(dim, x.ndim), np.atleast_1d(x)
+    values = pick.accumulate(line, axis)
+    steps = np.arange(line.shape[axis]).reshape(-1, *[1] * (line.ndim - axis - 1))
+    indices = np.maximum.accumulate(((line == values) | (line != line)) * steps, axis)
+    return values.reshape(x.shape), indices.reshape(x.shape)
+
+
+@kernel("aten::cummax(Tensor self, int dim) -> (Tensor values, Tensor indices)", shape=_extremes_shape, variants=OUT)
+def cummax(x: Array, dim: int) -> tuple[Array, Array]:
+    return _running_extremes(np.maximum, x, dim)
+
+
+@kernel("aten::cummin(Tensor self, int dim) -> (Tensor values, Tensor indices)", shape=_extremes_shape, variants=OUT)
+def cummin(x: Array, dim: int) -> tuple[Array, Array]:
+    return _running_extremes(np.minimum, x, dim)
+
+
+def _neighbours(x: Any, dim: int) -> tuple[Any, Any]:
+    """Each element but the last, and the one that follows it."""
+    return aten.slice(x, dim, 0, greatest(size_along(x, dim) - 1, 0)), aten.slice(x, dim, 1)
+
+
+@composite(
+    "aten::diff(Tensor self, int n=1, int dim=-1, Tensor? prepend=None, Tensor? append=None) -> Tensor", variants=OUT
+)
+def diff(x: Any, n: int, dim: int, prepend: Any, append: Any) -> Any:
+    require(x.ndim > 0, "diff needs a tensor of rank 1 or more")
+    require(n >= 0, "the order of a difference must not be negative, and is {}", n)
+    if n == 0:
+        return aten.clone(x)
+    if prepend is not None or append is not None:
+        x = aten.cat([part for part in (prepend, x, append) if part is not None], dim)
+    for _ in range(n):
+        left, right = _neighbours(x, dim)
+        x = aten.logical_xor(right, left) if x.dtype == dtypes.BOOL else aten.sub(right, left)
+    return x
+
+
+def _along(line: Any, dim: int, rank: int) -> Any:
+    """A vector as a tensor that broadcasts along `dim`."""
+    return aten.reshape(line, [line.size, *[1] * (rank - wrap_dim(dim, rank) - 1)])
+
+
+def _trapezoids(y: Any, x: Any, dim: int) -> Any:
+    """The area between each two neighbours. `x` holds their positions, or is their distance."""
+    require(y.dtype != dtypes.BOOL, "tensors of dtype bool cannot be integrated")
+    if is_tensor(x):
+        if x.ndim == 1:
+            require(x.size == size_along(y, dim), "there must be one position for each of the values")
+            x = _along(x, dim, y.ndim)
+        x = aten.diff(aten.reshape(x, [*[1] * (y.ndim - x.ndim), *x.shape]), 1, wrap_dim(dim, y.ndim))
+    return aten.mul(aten.div(aten.add(*_neighbours(y, dim)), 2), x)
+
+
+@composite(
+    "aten::trapezoid.x(Tensor y, Tensor x, *, int dim=-1) -> Tensor",
+    "aten::trapezoid.dx(Tensor y, *, Scalar dx=1, int dim=-1) -> Tensor",
+    "aten::trapz.x(Tensor y, Tensor x, *, int dim=-1) -> Tensor",
+    "aten::trapz.dx(Tensor y, *, float dx=1.0, int dim=-1) -> Tensor",
+)
+def trapezoid(y: Any, x: Any, dim: int) -> Any:
+    return aten.sum(_trapezoids(y, x, dim), [wrap_dim(dim, y.ndim)])
+
+
+@composite(
+    "aten::cumulative_trapezoid.x(Tensor y, Tensor x, *, int dim=-1) -> Tensor",
+    "aten::cumulative_trapezoid.dx(Tensor y, *, Scalar dx=1, int dim=-1) -> Tensor",
+)
+def cumulative_trapezoid(y: Any, x: Any, dim: int) -> Any:
+    return aten.cumsum(_trapezoids(y, x, dim), wrap_dim(dim, y.ndim))
+
+
+def _derivative(y: Any, spacing: Any, dim: int, edge_order: int) -> Any:
+    """The slope, at each point, of the parabola through it and its neighbours."""
+    require(size_along(y, dim) > edge_order, "gradient needs more than {} values along each dimension", edge_order)
+    if is_tensor(spacing) and spacing.ndim:
+        require(spacing.ndim == 1, "the coordinates for gradient must be vectors")
+        require(spacing.size == size_along(y, dim), "there must be one coordinate for each of the values")
+        steps = _along(aten.diff(spacing), dim, y.ndim)
+    else:
+        steps = aten.mul(_along(aten.full([size_along(y, dim) - 1], 1, dtype=y.dtype), dim, y.ndim), spacing)
+    dim = wrap_dim(dim, y.ndim) - y.ndim
+    slopes = aten.div(aten.diff(y, 1, dim), steps)
+    before, after = _neighbours(steps, dim)
+    bends = aten.div(aten.diff(slopes, 1, dim), aten.add(before, after))
+    inner = aten.addcmul(_neighbours(slopes, dim)[0], bends, before)
+    first, last = aten.slice(slopes, dim, 0, 1), aten.slice(slopes, dim, -1)
+    if edge_order == 2:
+        first = aten.addcmul(first, aten.slice(bends, dim, 0, 1), aten.slice(steps, dim, 0, 1), value=-1)
+        last = aten.addcmul(last, aten.slice(bends, dim, -1), aten.slice(steps, dim, -1))
+    return aten.cat([first, inner, last], dim)
+
+
+@composite(
+    "aten::gradient.scalarint(Tensor self, *, Scalar? spacing=None, int? dim=None, int edge_order=1) -> Tensor[]",
+    "aten::gradient.scalararray(Tensor self, *, Scalar spacing, int[] dim, int edge_order=1) -> Tensor[]",
+    "aten::gradient.scalarrayint(Tensor self, *, Scalar[] spacing, int? dim=None, int edge_order=1) -> Tensor[]",
+    "aten::gradient.scalarrayarray(Tensor self, *, Scalar[] spacing, int[] dim, int edge_order=1) -> Tensor[]",
+    "aten::gradient.tensorarrayint(Tensor self, *, Tensor[] spacing, int? dim=None, int edge_order=1) -> Tensor[]",
+    "aten::gradient.tensorarray(Tensor self, *, Tensor[] spacing, int[] dim, int edge_order=1) -> Tensor[]",
+)
+def gradient(y: Any, spacing: Any, dim: Any, edge_order: int) -> Any:
+    require(edge_order in (1, 2), "edge_order must be 1 or 2, not {}", edge_order)
+    require(y.dtype not in (dtypes.BOOL, dtypes.UINT8), "gradient does not support tensors of dtype {}", y.dtype)
+    dims = range(y.ndim) if dim is None else dim if isinstance(dim, list) else [dim]
+    spacings = spacing if isinstance(spacing, list) else [1 if spacing is None else spacing] * len(dims)
+    require(len(spacings) == len(dims), "gradient has {} spacings for {} dimensions", len(spacings), len(dims))
+    y = cast(y, dtypes.to_inexact(y.dtype))
+    return [_derivative(y, each, along, edge_order) for each, along in zip(spacings, dims)]
+
+
+@composite("aten::gradient.array(Tensor self, *, int[] dim, int edge_order=1) -> Tensor[]")
+def gradient_by_unit_steps(y: Any, dims: list[int], edge_order: int) -> Any:
+    return gradient(y, None, dims, edge_order)

@@ -1,0 +1,119 @@
+"""Softmax and the other operators that normalise exponentials."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opscript.ops.builtin.aten._common import Dims, cast, count_along, reduced, require_floating, size_along, widened
+from opscript.ops.builtin.aten._summation import add_up, reduce
+from opscript.ops.declare import OUT, composite
+from opscript.ops.registry import aten
+from opscript.ops.shapes import wrap_dims
+from opscript.ops.staged import require, tensor_type
+from opscript.types import Array, TensorType, dtypes
+from opscript.types.dtypes import DType
+
+
+def _softmax_shape(x: Any, dim: int, dtype: DType | None) -> TensorType:
+    known = tensor_type(x)
+    if known.shape is not None:
+        size_along(x, dim)
+    return known if dtype is None else TensorType(dtype, known.shape)
+
+
+def _shifted(x: Any, dim: int) -> Any:
+    """`x` less its largest value, so that no exponential overflows."""
+    require_floating(x.dtype, "softmax")
+    x = widened(x)
+    return x if size_along(x, dim) == 0 else aten.sub(x, aten.amax(x, [dim], True))
+
+
+def _on_arrays(finish: Callable[[Array, tuple[int, ...]], Array]) -> Callable[..., Array]:
+    def run(x: Array, dim: int, dtype: DType | None) -> Array:
+        x, axes = cast(x, dtype), wrap_dims([dim], x.ndim)
+        require_floating(x.dtype, "softmax")
+        if not x.size:
+            return x.copy()
+        wide = widened(x)
+        return finish(np.asarray(wide - reduce(np.maximum, wide, axes, True)), axes).astype(x.dtype, copy=False)
+
+    return run
+
+
+def _normalise(shifted: Array, axes: tuple[int, ...]) -> Array:
+    np.exp(shifted, shifted)
+    shifted /= add_up(shifted, axes, True, shifted.dtype)
+    return shifted
+
+
+def _normalise_logarithms(shifted: Array, axes: tuple[int, ...]) -> Array:
+    shifted -= np.log(add_up(np.exp(shifted), axes, True, shifted.dtype))
+    return shifted
+
+
+@composite(
+    "aten::softmax.int(Tensor self, int dim, ScalarType? dtype=None) -> Tensor",
+    "aten::special_softmax(Tensor self, int dim, ScalarType? dtype=None) -> Tensor",
+    variants=OUT,
+    fast=_on_arrays(_normalise),
+    shape=_softmax_shape,
+)
+def softmax(x: Any, dim: int, dtype: DType | None) -> Any:
+    x = cast(x, dtype)
+    powers = aten.exp(_shifted(x, dim))
+    return cast(aten.div(powers, aten.sum(powers, [dim], True)), x.dtype)
+
+
+@composite(
+    "aten::log_softmax.int(Tensor self, int dim, ScalarType? dtype=None) -> Tensor",
+    "aten::special_log_softmax(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor",
+    variants=OUT,
+    fast=_on_arrays(_normalise_logarithms),
+    shape=_softmax_shape,
+)
+def log_softmax(x: Any, dim: int, dtype: DType | None) -> Any:
+    x = cast(x, dtype)
+    shifted = _shifted(x, dim)
+    return cast(aten.sub(shifted, aten.log(aten.sum(aten.exp(shifted), [dim], True))), x.dtype)
+
+
+@composite("aten::_softmax(Tensor self, int dim, bool half_to_float) -> Tensor")
+def core_softmax(x: Any, dim: int, half_to_float: bool) -> Any:
+    return aten.softmax(x, dim, dtypes.FLOAT32 if half_to_float else None)
+
+
+@composite("aten::_log_softmax(Tensor self, int dim, bool half_to_float) -> Tensor")
+def core_log_softmax(x: Any, dim: int, half_to_float: bool) -> Any:
+    return aten.log_softmax(x, dim, dtypes.FLOAT32 if half_to_float else None)
+
+
+@composite("aten::_safe_softmax(Tensor self, int dim, ScalarType? dtype=None) -> Tensor")
+def safe_softmax(x: Any, dim: int, dtype: DType | None) -> Any:
+    """Gives zeros, not NaNs, for a row that is wholly masked."""
+    return aten.masked_fill(aten.softmax(x, dim, dtype), aten.all(aten.isneginf(x), dim, True), 0)
+
+
+@composite("aten::_masked_softmax(Tensor self, Tensor mask, int? dim=None, int? mask_type=None) -> Tensor")
+def masked_softmax(x: Any, mask: Any, dim: int | None, mask_type: int | None) -> Any:
+    require(mask_type in (0, 1, 2), "mask_type must be 0 (attention), 1 (padding) or 2 (the input's shape)")
+    if mask_type == 1 and mask.ndim == 2 and x.ndim == 4:
+        mask = aten.unsqueeze(aten.unsqueeze(mask, 1), 1)
+    return aten.softmax(aten.masked_fill(x, mask, -math.inf), -1 if dim is None else dim)
+
+
+@composite(
+    "aten::logsumexp(Tensor self, int[1] dim, bool keepdim=False) -> Tensor",
+    variants=OUT,
+    aliases=["special_logsumexp"],
+    shape=lambda x, dims, keepdim: reduced(x, dims, keepdim, dtypes.to_inexact(x.dtype)),
+)
+def logsumexp(x: Any, dims: Dims, keepdim: bool) -> Any:
+    dtype = dtypes.to_inexact(x.dtype)
+    x = cast(x, dtypes.for_arithmetic(dtype))
+    if count_along(x, dims) == 0:
+        return cast(aten.log(aten.sum(x, dims, keepdim)), dtype)
+    shift = aten._replace_nonfinite(aten.amax(aten.real(x), dims, True), 0.0, 0.0, 0.0)
+    total = aten.add(aten.log(aten.sum(aten.exp(aten.sub(x, shift)), dims, True)), shift)
+    return cast(total if keepdim else aten.squeeze(total, list(wrap_dims(dims, x.ndim))), dtype)

@@ -1,0 +1,158 @@
+"""Exponentials, logarithms, trigonometry, and the parts of a floating-point number."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from opscript.ops.builtin.aten._common import cast
+from opscript.ops.declare import OUT, UNARY, composite, kernel, pointwise
+from opscript.ops.math import Math
+from opscript.ops.pointwise import Promotion
+from opscript.ops.registry import aten
+from opscript.ops.staged import is_tensor, require, tensor_type
+from opscript.types import Array, TensorType, dtypes
+
+TO_REAL_FLOAT = Promotion.TO_FLOAT | Promotion.NO_COMPLEX
+INEXACT_ONLY = Promotion.NO_BOOL | Promotion.NO_INTEGER
+
+
+def _declare(name: str, function: str, *aliases: str, promotion: Promotion = Promotion.TO_FLOAT) -> None:
+    """An operator that is one of `Math`'s functions."""
+
+    @pointwise(f"aten::{name}(Tensor self) -> Tensor", promotion=promotion, variants=UNARY, aliases=aliases)
+    def formula(m: Math, x: Any) -> Any:
+        return getattr(m, function)(x)
+
+
+for _name in ("exp", "log", "log2", "log10", "sin", "cos", "tan", "sinh", "cosh", "tanh"):
+    _declare(_name, _name)
+for _name in ("exp2", "expm1", "log1p"):
+    _declare(_name, _name, f"special_{_name}")
+for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
+    _declare(f"a{_name}", f"arc{_name}", f"arc{_name}")
+_declare("erf", "erf", "special_erf", promotion=TO_REAL_FLOAT)
+_declare("erfc", "erfc", "special_erfc", promotion=TO_REAL_FLOAT)
+
+
+@pointwise(
+    "aten::sigmoid(Tensor self) -> Tensor", promotion=Promotion.TO_FLOAT, variants=UNARY, aliases=["special_expit"]
+)
+def sigmoid(m: Math, x: Any) -> Any:
+    return 1 / (1 + m.exp(-x))
+
+
+@pointwise(
+    "aten::logit(Tensor self, float? eps=None) -> Tensor",
+    promotion=TO_REAL_FLOAT,
+    variants=UNARY,
+    aliases=["special_logit"],
+)
+def logit(m: Math, x: Any, eps: Any) -> Any:
+    if eps is not None:
+        x = m.where(eps < 0, x, m.where(x < eps, eps, m.minimum(x, 1 - eps)))
+    return m.log(x / (1 - x))
+
+
+@pointwise(
+    "aten::atan2(Tensor self, Tensor other) -> Tensor", promotion=TO_REAL_FLOAT, variants=UNARY, aliases=["arctan2"]
+)
+def atan2(m: Math, y: Any, x: Any) -> Any:
+    return m.arctan2(y, x)
+
+
+@pointwise("aten::hypot(Tensor self, Tensor other) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=UNARY)
+def hypot(m: Math, x: Any, y: Any) -> Any:
+    return m.hypot(x, y)
+
+
+@pointwise("aten::deg2rad(Tensor self) -> Tensor", promotion=TO_REAL_FLOAT, variants=UNARY)
+def deg2rad(m: Math, x: Any) -> Any:
+    return x * (math.pi / 180)
+
+
+@pointwise("aten::rad2deg(Tensor self) -> Tensor", promotion=TO_REAL_FLOAT, variants=UNARY)
+def rad2deg(m: Math, x: Any) -> Any:
+    return x * (180 / math.pi)
+
+
+@pointwise("aten::sinc(Tensor self) -> Tensor", promotion=Promotion.TO_FLOAT, variants=UNARY, aliases=["special_sinc"])
+def sinc(m: Math, x: Any) -> Any:
+    angle = x * math.pi
+    return m.where(x == 0, 1, m.sin(angle) / angle)
+
+
+@pointwise("aten::logaddexp(Tensor self, Tensor other) -> Tensor", promotion=INEXACT_ONLY, variants=OUT)
+def logaddexp(m: Math, x: Any, y: Any) -> Any:
+    high, low = m.maximum(x, y), m.minimum(x, y)
+    return m.where(m.isinf(high), high, high + m.log1p(m.exp(low - high)))
+
+
+@pointwise("aten::logaddexp2(Tensor self, Tensor other) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=OUT)
+def logaddexp2(m: Math, x: Any, y: Any) -> Any:
+    high, low = m.maximum(x, y), m.minimum(x, y)
+    return m.where(m.isinf(high), high, high + m.log1p(m.exp2(low - high)) / math.log(2))
+
+
+@pointwise(
+    "aten::xlogy.Tensor(Tensor self, Tensor other) -> Tensor",
+    "aten::xlogy.Scalar_Other(Tensor self, Scalar other) -> Tensor",
+    "aten::xlogy.Scalar_Self(Scalar self, Tensor other) -> Tensor",
+    "aten::special_xlogy(Tensor self, Tensor other) -> Tensor",
+    "aten::special_xlogy.other_scalar(Tensor self, Scalar other) -> Tensor",
+    "aten::special_xlogy.self_scalar(Scalar self, Tensor other) -> Tensor",
+    promotion=TO_REAL_FLOAT,
+    variants=UNARY,
+)
+def xlogy(m: Math, x: Any, y: Any) -> Any:
+    return m.where((x == 0) & (y == y), 0, x * m.log(y))
+
+
+@pointwise(
+    "aten::special_xlog1py(Tensor self, Tensor other) -> Tensor",
+    "aten::special_xlog1py.other_scalar(Tensor self, Scalar other) -> Tensor",
+    "aten::special_xlog1py.self_scalar(Scalar self, Tensor other) -> Tensor",
+    promotion=TO_REAL_FLOAT,
+    variants=OUT,
+)
+def xlog1py(m: Math, x: Any, y: Any) -> Any:
+    return m.where((x == 0) & (y == y), 0, x * m.log1p(y))
+
+
+@composite(
+    "aten::float_power.Tensor_Tensor(Tensor self, Tensor exponent) -> Tensor",
+    "aten::float_power.Tensor_Scalar(Tensor self, Scalar exponent) -> Tensor",
+    "aten::float_power.Scalar(Scalar self, Tensor exponent) -> Tensor",
+    variants=UNARY,
+)
+def float_power(x: Any, y: Any) -> Any:
+    return aten.pow(*(cast(a, dtypes.promote(a.dtype, dtypes.FLOAT64)) if is_tensor(a) else a for a in (x, y)))
+
+
+@pointwise("aten::ldexp.Tensor(Tensor self, Tensor other) -> Tensor", promotion=Promotion.TO_FLOAT, variants=UNARY)
+def ldexp(m: Math, x: Any, exponent: Any) -> Any:
+    if x.dtype.kind == "c":
+        return x * m.exp2(exponent)
+    # In two steps, because the power may overflow where the product does not.
+    half = m.trunc(m.minimum(m.maximum(exponent, -250), 250) / 2)
+    return x * m.exp2(half) * m.exp2(exponent - half)
+
+
+def _frexp_shape(x: Any) -> tuple[TensorType, TensorType]:
+    require(dtypes.is_floating(x.dtype), "frexp needs a floating-point tensor, not {}", x.dtype)
+    return tensor_type(x), TensorType(dtypes.INT32, tensor_type(x).shape)
+
+
+@kernel("aten::frexp.Tensor(Tensor self) -> (Tensor mantissa, Tensor exponent)", shape=_frexp_shape)
+def frexp(x: Array) -> tuple[Array, Array]:
+    _frexp_shape(x)
+    return np.frexp(x)
+
+
+@pointwise(
+    "aten::nextafter(Tensor self, Tensor other) -> Tensor",
+    promotion=Promotion.FLOAT_ONLY | Promotion.NO_WIDENING,
+    variants=UNARY,
+)
+def nextafter(m: Math, x: Any, toward: Any) -> Any:
+    return m.nextafter(x, toward)

@@ -1,0 +1,59 @@
+"""Fourier transforms. ONNX holds a complex number as a last axis of size 2, and a real one as one of size 1."""
+
+from typing import Any
+
+from opscript.ops.builtin.onnx.forms import onnx_op
+from opscript.ops.builtin.onnx.helpers import cast, item, positions
+from opscript.ops.registry import aten
+from opscript.ops.shapes import wrap_dim
+from opscript.ops.staged import require
+from opscript.types import dtypes
+from opscript.types.dtypes import FLOAT64, DType
+
+_DFT = "bool inverse=False, bool onesided=False"
+
+
+@onnx_op(f"DFT(Tensor input, Tensor? dft_length=None, Tensor? axis=None, *, {_DFT}) -> Tensor")
+def dft(x: Any, length: Any, axis: Any, inverse: bool, onesided: bool) -> Any:
+    return dft_by_attribute(x, length, item(axis, -2), inverse, onesided)
+
+
+@onnx_op(f"DFT.until19(Tensor input, Tensor? dft_length=None, *, int axis=1, {_DFT}) -> Tensor")
+def dft_by_attribute(x: Any, length: Any, axis: int, inverse: bool, onesided: bool) -> Any:
+    axis, parts = wrap_dim(axis, x.ndim), int(x.shape[-1])
+    require(parts in (1, 2) and axis < x.ndim - 1, "a signal's last axis holds its real and imaginary parts")
+    signal = aten.unbind(cast(x, dtypes.for_arithmetic(x.dtype)), -1)
+    signal = aten.complex(*signal) if parts == 2 else signal[0]
+    if inverse and onesided:
+        return cast(aten.unsqueeze(aten.fft_irfft(signal, item(length), axis), -1), x.dtype)
+    transform = aten.fft_ifft if inverse else aten.fft_rfft if onesided else aten.fft_fft
+    spectrum = transform(signal, item(length), axis)
+    return cast(aten.stack([aten.real(spectrum), aten.imag(spectrum)], -1), x.dtype)
+
+
+@onnx_op(
+    "STFT(Tensor signal, Tensor frame_step, Tensor? window=None, Tensor? frame_length=None, *, bool onesided=True)"
+    " -> Tensor"
+)
+def stft(x: Any, step: Any, window: Any, length: Any, onesided: bool) -> Any:
+    x = aten.unsqueeze(x, 2) if x.ndim == 2 else x  # as torch exports a real signal
+    frames = aten.unfold(x, 1, item(length, x.shape[1] if window is None else window.size), item(step))
+    frames = frames if window is None else aten.mul(frames, window)
+    return dft_by_attribute(aten.transpose(frames, 2, 3), None, 2, False, onesided)
+
+
+@onnx_op(
+    "MelWeightMatrix(Tensor num_mel_bins, Tensor dft_length, Tensor sample_rate, Tensor lower_edge_hertz, "
+    "Tensor upper_edge_hertz, *, ScalarType output_datatype=float) -> Tensor"
+)
+def mel_weights(bands: Any, length: Any, rate: Any, lower: Any, upper: Any, dtype: DType) -> Any:
+    bands, length = item(bands), item(length)
+    low, high = (aten.log1p(aten.div(cast(edge, FLOAT64), 700)) for edge in (lower, upper))
+    pitches = aten.add(aten.mul(positions(bands + 2, FLOAT64), aten.div(aten.sub(high, low), bands + 2)), low)
+    corners = aten.floor(aten.div(aten.mul(aten.expm1(pitches), 700 * (length + 1)), item(rate)))
+    left, peak, right = (aten.slice(corners, 0, start, start + bands) for start in range(3))
+    bins = aten.unsqueeze(positions(length // 2 + 1, FLOAT64), 1)
+    edge = aten.where(aten.lt(bins, peak), left, right)
+    slope = aten.relu(aten.div(aten.sub(bins, edge), aten.sub(peak, edge)))
+    inside = aten.logical_and(aten.gt(bins, left), aten.lt(bins, right))
+    return cast(aten.where(aten.eq(bins, peak), 1, aten.where(inside, slope, 0)), dtype)

@@ -21,6 +21,12 @@ if TYPE_CHECKING:
 BACKENDS = ("interpreter", "python", "native")
 
 
+def check_backend(backend: str) -> None:
+    if backend not in BACKENDS:
+        hint = did_you_mean(str(backend), BACKENDS) or f"choose from {', '.join(BACKENDS)}"
+        raise ValueError(f"unknown backend {backend!r}; {hint}")
+
+
 class Retargetable(functools.partial[Any]):
     """A callable whose target can change. A `partial` is called from C, where `__call__` would cost a frame."""
 
@@ -45,9 +51,7 @@ class ScriptFunction(Retargetable):
         backend: str = "native",
         wrapped: Callable[..., Any] | None = None,
     ) -> ScriptFunction:
-        if backend not in BACKENDS:
-            hint = did_you_mean(str(backend), BACKENDS) or f"choose from {', '.join(BACKENDS)}"
-            raise ValueError(f"unknown backend {backend!r}; {hint}")
+        check_backend(backend)
         self: ScriptFunction = super().__new__(cls, lambda *args, **kwargs: self._adapter(*args, **kwargs))
         self.graph, self.backend, self.__name__ = graph, backend, graph.name
         self.signature = signature or _signature_of(graph)
@@ -80,6 +84,12 @@ class ScriptFunction(Retargetable):
         from opscript.jit.native import dispatcher_for
 
         return dispatcher_for(self.graph)
+
+    def recompile(self) -> None:
+        """Drop the generated code, because a frozen value that it relies on has changed."""
+        vars(self).pop("_dispatcher", None)
+        if vars(self).pop("_adapter", None):
+            self.retarget(lambda *args, **kwargs: self._adapter(*args, **kwargs))
 
     @property
     def code(self) -> str:

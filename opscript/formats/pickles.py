@@ -1,0 +1,167 @@
+"""The pickles inside torch's files, read by a machine that can only build data.
+
+Python's own unpickler would serve with `find_class` overridden, but it allocates as much memory as a
+memo index asks for, and lets BUILD set attributes on whatever is on the stack.
+"""
+
+from __future__ import annotations
+
+import pickletools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from attrs import define
+
+from opscript.errors import FormatError
+from opscript.formats.archive import Archive, expecting
+from opscript.formats.tensors import TorchTensors, quantized, sparse
+from opscript.types import Array, dtypes
+from opscript.types.dtypes import DType
+
+
+@define(eq=False)
+class PickledObject:
+    """An instance of one of the archive's classes: a dict of attributes, or what `__setstate__` takes."""
+
+    class_name: str
+    state: Any = None
+
+
+@define(frozen=True)
+class PickledEnum:
+    class_name: str
+    value: int | float | str
+
+
+@define(frozen=True)
+class _ArchiveClass:
+    name: str
+
+
+class _Storage(NamedTuple):
+    member: str
+    dtype: DType
+
+
+def _first(value: Any, *_: Any) -> Any:
+    return value
+
+
+def _key(value: Any) -> Any:
+    """Hashing a tuple recurses in C with no limit, so only keys without parts get that far."""
+    if not isinstance(value, int | float | complex | str | PickledEnum | None):
+        raise FormatError(f"a dict with keys of type {type(value).__name__} is not supported")
+    return value
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "collections.OrderedDict": lambda: {},
+    "builtins.complex": lambda real, imag: complex(float(real), float(imag)),
+    "torch.device": lambda *_: "cpu",
+    "torch._utils._rebuild_parameter": _first,
+    "torch.jit._pickle.restore_type_tag": _first,
+    **{f"torch.jit._pickle.build_{item}list": _first for item in ("int", "double", "bool", "tensor")},
+}
+_STORAGES = {f"torch.{spelling}Storage": name for name, (spelling, _) in dtypes.SPELLINGS.items()}
+_QUANTIZED_WORDS = ("qtensor", "QInt", "QUInt", "per_tensor_", "per_channel_", "torch.classes.quantized")
+_SINGLETONS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+
+
+def read_pickle(archive: Archive, name: str) -> Any:
+    """The value in `<name>.pkl`, whose tensors have their storages in the folder `<name>/`."""
+    with expecting(f"{name}.pkl"):
+        return _Machine(archive, name).run(archive.read(f"{name}.pkl"))
+
+
+class _Machine:
+    def __init__(self, archive: Archive, folder: str) -> None:
+        self.tensors, self.folder = TorchTensors(archive), folder
+        self.stack: list[Any] = []
+        self.marks: list[int] = []
+        self.memo: dict[int, Any] = {}
+
+    def run(self, data: bytes) -> Any:
+        for opcode, argument, _ in pickletools.genops(data):
+            self._step(opcode.name, argument)
+        (result,) = self.stack
+        return result
+
+    def _step(self, opcode: str, argument: Any) -> None:
+        stack = self.stack
+        match opcode:
+            case "BINPUT" | "LONG_BINPUT":
+                self.memo[argument] = stack[-1]
+            case "BINGET" | "LONG_BINGET":
+                stack.append(self.memo[argument])
+            case "BININT" | "BININT1" | "BININT2" | "LONG1" | "BINFLOAT" | "BINUNICODE":
+                stack.append(argument)
+            case "NONE" | "NEWTRUE" | "NEWFALSE" | "EMPTY_TUPLE":
+                stack.append(_SINGLETONS[opcode])
+            case "EMPTY_LIST" | "EMPTY_DICT":
+                stack.append([] if opcode == "EMPTY_LIST" else {})
+            case "MARK":
+                self.marks.append(len(stack))
+            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
+                stack.append(tuple(self._take(None if opcode == "TUPLE" else int(opcode[-1]))))
+            case "APPEND" | "APPENDS":
+                items = self._take(1 if opcode == "APPEND" else None)
+                list.extend(stack[-1], items)
+            case "SETITEM" | "SETITEMS":
+                items = self._take(2 if opcode == "SETITEM" else None)
+                dict.update(stack[-1], zip(map(_key, items[::2]), items[1::2], strict=True))
+            case "GLOBAL":
+                stack.append(self._global(argument.replace(" ", ".")))
+            case "REDUCE":
+                function, arguments = self._take(2)
+                if isinstance(function, _ArchiveClass):  # an enum's value comes bare, not in a tuple
+                    stack.append(PickledEnum(function.name, _key(arguments)))
+                else:
+                    stack.append(function(*tuple.__iter__(arguments)))
+            case "NEWOBJ":
+                stack.append(PickledObject(self._take(2)[0].name))
+            case "BUILD":
+                state = stack.pop()
+                if not isinstance(stack[-1], dict):  # a state dict has `_metadata`, which only torch needs
+                    stack[-1].state = state
+            case "BINPERSID":
+                _, dtype, key, _, _ = stack.pop()
+                stack.append(_Storage(f"{self.folder}/" + key, dtypes.named(dtype.name)))
+            case "PROTO" | "STOP":
+                pass
+            case _:
+                raise ValueError(f"torch does not write the instruction {opcode}")
+
+    def _take(self, count: int | None) -> list[Any]:
+        """Pop so many items, or all since the last mark."""
+        start = self.marks.pop() if count is None else len(self.stack) - count
+        if start < 0:
+            raise IndexError("the stack is empty")
+        items = self.stack[start:]
+        del self.stack[start:]
+        return items
+
+    def _global(self, name: str) -> Any:
+        if any(word in name for word in _QUANTIZED_WORDS):
+            raise quantized()
+        if name.startswith("__torch__.torch.classes."):
+            raise FormatError(f"the model holds an object of the C++ class {name}, which only torch can build")
+        if name.startswith("__torch__."):
+            return _ArchiveClass(name)
+        if name == "torch._utils._rebuild_tensor_v2":
+            return self._tensor
+        if name in _STORAGES:
+            return dtypes.named(_STORAGES[name])
+        if "sparse" in name:
+            raise sparse()
+        if name not in _FUNCTIONS:
+            raise FormatError(f"the file asks for the Python object {name[:200]!r}, which loading may not use")
+        return _FUNCTIONS[name]
+
+    def _tensor(self, storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> Array:
+        tensor = self.tensors.view(storage.member, storage.dtype, offset, shape, strides)
+        if len(rest) > 2 and rest[2]:
+            raise FormatError(
+                "the model holds a lazily conjugated or negated tensor",
+                help="in torch, call .resolve_conj().resolve_neg() on it and save the model again",
+            )
+        return tensor

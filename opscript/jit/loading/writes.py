@@ -1,0 +1,196 @@
+"""Which parts of a loaded model a method may change. Everything else can be compiled in as a constant.
+
+This follows the model's own objects through the graph. It also follows constant conditions, so that a
+batch norm in eval mode, or an embedding with no `max_norm`, is not taken to write to its weights.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opscript.ir import Block, Exit, Graph, Node, Value
+from opscript.jit.boundary import may_hold_tensors
+from opscript.ops.operator import Effect, Operator
+from opscript.ops.registry import find_operator
+from opscript.types import ClassType, GenericType, TensorType, Type, contains, members
+
+_FOLDED: dict[str, Callable[..., Any]] = {
+    "py::is_": operator.is_,
+    "py::is_not": operator.is_not,
+    "py::not_": operator.not_,
+}
+_PASSED_ON = ("Refine", "TupleConstruct", "ListConstruct", "DictConstruct", "TupleIndex", "TupleUnpack", "ListUnpack")
+_UPDATE_FLAGS = ("training", "use_input_stats")
+
+
+class Fact(NamedTuple):
+    """What a value may be, hold or be a view of, by `id`. An exact fact has one object: the value itself."""
+
+    objects: dict[int, Any]
+    is_exact: bool = False
+
+    @property
+    def value(self) -> Any:
+        return next(iter(self.objects.values()))
+
+    @property
+    def key(self) -> tuple[frozenset[int], bool]:
+        return frozenset(self.objects), self.is_exact
+
+
+UNKNOWN = Fact({})
+
+
+def _exactly(value: Any) -> Fact:
+    return Fact({id(value): value}, True)
+
+
+def _loosely(facts: Iterable[Fact]) -> Fact:
+    changeable = (np.ndarray, list, dict, tuple)
+    return Fact({key: each for fact in facts for key, each in fact.objects.items() if isinstance(each, changeable)})
+
+
+def _merge(outcomes: Sequence[Sequence[Fact]]) -> list[Fact]:
+    return [facts[0] if len({fact.key for fact in facts}) == 1 else _loosely(facts) for facts in zip(*outcomes)]
+
+
+def _narrow(fact: Fact, type_: Type) -> Fact:
+    """Drop what a value of this type cannot refer to."""
+    if not fact.objects or may_hold_tensors(type_):
+        return fact
+    if contains(type_, lambda part: isinstance(part, GenericType)):
+        return Fact({key: each for key, each in fact.objects.items() if not isinstance(each, np.ndarray)})
+    return UNKNOWN
+
+
+class Writes:
+    """`assigned` gathers the attributes that are set; `written`, the objects that are changed or stored away."""
+
+    def __init__(self, modules: Sequence[Any]) -> None:
+        self.modules = modules
+        self.assigned: set[tuple[type, str]] = set()
+        self.written: dict[int, Any] = {}
+        self._results: dict[Any, list[Fact]] = {}
+
+    def call(self, graph: Graph, arguments: Sequence[Fact] | None = None) -> list[Fact]:
+        arguments = arguments or [UNKNOWN] * len(graph.inputs)
+        key = (graph, *(fact.key for fact in arguments))
+        if key not in self._results:
+            self._results[key] = [_loosely(arguments)] * len(graph.outputs)  # what a recursive call sees
+            frame = _Frame(self)
+            frame.run(graph, arguments)
+            self._results[key] = _merge(frame.exits[Exit.RETURN])
+        return self._results[key]
+
+    def write(self, *facts: Fact) -> None:
+        self.written |= _loosely(facts).objects
+
+    def owners(self, value: Value, fact: Fact) -> list[Any]:
+        if fact.is_exact:
+            return [fact.value]
+        classes = tuple(each.cls for each in members(value.type) if isinstance(each, ClassType) and each.cls)
+        return [module for module in self.modules if isinstance(module, classes)]
+
+
+class _Frame:
+    def __init__(self, writes: Writes) -> None:
+        self.writes = writes
+        self.facts: dict[Value, Fact] = {}
+        self.exits: dict[Exit, list[list[Fact]]] = {exit: [] for exit in Exit}
+
+    def run(self, block: Block, arguments: Sequence[Fact] = ()) -> list[list[Fact]]:
+        """What the block yields: one outcome, or none if it leaves in another way."""
+        facts = self.facts
+        facts.update(zip(block.parameters, arguments))
+        for node in block.body:
+            facts.update(zip(node.outputs, self._step(node, [facts.get(value, UNKNOWN) for value in node.inputs])))
+        results = [facts.get(value, UNKNOWN) for value in block.results]
+        if block.exit is Exit.YIELD:
+            return [results]
+        self.exits[block.exit].append(results)
+        return []
+
+    def _step(self, node: Node, inputs: list[Fact]) -> Sequence[Fact]:
+        match node.kind.removeprefix("prim::"):
+            case "Constant":
+                return [_exactly(node.attributes["value"])]
+            case "Uninitialized":
+                return ()
+            case "Refine":
+                return inputs
+            case "GetAttr":
+                return [self._get(node, inputs[0])]
+            case "SetAttr":
+                owners = self.writes.owners(node.inputs[0], inputs[0])
+                self.writes.assigned |= {(type(owner), node.attributes["name"]) for owner in owners}
+                self.writes.write(inputs[1])
+                return ()
+            case "If" if inputs[0].is_exact:
+                return _merge(self.run(node.blocks[0 if inputs[0].value else 1]))
+            case "If" | "Try" | "Finally":
+                outcomes = [outcome for block in node.blocks for outcome in self.run(block)]
+                return _merge([outcome for outcome in outcomes if len(outcome) == len(node.outputs)])
+            case "Loop":
+                return self._loop(node.blocks[0], [], inputs)
+            case "For":
+                return self._loop(node.blocks[0], [_loosely(inputs[:1])], inputs[1:])
+            case "CallFunction" | "Composite":
+                return self.writes.call(node.attributes["callee"], inputs)
+            case "Closure" | "CallValue":
+                self.writes.write(*inputs)
+                if "callee" in node.attributes:
+                    self.writes.write(*self.writes.call(node.attributes["callee"]))
+                return ()
+            case kind if kind in _PASSED_ON:
+                return [_narrow(_loosely(inputs), value.type) for value in node.outputs]
+        return self._apply(node, inputs)
+
+    def _get(self, node: Node, owner: Fact) -> Fact:
+        name = node.attributes["name"]
+        owners = self.writes.owners(node.inputs[0], owner)
+        held = [_exactly(vars(each)[name]) for each in owners if name in getattr(each, "__frozen_attributes__", ())]
+        return held[0] if held and owner.is_exact else _loosely(held)
+
+    def _loop(self, body: Block, head: list[Fact], initial: list[Fact]) -> list[Fact]:
+        outer = {exit: self.exits[exit] for exit in (Exit.BREAK, Exit.CONTINUE)}
+        carried = [_loosely([fact]) for fact in initial]
+        while True:
+            self.exits |= {Exit.BREAK: [], Exit.CONTINUE: []}
+            self.run(body, [*head, *carried])
+            before, carried = carried, _merge([carried, *self.exits[Exit.CONTINUE]])
+            if [fact.key for fact in before] == [fact.key for fact in carried]:
+                break
+        outcomes = self.exits[Exit.BREAK] + [carried] * len(head)
+        self.exits |= outer
+        return _merge(outcomes)
+
+    def _apply(self, node: Node, inputs: list[Fact]) -> Sequence[Fact]:
+        if node.kind in _FOLDED and all(fact.is_exact for fact in inputs):
+            return [_exactly(_FOLDED[node.kind](*(fact.value for fact in inputs)))]
+        if not (everything := _loosely(inputs)).objects:
+            return [UNKNOWN] * len(node.outputs)
+        called = find_operator(node.kind, node.overload)
+        self._note_writes(called, node, inputs)
+        if not node.kind.startswith("aten::"):
+            aliased = everything
+        else:
+            noted = [fact for argument, fact in zip(called.schema.arguments, inputs) if argument.alias_info]
+            returns_lists = not all(isinstance(value.type, TensorType) for value in node.outputs)
+            aliased = _loosely(noted or inputs[: bool(called.effects & Effect.ALIASES or returns_lists)])
+        return [_narrow(aliased, value.type) for value in node.outputs]
+
+    def _note_writes(self, called: Operator, node: Node, inputs: list[Fact]) -> None:
+        facts = {argument.name: fact for argument, fact in zip(called.schema.arguments, inputs)}
+        for argument, value in zip(called.schema.arguments, node.inputs):
+            if argument.is_write:
+                # Writing to a container may also store the other arguments in it.
+                is_container = isinstance(value.type, GenericType)
+                self.writes.write(*(inputs if is_container else [facts[argument.name]]))
+        if called.effects & Effect.WRITES:
+            flag = next((facts[name] for name in _UPDATE_FLAGS if name in facts), UNKNOWN)
+            if not flag.is_exact or flag.value:
+                self.writes.write(*([fact for name, fact in facts.items() if name.startswith("running_")] or inputs))

@@ -1,0 +1,36 @@
+"""TorchScript has an int wherever we have a dtype, a layout or a memory format."""
+
+from collections.abc import Callable
+from typing import Any
+
+from opscript.ops.builtin.python import declare
+from opscript.ops.declare import composite
+from opscript.types import dtypes
+from opscript.types.dtypes import DType
+
+_MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
+
+
+def code_of_dtype(dtype: DType) -> int:
+    return dtypes.SPELLINGS[dtype.name][1]
+
+
+@composite("prim::dtype(Tensor a) -> int")
+def dtype(x: Any) -> int:
+    return code_of_dtype(x.dtype)
+
+
+def _declare_decoder(name: str, type_: str, decode: Callable[[int], Any]) -> None:
+    def run(code: int | None) -> Any:
+        try:
+            return None if code is None else decode(code)
+        except (ValueError, LookupError):
+            raise RuntimeError(f"opscript has no {type_} with the number {code}") from None
+
+    declare(f"torchscript::{name}", run, default=f"(int code) -> {type_}", optional=f"(int? code) -> {type_}?")
+
+
+declare("torchscript::code_of_dtype", code_of_dtype, default="(ScalarType dtype) -> int")
+_declare_decoder("dtype", "ScalarType", dtypes.from_code)
+_declare_decoder("layout", "Layout", {0: "strided"}.__getitem__)
+_declare_decoder("memory_format", "MemoryFormat", dict(enumerate(_MEMORY_FORMATS)).__getitem__)

@@ -1,0 +1,22 @@
+"""What operators meant in older archives, where the difference depends on dtypes."""
+
+from typing import Any
+
+from opscript.ops.declare import composite
+from opscript.ops.registry import aten
+from opscript.ops.staged import is_tensor
+from opscript.types import BOOL, INT, dtypes, type_of
+
+
+def _is_whole(operand: Any) -> bool:
+    return not dtypes.is_inexact(operand.dtype) if is_tensor(operand) else type_of(operand) in (BOOL, INT)
+
+
+@composite(
+    "torchscript::old_div.Tensor(Tensor self, Tensor other) -> Tensor",
+    "torchscript::old_div.Scalar(Tensor self, Scalar other) -> Tensor",
+    variants=("inplace", "out"),
+)
+def old_div(x: Any, y: Any) -> Any:
+    """Up to version 3, dividing integers truncates."""
+    return aten.div(x, y, rounding_mode="trunc") if _is_whole(x) and _is_whole(y) else aten.div(x, y)

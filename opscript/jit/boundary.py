@@ -41,7 +41,7 @@ _LEAVES = frozenset(TYPE_OF_CLASS) - {np.ndarray}
 
 
 def make_adapter(graph: Graph, signature: inspect.Signature | None, run: Callable[..., Any]) -> Callable[..., Any]:
-    """A function with this signature that checks and converts its arguments, then calls `run` with one for each input."""
+    """A function with this signature that checks and converts its arguments, then passes them to `run` in order."""
     signature = signature or default_signature(graph)
     boundary = Boundary(graph, list(signature.parameters))
     if boundary.has_tensors:

@@ -19,6 +19,9 @@ MODULES: dict[str, list[tuple[str, str]]] = {
     "special": [("aten", "special_")],
 }
 
+# The operators that a user's listing marks as methods, by the method's name. Built-in methods come first.
+USER_METHODS: dict[str, str] = {}
+
 # Attributes of a tensor: reading one calls the operator `tensor::get_<name>`.
 PROPERTY_PREFIX = "get_"
 
@@ -53,7 +56,7 @@ def find_member(module: str, name: str) -> Overloads | None:
     for namespace, prefix in MODULES[module]:
         if found := find_overloads(f"{namespace}::{prefix}{name}"):
             return found
-    return None
+    return find_overloads(USER_METHODS[name]) if module == "Tensor" and name in USER_METHODS else None
 
 
 def member_names(module: str) -> list[str]:

@@ -55,6 +55,11 @@ class Operator:
     def schema(self) -> FunctionSchema:
         return parse_schema(self.text)
 
+    @property
+    def eager_kernel(self) -> Callable[..., Any]:
+        """The kernel without any checks that only compiled code needs."""
+        return self.kernel
+
     @functools.cached_property
     def is_pure(self) -> bool:
         """Whether it neither writes nor depends on anything but its arguments. It may still raise."""

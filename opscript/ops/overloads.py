@@ -111,15 +111,17 @@ class Overloads:
         if (stage := CURRENT.get()) is not None:
             operator, found = self._match_values(values, tuple(keywords))
             return _caller(found, lambda *arguments: stage.call(operator, arguments))(*values)
-        key: tuple[Hashable, ...] = (*map(type, values), *keywords)
+        return (self._callers.get((*map(type, values), *keywords)) or self.caller(values, tuple(keywords)))(*values)
+
+    def caller(self, values: Sequence[Any], names: tuple[str, ...]) -> Callable[..., Any]:
+        """The function that runs calls like this one. It takes the positional values, then the keywords' values."""
+        key = (*map(_class_key, values), *names)
         if (caller := self._callers.get(key)) is None:
-            key = (*map(_class_key, values), *keywords)
-            if (caller := self._callers.get(key)) is None:
-                if len(self._callers) > _MAX_CACHED:
-                    self._callers.clear()
-                operator, found = self._match_values(values, tuple(keywords))
-                caller = self._callers[key] = _caller(found, operator.kernel)
-        return caller(*values)
+            if len(self._callers) > _MAX_CACHED:
+                self._callers.clear()
+            operator, found = self._match_values(values, names)
+            caller = self._callers[key] = _caller(found, operator.eager_kernel)
+        return caller
 
     def _match_values(self, values: Sequence[Any], names: tuple[str, ...]) -> tuple[Operator, Match]:
         types = [type_of(value) for value in values]

@@ -1,12 +1,125 @@
-"""Views: the same memory under another shape."""
+"""Views: the same memory under another shape. All the others are made of the ones here."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from opscript.ops.declare import composite, kernel
+from opscript.ops.memory import ALL, restrided, storage_extent
 from opscript.ops.registry import aten
-from opscript.ops.shapes import slice_bounds, with_size, wrap_dim
-from opscript.ops.staged import meta, require
-from opscript.types import Array, TensorType
+from opscript.ops.rules import known, partly_known, require_sizes, same_dtype
+from opscript.ops.shapes import slice_bounds, with_size, wrap_dim, wrap_dims
+from opscript.ops.staged import greatest, least, meta, proved, require
+from opscript.types import Array, TensorType, dtypes
+from opscript.types.dtypes import DType
+
+
+@kernel("aten::alias(Tensor(a) self) -> Tensor(a)", shape=same_dtype(lambda x: x.shape))
+def alias(x: Array) -> Array:
+    return x.view()
+
+
+def filled_in(shape: Sequence[Any], count: Any) -> list[Any]:
+    """A shape of `count` elements, with its -1 worked out."""
+    sizes, message = list(shape), "shape {} is invalid for {} elements"
+    free = [dim for dim, size in enumerate(sizes) if size == -1]
+    require(len(free) < 2, "only one size can be -1, not as in {}", shape)
+    given = math.prod(require_sizes([size for dim, size in enumerate(sizes) if dim not in free]))
+    if free:
+        require(given != 0, message + ": the -1 could be anything", shape, count)
+        require(count % given == 0, message, shape, count)
+        sizes[free[0]] = count // given
+    else:
+        require(given == count, message, shape, count)
+    return sizes
+
+
+def _reshaped(x: Any, shape: Sequence[Any]) -> Sequence[Any]:
+    return filled_in(shape, x.size)
+
+
+@kernel("aten::reshape(Tensor(a) self, SymInt[] shape) -> Tensor(a)", shape=same_dtype(_reshaped))
+def reshape(x: Array, shape: list[int]) -> Array:
+    if shape and min(shape) < -1:  # NumPy takes any negative size for -1
+        filled_in(shape, x.size)
+    return x.reshape(shape)
+
+
+@kernel("aten::view(Tensor(a) self, SymInt[] size) -> Tensor(a)", shape=same_dtype(_reshaped))
+def view(x: Array, shape: list[int]) -> Array:
+    if shape and min(shape) < -1:
+        filled_in(shape, x.size)
+    try:
+        return x.reshape(shape, copy=False)
+    except ValueError:
+        filled_in(shape, x.size)
+        raise RuntimeError(f"the strides of this tensor allow no view of shape {shape}; use reshape") from None
+
+
+def _reinterpreted(x: Any, dtype: DType) -> Sequence[Any]:
+    if dtype.itemsize == x.dtype.itemsize:
+        return list(x.shape)
+    require(x.ndim > 0, "a tensor of rank 0 cannot be viewed as a dtype of another size")
+    width = x.shape[-1] * x.dtype.itemsize
+    require(width % dtype.itemsize == 0, "{} bytes do not divide into elements of {}", width, dtype)
+    return [*x.shape[:-1], width // dtype.itemsize]
+
+
+@kernel(
+    "aten::view.dtype(Tensor(a) self, ScalarType dtype) -> Tensor(a)",
+    shape=lambda x, dtype: partly_known(known(dtype), _reinterpreted, x, dtype),
+)
+def view_dtype(x: Array, dtype: DType) -> Array:
+    return x.view(dtype)
+
+
+def _permuted(x: Any, dims: Sequence[int]) -> Sequence[Any]:
+    require(len(dims) == x.ndim, "permute needs {} dimensions, not {}", x.ndim, dims)
+    wrap_dims(dims, x.ndim)
+    return [x.shape[int(dim)] for dim in dims]
+
+
+@kernel("aten::permute(Tensor(a) self, int[] dims) -> Tensor(a)", shape=same_dtype(_permuted))
+def permute(x: Array, dims: list[int]) -> Array:
+    try:
+        return x.transpose(dims)
+    except ValueError:
+        _permuted(x, dims)  # says what is wrong
+        raise
+
+
+def _expanded(x: Any, shape: Sequence[Any], implicit: bool = False) -> Sequence[Any]:
+    added, message = len(shape) - x.ndim, "a tensor of shape {} cannot be expanded to {}"
+    require(added >= 0, message, x.shape, shape)
+    sizes = list(shape)
+    for dim, have in enumerate(x.shape, added):
+        if sizes[dim] == -1:
+            sizes[dim] = have
+        elif not proved(have == 1):
+            require((have == sizes[dim]) | (have == 1), message, x.shape, shape)
+    return require_sizes(sizes)
+
+
+@kernel("aten::expand(Tensor(a) self, SymInt[] size, *, bool implicit=False) -> Tensor(a)", shape=same_dtype(_expanded))
+def expand(x: Array, shape: Sequence[int], implicit: bool = False) -> Array:
+    sizes = _expanded(x, shape)
+    strides = [0 if size == 1 else stride for size, stride in zip(x.shape, x.strides)]
+    return restrided(x, sizes, [0] * (len(sizes) - x.ndim) + strides)
+
+
+def _selected(x: Any, dim: int, index: Any) -> Sequence[Any]:
+    require(x.ndim > 0, "a tensor of rank 0 cannot be indexed", error=IndexError)
+    dim = wrap_dim(dim, x.ndim)
+    size, message = x.shape[dim], "index {} is out of range for dimension {} of size {}"
+    require((index >= -size) & (index < size), message, index, dim, size, error=IndexError)
+    return [*x.shape[:dim], *x.shape[dim + 1 :]]
+
+
+@kernel("aten::select.int(Tensor(a) self, int dim, SymInt index) -> Tensor(a)", shape=same_dtype(_selected))
+def select(x: Array, dim: int, index: int) -> Array:
+    return x[(ALL,) * wrap_dim(dim, x.ndim) + (int(index), ...)]
 
 
 def _check_slice(x: Any, dim: int, step: int) -> int:
@@ -15,24 +128,134 @@ def _check_slice(x: Any, dim: int, step: int) -> int:
     return wrap_dim(dim, x.ndim)
 
 
-def _slice_shape(x: Any, dim: int, start: Any, end: Any, step: Any) -> TensorType:
+def _sliced(x: Any, dim: int, start: Any, end: Any, step: Any) -> Sequence[Any]:
     dim = _check_slice(x, dim, step)
-    return meta(x.dtype, with_size(x.shape, dim, slice_bounds(x.shape[dim], start, end, step)[1]))
+    return with_size(x.shape, dim, slice_bounds(x.shape[dim], start, end, step)[1])
 
 
 @kernel(
     "aten::slice.Tensor(Tensor(a) self, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor(a)",
-    shape=_slice_shape,
+    shape=same_dtype(_sliced),
 )
 def slice_(x: Array, dim: int, start: int | None, end: int | None, step: int) -> Array:
-    return x[(slice(None),) * _check_slice(x, dim, step) + (slice(start, end, step),)]
+    return x[(ALL,) * _check_slice(x, dim, step) + (slice(start, end, step),)]
 
 
-@composite("aten::narrow(Tensor(a) self, int dim, SymInt start, SymInt length) -> Tensor(a)")
-def narrow(x: Any, dim: int, start: int, length: int) -> Any:
-    require(x.ndim > 0, "a tensor of rank 0 cannot be narrowed")
-    size = x.shape[wrap_dim(dim, x.ndim)]
-    require((start >= -size) & (start <= size), "start {} is out of range for size {}", start, size, error=IndexError)
-    start = start + size if start < 0 else start
-    require((length >= 0) & (start + length <= size), "{} items from {} do not fit in size {}", length, start, size)
-    return aten.slice(x, dim, start, start + length)
+def _unsqueezed(x: Any, dim: int) -> Sequence[Any]:
+    dim = wrap_dim(dim, x.ndim + 1)
+    return [*x.shape[:dim], 1, *x.shape[dim:]]
+
+
+@kernel("aten::unsqueeze(Tensor(a) self, int dim) -> Tensor(a)", shape=same_dtype(_unsqueezed))
+def unsqueeze(x: Array, dim: int) -> Array:
+    return x[(ALL,) * wrap_dim(dim, x.ndim + 1) + (None,)]
+
+
+def _squeezed(x: Any, dims: Sequence[int]) -> Sequence[Any]:
+    chosen = wrap_dims(dims, x.ndim) if len(dims) else ()
+    return [size for dim, size in enumerate(x.shape) if dim not in chosen or size != 1]
+
+
+@kernel("aten::squeeze.dims(Tensor(a) self, int[] dim) -> Tensor(a)", shape=same_dtype(_squeezed))
+def squeeze_dims(x: Array, dims: list[int]) -> Array:
+    return x.reshape(_squeezed(x, dims))
+
+
+def _unfolded(x: Any, dim: int, size: Any, step: Any) -> Sequence[Any]:
+    dim = wrap_dim(dim, x.ndim)
+    length = x.shape[dim] if x.ndim else 1
+    require((size >= 0) & (size <= length), "a window of {} does not fit in size {}", size, length)
+    require(step > 0, "unfold needs a positive step, not {}", step)
+    return [*with_size(x.shape, dim, (length - size) // step + 1), size] if x.ndim else [size]
+
+
+@kernel("aten::unfold(Tensor(a) self, int dimension, int size, int step) -> Tensor(a)", shape=same_dtype(_unfolded))
+def unfold(x: Array, dim: int, size: int, step: int) -> Array:
+    shape = _unfolded(x, dim, size, step)
+    if not x.ndim:
+        return x[None][:size]
+    stride = x.strides[dim]
+    return restrided(x, shape, [*with_size(x.strides, dim % x.ndim, stride * min(step, x.shape[dim])), stride])
+
+
+def _diagonal_shape(x: Any, offset: Any, dim1: int, dim2: int) -> Sequence[Any]:
+    dim1, dim2 = wrap_dim(dim1, x.ndim), wrap_dim(dim2, x.ndim)
+    require(dim1 != dim2, "a diagonal needs two different dimensions")
+    length = least(x.shape[dim1] + least(offset, 0), x.shape[dim2] - greatest(offset, 0))
+    return [*(size for dim, size in enumerate(x.shape) if dim not in (dim1, dim2)), greatest(length, 0)]
+
+
+@kernel(
+    "aten::diagonal(Tensor(a) self, int offset=0, int dim1=0, int dim2=1) -> Tensor(a)",
+    shape=same_dtype(_diagonal_shape),
+)
+def diagonal(x: Array, offset: int, dim1: int, dim2: int) -> Array:
+    try:
+        found = x.diagonal(offset, dim1, dim2)
+    except ValueError:
+        _diagonal_shape(x, offset, dim1, dim2)  # says what is wrong
+        raise
+    # NumPy's diagonal is read-only, so take its strides from the same first element.
+    corner = x[(ALL,) * ((dim2 if offset > 0 else dim1) % x.ndim) + (slice(abs(offset), None),)] if offset else x
+    return restrided(corner, found.shape, found.strides)
+
+
+def _strided_shape(x: Any, shape: Sequence[Any], strides: Sequence[Any], offset: Any) -> Sequence[Any]:
+    require(len(shape) == len(strides), "sizes {} and strides {} differ in length", shape, strides)
+    for stride in strides:
+        require(stride >= 0, "as_strided cannot take negative strides, as in {}", strides)
+    return require_sizes(shape)
+
+
+@kernel(
+    "aten::as_strided(Tensor(a) self, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None) -> Tensor(a)",
+    shape=same_dtype(_strided_shape),
+)
+def as_strided(x: Array, shape: list[int], strides: list[int], offset: int | None) -> Array:
+    _strided_shape(x, shape, strides, offset)
+    start, length = storage_extent(x)
+    offset = start if offset is None else offset
+    require(offset >= 0, "a storage offset cannot be negative")
+    if 0 in shape:
+        return np.empty(shape, x.dtype)
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides))
+    require(last < length, "as_strided would reach element {} of a storage that has {}", last, length)
+    first = np.lib.stride_tricks.as_strided(x, [2], [(offset - start) * x.itemsize])[1:]
+    return np.lib.stride_tricks.as_strided(first, shape, [stride * x.itemsize for stride in strides])
+
+
+def _pairs_type(x: Any) -> TensorType:
+    require(x.dtype.kind == "c", "view_as_real needs a complex tensor, not {}", x.dtype)
+    return meta(dtypes.to_real(x.dtype), [*x.shape, 2])
+
+
+@kernel("aten::view_as_real(Tensor(a) self) -> Tensor(a)", shape=_pairs_type)
+def view_as_real(x: Array) -> Array:
+    return x[..., None].view(_pairs_type(x).dtype)
+
+
+def _complex_type(x: Any) -> TensorType:
+    require(x.dtype in (dtypes.FLOAT32, dtypes.FLOAT64), "view_as_complex needs float32 or float64, not {}", x.dtype)
+    require(x.ndim > 0 and x.shape[-1] == 2, "view_as_complex needs a last dimension of size 2, not {}", x.shape)
+    return meta(dtypes.to_complex(x.dtype), x.shape[:-1])
+
+
+@kernel("aten::view_as_complex(Tensor(a) self) -> Tensor(a)", shape=_complex_type)
+def view_as_complex(x: Array) -> Array:
+    return x.view(_complex_type(x).dtype)[..., 0]
+
+
+# These two share their name with a kernel above, and all overloads of a name share a module.
+@composite("aten::squeeze(Tensor(a) self) -> Tensor(a)", fast=lambda x: x.squeeze()[...])
+def squeeze(x: Any) -> Any:
+    return aten.squeeze.dims(x, list(range(x.ndim)))
+
+
+def _squeeze_one(x: Array, dim: int) -> Array:
+    dim = wrap_dim(dim, x.ndim)
+    return x.squeeze(dim) if x.ndim and x.shape[dim] == 1 else x.view()
+
+
+@composite("aten::squeeze.dim(Tensor(a) self, int dim) -> Tensor(a)", fast=_squeeze_one)
+def squeeze_dim(x: Any, dim: int) -> Any:
+    return aten.squeeze.dims(x, [dim])

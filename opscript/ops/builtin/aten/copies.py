@@ -1,0 +1,162 @@
+"""Copies, conversions to another dtype or layout, and writes to a whole tensor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opscript.ops.declare import composite, kernel
+from opscript.ops.memory import castable, copy_of, has_format, memory_order, require_writable
+from opscript.ops.operator import Effect
+from opscript.ops.registry import aten
+from opscript.ops.rules import fitted, known, partly_known, require_broadcasts, require_cpu, same_dtype
+from opscript.ops.staged import require
+from opscript.types import Array, TensorType
+from opscript.types.dtypes import DType
+
+_OPTIONS = "ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"
+_HOW = "bool non_blocking=False, bool copy=False"
+_FORMAT = "MemoryFormat? memory_format=None"
+
+
+def _formatted(x: Any, memory_format: str | None) -> Sequence[Any]:
+    memory_order(known(memory_format), x.ndim)
+    return list(x.shape)
+
+
+@kernel(f"aten::clone(Tensor self, *, {_FORMAT}) -> Tensor", shape=same_dtype(_formatted))
+def clone(x: Array, memory_format: str | None) -> Array:
+    return copy_of(x, x.dtype, memory_format)
+
+
+@kernel(
+    "aten::contiguous(Tensor(a) self, *, MemoryFormat memory_format=contiguous_format) -> Tensor(a)",
+    shape=same_dtype(_formatted),
+)
+def contiguous(x: Array, memory_format: str) -> Array:
+    return x if has_format(x, memory_format) else copy_of(x, x.dtype, memory_format)
+
+
+def _converted_type(x: Any, dtype: DType | None, layout: Any, device: Any, *rest: Any) -> TensorType:
+    require_cpu(device)
+    return partly_known(x.dtype if dtype is None else known(dtype), _formatted, x, rest[-1])
+
+
+@kernel(
+    f"aten::_to_copy(Tensor self, *, {_OPTIONS}, bool non_blocking=False, {_FORMAT}) -> Tensor", shape=_converted_type
+)
+def to_copy(x: Array, dtype: DType | None, layout: Any, device: Any, *rest: Any) -> Array:
+    require_cpu(device)
+    return copy_of(x, x.dtype if dtype is None else dtype, rest[-1])
+
+
+def _to_dtype(
+    x: Array, dtype: DType | None, non_blocking: bool = False, copy: bool = False, memory_format: str | None = None
+) -> Array:
+    if memory_format is not None:
+        return to_dtype(x, dtype, non_blocking, copy, memory_format)  # type: ignore[no-any-return]
+    if dtype is None or dtype == x.dtype:
+        return copy_of(x, x.dtype) if copy else x
+    return copy_of(x, dtype)
+
+
+@composite(f"aten::to.dtype(Tensor(a) self, ScalarType dtype, {_HOW}, {_FORMAT}) -> Tensor(a)", fast=_to_dtype)
+def to_dtype(
+    x: Any, dtype: DType | None, non_blocking: bool = False, copy: bool = False, memory_format: str | None = None
+) -> Any:
+    if copy or (dtype is not None and known(dtype) != x.dtype):
+        return aten._to_copy(x, dtype=dtype, memory_format=memory_format)
+    # Only the channels-last formats make torch lay a tensor out anew.
+    return x if memory_order(known(memory_format), x.ndim) is None else aten.contiguous(x, memory_format=memory_format)
+
+
+@composite(
+    f"aten::to.other(Tensor(a) self, Tensor other, {_HOW}, {_FORMAT}) -> Tensor(a)",
+    "aten::type_as(Tensor self, Tensor other) -> Tensor",
+    effects=Effect.ALIASES,
+    fast=lambda x, other, *how: _to_dtype(x, other.dtype, *how),
+)
+def to_other(x: Any, other: Any, *how: Any) -> Any:
+    return to_dtype(x, other.dtype, *how)
+
+
+@composite(
+    f"aten::to.device(Tensor(a) self, Device device, ScalarType dtype, {_HOW}, {_FORMAT}) -> Tensor(a)",
+    f"aten::to.prim_Device(Tensor(a) self, Device? device, ScalarType? dtype=None, {_HOW}) -> Tensor(a)",
+)
+def to_device(x: Any, device: Any, *how: Any) -> Any:
+    require_cpu(device)
+    return to_dtype(x, *how)
+
+
+@composite(f"aten::to.dtype_layout(Tensor(a) self, *, {_OPTIONS}, {_HOW}, {_FORMAT}) -> Tensor(a)")
+def to_options(x: Any, dtype: DType | None, layout: Any, device: Any, pin_memory: Any, *how: Any) -> Any:
+    return to_device(x, device, dtype, *how)
+
+
+composite(f"aten::to.prim_dtype(Tensor(a) self, ScalarType? dtype=None, {_HOW}) -> Tensor(a)")(to_dtype)
+
+
+def _written(x: Any, source: Any, non_blocking: bool = False) -> Sequence[Any]:
+    require_broadcasts(source.shape, x.shape)
+    return list(x.shape)
+
+
+@kernel("aten::copy_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)", shape=same_dtype(_written))
+def copy_(x: Array, source: Array, non_blocking: bool = False) -> Array:
+    """Overlapping memory is read before it is written. One value may go to an expanded tensor, as in `fill_`."""
+    require_writable(x, expanded_too=not source.ndim)
+    if source.shape != x.shape:
+        require_broadcasts(source.shape, x.shape)
+    x[...] = castable(source, x.dtype)
+    return x
+
+
+@composite("aten::copy(Tensor self, Tensor src, bool non_blocking=False) -> Tensor")
+def copy(x: Any, source: Any, non_blocking: bool) -> Any:
+    return aten._to_copy(aten.expand_as(source, x), dtype=x.dtype, memory_format="contiguous_format")
+
+
+def _fill(x: Array, value: Any = 0) -> Array:
+    require_writable(x, expanded_too=True)
+    x[...] = fitted(value, x.dtype)
+    return x
+
+
+@composite(
+    "aten::fill_.Scalar(Tensor(a!) self, Scalar value) -> Tensor(a!)",
+    "aten::zero_(Tensor(a!) self) -> Tensor(a!)",
+    fast=_fill,
+)
+def fill_(x: Any, value: Any = 0) -> Any:
+    return aten.copy_(x, aten.full([], value, dtype=x.dtype))
+
+
+@composite("aten::fill_.Tensor(Tensor(a!) self, Tensor value) -> Tensor(a!)")
+def fill_from_tensor_(x: Any, value: Any) -> Any:
+    require(value.ndim == 0, "fill_ needs a value of rank 0, not {}", value.ndim)
+    return aten.copy_(x, value)
+
+
+@composite("aten::fill.Scalar(Tensor self, Scalar value) -> Tensor", "aten::zero(Tensor self) -> Tensor")
+def fill(x: Any, value: Any = 0) -> Any:
+    return aten.full_like(x, value)
+
+
+@composite("aten::fill.Tensor(Tensor self, Tensor value) -> Tensor")
+def fill_from_tensor(x: Any, value: Any) -> Any:
+    require(value.ndim == 0, "fill needs a value of rank 0, not {}", value.ndim)
+    return aten.copy(x, value)
+
+
+@composite("aten::fill_diagonal_(Tensor(a!) self, Scalar fill_value, bool wrap=False) -> Tensor(a!)")
+def fill_diagonal_(x: Any, value: Any, wrap: bool) -> Any:
+    require(x.ndim >= 2, "fill_diagonal_ needs a tensor of rank 2 or more")
+    for size in x.shape if x.ndim > 2 else ():
+        require(size == x.shape[0], "fill_diagonal_ needs equal sizes above rank 2, not {}", x.shape)
+    if wrap and x.ndim == 2:  # the diagonal starts again after a gap of one row
+        rows, columns = (aten.arange(size) for size in x.shape)
+        return aten.masked_fill_(x, aten.eq(aten.unsqueeze(aten.remainder(rows, x.shape[1] + 1), 1), columns), value)
+    diagonal = x
+    while diagonal.ndim > 1:
+        diagonal = aten.diagonal(diagonal)
+    aten.fill_(diagonal, value)
+    return x

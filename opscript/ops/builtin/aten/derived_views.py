@@ -1,0 +1,295 @@
+"""The views that are made of other views, and the `*_copy` form of each."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opscript.ops.builtin.aten import views
+from opscript.ops.declare import composite
+from opscript.ops.operator import Effect
+from opscript.ops.registry import aten
+from opscript.ops.rules import require_same_shape
+from opscript.ops.shapes import broadcast_shapes, wrap_dim, wrap_dims
+from opscript.ops.staged import require
+from opscript.types import Array
+
+
+@composite("aten::detach(Tensor(a) self) -> Tensor(a)", fast=views.alias)
+def detach(x: Any) -> Any:
+    return aten.alias(x)
+
+
+@composite(
+    "aten::detach_(Tensor(a) self) -> Tensor(a)",
+    "aten::requires_grad_(Tensor(a) self, bool requires_grad=True) -> Tensor(a)",
+    "aten::lift_fresh(Tensor(a) self) -> Tensor(a)",
+    "aten::resolve_conj(Tensor(a) self) -> Tensor(a)",
+    "aten::resolve_neg(Tensor(a) self) -> Tensor(a)",
+    "aten::cpu(Tensor(a) self) -> Tensor(a)",
+)
+def itself(x: Any, *_: Any) -> Any:
+    return x
+
+
+def _swap_axes(x: Array, dim0: int, dim1: int) -> Array:
+    return x.swapaxes(dim0, dim1) if x.ndim else transpose(x, dim0, dim1)  # type: ignore[no-any-return]
+
+
+@composite(
+    "aten::transpose.int(Tensor(a) self, int dim0, int dim1) -> Tensor(a)",
+    "aten::swapaxes(Tensor(a) self, int axis0, int axis1) -> Tensor(a)",
+    "aten::swapdims(Tensor(a) self, int dim0, int dim1) -> Tensor(a)",
+    fast=_swap_axes,
+)
+def transpose(x: Any, dim0: int, dim1: int) -> Any:
+    dim0, dim1 = wrap_dim(dim0, x.ndim), wrap_dim(dim1, x.ndim)
+    return aten.permute(x, [dim1 if dim == dim0 else dim0 if dim == dim1 else dim for dim in range(x.ndim)])
+
+
+@composite("aten::numpy_T(Tensor(a) self) -> Tensor(a)", fast=lambda x: x.T)
+def reverse_dims(x: Any) -> Any:
+    return aten.permute(x, list(reversed(range(x.ndim))))
+
+
+@composite("aten::t(Tensor(a) self) -> Tensor(a)", fast=lambda x: x.T if x.ndim <= 2 else t(x))
+def t(x: Any) -> Any:
+    require(x.ndim <= 2, "t() is for tensors of rank 2 at most, not {}", x.ndim)
+    return reverse_dims(x)
+
+
+@composite("aten::mT(Tensor(a) self) -> Tensor(a)")
+def matrix_transpose(x: Any) -> Any:
+    require(x.ndim != 1, "a tensor of rank 1 is not a matrix or a batch of matrices")
+    return aten.transpose(x, -2, -1) if x.ndim else x
+
+
+@composite("aten::mH(Tensor(a) self) -> Tensor(a)", "aten::adjoint(Tensor(a) self) -> Tensor(a)")
+def adjoint(x: Any) -> Any:
+    return matrix_transpose(aten.conj(x) if x.dtype.kind == "c" else x)
+
+
+@composite("aten::matrix_H(Tensor(a) self) -> Tensor(a)")
+def matrix_adjoint(x: Any) -> Any:
+    require(x.ndim <= 2, "H is for matrices; use mH for a batch of them")
+    return adjoint(x)
+
+
+@composite(
+    "aten::movedim.intlist(Tensor(a) self, int[] source, int[] destination) -> Tensor(a)",
+    "aten::moveaxis.intlist(Tensor(a) self, int[] source, int[] destination) -> Tensor(a)",
+)
+def move_dims(x: Any, sources: Sequence[int], destinations: Sequence[int]) -> Any:
+    require(len(sources) == len(destinations), "{} and {} differ in length", sources, destinations)
+    moved = wrap_dims(sources, x.ndim) if sources else ()
+    wrap_dims(destinations, x.ndim)
+    placed = {wrap_dim(to, x.ndim): wrap_dim(source, x.ndim) for source, to in zip(sources, destinations)}
+    others = (dim for dim in range(x.ndim) if dim not in moved)
+    return aten.permute(x, [placed[dim] if dim in placed else next(others) for dim in range(x.ndim)])
+
+
+@composite(
+    "aten::movedim.int(Tensor(a) self, int source, int destination) -> Tensor(a)",
+    "aten::moveaxis.int(Tensor(a) self, int source, int destination) -> Tensor(a)",
+)
+def move_dim(x: Any, source: int, destination: int) -> Any:
+    source, destination, order = wrap_dim(source, x.ndim), wrap_dim(destination, x.ndim), list(range(x.ndim))
+    if order:
+        order.insert(destination, order.pop(source))
+    return aten.permute(x, order)
+
+
+def _narrow_start(x: Any, dim: int, start: Any, length: Any) -> Any:
+    require(x.ndim > 0, "a tensor of rank 0 cannot be narrowed")
+    size = x.shape[wrap_dim(dim, x.ndim)]
+    require((start >= -size) & (start <= size), "start {} is out of range for size {}", start, size, error=IndexError)
+    start = start + size if start < 0 else start
+    require((length >= 0) & (start + length <= size), "{} items from {} do not fit in size {}", length, start, size)
+    return start
+
+
+def _narrow(x: Array, dim: int, start: int, length: int) -> Array:
+    start = _narrow_start(x, dim, start, length)
+    return views.slice_(x, dim, start, start + length, 1)
+
+
+@composite("aten::narrow(Tensor(a) self, int dim, SymInt start, SymInt length) -> Tensor(a)", fast=_narrow)
+def narrow(x: Any, dim: int, start: Any, length: Any) -> Any:
+    start = _narrow_start(x, dim, start, length)
+    return aten.slice(x, dim, start, start + length)
+
+
+@composite("aten::narrow.Tensor(Tensor(a) self, int dim, Tensor start, SymInt length) -> Tensor(a)")
+def narrow_from_tensor(x: Any, dim: int, start: Any, length: Any) -> Any:
+    require(start.ndim == 0 and start.dtype.kind in "iu", "narrow's start must be an integer tensor of rank 0")
+    return narrow(x, dim, aten.item(start), length)
+
+
+def _flattened(x: Any, start: int, end: int) -> list[Any]:
+    start, end, shape = wrap_dim(start, x.ndim), wrap_dim(end, x.ndim), x.shape
+    require(start <= end, "flatten's start_dim cannot come after its end_dim")
+    return [*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]]
+
+
+@composite(
+    "aten::flatten.using_ints(Tensor(a) self, int start_dim=0, int end_dim=-1) -> Tensor(a)",
+    fast=lambda x, start, end: x.reshape(-1 if start == 0 and end == -1 else _flattened(x, start, end)),
+)
+def flatten(x: Any, start: int, end: int) -> Any:
+    return aten.reshape(x, _flattened(x, start, end))
+
+
+@composite("aten::ravel(Tensor(a) self) -> Tensor(a)", fast=lambda x: x.ravel())
+def ravel(x: Any) -> Any:
+    return aten.view(aten.contiguous(x), [x.size])
+
+
+def _unflattened(x: Any, dim: int, sizes: Sequence[Any]) -> list[Any]:
+    dim = wrap_dim(dim, x.ndim)
+    require(x.ndim > 0, "a tensor of rank 0 cannot be unflattened")
+    require(len(sizes) > 0, "unflatten needs at least one size")
+    return [*x.shape[:dim], *views.filled_in(sizes, x.shape[dim]), *x.shape[dim + 1 :]]
+
+
+@composite(
+    "aten::unflatten.int(Tensor(a) self, int dim, SymInt[] sizes) -> Tensor(a)",
+    fast=lambda x, dim, sizes: x.reshape(_unflattened(x, dim, sizes)),
+)
+def unflatten(x: Any, dim: int, sizes: Sequence[Any]) -> Any:
+    return aten.view(x, _unflattened(x, dim, sizes))
+
+
+@composite("aten::view_as(Tensor(a) self, Tensor other) -> Tensor(a)", fast=lambda x, y: views.view(x, y.shape))
+def view_as(x: Any, other: Any) -> Any:
+    return aten.view(x, list(other.shape))
+
+
+@composite("aten::reshape_as(Tensor(a) self, Tensor other) -> Tensor(a)", fast=lambda x, y: x.reshape(y.shape))
+def reshape_as(x: Any, other: Any) -> Any:
+    return aten.reshape(x, list(other.shape))
+
+
+@composite(
+    "aten::_unsafe_view(Tensor self, SymInt[] size) -> Tensor",
+    "aten::_reshape_alias(Tensor(a) self, SymInt[] size, SymInt[] stride) -> Tensor(a)",
+    effects=Effect.ALIASES,
+)
+def unchecked_view(x: Any, shape: Sequence[Any], *_: Any) -> Any:
+    return aten.reshape(x, shape)
+
+
+@composite("aten::expand_as(Tensor(a) self, Tensor other) -> Tensor(a)", fast=lambda x, y: views.expand(x, y.shape))
+def expand_as(x: Any, other: Any) -> Any:
+    return aten.expand(x, list(other.shape))
+
+
+@composite("aten::broadcast_to(Tensor(a) self, SymInt[] size) -> Tensor(a)", fast=views.expand)
+def broadcast_to(x: Any, shape: Sequence[Any]) -> Any:
+    return aten.expand(x, shape)
+
+
+@composite("aten::broadcast_tensors(Tensor[] tensors) -> Tensor[]", effects=Effect.ALIASES)
+def broadcast_tensors(tensors: Sequence[Any]) -> list[Any]:
+    shape = broadcast_shapes(*(x.shape for x in tensors))
+    return [aten.expand(x, shape) for x in tensors]
+
+
+def with_rank(x: Any, rank: int) -> Any:
+    """`x` with enough dimensions of size 1: in front up to rank 2, and behind for the third."""
+    while x.ndim < rank:
+        x = aten.unsqueeze(x, 0 if x.ndim < 2 else -1)
+    return x
+
+
+def _declare_at_least(rank: int) -> None:
+    name = f"aten::atleast_{rank}d"
+    composite(f"{name}(Tensor self) -> Tensor", effects=Effect.ALIASES)(lambda x: with_rank(x, rank))
+    composite(f"{name}.Sequence(Tensor[] tensors) -> Tensor[]", effects=Effect.ALIASES)(
+        lambda tensors: [with_rank(x, rank) for x in tensors]
+    )
+
+
+for _rank in (1, 2, 3):
+    _declare_at_least(_rank)
+
+
+@composite("aten::real(Tensor(a) self) -> Tensor(a)", fast=lambda x: x.real)
+def real(x: Any) -> Any:
+    return aten.select(aten.view_as_real(x), -1, 0) if x.dtype.kind == "c" else x
+
+
+@composite("aten::imag(Tensor(a) self) -> Tensor(a)")
+def imag(x: Any) -> Any:
+    require(x.dtype.kind == "c", "a tensor of dtype {} has no imaginary part", x.dtype)
+    return aten.select(aten.view_as_real(x), -1, 1)
+
+
+def _copying(view: str) -> Callable[..., Any]:
+    def copy(*arguments: Any) -> Any:
+        found = getattr(aten, view)(*arguments)
+        return [copy_of(x) for x in found] if isinstance(found, list) else copy_of(found)
+
+    def copy_of(x: Any) -> Any:
+        return aten.clone(x, memory_format="contiguous_format")
+
+    return copy
+
+
+_BOUNDS = "int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1"
+_STRIDES = "SymInt[] size, SymInt[] stride, SymInt? storage_offset=None"
+_DIAGONAL = "int offset=0, int dim1=0, int dim2=1"
+
+for _schema in (
+    "alias_copy(Tensor self) -> Tensor",
+    f"as_strided_copy(Tensor self, {_STRIDES}) -> Tensor",
+    "detach_copy(Tensor self) -> Tensor",
+    f"diagonal_copy(Tensor self, {_DIAGONAL}) -> Tensor",
+    "lift_fresh_copy(Tensor self) -> Tensor",
+    "narrow_copy(Tensor self, int dim, SymInt start, SymInt length) -> Tensor",
+    "permute_copy(Tensor self, int[] dims) -> Tensor",
+    "select_copy.int(Tensor self, int dim, SymInt index) -> Tensor",
+    f"slice_copy.Tensor(Tensor self, {_BOUNDS}) -> Tensor",
+    "split_copy.Tensor(Tensor self, SymInt split_size, int dim=0) -> Tensor[]",
+    "split_with_sizes_copy(Tensor self, SymInt[] split_sizes, int dim=0) -> Tensor[]",
+    "squeeze_copy(Tensor self) -> Tensor",
+    "squeeze_copy.dim(Tensor self, int dim) -> Tensor",
+    "squeeze_copy.dims(Tensor self, int[] dim) -> Tensor",
+    "t_copy(Tensor self) -> Tensor",
+    "transpose_copy.int(Tensor self, int dim0, int dim1) -> Tensor",
+    "unbind_copy.int(Tensor self, int dim=0) -> Tensor[]",
+    "unfold_copy(Tensor self, int dimension, int size, int step) -> Tensor",
+    "unsqueeze_copy(Tensor self, int dim) -> Tensor",
+    "view_as_complex_copy(Tensor self) -> Tensor",
+    "view_as_real_copy(Tensor self) -> Tensor",
+):
+    composite(f"aten::{_schema}")(_copying(_schema.partition("_copy")[0]))
+
+
+@composite("aten::view_copy(Tensor self, SymInt[] size) -> Tensor")
+@composite("aten::view_copy.dtype(Tensor self, ScalarType dtype) -> Tensor")
+def view_copy(x: Any, how: Any) -> Any:
+    return aten.view(aten.clone(x, memory_format="contiguous_format"), how)
+
+
+@composite("aten::expand_copy(Tensor self, SymInt[] size, *, bool implicit=False) -> Tensor")
+def expand_copy(x: Any, shape: Sequence[Any], implicit: bool) -> Any:
+    return aten.clone(aten.expand(x, shape), memory_format="contiguous_format")
+
+
+def _scattering(view: str) -> Callable[..., Any]:
+    def scatter(x: Any, source: Any, *where: Any) -> Any:
+        result = aten.clone(x)
+        part = getattr(aten, view)(result, *where)
+        require_same_shape(source.shape, part.shape, "a source of shape {} cannot replace a part of shape {}")
+        aten.copy_(part, source)
+        return result
+
+    return scatter
+
+
+for _schema in (
+    f"diagonal_scatter(Tensor self, Tensor src, {_DIAGONAL}) -> Tensor",
+    "select_scatter(Tensor self, Tensor src, int dim, SymInt index) -> Tensor",
+    f"slice_scatter(Tensor self, Tensor src, {_BOUNDS}) -> Tensor",
+    f"as_strided_scatter(Tensor self, Tensor src, {_STRIDES}) -> Tensor",
+):
+    composite(f"aten::{_schema}")(_scattering(_schema.partition("_scatter")[0]))

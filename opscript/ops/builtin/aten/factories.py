@@ -1,0 +1,245 @@
+"""New tensors, from sizes, numbers, lists or the example of another tensor."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opscript.ops.declare import composite, kernel
+from opscript.ops.memory import copy_of, memory_order
+from opscript.ops.operator import Effect
+from opscript.ops.registry import aten
+from opscript.ops.rules import fitted, known, number_class, partly_known, require_cpu, require_fits, require_sizes
+from opscript.ops.staged import CURRENT, Staged, StagedNumber, StagedTensor, greatest, is_tensor, require
+from opscript.types import Array, TensorType, dtypes
+from opscript.types.dtypes import FLOAT32, DType
+
+OPTIONS = "ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"
+LIKE = f"{OPTIONS}, MemoryFormat? memory_format=None"
+OUT = ("out",)
+
+
+def chosen(default: DType, dtype: DType | None = None, layout: Any = None, device: Any = None, *_: Any) -> DType:
+    """The dtype that a factory's options ask for."""
+    if device is not None:
+        require_cpu(device)
+    return default if dtype is None else known(dtype)  # type: ignore[no-any-return]
+
+
+def with_requires_grad(*schemas: str) -> list[str]:
+    """Each schema, then one with the keyword that torch's Python functions add. Nothing here takes gradients."""
+    added = []
+    for text in schemas:
+        name, _, rest = text.partition("(")
+        tail = rest.replace(") -> ", ", bool requires_grad) -> ")
+        added.append(f"{name}{'_' if '.' in name else '.'}requires_grad({tail}")
+    return [*schemas, *added]
+
+
+def factory(*schemas: str, **how: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return composite(*with_requires_grad(*schemas), **how)
+
+
+def _full_type(shape: Sequence[Any], value: Any, dtype: DType | None, *options: Any) -> TensorType:
+    dtype = chosen(dtypes.OF_NUMBER[number_class(value)], dtype, *options)
+    require_fits(value, dtype)
+    return partly_known(dtype, require_sizes, shape)
+
+
+@kernel(f"aten::full(SymInt[] size, Scalar fill_value, *, {OPTIONS}) -> Tensor", shape=_full_type, variants=OUT)
+def full(shape: Sequence[int], value: Any, *options: Any) -> Array:
+    result = np.empty(shape, chosen(dtypes.OF_NUMBER[type(value)], *options))
+    result[...] = fitted(value, result.dtype)
+    return result
+
+
+@composite(f"aten::full.requires_grad(SymInt[] size, Scalar fill_value, *, {OPTIONS}, bool requires_grad) -> Tensor")
+def full_with_keyword(shape: Sequence[Any], value: Any, dtype: DType | None, layout: Any, device: Any, *_: Any) -> Any:
+    return aten.full(shape, value, dtype=dtype, device=device)
+
+
+def _empty_type(shape: Sequence[Any], *options: Any) -> TensorType:
+    memory_order(known(options[4]), len(shape))
+    return partly_known(chosen(FLOAT32, *options), require_sizes, shape)
+
+
+@kernel(*with_requires_grad(f"aten::empty.memory_format(SymInt[] size, *, {LIKE}) -> Tensor"), shape=_empty_type)
+def empty(shape: Sequence[int], *options: Any) -> Array:
+    result = np.empty(shape, chosen(FLOAT32, *options))
+    return result if options[4] is None else copy_of(result, result.dtype, options[4])
+
+
+@factory(f"aten::empty_strided(SymInt[] size, SymInt[] stride, *, {OPTIONS}) -> Tensor")
+def empty_strided(shape: Sequence[Any], strides: Sequence[Any], *options: Any) -> Any:
+    length = 1 + sum(greatest(size - 1, 0) * stride for size, stride in zip(shape, strides))
+    return aten.as_strided(aten.empty([length], dtype=chosen(FLOAT32, *options)), shape, strides)
+
+
+@factory(f"aten::empty_permuted(SymInt[] size, int[] physical_layout, *, {OPTIONS}) -> Tensor")
+def empty_permuted(shape: Sequence[Any], order: Sequence[int], *options: Any) -> Any:
+    require(sorted(order) == list(range(len(shape))), "{} is not an order of {} dimensions", order, len(shape))
+    stored = aten.empty([shape[dim] for dim in order], dtype=chosen(FLOAT32, *options))
+    return aten.permute(stored, [order.index(dim) for dim in range(len(shape))])
+
+
+@factory(f"aten::new_empty(Tensor self, SymInt[] size, *, {OPTIONS}) -> Tensor")
+def new_empty(x: Any, shape: Sequence[Any], *options: Any) -> Any:
+    return aten.empty(shape, dtype=chosen(x.dtype, *options))
+
+
+@factory(f"aten::new_empty_strided(Tensor self, SymInt[] size, SymInt[] stride, *, {OPTIONS}) -> Tensor")
+def new_empty_strided(x: Any, shape: Sequence[Any], strides: Sequence[Any], *options: Any) -> Any:
+    return empty_strided(shape, strides, chosen(x.dtype, *options))
+
+
+def _empty_like(x: Array, *options: Any) -> Array:
+    if options[4] is None:
+        return np.empty_like(x, chosen(x.dtype, *options), "C" if 0 in x.strides else "K")
+    return copy_of(x, chosen(x.dtype, *options), options[4])
+
+
+def _in_format(x: Any, memory_format: str | None) -> Any:
+    return x if memory_format is None else aten.to(x, x.dtype, memory_format=memory_format)
+
+
+@factory(f"aten::empty_like(Tensor self, *, {LIKE}) -> Tensor", fast=_empty_like)
+def empty_like(x: Any, *options: Any) -> Any:
+    return _in_format(new_empty(x, list(x.shape), *options), options[4])
+
+
+def _full_like(x: Array, value: Any, *options: Any) -> Array:
+    result = _empty_like(x, *options)
+    result[...] = fitted(value, result.dtype)
+    return result
+
+
+@factory(f"aten::full_like(Tensor self, Scalar fill_value, *, {LIKE}) -> Tensor", fast=_full_like)
+def full_like(x: Any, value: Any, *options: Any) -> Any:
+    return _in_format(new_full(x, list(x.shape), value, *options), options[4])
+
+
+@factory(
+    f"aten::new_full(Tensor self, SymInt[] size, Scalar fill_value, *, {OPTIONS}) -> Tensor",
+    fast=lambda x, shape, value, *options: full(shape, value, chosen(x.dtype, *options)),
+)
+def new_full(x: Any, shape: Sequence[Any], value: Any, *options: Any) -> Any:
+    return aten.full(shape, value, dtype=chosen(x.dtype, *options))
+
+
+def _declare_constant(name: str, value: bool, make: Callable[..., Array]) -> None:
+    """`value` is a bool because that fits every dtype."""
+    factory(
+        f"aten::{name}(SymInt[] size, *, {OPTIONS}) -> Tensor",
+        variants=OUT,
+        fast=lambda shape, *options: make(shape, chosen(FLOAT32, *options)),
+    )(lambda shape, *options: aten.full(shape, int(value), dtype=chosen(FLOAT32, *options)))
+    factory(
+        f"aten::new_{name}(Tensor self, SymInt[] size, *, {OPTIONS}) -> Tensor",
+        fast=lambda x, shape, *options: make(shape, chosen(x.dtype, *options)),
+    )(lambda x, shape, *options: new_full(x, shape, int(value), *options))
+    factory(
+        f"aten::{name}_like(Tensor self, *, {LIKE}) -> Tensor",
+        fast=lambda x, *options: _full_like(x, value, *options),
+    )(lambda x, *options: full_like(x, int(value), *options))
+
+
+_declare_constant("zeros", False, np.zeros)
+_declare_constant("ones", True, np.ones)
+
+
+@factory(f"aten::scalar_tensor(Scalar s, *, {OPTIONS}) -> Tensor")
+def scalar_tensor(value: Any, *options: Any) -> Any:
+    default = dtypes.COMPLEX64 if number_class(value) is complex else FLOAT32
+    return aten.full([], value, dtype=chosen(default, *options))
+
+
+def _eye(rows: int, columns: int, *options: Any) -> Array:
+    return np.eye(rows, columns, dtype=chosen(FLOAT32, *options))
+
+
+@factory(f"aten::eye.m(SymInt n, SymInt m, *, {OPTIONS}) -> Tensor", variants=OUT, fast=_eye)
+def eye(rows: Any, columns: Any, *options: Any) -> Any:
+    same = aten.eq(aten.unsqueeze(aten.arange(rows), 1), aten.arange(columns))
+    return aten.to(same, chosen(FLOAT32, *options))
+
+
+@factory(f"aten::eye(SymInt n, *, {OPTIONS}) -> Tensor", variants=OUT, fast=lambda n, *rest: _eye(n, n, *rest))
+def square_eye(size: Any, *options: Any) -> Any:
+    return eye(size, size, *options)
+
+
+def _leaves(data: Any) -> list[Any]:
+    level = [data]
+    while level and isinstance(level[0], list | tuple | range):
+        require(all(isinstance(row, list | tuple | range) for row in level), _UNEVEN, error=TypeError)
+        require(len(set(map(len, level))) == 1, _UNEVEN, error=ValueError)
+        level = [item for row in level for item in row]
+    return level
+
+
+_UNEVEN = "the lists that make a tensor must be nested evenly"
+
+
+def _dtype_of_leaves(leaves: Sequence[Any], classes: set[type]) -> DType:
+    if not classes <= {*dtypes.OF_NUMBER, np.ndarray, StagedTensor, StagedNumber}:
+        known(next((leaf for leaf in leaves if type(leaf) is Staged), None))
+        raise TypeError("a tensor is made of numbers, in lists that are nested evenly")
+    if classes <= dtypes.OF_NUMBER.keys():
+        return dtypes.result_type([dtypes.OF_NUMBER[cls] for cls in classes] or [FLOAT32])
+    return dtypes.result_type({x.dtype if is_tensor(x) else dtypes.OF_NUMBER[number_class(x)] for x in leaves})
+
+
+def _nested_shape(data: Any) -> list[int]:
+    if not isinstance(data, list | tuple | range):
+        return []
+    return [len(data), *(_nested_shape(data[0]) if data else ())]
+
+
+def _staged_leaf(leaf: Any, dtype: DType) -> Any:
+    if is_tensor(leaf):
+        require(leaf.size == 1, "a tensor among numbers must have one element; use stack", error=ValueError)
+        return aten.to(aten.reshape(leaf, []), dtype)
+    # A float that is too large for the dtype becomes infinite, where `full` would refuse it.
+    return aten.to(aten.full([], leaf, dtype=dtypes.FLOAT64 if dtypes.is_floating(dtype) else dtype), dtype)
+
+
+def from_data(data: Any, dtype: DType | None = None, device: Any = None, requires_grad: bool = False) -> Any:
+    """A new tensor from a tensor, a number, or lists of numbers nested to any depth."""
+    require_cpu(device)
+    if is_tensor(data):
+        return aten._to_copy(data, dtype=dtype)
+    leaves = _leaves(data)
+    classes = set(map(type, leaves))
+    dtype, shape = chosen(_dtype_of_leaves(leaves, classes), dtype), _nested_shape(data)
+    if not classes <= dtypes.OF_NUMBER.keys():
+        parts = [_staged_leaf(leaf, dtype) for leaf in leaves]
+        return aten.view(aten.stack(parts), shape) if shape else parts[0]
+    require(complex not in classes or dtype.kind in "cb", "complex numbers do not fit in {}", dtype, error=TypeError)
+    try:
+        values = np.array(leaves, dtype)
+    except (OverflowError, ValueError):
+        values = np.array([fitted(leaf, dtype) for leaf in leaves], dtype)
+    return values.reshape(shape) if CURRENT.get() is None else aten.clone(values.reshape(shape))
+
+
+_DATA_OPTIONS = "ScalarType? dtype=None, Device? device=None"
+
+for _kind in ("bool", "int", "float", "complex"):
+    composite(
+        f"aten::tensor.{_kind}({_kind} t, *, {_DATA_OPTIONS}, bool requires_grad=False) -> Tensor",
+        f"aten::as_tensor.{_kind}({_kind} t, *, {_DATA_OPTIONS}) -> Tensor",
+    )(from_data)
+composite(
+    f"aten::tensor(t[] data, *, {_DATA_OPTIONS}, bool requires_grad=False) -> Tensor",
+    f"aten::tensor.any(Any data, *, {_DATA_OPTIONS}, bool requires_grad=False) -> Tensor",
+    f"aten::as_tensor.list(t[] data, *, {_DATA_OPTIONS}) -> Tensor",
+)(from_data)
+
+
+@composite(
+    f"aten::as_tensor(Tensor(a) data, *, {_DATA_OPTIONS}) -> Tensor(a)",
+    f"aten::as_tensor.any(Any data, {_DATA_OPTIONS}) -> Tensor",
+    effects=Effect.ALIASES,
+)
+def as_tensor(data: Any, dtype: DType | None, device: Any) -> Any:
+    return aten.to(data, dtype=dtype, device=device) if is_tensor(data) else from_data(data, dtype, device)

@@ -1,0 +1,132 @@
+"""Evenly spaced numbers."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from opscript.ops.builtin.aten.factories import OPTIONS, OUT, chosen, factory, with_requires_grad
+from opscript.ops.declare import composite, kernel
+from opscript.ops.registry import aten
+from opscript.ops.rules import number_class
+from opscript.ops.staged import Staged, is_tensor, meta, require
+from opscript.types import Array, TensorType, dtypes
+from opscript.types.dtypes import FLOAT32, INT64, DType
+
+
+def _arange_plan(start: Any, end: Any, step: Any, *options: Any) -> tuple[DType, Any]:
+    """The dtype and the length, which is None where it depends on a float that is not known yet."""
+    whole = {number_class(start), number_class(end), number_class(step)} <= {int, bool}
+    dtype = chosen(INT64 if whole else FLOAT32, *options)
+    require(dtype.kind not in "bc", "arange cannot make a tensor of dtype {}", dtype, error=NotImplementedError)
+    require(step != 0, "arange needs a step that is not 0")
+    require((end - start) * step >= 0, "steps of {} do not lead from {} to {}", step, start, end)
+    if whole:
+        return dtype, (end - start + step - 1) // step if step > 0 else (start - end - step - 1) // -step
+    require(abs(end - start) < math.inf, "arange needs finite bounds, not {} and {}", start, end)
+    count = (end - start) / step
+    return dtype, None if isinstance(count, Staged) else math.ceil(count)
+
+
+def _arange_type(*arguments: Any) -> TensorType:
+    dtype, count = _arange_plan(*arguments)
+    return meta(dtype, [count])
+
+
+def _arange(start: Any, end: Any, step: Any, *options: Any) -> Array:
+    dtype, count = _arange_plan(start, end, step, *options)
+    if dtypes.is_floating(dtype):
+        return (np.arange(count, dtype=float) * step + start).astype(dtype, copy=False)
+    start, step = int(start), int(step)
+    return (np.arange(start, start + count * step, step, INT64) if step else np.full(count, start)).astype(
+        dtype, copy=False
+    )
+
+
+@factory(
+    f"aten::arange(Scalar end, *, {OPTIONS}) -> Tensor",
+    variants=OUT,
+    fast=lambda end, *options: _arange(0, end, 1, *options),
+)
+def arange_to(end: Any, *options: Any) -> Any:
+    return arange_between(0, end, *options)
+
+
+@factory(
+    f"aten::arange.start(Scalar start, Scalar end, *, {OPTIONS}) -> Tensor",
+    fast=lambda start, end, *options: _arange(start, end, 1, *options),
+)
+def arange_between(start: Any, end: Any, *options: Any) -> Any:
+    return arange_by(start, end, 1, *options)
+
+
+_ARANGE, _ARANGE_WITH_KEYWORD = with_requires_grad(
+    f"aten::arange.start_step(Scalar start, Scalar end, Scalar step=1, *, {OPTIONS}) -> Tensor"
+)
+kernel(_ARANGE, shape=_arange_type, variants=OUT)(_arange)
+
+
+@composite(_ARANGE_WITH_KEYWORD)
+def arange_by(start: Any, end: Any, step: Any, dtype: DType | None, layout: Any, device: Any, *_: Any) -> Any:
+    return aten.arange.start_step(start, end, step, dtype=dtype, device=device)
+
+
+@factory(f"aten::arange.end_step(Scalar end, *, Scalar step, {OPTIONS}) -> Tensor")
+def arange_to_by(end: Any, step: Any, *options: Any) -> Any:
+    return arange_by(0, end, step, *options)
+
+
+def _spaced_type(start: Any, end: Any, steps: Any, *options: Any) -> TensorType:
+    require(steps >= 0, "the number of steps cannot be negative")
+    ends = [start, end]
+    require(all(x.ndim == 0 for x in ends if is_tensor(x)), "the ends of a range must have rank 0")
+    is_complex = any(x.dtype.kind == "c" if is_tensor(x) else number_class(x) is complex for x in ends)
+    dtype = chosen(dtypes.COMPLEX64 if is_complex else FLOAT32, *options)
+    require(dtype.kind == "c" or not is_complex, "a range of complex numbers does not fit in {}", dtype)
+    return meta(dtype, [steps])
+
+
+def _spaced(start: Any, end: Any, steps: int) -> Array:
+    """Counted from the nearer end, so that both ends are exact."""
+    if steps == 1:
+        return np.array([start])
+    counts, step = np.arange(steps), (end - start) / (steps - 1)
+    return np.where(counts < steps // 2, start + step * counts, end - step * counts[::-1])
+
+
+def _spaced_schemas(name: str, rest: str) -> list[str]:
+    kinds = {"": ("Scalar", "Scalar")} | {
+        f".{start}_{end}": (start, end)
+        for start, end in [("Tensor", "Tensor"), ("Tensor", "Scalar"), ("Scalar", "Tensor")]
+    }
+    return with_requires_grad(
+        *(
+            f"aten::{name}{overload}({start} start, {end} end, {rest}, *, {OPTIONS}) -> Tensor"
+            for overload, (start, end) in kinds.items()
+        )
+    )
+
+
+def _numbers(*ends: Any) -> list[Any]:
+    return [x.item() if is_tensor(x) else x for x in ends]
+
+
+@kernel(*_spaced_schemas("linspace", "int steps"), shape=_spaced_type)
+def linspace(start: Any, end: Any, steps: int, *options: Any) -> Array:
+    dtype: Any = _spaced_type(start, end, steps, *options).dtype
+    start, end = _numbers(start, end)
+    if not dtypes.is_inexact(dtype):
+        start, end = int(start), int(end)
+    return _spaced(start, end, steps).astype(dtype)
+
+
+@kernel(
+    *_spaced_schemas("logspace", "int steps, float base=10."),
+    shape=lambda start, end, steps, base, *options: _spaced_type(start, end, steps, *options),
+)
+def logspace(start: Any, end: Any, steps: int, base: float, *options: Any) -> Array:
+    dtype: Any = _spaced_type(start, end, steps, *options).dtype
+    start, end = _numbers(start, end)
+    if not dtypes.is_inexact(dtype) and steps > 1:
+        start, end = int(start), int(end)
+    return np.power(complex(base) if dtype.kind == "c" else float(base), _spaced(start, end, steps)).astype(dtype)

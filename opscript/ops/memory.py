@@ -1,0 +1,74 @@
+"""Strides, layouts, casts and writes, as torch does them, for the kernels that handle NumPy arrays directly."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from opscript.ops.staged import require
+from opscript.types import Array
+from opscript.types.dtypes import DType
+
+_RANK_OF_FORMAT = {"channels_last": 4, "channels_last_3d": 5}
+ALL = slice(None)
+
+
+def restrided(x: Array, shape: Sequence[int], byte_strides: Sequence[int]) -> Array:
+    """A view from the first element of `x`, writable if `x` is. The caller keeps it within bounds."""
+    if x.flags.forc and x.size:
+        return np.ndarray(shape, x.dtype, x, 0, byte_strides)  # a fifth of the cost
+    return as_strided(x, shape, byte_strides)
+
+
+def storage_extent(x: Array) -> tuple[int, int]:
+    """Where `x` starts in the array that it is a view of, and that array's length, both in elements."""
+    root: Array = x
+    owner: Any = x
+    while (owner := getattr(owner, "base", None)) is not None:
+        root = owner if isinstance(owner, np.ndarray) else root
+    if not root.size:
+        return 0, 0
+    low, high = np.lib.array_utils.byte_bounds(root)
+    return (x.__array_interface__["data"][0] - low) // x.itemsize, (high - low) // x.itemsize
+
+
+def require_writable(x: Array, *, expanded_too: bool = False) -> None:
+    if not x.flags.writeable:
+        raise RuntimeError("this tensor is read-only, so it cannot be written to; clone it first")
+    if 0 in x.strides and not expanded_too and x.size:
+        shared = any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.strides))
+        require(not shared, "an expanded tensor cannot be written to, since its elements share memory; clone it first")
+
+
+def castable(x: Array, dtype: DType) -> Array:
+    """What to cast in place of `x`: torch drops an imaginary part in silence, where NumPy warns."""
+    return x.real if x.dtype.kind == "c" and dtype.kind not in "cb" else x
+
+
+def memory_order(memory_format: str | None, rank: int) -> list[int] | None:
+    """The dimensions from outermost to innermost, for the formats that put the channels last."""
+    if memory_format in (None, "contiguous_format", "preserve_format"):
+        return None
+    require(memory_format in _RANK_OF_FORMAT, "there is no memory format '{}'", memory_format)
+    wanted = _RANK_OF_FORMAT[str(memory_format)]
+    require(rank == wanted, "{} is for tensors of rank {}, not {}", memory_format, wanted, rank)
+    return [0, *range(2, rank), 1]
+
+
+def copy_of(x: Array, dtype: DType, memory_format: str | None = None) -> Array:
+    """A copy in the given format; by default, in the order that `x` has."""
+    source = x if dtype is x.dtype else castable(x, dtype)
+    if memory_format is None or memory_format == "preserve_format":
+        return source.astype(dtype, "C" if 0 in x.strides else "K")
+    if (order := memory_order(memory_format, x.ndim)) is None:
+        return source.astype(dtype, "C")
+    return source.transpose(order).astype(dtype, "C").transpose(np.argsort(order))
+
+
+def has_format(x: Array, memory_format: str) -> bool:
+    if memory_format not in _RANK_OF_FORMAT:
+        return x.flags.c_contiguous
+    return x.ndim == _RANK_OF_FORMAT[memory_format] and np.moveaxis(x, 1, -1).flags.c_contiguous

@@ -20,7 +20,7 @@ BUILTIN_NAMESPACES = {
     "onnx": "onnx",
     "prim": "torchscript",
     "torchscript": "torchscript",
-    **dict.fromkeys(("py", "math", "str", "list", "dict", "set", "tuple", "number"), "python"),
+    **dict.fromkeys(("py", "math", "str", "list", "dict", "set", "tuple", "number", "dtype", "range"), "python"),
 }
 
 _TABLE: dict[str, Overloads] = {}

@@ -28,6 +28,7 @@ from opscript.types import (
     contains,
     is_assignable,
     is_subtype,
+    item_type,
     join,
     list_of,
     members,
@@ -201,6 +202,8 @@ class _Attempt:
                 if bound is NEVER:
                     self.variables[wanted] = bound = given
                 return is_subtype(given, bound) if self.level is _Level.EXACT else is_assignable(given, bound)
+            case _, GenericType("Iterable", (item,)):
+                return (found := item_type(given)) is not None and self._fits(found, item)
             case UnionType(), _ if not contains(wanted, _is_variable):
                 # What `item()` returns is a Scalar: which number it is shows only at run time.
                 narrows = self.level is _Level.UNWRAPPING and given == SCALAR and {INT, FLOAT} & {*members(wanted)}

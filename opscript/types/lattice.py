@@ -14,7 +14,9 @@ from opscript.types.kinds import (
     INT,
     NEVER,
     NONE,
+    RANGE,
     STR,
+    AtomicType,
     ClassType,
     GenericType,
     TensorType,
@@ -42,7 +44,7 @@ def is_subtype(sub: Type, sup: Type) -> bool:
 def is_assignable(given: Type, declared: Type) -> bool:
     """Subtyping, widened by Python's numeric tower and blind to the shapes of tensors in containers."""
     match given, declared:
-        case GenericType(name), GenericType(other) if name == other != "Tuple":
+        case GenericType(name), GenericType(other) if name == other and name not in ("Tuple", "Iterable"):
             return erase_shapes(given) == erase_shapes(declared)
         case TupleType(), TupleType(items, fields, cls) if cls is not None and given.cls is None:
             return is_assignable(given, TupleType(items, fields))
@@ -63,6 +65,8 @@ def _relates(sub: Type, sup: Type, inner: Callable[[Type, Type], bool]) -> bool:
             return fields in (None, sub.fields) and cls in (None, sub.cls) and all(map(inner, have, want))
         case ((TupleType(have) | GenericType("Tuple", have)), GenericType("Tuple", (item,))):
             return all(inner(each, item) for each in have)
+        case _, GenericType("Iterable", (item,)):
+            return (found := item_type(sub)) is not None and inner(found, item)
         case ClassType(_, type() as child), ClassType(_, type() as parent):
             return issubclass(child, parent)
         case _:
@@ -95,6 +99,19 @@ def optional(type_: Type) -> Type:
 def without(type_: Type, removed: Type) -> Type:
     """`type_` less its alternatives that are subtypes of `removed`."""
     return join(*(option for option in members(type_) if not is_subtype(option, removed)))
+
+
+def item_type(type_: Type) -> Type | None:
+    """What a loop over a value of this type gives, or None if it is no Python iterable."""
+    match type_:
+        case GenericType("List" | "Tuple" | "Set" | "Dict" | "Iterator" | "Iterable", (item, *_)):
+            return item
+        case TupleType(items):
+            return join(*items)
+        case UnionType(options):
+            found = [item for option in options if (item := item_type(option)) is not None]
+            return join(*found) if len(found) == len(options) else None
+    return {RANGE: INT, STR: STR}.get(type_) if isinstance(type_, AtomicType) else None
 
 
 def _is_any_length(type_: Type) -> bool:

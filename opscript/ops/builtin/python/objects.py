@@ -1,0 +1,125 @@
+"""What Python can do with any object, and what the front end needs for cells, classes and calls back to Python."""
+
+import copy
+import operator
+import sys
+from typing import Any
+
+import numpy as np
+
+from opscript.ops.builtin.python.declaring import declare
+from opscript.ops.operator import Effect
+from opscript.types import Type, is_assignable, members
+from opscript.types.kinds import GenericType, TupleType
+from opscript.types.values import type_of
+
+_TEST = "(Any a, Any b) -> bool"
+declare("py::eq", operator.eq, "{0} == {1}", default=_TEST)
+declare("py::ne", operator.ne, "{0} != {1}", default=_TEST)
+declare("py::is_", operator.is_, default=_TEST)
+declare("py::is_not", operator.is_not, default=_TEST)
+declare("py::not_", operator.not_, "not {0}", default="(bool a) -> bool")
+declare("py::bool", bool, "bool({0})", default="(Any x=False) -> bool")
+declare("py::hash", hash, default="(Any value) -> int")
+declare("py::id", id, default="(Any value) -> int")
+declare("py::isinstance", isinstance, "isinstance({0}, {1})", default="(Any value, Any classes) -> bool")
+declare("py::type", type, "type({0})", default="(Any value) -> AnyClassType")
+declare("py::copy", copy.copy, None, Effect.ALIASES, default="(t x) -> t")
+declare("py::deepcopy", copy.deepcopy, default="(t x) -> t")
+
+
+def conforms(value: Any, type_: Type) -> bool:
+    """`isinstance` that looks inside containers."""
+    match type_:
+        case GenericType("Dict", (key, item)):
+            return isinstance(value, dict) and all(conforms(k, key) and conforms(v, item) for k, v in value.items())
+        case GenericType("List" | "Set" | "Tuple" as name, (item,)):
+            cls: Any = {"List": list, "Set": set, "Tuple": tuple}[name]
+            return isinstance(value, cls) and all(conforms(each, item) for each in value)
+        case TupleType(items, _, None):
+            return isinstance(value, tuple) and len(value) == len(items) and all(map(conforms, value, items))
+    if len(options := members(type_)) > 1:
+        return any(conforms(value, option) for option in options)
+    return is_assignable(type_of(value), type_)
+
+
+def _conforms_to_text(value: Any, text: str) -> bool:
+    from opscript.schema import parse_type
+
+    return conforms(value, parse_type(text))
+
+
+declare("py::conforms", _conforms_to_text, default="(Any value, str type) -> bool")
+
+
+def _load(cell: list[Any]) -> Any:
+    if not cell:
+        raise UnboundLocalError("a variable is read before it has a value")
+    return cell[0]
+
+
+def _store(cell: list[Any], value: Any) -> None:
+    cell[:] = (value,)
+
+
+# A cell holds a variable that SSA cannot: it is a list of one item, or of none while the variable is unset.
+declare("py::load", _load, None, Effect.ALIASES, default="(t[] cell) -> t")
+declare("py::store", _store, None, Effect.ALIASES, default="(t[](a!) cell, Any value) -> ()")
+
+
+def _call(function: Any, keywords: tuple[str, ...], *values: Any) -> Any:
+    split = len(values) - len(keywords)
+    return function(*values[:split], **dict(zip(keywords, values[split:])))
+
+
+def _caused_by(error: BaseException, cause: BaseException | None) -> BaseException:
+    error.__cause__ = cause
+    return error
+
+
+declare("py::new", object.__new__, None, Effect.EXTERNAL, default="(Any cls) -> Any")
+declare("py::initialise", object.__setattr__, None, Effect.EXTERNAL, default="(Any self, str name, Any value) -> ()")
+declare("py::call", _call, None, Effect.EXTERNAL, default="(Any function, (str, ...) keywords, ...) -> Any")
+declare("py::construct", operator.call, None, Effect.ALIASES, default="(Any cls, ...) -> Any")
+declare("py::caused_by", _caused_by, None, Effect.ALIASES, default="(t error, Any cause) -> t")
+
+
+def _dtype_test(kinds: str) -> Any:
+    return lambda dtype: dtype.kind in kinds
+
+
+def _float_limits(dtype: np.dtype[Any]) -> tuple[Any, ...]:
+    import ml_dtypes
+
+    if dtype.kind in "biu":
+        raise TypeError("finfo needs a floating dtype; use iinfo")
+    info = ml_dtypes.finfo(dtype)
+    resolution = 10.0 ** -int(info.precision)
+    return int(info.bits), *map(float, (info.eps, info.max, info.min, info.tiny, info.tiny)), resolution
+
+
+def _integer_limits(dtype: np.dtype[Any]) -> tuple[int, int, int]:
+    if dtype.kind not in "iu":
+        raise TypeError("iinfo needs an integer dtype; use finfo")
+    info = np.iinfo(dtype)
+    return info.bits, info.max, info.min
+
+
+declare("dtype::get_is_floating_point", _dtype_test("fV"), default="(ScalarType self) -> bool")
+declare("dtype::get_is_complex", _dtype_test("c"), default="(ScalarType self) -> bool")
+declare("dtype::get_is_signed", _dtype_test("ifcV"), default="(ScalarType self) -> bool")
+declare("dtype::get_itemsize", operator.attrgetter("itemsize"), default="(ScalarType self) -> int")
+declare(
+    "py::finfo",
+    _float_limits,
+    default="(ScalarType type=float) -> "
+    "(int bits, float eps, float max, float min, float tiny, float smallest_normal, float resolution)",
+)
+declare("py::iinfo", _integer_limits, default="(ScalarType type) -> (int bits, int max, int min)")
+
+
+def _print(sep: str | None, end: str | None, flush: bool, *texts: str) -> None:
+    print(*texts, sep=sep, end=end, flush=flush, file=sys.stdout)
+
+
+declare("py::print", _print, None, Effect.EXTERNAL, default="(str? sep, str? end, bool flush, ...) -> ()")

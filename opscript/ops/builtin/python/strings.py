@@ -1,0 +1,72 @@
+"""The methods of `str`, and turning values into text."""
+
+from typing import Any
+
+import numpy as np
+
+from opscript.ops.builtin.python.declaring import declare, declare_methods
+
+_WITHIN = "int? start=None, int? end=None)"
+_SIGNATURES = {
+    "(str self) -> str": "capitalize casefold lower swapcase title upper",
+    "(str self) -> bool": "isalnum isalpha isascii isdecimal isdigit isidentifier islower isnumeric isprintable "
+    "isspace istitle isupper",
+    "(str self, str? chars=None) -> str": "strip lstrip rstrip",
+    '(str self, int width, str fillchar=" ") -> str': "center ljust rjust",
+    f"(str self, str sub, {_WITHIN} -> int": "count find index rfind rindex",
+    f"(str self, Union(str, (str, ...)) affix, {_WITHIN} -> bool": "startswith endswith",
+    "(str self, str? sep=None, int maxsplit=-1) -> str[]": "split rsplit",
+    "(str self, str sep) -> (str, str, str)": "partition rpartition",
+    "(str self, str affix) -> str": "removeprefix removesuffix",
+    "(str self, str old, str new, int count=-1) -> str": "replace",
+    "(str self, Iterable(str) items) -> str": "join",
+    "(str self, bool keepends=False) -> str[]": "splitlines",
+    "(str self, int tabsize=8) -> str": "expandtabs",
+    "(str self, int width) -> str": "zfill",
+}
+declare_methods("str", str, **{name: text for text, names in _SIGNATURES.items() for name in names.split()})
+declare("py::ord", ord, "ord({0})", default="(str c) -> int")
+
+
+class _Shown:
+    """A tensor or a dtype that formats itself as torch's does."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        if isinstance(self.value, np.dtype):
+            return f"torch.{self.value.name}"
+        from opscript import from_numpy
+
+        return repr(from_numpy(self.value))
+
+    def __format__(self, spec: str) -> str:
+        is_number = isinstance(self.value, np.ndarray) and self.value.ndim == 0
+        return format(self.value.item(), spec) if is_number else super().__format__(spec)
+
+    def __float__(self) -> float:
+        return float(self.value.item())
+
+
+def _shown(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.dtype):
+        return _Shown(value)
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), map(_shown, value))
+    if type(value) is list:
+        return list(map(_shown, value))
+    return {key: _shown(item) for key, item in value.items()} if type(value) is dict else value
+
+
+def _format(text: str, keywords: tuple[str, ...], *values: Any) -> str:
+    split, shown = len(values) - len(keywords), _shown(values)
+    return text.format(*shown[:split], **dict(zip(keywords, shown[split:])))
+
+
+declare("py::str", lambda value: str(_shown(value)), default='(Any object="") -> str')
+declare("py::repr", lambda value: repr(_shown(value)), default="(Any value) -> str")
+declare("py::ascii", lambda value: ascii(_shown(value)), default="(Any value) -> str")
+declare("py::format", lambda value, spec: format(_shown(value), spec), default='(Any value, str spec="") -> str')
+declare("py::mod", lambda text, values: text % _shown(values), str="(str text, Any values) -> str")
+declare("str::format", _format, default="(str self, (str, ...) keywords, ...) -> str")

@@ -1,0 +1,193 @@
+"""Variances, covariances and vector norms."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opscript.ops.builtin.aten._common import (
+    Dims,
+    cast,
+    count_along,
+    reduced,
+    require_inexact,
+    widened,
+)
+from opscript.ops.builtin.aten._summation import add_up
+from opscript.ops.declare import OUT, UNARY, composite
+from opscript.ops.registry import aten
+from opscript.ops.shapes import wrap_dim, wrap_dims
+from opscript.ops.staged import greatest, require, tensor_type
+from opscript.types import Array, TensorType, dtypes
+from opscript.types.dtypes import DType
+
+
+def _squared_size(x: Any) -> Any:
+    return aten.square(aten.abs(x) if x.dtype.kind == "c" else x)
+
+
+def _moments(x: Any, dims: Dims, correction: Any, keepdim: bool) -> tuple[Any, Any]:
+    """The variance and the mean, the second with its dimensions kept. Two passes keep a large mean harmless."""
+    wide = widened(x)
+    mean = aten.mean(wide, dims, True)
+    spread = aten.sum(_squared_size(aten.sub(wide, mean)), dims, keepdim)
+    return aten.div(spread, greatest(count_along(x, dims) - correction, 0)), mean
+
+
+def _moments_of_array(x: Array, dims: Dims, correction: Any, keepdim: bool) -> tuple[Array, Array]:
+    wide, axes, count = widened(x), wrap_dims(dims, x.ndim), count_along(x, dims)
+    mean = add_up(wide, axes, True, wide.dtype)
+    mean /= count
+    deviations = np.asarray(abs(wide - mean) if x.dtype.kind == "c" else wide - mean)
+    deviations *= deviations
+    spread = add_up(deviations, axes, keepdim, deviations.dtype)
+    spread /= max(count - correction, 0)
+    return spread, mean
+
+
+def _declare_spread(name: str) -> None:
+    """`var`, `std`, `var_mean` or `std_mean`."""
+    with_mean = name.endswith("_mean")
+    returns = "(Tensor, Tensor)" if with_mean else "Tensor"
+
+    def compute(moments: Callable[..., Any], x: Any, dims: Dims, correction: Any, keepdim: bool) -> Any:
+        require_inexact(x.dtype, name)
+        spread, mean = moments(x, dims, 1 if correction is None else correction, keepdim)
+        spread = cast(aten.sqrt(spread) if name.startswith("std") else spread, dtypes.to_real(x.dtype))
+        return (spread, cast(aten.reshape(mean, spread.shape), x.dtype)) if with_mean else spread
+
+    def shape(x: Any, dims: Dims, correction: Any, keepdim: bool) -> Any:
+        require_inexact(x.dtype, name)
+        spread = reduced(x, dims, keepdim, dtypes.to_real(x.dtype))
+        return (spread, TensorType(x.dtype, spread.shape)) if with_mean else spread
+
+    # `unbiased` is a correction of 1 or 0. The overload with `dim` comes first, because 1 also passes for a bool.
+    @composite(
+        f"aten::{name}.dim(Tensor self, int[1]? dim, bool unbiased=True, bool keepdim=False) -> {returns}",
+        f"aten::{name}.correction(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False)"
+        f" -> {returns}",
+        variants=OUT,
+        fast=lambda *arguments: compute(_moments_of_array, *arguments),
+        shape=shape,
+    )
+    def along(x: Any, dims: Dims, correction: Any, keepdim: bool) -> Any:
+        return compute(_moments, x, dims, correction, keepdim)
+
+    @composite(f"aten::{name}(Tensor self, bool unbiased=True) -> {returns}")
+    def overall(x: Any, unbiased: bool) -> Any:
+        return getattr(aten, name).dim(x, None, unbiased)
+
+
+for _name in ("var", "std", "var_mean", "std_mean"):
+    _declare_spread(_name)
+
+
+def _check_weights(weights: Any, name: str, count: Any) -> None:
+    require(weights.ndim <= 1, "{} must have rank 0 or 1, not {}", name, weights.ndim)
+    require(weights.size == count, "there are {} {} for {} observations", weights.size, name, count)
+    require(aten.Bool(aten.all(aten.ge(weights, 0))), "{} must not be negative", name)
+
+
+@composite("aten::cov(Tensor self, *, int correction=1, Tensor? fweights=None, Tensor? aweights=None) -> Tensor")
+def cov(x: Any, correction: int, frequencies: Any, importances: Any) -> Any:
+    require(x.ndim <= 2, "cov needs a tensor of rank 2 or less, not {}", x.ndim)
+    require(x.dtype != dtypes.BOOL, "cov does not support tensors of dtype bool")
+    x = cast(x if x.ndim == 2 else aten.reshape(x, [1, x.size]), dtypes.to_inexact(x.dtype))
+    weights = aten.full([x.shape[1]], 1, dtype=dtypes.to_real(x.dtype))
+    for name, given, floating in (("fweights", frequencies, False), ("aweights", importances, True)):
+        if given is not None:
+            wanted = "floating-point numbers" if floating else "integers"
+            require(dtypes.is_floating(given.dtype) == floating, "{} must be {}, not {}", name, wanted, given.dtype)
+            _check_weights(given, name, x.shape[1])
+            weights = aten.mul(weights, given)
+    total = aten.sum(weights)
+    if frequencies is not None or importances is not None:
+        require(aten.Bool(aten.ne(total, 0)), "the weights add up to zero")
+    centred = aten.sub(x, aten.div(aten.sum(aten.mul(x, weights), [1], True), total))
+    if importances is None:
+        freedom = aten.sub(total, correction)
+    else:
+        freedom = aten.sub(total, aten.div(aten.sum(aten.mul(weights, importances)), total), alpha=correction)
+    products = aten.matmul(centred, aten.conj(aten.permute(aten.mul(centred, weights), [1, 0])))
+    return aten.squeeze(aten.div(products, aten.clamp_min(freedom, 0)))
+
+
+@composite("aten::corrcoef(Tensor self) -> Tensor")
+def corrcoef(x: Any) -> Any:
+    covariance = aten.cov(x)
+    if covariance.ndim == 0:
+        return aten.div(covariance, covariance)
+    spread = aten.sqrt(aten.real(aten.diagonal(covariance)))
+    ratio = aten.div(aten.div(covariance, aten.unsqueeze(spread, 1)), spread)
+    if ratio.dtype.kind != "c":
+        return aten.clamp(ratio, -1, 1)
+    return aten.complex(aten.clamp(aten.real(ratio), -1, 1), aten.clamp(aten.imag(ratio), -1, 1))
+
+
+def _norm_dtype(x: Any, dtype: DType | None) -> DType:
+    require_inexact(x.dtype, "a norm")
+    if dtype is not None:
+        fits = dtypes.category(dtype) == dtypes.category(x.dtype) and dtypes.promote(x.dtype, dtype) == dtype
+        require(fits, "the norm of a tensor of dtype {} cannot be taken in {}", x.dtype, dtype)
+    return dtypes.to_real(x.dtype if dtype is None else dtype)
+
+
+@composite(
+    "aten::linalg_vector_norm(Tensor self, Scalar ord=2, int[1]? dim=None, bool keepdim=False, *, "
+    "ScalarType? dtype=None) -> Tensor",
+    variants=OUT,
+    shape=lambda x, order, dims, keepdim, dtype: reduced(x, dims, keepdim, _norm_dtype(x, dtype)),
+)
+def vector_norm(x: Any, order: Any, dims: Dims, keepdim: bool, dtype: DType | None) -> Any:
+    result = _norm_dtype(x, dtype)
+    x = widened(cast(x, dtype))
+    if order == 2:
+        return cast(aten.sqrt(aten.sum(_squared_size(x), dims, keepdim)), result)
+    if order == 0:
+        return cast(aten.sum(aten.ne(x, 0), dims, keepdim), result)
+    if order < 0 or order == math.inf:
+        require(count_along(x, dims) > 0, "a norm of order {} has no value for no elements", order)
+    if abs(order) == math.inf:
+        return cast((aten.amax if order > 0 else aten.amin)(aten.abs(x), dims or [], keepdim), result)
+    if order == 1:
+        return cast(aten.sum(aten.abs(x), dims, keepdim), result)
+    return cast(aten.pow(aten.sum(aten.pow(aten.abs(x), order), dims, keepdim), 1 / order), result)
+
+
+@composite(
+    "aten::norm.Scalar(Tensor self, Scalar p=2) -> Tensor",
+    "aten::norm.ScalarOpt_dim(Tensor self, Scalar? p, int[1] dim, bool keepdim=False) -> Tensor",
+    "aten::norm.ScalarOpt_dim_dtype(Tensor self, Scalar? p, int[1] dim, bool keepdim, *, ScalarType dtype) -> Tensor",
+)
+def norm(x: Any, order: Any, dims: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Any:
+    return aten.linalg_vector_norm(cast(x, dtype), 2 if order is None else order, dims, keepdim)
+
+
+@composite("aten::norm.ScalarOpt_dtype(Tensor self, Scalar? p, *, ScalarType dtype) -> Tensor")
+def norm_in_dtype(x: Any, order: Any, dtype: DType) -> Any:
+    return norm(x, order, dtype=dtype)
+
+
+@composite("aten::frobenius_norm.dim(Tensor self, int[1] dim, bool keepdim=False) -> Tensor", variants=OUT)
+def frobenius_norm(x: Any, dims: list[int], keepdim: bool) -> Any:
+    require(len(dims) <= 2, "a Frobenius norm takes at most 2 dimensions, not {}", len(dims))
+    return aten.linalg_vector_norm(x, 2, dims, keepdim)
+
+
+@composite("aten::dist(Tensor self, Tensor other, Scalar p=2) -> Tensor")
+def dist(x: Any, y: Any, order: Any) -> Any:
+    return aten.linalg_vector_norm(aten.sub(x, y), order)
+
+
+@composite(
+    "aten::renorm(Tensor self, Scalar p, int dim, Scalar maxnorm) -> Tensor",
+    variants=UNARY,
+    shape=lambda x, *_: tensor_type(x),
+)
+def renorm(x: Any, order: Any, dim: int, limit: Any) -> Any:
+    require(x.ndim > 1, "renorm needs a tensor of rank 2 or more, not {}", x.ndim)
+    require((order > 0) & (limit >= 0), "renorm needs a positive p, and a maxnorm that is not negative")
+    others = [other for other in range(x.ndim) if other != wrap_dim(dim, x.ndim)]
+    norms = aten.linalg_vector_norm(widened(x), order, others, True)
+    return cast(aten.mul(x, aten.where(aten.gt(norms, limit), aten.div(limit, aten.add(norms, 1e-7)), 1)), x.dtype)

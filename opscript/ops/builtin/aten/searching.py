@@ -1,0 +1,184 @@
+"""Distinct values, and finding values among others."""
+
+from typing import Any
+
+import numpy as np
+
+from opscript.ops.builtin.aten._common import require_ordered
+from opscript.ops.declare import OUT, composite, kernel
+from opscript.ops.math import cast_number
+from opscript.ops.registry import aten
+from opscript.ops.shapes import with_size, wrap_dim
+from opscript.ops.staged import is_tensor, meta, require, tensor_type
+from opscript.types import Array, TensorType, dtypes
+from opscript.types.dtypes import INT64
+
+Triple = tuple[Array, Array, Array]
+
+
+def _distinct(x: Array, dim: int | None, consecutive: bool, with_inverse: bool, with_counts: bool) -> Triple:
+    """The distinct elements, or slices along `dim`; which of them each one is; and how often each occurs."""
+    if dim is None:
+        items = x.reshape(-1, 1)
+    else:
+        require(x.ndim > 0, "a tensor of rank 0 has no dimension {}", dim, error=IndexError)
+        slices = np.moveaxis(x, wrap_dim(dim, x.ndim), 0)
+        require(x.size or slices.shape.count(0) == 1 and not len(slices), "unique cannot compare empty slices")
+        items = slices.reshape(len(slices), x.size // (len(slices) or 1))
+    order: Any = slice(None)
+    if not consecutive and items.size:
+        require_ordered(x.dtype, "unique")
+        keys = items.astype(dtypes.for_arithmetic(x.dtype), copy=False)
+        if dim is None and not with_inverse:
+            items = np.sort(keys, 0).astype(x.dtype, copy=False)
+        else:
+            order = keys[:, 0].argsort() if dim is None else np.lexsort(keys.T[::-1])
+            items = items[order]
+    is_new = np.ones(len(items), bool)
+    (items[1:] != items[:-1]).any(1, out=is_new[1:])
+    values = items[is_new]
+    inverse = np.empty(len(items) * with_inverse, INT64)
+    if with_inverse:
+        inverse[order] = is_new.cumsum() - 1
+    counts = np.diff(np.flatnonzero(is_new), append=len(items)) if with_counts else np.empty(0, INT64)
+    if dim is None:
+        return values[:, 0], inverse.reshape(x.shape if with_inverse else 0), counts
+    return np.ascontiguousarray(np.moveaxis(values.reshape(len(values), *slices.shape[1:]), 0, dim)), inverse, counts
+
+
+def _distinct_shape(x: Any, dim: int | None, with_inverse: bool, with_counts: bool) -> tuple[TensorType, ...]:
+    known = tensor_type(x)
+    if dim is None:
+        inverse = TensorType(INT64, known.shape if with_inverse else (0,))
+        return meta(known.dtype, [None]), inverse, meta(INT64, [None if with_counts else 0])
+    require(x.ndim > 0, "a tensor of rank 0 has no dimension {}", dim, error=IndexError)
+    dim = wrap_dim(dim, x.ndim)
+    return meta(known.dtype, with_size(x.shape, dim, None)), meta(INT64, [x.shape[dim]]), meta(INT64, [None])
+
+
+@kernel(
+    "aten::_unique2(Tensor self, bool sorted=True, bool return_inverse=False, bool return_counts=False)"
+    " -> (Tensor, Tensor, Tensor)",
+    shape=lambda x, _, *wanted: _distinct_shape(x, None, *wanted),
+)
+def unique(x: Array, in_order: bool, with_inverse: bool, with_counts: bool) -> Triple:
+    return _distinct(x, None, False, with_inverse, with_counts)
+
+
+@composite("aten::_unique(Tensor self, bool sorted=True, bool return_inverse=False) -> (Tensor, Tensor)")
+def unique_without_counts(x: Any, in_order: bool, with_inverse: bool) -> Any:
+    return aten._unique2(x, in_order, with_inverse)[:2]
+
+
+@kernel(
+    "aten::unique_dim(Tensor self, int dim, bool sorted=True, bool return_inverse=False, bool return_counts=False)"
+    " -> (Tensor, Tensor, Tensor)",
+    shape=lambda x, dim, *_: _distinct_shape(x, dim, True, True),
+)
+def unique_dim(x: Array, dim: int, *_: bool) -> Triple:
+    return _distinct(x, dim, False, True, True)  # torch gives all three along a dimension, asked for or not
+
+
+@kernel(
+    "aten::unique_consecutive(Tensor self, bool return_inverse=False, bool return_counts=False, int? dim=None)"
+    " -> (Tensor, Tensor, Tensor)",
+    shape=lambda x, with_inverse, with_counts, dim: _distinct_shape(x, dim, with_inverse, with_counts),
+)
+def unique_consecutive(x: Array, with_inverse: bool, with_counts: bool, dim: int | None) -> Triple:
+    return _distinct(x, dim, True, with_inverse or dim is not None, with_counts or dim is not None)
+
+
+@composite(
+    "aten::unique_dim_consecutive(Tensor self, int dim, bool return_inverse=False, bool return_counts=False)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+def unique_dim_consecutive(x: Any, dim: int, with_inverse: bool, with_counts: bool) -> Any:
+    return aten.unique_consecutive(x, with_inverse, with_counts, dim)
+
+
+def _in_one_dtype(*values: Any) -> list[Array]:
+    """Tensors and numbers as arrays of their promoted dtype."""
+    arrays = [value for value in values if is_tensor(value)]
+    dtype = dtypes.result_type(
+        [array.dtype for array in arrays if array.ndim],
+        [array.dtype for array in arrays if not array.ndim],
+        [type(value) for value in values if not is_tensor(value)],
+    )
+    rounded = [
+        np.asarray(value, dtype) if is_tensor(value) else np.asarray(cast_number(value, dtype)) for value in values
+    ]
+    return [array.astype(dtypes.for_arithmetic(dtype), copy=False) for array in rounded]
+
+
+def _shape_of(value: Any) -> Any:
+    return tensor_type(value).shape if is_tensor(value) else ()
+
+
+def _search_rows(rows: Array, values: Array, right: bool) -> Array:
+    """A binary search in every row at once."""
+    length = rows.shape[-1]
+    starts = np.arange(0, rows.size, length).reshape(*rows.shape[:-1], 1)
+    found = np.zeros(values.shape, INT64)
+    for power in reversed(range(length.bit_length())):
+        tried = np.minimum(found + 2**power, length)
+        last = rows.take(starts + tried - 1)
+        found = np.where(last > values if right else last >= values, found, tried)
+    return found
+
+
+@kernel(
+    *(
+        f"aten::searchsorted.{kind}(Tensor sorted_sequence, {kind} self, *, bool out_int32=False, bool right=False, "
+        "str? side=None, Tensor? sorter=None) -> Tensor"
+        for kind in ("Tensor", "Scalar")
+    ),
+    shape=lambda sequence, values, narrow, *_: TensorType(dtypes.INT32 if narrow else INT64, _shape_of(values)),
+    variants=OUT,
+)
+def searchsorted(
+    sequence: Array, values: Any, narrow: bool, right: bool, side: str | None, sorter: Array | None
+) -> Array:
+    require(side in (None, "left", "right"), "side must be 'left' or 'right', not {!r}", side)
+    require(not (right and side == "left"), "side='left' contradicts right=True")
+    require(sequence.ndim > 0, "the sorted sequence must have rank 1 or more")
+    right = right or side == "right"
+    if sorter is not None:
+        require(
+            sorter.shape == sequence.shape and sorter.dtype == INT64, "sorter must be int64, in the sequence's shape"
+        )
+        require(((sorter >= 0) & (sorter < sequence.shape[-1])).all(), "sorter has an index that is out of range")
+        sequence = np.take_along_axis(sequence, sorter, -1)
+    sequence, values = _in_one_dtype(sequence, values)
+    require_ordered(sequence.dtype, "searchsorted")
+    if sequence.ndim == 1:
+        found = sequence.searchsorted(values, "right" if right else "left")
+    else:
+        message = "a sequence of shape {} and values of shape {} may differ only in their last dimension"
+        require(sequence.shape[:-1] == values.shape[:-1], message, list(sequence.shape), list(values.shape))
+        found = _search_rows(sequence, values, right) if sequence.size else np.zeros(values.shape, INT64)
+    return np.asarray(found, dtypes.INT32 if narrow else INT64)
+
+
+@composite(
+    "aten::bucketize.Tensor(Tensor self, Tensor boundaries, *, bool out_int32=False, bool right=False) -> Tensor",
+    "aten::bucketize.Scalar(Scalar self, Tensor boundaries, *, bool out_int32=False, bool right=False) -> Tensor",
+    variants=OUT,
+)
+def bucketize(values: Any, boundaries: Any, narrow: bool, right: bool) -> Any:
+    require(boundaries.ndim == 1, "the boundaries must have rank 1, not {}", boundaries.ndim)
+    return aten.searchsorted(boundaries, values, out_int32=narrow, right=right)
+
+
+_ISIN_OPTIONS = "*, bool assume_unique=False, bool invert=False"
+
+
+@kernel(
+    f"aten::isin.Tensor_Tensor(Tensor elements, Tensor test_elements, {_ISIN_OPTIONS}) -> Tensor",
+    f"aten::isin.Tensor_Scalar(Tensor elements, Scalar test_element, {_ISIN_OPTIONS}) -> Tensor",
+    f"aten::isin.Scalar_Tensor(Scalar element, Tensor test_elements, {_ISIN_OPTIONS}) -> Tensor",
+    shape=lambda elements, *_: TensorType(dtypes.BOOL, _shape_of(elements)),
+    variants=OUT,
+)
+def isin(elements: Any, among: Any, assume_unique: bool, invert: bool) -> Array:
+    elements, among = _in_one_dtype(elements, among)
+    return np.isin(elements, among, invert=invert)

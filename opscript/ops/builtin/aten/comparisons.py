@@ -169,7 +169,7 @@ def where(m: Math, condition: Any, x: Any, y: Any) -> Any:
 
 @composite("aten::where(Tensor condition) -> Tensor[]")
 def where_true(condition: Any) -> Any:
-    return aten.unbind(aten.nonzero(condition if condition.ndim else aten.unsqueeze(condition, 0)), 1)
+    return aten.nonzero_numpy(condition)
 
 
 @pointwise(

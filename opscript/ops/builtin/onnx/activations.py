@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
-from opscript.ops.builtin.onnx.helpers import along, cast, positions, product
+from opscript.ops.builtin.onnx.helpers import along, positions, product
 from opscript.ops.registry import aten
 from opscript.ops.shapes import wrap_dim
 

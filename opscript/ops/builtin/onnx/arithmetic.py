@@ -5,18 +5,22 @@ from typing import Any
 
 import numpy as np
 
+from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
-from opscript.ops.builtin.onnx.helpers import cast, item
+from opscript.ops.builtin.onnx.helpers import item
 from opscript.ops.declare import kernel
 from opscript.ops.registry import aten
 from opscript.ops.staged import meta, require
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
 
+_NAMED_AS_IN_ATEN = (
+    *("Abs", "Neg", "Sign", "Ceil", "Floor", "Round", "Reciprocal", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "IsNaN"),
+    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+    *("Relu", "Sigmoid", "Mish", "HardSwish"),
+)
 _UNARY = {
-    **{name: name.lower() for name in "Abs Neg Sign Ceil Floor Round Reciprocal Sqrt Exp Expm1 Log Log1p".split()},
-    **{name: name.lower() for name in "Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh".split()},
-    **{name: name.lower() for name in ("IsNaN", "Relu", "Sigmoid", "Mish", "HardSwish")},
+    **{name: name.lower() for name in _NAMED_AS_IN_ATEN},
     "Not": "logical_not",
     "BitwiseNot": "bitwise_not",
 }

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
-from opscript.ops.builtin.onnx.helpers import cast, item, items, positions
+from opscript.ops.builtin.onnx.helpers import item, items, positions
 from opscript.ops.declare import kernel
 from opscript.ops.operator import Effect
 from opscript.ops.registry import Namespace, aten

@@ -43,10 +43,6 @@ def positions(count: Any, dtype: DType = dtypes.INT64) -> Any:
     return aten.arange(0, count, 1, dtype=dtype)
 
 
-def cast(x: Any, dtype: DType) -> Any:
-    return x if x.dtype == dtype else aten._to_copy(x, dtype=dtype)
-
-
 def product(sizes: Iterable[Any]) -> Any:
     return functools.reduce(operator.mul, sizes, 1)
 

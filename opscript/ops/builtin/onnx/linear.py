@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
-from opscript.ops.builtin.onnx.helpers import cast
 from opscript.ops.registry import aten
 from opscript.ops.staged import require
 
@@ -18,8 +18,9 @@ def matmul(a: Any, b: Any) -> Any:
     " -> Tensor"
 )
 def gemm(a: Any, b: Any, c: Any, alpha: float, beta: float, transpose_a: bool, transpose_b: bool) -> Any:
-    require(a.ndim == b.ndim == 2, "Gemm needs matrices, not tensors of shapes {} and {}", a.shape, b.shape)
-    result = aten.matmul(aten.t(a) if transpose_a else a, aten.t(b) if transpose_b else b)
+    require(b.ndim == 2, "Gemm needs a matrix as B, not a tensor of shape {}", b.shape)
+    left = aten.transpose(a, -1, -2) if transpose_a and a.ndim > 1 else a
+    result = aten.matmul(left, aten.t(b) if transpose_b else b)
     shape, result = result.shape, _scaled(result, alpha)
     if c is not None and beta != 0:
         result = aten.add(result, aten.expand(_scaled(c, beta), shape))

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
-from opscript.ops.builtin.onnx.helpers import along, cast, pad_constant, product, wrap_axes
+from opscript.ops.builtin.onnx.helpers import along, pad_constant, product, wrap_axes
 from opscript.ops.builtin.onnx.pooling import norm
 from opscript.ops.registry import aten
 from opscript.ops.shapes import wrap_dim
@@ -28,7 +29,8 @@ def _widened(x: Any, stash: DType = dtypes.FLOAT32) -> Any:
     return cast(x, dtypes.promote(x.dtype, stash))
 
 
-_LAYER = "Tensor X, Tensor Scale, Tensor? B=None, *, int axis=-1, float epsilon=1e-5, ScalarType stash_type=float"
+_LAST_AXES = "int axis=-1, float epsilon=1e-5, ScalarType stash_type=float"
+_LAYER = f"Tensor X, Tensor Scale, Tensor? B=None, *, {_LAST_AXES}"
 
 
 @onnx_op(f"LayerNormalization({_LAYER}) -> Tensor")
@@ -44,9 +46,7 @@ def layer_norm_with_statistics(x: Any, scale: Any, bias: Any, axis: int, epsilon
     return _affine(cast(aten.mul(deviations, inverse), x.dtype), scale, bias), cast(mean, stash), cast(inverse, stash)
 
 
-@onnx_op(
-    "RMSNormalization(Tensor X, Tensor scale, *, int axis=-1, float epsilon=1e-5, ScalarType stash_type=float) -> Tensor"
-)
+@onnx_op(f"RMSNormalization(Tensor X, Tensor scale, *, {_LAST_AXES}) -> Tensor")
 def rms_norm(x: Any, scale: Any, axis: int, epsilon: float, stash: DType) -> Any:
     wide = _widened(x, stash)
     square = aten.mean(aten.mul(wide, wide), list(range(wrap_dim(axis, x.ndim), x.ndim)), True)
@@ -106,7 +106,8 @@ def batch_norm(
 
 
 @onnx_op(
-    f"BatchNormalization.full({_BATCH}, bool training_mode=False) -> (Tensor Y, Tensor running_mean, Tensor running_var)"
+    f"BatchNormalization.full({_BATCH}, bool training_mode=False)"
+    " -> (Tensor Y, Tensor running_mean, Tensor running_var)"
 )
 def batch_norm_with_updates(
     x: Any, scale: Any, bias: Any, mean: Any, variance: Any, epsilon: float, momentum: float, training: bool
@@ -127,7 +128,7 @@ def batch_norm_for_inference(x: Any, scale: Any, bias: Any, mean: Any, variance:
 
 @onnx_op("MeanVarianceNormalization(Tensor X, *, int[] axes=[0, 2, 3], float epsilon=1e-9) -> Tensor")
 def mean_variance_norm(x: Any, axes: list[int], epsilon: float) -> Any:
-    deviations, _, variance = _moments(_widened(x), wrap_axes(axes, x.ndim))
+    deviations, _, variance = _moments(_widened(x), wrap_axes(axes or range(x.ndim), x.ndim))
     return cast(aten.div(deviations, aten.add(aten.sqrt(variance), epsilon)), x.dtype)
 
 

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.onnx.forms import onnx_op
-from opscript.ops.builtin.onnx.helpers import cast, extremes, items, pad_constant, positions, product
+from opscript.ops.builtin.onnx.helpers import extremes, items, pad_constant, positions, product
 from opscript.ops.builtin.onnx.windows import AUTO_PADS, WINDOW, Windows, per_axis
 from opscript.ops.registry import aten
 from opscript.ops.staged import proved, require
@@ -64,7 +65,7 @@ def average_pool(x: Any, count_padding: bool, ceil_mode: bool, *window: Any) -> 
 
 def norm(x: Any, p: int, axes: list[int], keep: bool) -> Any:
     require(p > 0, "a norm needs a positive p, not {}", p)
-    powers = aten.pow(aten.abs(cast(x, dtypes.for_arithmetic(x.dtype))), p)
+    powers = aten.pow(aten.abs(widened(x)), p)
     return cast(aten.pow(aten.sum(powers, axes, keep), 1 / p), x.dtype)
 
 

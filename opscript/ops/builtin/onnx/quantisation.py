@@ -3,9 +3,10 @@
 import functools
 from typing import Any
 
+from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.convolution import CONVOLUTION, convolve
 from opscript.ops.builtin.onnx.forms import onnx_op
-from opscript.ops.builtin.onnx.helpers import along, cast, extremes, positions, product
+from opscript.ops.builtin.onnx.helpers import along, extremes, positions, product
 from opscript.ops.builtin.onnx.windows import AUTO_PADS
 from opscript.ops.registry import aten
 from opscript.ops.shapes import wrap_dim
@@ -101,7 +102,8 @@ def quantised_matmul(
 
 
 @onnx_op(
-    f"ConvInteger(Tensor x, Tensor w, Tensor? x_zero_point=None, Tensor? w_zero_point=None, *, {CONVOLUTION}) -> Tensor",
+    f"ConvInteger(Tensor x, Tensor w, Tensor? x_zero_point=None, Tensor? w_zero_point=None, *, {CONVOLUTION})"
+    " -> Tensor",
     auto_pad=AUTO_PADS,
 )
 def integer_convolution(x: Any, weight: Any, x_zero: Any, weight_zero: Any, *options: Any) -> Any:

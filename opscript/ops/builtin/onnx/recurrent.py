@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx import activations
 from opscript.ops.builtin.onnx.forms import onnx_op
-from opscript.ops.builtin.onnx.helpers import cast, positions
+from opscript.ops.builtin.onnx.helpers import positions
 from opscript.ops.registry import aten
 from opscript.ops.staged import CURRENT, Undecided, proved, require
 from opscript.types import dtypes
@@ -19,22 +20,22 @@ _MAX_UNROLLED = 32
 
 # name -> the function, and the defaults of the alpha and beta that it takes
 _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
-    "relu": (lambda x: aten.relu(x), ()),
-    "tanh": (lambda x: aten.tanh(x), ()),
-    "sigmoid": (lambda x: aten.sigmoid(x), ()),
-    "softsign": (activations.softsign, ()),
-    "softplus": (activations.softplus, ()),
-    "leakyrelu": (activations.leaky_relu, (0.01,)),
-    "thresholdedrelu": (activations.thresholded_relu, (1.0,)),
-    "elu": (activations.elu, (1.0,)),
-    "hardsigmoid": (activations.hard_sigmoid, (0.2, 0.5)),
-    "affine": (lambda x, alpha, beta: aten.add(aten.mul(x, alpha), beta), (1.0, 0.0)),
-    "scaledtanh": (lambda x, alpha, beta: aten.mul(aten.tanh(aten.mul(x, beta)), alpha), (1.0, 1.0)),
+    "Relu": (lambda x: aten.relu(x), ()),
+    "Tanh": (lambda x: aten.tanh(x), ()),
+    "Sigmoid": (lambda x: aten.sigmoid(x), ()),
+    "Softsign": (activations.softsign, ()),
+    "Softplus": (activations.softplus, ()),
+    "LeakyRelu": (activations.leaky_relu, (0.01,)),
+    "ThresholdedRelu": (activations.thresholded_relu, (1.0,)),
+    "Elu": (activations.elu, (1.0,)),
+    "HardSigmoid": (activations.hard_sigmoid, (0.2, 0.5)),
+    "Affine": (lambda x, alpha, beta: aten.add(aten.mul(x, alpha), beta), (1.0, 0.0)),
+    "ScaledTanh": (lambda x, alpha, beta: aten.mul(aten.tanh(aten.mul(x, beta)), alpha), (1.0, 1.0)),
 }
-_SPELLINGS = "Relu Tanh Sigmoid Softsign Softplus LeakyRelu ThresholdedRelu Elu HardSigmoid Affine ScaledTanh".split()
+_BY_LOWER_CASE = {name.lower(): entry for name, entry in _ACTIVATIONS.items()}
 _CHOICES: dict[str, Any] = {
     "direction": ("forward", "reverse", "bidirectional"),
-    "activations": (*_SPELLINGS, *_ACTIVATIONS),
+    "activations": (*_ACTIVATIONS, *_BY_LOWER_CASE),
     "layout": (0, 1),
 }
 _INPUTS = "Tensor X, Tensor W, Tensor R, Tensor? B=None, Tensor? sequence_lens=None, Tensor? initial_h=None"
@@ -63,7 +64,7 @@ class _Options(NamedTuple):
             parameters = list(map(next, supplies, defaults))
             return lambda x: function(x, *parameters)
 
-        bound = [bind(*_ACTIVATIONS[name.lower()]) for name in names]
+        bound = [bind(*_BY_LOWER_CASE[name.lower()]) for name in names]
         return [bound[index * len(usual) :][: len(usual)] for index in range(directions)]
 
     def clipped(self, x: Any) -> Any:

@@ -3,17 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
-from opscript.ops.builtin.onnx.helpers import (
-    cast,
-    extremes,
-    item,
-    items,
-    known_to_hold,
-    pad_constant,
-    product,
-    wrap_axes,
-)
+from opscript.ops.builtin.onnx.helpers import extremes, item, items, known_to_hold, pad_constant, product, wrap_axes
 from opscript.ops.registry import aten
 from opscript.ops.shapes import reduced_shape, wrap_dim
 from opscript.types import dtypes

@@ -7,8 +7,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
-from opscript.ops.builtin.onnx.helpers import along, cast, extremes, item, items, positions, scalar, wrap_axes
+from opscript.ops.builtin.onnx.helpers import along, extremes, item, items, positions, scalar, wrap_axes
 from opscript.ops.registry import aten
 from opscript.ops.staged import greatest, proved, require
 from opscript.types import dtypes

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.onnx.forms import onnx_op
-from opscript.ops.builtin.onnx.helpers import cast, item, positions
+from opscript.ops.builtin.onnx.helpers import item, positions
 from opscript.ops.registry import aten
 from opscript.ops.shapes import wrap_dim
 from opscript.ops.staged import require
-from opscript.types import dtypes
 from opscript.types.dtypes import FLOAT64, DType
 
 _DFT = "bool inverse=False, bool onesided=False"
@@ -22,7 +22,7 @@ def dft(x: Any, length: Any, axis: Any, inverse: bool, onesided: bool) -> Any:
 def dft_by_attribute(x: Any, length: Any, axis: int, inverse: bool, onesided: bool) -> Any:
     axis, parts = wrap_dim(axis, x.ndim), int(x.shape[-1])
     require(parts in (1, 2) and axis < x.ndim - 1, "a signal's last axis holds its real and imaginary parts")
-    signal = aten.unbind(cast(x, dtypes.for_arithmetic(x.dtype)), -1)
+    signal = aten.unbind(widened(x), -1)
     signal = aten.complex(*signal) if parts == 2 else signal[0]
     if inverse and onesided:
         return cast(aten.unsqueeze(aten.fft_irfft(signal, item(length), axis), -1), x.dtype)

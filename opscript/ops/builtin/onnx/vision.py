@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
-from opscript.ops.builtin.onnx.helpers import along, cast, item, positions, product, scalar
+from opscript.ops.builtin.onnx.helpers import along, item, positions, product, scalar
 from opscript.ops.builtin.onnx.windows import Windows
 from opscript.ops.declare import kernel
 from opscript.ops.registry import Namespace, aten
@@ -102,7 +103,8 @@ def _regions_shape(x: Any, boxes: Any, _: Any, size: list[int], *options: Any) -
 
 
 @kernel(
-    "onnx::pool_regions(Tensor x, Tensor boxes, Tensor images, int[] size, int ratio, float least, bool use_max) -> Tensor",
+    "onnx::pool_regions(Tensor x, Tensor boxes, Tensor images, int[] size, int ratio, float least, bool use_max)"
+    " -> Tensor",
     shape=_regions_shape,
 )
 def pool_regions(

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
 
 import numpy as np
 from attrs import evolve
 
+from opscript import ops
 from opscript.errors import SchemaError, did_you_mean
 from opscript.ops.eager.functions import Function
 from opscript.ops.library import places
@@ -36,6 +38,7 @@ __all__ = [
     "define",
     "impl",
     "infer_schema",
+    "load_library",
     "meta",
     "op",
     "opcheck",
@@ -167,3 +170,10 @@ def custom_op(name: str, fn: Any = None, /, *, mutates_args: Iterable[str] = (),
     """`op`, as torch spells it."""
     decorate = op(name + schema, mutates_args=mutates_args)
     return decorate if fn is None else decorate(fn)
+
+
+def load_library(path: str | os.PathLike[str]) -> Any:
+    """Define the operators of a shared library built from the `c` target, and return their namespace, `ops.ns`."""
+    from opscript.ops.library import c_kernels
+
+    return getattr(ops, c_kernels.load(os.path.abspath(path)))

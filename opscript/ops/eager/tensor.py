@@ -14,6 +14,11 @@ from opscript.ops.staged import Staged, StagedTensor, Undecided
 from opscript.types import Array
 from opscript.types.values import TYPE_OF_CLASS
 
+if TYPE_CHECKING:
+    from opscript.stubs.methods import Methods as _Methods
+else:
+    _Methods = object
+
 # Values of these classes reach an operator as they are.
 PLAIN = frozenset(TYPE_OF_CLASS) - {slice} | {type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD"}
 
@@ -51,7 +56,7 @@ class device(str):
 class _Members(type):
     """Each method and attribute is added to the class when first asked for, which loads its operator."""
 
-    def __getattr__(cls, name: str) -> Any:
+    def _member(cls, name: str) -> Any:
         from opscript.ops.eager.functions import tensor_member
 
         if name.startswith("_") or (member := tensor_member(name)) is None:
@@ -60,12 +65,15 @@ class _Members(type):
         setattr(Tensor, name, member)
         return member
 
+    if not TYPE_CHECKING:  # a type checker goes by the stubs, and so can catch a misspelling
+        __getattr__ = _member
+
     def __dir__(cls) -> list[str]:
         names = (name.removeprefix(naming.PROPERTY_PREFIX) for name in naming.member_names("Tensor"))
         return sorted({*super().__dir__(), *names})
 
 
-class Tensor(metaclass=_Members):
+class Tensor(_Methods, metaclass=_Members):
     """An array under torch's names and promotion rules. `from_numpy` wraps one and `numpy()` unwraps it."""
 
     __slots__ = ("__weakref__", "_array")
@@ -167,10 +175,14 @@ def _first_use(special: str) -> Callable[..., Any]:
     return install
 
 
-for _special in naming.TENSOR_OPERATORS:
-    _special = _special.rstrip("_")
-    for _form in ("", "r", "i") if hasattr(np.ndarray, f"__i{_special}__") else ("",):
-        setattr(Tensor, f"__{_form}{_special}__", _first_use(f"__{_form}{_special}__"))
+# Python's operators, with how many operands each takes. Those that ndarray has in place also come reflected.
+SPECIAL_METHODS = {
+    f"__{form}{name}__": {"neg": 1, "pos": 1, "invert": 1, "abs": 1, "setitem": 3}.get(name, 2)
+    for name in (name.rstrip("_") for name in naming.TENSOR_OPERATORS)
+    for form in (("", "r", "i") if hasattr(np.ndarray, f"__i{name}__") else ("",))
+}
+for _special in SPECIAL_METHODS:
+    setattr(Tensor, _special, _first_use(_special))
 
 
 def from_numpy(array: Array) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import pkgutil
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,6 +14,8 @@ from attrs import define, field
 
 from opscript import ops
 from opscript.errors import SchemaError, did_you_mean
+from opscript.ops import naming
+from opscript.ops.eager.functions import forget
 from opscript.ops.eager.tensor import unwrap, wrap
 from opscript.ops.library import contract, shape_rules
 from opscript.ops.library.places import Place
@@ -32,6 +34,8 @@ class Key(Enum):
     COMPOSITE = "composite"  # takes Tensors, and calls other operators on them
     META = "shape rule"  # takes Tensors, and returns ones of the results' dtypes and shapes
 
+
+Slot: TypeAlias = tuple[Key, str | None]  # with a dtype's name, for a kernel that serves only that one
 
 _KEYS = {
     **dict.fromkeys(("", "CPU", "cpu", "default"), Key.CPU),
@@ -54,6 +58,7 @@ def dispatch_key(name: str) -> Key | None:
     return _KEYS.get(name)
 
 
+@functools.cache
 def check_namespace(namespace: str) -> None:
     if not (namespace.isascii() and namespace.isidentifier()) or namespace.startswith("_"):
         raise SchemaError(f"{namespace!r} cannot be a namespace", help="use a name that starts with a letter")
@@ -84,12 +89,13 @@ class Definition:
     schema: FunctionSchema
     place: Place
     pure: bool = False
-    implementations: dict[tuple[Key, str | None], Implementation] = field(factory=dict)  # by key and dtype name
+    implementations: dict[Slot, Implementation] = field(factory=dict)
 
     def publish(self) -> None:
         """Make this the operator of its name. Code that is compiled already keeps the kernel and rule it has."""
         DEFINITIONS[self.schema.full_name] = self
         register(UserOperator(self))
+        forget(self.schema.name)
 
     def implement(self, key: Key, kernel: Kernel, place: Place, dtypes: Sequence[DType] = ()) -> None:
         if not callable(kernel) and not isinstance(kernel, str):
@@ -107,14 +113,26 @@ class Definition:
 DEFINITIONS: dict[str, Definition] = {}  # by `ns::name.overload`
 
 
-def define_operator(schema: FunctionSchema, place: Place, *, pure: bool = False) -> Definition:
+def implementations_of(kernels: Mapping[str, Kernel], place: Place) -> dict[Slot, Implementation]:
+    return {(_KEYS[key], None): Implementation(kernel, place) for key, kernel in kernels.items()}
+
+
+def define_operator(
+    schema: FunctionSchema,
+    place: Place,
+    *,
+    pure: bool = False,
+    kernels: Mapping[str, Kernel] | None = None,
+    method: bool = False,
+) -> None:
+    """Add an overload, with any kernels by dispatch key. A `method` can also be called as `x.name(...)`."""
     check_schema(schema)
     if (earlier := DEFINITIONS.get(schema.full_name)) and not place.may_replace(earlier.place):
         hint = f"give one of them an overload name, as in {schema.name}.other(...)"
         raise SchemaError(f"{schema.full_name} is defined twice: at {earlier.place} and at {place}", help=hint)
-    definition = Definition(schema, place, pure)
-    definition.publish()
-    return definition
+    Definition(schema, place, pure, implementations_of(kernels or {}, place)).publish()
+    if method:
+        naming.USER_METHODS[schema.name.partition("::")[2]] = schema.name
 
 
 class UserOperator(Operator):
@@ -126,7 +144,8 @@ class UserOperator(Operator):
         # A kernel may count, print, draw random numbers or keep what it returns, and its schema would not say.
         effects = Effect.ALIASES if definition.pure else Effect.ALIASES | Effect.EXTERNAL
         super().__init__(str(self.schema), lambda *arguments: self._compiled_kernel(*arguments), effects=effects)
-        self.address = getattr(self._kernels.get((Key.CPU, None)), "boxed_address", None)
+        if all(dtype is None for _, dtype in self._kernels):
+            self.address = getattr(self._kernels.get((Key.CPU, None)), "boxed_address", None)
         if (Key.META, None) in self._kernels:
             self.shape_rule = functools.partial(shape_rules.predicted, self.schema, self._on_tensors(Key.META))
         if (Key.COMPOSITE, None) in self._kernels and not any(key is Key.CPU for key, _ in self._kernels):
@@ -155,7 +174,7 @@ class UserOperator(Operator):
             return function
         return lambda *positional, **keywords: unwrap(function(*wrap(positional), **wrap(keywords)), [])
 
-    def select(self, arguments: Sequence[Any]) -> tuple[Key, str | None] | None:
+    def select(self, arguments: Sequence[Any]) -> Slot | None:
         """Which implementation runs: the dtype of the first tensor decides."""
         slots = [(Key.CPU, _first_dtype(arguments)), (Key.CPU, None), (Key.COMPOSITE, None)]
         return next((slot for slot in slots if slot in self._kernels), None)
@@ -185,9 +204,13 @@ def _first_dtype(arguments: Sequence[Any]) -> str | None:
     return next((leaf.dtype.name for leaf in contract.leaves(arguments) if isinstance(leaf, np.ndarray)), None)
 
 
-def _import_kernel(path: str, key: Key, operator: str) -> Callable[..., Any]:
-    try:
-        function: Callable[..., Any] = pkgutil.resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise NotImplementedError(f"cannot import {path}, the {key.value} of {operator}: {error}") from error
-    return function
+def _import_kernel(paths: str, key: Key, operator: str) -> Callable[..., Any]:
+    """The function at a dotted path, or at the first of several: "kernels.add_Scalar or kernels.add"."""
+    for path in paths.split(" or "):
+        try:
+            function: Callable[..., Any] = pkgutil.resolve_name(":".join(path.rsplit(".", 1)))
+        except (ImportError, AttributeError, ValueError) as error:
+            cause = error
+        else:
+            return function
+    raise NotImplementedError(f"cannot import {paths}, the {key.value} of {operator}: {cause}") from cause

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import pkgutil
 import sys
 from typing import Any
@@ -37,8 +38,10 @@ def _comes_with_import(place: Place) -> bool:
 
 
 def _has_a_name(kernel: Kernel) -> bool:
+    if not inspect.isfunction(kernel):
+        return True
     try:
-        return isinstance(kernel, str) or pkgutil.resolve_name(f"{kernel.__module__}:{kernel.__qualname__}") is kernel
+        return pkgutil.resolve_name(f"{kernel.__module__}:{kernel.__qualname__}") is kernel
     except (AttributeError, ImportError, ValueError):
         return False
 

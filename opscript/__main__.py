@@ -1,0 +1,3 @@
+from opscript.cli import main
+
+main(prog_name="opscript")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.declare import composite, kernel
+from opscript.ops.declare import OUT, composite, kernel
 from opscript.ops.memory import copy_of, memory_order
 from opscript.ops.operator import Effect
 from opscript.ops.registry import aten
@@ -16,7 +16,6 @@ from opscript.types.dtypes import FLOAT32, DType
 
 OPTIONS = "ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"
 LIKE = f"{OPTIONS}, MemoryFormat? memory_format=None"
-OUT = ("out",)
 
 
 def chosen(default: DType, dtype: DType | None = None, layout: Any = None, device: Any = None, *_: Any) -> DType:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.declare import composite, kernel
+from opscript.ops.declare import OUT, composite, kernel
 from opscript.ops.memory import ALL
 from opscript.ops.registry import aten
 from opscript.ops.rules import partly_known, require_same_shape, same_dtype
@@ -15,7 +15,6 @@ from opscript.ops.staged import Staged, StagedTensor, Undecided, meta, proved, r
 from opscript.types import Array, TensorType
 from opscript.types.dtypes import BOOL, INT32, INT64, UINT8
 
-OUT = ("out",)
 _SHORT = 4096  # ranges up to this length are kept
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.builtin.aten.derived_views import with_rank
-from opscript.ops.declare import composite, kernel
+from opscript.ops.declare import OUT, composite, kernel
 from opscript.ops.memory import ALL
 from opscript.ops.registry import aten
 from opscript.ops.rules import partly_known, require_same_shape
@@ -15,8 +15,6 @@ from opscript.ops.shapes import with_size, wrap_dim
 from opscript.ops.staged import proved, require
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
-
-OUT = ("out",)
 
 
 def _common_dtype(tensors: Sequence[Any], error: type[Exception] = RuntimeError) -> DType:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.builtin.aten.factories import OPTIONS, OUT, chosen, factory, with_requires_grad
-from opscript.ops.declare import composite, kernel
+from opscript.ops.builtin.aten.factories import OPTIONS, chosen, factory, with_requires_grad
+from opscript.ops.declare import OUT, composite, kernel
 from opscript.ops.registry import aten
 from opscript.ops.rules import number_class
 from opscript.ops.staged import Staged, is_tensor, meta, require

@@ -1,0 +1,280 @@
+"""Random numbers. Each distribution is one kernel that fills a tensor; the factories fill a new one."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opscript.ops.builtin.aten.factories import LIKE, OPTIONS, chosen, factory
+from opscript.ops.declare import composite, kernel
+from opscript.ops.memory import require_writable
+from opscript.ops.operator import Effect
+from opscript.ops.registry import aten
+from opscript.ops.rules import limits, require_broadcasts, same_dtype
+from opscript.ops.shapes import broadcast_shapes
+from opscript.ops.staged import is_tensor, meta, require
+from opscript.types import Array, TensorType, dtypes
+from opscript.types.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
+
+RANDOM = Effect.RANDOM
+_SOURCE = "Generator? generator=None"
+_INTEGER_OPTIONS = OPTIONS.replace("dtype=None", "dtype=long")
+
+
+def _stream() -> Any:
+    from opscript.ops import random_stream  # numpy.random is slow to import
+
+    return random_stream
+
+
+def _or_default(generator: Any) -> Any:
+    return _stream().DEFAULT if generator is None else generator
+
+
+@kernel("aten::manual_seed(int seed) -> ()", shape=None, effects=RANDOM)
+def manual_seed(seed: int) -> None:
+    _stream().DEFAULT.manual_seed(seed)
+
+
+@kernel("aten::initial_seed() -> int", shape=None, effects=RANDOM)
+def initial_seed() -> Any:
+    return _stream().DEFAULT.initial_seed()
+
+
+@kernel("aten::seed() -> int", shape=None, effects=RANDOM)
+def seed() -> Any:
+    return _stream().DEFAULT.seed()
+
+
+def distribution(*heads: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Declare `name_(self, parameters)` from `draw(generator, x, *parameters)`, which gives `x.size` values."""
+
+    def declare(draw: Callable[..., Any]) -> Callable[..., Any]:
+        def fill(x: Array, *arguments: Any) -> Array:
+            require_writable(x)
+            x[...] = draw(_or_default(arguments[-1]), x, *arguments[:-1]).reshape(x.shape)
+            return x
+
+        for head in heads:
+            name, _, parameters = head.removesuffix(")").partition("(")
+            arguments = ", ".join(filter(None, ["Tensor(a!) self", parameters, "*", _SOURCE]))
+            rule = same_dtype(lambda x, *_: x.shape)
+            kernel(f"aten::{name}({arguments}) -> Tensor(a!)", shape=rule, effects=RANDOM)(fill)
+        return draw
+
+    return declare
+
+
+def _inexact(x: Any, name: str) -> DType:
+    if not dtypes.is_inexact(x.dtype):
+        raise NotImplementedError(f"{name} needs a floating-point tensor, not {x.dtype}")
+    return dtypes.to_real(x.dtype)
+
+
+def _as_complex(x: Array, draw: Callable[[int], Array]) -> Array:
+    """As many values as `x` has, each made of two draws if it is complex."""
+    return draw(2 * x.size).astype(x.real.dtype).view(x.dtype) if x.dtype.kind == "c" else draw(x.size)
+
+
+@distribution("uniform_(float from=0., float to=1.)")
+def uniform(source: Any, x: Array, low: float, high: float) -> Array:
+    dtype = _inexact(x, "uniform_")
+    require(low <= high, "uniform_ needs from <= to, not {} and {}", low, high)
+    return _as_complex(x, lambda count: _stream().uniform(source, count, dtype) * (high - low) + low)
+
+
+@distribution("normal_(float mean=0., float std=1.)")
+def normal(source: Any, x: Array, mean: float, std: float) -> Array:
+    dtype = _inexact(x, "normal_")
+    require(std >= 0, "a standard deviation cannot be negative, as {} is", std)
+    std = std / math.sqrt(2) if x.dtype.kind == "c" else std
+    return _as_complex(x, lambda count: _stream().normal(source, count, dtype) * std + mean)
+
+
+@distribution("log_normal_(float mean=1., float std=2.)")
+def log_normal(source: Any, x: Array, mean: float, std: float) -> Any:
+    _inexact(x, "log_normal_")
+    require(std > 0, "log_normal_ needs a positive std, not {}", std)
+    return np.exp(_stream().normal_one_by_one(source, x.size) * std + mean)
+
+
+def _doubles(source: Any, x: Array) -> Any:
+    return _stream().uniform(source, x.size, FLOAT64)
+
+
+@distribution("exponential_(float lambd=1.)")
+def exponential(source: Any, x: Array, rate: float) -> Any:
+    _inexact(x, "exponential_")
+    require(rate > 0, "exponential_ needs a positive rate, not {}", rate)
+    return -np.log1p(-_doubles(source, x)) / rate
+
+
+@distribution("cauchy_(float median=0., float sigma=1.)")
+def cauchy(source: Any, x: Array, median: float, sigma: float) -> Any:
+    _inexact(x, "cauchy_")
+    require(sigma > 0, "cauchy_ needs a positive sigma, not {}", sigma)
+    return median + sigma * np.tan(math.pi * (_doubles(source, x) - 0.5))
+
+
+@distribution("geometric_(float p)")
+def geometric(source: Any, x: Array, p: float) -> Any:
+    require(0 < p < 1, "geometric_ needs a probability between 0 and 1, not {}", p)
+    return np.ceil(np.log(_doubles(source, x)) / math.log1p(-p))
+
+
+@distribution("bernoulli_.Tensor(Tensor p)", "bernoulli_.float(float p=0.5)")
+def bernoulli_(source: Any, x: Array, p: Any) -> Any:
+    require(np.all((p >= 0) & (p <= 1)), "a probability must be between 0 and 1")
+    if not is_tensor(p):
+        return _doubles(source, x) < p
+    require_broadcasts(p.shape, x.shape)
+    return _stream().uniform(source, x.size, dtypes.for_arithmetic(_inexact(p, "bernoulli"))).reshape(x.shape) < p
+
+
+@distribution("random_.from(int from, int? to)", "random_.to(int to)", "random_()")
+def whole_numbers(source: Any, x: Array, *bounds: Any) -> Any:
+    """With no upper bound, every whole number that the dtype holds exactly may come."""
+    low, high = bounds if len(bounds) == 2 else (0, *(bounds or [None]))
+    least, most = (0, 1) if x.dtype == BOOL else (limits(x.dtype).min, limits(x.dtype).max)
+    if high is None:
+        high = 1 + (2 ** (limits(x.dtype).nmant + 1) if dtypes.is_inexact(x.dtype) else most)
+    require(low < high, "the range from {} to {} is empty", low, high)
+    require(float(least) <= low and high - 1 <= float(most), "{} cannot hold all of {} to {}", x.dtype, low, high)
+    return _stream().integers(source, x.size, low, high)
+
+
+def _declare_factory(schema: str, fill: Callable[..., Any]) -> None:
+    """Declare a factory with and without `generator`. `fill` takes that first, then the schema's arguments."""
+    name, _, rest = schema.partition("(")
+    at = rest.partition("*")[0].count(",")
+    with_generator = f"{name}{'_' if '.' in name else '.'}generator({rest.replace('*,', '*, Generator? generator,')}"
+    factory(f"aten::{schema} -> Tensor", effects=RANDOM)(lambda *given: fill(None, *given))
+    factory(f"aten::{with_generator} -> Tensor", effects=RANDOM)(
+        lambda *given: fill(given[at], *given[:at], *given[at + 1 :])
+    )
+
+
+def _new(shape: Sequence[Any], default: DType, options: Sequence[Any]) -> Any:
+    return aten.empty(list(shape), dtype=chosen(default, *options))
+
+
+def _declare_standard(name: str, method: str) -> None:
+    def by_size(generator: Any, shape: Sequence[Any], *options: Any) -> Any:
+        return getattr(aten, method)(_new(shape, FLOAT32, options), generator=generator)
+
+    def by_example(generator: Any, x: Any, *options: Any) -> Any:
+        return getattr(aten, method)(_new(x.shape, x.dtype, options), generator=generator)
+
+    _declare_factory(f"{name}(SymInt[] size, *, {OPTIONS})", by_size)
+    _declare_factory(f"{name}_like(Tensor self, *, {LIKE})", by_example)
+
+
+_declare_standard("rand", "uniform_")
+_declare_standard("randn", "normal_")
+
+
+def randint(generator: Any, low: Any, high: Any, shape: Sequence[Any], *options: Any) -> Any:
+    return aten.random_(_new(shape, INT64, options), low, high, generator=generator)
+
+
+def randint_like(generator: Any, x: Any, low: Any, high: Any, *options: Any) -> Any:
+    return aten.random_(_new(x.shape, x.dtype, options), low, high, generator=generator)
+
+
+_declare_factory(f"randint(SymInt high, SymInt[] size, *, {_INTEGER_OPTIONS})", lambda g, *rest: randint(g, 0, *rest))
+_declare_factory(f"randint.low(SymInt low, SymInt high, SymInt[] size, *, {_INTEGER_OPTIONS})", randint)
+_declare_factory(f"randint_like(Tensor self, SymInt high, *, {LIKE})", lambda g, x, *rest: randint_like(g, x, 0, *rest))
+_declare_factory(f"randint_like.low_dtype(Tensor self, SymInt low, SymInt high, *, {LIKE})", randint_like)
+
+
+def _permutation_type(count: Any, generator: Any, *options: Any) -> TensorType:
+    require(count >= 0, "randperm needs a count that is not negative, not {}", count)
+    return meta(chosen(INT64, *options), [count])
+
+
+@kernel(
+    f"aten::randperm.generator(SymInt n, *, Generator? generator, {_INTEGER_OPTIONS}) -> Tensor",
+    shape=_permutation_type,
+    effects=RANDOM,
+)
+def permutation(count: int, generator: Any, *options: Any) -> Any:
+    dtype = _permutation_type(count, generator, *options).dtype
+    return _or_default(generator).permutation(count).astype(dtype)
+
+
+@factory(f"aten::randperm(SymInt n, *, {_INTEGER_OPTIONS}) -> Tensor", effects=RANDOM)
+def randperm(count: Any, *options: Any) -> Any:
+    return aten.randperm(count, generator=None, dtype=chosen(INT64, *options))
+
+
+@composite(f"aten::bernoulli(Tensor self, *, {_SOURCE}) -> Tensor", effects=RANDOM)
+def bernoulli(p: Any, generator: Any) -> Any:
+    return bernoulli_like(p, p, generator)
+
+
+@composite(
+    f"aten::bernoulli.p(Tensor self, float p, *, {_SOURCE}) -> Tensor",
+    f"aten::bernoulli.Tensor(Tensor self, Tensor p, *, {_SOURCE}) -> Tensor",
+    effects=RANDOM,
+)
+def bernoulli_like(x: Any, p: Any, generator: Any) -> Any:
+    return aten.bernoulli_(aten.empty_like(x), p, generator=generator)
+
+
+@composite(f"aten::uniform(Tensor self, float from=0., float to=1., *, {_SOURCE}) -> Tensor", effects=RANDOM)
+def uniform_like(x: Any, low: Any, high: Any, generator: Any) -> Any:
+    return aten.uniform_(aten.empty_like(x), low, high, generator=generator)
+
+
+@composite(
+    f"aten::normal.Tensor_float(Tensor mean, float std=1., *, {_SOURCE}) -> Tensor",
+    f"aten::normal.float_Tensor(float mean, Tensor std, *, {_SOURCE}) -> Tensor",
+    f"aten::normal.Tensor_Tensor(Tensor mean, Tensor std, *, {_SOURCE}) -> Tensor",
+    effects=RANDOM,
+)
+def normal_around(mean: Any, std: Any, generator: Any) -> Any:
+    tensors = [x for x in (mean, std) if is_tensor(x)]
+    valid = aten.Bool(aten.all(aten.ge(std, 0))) if is_tensor(std) else std >= 0
+    require(valid, "a standard deviation cannot be negative")
+    standard = aten.randn(broadcast_shapes(*(x.shape for x in tensors)), generator=generator, dtype=tensors[0].dtype)
+    return aten.add_(aten.mul_(standard, std), mean)
+
+
+@factory(
+    f"aten::normal.float_float(float mean, float std, SymInt[] size, *, {_SOURCE}, {OPTIONS}) -> Tensor", effects=RANDOM
+)
+def normal_of_size(mean: Any, std: Any, shape: Sequence[Any], generator: Any, *options: Any) -> Any:
+    return aten.normal_(_new(shape, FLOAT32, options), mean, std, generator=generator)
+
+
+@kernel(f"aten::poisson(Tensor self, {_SOURCE}) -> Tensor", shape=same_dtype(lambda x, _: x.shape), effects=RANDOM)
+def poisson(rates: Array, generator: Any) -> Array:
+    return np.array(_or_default(generator).poisson(rates), _inexact(rates, "poisson"))
+
+
+def _multinomial_type(weights: Any, count: Any, replacement: bool, generator: Any) -> TensorType:
+    require(weights.ndim in (1, 2), "multinomial needs weights of rank 1 or 2, not {}", weights.ndim)
+    require(dtypes.is_floating(weights.dtype), "multinomial needs floating-point weights, not {}", weights.dtype)
+    require(count > 0, "multinomial needs a positive number of samples")
+    choices = weights.shape[-1]
+    require(replacement | (count <= choices), "{} choices cannot give {} samples without replacement", choices, count)
+    return meta(INT64, [*weights.shape[:-1], count])
+
+
+@kernel(
+    f"aten::multinomial(Tensor self, SymInt num_samples, bool replacement=False, *, {_SOURCE}) -> Tensor",
+    shape=_multinomial_type,
+    effects=RANDOM,
+)
+def multinomial(weights: Array, count: int, replacement: bool, generator: Any) -> Any:
+    _multinomial_type(weights, count, replacement, generator)
+    weights, source = weights.astype(FLOAT64), _or_default(generator)
+    valid = np.isfinite(weights).all() and (weights >= 0).all() and weights.any(-1).all()
+    require(valid, "multinomial needs finite weights that are not negative, with a positive one in each row")
+    if count == 1 or not replacement:  # a race, in which each choice arrives after an exponential time
+        times = exponential(source, weights, 1).reshape(weights.shape) / weights
+        return times.argmin(-1)[..., None] if count == 1 else times.argsort(-1)[..., :count].copy()
+    totals = weights.cumsum(-1)
+    points = _stream().uniform(source, weights[..., 0].size * count, FLOAT64).reshape(*weights.shape[:-1], count)
+    return aten.searchsorted(totals / totals[..., -1:], points, right=True)

@@ -1,0 +1,86 @@
+"""The attributes of a tensor, and the methods about its shape and dtype whose Python form is not their ATen one."""
+
+from collections.abc import Callable
+from typing import Any
+
+from opscript.ops.declare import composite
+from opscript.ops.naming import PROPERTY_PREFIX
+from opscript.ops.registry import aten
+from opscript.ops.rules import known, require_cpu
+from opscript.types import dtypes
+
+_VIEW = "Tensor(a)"
+
+# name -> (its type, how to read it)
+_ATTRIBUTES: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "shape": ("(int, ...)", lambda x: x.shape),
+    "ndim": ("int", lambda x: x.ndim),
+    "dtype": ("ScalarType", lambda x: x.dtype),
+    "itemsize": ("int", lambda x: x.dtype.itemsize),
+    "nbytes": ("int", lambda x: x.size * x.dtype.itemsize),
+    "device": ("Device", lambda x: "cpu"),
+    "layout": ("Layout", lambda x: "strided"),
+    "grad": ("Tensor?", lambda x: None),
+    "T": (_VIEW, lambda x: aten.numpy_T(x)),
+    "H": (_VIEW, lambda x: aten.matrix_H(x)),
+    "mT": (_VIEW, lambda x: aten.mT(x)),
+    "mH": (_VIEW, lambda x: aten.mH(x)),
+    "real": (_VIEW, lambda x: aten.real(x)),
+    "imag": (_VIEW, lambda x: aten.imag(x)),
+    "data": (_VIEW, lambda x: aten.detach(x)),
+    **dict.fromkeys(("is_cpu", "is_leaf"), ("bool", lambda x: True)),
+    **dict.fromkeys(
+        ("requires_grad", "is_cuda", "is_mps", "is_xpu", "is_meta", "is_sparse", "is_quantized", "is_nested"),
+        ("bool", lambda x: False),
+    ),
+}
+
+for _name, (_type, _read) in _ATTRIBUTES.items():
+    composite(f"tensor::{PROPERTY_PREFIX}{_name}({_VIEW if _type == _VIEW else 'Tensor'} self) -> {_type}")(_read)
+
+
+def _declare_conversion(method: str, dtype_name: str) -> None:
+    @composite(f"tensor::{method}(Tensor(a) self, *, MemoryFormat? memory_format=None) -> Tensor(a)")
+    def convert(x: Any, memory_format: str | None) -> Any:
+        dtype = dtypes.named(dtype_name)
+        if memory_format is None and x.dtype == dtype:
+            return x
+        return aten.to(x, dtype, False, False, memory_format)
+
+
+for _name in (*dtypes.ALIASES, "bool", "bfloat16"):
+    _declare_conversion(_name, _name)
+_declare_conversion("byte", "uint8")
+_declare_conversion("char", "int8")
+
+
+@composite("tensor::type(Tensor(a) self, ScalarType dtype, bool non_blocking=False) -> Tensor(a)")
+def with_type(x: Any, dtype: Any, non_blocking: bool) -> Any:
+    return aten.to(x, dtype)
+
+
+@composite("tensor::type.name(Tensor self) -> str")
+def type_name(x: Any) -> str:
+    return f"torch.{dtypes.SPELLINGS[x.dtype.name][0]}Tensor"
+
+
+composite("tensor::ndimension(Tensor self) -> int")(lambda x: x.ndim)
+composite("tensor::nelement(Tensor self) -> int")(lambda x: x.size)
+composite("tensor::numpy(Tensor(a) self, *, bool force=False) -> Tensor(a)")(lambda x, force: x)
+composite("torch::from_numpy(Tensor(a) array) -> Tensor(a)")(lambda x: x)
+composite("torch::get_default_dtype() -> ScalarType")(lambda: dtypes.FLOAT32)
+composite("torch::Size(int[] sizes) -> (int, ...)")(lambda sizes: tuple(sizes))
+
+
+@composite("torch::device(str type) -> Device", "torch::device.same(Device type) -> Device")
+def device(name: str) -> str:
+    require_cpu(known(name))
+    return "cpu"
+
+
+@composite(
+    "tensor::new_tensor(Tensor self, Any data, *, ScalarType? dtype=None, Device? device=None,"
+    " bool requires_grad=False) -> Tensor"
+)
+def new_tensor(x: Any, data: Any, dtype: Any, device: Any, requires_grad: bool) -> Any:
+    return aten.tensor(data, dtype=x.dtype if dtype is None else dtype, device=device)

@@ -6,14 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.builtin.aten.operands import (
-    require_dtype,
-    require_rank,
-    require_same_dtype,
-    require_shape,
-    widened_array,
-)
-from opscript.ops.builtin.aten.sliding import (
+from opscript.ops.builtin.aten._common import widened
+from opscript.ops.builtin.aten._operands import require_dtype, require_rank, require_same_dtype, require_shape
+from opscript.ops.builtin.aten._sliding import (
     Slide,
     overlap_add,
     padded,
@@ -70,7 +65,7 @@ def convolution(x: Array, weight: Array, bias: Array | None, *options: Any) -> A
     steps, shape = _plan(x, weight, bias, *options)
     *_, transposed, _, groups = options
     if x.size and weight.size:
-        out = (_scatter if transposed else _gather)(widened_array(x), widened_array(weight), steps, shape, groups)
+        out = (_scatter if transposed else _gather)(widened(x), widened(weight), steps, shape, groups)
     else:
         out = np.zeros(shape, x.dtype)
     if bias is not None:
@@ -187,7 +182,7 @@ def im2col(x: Any, taps: Any, dilation: Any, padding: Any, stride: Any) -> Any:
     steps = slides(2, taps, stride, padding, dilation)
     counts = [step.positions(size) for step, size in zip(steps, x.shape[-2:])]
     columns = aten.clone(
-        aten.permute(windows(x, steps, counts, 0), [*range(x.ndim - 2), -2, -1, -4, -3]),
+        aten.permute(windows(x, steps, 0), [*range(x.ndim - 2), -2, -1, -4, -3]),
         memory_format="contiguous_format",
     )
     return aten.view(columns, [*x.shape[:-3], math.prod(columns.shape[-5:-2]), math.prod(counts)])

@@ -6,15 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.builtin.aten.operands import (
-    cast,
-    require_dtype,
-    require_rank,
-    require_same_dtype,
-    widened,
-    widened_array,
-)
-from opscript.ops.declare import composite, kernel
+from opscript.ops.builtin.aten._common import cast, widened
+from opscript.ops.builtin.aten._operands import require_dtype, require_rank, require_same_dtype
+from opscript.ops.declare import OUT, UNARY, composite, kernel
 from opscript.ops.registry import aten
 from opscript.ops.shapes import broadcast_shapes, wrap_dim
 from opscript.ops.staged import meta, proved, require
@@ -36,11 +30,11 @@ def _product_rule(a: Any, b: Any) -> Any:
     return meta(a.dtype, _product_shape(a, b))
 
 
-@kernel("aten::matmul(Tensor self, Tensor other) -> Tensor", shape=_product_rule, variants=["out"])
+@kernel("aten::matmul(Tensor self, Tensor other) -> Tensor", shape=_product_rule, variants=OUT)
 def matmul(a: Array, b: Array) -> Any:
     if a.dtype != b.dtype or a.dtype not in _BLAS_DTYPES:
         _product_shape(a, b)
-        return np.asarray(_blas_product(widened_array(a), widened_array(b)), a.dtype)
+        return np.asarray(_blas_product(widened(a), widened(b)), a.dtype)
     try:
         return _blas_product(a, b)
     except ValueError:
@@ -67,7 +61,7 @@ def _declare_fixed_ranks(schema: str, left: int, right: int) -> None:
         check(a, b)
         return matmul(a, b)
 
-    @composite(f"aten::{schema} -> Tensor", variants=["out"], fast=fast)
+    @composite(f"aten::{schema} -> Tensor", variants=OUT, fast=fast)
     def product(a: Any, b: Any) -> Any:
         check(a, b)
         return aten.matmul(a, b)
@@ -79,7 +73,7 @@ _declare_fixed_ranks("mv(Tensor self, Tensor vec)", 2, 1)
 _declare_fixed_ranks("dot(Tensor self, Tensor tensor)", 1, 1)
 
 
-@composite("aten::linalg_matmul(Tensor self, Tensor other) -> Tensor", variants=["out"])
+@composite("aten::linalg_matmul(Tensor self, Tensor other) -> Tensor", variants=OUT)
 def linalg_matmul(a: Any, b: Any) -> Any:
     return aten.matmul(a, b)
 
@@ -88,19 +82,19 @@ def conjugated(x: Any) -> Any:
     return aten.conj(x) if x.dtype.kind == "c" else x
 
 
-@composite("aten::vdot(Tensor self, Tensor other) -> Tensor", variants=["out"])
+@composite("aten::vdot(Tensor self, Tensor other) -> Tensor", variants=OUT)
 def vdot(a: Any, b: Any) -> Any:
     return aten.dot(conjugated(a), b)
 
 
-@composite("aten::linalg_vecdot(Tensor x, Tensor y, *, int dim=-1) -> Tensor", variants=["out"])
+@composite("aten::linalg_vecdot(Tensor x, Tensor y, *, int dim=-1) -> Tensor", variants=OUT)
 def vecdot(x: Any, y: Any, dim: int) -> Any:
     require_same_dtype("vecdot", x, y)
     require(dtypes.is_inexact(x.dtype), "vecdot needs floating or complex tensors, not {}", x.dtype)
     return aten.sum(aten.mul(conjugated(x), y), [dim])
 
 
-@composite("aten::inner(Tensor self, Tensor other) -> Tensor", variants=["out"])
+@composite("aten::inner(Tensor self, Tensor other) -> Tensor", variants=OUT)
 def inner(a: Any, b: Any) -> Any:
     if a.ndim == 0 or b.ndim == 0:
         return aten.mul(a, b)
@@ -108,9 +102,7 @@ def inner(a: Any, b: Any) -> Any:
     return aten.tensordot(a, b, [-1], [-1])
 
 
-@composite(
-    "aten::outer(Tensor self, Tensor vec2) -> Tensor", "aten::ger(Tensor self, Tensor vec2) -> Tensor", variants=["out"]
-)
+@composite("aten::outer(Tensor self, Tensor vec2) -> Tensor", variants=OUT, aliases=["ger"])
 def outer(a: Any, b: Any) -> Any:
     require_rank("outer", a, 1)
     require_rank("outer", b, 1)
@@ -146,7 +138,7 @@ def _summed_products(a: Any, b: Any) -> Any:
 def _declare_accumulating(name: str, operands: str, multiply: Any) -> None:
     schema = f"aten::{name}(Tensor self, {operands}, *, Scalar beta=1, Scalar alpha=1) -> Tensor"
 
-    @composite(schema, variants=["inplace", "out"])
+    @composite(schema, variants=UNARY)
     def accumulating(addend: Any, a: Any, b: Any, beta: Any, alpha: Any) -> Any:
         if name == "addr":
             dtype = functools.reduce(dtypes.promote, (addend.dtype, a.dtype, b.dtype))
@@ -175,7 +167,7 @@ def int_mm(a: Any, b: Any) -> Any:
     return aten.mm(cast(a, dtypes.INT32), cast(b, dtypes.INT32))
 
 
-def _linear_fast(x: Array, weight: Array, bias: Array | None) -> Any:
+def linear_on_arrays(x: Array, weight: Array, bias: Array | None) -> Any:
     if weight.ndim != 2 or (bias is not None and (bias.shape != weight.shape[:1] or bias.dtype != x.dtype)):
         return linear(x, weight, bias)
     out = matmul(x, weight.T)
@@ -184,7 +176,7 @@ def _linear_fast(x: Array, weight: Array, bias: Array | None) -> Any:
     return out
 
 
-@composite("aten::linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor", fast=_linear_fast)
+@composite("aten::linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor", fast=linear_on_arrays)
 def linear(x: Any, weight: Any, bias: Any) -> Any:
     require_rank("linear's weight", weight, 1, 2)
     product = aten.matmul(x, aten.permute(weight, [1, 0]) if weight.ndim == 2 else weight)
@@ -202,7 +194,7 @@ def bilinear(left: Any, right: Any, weight: Any, bias: Any) -> Any:
     return cast(product if bias is None else _accumulate("bilinear", widened(bias), product, 1, 1), left.dtype)
 
 
-@composite("aten::kron(Tensor self, Tensor other) -> Tensor", variants=["out"])
+@composite("aten::kron(Tensor self, Tensor other) -> Tensor", variants=OUT)
 def kron(a: Any, b: Any) -> Any:
     rank = max(a.ndim, b.ndim)
     left, right = ([1] * (rank - each.ndim) + list(each.shape) for each in (a, b))
@@ -211,7 +203,7 @@ def kron(a: Any, b: Any) -> Any:
     return aten.reshape(aten.mul(a, b), [one * other for one, other in zip(left, right)])
 
 
-@composite("aten::linalg_cross(Tensor self, Tensor other, *, int dim=-1) -> Tensor", variants=["out"])
+@composite("aten::linalg_cross(Tensor self, Tensor other, *, int dim=-1) -> Tensor", variants=OUT)
 def linalg_cross(a: Any, b: Any, dim: int) -> Any:
     require_same_dtype("cross", a, b)
     require(a.ndim == b.ndim > 0, "cross needs tensors of one rank, not {} and {}", a.ndim, b.ndim)
@@ -222,7 +214,7 @@ def linalg_cross(a: Any, b: Any, dim: int) -> Any:
     return cast(aten.stack(parts, dim), a.dtype)
 
 
-@composite("aten::cross(Tensor self, Tensor other, int? dim=None) -> Tensor", variants=["out"])
+@composite("aten::cross(Tensor self, Tensor other, int? dim=None) -> Tensor", variants=OUT)
 def cross(a: Any, b: Any, dim: int | None) -> Any:
     if dim is None:
         dim = next((dim for dim, size in enumerate(a.shape) if size == 3), None)
@@ -250,7 +242,7 @@ def _chain(matrices: list[Any]) -> Any:
     return multiply(0, count)
 
 
-@composite("aten::linalg_multi_dot(Tensor[] tensors) -> Tensor", variants=["out"])
+@composite("aten::linalg_multi_dot(Tensor[] tensors) -> Tensor", variants=OUT)
 def multi_dot(tensors: list[Any]) -> Any:
     require(len(tensors) >= 2, "multi_dot needs at least 2 tensors, not {}", len(tensors))
     first, *middle, last = tensors
@@ -261,7 +253,7 @@ def multi_dot(tensors: list[Any]) -> Any:
     return aten.reshape(_chain(matrices), [*first.shape[:-1], *last.shape[1:]])
 
 
-@composite("aten::chain_matmul(Tensor[] matrices) -> Tensor", variants=["out"])
+@composite("aten::chain_matmul(Tensor[] matrices) -> Tensor", variants=OUT)
 def chain_matmul(matrices: list[Any]) -> Any:
     require(len(matrices) > 0, "chain_matmul needs at least one matrix")
     for matrix in matrices:

@@ -17,7 +17,8 @@ def with_inplace_flag(name: str, parameters: str, body: Any, effects: Effect = E
         return body(x, *rest)
 
     @composite(
-        f"functional::{name}.inplace(Tensor(a!) input{parameters}, bool inplace=False) -> Tensor(a!)", effects=effects
+        f"functional::{name}.inplace(Tensor(a!) input{parameters}, bool inplace=False) -> Tensor",
+        effects=effects | Effect.ALIASES,
     )
     def flagged(x: Any, *rest: Any) -> Any:
         result = body(x, *rest[:-1])

@@ -1,24 +1,12 @@
 """Checks and casts that the linear-algebra and neural-network families share."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from opscript.ops.registry import aten
-from opscript.ops.staged import require
-from opscript.types import Array, dtypes
-from opscript.types.dtypes import DType
-
-
-def cast(x: Any, dtype: DType) -> Any:
-    return x if x.dtype == dtype else aten._to_copy(x, dtype=dtype)
-
-
-def widened(x: Any) -> Any:
-    """A 16-bit float tensor as float32, so that a composite rounds only once, at its end."""
-    return cast(x, dtypes.for_arithmetic(x.dtype))
-
-
-def widened_array(x: Array) -> Array:
-    return x.astype(dtypes.for_arithmetic(x.dtype), copy=False)
+from opscript.ops.staged import CURRENT, require
+from opscript.types import dtypes
 
 
 def require_dtype(name: str, x: Any, kinds: str) -> None:
@@ -44,3 +32,19 @@ def require_shape(name: str, x: Any, shape: Any, error: type[Exception] = Runtim
     for have, want in zip(x.shape, shape):
         fits = fits & (have == want)
     require(fits, "{} must have shape {}, not {}", name, shape, x.shape, error=error)
+
+
+def along(vector: Any, dim: int, rank: int) -> Any:
+    """A vector, viewed so that it broadcasts along one dimension of a tensor of that rank."""
+    return vector if dim == rank - 1 else aten.reshape(vector, [vector.size, *[1] * (rank - 1 - dim)])
+
+
+def fresh(result: Any, x: Any) -> Any:
+    """The result, or a copy if no step had anything to do: the operator's result may not alias `x`."""
+    return aten.clone(x) if result is x else result
+
+
+def remembered(tables: Callable[..., Any]) -> Callable[..., Any]:
+    """Cache index or weight tables, which depend on sizes alone, except while they are being staged."""
+    cached = functools.lru_cache(maxsize=32)(tables)
+    return lambda *arguments: (cached if CURRENT.get() is None else tables)(*arguments)

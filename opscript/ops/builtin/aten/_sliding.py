@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from opscript.ops.registry import aten
-from opscript.ops.staged import greatest, proved, require
+from opscript.ops.staged import greatest, least, proved, require
 from opscript.types import Array
 
 
@@ -30,11 +30,15 @@ class Slide(NamedTuple):
         if not ceil_mode:
             return room // self.stride + 1
         # The last window must start before the padding at the end does.
-        return (room - greatest(room - (size + self.padding - 1), 0)) // self.stride + 1
+        return least(room, size + self.padding - 1) // self.stride + 1
 
     def overhang(self, size: Any, positions: Any) -> Any:
         """How far the last window reaches past the end."""
         return greatest((positions - 1) * self.stride + self.span - self.padding - size, 0)
+
+    def margins(self, size: Any, ceil_mode: bool) -> tuple[Any, Any]:
+        positions = self.positions(size, ceil_mode)
+        return self.padding, self.overhang(size, positions) if ceil_mode else self.padding
 
 
 def per_dim(values: Sequence[Any], count: int, name: str) -> list[Any]:
@@ -58,11 +62,10 @@ def padded(x: Any, margins: Sequence[tuple[Any, Any]], value: Any = 0) -> Any:
     return x if all(proved(amount == 0) for amount in flat) else aten.constant_pad_nd(x, flat, value)
 
 
-def windows(x: Any, steps: Sequence[Slide], counts: Sequence[Any], fill: Any) -> Any:
+def windows(x: Any, steps: Sequence[Slide], fill: Any, ceil_mode: bool = False) -> Any:
     """The tensor as (..., *positions, *taps), with `fill` wherever a window leaves it."""
     first = x.ndim - len(steps)
-    sizes = x.shape[first:]
-    x = padded(x, [(s.padding, s.overhang(size, n)) for s, size, n in zip(steps, sizes, counts)], fill)
+    x = padded(x, [step.margins(size, ceil_mode) for step, size in zip(steps, x.shape[first:])], fill)
     for dim, step in enumerate(steps, first):
         x = aten.unfold(x, dim, step.span, step.stride)
         if not proved(step.dilation == 1):

@@ -1,0 +1,55 @@
+"""Dropout. Outside training it returns its input itself."""
+
+from typing import Any
+
+from opscript.ops.builtin.aten._common import cast
+from opscript.ops.declare import composite
+from opscript.ops.operator import Effect
+from opscript.ops.registry import aten
+from opscript.ops.staged import require
+from opscript.types import dtypes
+
+EFFECTS = Effect.RANDOM | Effect.ALIASES
+_SELU_FLOOR = 1.7580993408473766  # minus the least value of selu, which alpha dropout puts in place of zero
+
+
+def _kept(shape: Any, p: float) -> Any:
+    return aten.ge(aten.rand(shape), p)
+
+
+def _rescaled(x: Any, kept: Any, p: float) -> Any:
+    return aten.mul(x, aten.mul(cast(kept, x.dtype), 0.0 if p == 1 else 1 / (1 - p)))
+
+
+def _declare(name: str, whole_channels: bool, keeps_moments: bool) -> None:
+    @composite(f"aten::{name}(Tensor input, float p, bool train) -> Tensor", effects=EFFECTS)
+    def dropout(x: Any, p: float, train: bool) -> Any:
+        require((p >= 0) & (p <= 1), "a dropout probability must be between 0 and 1, not {}", p)
+        if not train or p == 0:
+            return x
+        require(dtypes.is_inexact(x.dtype), "{} needs a floating tensor, not {}", name, x.dtype)
+        require(x.ndim >= 2 or not whole_channels, "{} needs a tensor of rank 2 or more", name)
+        kept = _kept([*x.shape[:2], *[1] * (x.ndim - 2)] if whole_channels else x.shape, p)
+        if not keeps_moments or p == 1:
+            return _rescaled(x, kept, p)
+        scale = ((_SELU_FLOOR**2 * p + 1) * (1 - p)) ** -0.5
+        return aten.mul(aten.add(aten.where(kept, x, -_SELU_FLOOR), _SELU_FLOOR * p), scale)
+
+    @composite(f"aten::{name}_(Tensor(a!) self, float p, bool train) -> Tensor(a!)", effects=EFFECTS)
+    def dropout_(x: Any, p: float, train: bool) -> Any:
+        result = dropout(x, p, train)
+        return x if result is x else aten.copy_(x, result)
+
+
+_declare("dropout", whole_channels=False, keeps_moments=False)
+_declare("feature_dropout", whole_channels=True, keeps_moments=False)
+_declare("alpha_dropout", whole_channels=False, keeps_moments=True)
+_declare("feature_alpha_dropout", whole_channels=True, keeps_moments=True)
+
+
+@composite("aten::native_dropout(Tensor input, float p, bool? train) -> (Tensor, Tensor)", effects=Effect.RANDOM)
+def native_dropout(x: Any, p: float, train: bool | None) -> tuple[Any, Any]:
+    if train is not None and not train:
+        return aten.clone(x), aten.full(x.shape, True, dtype=dtypes.BOOL)
+    kept = _kept(x.shape, p)
+    return _rescaled(x, kept, p), kept

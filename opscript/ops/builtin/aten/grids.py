@@ -1,0 +1,83 @@
+"""Sampling an image or a volume at the points of a grid."""
+
+import functools
+import itertools
+import math
+from typing import Any
+
+from opscript.ops.builtin.aten._common import cast, widened
+from opscript.ops.builtin.aten._operands import along, require_dtype, require_rank, require_same_dtype, require_shape
+from opscript.ops.builtin.aten.resizing import neighbours
+from opscript.ops.declare import composite
+from opscript.ops.registry import aten
+from opscript.ops.staged import greatest, require
+from opscript.types import dtypes
+
+INTERPOLATIONS = ("bilinear", "nearest", "bicubic")  # in the order of their codes
+PADDINGS = ("zeros", "border", "reflection")
+
+
+def _confined(position: Any, size: Any, padding: str, align_corners: bool) -> Any:
+    if padding == "reflection":
+        low, span = (0.0, greatest(size - 1, 1)) if align_corners else (-0.5, size)
+        phase = aten.remainder(aten.abs(aten.sub(position, low)), 2 * span)
+        position = aten.add(aten.minimum(phase, aten.sub(2 * span, phase)), low)
+    return position if padding == "zeros" else aten.clamp(position, 0, size - 1)
+
+
+def _reads(coordinate: Any, size: Any, mode: str, padding: str, align_corners: bool) -> list[tuple[Any, Any, Any]]:
+    """Along one dimension, each index to read, whether it is inside the input, and its weight."""
+    position = aten.mul(aten.add(coordinate, 1), (size - 1 if align_corners else size) / 2)
+    position = position if align_corners else aten.sub(position, 0.5)
+    if mode == "bicubic":
+        found = [(_confined(at, size, padding, align_corners), weight) for at, weight in neighbours(position, True)]
+    else:
+        position = _confined(position, size, padding, align_corners)
+        found = [(aten.round(position), 1)] if mode == "nearest" else neighbours(position, False)
+    inside = [aten.logical_and(aten.ge(at, 0), aten.lt(at, size)) for at, _ in found]
+    return [(cast(aten.where(ok, at, 0.0), dtypes.INT64), ok, weight) for ok, (at, weight) in zip(inside, found)]
+
+
+@composite(
+    "aten::grid_sampler(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners)"
+    " -> Tensor",
+    aliases=["grid_sampler_2d", "grid_sampler_3d"],
+)
+def grid_sampler(x: Any, grid: Any, interpolation: int, padding: int, align_corners: bool) -> Any:
+    require_rank("grid_sampler", x, 4, 5)
+    require_dtype("grid_sampler", x, "f")
+    require_same_dtype("grid_sampler", x, grid)
+    batch, channels, *sizes = x.shape
+    require_rank("this grid", grid, x.ndim)
+    require_shape("the grid", grid, (batch, *grid.shape[1:-1], len(sizes)))
+    require(interpolation in range(3) and padding in range(3), "the modes of grid_sampler are 0, 1 and 2")
+    modes = INTERPOLATIONS[interpolation], PADDINGS[padding]
+    require(modes[0] != "bicubic" or len(sizes) == 2, "bicubic sampling needs a tensor of rank 4")
+    require(math.prod(sizes) > 0, "there is nothing to sample in shape {}", x.shape)
+    count = math.prod(grid.shape[1:-1])
+    points = aten.reshape(widened(grid), [batch, 1, count, len(sizes)])
+    flat = aten.reshape(widened(x), [batch, channels, math.prod(sizes)])
+    reads = [_reads(aten.select(points, 3, -1 - dim), size, *modes, align_corners) for dim, size in enumerate(sizes)]
+    terms = []
+    for (index, inside, weight), *others in itertools.product(*reads):
+        for size, (inner, also_inside, factor) in zip(sizes[1:], others):
+            index, inside = aten.add(inner, index, alpha=size), aten.logical_and(inside, also_inside)
+            weight = weight if modes[0] == "nearest" else aten.mul(weight, factor)
+        values = aten.where(inside, aten.gather(flat, 2, aten.expand(index, [batch, channels, count])), 0.0)
+        terms.append(values if modes[0] == "nearest" else aten.mul(values, weight))
+    return cast(aten.reshape(functools.reduce(aten.add, terms), [batch, channels, *grid.shape[1:-1]]), x.dtype)
+
+
+@composite("aten::affine_grid_generator(Tensor theta, SymInt[] size, bool align_corners) -> Tensor")
+def affine_grid_generator(theta: Any, shape: list[int], align_corners: bool) -> Any:
+    require(len(shape) in (4, 5), "affine_grid needs the shape of images or of volumes, not {}", shape)
+    batch, _, *sizes = shape
+    count = len(sizes)
+    require_shape("theta", theta, (batch, count, count + 1), ValueError)
+    columns = aten.reshape(widened(theta), [batch, *[1] * count, count, count + 1])
+    grid = aten.select(columns, -1, count)
+    for dim, size in enumerate(sizes, 1):
+        offsets = aten.sub(aten.mul(aten.arange(size, dtype=columns.dtype), 2), size - 1)
+        centres = aten.div(offsets, greatest(size - 1, 1) if align_corners else size)
+        grid = aten.add(grid, aten.mul(along(centres, dim, count + 2), aten.select(columns, -1, count - dim)))
+    return cast(grid, theta.dtype)

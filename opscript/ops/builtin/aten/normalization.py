@@ -1,0 +1,268 @@
+"""Normalisation layers, as reductions and pointwise operators."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opscript.ops.builtin.aten._common import cast, widened
+from opscript.ops.builtin.aten._operands import along, require_dtype, require_shape
+from opscript.ops.declare import composite
+from opscript.ops.operator import Effect
+from opscript.ops.registry import aten
+from opscript.ops.shapes import wrap_dim
+from opscript.ops.staged import proved, require
+from opscript.types import Array, dtypes
+from opscript.types.dtypes import DType
+
+
+def _check(name: str, x: Any, shape: Sequence[Any], **parameters: Any) -> DType:
+    """Returns the dtype of the statistics: a 16-bit input may come with float32 parameters."""
+    require_dtype(name, x, "f")
+    given = {label: each for label, each in parameters.items() if each is not None}
+    dtype: DType = next(iter(given.values()), x).dtype
+    for label, each in given.items():
+        require_shape(f"{name}'s {label}", each, shape)
+        fits = each.dtype == dtype and dtype in (x.dtype, dtypes.for_arithmetic(x.dtype))
+        require(fits, "{}'s {} has dtype {}, and its input {}", name, label, each.dtype, x.dtype)
+    return dtype
+
+
+def _moments(x: Any, dims: Sequence[int]) -> tuple[Any, Any, Any]:
+    """The mean, the deviations from it, and the biased variance."""
+    mean = aten.mean(x, dims, True)
+    centred = aten.sub(x, mean)
+    return mean, centred, aten.mean(aten.mul(centred, centred), dims, True)
+
+
+def _inverse_deviation(variance: Any, eps: float) -> Any:
+    return aten.rsqrt(aten.add(variance, eps))
+
+
+def _affine(x: Any, weight: Any, bias: Any, dim: int | None = None) -> Any:
+    """Scale and shift, along `dim` or else along the last dimensions."""
+    for parameter, apply in ((weight, aten.mul), (bias, aten.add)):
+        if parameter is not None:
+            x = apply(x, parameter if dim is None else along(parameter, dim, x.ndim))
+    return x
+
+
+def _last_dims(name: str, x: Any, shape: Sequence[Any]) -> list[int]:
+    fits = 0 < len(shape) <= x.ndim
+    for have, want in zip(reversed(x.shape), reversed(shape)):
+        fits = fits & (have == want)
+    require(fits, "{}: shape {} does not end in the normalized_shape {}", name, x.shape, shape)
+    return list(range(x.ndim - len(shape), x.ndim))
+
+
+@composite(
+    "aten::native_layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, float eps)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+def native_layer_norm(x: Any, shape: list[int], weight: Any, bias: Any, eps: float) -> tuple[Any, Any, Any]:
+    dims = _last_dims("layer_norm", x, shape)
+    dtype = _check("layer_norm", x, shape, weight=weight, bias=bias)
+    mean, centred, variance = _moments(widened(x), dims)
+    scale = _inverse_deviation(variance, eps)
+    if proved(x.size == 0):
+        mean = aten.zeros_like(mean)
+    return cast(_affine(aten.mul(centred, scale), weight, bias), x.dtype), cast(mean, dtype), cast(scale, dtype)
+
+
+def _layer_norm_fast(x: Array, shape: list[int], weight: Any, bias: Any, eps: float, _: bool) -> Any:
+    usual = x.dtype.char in "fd" and x.size and len(shape) == 1 and x.shape[-1:] == tuple(shape)
+    if not usual or any(p is not None and (p.shape != x.shape[-1:] or p.dtype != x.dtype) for p in (weight, bias)):
+        return native_layer_norm(x, shape, weight, bias, eps)[0]
+    out = x - np.add.reduce(x, -1, keepdims=True) / shape[0]
+    out *= ((np.vecdot(out, out) / shape[0] + eps) ** -0.5)[..., None]
+    if weight is not None:
+        out *= weight
+    if bias is not None:
+        out += bias
+    return out
+
+
+@composite(
+    "aten::layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, Tensor? bias=None, float eps=1e-05,"
+    " bool cudnn_enable=True) -> Tensor",
+    fast=_layer_norm_fast,
+)
+def layer_norm(x: Any, shape: list[int], weight: Any, bias: Any, eps: float, _: bool) -> Any:
+    return native_layer_norm(x, shape, weight, bias, eps)[0]
+
+
+@composite(
+    "aten::_fused_rms_norm(Tensor input, int[] normalized_shape, Tensor? weight, float? eps) -> (Tensor, Tensor)"
+)
+def fused_rms_norm(x: Any, shape: list[int], weight: Any, eps: float | None) -> tuple[Any, Any]:
+    dims = _last_dims("rms_norm", x, shape)
+    require_dtype("rms_norm", x, "fc")
+    if weight is not None:
+        require_shape("rms_norm's weight", weight, shape)
+    wide = widened(x)
+    eps = float(np.finfo(wide.dtype).eps) if eps is None else eps
+    scale = _inverse_deviation(aten.mean(aten.mul(wide, wide), dims, True), eps)
+    return cast(_affine(aten.mul(wide, scale), weight, None), x.dtype), scale
+
+
+@composite("aten::rms_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, float? eps=None) -> Tensor")
+def rms_norm(x: Any, shape: list[int], weight: Any, eps: float | None) -> Any:
+    return fused_rms_norm(x, shape, weight, eps)[0]
+
+
+def _group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float) -> tuple[Any, Any, Any]:
+    require(x.ndim >= 2, "group_norm needs a tensor of rank 2 or more, not shape {}", x.shape)
+    batch, channels = x.shape[:2]
+    require(groups > 0, "num_groups must be positive, not {}", groups)
+    require(channels % groups == 0, "{} channels do not divide into {} groups", channels, groups)
+    dtype = _check("group_norm", x, (channels,), weight=weight, bias=bias)
+    grouped = aten.reshape(widened(x), [batch, groups, channels // groups * math.prod(x.shape[2:])])
+    mean, centred, variance = _moments(grouped, [2])
+    scale = _inverse_deviation(variance, eps)
+    out = _affine(aten.reshape(aten.mul(centred, scale), x.shape), weight, bias, 1)
+    return cast(out, x.dtype), cast(aten.select(mean, 2, 0), dtype), cast(aten.select(scale, 2, 0), dtype)
+
+
+@composite(
+    "aten::group_norm(Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1e-05,"
+    " bool cudnn_enabled=True) -> Tensor"
+)
+def group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float, _: bool) -> Any:
+    return _group_norm(x, groups, weight, bias, eps)[0]
+
+
+@composite(
+    "aten::native_group_norm(Tensor input, Tensor? weight, Tensor? bias, SymInt N, SymInt C, SymInt HxW, int group,"
+    " float eps) -> (Tensor, Tensor, Tensor)"
+)
+def native_group_norm(x: Any, weight: Any, bias: Any, n: int, c: int, area: int, groups: int, eps: float) -> Any:
+    out, mean, scale = _group_norm(aten.reshape(x, [n, c, area]), groups, weight, bias, eps)
+    return aten.reshape(out, x.shape), mean, scale
+
+
+def _track(running: Any, observed: Any, momentum: float) -> None:
+    if running is not None:
+        aten.copy_(running, aten.add(aten.mul(widened(running), 1 - momentum), observed, alpha=momentum))
+
+
+def _unbiased(variance: Any, count: Any) -> Any:
+    return aten.div(aten.mul(variance, count), count - 1)
+
+
+_AFFINE = "Tensor input, Tensor? weight, Tensor? bias"
+_RUNNING = "Tensor? running_mean, Tensor? running_var"
+_RATES = "float momentum, float eps"
+_WITH_STATISTICS = "(Tensor, Tensor, Tensor)"
+
+
+def _check_batch(name: str, x: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any) -> DType:
+    require(x.ndim >= 2, "{} needs a tensor of rank 2 or more, not shape {}", name, x.shape, error=IndexError)
+    return _check(name, x, x.shape[1:2], weight=weight, bias=bias, running_mean=running_mean, running_var=running_var)
+
+
+def _with_running_statistics(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, eps: float) -> Any:
+    require(mean is not None and variance is not None, "running_mean and running_var are needed outside training")
+    scale = _affine(_inverse_deviation(widened(variance), eps), weight, None)
+    shift = _affine(aten.mul(aten.neg(mean), scale), None, bias)
+    return cast(_affine(widened(x), scale, shift, 1), x.dtype)
+
+
+@composite(
+    f"aten::native_batch_norm({_AFFINE}, {_RUNNING}, bool training, {_RATES}) -> {_WITH_STATISTICS}",
+    f"aten::_native_batch_norm_legit({_AFFINE}, Tensor(a!) running_mean, Tensor(b!) running_var, bool training,"
+    f" {_RATES}) -> {_WITH_STATISTICS}",
+    effects=Effect.WRITES,
+)
+def native_batch_norm(
+    x: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, training: bool, momentum: float, eps: float
+) -> tuple[Any, Any, Any]:
+    dtype = _check_batch("batch_norm", x, weight, bias, running_mean, running_var)
+    if not training:
+        out = _with_running_statistics(x, weight, bias, running_mean, running_var, eps)
+        return out, aten.zeros([0], dtype=dtype), aten.zeros([0], dtype=dtype)
+    mean, centred, variance = _moments(widened(x), [0, *range(2, x.ndim)])
+    mean, variance = aten.reshape(mean, [-1]), aten.reshape(variance, [-1])
+    scale = _inverse_deviation(variance, eps)
+    out = _affine(centred, _affine(scale, weight, None), bias, 1)
+    if not proved(x.size == 0):
+        _track(running_mean, mean, momentum)
+        _track(running_var, _unbiased(variance, x.shape[0] * math.prod(x.shape[2:])), momentum)
+    return cast(out, x.dtype), cast(mean, dtype), cast(scale, dtype)
+
+
+@composite(
+    f"aten::batch_norm({_AFFINE}, {_RUNNING}, bool training, {_RATES}, bool cudnn_enabled) -> Tensor",
+    effects=Effect.WRITES,
+)
+def batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any) -> Any:
+    momentum, eps, _ = rest
+    if training:
+        return native_batch_norm(x, weight, bias, mean, variance, True, momentum, eps)[0]
+    _check_batch("batch_norm", x, weight, bias, mean, variance)
+    return _with_running_statistics(x, weight, bias, mean, variance, eps)
+
+
+@composite(f"aten::_native_batch_norm_legit.no_stats({_AFFINE}, bool training, {_RATES}) -> {_WITH_STATISTICS}")
+def batch_norm_without_statistics(x: Any, weight: Any, bias: Any, training: bool, momentum: float, eps: float) -> Any:
+    return native_batch_norm(x, weight, bias, None, None, training, momentum, eps)
+
+
+@composite(
+    f"aten::_native_batch_norm_legit_no_training({_AFFINE}, Tensor running_mean, Tensor running_var, {_RATES})"
+    f" -> {_WITH_STATISTICS}"
+)
+def batch_norm_no_training(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, momentum: Any, eps: Any) -> Any:
+    return native_batch_norm(x, weight, bias, mean, variance, False, momentum, eps)
+
+
+@composite(f"aten::_batch_norm_no_update({_AFFINE}, {_RUNNING}, {_RATES}) -> (Tensor, Tensor, Tensor, Tensor)")
+def batch_norm_no_update(*arguments: Any) -> Any:
+    return *batch_norm_no_training(*arguments), aten.zeros([0], dtype=dtypes.UINT8)
+
+
+@composite(
+    f"aten::_native_batch_norm_legit_functional({_AFFINE}, Tensor running_mean, Tensor running_var, bool training,"
+    f" {_RATES}) -> (Tensor, Tensor, Tensor, Tensor running_mean_out, Tensor running_var_out)"
+)
+def batch_norm_functional(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
+    mean, variance = aten.clone(mean), aten.clone(variance)
+    return *native_batch_norm(x, weight, bias, mean, variance, *rest), mean, variance
+
+
+@composite(
+    f"aten::instance_norm({_AFFINE}, {_RUNNING}, bool use_input_stats, {_RATES}, bool cudnn_enabled) -> Tensor",
+    effects=Effect.WRITES,
+)
+def instance_norm(x: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, *rest: Any) -> Any:
+    use_input_stats, momentum, eps, _ = rest
+    _check_batch("instance_norm", x, weight, bias, running_mean, running_var)
+    if not use_input_stats:
+        return _with_running_statistics(x, weight, bias, running_mean, running_var, eps)
+    area = math.prod(x.shape[2:])
+    mean, centred, variance = _moments(aten.reshape(widened(x), [*x.shape[:2], area]), [2])
+    if running_mean is not None:
+        _track(running_mean, aten.mean(mean, [0, 2]), momentum)
+    if running_var is not None:
+        _track(running_var, _unbiased(aten.mean(variance, [0, 2]), area), momentum)
+    scale = _affine(_inverse_deviation(variance, eps), weight, None, 1)
+    return cast(aten.reshape(_affine(aten.mul(centred, scale), None, bias, 1), x.shape), x.dtype)
+
+
+@composite("aten::norm_except_dim(Tensor v, int pow=2, int dim=0) -> Tensor")
+def norm_except_dim(v: Any, power: int, dim: int) -> Any:
+    if dim == -1:
+        return aten.linalg_vector_norm(v, power)
+    others = [each for each in range(v.ndim) if each != wrap_dim(dim, v.ndim)]
+    return aten.linalg_vector_norm(v, power, others, True) if others else aten.abs(v)
+
+
+@composite("aten::_weight_norm_interface(Tensor v, Tensor g, int dim=0) -> (Tensor, Tensor)")
+def weight_norm_interface(v: Any, g: Any, dim: int) -> tuple[Any, Any]:
+    norm = norm_except_dim(widened(v), 2, dim)
+    return cast(aten.mul(v, aten.div(g, norm)), v.dtype), norm
+
+
+@composite("aten::_weight_norm(Tensor v, Tensor g, int dim=0) -> Tensor")
+def weight_norm(v: Any, g: Any, dim: int) -> Any:
+    return weight_norm_interface(v, g, dim)[0]

@@ -1,0 +1,86 @@
+"""Padding with a tensor's own values: mirrored, repeated from the edge, or wrapped around."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opscript.ops.builtin.aten._operands import require_rank
+from opscript.ops.declare import composite
+from opscript.ops.registry import aten
+from opscript.ops.shapes import with_size
+from opscript.ops.staged import greatest, proved, require
+
+# (x, dim, amount, at_end) -> what to put at that end
+Margin = Callable[[Any, int, Any, bool], Any]
+
+
+def _reflected(x: Any, dim: int, amount: Any, at_end: bool) -> Any:
+    size = x.shape[dim]
+    require(amount < size, "reflecting {} items needs a size greater than that, not shape {}", amount, x.shape)
+    return aten.flip(aten.narrow(x, dim, size - 1 - amount if at_end else 1, amount), [dim])
+
+
+def _replicated(x: Any, dim: int, amount: Any, at_end: bool) -> Any:
+    require(x.shape[dim] > 0, "shape {} has no edge to repeat", x.shape)
+    return aten.expand(aten.narrow(x, dim, x.shape[dim] - 1 if at_end else 0, 1), with_size(x.shape, dim, amount))
+
+
+def _wrapped(x: Any, dim: int, amount: Any, at_end: bool) -> Any:
+    size = x.shape[dim]
+    require(amount <= size, "padding by {} would wrap around shape {} more than once", amount, x.shape)
+    return aten.narrow(x, dim, 0 if at_end else size - amount, amount)
+
+
+def _cropped(x: Any, dim: int, before: Any, after: Any) -> Any:
+    """Negative amounts remove items."""
+    if proved(before >= 0) and proved(after >= 0):
+        return x
+    start = greatest(-before, 0)
+    return aten.narrow(x, dim, start, x.shape[dim] - start - greatest(-after, 0))
+
+
+def _pad(margin: Margin, x: Any, amounts: Sequence[Any]) -> Any:
+    count = len(amounts) // 2
+    require_rank(f"padding in {count} dimensions", x, count + 1, count + 2)
+    out, copied = x, False
+    for dim, before, after in zip(reversed(range(x.ndim)), amounts[::2], amounts[1::2]):
+        if margin is _wrapped:
+            out, before, after = _cropped(out, dim, before, after), greatest(before, 0), greatest(after, 0)
+        head = [] if proved(before <= 0) else [margin(out, dim, greatest(before, 0), False)]
+        tail = [] if proved(after <= 0) else [margin(out, dim, greatest(after, 0), True)]
+        if head or tail:
+            out, copied = aten.cat([*head, out, *tail], dim), True
+        out = _cropped(out, dim, before, after)
+    return aten.contiguous(out) if copied else aten.clone(out)
+
+
+def _declare(name: str, margin: Margin, count: int) -> None:
+    @composite(f"aten::{name}_pad{count}d(Tensor self, SymInt[{2 * count}] padding) -> Tensor")
+    def pad_with_margin(x: Any, amounts: list[int]) -> Any:
+        require(len(amounts) == 2 * count, "padding must have {} items, not {}", 2 * count, amounts)
+        return _pad(margin, x, amounts)
+
+
+for _count in (1, 2, 3):
+    _declare("reflection", _reflected, _count)
+    _declare("replication", _replicated, _count)
+
+_MARGINS = {"reflect": _reflected, "replicate": _replicated, "circular": _wrapped}
+
+
+@composite('aten::pad(Tensor self, SymInt[] pad, str mode="constant", float? value=None) -> Tensor')
+def pad(x: Any, amounts: list[int], mode: str, value: Any) -> Any:
+    fits = len(amounts) % 2 == 0 and len(amounts) <= 2 * x.ndim
+    require(fits, "padding {} must be pairs, at most one for each dimension of shape {}", amounts, x.shape)
+    if mode == "constant":
+        return aten.constant_pad_nd(x, amounts, 0 if value is None else value)
+    require(value is None or value == 0, "the padding mode '{}' takes no value", mode)
+    require(mode in _MARGINS, "there is no padding mode '{}'", mode, error=NotImplementedError)
+    fits = 2 <= len(amounts) <= 6 and x.ndim - len(amounts) // 2 in (1, 2)
+    message = "the mode '{}' pads all but the first one or two dimensions: {} does not fit shape {}"
+    require(fits, message, mode, amounts, x.shape, error=NotImplementedError)
+    return _pad(_MARGINS[mode], x, amounts)
+
+
+@composite("aten::_pad_circular(Tensor self, SymInt[] pad) -> Tensor")
+def pad_circular(x: Any, amounts: list[int]) -> Any:
+    return _pad(_wrapped, x, amounts)

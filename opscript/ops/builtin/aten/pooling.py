@@ -1,0 +1,234 @@
+"""Pooling: reductions over windows that slide, adapt to an output size, or start at random."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opscript.ops.builtin.aten._common import cast, widened
+from opscript.ops.builtin.aten._operands import along, remembered, require_dtype, require_rank, require_shape
+from opscript.ops.builtin.aten._sliding import Slide, padded_array, per_dim, slides, taps_view, windows
+from opscript.ops.declare import composite
+from opscript.ops.registry import aten
+from opscript.ops.staged import least, proved, require
+from opscript.types import Array, dtypes
+from opscript.types.dtypes import DType
+
+_NOWHERE = 2**62  # the position of padding: past every real one
+_FEW_TAPS = 16  # up to here, one pass over the array for each tap beats NumPy's reduction of short rows
+
+
+def _check(x: Any, count: int) -> None:
+    require_rank(f"pooling in {count} dimensions", x, count + 1, count + 2)
+    require_dtype("pooling", x, "if")
+    for size in x.shape[-count:]:
+        require(size > 0, "pooling needs something to pool, not shape {}", x.shape)
+
+
+def _slides(x: Any, count: int, taps: Any, stride: Any, padding: Any, dilation: Any) -> list[Slide]:
+    _check(x, count)
+    steps = slides(count, taps, stride or taps, padding, dilation)
+    for step in steps:
+        require(step.padding <= step.taps // 2, "padding {} is more than half of kernel_size {}", padding, taps)
+    return steps
+
+
+def _lowest(dtype: DType) -> Any:
+    return -math.inf if dtypes.is_floating(dtype) else int(np.iinfo(dtype).min)
+
+
+def _last(count: int) -> list[int]:
+    return list(range(-count, 0))
+
+
+def _reduce_array(combine: np.ufunc, x: Array, steps: Sequence[Slide], fill: Any, ceil_mode: bool) -> Array:
+    """Reduce the windows one dimension at a time, which costs the sum of their sides instead of the product."""
+    for dim, step in enumerate(steps, -len(steps)):
+        count, rest = step.positions(x.shape[dim], ceil_mode), (slice(None),) * (-1 - dim)
+        x = padded_array(x, [step.margins(x.shape[dim], ceil_mode), *[(0, 0)] * len(rest)], fill)
+        if step.taps > _FEW_TAPS:
+            x = combine.reduce(taps_view(x.swapaxes(dim, -1), [step], [count]), -2, x.dtype).swapaxes(dim, -1)
+            continue
+        reach = (count - 1) * step.stride + 1
+        first, *others = (x[..., at : at + reach : step.stride, *rest] for at in range(0, step.span, step.dilation))
+        x = combine(first, others.pop()) if others else first.copy()
+        for tap in others:
+            combine(x, tap, out=x)
+    return np.ascontiguousarray(x)
+
+
+def _max_pool_fast(count: int, x: Array, *options: Any) -> Array:
+    return _reduce_array(np.maximum, x, _slides(x, count, *options[:4]), _lowest(x.dtype), options[4])
+
+
+def _max_pool(count: int, x: Any, *options: Any) -> Any:
+    return aten.amax(windows(x, _slides(x, count, *options[:4]), _lowest(x.dtype), options[4]), _last(count))
+
+
+def _positions(sizes: Sequence[Any]) -> Any:
+    return aten.view(aten.arange(math.prod(sizes)), sizes)
+
+
+def _max_with_indices(values: Any, positions: Any, dims: list[int]) -> tuple[Any, Any]:
+    """Each window's maximum, and where it is: at the first of equal values, or at the last NaN."""
+    best = aten.amax(values, dims, True)
+    ranks = aten.where(aten.eq(values, best), positions, _NOWHERE)
+    chosen = aten.amin(aten.where(aten.ne(values, values), aten.neg(positions), ranks), dims)
+    return aten.reshape(best, chosen.shape), aten.abs(chosen)
+
+
+def _max_pool_with_indices(count: int, x: Any, *options: Any) -> tuple[Any, Any]:
+    steps, ceil_mode = _slides(x, count, *options[:4]), options[4]
+    positions = windows(_positions(x.shape[-count:]), steps, _NOWHERE, ceil_mode)
+    return _max_with_indices(windows(x, steps, _lowest(x.dtype), ceil_mode), positions, _last(count))
+
+
+@remembered
+def _window_sizes(step: Slide, size: Any, ceil_mode: bool, count_padding: bool) -> Any:
+    starts = aten.sub(aten.mul(aten.arange(step.positions(size, ceil_mode)), step.stride), step.padding)
+    low, high = (-step.padding, size + step.padding) if count_padding else (0, size)
+    return aten.sub(aten.clamp_max(aten.add(starts, step.taps), high), aten.clamp_min(starts, low))
+
+
+def _window_sums(x: Any, steps: Sequence[Slide], fill: int, ceil_mode: bool) -> Any:
+    return aten.sum(windows(x, steps, fill, ceil_mode), _last(len(steps)))
+
+
+def _avg_pool(sums: Callable[..., Any], count: int, x: Any, taps: Any, stride: Any, padding: Any, *rest: Any) -> Any:
+    ceil_mode, count_padding, divisor = (*rest, None)[:3]
+    steps = _slides(x, count, taps, stride, padding, [1])
+    if divisor is None:
+        divisor = 1
+        for dim, step in enumerate(steps, x.ndim - count):
+            if ceil_mode or not (count_padding or proved(step.padding == 0)):
+                sizes = _window_sizes(step, x.shape[dim], bool(ceil_mode), bool(count_padding))
+                divisor = aten.mul(along(sizes, dim, x.ndim), divisor)
+            else:
+                divisor = divisor * step.taps
+    else:
+        require(divisor != 0, "divisor_override cannot be zero")
+    rounding = None if dtypes.is_floating(x.dtype) else "trunc"
+    return cast(aten.div(sums(widened(x), steps, 0, ceil_mode), divisor, rounding_mode=rounding), x.dtype)
+
+
+@remembered
+def _adaptive_table(size: Any, target: Any) -> tuple[Any, Any, Any]:
+    """The indices in each window, a row each, with the last one repeated; which of them count; and how many."""
+    order = aten.unsqueeze(aten.arange(target), 1)
+    starts = aten.floor_divide(aten.mul(order, size), target)
+    ends = aten.floor_divide(aten.add(aten.mul(order, size), size + target - 1), target)
+    indices = aten.add(starts, aten.arange(least((size + target - 1) // target + 1, size)))
+    return aten.minimum(indices, aten.sub(ends, 1)), aten.lt(indices, ends), aten.reshape(aten.sub(ends, starts), [-1])
+
+
+def _divides(target: Any, size: Any) -> bool:
+    return proved(target == 1) or (proved(target > 0) and proved(size % target == 0))
+
+
+def _adaptive_windows(x: Any, dim: int, target: Any) -> Any:
+    """Split one dimension into two: the window, and the tap."""
+    size = x.shape[dim]
+    if _divides(target, size):
+        taps = size // target
+    elif proved(target == 0):
+        x, taps = aten.slice(x, dim, 0, 0), 1
+    else:
+        indices = _adaptive_table(size, target)[0]
+        x, taps = aten.index_select(x, dim, aten.reshape(indices, [-1])), indices.shape[1]
+    return aten.reshape(x, [*x.shape[:dim], target, taps, *x.shape[dim + 1 :]])
+
+
+def _targets(x: Any, count: int, sizes: Sequence[Any]) -> list[Any]:
+    _check(x, count)
+    require(len(sizes) == count, "output_size must have {} items, not {}", count, sizes)
+    for size in sizes:
+        require(size >= 0, "output_size {} must not be negative", sizes)
+    return list(sizes)
+
+
+def _adaptive_avg_pool(count: int, x: Any, sizes: Sequence[Any]) -> Any:
+    targets, first = _targets(x, count, sizes), x.ndim - count
+    require_dtype("adaptive_avg_pool", x, "f")
+    if all(proved(target == 1) for target in targets):
+        return aten.mean(x, _last(count), True)
+    out = widened(x)
+    for dim, target in enumerate(targets, first):
+        size, split = x.shape[dim], _adaptive_windows(out, dim, target)
+        if _divides(target, size) or proved(target == 0):
+            out = aten.mean(split, [dim + 1])
+        else:
+            _, inside, lengths = _adaptive_table(size, target)
+            inside = aten.reshape(inside, [*inside.shape, *[1] * (x.ndim - 1 - dim)])
+            out = aten.div(aten.sum(aten.where(inside, split, 0.0), [dim + 1]), along(lengths, dim, x.ndim))
+    return cast(out, x.dtype)
+
+
+def _adaptive_max_pool(count: int, x: Any, sizes: Sequence[Any]) -> tuple[Any, Any]:
+    targets, positions = _targets(x, count, sizes), _positions(x.shape[-count:])
+    for done, target in enumerate(targets):
+        x = _adaptive_windows(x, x.ndim - count + done, target)
+        positions = _adaptive_windows(positions, 2 * done, target)
+    return _max_with_indices(x, positions, list(range(1 - 2 * count, 0, 2)))
+
+
+def _fractional_max_pool(count: int, x: Any, taps: Any, sizes: Any, samples: Any) -> tuple[Any, Any]:
+    targets, taps = _targets(x, count, sizes), per_dim(taps, count, "kernel_size")
+    planes = x.shape[:-count]
+    require_shape("random_samples", samples, (*[1, *planes][-2:], count))
+    positions: Any = 0
+    for axis, (size, target, width) in enumerate(zip(x.shape[-count:], targets, taps)):
+        fits = (width > 0) & (target + width - 1 <= size)
+        require(fits, "{} windows of size {} do not fit in size {}", target, width, size)
+        sample = aten.unsqueeze(aten.select(widened(samples), 2, 1 - axis if count == 2 else axis), 2)
+        order, pitch = aten.arange(target), 0.0 if target == 1 else (size - width) / (target - 1)
+        starts = aten.sub(aten.trunc(aten.mul(aten.add(order, sample), pitch)), aten.trunc(aten.mul(sample, pitch)))
+        starts = aten.where(aten.eq(order, target - 1), size - width, cast(starts, dtypes.INT64))
+        indices = aten.add(aten.unsqueeze(starts, 3), aten.arange(width))
+        shape = [*planes, *[1, 1] * axis, target, width, *[1, 1] * (count - 1 - axis)]
+        positions = aten.add(
+            aten.mul(aten.reshape(indices, shape), math.prod(x.shape[x.ndim - count + axis + 1 :])), positions
+        )
+    values = aten.gather(aten.flatten(x, -count), -1, aten.flatten(positions, -2 * count))
+    return _max_with_indices(aten.reshape(values, positions.shape), positions, list(range(1 - 2 * count, 0, 2)))
+
+
+def _max_unpool(count: int, x: Any, indices: Any, sizes: Any, *_: Any) -> Any:
+    targets = _targets(x, count, sizes)
+    require(indices.dtype == dtypes.INT64, "max_unpool needs indices of dtype int64, not {}", indices.dtype)
+    require_shape("max_unpool's indices", indices, x.shape)
+    zeros = aten.zeros([*x.shape[:-count], math.prod(targets)], dtype=x.dtype)
+    out = aten.scatter(zeros, -1, aten.flatten(indices, -count), aten.flatten(x, -count))
+    return aten.reshape(out, [*x.shape[:-count], *targets])
+
+
+def _declare(n: int) -> None:
+    def declare(body: Callable[..., Any], *schemas: str, fast: Callable[..., Any] | None = None) -> None:
+        @composite(*(f"aten::{schema}" for schema in schemas), fast=fast and functools.partial(fast, n))
+        def pool(*arguments: Any) -> Any:
+            return body(n, *arguments)
+
+    window = f"Tensor self, int[{n}] kernel_size, int[{n}] stride=[], int[{n}] padding=0"
+    dilated, both = f"{window}, int[{n}] dilation=1, bool ceil_mode=False", "(Tensor, Tensor)"
+    divisor = ", int? divisor_override=None" if n > 1 else ""
+    sized = f"Tensor self, SymInt[{n}] output_size"
+    declare(_max_pool, f"max_pool{n}d({dilated}) -> Tensor", fast=_max_pool_fast)
+    declare(_max_pool_with_indices, f"max_pool{n}d_with_indices({dilated}) -> {both}")
+    declare(
+        functools.partial(_avg_pool, _window_sums),
+        f"avg_pool{n}d({window}, bool ceil_mode=False, bool count_include_pad=True{divisor}) -> Tensor",
+        fast=functools.partial(_avg_pool, functools.partial(_reduce_array, np.add)),
+    )
+    declare(_adaptive_avg_pool, f"adaptive_avg_pool{n}d({sized}) -> Tensor")
+    declare(_adaptive_max_pool, f"adaptive_max_pool{n}d({sized}) -> {both}")
+    if n > 1:
+        declare(_adaptive_avg_pool, f"_adaptive_avg_pool{n}d({sized}) -> Tensor")
+        random = f"Tensor self, int[{n}] kernel_size, int[{n}] output_size, Tensor random_samples"
+        declare(_fractional_max_pool, f"fractional_max_pool{n}d({random}) -> {both}")
+        unused = ", int[3] stride, int[3] padding" if n == 3 else ""
+        declare(_max_unpool, f"max_unpool{n}d(Tensor self, Tensor indices, SymInt[{n}] output_size{unused}) -> Tensor")
+
+
+for _count in (1, 2, 3):
+    _declare(_count)

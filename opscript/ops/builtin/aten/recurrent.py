@@ -1,0 +1,275 @@
+"""Recurrent cells, and the layers that run them over a sequence.
+
+Each is written once over `f`, which is the `aten` namespace while staging and bare NumPy otherwise:
+a step is a dozen small operations, and dispatching each would cost more than doing it.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opscript.ops.builtin.aten._common import cast, widened
+from opscript.ops.builtin.aten._operands import require_dtype, require_rank, require_same_dtype, require_shape
+from opscript.ops.builtin.aten.products import linear_on_arrays
+from opscript.ops.declare import composite, kernel
+from opscript.ops.operator import Effect
+from opscript.ops.registry import aten
+from opscript.ops.staged import Undecided, greatest, meta, require
+from opscript.types import Array, dtypes
+
+_MAX_UNROLLED_STEPS = 32
+
+_NUMPY = SimpleNamespace(
+    add=np.add,
+    sub=np.subtract,
+    mul=np.multiply,
+    tanh=np.tanh,
+    sigmoid=lambda x: 1 / (1 + np.exp(-x)),
+    relu=lambda x: np.maximum(x, 0),
+    linear=linear_on_arrays,
+    slice=lambda x, dim, start, end: x[:, start:end],
+    select=lambda x, dim, index: x[index],
+    where=np.where,
+    stack=np.array,
+    cat=np.concatenate,
+)
+
+State = Sequence[Any]  # the hidden state, then an LSTM's cell state
+
+
+def _lstm(f: Any, given: Any, recalled: Any, state: State) -> State:
+    gates, width = f.add(given, recalled), state[1].shape[1]
+    admit, keep, news, show = (f.slice(gates, 1, at * width, (at + 1) * width) for at in range(4))
+    cell = f.add(f.mul(f.sigmoid(keep), state[1]), f.mul(f.sigmoid(admit), f.tanh(news)))
+    return f.mul(f.sigmoid(show), f.tanh(cell)), cell
+
+
+def _gru(f: Any, given: Any, recalled: Any, state: State) -> State:
+    width = state[0].shape[1]
+    gates = f.sigmoid(f.add(f.slice(given, 1, 0, 2 * width), f.slice(recalled, 1, 0, 2 * width)))
+    reset, keep = f.slice(gates, 1, 0, width), f.slice(gates, 1, width, None)
+    news = f.tanh(f.add(f.slice(given, 1, 2 * width, None), f.mul(reset, f.slice(recalled, 1, 2 * width, None))))
+    return (f.add(f.mul(f.sub(state[0], news), keep), news),)
+
+
+class _Cell(NamedTuple):
+    name: str
+    gates: int
+    advance: Callable[[Any, Any, Any, State], State]  # from the projections of the input and of the hidden state
+
+
+_CELLS = [
+    _Cell("lstm", 4, _lstm),
+    _Cell("gru", 3, _gru),
+    _Cell("rnn_tanh", 1, lambda f, given, recalled, _: (f.tanh(f.add(given, recalled)),)),
+    _Cell("rnn_relu", 1, lambda f, given, recalled, _: (f.relu(f.add(given, recalled)),)),
+]
+
+
+class _Weights(NamedTuple):
+    w_ih: Any
+    w_hh: Any
+    b_ih: Any = None
+    b_hh: Any = None
+    w_hr: Any = None  # an LSTM's projection
+
+    def check(self, cell: _Cell, features: Any, state: State) -> None:
+        hidden, width = state[0].shape[-1], state[-1].shape[-1]
+        rows = cell.gates * width
+        shapes = (rows, features), (rows, hidden), (rows,), (rows,), (hidden, width)
+        for name, weight, shape in zip(self._fields, self, shapes):
+            if weight is not None:
+                require_shape(f"{cell.name}'s {name}", weight, shape)
+        require_same_dtype(cell.name, *state, *self)
+
+    def widened(self) -> "_Weights":
+        return _Weights(*(None if each is None else widened(each) for each in self))
+
+
+def _state(cell: _Cell, x: Any, hx: Any, leading: Sequence[Any]) -> State:
+    state = list(hx) if cell.name == "lstm" else [hx]
+    require(cell.name != "lstm" or len(state) == 2, "an LSTM has 2 states, not {}", len(state))
+    require_dtype(cell.name, x, "f")
+    require_same_dtype(cell.name, x, *state)
+    for each in state:
+        require_shape(f"{cell.name}'s state", each, (*leading, *each.shape[-1:]))
+    return state
+
+
+def _step(f: Any, cell: _Cell, given: Any, state: State, weights: _Weights) -> State:
+    state = cell.advance(f, given, f.linear(state[0], weights.w_hh, weights.b_hh), state)
+    return state if weights.w_hr is None else (f.linear(state[0], weights.w_hr, None), *state[1:])
+
+
+def _run_cell(f: Any, cell: _Cell, x: Any, hx: Any, *parameters: Any) -> Any:
+    require_rank(f"{cell.name}_cell", x, 2)
+    state, weights = _state(cell, x, hx, x.shape[:1]), _Weights(*parameters)
+    weights.check(cell, x.shape[1], state)
+    weights = weights.widened()
+    given = f.linear(widened(x), weights.w_ih, weights.b_ih)
+    new = tuple(cast(each, x.dtype) for each in _step(f, cell, given, list(map(widened, state)), weights))
+    return new if len(new) > 1 else new[0]
+
+
+class _Network(NamedTuple):
+    cell: _Cell
+    initial: State
+    layers: list[list[_Weights]]  # for each layer, for each direction
+    dropout: float
+
+    @property
+    def features(self) -> Any:
+        return len(self.layers[0]) * self.initial[0].shape[2]
+
+    def result_types(self, x: Any) -> tuple[Any, ...]:
+        return meta(x.dtype, (*x.shape[:-1], self.features)), *(meta(x.dtype, each.shape) for each in self.initial)
+
+    def run(self, f: Any, x: Any, length: int, active: Array | None = None) -> tuple[Any, ...]:
+        """`x` is (length, batch, features). `active` says, for each step, which sequences have not ended."""
+        dtype, x, finals = x.dtype, widened(x), list[State]()
+        for directions in self.layers:
+            x = aten.dropout(x, self.dropout, True) if finals and self.dropout else x
+            outputs = []
+            for backwards, weights in enumerate(each.widened() for each in directions):
+                given, hidden = f.linear(x, weights.w_ih, weights.b_ih), []
+                state: State = [widened(f.select(each, 0, len(finals))) for each in self.initial]
+                for time in range(length)[:: -1 if backwards else 1]:
+                    new = _step(f, self.cell, f.select(given, 0, time), state, weights)
+                    state = new if active is None else [f.where(active[time], *pair) for pair in zip(new, state)]
+                    hidden.append(state[0])
+                outputs.append(f.stack(hidden[::-1] if backwards else hidden))
+                finals.append(state)
+            x = f.cat(outputs, 2) if len(outputs) > 1 else outputs[0]
+        return tuple(cast(each, dtype) for each in (x, *map(f.stack, zip(*finals))))
+
+
+def _network(cell: _Cell, x: Any, batch: Any, hx: Any, parameters: Sequence[Any], *options: Any) -> _Network:
+    has_biases, depth, dropout, train, bidirectional = options
+    require(depth > 0, "num_layers must be positive, not {}", depth)
+    depth, ways = int(depth), 2 if bidirectional else 1
+    state = _state(cell, x, hx, (depth * ways, batch))
+    names = ["w_ih", "w_hh", *(["b_ih", "b_hh"] if has_biases else [])]
+    if not state[0].shape[2] == state[-1].shape[2]:
+        names.append("w_hr")
+    count = depth * ways * len(names)
+    require(len(parameters) == count, "this {} needs {} parameters, not {}", cell.name, count, len(parameters))
+    rest = iter(parameters)
+    layers = [[_Weights(**dict(zip(names, rest))) for _ in range(ways)] for _ in range(depth)]
+    network = _Network(cell, state, layers, dropout if train else 0.0)
+    for level, directions in enumerate(layers):
+        for weights in directions:
+            weights.check(cell, network.features if level else x.shape[-1], state)
+    return network
+
+
+def _padded_network(cell: _Cell, x: Any, *rest: Any) -> tuple[_Network, Any]:
+    require_rank(cell.name, x, 3)
+    batch, length = x.shape[:2] if rest[-1] else x.shape[1::-1]
+    require(length > 0, "{} needs a sequence of at least one step", cell.name)
+    return _network(cell, x, batch, *rest[:-1]), length
+
+
+def _run_padded(f: Any, cell: _Cell, x: Any, *rest: Any) -> tuple[Any, ...]:
+    network, length = _padded_network(cell, x, *rest)
+    if f is aten and length > _MAX_UNROLLED_STEPS:
+        raise Undecided(f"a sequence of more than {_MAX_UNROLLED_STEPS} steps")
+    out, *finals = network.run(f, aten.transpose(x, 0, 1) if rest[-1] else x, int(length))
+    return aten.transpose(out, 0, 1) if rest[-1] else out, *finals
+
+
+def _active(batch_sizes: Array, rows: int) -> Array:
+    """Which (step, sequence) pairs a packed sequence holds."""
+    fits = batch_sizes.ndim == 1 and batch_sizes.size > 0 and batch_sizes.sum() == rows
+    require(fits and np.all(np.diff(batch_sizes) <= 0), "batch_sizes must descend and add up to {} rows", rows)
+    return np.arange(batch_sizes[0]) < batch_sizes[:, None]
+
+
+def _unpacked(data: Array, active: Array, fill: Any, length: int) -> Array:
+    out = np.full((length, active.shape[1], *data.shape[1:]), fill, data.dtype)
+    out[: len(active)][active] = data
+    return out
+
+
+def _declare(cell: _Cell) -> None:
+    hx, results = ("Tensor[] hx", "Tensor, Tensor") if cell.name == "lstm" else ("Tensor hx", "Tensor")
+    options = f"{hx}, Tensor[] params, bool has_biases, int num_layers, float dropout, bool train, bool bidirectional"
+
+    @composite(
+        f"aten::{cell.name}_cell(Tensor input, {hx}, Tensor w_ih, Tensor w_hh, Tensor? b_ih=None, Tensor? b_hh=None)"
+        f" -> ({results})",
+        fast=functools.partial(_run_cell, _NUMPY, cell),
+    )
+    def one_step(*arguments: Any) -> Any:
+        return _run_cell(aten, cell, *arguments)
+
+    @composite(
+        f"aten::{cell.name}.input(Tensor input, {options}, bool batch_first) -> (Tensor, {results})",
+        effects=Effect.RANDOM,
+        fast=functools.partial(_run_padded, _NUMPY, cell),
+        shape=lambda x, *rest: _padded_network(cell, x, *rest)[0].result_types(x),
+    )
+    def padded(*arguments: Any) -> Any:
+        return _run_padded(aten, cell, *arguments)
+
+    def packed_rule(data: Any, batch_sizes: Any, hx: Any, *rest: Any) -> Any:
+        batch = (hx[0] if cell.name == "lstm" else hx).shape[1]
+        return _network(cell, data, batch, hx, *rest).result_types(data)
+
+    @kernel(
+        f"aten::{cell.name}.data(Tensor data, Tensor batch_sizes, {options}) -> (Tensor, {results})",
+        effects=Effect.RANDOM,
+        shape=packed_rule,
+    )
+    def packed(data: Array, batch_sizes: Array, *rest: Any) -> Any:
+        require_rank(f"a packed {cell.name}", data, 2)
+        active = _active(batch_sizes, len(data))
+        network, length = _network(cell, data, active.shape[1], *rest), len(active)
+        out, *finals = network.run(_NUMPY, _unpacked(data, active, 0, length), length, active[..., None])
+        return out[active], *finals
+
+
+for _cell in _CELLS:
+    _declare(_cell)
+
+
+@kernel(
+    "aten::_pack_padded_sequence(Tensor input, Tensor lengths, bool batch_first) -> (Tensor, Tensor)",
+    shape=lambda x, *_: (meta(x.dtype, (None, *x.shape[2:])), meta(dtypes.INT64, (None,))),
+)
+def pack_padded_sequence(x: Array, lengths: Array, batch_first: bool) -> tuple[Array, Array]:
+    x = x.swapaxes(0, 1) if batch_first else x
+    require_shape("lengths", lengths, x.shape[1:2])
+    require(x.size > 0 and lengths.min() > 0 and lengths[0] <= len(x), "lengths must be from 1 to {}", len(x))
+    require(np.all(np.diff(lengths) <= 0), "lengths must be sorted, longest first")
+    active = np.arange(lengths[0])[:, None] < lengths
+    return x[: len(active)][active], active.sum(1)
+
+
+@kernel(
+    "aten::_pad_packed_sequence(Tensor data, Tensor batch_sizes, bool batch_first, Scalar padding_value,"
+    " int total_length) -> (Tensor, Tensor)",
+    shape=lambda data, *_: (meta(data.dtype, (None, None, *data.shape[1:])), meta(dtypes.INT64, (None,))),
+)
+def pad_packed_sequence(data: Array, batch_sizes: Array, batch_first: bool, fill: Any, length: int) -> Any:
+    active = _active(batch_sizes, len(data))
+    require(length <= 0 or length >= len(active), "total_length {} is less than {} steps", length, len(active))
+    out = _unpacked(data, active, fill, max(length, len(active)))
+    return out.swapaxes(0, 1) if batch_first else out, active.sum(0)
+
+
+@composite(
+    'aten::pad_sequence(Tensor[] sequences, bool batch_first=False, float padding_value=0.0, str padding_side="right")'
+    " -> Tensor"
+)
+def pad_sequence(sequences: list[Any], batch_first: bool, fill: float, side: str) -> Any:
+    require(len(sequences) > 0, "pad_sequence needs at least one sequence")
+    require(side in ("left", "right"), "padding_side must be 'left' or 'right', not {!r}", side)
+    longest = functools.reduce(greatest, (x.shape[0] for x in sequences))
+    rows = []
+    for x in sequences:
+        ends = [longest - x.shape[0], 0] if side == "left" else [0, longest - x.shape[0]]
+        rows.append(aten.constant_pad_nd(cast(x, sequences[0].dtype), [0, 0] * (x.ndim - 1) + ends, fill))
+    return aten.stack(rows, 0 if batch_first else 1)

@@ -1,0 +1,134 @@
+"""Pooling, resizing and sampling, where the Python function differs from the operator."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from opscript.ops.builtin.aten._sliding import per_dim
+from opscript.ops.builtin.aten.grids import INTERPOLATIONS, PADDINGS
+from opscript.ops.builtin.aten.resizing import interpolate, scaled_size
+from opscript.ops.declare import composite
+from opscript.ops.operator import Effect
+from opscript.ops.registry import aten
+from opscript.ops.staged import require
+from opscript.types import dtypes
+
+
+def _with_indices_flag(
+    name: str, parameters: str, both: Callable[..., Any], values: Callable[..., Any] | None = None, rest: str = ""
+) -> None:
+    """Declare `name(..., return_indices=False)`, and `name_with_indices`, which ignores the flag."""
+    flagged = f"Tensor input, {parameters}, bool return_indices=False{rest}"
+    effects, at = (Effect.RANDOM, -2) if rest else (Effect.NONE, -1)
+
+    def only_values(*arguments: Any) -> Any:
+        return values(*arguments) if values else both(*arguments)[0]
+
+    def without_flag(arguments: tuple[Any, ...]) -> list[Any]:
+        return [*arguments[:at], *arguments[at:][1:]]
+
+    @composite(f"functional::{name}({flagged}) -> Union(Tensor, (Tensor, Tensor))", effects=effects)
+    def either(*arguments: Any) -> Any:
+        return (both if arguments[at] else only_values)(*without_flag(arguments))
+
+    @composite(f"functional::{name}_with_indices({flagged}) -> (Tensor, Tensor)", effects=effects)
+    def with_indices(*arguments: Any) -> Any:
+        return both(*without_flag(arguments))
+
+
+def _kept_where_none(x: Any, sizes: list[Any]) -> list[Any]:
+    require(x.ndim > len(sizes), "shape {} has too few dimensions for output_size {}", x.shape, sizes, error=ValueError)
+    return [have if want is None else want for have, want in zip(x.shape[-len(sizes) :], sizes)]
+
+
+def _declare_pools(n: int) -> None:
+    def max_pool(suffix: str) -> Callable[..., Any]:
+        return lambda x, taps, stride, *rest: getattr(aten, f"max_pool{n}d{suffix}")(x, taps, stride or [], *rest)
+
+    def adaptive(kind: str) -> Callable[..., Any]:
+        return lambda x, sizes: getattr(aten, f"adaptive_{kind}_pool{n}d")(x, _kept_where_none(x, sizes))
+
+    window = f"int[{n}] kernel_size, int[{n}]? stride=None"
+    dilated = f"{window}, int[{n}] padding=0, int[{n}] dilation=1, bool ceil_mode=False"
+    _with_indices_flag(f"max_pool{n}d", dilated, max_pool("_with_indices"), max_pool(""))
+    _with_indices_flag(f"adaptive_max_pool{n}d", f"int?[{n}] output_size", adaptive("max"))
+    composite(f"functional::adaptive_avg_pool{n}d(Tensor input, int?[{n}] output_size) -> Tensor")(adaptive("avg"))
+
+    @composite(f"functional::lp_pool{n}d(Tensor input, float norm_type, {window}, bool ceil_mode=False) -> Tensor")
+    def lp_pool(x: Any, p: float, taps: list[int], stride: Any, ceil_mode: bool) -> Any:
+        means = getattr(aten, f"avg_pool{n}d")(aten.pow(x, p), taps, stride or [], [0], ceil_mode)
+        return aten.pow(aten.mul(means, math.prod(per_dim(taps, n, "kernel_size"))), 1.0 / p)
+
+    @composite(
+        f"functional::max_unpool{n}d(Tensor input, Tensor indices, {window}, int[{n}] padding=0,"
+        " int[]? output_size=None) -> Tensor"
+    )
+    def max_unpool(x: Any, indices: Any, taps: Any, stride: Any, padding: Any, sizes: Any) -> Any:
+        taps, padding = per_dim(taps, n, "kernel_size"), per_dim(padding, n, "padding")
+        stride = per_dim(stride or taps, n, "stride")
+        usual = [(size - 1) * s + k - 2 * p for size, k, s, p in zip(x.shape[-n:], taps, stride, padding)]
+        sizes = usual if sizes is None else sizes
+        require(len(sizes) in (n, n + 2), "output_size must have {} or {} items", n, n + 2, error=ValueError)
+        for size, near, step in zip(sizes[-n:], usual, stride):
+            fits = (size > near - step) & (size < near + step) & (size >= 0)
+            require(fits, "output_size {} must be within a stride of {}", sizes, usual, error=ValueError)
+        if n == 1:
+            column = aten.max_unpool2d(aten.unsqueeze(x, -1), aten.unsqueeze(indices, -1), [sizes[-1], 1])
+            return aten.select(column, -1, 0)
+        return aten.max_unpool2d(x, indices, sizes[-2:]) if n == 2 else aten.max_unpool3d(x, indices, sizes[-3:], 1, 0)
+
+    def fractional(x: Any, taps: list[int], sizes: Any, ratios: Any, samples: Any) -> Any:
+        require(sizes is not None or ratios is not None, "give output_size or output_ratio", error=ValueError)
+        sizes = sizes or list(map(scaled_size, x.shape[-n:], per_dim(ratios, n, "output_ratio")))
+        samples = aten.rand([*[1, *x.shape[:-n]][-2:], n], dtype=x.dtype) if samples is None else samples
+        return getattr(aten, f"fractional_max_pool{n}d")(x, taps, sizes, samples)
+
+    if n > 1:
+        sized = f"int[{n}] kernel_size, int[{n}]? output_size=None, float[{n}]? output_ratio=None"
+        _with_indices_flag(f"fractional_max_pool{n}d", sized, fractional, rest=", Tensor? _random_samples=None")
+
+
+for _count in (1, 2, 3):
+    _declare_pools(_count)
+
+
+def _declare_resizing(name: str, options: str, fixed: tuple[Any, ...]) -> None:
+    """`size` and `scale_factor` are each one number for all dimensions, or a list."""
+    forms = {
+        "": ("int", "float"),
+        ".size_list": ("int[]", "float"),
+        ".scale_list": ("int", "float[]"),
+        ".lists": ("int[]", "float[]"),
+    }
+
+    @composite(
+        *(
+            f"functional::{name}{overload}(Tensor input, {size}? size=None, {scale}? scale_factor=None{options}) -> Tensor"
+            for overload, (size, scale) in forms.items()
+        )
+    )
+    def resize(*arguments: Any) -> Any:
+        return interpolate(*arguments, *fixed)
+
+
+_MODE = ', str mode="nearest", bool? align_corners=None'
+_declare_resizing("interpolate", f"{_MODE}, bool? recompute_scale_factor=None, bool antialias=False", ())
+_declare_resizing("upsample", _MODE, (None, False))
+_declare_resizing("upsample_nearest", "", ("nearest", None, None, False))
+_declare_resizing("upsample_bilinear", "", ("bilinear", True, None, False))
+
+
+@composite(
+    'functional::grid_sample(Tensor input, Tensor grid, str mode="bilinear", str padding_mode="zeros",'
+    " bool? align_corners=None) -> Tensor"
+)
+def grid_sample(x: Any, grid: Any, mode: str, padding: str, align_corners: bool | None) -> Any:
+    require(mode in INTERPOLATIONS, "mode must be one of {}, not {!r}", INTERPOLATIONS, mode, error=ValueError)
+    require(padding in PADDINGS, "padding_mode must be one of {}, not {!r}", PADDINGS, padding, error=ValueError)
+    return aten.grid_sampler(x, grid, INTERPOLATIONS.index(mode), PADDINGS.index(padding), bool(align_corners))
+
+
+@composite("functional::affine_grid(Tensor theta, int[] size, bool? align_corners=None) -> Tensor")
+def affine_grid(theta: Any, size: list[int], align_corners: bool | None) -> Any:
+    require(dtypes.is_floating(theta.dtype), "theta must be floating, not {}", theta.dtype, error=ValueError)
+    return aten.affine_grid_generator(theta, size, bool(align_corners))

@@ -1,0 +1,155 @@
+"""Losses, whose Python functions name their reduction, and still take the two flags that came before it."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from opscript.ops.builtin.aten._operands import require_shape
+from opscript.ops.builtin.aten.losses import MEAN, NONE, SUM, reduce_loss
+from opscript.ops.declare import Body, composite
+from opscript.ops.registry import aten
+from opscript.ops.staged import is_tensor, require
+
+_CODES = {"none": NONE, "mean": MEAN, "elementwise_mean": MEAN, "sum": SUM}
+_PAIR = "Tensor input, Tensor target"
+_WEIGHT = "Tensor? weight=None"
+_AVERAGE, _REDUCE, _NAMED = "bool? size_average=None", "bool? reduce=None", 'str reduction="mean"'
+_REDUCTION = f"{_AVERAGE}, {_REDUCE}, {_NAMED}"
+_CLASSES = f"{_PAIR}, {_WEIGHT}, {_AVERAGE}, int ignore_index=-100, {_REDUCE}, {_NAMED}"
+_BATCH_MEAN = 3
+
+
+def _code(name: str, size_average: Any, reduce: Any, known: dict[str, int]) -> int:
+    if size_average is not None or reduce is not None:
+        return NONE if reduce is not None and not reduce else MEAN if size_average is None or size_average else SUM
+    require(name in known, "reduction must be one of {}, not {!r}", list(known), name, error=ValueError)
+    return known[name]
+
+
+def _loss(*signatures: str, codes: dict[str, int] = _CODES) -> Callable[[Body], Body]:
+    """Declare a loss whose body takes the tensors and options by name, and `reduction` as a code."""
+    schemas = [f"functional::{signature} -> Tensor" for signature in signatures]
+    names = re.findall(r"(\w+)(?:=[^,]*)?[,)]", signatures[0])
+
+    def declare(body: Body) -> Body:
+        @composite(*schemas)
+        def loss(*arguments: Any) -> Any:
+            named = dict(zip(names, arguments))
+            flags = named.pop("size_average", None), named.pop("reduce", None)
+            return body(**{**named, "reduction": _code(named["reduction"], *flags, codes)})
+
+        return body
+
+    return declare
+
+
+def _forward(signature: str, operator: str | None = None) -> None:
+    name = operator or signature.partition("(")[0].partition(".")[0]
+    _loss(signature)(lambda **arguments: getattr(aten, name)(**arguments))
+
+
+_forward(f"nll_loss({_CLASSES})", "nll_loss_nd")
+_forward(f"cross_entropy({_CLASSES}, float label_smoothing=0.0)", "cross_entropy_loss")
+_forward(
+    f"poisson_nll_loss({_PAIR}, bool log_input=True, bool full=False, {_AVERAGE}, float eps=1e-08, {_REDUCE}, {_NAMED})"
+)
+_forward(f"smooth_l1_loss({_PAIR}, {_REDUCTION}, float beta=1.0)")
+_forward(f"soft_margin_loss({_PAIR}, {_REDUCTION})")
+_forward(f"hinge_embedding_loss({_PAIR}, float margin=1.0, {_REDUCTION})")
+_forward(f"multilabel_margin_loss({_PAIR}, {_REDUCTION})")
+_forward(f"multi_margin_loss({_PAIR}, int p=1, float margin=1.0, {_WEIGHT}, {_REDUCTION})")
+for _name in ("margin_ranking_loss", "cosine_embedding_loss"):
+    _forward(f"{_name}(Tensor input1, Tensor input2, Tensor target, float margin=0, {_REDUCTION})")
+for _overload, _lengths in (("", "Tensor"), (".lists", "int[]")):
+    _forward(
+        f"ctc_loss{_overload}(Tensor log_probs, Tensor targets, {_lengths} input_lengths, {_lengths} target_lengths,"
+        f" int blank=0, {_NAMED}, bool zero_infinity=False)"
+    )
+
+_TRIPLET = "Tensor anchor, Tensor positive, Tensor negative"
+
+
+@_loss(f"triplet_margin_loss({_TRIPLET}, float margin=1.0, float p=2, float eps=1e-06, bool swap=False, {_REDUCTION})")
+def triplet_margin_loss(margin: float, **others: Any) -> Any:
+    require(margin > 0, "margin must be positive, not {}", margin, error=ValueError)
+    return aten.triplet_margin_loss(margin=margin, **others)
+
+
+@_loss(
+    f"triplet_margin_with_distance_loss({_TRIPLET}, *, NoneType distance_function=None, float margin=1.0,"
+    f" bool swap=False, {_NAMED})"
+)
+def triplet_margin_with_distance_loss(distance_function: None, **others: Any) -> Any:
+    return triplet_margin_loss(**others)
+
+
+@_loss(f"binary_cross_entropy({_PAIR}, {_WEIGHT}, {_REDUCTION})")
+def binary_cross_entropy(input: Any, target: Any, **options: Any) -> Any:
+    require_shape("the target", target, input.shape, ValueError)
+    return aten.binary_cross_entropy(input, target, **options)
+
+
+@_loss(f"binary_cross_entropy_with_logits({_PAIR}, {_WEIGHT}, {_REDUCTION}, Tensor? pos_weight=None)")
+def binary_cross_entropy_with_logits(input: Any, target: Any, **options: Any) -> Any:
+    require_shape("the target", target, input.shape, ValueError)
+    return aten.binary_cross_entropy_with_logits(input, target, **options)
+
+
+@_loss(f"kl_div({_PAIR}, {_REDUCTION}, bool log_target=False)", codes={**_CODES, "batchmean": _BATCH_MEAN})
+def kl_div(input: Any, target: Any, reduction: int, log_target: bool) -> Any:
+    loss = aten.kl_div(input, target, SUM if reduction == _BATCH_MEAN else reduction, log_target=log_target)
+    return aten.div(loss, input.shape[0]) if reduction == _BATCH_MEAN and input.ndim else loss
+
+
+def _weighted(name: str, by_total_weight: bool) -> Callable[..., Any]:
+    def loss(input: Any, target: Any, reduction: int, weight: Any, **options: Any) -> Any:
+        if weight is None:
+            return getattr(aten, name)(input, target, reduction, **options)
+        require_shape("the weight", weight, input.shape, ValueError)
+        losses = aten.mul(getattr(aten, name)(input, target, NONE, **options), weight)
+        if reduction == MEAN and by_total_weight:
+            return aten.div(aten.sum(losses), aten.sum(weight))
+        return reduce_loss(losses, reduction)
+
+    return loss
+
+
+_loss(f"l1_loss({_PAIR}, {_REDUCTION}, {_WEIGHT})")(_weighted("l1_loss", by_total_weight=True))
+_loss(f"mse_loss({_PAIR}, {_REDUCTION}, {_WEIGHT})")(_weighted("mse_loss", by_total_weight=True))
+_loss(f"huber_loss({_PAIR}, {_NAMED}, float delta=1.0, {_WEIGHT})")(_weighted("huber_loss", by_total_weight=False))
+
+
+@_loss(f"multilabel_soft_margin_loss({_PAIR}, {_WEIGHT}, {_REDUCTION})")
+def multilabel_soft_margin_loss(input: Any, target: Any, weight: Any, reduction: int) -> Any:
+    hit, miss = aten.log_sigmoid(input), aten.log_sigmoid(aten.neg(input))
+    terms = aten.sub(aten.mul(aten.sub(target, 1), miss), aten.mul(target, hit))
+    return reduce_loss(aten.mean(terms if weight is None else aten.mul(terms, weight), [-1]), reduction)
+
+
+_GAUSSIAN = f"bool full=False, float eps=1e-06, {_NAMED}"
+
+
+@_loss(
+    f"gaussian_nll_loss({_PAIR}, Tensor var, {_GAUSSIAN})", f"gaussian_nll_loss.float({_PAIR}, float var, {_GAUSSIAN})"
+)
+def gaussian_nll_loss(input: Any, target: Any, var: Any, full: bool, eps: float, reduction: int) -> Any:
+    var = var if is_tensor(var) else aten.full_like(input, var)
+    require(aten.item(aten.all(aten.logical_not(aten.lt(var, 0)))), "var has a negative entry", error=ValueError)
+    var = aten.clamp_min(aten.unsqueeze(var, -1) if var.ndim == input.ndim - 1 else var, eps)
+    var = aten.expand(var, input.shape)
+    losses = aten.mul(aten.add(aten.log(var), aten.div(aten.square(aten.sub(input, target)), var)), 0.5)
+    return reduce_loss(aten.add(losses, math.log(2 * math.pi) / 2) if full else losses, reduction)
+
+
+@_loss(
+    f"linear_cross_entropy(Tensor input, Tensor linear_weight, Tensor target, *, Tensor? linear_bias=None, {_WEIGHT},"
+    f" {_NAMED}, int? ignore_index=None, float label_smoothing=0.0, NoneType options=None)"
+)
+def linear_cross_entropy(
+    input: Any, linear_weight: Any, linear_bias: Any, ignore_index: int | None, options: None, **others: Any
+) -> Any:
+    bias = None if linear_bias is None else aten.flatten(linear_bias)
+    logits = aten.linear(input, aten.flatten(linear_weight, 0, -2), bias)
+    logits = aten.reshape(logits, [*input.shape[:-1], *linear_weight.shape[:-1]])
+    return aten.cross_entropy_loss(logits, ignore_index=-100 if ignore_index is None else ignore_index, **others)

@@ -7,16 +7,19 @@ names for the same overloads.
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
+from opscript.ops.elementwise import elementwise_kernel
 from opscript.ops.operator import Effect, Operator
 from opscript.ops.pointwise import Pointwise, Promotion
 from opscript.ops.registry import aten, register
-from opscript.ops.staged import CURRENT, InvalidValue, require
+from opscript.ops.rules import require_same_shape
+from opscript.ops.staged import CURRENT, InvalidValue
 from opscript.types import dtypes
 
 Body = TypeVar("Body", bound=Callable[..., Any])
@@ -24,6 +27,23 @@ Body = TypeVar("Body", bound=Callable[..., Any])
 OUT = ("out",)
 UNARY = ("inplace", "out")
 BINARY = ("scalar", "inplace", "out")
+
+_OF_TWO_TENSORS = re.compile(r"([\w:]+)(?:\.(?:Tensor_?)?(\w*))?\(Tensor (\w+), Tensor (.*)")
+_IN_PLACE = re.compile(r"([\w:]+)([\w.]*)\(Tensor (.*) -> Tensor")
+_WITH_OUT = re.compile(r"([\w:]+)(?:\.(\w+))?\((.*)\) -> (Tensor|\((?:Tensor(?: \w+)?(?:, )?)+\))")
+
+
+class _Elementwise(Operator):
+    """An operator that runs a formula. Its kernel is put together from the schema, so it waits until it is needed."""
+
+    def __init__(self, text: str, family: Pointwise, **rest: Any) -> None:
+        super().__init__(text, family.formula, **rest)
+        del self.kernel
+        self._family = family
+
+    @functools.cached_property
+    def kernel(self) -> Callable[..., Any]:  # type: ignore[override]
+        return elementwise_kernel(self._family, self.decomposition)
 
 
 def pointwise(
@@ -42,7 +62,7 @@ def pointwise(
     def declare(formula: Body) -> Body:
         for text in _with_aliases(_with_scalars(schemas) if "scalar" in variants else schemas, aliases):
             family = Pointwise(text, formula, promotion, parameters, check)
-            operator = Operator(text, family.run, shape_rule=family.infer, pointwise=family, module=formula.__module__)
+            operator = _Elementwise(text, family, shape_rule=family.infer, pointwise=family, module=formula.__module__)
             _register(operator, variants)
         return formula
 
@@ -108,8 +128,9 @@ def _numpy_kernel(body: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _as_arrays(result: Any) -> Any:
-    if isinstance(result, tuple | list):
-        return (list if isinstance(result, list) else tuple)(map(_as_arrays, result))
+    if isinstance(result, (tuple, list)):
+        items = [item if type(item) is np.ndarray else _as_arrays(item) for item in result]
+        return items if isinstance(result, list) else tuple(items)
     return np.asarray(result) if isinstance(result, np.generic) else result
 
 
@@ -123,7 +144,7 @@ def _with_aliases(schemas: Iterable[str], aliases: Sequence[str]) -> Iterator[st
 def _with_scalars(schemas: Sequence[str]) -> Iterator[str]:
     yield from schemas
     for text in schemas:
-        if found := re.fullmatch(r"([\w:]+)(?:\.(?:Tensor_?)?(\w*))?\(Tensor (\w+), Tensor (.*)", text):
+        if found := _OF_TWO_TENSORS.fullmatch(text):
             name, suffix, first, rest = found.groups("")
             suffix, rest = suffix and f"_{suffix}", rest.replace("*, Scalar", "Scalar")  # as in ATen's add.Scalar
             yield f"{name}.Scalar{suffix}(Tensor {first}, Scalar {rest}"
@@ -132,10 +153,35 @@ def _with_scalars(schemas: Sequence[str]) -> Iterator[str]:
 
 def _register(operator: Operator, variants: Sequence[str]) -> None:
     register(operator)
-    for name, derive in (("inplace", _in_place), ("out", _with_out)):
-        if name in variants and (derived := derive(operator)):
-            text, body = derived
+    if "inplace" in variants and (text := _in_place_schema(operator.text)):
+        body = functools.partial(_in_place, operator)
+        if operator.pointwise:
+            register(_Elementwise(text, operator.pointwise, decomposition=body, module=operator.module))
+        else:
             register(Operator(text, body, body, effects=operator.effects, module=operator.module))
+    if "out" in variants and (text := _out_schema(operator.text)):
+        body = functools.partial(_with_out, operator)
+        register(Operator(text, body, body, effects=operator.effects, module=operator.module))
+
+
+def _in_place_schema(text: str) -> str | None:
+    found = _IN_PLACE.fullmatch(text)
+    if not found or "::special_" in found[1]:
+        return None
+    name = found[1].replace("::__", "::__i") if found[1].endswith("__") else f"{found[1]}_"
+    return f"{name}{found[2]}(Tensor(a!) {found[3]} -> Tensor(a!)"
+
+
+def _out_schema(text: str) -> str | None:
+    """Several results go to a tuple, as in torch's Python functions."""
+    found = _WITH_OUT.fullmatch(text)
+    if not found:
+        return None
+    name, overload, arguments, returns = found.groups()
+    targets = [f"Tensor({alias}!)" for alias in "abcdefgh"[: returns.count("Tensor")]]
+    out = targets[0] if len(targets) == 1 else f"({', '.join(targets)})"
+    overload, star = f"{overload}_out" if overload else "out", "" if "*" in arguments else "*, "
+    return f"{name}.{overload}({arguments}, {star}{out} out) -> {returns.replace('Tensor', '{}').format(*targets)}"
 
 
 def _functional(operator: Operator, *arguments: Any) -> Any:
@@ -143,35 +189,21 @@ def _functional(operator: Operator, *arguments: Any) -> Any:
     return operator.kernel(*arguments) if stage is None else stage.call(operator, arguments)
 
 
+def _in_place(operator: Operator, target: Any, *rest: Any) -> Any:
+    return _write(target, _functional(operator, target, *rest), f"{operator.name}_")
+
+
+def _with_out(operator: Operator, *arguments: Any) -> Any:
+    out, result = arguments[-1], _functional(operator, *arguments[:-1])
+    if not isinstance(result, tuple):
+        return _write(out, result, operator.name)
+    return tuple(_write(target, each, operator.name) for target, each in zip(out, result))
+
+
 def _write(target: Any, result: Any, name: str) -> Any:
     if result.dtype != target.dtype and not dtypes.can_cast(result.dtype, target.dtype):
         raise RuntimeError(f"{name}: a result of dtype {result.dtype} cannot be written to {target.dtype}")
-    message = "{}: a result of shape {} cannot be written to a tensor of shape {}"
-    require(result.ndim == target.ndim, message, name, result.shape, target.shape)
-    for have, want in zip(result.shape, target.shape):
-        require(have == want, message, name, result.shape, target.shape)
+    if type(result) is not np.ndarray or type(target) is not np.ndarray or result.shape != target.shape:
+        message = f"{name}: a result of shape {{}} cannot be written to a tensor of shape {{}}, which is never resized"
+        require_same_shape(result.shape, target.shape, message)
     return aten.copy_(target, result)
-
-
-def _in_place(operator: Operator) -> tuple[str, Callable[..., Any]] | None:
-    found = re.fullmatch(r"([\w:]+)([\w.]*)\(Tensor (.*) -> Tensor", operator.text)
-    if not found or "::special_" in found[1]:
-        return None
-
-    def in_place(target: Any, *rest: Any) -> Any:
-        return _write(target, _functional(operator, target, *rest), f"{operator.name}_")
-
-    name = found[1].replace("::__", "::__i") if found[1].endswith("__") else f"{found[1]}_"
-    return f"{name}{found[2]}(Tensor(a!) {found[3]} -> Tensor(a!)", in_place
-
-
-def _with_out(operator: Operator) -> tuple[str, Callable[..., Any]] | None:
-    found = re.fullmatch(r"([\w:]+)(?:\.(\w+))?\((.*)\) -> Tensor", operator.text)
-    if not found:
-        return None
-
-    def with_out(*arguments: Any) -> Any:
-        return _write(arguments[-1], _functional(operator, *arguments[:-1]), operator.name)
-
-    overload, star = f"{found[2]}_out" if found[2] else "out", "" if "*" in found[3] else "*, "
-    return f"{found[1]}.{overload}({found[3]}, {star}Tensor(a!) out) -> Tensor(a!)", with_out

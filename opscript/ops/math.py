@@ -11,9 +11,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from opscript.ops.staged import require
 from opscript.types.dtypes import DType
 
 Function = Callable[..., Any]
+
+_MANY = 4096  # from this many elements on, a detour can pay for its calls
 
 
 class Math(Protocol):
@@ -50,13 +53,28 @@ class NumpyMath:
     def multiply_add(self, x: Any, y: Any, z: Any) -> Any:
         return x * y + z
 
+    def where(self, condition: Any, x: Any, y: Any) -> Any:
+        if condition.size < _MANY or (dtype := np.result_type(x, y)).itemsize > 8:
+            return np.where(condition, x, y)
+        # NumPy's own branches on each element, and is ten times slower than this where the branch is hard to predict.
+        bits, other = (np.asarray(each, dtype).view(f"u{dtype.itemsize}") for each in (x, y))
+        chosen = (bits ^ other) * condition
+        chosen ^= other
+        return chosen.view(dtype)
+
+    def maximum(self, x: Any, y: Any) -> Any:
+        return x.clip(y, np.inf) if _clips(x, y) else np.maximum(x, y)
+
+    def minimum(self, x: Any, y: Any) -> Any:
+        return x.clip(-np.inf, y) if _clips(x, y) else np.minimum(x, y)
+
     def erf(self, x: Any) -> Any:
         from opscript.ops.elementary import erf
 
         return erf(self, x)
 
     def checked(self, x: Any, holds: Any, message: str) -> Any:
-        if not np.all(holds):
+        if not holds.all():
             raise RuntimeError(message)
         return x
 
@@ -75,13 +93,19 @@ class NumpyMath:
         return function
 
 
+def _clips(x: Any, bound: Any) -> bool:
+    """Against a single number NumPy vectorises `clip`, but neither `maximum` nor `minimum`."""
+    return type(x) is np.ndarray and x.size >= _MANY and x.dtype.kind == "f" and np.ndim(bound) == 0
+
+
 def cast_number(number: Any, dtype: DType) -> Any:
     """A Python number as a NumPy scalar. Integers wrap, as in torch."""
     if type(number) is int and not -(2**63) <= number < 2**64:
         raise OverflowError(f"{number} does not fit in 64 bits")
     try:
         return dtype.type(number)
-    except OverflowError:
+    except (OverflowError, TypeError, ValueError):
+        require(isinstance(number, int), "{} cannot be converted to {} without overflow", number, dtype)
         return np.array(number).astype(dtype)[()]
 
 

@@ -51,6 +51,11 @@ class Operator:
     def overload_name(self) -> str:
         return self.full_name.partition(".")[2]
 
+    @property
+    def is_out_form(self) -> bool:
+        """Whether it needs `out=`. Told from the text, so that a schema that cannot match is not parsed."""
+        return "*" in self.text and " out) ->" in self.text
+
     @functools.cached_property
     def schema(self) -> FunctionSchema:
         return parse_schema(self.text)

@@ -11,7 +11,7 @@ from opscript.errors import did_you_mean
 from opscript.ops.operator import Operator
 from opscript.ops.staged import CURRENT, Staged, current, is_tensor
 from opscript.schema import Conversion, Match, match
-from opscript.types import Type, named_tuple_class, type_of
+from opscript.types import NONE, Type, named_tuple_class, type_of
 from opscript.types.values import TYPE_OF_CLASS
 
 _MAX_CACHED = 512
@@ -103,14 +103,23 @@ class Overloads:
         if (found := self._matches.get(key)) is None:
             if len(self._matches) > _MAX_CACHED:
                 self._matches.clear()
-            found = self._matches[key] = match([each.schema for each in self.operators], positional, keywords)
+            found = self._matches[key] = self._choose(positional, keywords)
         return self.operators[found.overload], found
+
+    def _choose(self, positional: Sequence[Type], keywords: Sequence[tuple[str, Type]]) -> Match:
+        """The forms with `out=` are tried, and so parsed and listed in an error, only for a call that has one."""
+        plain = [index for index, each in enumerate(self.operators) if not each.is_out_form]
+        if keywords and keywords[-1] == ("out", NONE) and 0 < len(plain) < len(self.operators):
+            keywords = keywords[:-1]
+        tried = plain if plain and all(name != "out" for name, _ in keywords) else range(len(self.operators))
+        found = match([self.operators[index].schema for index in tried], positional, keywords)
+        return found._replace(overload=tried[found.overload])
 
     def __call__(self, /, *positional: Any, **keywords: Any) -> Any:
         values = (*positional, *keywords.values()) if keywords else positional
         if (stage := CURRENT.get()) is not None:
             operator, found = self._match_values(values, tuple(keywords))
-            return _caller(found, lambda *arguments: stage.call(operator, arguments))(*values)
+            return _caller(found, len(values), lambda *arguments: stage.call(operator, arguments))(*values)
         return (self._callers.get((*map(type, values), *keywords)) or self.caller(values, tuple(keywords)))(*values)
 
     def caller(self, values: Sequence[Any], names: tuple[str, ...]) -> Callable[..., Any]:
@@ -120,7 +129,7 @@ class Overloads:
             if len(self._callers) > _MAX_CACHED:
                 self._callers.clear()
             operator, found = self._match_values(values, names)
-            caller = self._callers[key] = _caller(found, operator.eager_kernel)
+            caller = self._callers[key] = _caller(found, len(values), operator.eager_kernel)
         return caller
 
     def _match_values(self, values: Sequence[Any], names: tuple[str, ...]) -> tuple[Operator, Match]:
@@ -132,7 +141,7 @@ class Overloads:
 _FACTORIES: dict[str, Callable[..., Any]] = {}
 
 
-def _caller(found: Match, run: Callable[..., Any]) -> Callable[..., Any]:
+def _caller(found: Match, count: int, run: Callable[..., Any]) -> Callable[..., Any]:
     """A function of the given values that does what the plan says, with no loop left in it."""
     arguments, pieces = found.schema.arguments, []
     for index, (positions, conversion) in enumerate(found.sources):
@@ -141,8 +150,9 @@ def _caller(found: Match, run: Callable[..., Any]) -> Callable[..., Any]:
         else:
             size = arguments[index].declared.size if conversion is Conversion.REPEAT else None
             pieces.append(_SPELLINGS[conversion].format(values=", ".join(f"v{p}" for p in positions), size=size))
+    if pieces == [f"v{position}" for position in range(count)] and not found.schema.fields:
+        return run
     call = f"run({', '.join(pieces)})"
-    count = sum(len(source.positions) for source in found.sources)
     body = f"pack(result, {call})" if found.schema.fields else call
     source = f"lambda run, defaults, result: lambda {', '.join(f'v{p}' for p in range(count))}: {body}"
     if source not in _FACTORIES:

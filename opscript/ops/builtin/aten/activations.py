@@ -11,41 +11,43 @@ from opscript.ops.shapes import wrap_dim
 from opscript.ops.staged import require
 from opscript.types.dtypes import DType
 
-FLOAT_ONLY = Promotion.FLOAT_ONLY
-REAL_NUMBERS = Promotion.NO_BOOL | Promotion.NO_COMPLEX
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
-@pointwise("aten::relu(Tensor self) -> Tensor", promotion=REAL_NUMBERS, variants=UNARY)
+@pointwise("aten::relu(Tensor self) -> Tensor", promotion=Promotion.REAL_ONLY, variants=UNARY)
 def relu(m: Math, x: Any) -> Any:
     return m.maximum(x, 0)
 
 
 @pointwise(
     "aten::hardtanh(Tensor self, Scalar min_val=-1, Scalar max_val=1) -> Tensor",
-    promotion=REAL_NUMBERS,
+    promotion=Promotion.REAL_ONLY,
     variants=UNARY,
 )
 def hardtanh(m: Math, x: Any, low: Any, high: Any) -> Any:
     return m.minimum(m.maximum(x, low), high)
 
 
-@pointwise("aten::relu6(Tensor self) -> Tensor", promotion=REAL_NUMBERS, variants=UNARY)
+@pointwise("aten::relu6(Tensor self) -> Tensor", promotion=Promotion.REAL_ONLY, variants=UNARY)
 def relu6(m: Math, x: Any) -> Any:
     return hardtanh(m, x, 0, 6)
 
 
-@pointwise("aten::hardsigmoid(Tensor self) -> Tensor", promotion=FLOAT_ONLY, variants=UNARY)
+@pointwise("aten::hardsigmoid(Tensor self) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=UNARY)
 def hardsigmoid(m: Math, x: Any) -> Any:
     return relu6(m, x + 3) / 6
 
 
-@pointwise("aten::hardswish(Tensor self) -> Tensor", promotion=FLOAT_ONLY, variants=UNARY)
+@pointwise("aten::hardswish(Tensor self) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=UNARY)
 def hardswish(m: Math, x: Any) -> Any:
     return x * relu6(m, x + 3) / 6
 
 
-@pointwise("aten::leaky_relu(Tensor self, Scalar negative_slope=0.01) -> Tensor", promotion=FLOAT_ONLY, variants=UNARY)
+@pointwise(
+    "aten::leaky_relu(Tensor self, Scalar negative_slope=0.01) -> Tensor",
+    promotion=Promotion.FLOAT_ONLY,
+    variants=UNARY,
+)
 def leaky_relu(m: Math, x: Any, slope: Any) -> Any:
     return m.where(x > 0, x, x * slope)
 
@@ -54,9 +56,9 @@ def _check_prelu(x: DType, weight: DType) -> None:
     require(x == weight, "prelu needs a weight of the input's dtype {}, not {}", x, weight)
 
 
-pointwise("aten::_prelu_kernel(Tensor self, Tensor weight) -> Tensor", promotion=FLOAT_ONLY, check=_check_prelu)(
-    leaky_relu
-)
+pointwise(
+    "aten::_prelu_kernel(Tensor self, Tensor weight) -> Tensor", promotion=Promotion.FLOAT_ONLY, check=_check_prelu
+)(leaky_relu)
 
 
 @composite("aten::prelu(Tensor self, Tensor weight) -> Tensor")
@@ -70,7 +72,7 @@ def prelu(x: Any, weight: Any) -> Any:
 
 @pointwise(
     "aten::threshold(Tensor self, Scalar threshold, Scalar value) -> Tensor",
-    promotion=REAL_NUMBERS | Promotion.NO_WIDENING,
+    promotion=Promotion.REAL_ONLY | Promotion.NO_WIDENING,
     variants=UNARY,
     parameters=["threshold", "value"],
 )
@@ -84,14 +86,14 @@ def _times(m: Math, x: Any, factor: Any) -> Any:
 
 @pointwise(
     "aten::elu(Tensor self, Scalar alpha=1, Scalar scale=1, Scalar input_scale=1) -> Tensor",
-    promotion=FLOAT_ONLY,
+    promotion=Promotion.FLOAT_ONLY,
     variants=UNARY,
 )
 def elu(m: Math, x: Any, alpha: Any, scale: Any, input_scale: Any) -> Any:
     return _times(m, m.where(x > 0, x, _times(m, m.expm1(_times(m, x, input_scale)), alpha)), scale)
 
 
-@pointwise("aten::selu(Tensor self) -> Tensor", promotion=FLOAT_ONLY, variants=UNARY)
+@pointwise("aten::selu(Tensor self) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=UNARY)
 def selu(m: Math, x: Any) -> Any:
     return m.where(x > 0, x, m.expm1(x) * SELU_ALPHA) * SELU_SCALE
 
@@ -102,7 +104,9 @@ def celu(x: Any, alpha: float) -> Any:
     return aten.elu(x, alpha, 1, 1 / alpha)
 
 
-@pointwise('aten::gelu(Tensor self, *, str approximate="none") -> Tensor', promotion=FLOAT_ONLY, variants=UNARY)
+@pointwise(
+    'aten::gelu(Tensor self, *, str approximate="none") -> Tensor', promotion=Promotion.FLOAT_ONLY, variants=UNARY
+)
 def gelu(m: Math, x: Any, approximate: str) -> Any:
     if approximate == "tanh":
         return 0.5 * x * (1 + m.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
@@ -110,18 +114,20 @@ def gelu(m: Math, x: Any, approximate: str) -> Any:
     return 0.5 * x * (1 + m.erf(x * math.sqrt(0.5)))
 
 
-@pointwise("aten::silu(Tensor self) -> Tensor", promotion=Promotion.NO_BOOL | Promotion.NO_INTEGER, variants=UNARY)
+@pointwise("aten::silu(Tensor self) -> Tensor", promotion=Promotion.INEXACT_ONLY, variants=UNARY)
 def silu(m: Math, x: Any) -> Any:
     return x / (1 + m.exp(-x))
 
 
-@pointwise("aten::mish(Tensor self) -> Tensor", promotion=FLOAT_ONLY, variants=UNARY)
+@pointwise("aten::mish(Tensor self) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=UNARY)
 def mish(m: Math, x: Any) -> Any:
     return x * m.tanh(m.log1p(m.exp(x)))
 
 
 @pointwise(
-    "aten::softplus(Tensor self, Scalar beta=1, Scalar threshold=20) -> Tensor", promotion=FLOAT_ONLY, variants=OUT
+    "aten::softplus(Tensor self, Scalar beta=1, Scalar threshold=20) -> Tensor",
+    promotion=Promotion.FLOAT_ONLY,
+    variants=OUT,
 )
 def softplus(m: Math, x: Any, beta: Any, threshold: Any) -> Any:
     scaled = _times(m, x, beta)
@@ -129,7 +135,7 @@ def softplus(m: Math, x: Any, beta: Any, threshold: Any) -> Any:
     return m.where(scaled > threshold, x, smooth if m.known(beta, 1) else smooth / beta)
 
 
-@pointwise("aten::log_sigmoid(Tensor self) -> Tensor", promotion=FLOAT_ONLY, variants=OUT)
+@pointwise("aten::log_sigmoid(Tensor self) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=OUT)
 def log_sigmoid(m: Math, x: Any) -> Any:
     return m.minimum(x, 0) - m.log1p(m.exp(-m.abs(x)))
 
@@ -141,14 +147,14 @@ def log_sigmoid_forward(x: Any) -> Any:
 
 @pointwise(
     "aten::hardshrink(Tensor self, Scalar lambd=0.5) -> Tensor",
-    promotion=FLOAT_ONLY | Promotion.NO_WIDENING,
+    promotion=Promotion.FLOAT_ONLY | Promotion.NO_WIDENING,
     variants=OUT,
 )
 def hardshrink(m: Math, x: Any, width: Any) -> Any:
     return m.where(m.abs(x) <= width, 0, x)
 
 
-@pointwise("aten::softshrink(Tensor self, Scalar lambd=0.5) -> Tensor", promotion=FLOAT_ONLY, variants=OUT)
+@pointwise("aten::softshrink(Tensor self, Scalar lambd=0.5) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=OUT)
 def softshrink(m: Math, x: Any, width: Any) -> Any:
     width = m.checked(width, width >= 0, "softshrink's lambd must not be negative")
     return x - hardtanh(m, x, -width, width)

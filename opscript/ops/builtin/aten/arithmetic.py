@@ -10,8 +10,6 @@ from opscript.ops.staged import require
 from opscript.types import dtypes
 from opscript.types.dtypes import BOOL, DType, category, is_inexact
 
-REAL_NUMBERS = Promotion.NO_BOOL | Promotion.NO_COMPLEX
-
 
 def _check_alpha(x: DType, y: DType, alpha: DType) -> None:
     room = max(category(x), category(y), dtypes.Category.INTEGER)
@@ -68,12 +66,14 @@ def _divisor(m: Math, y: Any) -> Any:
     return y if is_inexact(y.dtype) else m.checked(y, y != 0, "ZeroDivisionError: integer division by zero")
 
 
-@pointwise("aten::floor_divide(Tensor self, Tensor other) -> Tensor", promotion=REAL_NUMBERS, variants=BINARY)
+@pointwise("aten::floor_divide(Tensor self, Tensor other) -> Tensor", promotion=Promotion.REAL_ONLY, variants=BINARY)
 def floor_divide(m: Math, x: Any, y: Any) -> Any:
     return m.floor_divide(x, _divisor(m, y))
 
 
-@pointwise("aten::_trunc_divide(Tensor self, Tensor other) -> Tensor", promotion=REAL_NUMBERS, variants=["scalar"])
+@pointwise(
+    "aten::_trunc_divide(Tensor self, Tensor other) -> Tensor", promotion=Promotion.REAL_ONLY, variants=["scalar"]
+)
 def trunc_divide(m: Math, x: Any, y: Any) -> Any:
     if is_inexact(x.dtype):
         return m.trunc(x / y)
@@ -93,12 +93,14 @@ def div_rounding(x: Any, y: Any, mode: str | None) -> Any:
     return (aten.div if mode is None else aten.floor_divide if mode == "floor" else aten._trunc_divide)(x, y)
 
 
-@pointwise("aten::remainder.Tensor(Tensor self, Tensor other) -> Tensor", promotion=REAL_NUMBERS, variants=BINARY)
+@pointwise(
+    "aten::remainder.Tensor(Tensor self, Tensor other) -> Tensor", promotion=Promotion.REAL_ONLY, variants=BINARY
+)
 def remainder(m: Math, x: Any, y: Any) -> Any:
     return m.remainder(x, _divisor(m, y))
 
 
-@pointwise("aten::fmod.Tensor(Tensor self, Tensor other) -> Tensor", promotion=REAL_NUMBERS, variants=BINARY)
+@pointwise("aten::fmod.Tensor(Tensor self, Tensor other) -> Tensor", promotion=Promotion.REAL_ONLY, variants=BINARY)
 def fmod(m: Math, x: Any, y: Any) -> Any:
     return m.fmod(x, _divisor(m, y))
 
@@ -181,7 +183,7 @@ def _check_lerp(x: DType, end: DType, weight: DType) -> None:
 @pointwise(
     "aten::lerp.Scalar(Tensor self, Tensor end, Scalar weight) -> Tensor",
     "aten::lerp.Tensor(Tensor self, Tensor end, Tensor weight) -> Tensor",
-    promotion=Promotion.NO_BOOL | Promotion.NO_INTEGER,
+    promotion=Promotion.INEXACT_ONLY,
     variants=UNARY,
     parameters=["weight"],
     check=_check_lerp,
@@ -192,14 +194,14 @@ def lerp(m: Math, x: Any, end: Any, weight: Any) -> Any:
 
 
 @pointwise(
-    "aten::gcd(Tensor self, Tensor other) -> Tensor", promotion=REAL_NUMBERS | Promotion.NO_FLOAT, variants=UNARY
+    "aten::gcd(Tensor self, Tensor other) -> Tensor", promotion=Promotion.REAL_ONLY | Promotion.NO_FLOAT, variants=UNARY
 )
 def gcd(m: Math, x: Any, y: Any) -> Any:
     return m.gcd(x, y)
 
 
 @pointwise(
-    "aten::lcm(Tensor self, Tensor other) -> Tensor", promotion=REAL_NUMBERS | Promotion.NO_FLOAT, variants=UNARY
+    "aten::lcm(Tensor self, Tensor other) -> Tensor", promotion=Promotion.REAL_ONLY | Promotion.NO_FLOAT, variants=UNARY
 )
 def lcm(m: Math, x: Any, y: Any) -> Any:
     return m.abs(m.lcm(x, y))
@@ -243,24 +245,24 @@ def signbit(m: Math, x: Any) -> Any:
 
 @pointwise(
     "aten::copysign.Tensor(Tensor self, Tensor other) -> Tensor",
-    promotion=Promotion.TO_FLOAT | Promotion.NO_COMPLEX,
+    promotion=Promotion.TO_REAL_FLOAT,
     variants=BINARY,
 )
 def copysign(m: Math, x: Any, y: Any) -> Any:
     return m.copysign(x, y)
 
 
-@pointwise("aten::floor(Tensor self) -> Tensor", promotion=REAL_NUMBERS, variants=UNARY)
+@pointwise("aten::floor(Tensor self) -> Tensor", promotion=Promotion.REAL_ONLY, variants=UNARY)
 def floor(m: Math, x: Any) -> Any:
     return m.floor(x) if is_inexact(x.dtype) else x
 
 
-@pointwise("aten::ceil(Tensor self) -> Tensor", promotion=REAL_NUMBERS, variants=UNARY)
+@pointwise("aten::ceil(Tensor self) -> Tensor", promotion=Promotion.REAL_ONLY, variants=UNARY)
 def ceil(m: Math, x: Any) -> Any:
     return m.ceil(x) if is_inexact(x.dtype) else x
 
 
-@pointwise("aten::trunc(Tensor self) -> Tensor", promotion=REAL_NUMBERS, variants=UNARY, aliases=["fix"])
+@pointwise("aten::trunc(Tensor self) -> Tensor", promotion=Promotion.REAL_ONLY, variants=UNARY, aliases=["fix"])
 def trunc(m: Math, x: Any) -> Any:
     return m.trunc(x) if is_inexact(x.dtype) else x
 
@@ -269,7 +271,7 @@ def trunc(m: Math, x: Any) -> Any:
     "aten::round(Tensor self) -> Tensor",
     "aten::round.decimals(Tensor self, *, int decimals) -> Tensor",
     "aten::special_round(Tensor self, *, int decimals=0) -> Tensor",
-    promotion=REAL_NUMBERS,
+    promotion=Promotion.REAL_ONLY,
     variants=UNARY,
 )
 def round_(m: Math, x: Any, decimals: int = 0) -> Any:

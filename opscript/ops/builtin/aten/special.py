@@ -10,8 +10,6 @@ from opscript.ops.pointwise import Promotion
 from opscript.ops.staged import require
 from opscript.types.dtypes import FLOAT64, INT64
 
-TO_REAL_FLOAT = Promotion.TO_FLOAT | Promotion.NO_COMPLEX
-
 # The function in `scipy.special` -> the operators that it is.
 _OF_ONE = {
     "gammaln": ["lgamma", "special_gammaln"],
@@ -28,7 +26,9 @@ _OF_TWO = {"gammainc": ["igamma", "special_gammainc"], "gammaincc": ["igammac", 
 
 
 def _declare(function: str, arguments: str, name: str, *aliases: str) -> None:
-    @pointwise(f"aten::{name}({arguments}) -> Tensor", promotion=TO_REAL_FLOAT, variants=UNARY, aliases=aliases)
+    @pointwise(
+        f"aten::{name}({arguments}) -> Tensor", promotion=Promotion.TO_REAL_FLOAT, variants=UNARY, aliases=aliases
+    )
     def formula(m: Math, *operands: Any) -> Any:
         return getattr(m, function)(*operands)
 
@@ -38,22 +38,22 @@ for _arguments, _table in (("Tensor self", _OF_ONE), ("Tensor self, Tensor other
         _declare(_function, _arguments, *_names)
 
 
-@pointwise("aten::special_ndtr(Tensor self) -> Tensor", promotion=TO_REAL_FLOAT, variants=OUT)
+@pointwise("aten::special_ndtr(Tensor self) -> Tensor", promotion=Promotion.TO_REAL_FLOAT, variants=OUT)
 def ndtr(m: Math, x: Any) -> Any:
     return 0.5 * (1 + m.erf(x * math.sqrt(0.5)))
 
 
-@pointwise("aten::special_entr(Tensor self) -> Tensor", promotion=TO_REAL_FLOAT, variants=OUT)
+@pointwise("aten::special_entr(Tensor self) -> Tensor", promotion=Promotion.TO_REAL_FLOAT, variants=OUT)
 def entr(m: Math, x: Any) -> Any:
     return m.where(x < 0, -math.inf, m.where(x == 0, 0, -x * m.log(x)))
 
 
-@pointwise("aten::special_airy_ai(Tensor x) -> Tensor", promotion=TO_REAL_FLOAT, variants=OUT)
+@pointwise("aten::special_airy_ai(Tensor x) -> Tensor", promotion=Promotion.TO_REAL_FLOAT, variants=OUT)
 def airy_ai(m: Math, x: Any) -> Any:
     return m.airy(x)[0]
 
 
-@pointwise("aten::special_spherical_bessel_j0(Tensor x) -> Tensor", promotion=TO_REAL_FLOAT, variants=OUT)
+@pointwise("aten::special_spherical_bessel_j0(Tensor x) -> Tensor", promotion=Promotion.TO_REAL_FLOAT, variants=OUT)
 def spherical_bessel_j0(m: Math, x: Any) -> Any:
     return m.where(m.isinf(x), 0, m.where(x == 0, 1, m.sin(x) / x))
 
@@ -62,7 +62,7 @@ def spherical_bessel_j0(m: Math, x: Any) -> Any:
     "aten::special_zeta(Tensor self, Tensor other) -> Tensor",
     "aten::special_zeta.other_scalar(Tensor self, Scalar other) -> Tensor",
     "aten::special_zeta.self_scalar(Scalar self, Tensor other) -> Tensor",
-    promotion=TO_REAL_FLOAT,
+    promotion=Promotion.TO_REAL_FLOAT,
     variants=OUT,
 )
 def zeta(m: Math, x: Any, q: Any) -> Any:
@@ -71,7 +71,7 @@ def zeta(m: Math, x: Any, q: Any) -> Any:
 
 @pointwise(
     "aten::polygamma(int n, Tensor self) -> Tensor",
-    promotion=TO_REAL_FLOAT,
+    promotion=Promotion.TO_REAL_FLOAT,
     variants=OUT,
     aliases=["special_polygamma"],
 )
@@ -82,7 +82,7 @@ def polygamma(m: Math, n: int, x: Any) -> Any:
 
 @pointwise(
     "aten::mvlgamma(Tensor self, int p) -> Tensor",
-    promotion=TO_REAL_FLOAT | Promotion.NO_BOOL,
+    promotion=Promotion.TO_REAL_FLOAT | Promotion.NO_BOOL,
     variants=UNARY,
     aliases=["special_multigammaln"],
 )
@@ -99,7 +99,7 @@ def _declare_polynomial(name: str, evaluate: Callable[..., Any], shifted: bool =
         f"aten::special_{name}(Tensor x, Tensor n) -> Tensor",
         f"aten::special_{name}.x_scalar(Scalar x, Tensor n) -> Tensor",
         f"aten::special_{name}.n_scalar(Tensor x, Scalar n) -> Tensor",
-        promotion=TO_REAL_FLOAT,
+        promotion=Promotion.TO_REAL_FLOAT,
         variants=OUT,
     )
     def formula(m: Math, x: Any, n: Any) -> Any:

@@ -13,9 +13,6 @@ from opscript.ops.registry import aten
 from opscript.ops.staged import is_tensor, require, tensor_type
 from opscript.types import Array, TensorType, dtypes
 
-TO_REAL_FLOAT = Promotion.TO_FLOAT | Promotion.NO_COMPLEX
-INEXACT_ONLY = Promotion.NO_BOOL | Promotion.NO_INTEGER
-
 
 def _declare(name: str, function: str, *aliases: str, promotion: Promotion = Promotion.TO_FLOAT) -> None:
     """An operator that is one of `Math`'s functions."""
@@ -31,8 +28,8 @@ for _name in ("exp2", "expm1", "log1p"):
     _declare(_name, _name, f"special_{_name}")
 for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
     _declare(f"a{_name}", f"arc{_name}", f"arc{_name}")
-_declare("erf", "erf", "special_erf", promotion=TO_REAL_FLOAT)
-_declare("erfc", "erfc", "special_erfc", promotion=TO_REAL_FLOAT)
+_declare("erf", "erf", "special_erf", promotion=Promotion.TO_REAL_FLOAT)
+_declare("erfc", "erfc", "special_erfc", promotion=Promotion.TO_REAL_FLOAT)
 
 
 @pointwise(
@@ -44,7 +41,7 @@ def sigmoid(m: Math, x: Any) -> Any:
 
 @pointwise(
     "aten::logit(Tensor self, float? eps=None) -> Tensor",
-    promotion=TO_REAL_FLOAT,
+    promotion=Promotion.TO_REAL_FLOAT,
     variants=UNARY,
     aliases=["special_logit"],
 )
@@ -55,7 +52,10 @@ def logit(m: Math, x: Any, eps: Any) -> Any:
 
 
 @pointwise(
-    "aten::atan2(Tensor self, Tensor other) -> Tensor", promotion=TO_REAL_FLOAT, variants=UNARY, aliases=["arctan2"]
+    "aten::atan2(Tensor self, Tensor other) -> Tensor",
+    promotion=Promotion.TO_REAL_FLOAT,
+    variants=UNARY,
+    aliases=["arctan2"],
 )
 def atan2(m: Math, y: Any, x: Any) -> Any:
     return m.arctan2(y, x)
@@ -66,12 +66,12 @@ def hypot(m: Math, x: Any, y: Any) -> Any:
     return m.hypot(x, y)
 
 
-@pointwise("aten::deg2rad(Tensor self) -> Tensor", promotion=TO_REAL_FLOAT, variants=UNARY)
+@pointwise("aten::deg2rad(Tensor self) -> Tensor", promotion=Promotion.TO_REAL_FLOAT, variants=UNARY)
 def deg2rad(m: Math, x: Any) -> Any:
     return x * (math.pi / 180)
 
 
-@pointwise("aten::rad2deg(Tensor self) -> Tensor", promotion=TO_REAL_FLOAT, variants=UNARY)
+@pointwise("aten::rad2deg(Tensor self) -> Tensor", promotion=Promotion.TO_REAL_FLOAT, variants=UNARY)
 def rad2deg(m: Math, x: Any) -> Any:
     return x * (180 / math.pi)
 
@@ -82,7 +82,7 @@ def sinc(m: Math, x: Any) -> Any:
     return m.where(x == 0, 1, m.sin(angle) / angle)
 
 
-@pointwise("aten::logaddexp(Tensor self, Tensor other) -> Tensor", promotion=INEXACT_ONLY, variants=OUT)
+@pointwise("aten::logaddexp(Tensor self, Tensor other) -> Tensor", promotion=Promotion.INEXACT_ONLY, variants=OUT)
 def logaddexp(m: Math, x: Any, y: Any) -> Any:
     high, low = m.maximum(x, y), m.minimum(x, y)
     return m.where(m.isinf(high), high, high + m.log1p(m.exp(low - high)))
@@ -101,7 +101,7 @@ def logaddexp2(m: Math, x: Any, y: Any) -> Any:
     "aten::special_xlogy(Tensor self, Tensor other) -> Tensor",
     "aten::special_xlogy.other_scalar(Tensor self, Scalar other) -> Tensor",
     "aten::special_xlogy.self_scalar(Scalar self, Tensor other) -> Tensor",
-    promotion=TO_REAL_FLOAT,
+    promotion=Promotion.TO_REAL_FLOAT,
     variants=UNARY,
 )
 def xlogy(m: Math, x: Any, y: Any) -> Any:
@@ -112,7 +112,7 @@ def xlogy(m: Math, x: Any, y: Any) -> Any:
     "aten::special_xlog1py(Tensor self, Tensor other) -> Tensor",
     "aten::special_xlog1py.other_scalar(Tensor self, Scalar other) -> Tensor",
     "aten::special_xlog1py.self_scalar(Scalar self, Tensor other) -> Tensor",
-    promotion=TO_REAL_FLOAT,
+    promotion=Promotion.TO_REAL_FLOAT,
     variants=OUT,
 )
 def xlog1py(m: Math, x: Any, y: Any) -> Any:

@@ -20,7 +20,7 @@ from opscript.ops.pointwise import Pointwise, Promotion
 from opscript.ops.registry import aten, register
 from opscript.ops.rules import require_same_shape
 from opscript.ops.staged import CURRENT, InvalidValue
-from opscript.types import dtypes
+from opscript.types import Type, dtypes
 
 Body = TypeVar("Body", bound=Callable[..., Any])
 
@@ -76,17 +76,20 @@ def composite(
     effects: Effect = Effect.NONE,
     fast: Callable[..., Any] | None = None,
     shape: Callable[..., Any] | None = None,
+    result: Callable[..., Type] | None = None,
 ) -> Callable[[Body], Body]:
     """Plain Python over other operators: the kernel, the decomposition and the shape rule at once.
 
     `fast` is a NumPy kernel to run in its place, where going through the other operators costs too much.
     `shape` is a shape rule for when the body needs to know more than the types say.
+    `result` gives the result's type where it follows from flags such as `return_counts`, which it takes by name.
     """
 
     def declare(body: Body) -> Body:
         for text in _with_aliases(schemas, aliases):
             run = _numpy_kernel(fast) if fast else body
-            _register(Operator(text, run, body, shape, effects=effects, module=body.__module__), variants)
+            operator = Operator(text, run, body, shape, effects=effects, result_rule=result, module=body.__module__)
+            _register(operator, variants)
         return body
 
     return declare

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from attrs import define
 
 from opscript.schema import FunctionSchema, parse_schema
+from opscript.types import Type
 
 if TYPE_CHECKING:
     from opscript.ops.pointwise import Pointwise
@@ -37,6 +38,8 @@ class Operator:
     inline: str | None = None  # a Python expression over {0}, {1}... that does what the kernel does
     effects: Effect = Effect.NONE
     address: int | None = None  # of a kernel written in C, which native code can call directly
+    # Narrows the result's type in a script. Its parameters name the arguments that must be constants there.
+    result_rule: Callable[..., Type] | None = None
     module: str = __name__  # where it is declared
 
     @functools.cached_property

@@ -1,0 +1,51 @@
+"""`torch.unique` and `torch.norm`, which choose among several ATen operators."""
+
+from typing import Any
+
+from opscript.ops.builtin.aten._common import cast
+from opscript.ops.declare import OUT, composite
+from opscript.ops.registry import aten
+from opscript.ops.staged import require
+from opscript.types import TENSOR, TupleType, Type
+from opscript.types.dtypes import DType
+
+_FLAGS = "bool return_inverse=False, bool return_counts=False, int? dim=None"
+_RESULTS = "Union(Tensor, (Tensor, Tensor), (Tensor, Tensor, Tensor))"
+
+
+def _result_type(return_inverse: bool, return_counts: bool) -> Type:
+    extra = bool(return_inverse) + bool(return_counts)
+    return TupleType((TENSOR,) * (1 + extra)) if extra else TENSOR
+
+
+def _asked_for(results: tuple[Any, Any, Any], with_inverse: bool, with_counts: bool) -> Any:
+    kept = tuple(result for result, wanted in zip(results, (True, with_inverse, with_counts)) if wanted)
+    return kept if len(kept) > 1 else kept[0]
+
+
+@composite(f"torch::unique(Tensor self, bool sorted=True, {_FLAGS}) -> {_RESULTS}", result=_result_type)
+def unique(x: Any, in_order: bool, with_inverse: bool, with_counts: bool, dim: int | None) -> Any:
+    flags = in_order, with_inverse, with_counts
+    return _asked_for(aten._unique2(x, *flags) if dim is None else aten.unique_dim(x, dim, *flags), *flags[1:])
+
+
+@composite(f"torch::unique_consecutive(Tensor self, {_FLAGS}) -> {_RESULTS}", result=_result_type)
+def unique_consecutive(x: Any, with_inverse: bool, with_counts: bool, dim: int | None) -> Any:
+    return _asked_for(aten.unique_consecutive(x, with_inverse, with_counts, dim), with_inverse, with_counts)
+
+
+_NORM_OPTIONS = "int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None"
+
+
+@composite(f"torch::norm(Tensor self, Scalar? p=None, {_NORM_OPTIONS}) -> Tensor", variants=OUT)
+def norm(x: Any, order: Any, dims: list[int] | None, keepdim: bool, dtype: DType | None) -> Any:
+    return aten.linalg_vector_norm(x, 2 if order is None else order, dims, keepdim, dtype=dtype)
+
+
+@composite(f"torch::norm.str(Tensor self, str p, {_NORM_OPTIONS}) -> Tensor", variants=OUT)
+def named_norm(x: Any, order: str, dims: list[int] | None, keepdim: bool, dtype: DType | None) -> Any:
+    require(order in ("fro", "nuc"), "p must be a number, 'fro' or 'nuc', not {!r}", order)
+    if order == "fro":
+        return norm(x, 2, dims, keepdim, dtype)
+    require(dims is not None or x.ndim == 2, "a nuclear norm needs a matrix, or the two dimensions to take")
+    return aten.linalg_matrix_norm(cast(x, dtype), order, dims or [-2, -1], keepdim)

@@ -49,7 +49,7 @@ def translate(scope: Scope, node: NodeProto, inputs: Inputs) -> Inputs:
     if not domain and name in _STRUCTURAL:
         return _STRUCTURAL[name](scope, node, inputs)
     wanted = max((position + 1 for position, output in enumerate(node.output) if output), default=0)
-    if not domain and (operator := find_form(name, opset, wanted)):
+    if operator := find_form(domain, name, opset, wanted):
         outputs = _call(scope, operator, node, inputs)
         scope.shared.types.record(node, opset, inputs, outputs)
         return outputs
@@ -62,7 +62,12 @@ def _call(scope: Scope, operator: Operator, node: NodeProto, inputs: Inputs) -> 
     """A node's inputs are the schema's positional arguments, and its attributes the keyword-only ones."""
     arguments = operator.schema.arguments
     declared = {argument.name: without(argument.type, NONE) for argument in arguments if argument.kwarg_only}
-    keywords = attributes_of(scope, node, declared)
+    keywords = _attributes_of(scope, node, declared)
+    try:
+        for attribute, value in keywords.items():
+            check_choice(operator.name.removeprefix("onnx::"), attribute, value)
+    except NotImplementedError as error:
+        raise FormatError(str(error)) from None
     if arguments and arguments[0].name == "inputs":
         inputs = scope.add("prim::ListConstruct", control.tensors(node, inputs), [list_of(TENSOR)])
     if node.op_type == "Split":
@@ -75,7 +80,7 @@ def _call(scope: Scope, operator: Operator, node: NodeProto, inputs: Inputs) -> 
     return outputs
 
 
-def attributes_of(scope: Scope, node: NodeProto, declared: dict[str, Type]) -> dict[str, Any]:
+def _attributes_of(scope: Scope, node: NodeProto, declared: dict[str, Type]) -> dict[str, Any]:
     found = {}
     for attribute in node.attribute:
         name = str(attribute.name)
@@ -83,10 +88,6 @@ def attributes_of(scope: Scope, node: NodeProto, declared: dict[str, Type]) -> d
             message = f"the attribute {name!r} of {node.op_type} is not supported"
             raise FormatError(message, help=did_you_mean(name, declared))
         found[name] = _attribute_value(scope, attribute, declared[name])
-        try:
-            check_choice(node.op_type, name, found[name])
-        except NotImplementedError as error:
-            raise FormatError(str(error)) from None
     return found
 
 
@@ -108,7 +109,7 @@ def _attribute_value(scope: Scope, attribute: AttributeProto, type_: Type) -> An
 
 
 def _constant(scope: Scope, node: NodeProto, inputs: Inputs) -> Inputs:
-    given = attributes_of(scope, node, {name: type_ for name, (type_, _) in _CONSTANT_FORMS.items()})
+    given = _attributes_of(scope, node, {name: type_ for name, (type_, _) in _CONSTANT_FORMS.items()})
     if len(given) != 1:
         raise FormatError("a Constant needs exactly one value")
     ((name, value),) = given.items()
@@ -118,7 +119,7 @@ def _constant(scope: Scope, node: NodeProto, inputs: Inputs) -> Inputs:
 
 
 def _identity(scope: Scope, node: NodeProto, inputs: Inputs) -> Inputs:
-    attributes_of(scope, node, {})
+    _attributes_of(scope, node, {})
     return inputs[:1]
 
 

@@ -9,10 +9,10 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from onnx import NodeProto, TypeProto, checker, defs, helper, shape_inference
+from onnx import NodeProto, TensorProto, TypeProto, checker, defs, helper, shape_inference
 
 from opscript.ir import Value
-from opscript.types import TensorType
+from opscript.types import GenericType, TensorType, Type
 
 
 class _Entry(NamedTuple):
@@ -20,6 +20,17 @@ class _Entry(NamedTuple):
     opset: int
     inputs: Sequence[Value | None]
     outputs: Sequence[Value]
+
+
+def _spelled(type_: Type) -> TypeProto:
+    match type_:
+        case GenericType("List", (item,)):
+            return helper.make_sequence_type_proto(_spelled(item))
+        case TensorType(dtype, shape):
+            code = TensorProto.UNDEFINED if dtype is None else helper.np_dtype_to_tensor_dtype(dtype)
+            known = None if shape is None else [size if isinstance(size, int) else None for size in shape]
+            return helper.make_tensor_type_proto(code, known)
+    return TypeProto()
 
 
 class TypeLog:
@@ -35,9 +46,6 @@ class TypeLog:
         for source, target in zip(sources, targets):
             self.record(NodeProto(), 0, [source], [target])
 
-    def declare(self, value: Value, declared: TypeProto) -> None:
-        self._types[value] = declared
-
     def types_of(self, values: Sequence[Value | None]) -> list[TypeProto]:
         while self._pending:
             self._infer(*self._pending.popleft())
@@ -46,10 +54,7 @@ class TypeLog:
     def _type_of(self, value: Value | None) -> TypeProto:
         if value in self._types:
             return self._types[value]
-        if value is None or not isinstance(value.type, TensorType) or value.type.dtype is None:
-            return TypeProto()
-        shape = value.type.shape and [size if isinstance(size, int) else None for size in value.type.shape]
-        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.type.dtype), shape)
+        return _spelled(value.type) if value else TypeProto()
 
     def _infer(self, node: NodeProto, opset: int, inputs: Sequence[Value | None], outputs: Sequence[Value]) -> None:
         types = [self._type_of(value) for value in inputs]

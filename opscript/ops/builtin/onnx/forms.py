@@ -18,6 +18,7 @@ from opscript.ops.operator import Effect, Operator
 from opscript.ops.registry import find_overloads
 from opscript.schema import parse_schema
 
+_PREFIXES = {"": "", "com.microsoft": "microsoft_"}  # of the names in each domain
 # (operator, attribute) -> the values that it may have
 _CHOICES: dict[tuple[str, str], Collection[Any]] = {}
 
@@ -58,9 +59,9 @@ def check_choice(name: str, attribute: str, value: Any) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def find_form(name: str, opset: int, outputs: int) -> Operator | None:
+def find_form(domain: str, name: str, opset: int, outputs: int) -> Operator | None:
     """The overload that holds at an opset: the cheapest that has so many outputs, else the fullest."""
-    overloads = find_overloads(f"onnx::{name}") if name.isalnum() else None
+    overloads = find_overloads(f"onnx::{_PREFIXES[domain]}{name}") if domain in _PREFIXES and name.isalnum() else None
     if overloads is None:
         return None
     last = min(until for until in map(_last_opset, overloads.operators) if until >= opset)

@@ -43,6 +43,10 @@ def positions(count: Any, dtype: DType = dtypes.INT64) -> Any:
     return aten.arange(0, count, 1, dtype=dtype)
 
 
+def add_optional(x: Any, bias: Any) -> Any:
+    return x if bias is None else aten.add(x, bias)
+
+
 def product(sizes: Iterable[Any]) -> Any:
     return functools.reduce(operator.mul, sizes, 1)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
-from opscript.ops.builtin.onnx.helpers import along, pad_constant, product, wrap_axes
+from opscript.ops.builtin.onnx.helpers import add_optional, along, pad_constant, product, wrap_axes
 from opscript.ops.builtin.onnx.pooling import norm
 from opscript.ops.registry import aten
 from opscript.ops.shapes import wrap_dim
@@ -21,16 +21,15 @@ def _moments(x: Any, axes: list[int]) -> tuple[Any, Any, Any]:
 
 
 def _affine(x: Any, scale: Any, bias: Any) -> Any:
-    scaled = aten.mul(x, scale)
-    return scaled if bias is None else aten.add(scaled, bias)
+    return add_optional(aten.mul(x, scale), bias)
 
 
 def _widened(x: Any, stash: DType = dtypes.FLOAT32) -> Any:
     return cast(x, dtypes.promote(x.dtype, stash))
 
 
-_LAST_AXES = "int axis=-1, float epsilon=1e-5, ScalarType stash_type=float"
-_LAYER = f"Tensor X, Tensor Scale, Tensor? B=None, *, {_LAST_AXES}"
+LAST_AXES = "int axis=-1, float epsilon=1e-5, ScalarType stash_type=float"
+_LAYER = f"Tensor X, Tensor Scale, Tensor? B=None, *, {LAST_AXES}"
 
 
 @onnx_op(f"LayerNormalization({_LAYER}) -> Tensor")
@@ -46,11 +45,15 @@ def layer_norm_with_statistics(x: Any, scale: Any, bias: Any, axis: int, epsilon
     return _affine(cast(aten.mul(deviations, inverse), x.dtype), scale, bias), cast(mean, stash), cast(inverse, stash)
 
 
-@onnx_op(f"RMSNormalization(Tensor X, Tensor scale, *, {_LAST_AXES}) -> Tensor")
+@onnx_op(f"RMSNormalization(Tensor X, Tensor scale, *, {LAST_AXES}) -> Tensor")
 def rms_norm(x: Any, scale: Any, axis: int, epsilon: float, stash: DType) -> Any:
     wide = _widened(x, stash)
-    square = aten.mean(aten.mul(wide, wide), list(range(wrap_dim(axis, x.ndim), x.ndim)), True)
-    return aten.mul(cast(aten.mul(wide, aten.rsqrt(aten.add(square, epsilon))), scale.dtype), scale)
+    return aten.mul(cast(aten.mul(wide, inverse_root_mean_square(wide, axis, epsilon)), scale.dtype), scale)
+
+
+def inverse_root_mean_square(x: Any, first_axis: int, epsilon: float) -> Any:
+    square = aten.mean(aten.mul(x, x), list(range(wrap_dim(first_axis, x.ndim), x.ndim)), True)
+    return aten.rsqrt(aten.add(square, epsilon))
 
 
 _GROUP = "Tensor X, Tensor scale, Tensor bias, *, int num_groups, float epsilon=1e-5"

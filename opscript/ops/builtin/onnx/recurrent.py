@@ -33,16 +33,20 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
     "ScaledTanh": (lambda x, alpha, beta: aten.mul(aten.tanh(aten.mul(x, beta)), alpha), (1.0, 1.0)),
 }
 _BY_LOWER_CASE = {name.lower(): entry for name, entry in _ACTIVATIONS.items()}
-_CHOICES: dict[str, Any] = {
+CHOICES: dict[str, Any] = {
     "direction": ("forward", "reverse", "bidirectional"),
     "activations": (*_ACTIVATIONS, *_BY_LOWER_CASE),
     "layout": (0, 1),
 }
 _INPUTS = "Tensor X, Tensor W, Tensor R, Tensor? B=None, Tensor? sequence_lens=None, Tensor? initial_h=None"
-_OPTIONS = (
+OPTIONS = (
     'int? hidden_size=None, str direction="forward", int layout=0, float? clip=None, str[]? activations=None, '
     "float[]? activation_alpha=None, float[]? activation_beta=None"
 )
+
+
+def _unchanged(x: Any) -> Any:
+    return x
 
 
 class _Options(NamedTuple):
@@ -53,6 +57,7 @@ class _Options(NamedTuple):
     names: list[str] | None
     alphas: list[float] | None
     betas: list[float] | None
+    prepare: Activation = _unchanged  # done to whatever the weights multiply
 
     def functions(self, usual: Sequence[str], directions: int) -> list[list[Activation]]:
         """The activations of each direction. Those that have parameters take them from the lists in turn."""
@@ -106,7 +111,7 @@ def _run(cell: Cell, usual: Sequence[str], gates: int, inputs: Sequence[Any], op
     results = []
     for number, functions in enumerate(options.functions(usual, len(backwards))):
         # The input's part in every step is one large product.
-        driven, bias = aten.matmul(x, aten.t(aten.select(input_weights, 0, number))), None
+        driven, bias = aten.matmul(options.prepare(x), aten.t(aten.select(input_weights, 0, number))), None
         if biases is not None:
             first, bias = aten.split_with_sizes(aten.select(biases, 0, number), [gates * size] * 2)
             driven = aten.add(driven, first)
@@ -140,7 +145,7 @@ def _gates(x: Any, count: int) -> Any:
     return aten.split_with_sizes(x, [x.shape[-1] // count] * count, -1)
 
 
-@onnx_op(f"RNN({_INPUTS}, *, {_OPTIONS}) -> (Tensor Y, Tensor Y_h)", **_CHOICES)
+@onnx_op(f"RNN({_INPUTS}, *, {OPTIONS}) -> (Tensor Y, Tensor Y_h)", **CHOICES)
 def rnn(*arguments: Any) -> State:
     options = _Options(*arguments[6:])
 
@@ -150,7 +155,7 @@ def rnn(*arguments: Any) -> State:
     return _run(cell, ["tanh"], 1, arguments[:6], options)
 
 
-@onnx_op(f"GRU({_INPUTS}, *, bool linear_before_reset=False, {_OPTIONS}) -> (Tensor Y, Tensor Y_h)", **_CHOICES)
+@onnx_op(f"GRU({_INPUTS}, *, bool linear_before_reset=False, {OPTIONS}) -> (Tensor Y, Tensor Y_h)", **CHOICES)
 def gru(*arguments: Any) -> State:
     linear_before_reset, options = arguments[6], _Options(*arguments[7:])
 
@@ -170,16 +175,16 @@ def gru(*arguments: Any) -> State:
 
 
 @onnx_op(
-    f"LSTM({_INPUTS}, Tensor? initial_c=None, Tensor? P=None, *, bool input_forget=False, {_OPTIONS})"
+    f"LSTM({_INPUTS}, Tensor? initial_c=None, Tensor? P=None, *, bool input_forget=False, {OPTIONS})"
     " -> (Tensor Y, Tensor Y_h, Tensor Y_c)",
-    **_CHOICES,
+    **CHOICES,
 )
-def lstm(*arguments: Any) -> State:
-    peepholes, coupled, options = arguments[7], arguments[8], _Options(*arguments[9:])
+def lstm(*arguments: Any, prepare: Activation = _unchanged) -> State:
+    peepholes, coupled, options = arguments[7], arguments[8], _Options(*arguments[9:])._replace(prepare=prepare)
 
     def cell(direction: _Direction, driven: Any, state: State) -> State:
         (hidden, memory), (activate, squash_input, squash_memory) = state, direction.functions
-        parts = _gates(aten.add(driven, direction.recur(hidden)), 4)  # input, output, forget, candidate
+        parts = _gates(aten.add(driven, direction.recur(prepare(hidden))), 4)  # input, output, forget, candidate
 
         def gate(index: int, seen: Any) -> Any:
             total = parts[index]

@@ -1,0 +1,154 @@
+"""The operators that onnxruntime's optimiser and quantiser most often leave in published models."""
+
+from typing import Any
+
+from opscript.ops.builtin.aten._common import cast, widened
+from opscript.ops.builtin.onnx import normalisation, quantisation, recurrent
+from opscript.ops.builtin.onnx.forms import onnx_op
+from opscript.ops.builtin.onnx.helpers import add_optional, positions, scalar
+from opscript.ops.registry import aten
+from opscript.ops.staged import require
+from opscript.types.dtypes import FLOAT32, UINT8
+
+# It sits in the standard domain, though the standard knows it only as RMSNormalization.
+onnx_op(f"SimplifiedLayerNormalization(Tensor X, Tensor scale, *, {normalisation.LAST_AXES}) -> Tensor")(
+    normalisation.rms_norm
+)
+
+
+@onnx_op("microsoft_Gelu(Tensor X) -> Tensor", "microsoft_BiasGelu(Tensor A, Tensor B) -> Tensor")
+def gelu(x: Any, bias: Any = None) -> Any:
+    return aten.gelu(add_optional(x, bias))
+
+
+@onnx_op("microsoft_FastGelu(Tensor X, Tensor? bias=None) -> Tensor")
+def fast_gelu(x: Any, bias: Any) -> Any:
+    return aten.gelu(add_optional(x, bias), approximate="tanh")
+
+
+@onnx_op("microsoft_QuickGelu(Tensor X, *, float alpha=1.702) -> Tensor")
+def quick_gelu(x: Any, alpha: float) -> Any:
+    return aten.mul(x, aten.sigmoid(aten.mul(x, alpha)))
+
+
+@onnx_op(
+    "microsoft_FusedMatMul(Tensor A, Tensor B, *, float alpha=1.0, bool transA=False, bool transB=False, "
+    "bool transBatchA=False, bool transBatchB=False) -> Tensor"
+)
+def fused_matmul(a: Any, b: Any, alpha: float, flip_a: bool, flip_b: bool, batch_a: bool, batch_b: bool) -> Any:
+    def arranged(x: Any, flip: bool, rows_first: bool) -> Any:
+        x = aten.movedim(x, 0, -2) if rows_first else x
+        return aten.transpose(x, -1, -2) if flip and x.ndim > 1 else x
+
+    return aten.mul(aten.matmul(arranged(a, flip_a, batch_a), arranged(b, flip_b, batch_b)), alpha)
+
+
+_SKIP_RESULTS = "(Tensor output, Tensor mean, Tensor inv_std_var, Tensor input_skip_bias_sum)"
+
+
+@onnx_op(
+    "microsoft_SkipLayerNormalization(Tensor input, Tensor skip, Tensor gamma, Tensor? beta=None, Tensor? bias=None, "
+    f"*, float epsilon=1e-12) -> {_SKIP_RESULTS}"
+)
+def skip_layer_norm(x: Any, skip: Any, scale: Any, shift: Any, bias: Any, epsilon: float) -> Any:
+    total = add_optional(aten.add(x, skip), bias)
+    return *normalisation.layer_norm_with_statistics(total, scale, shift, -1, epsilon, FLOAT32), total
+
+
+@onnx_op(
+    "microsoft_SkipSimplifiedLayerNormalization(Tensor input, Tensor skip, Tensor gamma, Tensor? bias=None, *, "
+    f"float epsilon=1e-12) -> {_SKIP_RESULTS}"
+)
+def skip_rms_norm(x: Any, skip: Any, scale: Any, bias: Any, epsilon: float) -> Any:
+    total = add_optional(aten.add(x, skip), bias)
+    inverse = normalisation.inverse_root_mean_square(widened(total), -1, epsilon)
+    return aten.mul(cast(aten.mul(total, inverse), x.dtype), scale), aten.zeros_like(inverse), inverse, total
+
+
+@onnx_op(
+    "microsoft_MatMulIntegerToFloat(Tensor A, Tensor B, Tensor a_scale, Tensor b_scale, Tensor? a_zero_point=None, "
+    "Tensor? b_zero_point=None, Tensor? bias=None) -> Tensor"
+)
+def integer_matmul_to_float(a: Any, b: Any, a_scale: Any, b_scale: Any, a_zero: Any, b_zero: Any, bias: Any) -> Any:
+    sums = cast(quantisation.integer_matmul(a, b, a_zero, b_zero), FLOAT32)
+    return add_optional(cast(aten.mul(sums, aten.mul(a_scale, b_scale)), a_scale.dtype), bias)
+
+
+@onnx_op(
+    "microsoft_DynamicQuantizeMatMul(Tensor A, Tensor B, Tensor b_scale, Tensor? b_zero_point=None, Tensor? bias=None)"
+    " -> Tensor"
+)
+def dynamic_matmul(a: Any, b: Any, b_scale: Any, b_zero: Any, bias: Any) -> Any:
+    a, a_scale, a_zero = quantisation.quantise_dynamically(a)
+    return integer_matmul_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+def _unpacked(packed: Any, bits: int) -> Any:
+    """The small numbers in each row's bytes, lowest bits first."""
+    shifts = aten.mul(positions(8 // bits, UINT8), bits)
+    return aten.flatten(aten.bitwise_and(aten.bitwise_right_shift(aten.unsqueeze(packed, -1), shifts), 2**bits - 1), 1)
+
+
+@onnx_op(
+    "microsoft_MatMulNBits(Tensor A, Tensor B, Tensor scales, Tensor? zero_points=None, NoneType g_idx=None, "
+    "Tensor? bias=None, *, int K, int N, int block_size, int bits=4, int accuracy_level=0) -> Tensor",
+    bits=(2, 4, 8),
+)
+def low_bit_matmul(a: Any, b: Any, scales: Any, zeros: Any, _: None, bias: Any, *options: int) -> Any:
+    terms, columns, block, bits, _least_accuracy = options
+    require(min(terms, columns, block) > 0, "K, N and block_size must be positive")
+    blocks = (terms + block - 1) // block
+    if zeros is None:
+        zeros = scalar(2 ** (bits - 1))
+    else:
+        zeros = aten.reshape(zeros, [columns, -1])
+        zeros = aten.slice(_unpacked(zeros, bits), 1, 0, blocks) if zeros.dtype == UINT8 else zeros
+    levels = aten.reshape(_unpacked(b, bits), [columns, blocks, block])
+    centred = aten.sub(cast(levels, a.dtype), aten.unsqueeze(cast(zeros, a.dtype), -1))
+    weight = aten.flatten(aten.mul(centred, aten.reshape(scales, [columns, blocks, 1])), 1)
+    return add_optional(aten.matmul(a, aten.t(aten.slice(weight, 1, 0, terms))), bias)
+
+
+def _real(x: Any, scale: Any, zero: Any) -> Any:
+    return quantisation.dequantise(x, scale, zero, -1, 0, None)
+
+
+def _like(result: Any, x: Any, scale: Any, zero: Any) -> Any:
+    return quantisation.quantise(result, scale, zero, -1, 0, x.dtype, None, True)
+
+
+def _declare_quantised_binary(name: str) -> None:
+    operands = ", ".join(f"Tensor {each}, Tensor {each}_scale, Tensor? {each}_zero_point" for each in "AB")
+
+    @onnx_op(f"microsoft_QLinear{name}({operands}, Tensor C_scale, Tensor? C_zero_point=None) -> Tensor")
+    def binary(*inputs: Any) -> Any:
+        return _like(getattr(aten, name.lower())(_real(*inputs[:3]), _real(*inputs[3:6])), inputs[0], *inputs[6:])
+
+
+_declare_quantised_binary("Add")
+_declare_quantised_binary("Mul")
+
+
+@onnx_op(
+    "microsoft_QLinearGlobalAveragePool(Tensor X, Tensor x_scale, Tensor x_zero_point, Tensor y_scale, "
+    "Tensor y_zero_point, *, bool channels_last=False) -> Tensor"
+)
+def quantised_average(x: Any, x_scale: Any, x_zero: Any, scale: Any, zero: Any, channels_last: bool) -> Any:
+    axes = [axis - channels_last for axis in range(2, x.ndim)]
+    return _like(aten.mean(_real(x, x_scale, x_zero), axes, True), x, scale, zero)
+
+
+@onnx_op(
+    "microsoft_DynamicQuantizeLSTM(Tensor X, Tensor W, Tensor R, Tensor? B, Tensor? sequence_lens, Tensor? initial_h, "
+    "Tensor? initial_c, Tensor? P, Tensor W_scale, Tensor W_zero_point, Tensor R_scale, Tensor R_zero_point, *, "
+    f"bool input_forget=False, {recurrent.OPTIONS}) -> (Tensor Y, Tensor Y_h, Tensor Y_c)",
+    **recurrent.CHOICES,
+)
+def dynamic_lstm(x: Any, input_weights: Any, hidden_weights: Any, *rest: Any) -> Any:
+    def restored(weights: Any, scale: Any, zero: Any) -> Any:
+        scale, zero = (aten.reshape(each, [weights.shape[0], -1, 1]) for each in (scale, zero))
+        return aten.mul(aten.sub(cast(aten.transpose(weights, 1, 2), FLOAT32), zero), scale)
+
+    weights = restored(input_weights, *rest[5:7]), restored(hidden_weights, *rest[7:9])
+    coarsened = lambda operand: _real(*quantisation.quantise_dynamically(operand))  # noqa: E731
+    return recurrent.lstm(x, *weights, *rest[:5], *rest[9:], prepare=coarsened)

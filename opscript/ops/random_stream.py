@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from opscript.types import Array, dtypes
-from opscript.types.dtypes import FLOAT32, FLOAT64, DType
+from opscript.types.dtypes import FLOAT64, DType
 
 _BLOCK = 16  # normal numbers are made this many at a time, unless fewer are wanted
 _WIDE_RANGE = 2**28  # integers from a range this wide take two words
@@ -50,8 +50,8 @@ def _words(source: np.random.Generator, count: int, wide: bool) -> Array:
 
 
 def uniform(source: np.random.Generator, count: int, dtype: DType) -> Array:
-    """Numbers in [0, 1), with as many random bits as the dtype has digits; in float32 if it is narrower."""
-    digits = {FLOAT64: 53, FLOAT32: 24, dtypes.FLOAT16: 11}.get(dtype, 8)
+    """Numbers in [0, 1), in float32 unless the dtype is float64."""
+    digits = 53 if dtype == FLOAT64 else 24
     words = _words(source, count, digits > 32)
     words &= 2**digits - 1
     return np.multiply(words, 2.0**-digits, dtype=dtypes.for_arithmetic(dtype))

@@ -38,6 +38,11 @@ from opscript.types.values import python_name
 
 # torch's Python functions take these keywords in place of the schema's names.
 KEYWORD_ALIASES = {"input": "self", "x": "self", "a": "self", "axis": "dim", "keepdims": "keepdim"}
+KEYWORD_ALIASES |= {"tensor": "self", "split_size_or_sections": "split_size", "data": "t"}
+
+# torch's Python functions of these names take their tensors one by one, as well as in a list.
+_SPREADS_TENSORS = {f"aten::{name}" for name in ("block_diag", "broadcast_tensors", "cartesian_prod", "meshgrid")}
+_SPREADS_TENSORS |= {f"aten::atleast_{rank}d" for rank in (1, 2, 3)}
 
 
 class Conversion(Enum):
@@ -160,7 +165,7 @@ class _Attempt:
     def _gathers(self, argument: Argument) -> bool:
         """As in torch, an `int[]` may be spread out if it is the only positional argument besides `self`."""
         others = [a for a in self.schema.arguments if not a.kwarg_only and a.name != "self"]
-        return argument.type == list_of(INT) and others == [argument]
+        return others == [argument] and (argument.type == list_of(INT) or self.schema.name in _SPREADS_TENSORS)
 
     def _convert(self, types: list[Type], argument: Argument, by_position: bool) -> Conversion | None:
         given, wanted = types[0], argument.type

@@ -8,7 +8,7 @@ from opscript.ops.builtin.aten import views
 from opscript.ops.declare import composite
 from opscript.ops.operator import Effect
 from opscript.ops.registry import aten
-from opscript.ops.rules import require_same_shape
+from opscript.ops.rules import require_broadcasts, require_same_shape
 from opscript.ops.shapes import broadcast_shapes, wrap_dim, wrap_dims
 from opscript.ops.staged import require
 from opscript.types import Array
@@ -191,6 +191,15 @@ def broadcast_to(x: Any, shape: Sequence[Any]) -> Any:
 def broadcast_tensors(tensors: Sequence[Any]) -> list[Any]:
     shape = broadcast_shapes(*(x.shape for x in tensors))
     return [aten.expand(x, shape) for x in tensors]
+
+
+@composite("aten::sum_to_size(Tensor self, SymInt[] size) -> Tensor", effects=Effect.ALIASES)
+def sum_to_size(x: Any, shape: Sequence[Any]) -> Any:
+    """Undo a broadcast."""
+    require_broadcasts(shape, x.shape)
+    added = x.ndim - len(shape)
+    dims = [dim for dim in range(x.ndim) if dim < added or (shape[dim - added] == 1 and x.shape[dim] != 1)]
+    return aten.view(aten.sum(x, dims, True), shape) if dims else x
 
 
 def with_rank(x: Any, rank: int) -> Any:

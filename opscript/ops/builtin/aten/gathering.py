@@ -12,7 +12,7 @@ from opscript.ops.registry import aten
 from opscript.ops.rules import partly_known, require_same_shape, same_dtype
 from opscript.ops.shapes import broadcast_shapes, with_size, wrap_dim
 from opscript.ops.staged import Staged, StagedTensor, Undecided, meta, proved, require
-from opscript.types import Array, TensorType
+from opscript.types import TENSOR, Array, TensorType, tuple_of
 from opscript.types.dtypes import BOOL, INT32, INT64, UINT8
 
 _SHORT = 4096  # ranges up to this length are kept
@@ -63,22 +63,24 @@ def indexed_shape(x: Any, indices: Sequence[Any]) -> list[Any]:
 
 
 def numpy_index(indices: Sequence[Array | None]) -> tuple[Any, ...]:
-    items: list[Any] = []
-    for index in indices:
-        if index is not None and index.dtype.kind != "b" and index.dtype != INT64:
-            index = index.astype(BOOL) if is_mask(index) else index
-            if index.dtype != BOOL:
-                require_integers(index, IndexError)
-        items.append(ALL if index is None else index)
-    return tuple(items)
+    return tuple([ALL if index is None else _numpy_item(index) for index in indices])
+
+
+def _numpy_item(index: Array) -> Array:
+    if index.dtype is INT64 or index.dtype is BOOL:
+        return index
+    if is_mask(index):
+        return index.astype(BOOL)
+    require_integers(index, IndexError)
+    return index
 
 
 @kernel("aten::index.Tensor(Tensor self, Tensor?[] indices) -> Tensor", shape=same_dtype(indexed_shape))
 def index(x: Array, indices: Sequence[Array | None]) -> Array:
     *before, last = numpy_index(indices) or (ALL,)
-    if last is not ALL and last.dtype.kind == "i" and x.flags.c_contiguous and x.ndim > len(before):
-        if all(item is ALL for item in before):
-            return np.asarray(x.take(last, len(before)))
+    by_position = last is not ALL and last.dtype.kind == "i" and x.ndim > len(before)
+    if by_position and x.flags.c_contiguous and all(item is ALL for item in before):
+        return np.asarray(x.take(last, len(before)))
     found = np.asarray(x[(*before, last)], order="C")
     return found.copy() if all(item is None for item in indices) else found
 
@@ -242,10 +244,12 @@ def nonzero_by_dim(x: Any) -> list[Any]:
     return [aten.select(positions, 1, dim) for dim in range(x.ndim or 1)]
 
 
-@composite("aten::nonzero.as_tuple(Tensor self, *, bool as_tuple) -> (Tensor, ...)")
-def nonzero_as_tuple(x: Any, as_tuple: bool) -> tuple[Any, ...]:
-    require(as_tuple, "leave out as_tuple=False: the type of the result cannot depend on its value")
-    return tuple(nonzero_by_dim(x))
+@composite(
+    "aten::nonzero.as_tuple(Tensor self, *, bool as_tuple) -> Union(Tensor, (Tensor, ...))",
+    result=lambda as_tuple: tuple_of(TENSOR) if as_tuple else TENSOR,
+)
+def nonzero_as_tuple(x: Any, as_tuple: bool) -> Any:
+    return tuple(nonzero_by_dim(x)) if as_tuple else aten.nonzero(x)
 
 
 @composite("aten::nonzero_static(Tensor self, *, SymInt size, int fill_value=-1) -> Tensor")

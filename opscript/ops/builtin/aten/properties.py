@@ -91,6 +91,11 @@ def is_contiguous(x: Array, memory_format: str = "contiguous_format") -> bool:
     return has_format(x, memory_format)
 
 
+@composite("aten::sym_is_contiguous(Tensor self, MemoryFormat memory_format=contiguous_format) -> SymBool")
+def sym_is_contiguous(x: Any, memory_format: str) -> Any:
+    return aten.is_contiguous(x, memory_format)
+
+
 @composite("aten::element_size(Tensor self) -> int")
 def element_size(x: Any) -> Any:
     return x.dtype.itemsize

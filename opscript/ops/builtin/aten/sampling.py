@@ -81,7 +81,13 @@ def _as_complex(x: Array, draw: Callable[[int], Array]) -> Array:
 def uniform(source: Any, x: Array, low: float, high: float) -> Array:
     dtype = _inexact(x, "uniform_")
     require(low <= high, "uniform_ needs from <= to, not {} and {}", low, high)
-    return _as_complex(x, lambda count: _stream().uniform(source, count, dtype) * (high - low) + low)
+
+    def draw(count: int) -> Any:
+        values = (_stream().uniform(source, count, dtype) * (high - low) + low).astype(dtype, copy=False)
+        values[values == high] = low  # rounding may reach the bound that is left out
+        return values
+
+    return _as_complex(x, draw)
 
 
 @distribution("normal_(float mean=0., float std=1.)")

@@ -9,9 +9,13 @@ from opscript.ops.builtin.aten.factories import OPTIONS, chosen, factory, with_r
 from opscript.ops.declare import OUT, composite, kernel
 from opscript.ops.registry import aten
 from opscript.ops.rules import number_class
-from opscript.ops.staged import Staged, is_tensor, meta, require
+from opscript.ops.staged import Staged, current, is_tensor, meta, require
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import FLOAT32, INT64, DType
+
+
+def truncated(number: Any) -> Any:
+    return current().scalar("int", number) if isinstance(number, Staged) else int(number)
 
 
 def _arange_plan(start: Any, end: Any, step: Any, *options: Any) -> tuple[DType, Any]:
@@ -19,6 +23,8 @@ def _arange_plan(start: Any, end: Any, step: Any, *options: Any) -> tuple[DType,
     whole = {number_class(start), number_class(end), number_class(step)} <= {int, bool}
     dtype = chosen(INT64 if whole else FLOAT32, *options)
     require(dtype.kind not in "bc", "arange cannot make a tensor of dtype {}", dtype, error=NotImplementedError)
+    if dtype == INT64 and not whole:  # unlike for any other dtype, torch counts after it has truncated
+        start, end, step, whole = truncated(start), truncated(end), truncated(step), True
     require(step != 0, "arange needs a step that is not 0")
     require((end - start) * step >= 0, "steps of {} do not lead from {} to {}", step, start, end)
     if whole:

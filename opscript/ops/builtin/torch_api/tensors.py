@@ -5,8 +5,7 @@ from typing import Any
 
 from opscript.ops.declare import composite
 from opscript.ops.naming import PROPERTY_PREFIX
-from opscript.ops.registry import aten
-from opscript.ops.rules import known, require_cpu
+from opscript.ops.registry import aten, find_operator, get_overloads
 from opscript.types import dtypes
 
 _VIEW = "Tensor(a)"
@@ -67,15 +66,12 @@ def type_name(x: Any) -> str:
 composite("tensor::ndimension(Tensor self) -> int")(lambda x: x.ndim)
 composite("tensor::nelement(Tensor self) -> int")(lambda x: x.size)
 composite("tensor::numpy(Tensor(a) self, *, bool force=False) -> Tensor(a)")(lambda x, force: x)
-composite("torch::from_numpy(Tensor(a) array) -> Tensor(a)")(lambda x: x)
-composite("torch::get_default_dtype() -> ScalarType")(lambda: dtypes.FLOAT32)
-composite("torch::Size(int[] sizes) -> (int, ...)")(lambda sizes: tuple(sizes))
 
-
-@composite("torch::device(str type) -> Device", "torch::device.same(Device type) -> Device")
-def device(name: str) -> str:
-    require_cpu(known(name))
-    return "cpu"
+# Eager torch gives tuples where ATen's schemas have lists. With a dimension, these are ATen's own.
+composite("tensor::size(Tensor self) -> (int, ...)")(lambda x: x.shape)
+composite("tensor::stride(Tensor self) -> (int, ...)")(lambda x: tuple(aten.stride(x)))
+for _name in ("size", "stride"):
+    get_overloads(f"tensor::{_name}").put(find_operator(f"aten::{_name}", "int"))
 
 
 @composite(

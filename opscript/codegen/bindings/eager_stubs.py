@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -56,9 +57,9 @@ def _module(module: str) -> str:
     written = () if module else (*constants, *opscript._HOMES, *opscript._SUBMODULES)
     members = {name: schemas for name, schemas in _members(module) if name not in written}
     shared = module == "nn.functional"  # it has all of ATen too, which need not be written twice
+    file = PythonFile([*members, *(modules.DTYPE_NAMES if shared else constants)], math.inf)
     if shared:
         members = {n: s for n, s in members.items() if naming.find_member(module, n) is not naming.find_member("", n)}
-    file = PythonFile([*members, *constants], math.inf)
     stubs = [f"{name}: {file.annotation(type_, 'Tensor', given=False)}" for name, type_ in constants.items()]
     for name, schemas in members.items():
         stubs.append(file.stub(name, [form for schema in schemas for form in file.typed(_as_input(schema), "Tensor")]))
@@ -78,9 +79,7 @@ def _as_input(schema: FunctionSchema) -> FunctionSchema:
 
 
 def _methods() -> str:
-    written = {
-        name for name, value in vars(Tensor).items() if getattr(value, "__module__", "") == Tensor.numpy.__module__
-    }
+    written = {prefix + name for name in vars(Tensor) for prefix in ("", naming.PROPERTY_PREFIX)}  # none is lazy yet
     members = {name: schemas for name, schemas in _members("Tensor") if name not in written}
     file = PythonFile([name.removeprefix(naming.PROPERTY_PREFIX) for name in members], math.inf)
     tensor, anything = file.use("opscript.typing", "Tensor"), file.use("typing", "Any")
@@ -112,5 +111,7 @@ def _text(file: PythonFile, title: str, stubs: list[str]) -> str:
 
 
 if __name__ == "__main__":
-    for path in write_changed(FOLDER, render()):
-        print(f"wrote {path}")
+    check = sys.argv[1:] == ["--check"]
+    stale = write_changed(FOLDER, render(), check=check)
+    print(f"{'stale' if check else 'renewed'}: {', '.join(path.name for path in stale) or 'none'}")
+    sys.exit(check and bool(stale))

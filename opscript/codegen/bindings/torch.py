@@ -13,6 +13,7 @@ from opscript.codegen.bindings.listing import Entry
 from opscript.codegen.bindings.signatures import PythonFile, string
 from opscript.errors import SchemaError
 from opscript.schema import Argument
+from opscript.schema.defaults import MEMORY_FORMATS
 from opscript.types import GenericType, TensorType, TupleType, Type, UnionType
 
 _ATOMS = {types.BOOL, types.INT, types.FLOAT, types.COMPLEX, types.STR, types.DTYPE, types.DEVICE, types.NONE}
@@ -69,5 +70,5 @@ def _has_readable_default(argument: Argument) -> bool:
         if isinstance(argument.type, UnionType) and (argument.default_text or "").startswith("["):
             return False
     if isinstance(value, str):
-        return value.isascii()
+        return value.isascii() and argument.default_text not in MEMORY_FORMATS[1:]
     return not isinstance(value, tuple) and not re.search(r"\b(inf|nan|0x\w+)\b", argument.default_text or "")

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from attrs import frozen
 
 from opscript.types import dtypes
 
@@ -29,38 +29,24 @@ class no_grad:
 inference_mode = enable_grad = set_grad_enabled = no_grad
 
 
-@frozen(init=False)
-class finfo:
+class finfo(SimpleNamespace):
     """The limits of a floating-point dtype, as Python numbers."""
-
-    bits: int
-    eps: float
-    max: float
-    min: float
-    tiny: float
-    smallest_normal: float
-    resolution: float
 
     def __init__(self, dtype: Any = dtypes.FLOAT32) -> None:
         import ml_dtypes
 
         if not dtypes.is_inexact(np.dtype(dtype)):
             raise TypeError(f"finfo takes a floating-point dtype, not {dtype}; use iinfo")
-        info = ml_dtypes.finfo(dtype)
-        limits = map(float, (info.eps, info.max, info.min, info.tiny, info.tiny))
-        self.__attrs_init__(info.bits, *limits, 10.0**-info.precision)  # type: ignore[attr-defined]
+        info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+        limits = {name: float(getattr(info, name)) for name in ("eps", "max", "min", "tiny", "smallest_normal")}
+        super().__init__(bits=info.bits, resolution=10.0 ** -int(info.precision), dtype=info.dtype.name, **limits)
 
 
-@frozen(init=False)
-class iinfo:
+class iinfo(SimpleNamespace):
     """The limits of an integer dtype."""
-
-    bits: int
-    max: int
-    min: int
 
     def __init__(self, dtype: Any) -> None:
         if np.dtype(dtype).kind not in "iu":
             raise TypeError(f"iinfo takes an integer dtype, not {dtype}; use finfo")
         info = np.iinfo(dtype)
-        self.__attrs_init__(info.bits, info.max, info.min)  # type: ignore[attr-defined]
+        super().__init__(bits=info.bits, max=info.max, min=info.min, dtype=info.dtype.name)

@@ -12,7 +12,7 @@ import numpy as np
 
 from opscript.errors import did_you_mean
 from opscript.ops import naming
-from opscript.ops.eager.functions import eager
+from opscript.ops.eager.calls import eager
 from opscript.schema.defaults import MEMORY_FORMATS
 from opscript.types import dtypes
 

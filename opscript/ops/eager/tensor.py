@@ -12,6 +12,7 @@ from opscript.errors import did_you_mean
 from opscript.ops import naming
 from opscript.ops.staged import Staged, StagedTensor, Undecided
 from opscript.types import Array
+from opscript.types.dtypes import DType
 from opscript.types.values import TYPE_OF_CLASS
 
 if TYPE_CHECKING:
@@ -95,6 +96,19 @@ class Tensor(_Methods, metaclass=_Members):
 
     def __dir__(self) -> list[str]:
         return dir(Tensor)
+
+    @property
+    def shape(self) -> Size:
+        return Size(self._array.shape)
+
+    @property
+    def dtype(self) -> DType:
+        dtype: DType = self._array.dtype
+        return dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._array.shape)
 
     def numpy(self, *, force: bool = False) -> Array:
         """The array itself, not a copy."""

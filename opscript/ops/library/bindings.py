@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from opscript.ops.eager.functions import eager
+from opscript.ops.eager.calls import eager
 from opscript.ops.library import places
 from opscript.ops.library.definitions import define_operator
 from opscript.ops.registry import get_overloads

@@ -97,7 +97,6 @@ class _Call:
         return self.arrays[address] if address else None
 
 
-@_Allocate
 def _allocate(state: int, dtype: Any, ndim: int, shape: Any) -> int | None:
     call: _Call = _CallState.from_address(state).call
     try:
@@ -107,6 +106,7 @@ def _allocate(state: int, dtype: Any, ndim: int, shape: Any) -> int | None:
         return None
 
 
+_ALLOCATE = _Allocate(_allocate)
 _BOXED_DTYPES: dict[dtypes.DType, DLDataType] = {}
 
 
@@ -211,7 +211,7 @@ class CKernel:
             pointers.append(boxed if value is None or kind.is_pointer else call.address_of((kind.storage * 1)(boxed)))
         call.writing = False
         slots = [(kind.storage * 1)() for kind in self._returns]
-        state = _CallState(_allocate, b"", call)
+        state = _CallState(_ALLOCATE, b"", call)
         results = (c_void_p * len(slots))(*map(ctypes.addressof, slots))
         status = self._function(ctypes.addressof(state), (c_void_p * len(pointers))(*pointers), results)
         for array, written in call.copies:

@@ -126,7 +126,7 @@ def read_only(value: Any) -> Any:
 
 def _read_only_view(array: Array) -> Array:
     view = array.view()
-    view.setflags(False)
+    view.setflags(write=False)
     return view
 
 
@@ -173,7 +173,7 @@ def _check_and_settle(schema: FunctionSchema, may_alias: bool, result: Any, argu
         sources = [source for source in arrays_in(arguments) if np.may_share_memory(source, array)]
         if sources and all(source.flags.writeable for source in sources):
             array = array.view()
-            array.setflags(True)
+            array.setflags(write=True)
         return array
 
     values = [

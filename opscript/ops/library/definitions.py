@@ -15,7 +15,7 @@ from attrs import define, field
 from opscript import ops
 from opscript.errors import SchemaError, did_you_mean
 from opscript.ops import naming
-from opscript.ops.eager.functions import forget
+from opscript.ops.eager.calls import forget
 from opscript.ops.eager.tensor import unwrap, wrap
 from opscript.ops.library import contract, shape_rules
 from opscript.ops.library.places import Place
@@ -102,7 +102,7 @@ class Definition:
             raise TypeError(f"the {key.value} of {self.schema.full_name} must be a function or its dotted path")
         if dtypes and key is not Key.CPU:
             raise SchemaError(f"only a CPU kernel can be chosen by dtype, not a {key.value}")
-        slots = [(key, name) for name in [dtype.name for dtype in dtypes] or [None]]
+        slots: list[Slot] = [(key, dtype.name) for dtype in dtypes] or [(key, None)]
         for earlier in filter(None, map(self.implementations.get, slots)):
             if not place.may_replace(earlier.place):
                 raise SchemaError(f"{self.schema.full_name} gets a {key.value} twice: at {earlier.place} and {place}")

@@ -29,7 +29,7 @@ class TorchBindings(Bindings):
         ]
         for operator in operators:
             name = operator.full_name.partition("::")[2]
-            self.library.define(operator.text)
+            self.library.define(operator.text.partition("::")[2])
             # This key serves every backend, and calls that have no tensor to dispatch on.
             self.library.impl(name, functools.partial(self._run, operator), "CompositeExplicitAutograd")
             if operator.shape_rule:

@@ -31,7 +31,7 @@ def read_literal(text: str) -> Any:
     if text[0] in "\"'":
         return re.sub(r"\\([0-7]{3}|.)", lambda found: _unescape(found[1]), text[1:-1])
     if text.isidentifier():
-        return _CONSTANTS.get(text, Word(text))
+        return _CONSTANTS.get(text, Word(str(text)))
     if text[:2].lower() == "0x":
         return int(text, 16)
     if text.isdigit():

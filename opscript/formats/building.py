@@ -7,9 +7,10 @@ from typing import Any
 
 from opscript.errors import Span
 from opscript.ir import Block, Exit, Value
+from opscript.ops.operator import Operator
 from opscript.ops.overloads import Overloads
 from opscript.ops.registry import get_overloads
-from opscript.schema import Argument, Conversion
+from opscript.schema import Argument, Conversion, Match
 from opscript.types import ANY, FLOAT, Type, class_type, join, list_of, members
 
 
@@ -46,9 +47,13 @@ class Builder:
         given = [self.value(item) for item in (*positional, *keywords.values())]
         types = [value.type for value in given]
         operator, plan = overloads.match(types[: len(positional)], list(zip(keywords, types[len(positional) :])))
+        return self.follow(operator, plan, given)
+
+    def follow(self, operator: Operator, plan: Match, given: Sequence[Value]) -> list[Value]:
+        """Call an overload as matching has planned."""
         inputs = [
             self._convert([given[position] for position in positions], conversion, argument)
-            for (positions, conversion), argument in zip(plan.sources, plan.schema.arguments)
+            for (positions, conversion), argument in zip(plan.sources, operator.schema.arguments)
         ]
         inputs += [given[source.positions[0]] for source in plan.sources[len(inputs) :]]
         return self.add(operator.name, inputs, *plan.returns, overload=operator.overload_name)

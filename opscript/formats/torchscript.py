@@ -17,7 +17,7 @@ from opscript.formats.tensors import quantized
 NEWEST_VERSION = 10
 
 
-@frozen
+@frozen(eq=False)
 class FunctionSource:
     tree: ast.FunctionDef
     filename: str

@@ -9,7 +9,7 @@ from opscript.formats.archive import expecting
 from opscript.formats.exported import ExportedProgram
 from opscript.ir import Value
 from opscript.jit.loading.freezing import Model
-from opscript.jit.loading.module import Compiled, Module, ScriptObject, complete_class, declare_class, type_of_class
+from opscript.jit.loading.module import Compiled, Module, ScriptObject, complete_class, declare_class
 from opscript.types import TENSOR, Type
 
 
@@ -20,7 +20,7 @@ def build_exported(program: ExportedProgram, model: Model) -> ScriptObject:
 
     def new_module(name: str) -> tuple[ScriptObject, Value]:
         cls = declare_class(name, model, Module)
-        return cls(), Value(type_of_class(cls))
+        return cls(), Value(cls.__layout__.type)
 
     def attach(path: tuple[str, ...], content: object, value: Value, type_: Type) -> None:
         owner, owner_value = modules[path[:-1]]

@@ -38,19 +38,31 @@ class FrozenDict(dict[Any, Any]):
         return dict, (dict(self),)
 
 
-def rebuilt(value: Any, is_frozen: bool, change: Callable[[Array], Array] = lambda array: array) -> Any:
-    """The value with new containers, frozen or plain, and with `change` applied to each array."""
-    if isinstance(value, np.ndarray):
-        return change(value)
-    if isinstance(value, dict):
-        items = {key: rebuilt(item, is_frozen, change) for key, item in value.items()}
-        return FrozenDict(items) if is_frozen else items
-    if isinstance(value, list | tuple):
-        parts = [rebuilt(item, is_frozen, change) for item in value]
-        return (
-            tuple.__new__(type(value), parts) if isinstance(value, tuple) else FrozenList(parts) if is_frozen else parts
-        )
-    return value
+def _rebuilder(is_frozen: bool, change: Callable[[Array], Array] = lambda array: array) -> Callable[[Any], Any]:
+    """Gives values new containers, frozen or plain, and applies `change` to each array. What was shared still is."""
+    made: dict[int, tuple[Any, Any]] = {}
+
+    def fresh(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return change(value)
+        if isinstance(value, dict):
+            return (FrozenDict if is_frozen else dict)((key, rebuild(item)) for key, item in value.items())
+        if isinstance(value, list):
+            return (FrozenList if is_frozen else list)([rebuild(item) for item in value])
+        return tuple.__new__(type(value), [rebuild(item) for item in value])
+
+    def rebuild(value: Any) -> Any:
+        if not isinstance(value, np.ndarray | dict | list | tuple):
+            return value
+        if id(value) not in made:
+            made[id(value)] = value, fresh(value)
+        return made[id(value)][1]
+
+    return rebuild
+
+
+def _own_copy(array: Array) -> Array:
+    return array.astype(array.dtype.newbyteorder("="))
 
 
 def parts_of(*values: Any, stop: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
@@ -90,19 +102,19 @@ class Model:
         self.backend = backend
         self.roots: list[Any] = []
         self.missing_operators: set[str] = set()
+        self.find_missing: Callable[[], set[str]] = set  # looks through the code that is not compiled yet
         self.lock = threading.RLock()
-        self.is_loaded = False
         self._functions: list[ScriptFunction] = []
         self._written: dict[int, Any] = {}
 
     def freeze(self, *roots: Any) -> None:
         """End the loading, during which `__setstate__` may write anywhere."""
         self.roots += roots
+        frozen = _rebuilder(True)
         for module in self._modules():
             type(module).__frozen_attributes__ = frozenset(module.__layout__.attributes)
             for name in module.__layout__.attributes.keys() & vars(module).keys():
-                vars(module)[name] = rebuilt(vars(module)[name], True)
-        self.is_loaded = True
+                vars(module)[name] = frozen(vars(module)[name])
         self._thaw(set(), ())
 
     def track(self, function: ScriptFunction) -> None:
@@ -116,7 +128,7 @@ class Model:
     def assign(self, owner: Any, name: str, value: Any) -> None:
         """Set a frozen attribute. Arrays are copied, since the caller could change its own."""
         with self.lock:
-            vars(owner)[name] = rebuilt(value, True, lambda array: array.astype(array.dtype.newbyteorder("=")))
+            vars(owner)[name] = _rebuilder(True, _own_copy)(value)
             self._thaw(set(), ())
             self.refresh()
 
@@ -163,9 +175,10 @@ class Model:
             loose = [parts for module, name, parts in slots if name not in module.__frozen_attributes__]
             if not (news := [part for parts in loose for part in parts if self._can_thaw(part)]):
                 break
+        plain = _rebuilder(False)
         for module, name, parts in slots:
             if name not in module.__frozen_attributes__ and any(isinstance(p, FrozenList | FrozenDict) for p in parts):
-                vars(module)[name] = rebuilt(vars(module)[name], False)
+                vars(module)[name] = plain(vars(module)[name])
         for array in everything:
             if isinstance(array, np.ndarray) and array.flags.writeable != (id(_memory(array)) in self._written):
                 array.flags.writeable = not array.flags.writeable

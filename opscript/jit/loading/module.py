@@ -13,7 +13,7 @@ import numpy as np
 from attrs import Factory, define
 
 from opscript.ir import Exit, Graph, Value
-from opscript.ir.copying import copy_graph
+from opscript.ir.editing import copy_graph
 from opscript.jit.boundary import Boundary
 from opscript.jit.function import ScriptFunction
 from opscript.jit.loading.freezing import Model
@@ -33,7 +33,7 @@ class Compiled(NamedTuple):
 class Layout:
     """What a file says of a class. A method is compiled when first asked for, and takes the object first."""
 
-    name: str
+    type: ClassType
     model: Model
     attributes: dict[str, Type] = Factory(dict)
     parameters: list[str] = Factory(list)
@@ -42,6 +42,10 @@ class Layout:
     methods: dict[str, Callable[[], Compiled]] = Factory(dict)
     pre_hooks: list[str] = Factory(list)
     hooks: list[str] = Factory(list)
+
+    @property
+    def name(self) -> str:
+        return self.type.name
 
 
 class ScriptObject:
@@ -92,7 +96,8 @@ class Module(ScriptObject):
     @property
     def missing_operators(self) -> list[str]:
         """The operators that the file uses and nothing defines. Reaching one raises NotImplementedError."""
-        return sorted(self.__layout__.model.missing_operators)
+        model = self.__layout__.model
+        return sorted(model.missing_operators | model.find_missing())
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         held = ((name, vars(self).get(name)) for name in self.__layout__.attributes)
@@ -250,7 +255,9 @@ class _Attribute:
 def declare_class(name: str, model: Model, base: type[ScriptObject]) -> type[ScriptObject]:
     """A class with an empty layout, so that types can name it. Fill that in, then call `complete_class`."""
     module, _, short = name.rpartition(".")
-    return type(short, (base,), {"__module__": module, "__layout__": Layout(name, model)})
+    cls: Any = type(short, (base,), {"__module__": module})
+    cls.__layout__ = Layout(ClassType(name, cls), model)
+    return cls  # type: ignore[no-any-return]
 
 
 def complete_class(cls: type[ScriptObject]) -> None:
@@ -269,7 +276,3 @@ def complete_class(cls: type[ScriptObject]) -> None:
 
 def is_special(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
-
-
-def type_of_class(cls: type[ScriptObject]) -> ClassType:
-    return ClassType(cls.__layout__.name, cls)

@@ -20,3 +20,9 @@ def _is_whole(operand: Any) -> bool:
 def old_div(x: Any, y: Any) -> Any:
     """Up to version 3, dividing integers truncates."""
     return aten.div(x, y, rounding_mode="trunc") if _is_whole(x) and _is_whole(y) else aten.div(x, y)
+
+
+@composite("torchscript::old_steps(int? steps=None) -> int")
+def old_steps(steps: int | None) -> int:
+    """`linspace` and `logspace` had a default."""
+    return 100 if steps is None else steps

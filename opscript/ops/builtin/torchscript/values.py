@@ -11,6 +11,8 @@ from opscript.ops.builtin.python import declare
 from opscript.ops.declare import composite
 from opscript.ops.registry import find_operator
 from opscript.ops.shapes import broadcast_shapes
+from opscript.schema import parse_type
+from opscript.types import GenericType, Type, UnionType, dtypes, is_subtype, type_of
 
 
 def _declare_ieee(name: str, signature: str, function: Callable[..., Any]) -> None:
@@ -22,6 +24,7 @@ def _declare_ieee(name: str, signature: str, function: Callable[..., Any]) -> No
 for _name in ["log", "log10", "log1p", "exp", "expm1", "acos", "asin", "acosh", "atanh", "sinh", "cosh"]:
     _declare_ieee(_name, "(Scalar a) -> float", getattr(np, _name))
 _declare_ieee("fmod", "(Scalar a, Scalar b) -> float", np.fmod)
+_declare_ieee("pow", "(float a, float b) -> float", np.power)
 _declare_ieee("round", "(Scalar a) -> float", np.rint)
 declare(
     "torchscript::__round_to_zero_floordiv",
@@ -62,3 +65,33 @@ declare("torchscript::percentFormat", lambda text, *values: text % values, defau
 )
 def infer_size(a: list[int], b: list[int]) -> list[int]:
     return broadcast_shapes(a, b)
+
+
+def _is_instance(value: Any, type_: Type) -> bool:
+    match type_, value:
+        case GenericType("List", (item,)), list():
+            return all(_is_instance(each, item) for each in value)
+        case GenericType("Dict", (key, item)), dict():
+            return all(_is_instance(name, key) and _is_instance(each, item) for name, each in value.items())
+        case UnionType(options), _:
+            return any(_is_instance(value, option) for option in options)
+    return is_subtype(type_of(value), type_)
+
+
+def _submodule(container: Any, key: int | str) -> Any:
+    children = dict(type(container).named_children(container))
+    return children[key] if isinstance(key, str) else list(children.values())[key]
+
+
+def _number_to_tensor(number: Any) -> Any:
+    return np.array(number, dtypes.INT64 if type(number) is int else None)
+
+
+declare(
+    "torchscript::isinstance",
+    lambda value, text: _is_instance(value, parse_type(text)),
+    default="(Any value, str type) -> bool",
+)
+declare("prim::ModuleContainerIndex", _submodule, default="(Any self, Union(int, str) key) -> Any")
+declare("prim::NumToTensor", _number_to_tensor, default="(Scalar a) -> Tensor")
+declare("prim::index", lambda _: None, default="(Device self) -> int?")

@@ -1,0 +1,250 @@
+"""Compiling an archive's functions: what each global name in their code means."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opscript.errors import FormatError, ScriptError
+from opscript.formats.archive import expecting
+from opscript.formats.building import Builder as Emitter
+from opscript.formats.torchscript import ClassSource, FunctionSource, TorchScriptArchive
+from opscript.ir import Block, Exit, Value
+from opscript.jit.frontend import Arguments, Builder, Definition, Form, Source, compile_function, forms
+from opscript.jit.loading.freezing import Model
+from opscript.jit.loading.module import Compiled, ScriptObject, is_special
+from opscript.jit.loading.torchscript import operators
+from opscript.jit.loading.torchscript.definitions import Definitions
+from opscript.jit.loading.torchscript.rewriting import Rewriter
+from opscript.types import (
+    ANY,
+    BOOL,
+    FLOAT,
+    INT,
+    NEVER,
+    SCALAR,
+    ClassType,
+    TensorType,
+    TupleType,
+    Type,
+    is_subtype,
+    join,
+    members,
+)
+from opscript.types.values import TYPE_OF_CLASS
+
+_OPERATOR_CALL = re.compile(r"(?<![\w.])(torch\.\w+|ops\.\w+\.\w+)\(")
+_CLASS_OF_TYPE = {type_: cls for cls, type_ in TYPE_OF_CLASS.items()}
+
+
+def _on_values(expand: Callable[..., Any]) -> Form:
+    """A form whose arguments are all values, and that may return a constant in place of a value."""
+
+    def run(b: Builder, arguments: Arguments) -> Value:
+        keywords = {name: b.value(item) for name, item in arguments.keywords.items()}
+        result = expand(b, *map(b.value, arguments.positional), **keywords)
+        return result if isinstance(result, Value) else b.constant(result)
+
+    return Form(run)
+
+
+def _on_type(expand: Callable[..., Value], position: int = 0) -> Form:
+    """A form that takes a type, then values."""
+
+    def run(b: Builder, arguments: Arguments) -> Value:
+        items = list(arguments.positional)
+        return expand(b, b.type_named(items.pop(position)), *map(b.value, items))
+
+    return Form(run)
+
+
+def _annotate(b: Builder, type_: Type, value: Value) -> Value:
+    """It also spells TorchScript's implicit conversion of a tensor to a number."""
+    if isinstance(value.type, TensorType) and type_ in (INT, FLOAT, SCALAR):
+        return b.operator({INT: "aten::Int", FLOAT: "aten::Float", SCALAR: "aten::item"}[type_], value)
+    return b.refine(value, type_)
+
+
+def _isinstance(b: Builder, type_: Type, value: Value) -> Value:
+    """Unlike Python's, it looks inside containers, and a bool is not an int."""
+    verdicts = {is_subtype(option, type_) for option in members(value.type)}
+    if value.type is not ANY and len(verdicts) == 1 and not isinstance(value.type, ClassType):
+        return b.constant(verdicts.pop())
+    classes = tuple(each.cls if isinstance(each, ClassType) else _CLASS_OF_TYPE.get(each) for each in members(type_))
+    if None in classes or (int in classes and is_subtype(BOOL, value.type)):
+        return b.operator("torchscript::isinstance", value, b.constant(str(type_)))
+    return b.operator("py::isinstance", value, b.constant(classes, ANY))
+
+
+def _index(b: Builder, container: Value, index: Value) -> Value:
+    if isinstance(container.type, TupleType):
+        items = container.type.items
+        type_ = items[index.constant] if index.is_constant else join(*items)
+        return b.emit("prim::TupleIndex", [container, index], type_)
+    return b.operator("prim::ModuleContainerIndex" if _class_of(container) else "py::getitem", container, index)
+
+
+def _class_of(value: Value) -> type[ScriptObject] | None:
+    cls = value.type.cls if isinstance(value.type, ClassType) else None
+    return cls if cls is not None and issubclass(cls, ScriptObject) else None
+
+
+def _get(b: Builder, owner: Value, name: Value) -> Any:
+    if (cls := _class_of(owner)) is None:
+        if is_special(name.constant):
+            raise b.error(f"{owner.type} has no attribute '{name.constant}'")
+        return b.attribute(owner, name.constant)
+    if name.constant in cls.__layout__.constants:
+        return cls.__layout__.constants[name.constant]
+    return b.emit("prim::GetAttr", [owner], _attribute_type(b, owner, name.constant), name=name.constant)
+
+
+def _set(b: Builder, owner: Value, name: Value, value: Value) -> None:
+    _attribute_type(b, owner, name.constant)
+    b.add("prim::SetAttr", [owner, value], name=name.constant)
+
+
+def _attribute_type(b: Builder, owner: Value, name: str) -> Type:
+    if (cls := _class_of(owner)) is None or name not in cls.__layout__.attributes:
+        raise b.error(f"{owner.type} has no attribute '{name}'")
+    return cls.__layout__.attributes[name]
+
+
+def _run_now(b: Builder, arguments: Arguments) -> Any:
+    return b.call(arguments.positional[0], Arguments(arguments.positional[1:]))
+
+
+_FORMS: dict[str, Any] = {
+    "range": range,
+    "annotate": _on_type(_annotate),
+    "unchecked_cast": _on_type(lambda b, type_, value: b.refine(value, type_)),
+    "uninitialized": _on_type(Builder.placeholder),
+    "isinstance": _on_type(_isinstance, 1),
+    "getattr": _on_values(_get),
+    "fork": Form(_run_now),
+    "awaitable": Form(_run_now),
+    "<display>": forms.ANNOTATE,
+    "<get>": _on_values(_get),
+    "<set>": _on_values(_set),
+    "<index>": _on_values(_index),
+}
+# The operators that are printed as Python's builtins.
+_BUILTINS = {"int": "Int", "float": "Float", "bool": "Bool", "str": "str", "sorted": "sorted", "print": "print"}
+
+
+class Code:
+    def __init__(self, archive: TorchScriptArchive, model: Model) -> None:
+        self.archive, self.model = archive, model
+        self.definitions = Definitions(archive, model, self.compile)
+        self._compiled: dict[FunctionSource, Compiled | FormatError] = {}
+        self._sources = functools.cache(Source)
+        model.find_missing = self._undefined_operators
+
+    def compile(self, function: FunctionSource) -> Compiled:
+        if function not in self._compiled:
+            name = f"{function.filename}: function '{function.tree.name}'"
+            self._compiled[function] = FormatError(f"{name} calls itself, which TorchScript does not allow")
+            try:
+                with expecting(name):
+                    self._compiled[function] = self._compile(function)
+            except FormatError as error:
+                self._compiled[function] = error
+        if isinstance(compiled := self._compiled[function], FormatError):
+            raise compiled
+        return compiled
+
+    def _compile(self, function: FunctionSource) -> Compiled:
+        definitions, arguments = self.definitions, function.tree.args
+        defaults = [inspect.Parameter.empty] * (len(arguments.args) - len(arguments.defaults))
+        defaults += map(definitions.literal, arguments.defaults)
+        rewriter = Rewriter(definitions.type_of)
+        tree = rewriter.rewrite(function.tree)
+
+        def resolve(name: str) -> Any:
+            return rewriter.types[name] if name in rewriter.types else self._global(name)
+
+        try:
+            graph, signature = compile_function(
+                Definition(tree, self._sources(function.filename, function.text), resolve)
+            )
+        except ScriptError as error:
+            raise FormatError(error.message, error.span, error.help) from None
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        parameters = [inspect.Parameter(name, kind, default=each) for name, each in zip(signature.parameters, defaults)]
+        return Compiled(graph, inspect.Signature(parameters))
+
+    def _global(self, name: str) -> Any:
+        if name in _FORMS:
+            return _FORMS[name]
+        if name == "<call>":
+            return _on_values(self._call_method)
+        if name in _BUILTINS or name.startswith(("torch.", "ops.")):
+            operator = f"aten::{_BUILTINS[name]}" if name in _BUILTINS else operators.operator_name(name)
+            return _on_values(functools.partial(operators.call, operator, self.archive.version, self.model))
+        if name.startswith("__torch__.") and name.endswith(".__new__"):
+            cls = self.definitions.class_named(name.removesuffix(".__new__"))
+            return Form(lambda b, _: b.refine(b.operator("py::new", b.constant(cls, ANY)), cls.__layout__.type))
+        match self.archive.definitions.get(name):
+            case FunctionSource() as function:
+                return _on_values(lambda b, *values: self._call(b, function, values))
+            case ClassSource():
+                return _on_values(lambda b, *items: b.make_tuple(items, self.definitions.type_named(name)))
+        return operators.Constant(self.definitions.named_constant(name))
+
+    def _call(self, b: Builder, function: FunctionSource, values: Sequence[Value]) -> Value:
+        emitter = Emitter(b.block, b.span)
+        if (result := self._emit_call(emitter, function, values)) is None:
+            b.jump(emitter.block.exit, emitter.block.results)
+        return result
+
+    def _emit_call(self, emitter: Emitter, function: FunctionSource, values: Sequence[Value]) -> Value | None:
+        """None if the call ends the block. A function that cannot be compiled fails only when it is reached."""
+        try:
+            graph, signature = self.compile(function)
+        except FormatError as error:
+            emitter.fail(NotImplementedError(str(error)))
+            return None
+        bound = signature.bind(*values)
+        bound.apply_defaults()
+        returns = graph.result_types()
+        (result,) = emitter.add("prim::CallFunction", bound.args, *returns or [NEVER], callee=graph)
+        if not returns:
+            emitter.block.close(Exit.UNREACHABLE)
+        return result if returns else None
+
+    def _call_method(self, b: Builder, owner: Value, name: Value, *values: Value) -> Value:
+        if isinstance(owner.type, TensorType) and name.constant == "tolist":
+            return b.operator("aten::tolist", owner)
+        source = self.definitions.class_source(getattr(owner.type, "name", str(owner.type)))
+        if name.constant not in source.methods:
+            raise b.error(f"{owner.type} has no method '{name.constant}'")
+        if _class_of(owner):
+            return self._call(b, source.methods[name.constant], [owner, *values])
+        return self._dispatch(b, source, name.constant, owner, values)
+
+    def _dispatch(self, b: Builder, interface: ClassSource, name: str, owner: Value, values: Sequence[Value]) -> Value:
+        """Call a method of an interface: a loop that runs once, and tries each class that may stand behind it."""
+        result = self.definitions.type_of(interface.methods[name].tree.returns)
+        body = Emitter(Block(), b.span)
+        for each in self.definitions.implementations(interface):
+            layout, arm = self.definitions.class_named(each).__layout__, Emitter(Block(), b.span)
+            this = arm.add("prim::Refine", [owner], layout.type)
+            if returned := self._emit_call(arm, self.definitions.class_source(each).methods[name], [*this, *values]):
+                arm.block.close(Exit.BREAK, [returned])
+            is_one = body.call("py::isinstance", owner, body.value(layout.type.cls, ANY))
+            body.add("prim::If", [is_one], blocks=[arm.block, Block()])
+        body.fail(TypeError(f"the object does not implement {interface.name}"))
+        return b.emit("prim::Loop", [], result, blocks=[body.block])
+
+    def _undefined_operators(self) -> set[str]:
+        """Those of the whole archive, found without compiling it."""
+        functions = [
+            function
+            for each in self.archive.definitions.values()
+            for function in (each.methods.values() if isinstance(each, ClassSource) else [each])
+        ]
+        called = {name for text in {each.text for each in functions} for name in _OPERATOR_CALL.findall(text)}
+        return {name for name in map(operators.operator_name, called) if not operators.is_defined(name)}

@@ -45,8 +45,9 @@ DEFAULT.seed()
 
 
 def _words(source: np.random.Generator, count: int, wide: bool) -> Array:
-    """32-bit words, or 64-bit ones. For the Mersenne Twister, NumPy too makes those of two, the high one first."""
-    return source.integers(0, 2**64 if wide else 2**32, count, np.uint64 if wide else np.uint32)
+    """Words with at least 32 random bits, or 64 if they are wide."""
+    words: Array = source.bit_generator.random_raw(2 * count if wide else count)
+    return (words[::2] << 32) ^ words[1::2] if wide else words
 
 
 def uniform(source: np.random.Generator, count: int, dtype: DType) -> Array:
@@ -54,13 +55,13 @@ def uniform(source: np.random.Generator, count: int, dtype: DType) -> Array:
     digits = 53 if dtype == FLOAT64 else 24
     words = _words(source, count, digits > 32)
     words &= 2**digits - 1
-    return np.multiply(words, 2.0**-digits, dtype=dtypes.for_arithmetic(dtype))
+    return words.view(np.int64).astype(dtypes.for_arithmetic(dtype)) * 2.0**-digits
 
 
 def integers(source: np.random.Generator, count: int, low: int, high: int) -> Array:
     span = high - low
     words = _words(source, count, span >= _WIDE_RANGE)
-    return ((words % span if span < 2**64 else words).astype(np.uint64) + low % 2**64).view(np.int64)
+    return ((words % span if span < 2**64 else words) + low % 2**64).view(np.int64)
 
 
 def _box_muller(for_radius: Array, for_angle: Array) -> tuple[Array, Array]:

@@ -1,14 +1,14 @@
 """The views that are made of other views, and the `*_copy` form of each."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from opscript.ops.builtin.aten import views
 from opscript.ops.declare import composite
 from opscript.ops.operator import Effect
 from opscript.ops.registry import aten
-from opscript.ops.rules import require_broadcasts, require_same_shape
+from opscript.ops.rules import require_broadcasts
 from opscript.ops.shapes import broadcast_shapes, wrap_dim, wrap_dims
 from opscript.ops.staged import require
 from opscript.types import Array
@@ -197,6 +197,8 @@ def broadcast_tensors(tensors: Sequence[Any]) -> list[Any]:
 def sum_to_size(x: Any, shape: Sequence[Any]) -> Any:
     """Undo a broadcast."""
     require_broadcasts(shape, x.shape)
+    if not shape:
+        return aten.sum(x)
     added = x.ndim - len(shape)
     dims = [dim for dim in range(x.ndim) if dim < added or (shape[dim - added] == 1 and x.shape[dim] != 1)]
     return aten.view(aten.sum(x, dims, True), shape) if dims else x
@@ -230,75 +232,3 @@ def real(x: Any) -> Any:
 def imag(x: Any) -> Any:
     require(x.dtype.kind == "c", "a tensor of dtype {} has no imaginary part", x.dtype)
     return aten.select(aten.view_as_real(x), -1, 1)
-
-
-def _copying(view: str) -> Callable[..., Any]:
-    def copy(*arguments: Any) -> Any:
-        found = getattr(aten, view)(*arguments)
-        return [copy_of(x) for x in found] if isinstance(found, list) else copy_of(found)
-
-    def copy_of(x: Any) -> Any:
-        return aten.clone(x, memory_format="contiguous_format")
-
-    return copy
-
-
-_BOUNDS = "int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1"
-_STRIDES = "SymInt[] size, SymInt[] stride, SymInt? storage_offset=None"
-_DIAGONAL = "int offset=0, int dim1=0, int dim2=1"
-
-for _schema in (
-    "alias_copy(Tensor self) -> Tensor",
-    f"as_strided_copy(Tensor self, {_STRIDES}) -> Tensor",
-    "detach_copy(Tensor self) -> Tensor",
-    f"diagonal_copy(Tensor self, {_DIAGONAL}) -> Tensor",
-    "lift_fresh_copy(Tensor self) -> Tensor",
-    "narrow_copy(Tensor self, int dim, SymInt start, SymInt length) -> Tensor",
-    "permute_copy(Tensor self, int[] dims) -> Tensor",
-    "select_copy.int(Tensor self, int dim, SymInt index) -> Tensor",
-    f"slice_copy.Tensor(Tensor self, {_BOUNDS}) -> Tensor",
-    "split_copy.Tensor(Tensor self, SymInt split_size, int dim=0) -> Tensor[]",
-    "split_with_sizes_copy(Tensor self, SymInt[] split_sizes, int dim=0) -> Tensor[]",
-    "squeeze_copy(Tensor self) -> Tensor",
-    "squeeze_copy.dim(Tensor self, int dim) -> Tensor",
-    "squeeze_copy.dims(Tensor self, int[] dim) -> Tensor",
-    "t_copy(Tensor self) -> Tensor",
-    "transpose_copy.int(Tensor self, int dim0, int dim1) -> Tensor",
-    "unbind_copy.int(Tensor self, int dim=0) -> Tensor[]",
-    "unfold_copy(Tensor self, int dimension, int size, int step) -> Tensor",
-    "unsqueeze_copy(Tensor self, int dim) -> Tensor",
-    "view_as_complex_copy(Tensor self) -> Tensor",
-    "view_as_real_copy(Tensor self) -> Tensor",
-):
-    composite(f"aten::{_schema}")(_copying(_schema.partition("_copy")[0]))
-
-
-@composite("aten::view_copy(Tensor self, SymInt[] size) -> Tensor")
-@composite("aten::view_copy.dtype(Tensor self, ScalarType dtype) -> Tensor")
-def view_copy(x: Any, how: Any) -> Any:
-    return aten.view(aten.clone(x, memory_format="contiguous_format"), how)
-
-
-@composite("aten::expand_copy(Tensor self, SymInt[] size, *, bool implicit=False) -> Tensor")
-def expand_copy(x: Any, shape: Sequence[Any], implicit: bool) -> Any:
-    return aten.clone(aten.expand(x, shape), memory_format="contiguous_format")
-
-
-def _scattering(view: str) -> Callable[..., Any]:
-    def scatter(x: Any, source: Any, *where: Any) -> Any:
-        result = aten.clone(x)
-        part = getattr(aten, view)(result, *where)
-        require_same_shape(source.shape, part.shape, "a source of shape {} cannot replace a part of shape {}")
-        aten.copy_(part, source)
-        return result
-
-    return scatter
-
-
-for _schema in (
-    f"diagonal_scatter(Tensor self, Tensor src, {_DIAGONAL}) -> Tensor",
-    "select_scatter(Tensor self, Tensor src, int dim, SymInt index) -> Tensor",
-    f"slice_scatter(Tensor self, Tensor src, {_BOUNDS}) -> Tensor",
-    f"as_strided_scatter(Tensor self, Tensor src, {_STRIDES}) -> Tensor",
-):
-    composite(f"aten::{_schema}")(_scattering(_schema.partition("_scatter")[0]))

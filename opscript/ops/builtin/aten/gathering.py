@@ -164,14 +164,20 @@ def _positions(size: int, trailing: int) -> Array:
 _short_positions = functools.lru_cache(maxsize=256)(_positions)
 
 
-def along(x: Array, dim: int, index: Array) -> tuple[Array, ...]:
-    """The NumPy index that takes `index` along `dim`, and each element's own position along the other dimensions."""
+def along(x: Array, dim: int, index: Array) -> tuple[Array, tuple[Array, ...]]:
+    """A view of `x`, and its NumPy index for `index` along `dim` and each element's own position along the others."""
     require_in_range(index, x.shape[dim], RuntimeError)
-    last = index.ndim - 1
-    return tuple(
-        index if other == dim else (_short_positions if size <= _SHORT else _positions)(size, last - other)
+    where = [
+        index if other == dim else (_short_positions if size <= _SHORT else _positions)(size, x.ndim - 1 - other)
         for other, size in enumerate(index.shape)
-    )
+    ]
+    if index.size < _SHORT or x.ndim == 1 or not x.flags.c_contiguous:
+        return x, tuple(where)
+    # NumPy is several times faster with one index.
+    steps = [np.int64(stride // x.itemsize) for stride in x.strides]
+    flat = index * steps.pop(dim)
+    flat += sum(positions * step for positions, step in zip(where[:dim] + where[dim + 1 :], steps))
+    return x.reshape(-1), (flat,)
 
 
 def _gather_shape(x: Any, dim: int, index: Any, sparse_grad: bool) -> Sequence[Any]:
@@ -190,7 +196,8 @@ def gather(x: Array, dim: int, index: Array, sparse_grad: bool) -> Array:
         return np.empty(index.shape, x.dtype)
     if not x.ndim or not index.ndim:
         return gather(x.reshape(-1), 0, index.reshape(-1), False).reshape(index.shape)
-    return np.ascontiguousarray(x[along(x, dim, index)])
+    x, where = along(x, dim, index)
+    return np.ascontiguousarray(x[where])
 
 
 @composite("aten::take(Tensor self, Tensor index) -> Tensor", variants=OUT)

@@ -1,17 +1,18 @@
-"""Random numbers. Each distribution is one kernel that fills a tensor; the factories fill a new one."""
+"""Random numbers. Each distribution is written once, for the method that fills a tensor and for its factories."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opscript.ops.builtin.aten.factories import LIKE, OPTIONS, chosen, factory
+from opscript.ops.builtin.aten.factories import LIKE, OPTIONS, chosen, factory, with_requires_grad
 from opscript.ops.declare import composite, kernel
 from opscript.ops.memory import require_writable
 from opscript.ops.operator import Effect
 from opscript.ops.registry import aten
-from opscript.ops.rules import limits, require_broadcasts, same_dtype
+from opscript.ops.rules import limits, partly_known, require_broadcasts, require_sizes, same_dtype
 from opscript.ops.shapes import broadcast_shapes
 from opscript.ops.staged import is_tensor, meta, require
 from opscript.types import Array, TensorType, dtypes
@@ -22,6 +23,7 @@ _SOURCE = "Generator? generator=None"
 _INTEGER_OPTIONS = OPTIONS.replace("dtype=None", "dtype=long")
 
 
+@functools.cache
 def _stream() -> Any:
     from opscript.ops import random_stream  # numpy.random is slow to import
 
@@ -47,14 +49,18 @@ def seed() -> Any:
     return _stream().DEFAULT.seed()
 
 
+def _filled(x: Array, draw: Callable[..., Any], parameters: Sequence[Any], generator: Any) -> Array:
+    x[...] = draw(_or_default(generator), x, *parameters).reshape(x.shape)
+    return x
+
+
 def distribution(*heads: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Declare `name_(self, parameters)` from `draw(generator, x, *parameters)`, which gives `x.size` values."""
 
     def declare(draw: Callable[..., Any]) -> Callable[..., Any]:
         def fill(x: Array, *arguments: Any) -> Array:
             require_writable(x)
-            x[...] = draw(_or_default(arguments[-1]), x, *arguments[:-1]).reshape(x.shape)
-            return x
+            return _filled(x, draw, arguments[:-1], arguments[-1])
 
         for head in heads:
             name, _, parameters = head.removesuffix(")").partition("(")
@@ -130,7 +136,7 @@ def geometric(source: Any, x: Array, p: float) -> Any:
 
 
 @distribution("bernoulli_.Tensor(Tensor p)", "bernoulli_.float(float p=0.5)")
-def bernoulli_(source: Any, x: Array, p: Any) -> Any:
+def bernoulli(source: Any, x: Array, p: Any) -> Any:
     require(np.all((p >= 0) & (p <= 1)), "a probability must be between 0 and 1")
     if not is_tensor(p):
         return _doubles(source, x) < p
@@ -150,48 +156,78 @@ def whole_numbers(source: Any, x: Array, *bounds: Any) -> Any:
     return _stream().integers(source, x.size, low, high)
 
 
-def _declare_factory(schema: str, fill: Callable[..., Any]) -> None:
-    """Declare a factory with and without `generator`. `fill` takes that first, then the schema's arguments."""
+class Request(NamedTuple):
+    """What a call of a factory asks for."""
+
+    shape: Sequence[Any]
+    dtype: DType
+    parameters: Sequence[Any] = ()  # of the distribution
+
+
+def _declare_factory(schema: str, draw: Callable[..., Any], request: Callable[..., Request]) -> None:
+    """`request` takes the schema's arguments but `generator`. A schema with none gets a twin that has one."""
     name, _, rest = schema.partition("(")
-    at = rest.partition("*")[0].count(",")
-    with_generator = f"{name}{'_' if '.' in name else '.'}generator({rest.replace('*,', '*, Generator? generator,')}"
-    factory(f"aten::{schema} -> Tensor", effects=RANDOM)(lambda *given: fill(None, *given))
-    factory(f"aten::{with_generator} -> Tensor", effects=RANDOM)(
-        lambda *given: fill(given[at], *given[:at], *given[at + 1 :])
-    )
+    position = rest.partition("*")[0].count(",")  # of the first keyword
+
+    def declare(text: str, takes_generator: bool) -> None:
+        def requested(given: Sequence[Any]) -> Request:
+            return request(*given[:position], *given[position + takes_generator :])
+
+        def rule(*given: Any) -> TensorType:
+            shape, dtype, _ = requested(given)
+            return partly_known(dtype, require_sizes, shape)
+
+        @kernel(*(with_requires_grad(text) if "Layout" in text else [text]), shape=rule, effects=RANDOM)
+        def make(*given: Any) -> Array:
+            shape, dtype, parameters = requested(given)
+            return _filled(np.empty(shape, dtype), draw, parameters, given[position] if takes_generator else None)
+
+    declare(f"aten::{schema} -> Tensor", _SOURCE in schema)
+    if _SOURCE not in schema:
+        overload = f"{name}_generator" if "." in name else f"{name}.generator"
+        declare(f"aten::{overload}({rest.replace('*,', '*, Generator? generator,')} -> Tensor", True)
 
 
-def _new(shape: Sequence[Any], default: DType, options: Sequence[Any]) -> Any:
-    return aten.empty(list(shape), dtype=chosen(default, *options))
+def _sized(default: DType, shape: Sequence[Any], options: Sequence[Any], *parameters: Any) -> Request:
+    return Request(shape, chosen(default, *options), parameters)
 
 
-def _declare_standard(name: str, method: str) -> None:
-    def by_size(generator: Any, shape: Sequence[Any], *options: Any) -> Any:
-        return getattr(aten, method)(_new(shape, FLOAT32, options), generator=generator)
-
-    def by_example(generator: Any, x: Any, *options: Any) -> Any:
-        return getattr(aten, method)(_new(x.shape, x.dtype, options), generator=generator)
-
-    _declare_factory(f"{name}(SymInt[] size, *, {OPTIONS})", by_size)
-    _declare_factory(f"{name}_like(Tensor self, *, {LIKE})", by_example)
+def _like(x: Any, options: Sequence[Any], *parameters: Any) -> Request:
+    return Request(x.shape, chosen(x.dtype, *options), parameters)
 
 
-_declare_standard("rand", "uniform_")
-_declare_standard("randn", "normal_")
+for _name, _draw in (("rand", uniform), ("randn", normal)):
+    _declare_factory(f"{_name}(SymInt[] size, *, {OPTIONS})", _draw, lambda size, *o: _sized(FLOAT32, size, o, 0, 1))
+    _declare_factory(f"{_name}_like(Tensor self, *, {LIKE})", _draw, lambda x, *o: _like(x, o, 0, 1))
 
-
-def randint(generator: Any, low: Any, high: Any, shape: Sequence[Any], *options: Any) -> Any:
-    return aten.random_(_new(shape, INT64, options), low, high, generator=generator)
-
-
-def randint_like(generator: Any, x: Any, low: Any, high: Any, *options: Any) -> Any:
-    return aten.random_(_new(x.shape, x.dtype, options), low, high, generator=generator)
-
-
-_declare_factory(f"randint(SymInt high, SymInt[] size, *, {_INTEGER_OPTIONS})", lambda g, *rest: randint(g, 0, *rest))
-_declare_factory(f"randint.low(SymInt low, SymInt high, SymInt[] size, *, {_INTEGER_OPTIONS})", randint)
-_declare_factory(f"randint_like(Tensor self, SymInt high, *, {LIKE})", lambda g, x, *rest: randint_like(g, x, 0, *rest))
-_declare_factory(f"randint_like.low_dtype(Tensor self, SymInt low, SymInt high, *, {LIKE})", randint_like)
+_FACTORIES: dict[str, tuple[Callable[..., Any], Callable[..., Request]]] = {
+    f"randint(SymInt high, SymInt[] size, *, {_INTEGER_OPTIONS})": (
+        whole_numbers,
+        lambda high, size, *options: _sized(INT64, size, options, high),
+    ),
+    f"randint.low(SymInt low, SymInt high, SymInt[] size, *, {_INTEGER_OPTIONS})": (
+        whole_numbers,
+        lambda low, high, size, *options: _sized(INT64, size, options, low, high),
+    ),
+    f"randint_like(Tensor self, SymInt high, *, {LIKE})": (
+        whole_numbers,
+        lambda x, high, *options: _like(x, options, high),
+    ),
+    f"randint_like.low_dtype(Tensor self, SymInt low, SymInt high, *, {LIKE})": (
+        whole_numbers,
+        lambda x, low, high, *options: _like(x, options, low, high),
+    ),
+    f"normal.float_float(float mean, float std, SymInt[] size, *, {_SOURCE}, {OPTIONS})": (
+        normal,
+        lambda mean, std, size, *options: _sized(FLOAT32, size, options, mean, std),
+    ),
+    f"uniform(Tensor self, float from=0., float to=1., *, {_SOURCE})": (uniform, lambda x, *ends: _like(x, (), *ends)),
+    f"bernoulli(Tensor self, *, {_SOURCE})": (bernoulli, lambda p: _like(p, (), p)),
+    f"bernoulli.p(Tensor self, float p, *, {_SOURCE})": (bernoulli, lambda x, p: _like(x, (), p)),
+    f"bernoulli.Tensor(Tensor self, Tensor p, *, {_SOURCE})": (bernoulli, lambda x, p: _like(x, (), p)),
+}
+for _schema, (_draw, _request) in _FACTORIES.items():
+    _declare_factory(_schema, _draw, _request)
 
 
 def _permutation_type(count: Any, generator: Any, *options: Any) -> TensorType:
@@ -214,25 +250,6 @@ def randperm(count: Any, *options: Any) -> Any:
     return aten.randperm(count, generator=None, dtype=chosen(INT64, *options))
 
 
-@composite(f"aten::bernoulli(Tensor self, *, {_SOURCE}) -> Tensor", effects=RANDOM)
-def bernoulli(p: Any, generator: Any) -> Any:
-    return bernoulli_like(p, p, generator)
-
-
-@composite(
-    f"aten::bernoulli.p(Tensor self, float p, *, {_SOURCE}) -> Tensor",
-    f"aten::bernoulli.Tensor(Tensor self, Tensor p, *, {_SOURCE}) -> Tensor",
-    effects=RANDOM,
-)
-def bernoulli_like(x: Any, p: Any, generator: Any) -> Any:
-    return aten.bernoulli_(aten.empty_like(x), p, generator=generator)
-
-
-@composite(f"aten::uniform(Tensor self, float from=0., float to=1., *, {_SOURCE}) -> Tensor", effects=RANDOM)
-def uniform_like(x: Any, low: Any, high: Any, generator: Any) -> Any:
-    return aten.uniform_(aten.empty_like(x), low, high, generator=generator)
-
-
 @composite(
     f"aten::normal.Tensor_float(Tensor mean, float std=1., *, {_SOURCE}) -> Tensor",
     f"aten::normal.float_Tensor(float mean, Tensor std, *, {_SOURCE}) -> Tensor",
@@ -244,14 +261,7 @@ def normal_around(mean: Any, std: Any, generator: Any) -> Any:
     valid = aten.Bool(aten.all(aten.ge(std, 0))) if is_tensor(std) else std >= 0
     require(valid, "a standard deviation cannot be negative")
     standard = aten.randn(broadcast_shapes(*(x.shape for x in tensors)), generator=generator, dtype=tensors[0].dtype)
-    return aten.add_(aten.mul_(standard, std), mean)
-
-
-@factory(
-    f"aten::normal.float_float(float mean, float std, SymInt[] size, *, {_SOURCE}, {OPTIONS}) -> Tensor", effects=RANDOM
-)
-def normal_of_size(mean: Any, std: Any, shape: Sequence[Any], generator: Any, *options: Any) -> Any:
-    return aten.normal_(_new(shape, FLOAT32, options), mean, std, generator=generator)
+    return aten.to(aten.add(aten.mul(standard, std), mean), standard.dtype)
 
 
 @kernel(f"aten::poisson(Tensor self, {_SOURCE}) -> Tensor", shape=same_dtype(lambda x, _: x.shape), effects=RANDOM)

@@ -12,9 +12,8 @@ import numpy as np
 
 from opscript.ops.builtin.aten import gathering
 from opscript.ops.builtin.aten.gathering import along, check_along, require_in_range, require_integers
-from opscript.ops.declare import OUT, composite, kernel
+from opscript.ops.declare import OUT, kernel
 from opscript.ops.memory import ALL, castable, copy_of, require_writable
-from opscript.ops.registry import aten
 from opscript.ops.rules import fitted, known, limits, require_broadcasts, require_fits, require_same_shape, same_dtype
 from opscript.ops.shapes import broadcast_shapes, with_size, wrap_dim
 from opscript.ops.staged import is_tensor, proved, require
@@ -66,7 +65,8 @@ def updating(*schemas: str, check: Callable[..., Any], checks_itself: bool = Fal
 def _accumulate(ufunc: np.ufunc, x: Array, where: tuple[Any, ...], values: Any) -> None:
     """`ufunc.at` is thirty times faster on one dimension, which pays for finding the flat positions."""
     if x.flags.c_contiguous and np.size(values) > max(_WORTH_FLATTENING, x.size // 16):
-        positions = np.arange(x.size).reshape(x.shape)[where]
+        is_flat = x.ndim == len(where) == 1 and where[0] is not ALL and where[0].dtype != BOOL
+        positions = where[0] if is_flat else np.arange(x.size).reshape(x.shape)[where]
         ufunc.at(x.reshape(-1), positions.ravel(), np.broadcast_to(values, positions.shape).ravel())
     else:
         ufunc.at(x, where, values)
@@ -155,7 +155,7 @@ def scatter(
         source = np.full((), fitted(source, x.dtype), x.dtype)
     elif source.shape != index.shape:
         source = np.atleast_1d(source)[tuple(map(slice, index.shape))]
-    _reduce_into(x, along(x, dim % x.ndim, index), source, reduce, include_self)
+    _reduce_into(*along(x, dim % x.ndim, index), source, reduce, include_self)
 
 
 def _checking_reduction(check: Callable[..., None], *choices: str) -> Callable[..., None]:
@@ -276,6 +276,10 @@ def masked_scatter_(x: Array, mask: Array, source: Array) -> Array:
     return x
 
 
-@composite("aten::masked_scatter(Tensor self, Tensor mask, Tensor source) -> Tensor")
-def masked_scatter(x: Any, mask: Any, source: Any) -> Any:
-    return aten.masked_scatter_(aten.expand_copy(x, broadcast_shapes(x.shape, mask.shape)), mask, source)
+@kernel(
+    "aten::masked_scatter(Tensor self, Tensor mask, Tensor source) -> Tensor",
+    shape=same_dtype(lambda x, mask, source: broadcast_shapes(x.shape, mask.shape)),
+)
+def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
+    whole = x if x.shape == mask.shape else np.broadcast_to(x, broadcast_shapes(x.shape, mask.shape))
+    return masked_scatter_(whole.copy(), mask, source)

@@ -112,10 +112,28 @@ def _basic(index: Any) -> Any:
     return index if closed else (*index, ...)  # without `...`, one element would come as a NumPy scalar
 
 
+def _is_numpy_advanced(index: Any) -> bool:
+    """Whether an index has tensors, and means the same to NumPy. They differ where ints and tensors stand apart."""
+    runs, in_run, has_tensor = 0, False, False
+    for item in index if type(index) is tuple else (index,):
+        cls = type(item)
+        if cls is np.ndarray and item.ndim and (item.dtype is dtypes.INT64 or item.dtype is dtypes.BOOL):
+            has_tensor = True
+        elif cls is not int:
+            if not (item is None or item is ... or (cls is slice and item.step is None)):
+                return False
+            in_run = False
+            continue
+        runs, in_run = runs + (not in_run), True
+    return has_tensor and runs == 1
+
+
 def _getitem(x: Array, index: Any) -> Any:
     if type(index) is np.ndarray and index.ndim:
         return gathering.index(x, [index])
-    return getitem(x, index) if (basic := _basic(index)) is None else x[basic]
+    if (basic := _basic(index)) is not None:
+        return x[basic]
+    return np.ascontiguousarray(x[index]) if _is_numpy_advanced(index) else getitem(x, index)
 
 
 @composite("aten::getitem(Tensor(a) self, Any index) -> Tensor(a)", fast=_getitem)
@@ -127,13 +145,15 @@ def getitem(x: Any, index: Any) -> Any:
 
 
 def _setitem(x: Array, index: Any, value: Any) -> None:
-    if (basic := _basic(index)) is None:
-        setitem(x, index, value)
-    elif type(value) in dtypes.OF_NUMBER:
+    basic, is_array = _basic(index), type(value) is np.ndarray
+    if type(value) in dtypes.OF_NUMBER and (basic is not None or _is_numpy_advanced(index)):
         require_writable(x, expanded_too=True)
-        x[basic] = fitted(value, x.dtype)
-    elif type(value) is np.ndarray and value.ndim <= (view := x[basic]).ndim:
+        x[index] = fitted(value, x.dtype)
+    elif is_array and basic is not None and value.ndim <= (view := x[basic]).ndim:
         copies.copy_(view, value)
+    elif is_array and value.dtype is x.dtype and 0 not in x.strides and _is_numpy_advanced(index):
+        require_writable(x)
+        x[index] = value.copy() if np.may_share_memory(x, value) else value
     else:
         setitem(x, index, value)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from opscript.ops.builtin.aten import views
 from opscript.ops.builtin.aten.factories import chosen
 from opscript.ops.declare import OUT, UNARY, composite
 from opscript.ops.registry import aten
@@ -21,7 +22,7 @@ def _clamped(offset: Any, rows: Any, columns: Any) -> Any:
     return least(greatest(offset, -rows - 1), columns + 1)
 
 
-def _offsets(rows: Any, columns: Any) -> Any:
+def diagonal_numbers(rows: Any, columns: Any) -> Any:
     """Which diagonal each element of a matrix is on."""
     return aten.sub(aten.arange(columns), aten.unsqueeze(aten.arange(rows), 1))
 
@@ -39,7 +40,7 @@ def _declare_triangle(name: str, compare: str) -> None:
 
     @composite(f"aten::{name}(Tensor self, SymInt diagonal=0) -> Tensor", variants=UNARY, fast=fast)
     def triangle(x: Any, offset: Any) -> Any:
-        inside = getattr(aten, compare)(_offsets(*matrix_shape(x)), offset)
+        inside = getattr(aten, compare)(diagonal_numbers(*matrix_shape(x)), offset)
         return aten.where(inside, x, aten.zeros([], dtype=x.dtype))
 
     @composite(
@@ -47,7 +48,7 @@ def _declare_triangle(name: str, compare: str) -> None:
         " Device? device=None, bool? pin_memory=None) -> Tensor"
     )
     def indices(rows: Any, columns: Any, offset: Any, *options: Any) -> Any:
-        positions = aten.nonzero(getattr(aten, compare)(_offsets(rows, columns), offset))
+        positions = aten.nonzero(getattr(aten, compare)(diagonal_numbers(rows, columns), offset))
         return aten.to(aten.contiguous(aten.t(positions)), chosen(INT64, *options))
 
 
@@ -55,25 +56,38 @@ _declare_triangle("tril", "le")
 _declare_triangle("triu", "ge")
 
 
-@composite("aten::diag_embed(Tensor self, int offset=0, int dim1=-2, int dim2=-1) -> Tensor")
-def diag_embed(x: Any, offset: Any, dim1: int, dim2: int) -> Any:
+def _embedding_plan(x: Any, offset: Any, dim1: int, dim2: int) -> tuple[list[int], Any]:
+    """The two new dimensions, and their size."""
     require(x.ndim > 0, "diag_embed needs a tensor of rank 1 or more", error=IndexError)
     dims = [wrap_dim(dim, x.ndim + 1) for dim in (dim1, dim2)]
     require(dims[0] != dims[1], "a diagonal needs two different dimensions")
+    return dims, x.shape[-1] + greatest(offset, -offset)
+
+
+def _diag_embed(x: Array, offset: int, dim1: int, dim2: int) -> Array:
+    dims, size = _embedding_plan(x, offset, dim1, dim2)
     shape = list(x.shape[:-1])
     for dim in sorted(dims):
-        shape.insert(dim, x.shape[-1] + greatest(offset, -offset))
-    result = aten.zeros(shape, dtype=x.dtype)
-    aten.copy_(aten.diagonal(result, offset, *dims), x)
+        shape.insert(dim, size)
+    result = np.zeros(shape, x.dtype)
+    views.diagonal(result, offset, *dims)[...] = x
     return result
+
+
+@composite("aten::diag_embed(Tensor self, int offset=0, int dim1=-2, int dim2=-1) -> Tensor", fast=_diag_embed)
+def diag_embed(x: Any, offset: Any, dim1: int, dim2: int) -> Any:
+    dims, size = _embedding_plan(x, offset, dim1, dim2)
+    by_column = aten.unsqueeze(aten.constant_pad_nd(x, [greatest(offset, 0), greatest(-offset, 0)]), -2)
+    matrices = aten.where(aten.eq(diagonal_numbers(size, size), offset), by_column, aten.zeros([], dtype=x.dtype))
+    return aten.contiguous(aten.movedim(matrices, [-2, -1], dims))
 
 
 @composite("aten::diag(Tensor self, int diagonal=0) -> Tensor", variants=OUT)
 def diag(x: Any, offset: Any) -> Any:
     require(x.ndim in (1, 2), "diag needs a tensor of rank 1 or 2, not {}", x.ndim)
-    return diag_embed(x, offset, 0, 1) if x.ndim == 1 else aten.clone(aten.diagonal(x, offset))
+    return aten.diag_embed(x, offset) if x.ndim == 1 else aten.clone(aten.diagonal(x, offset))
 
 
 @composite("aten::diagflat(Tensor self, int offset=0) -> Tensor")
 def diagflat(x: Any, offset: Any) -> Any:
-    return diag_embed(aten.flatten(x), offset, 0, 1)
+    return aten.diag_embed(aten.flatten(x), offset)

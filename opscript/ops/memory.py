@@ -43,6 +43,13 @@ def require_writable(x: Array, *, expanded_too: bool = False) -> None:
         require(not shared, "an expanded tensor cannot be written to, since its elements share memory; clone it first")
 
 
+def assign(x: Array, index: Any, values: Array) -> None:
+    """`x[index] = values` for an index with arrays in it, where NumPy minds neither overlap nor leading 1s."""
+    while values.ndim > 1 and len(values) == 1:
+        values = values[0]
+    x[index] = values.copy() if np.may_share_memory(x, values) else values
+
+
 def castable(x: Array, dtype: DType) -> Array:
     """What to cast in place of `x`: torch drops an imaginary part in silence, where NumPy warns."""
     return x.real if x.dtype.kind == "c" and dtype.kind not in "cb" else x

@@ -13,7 +13,7 @@ import numpy as np
 from opscript.ops.builtin.aten import gathering
 from opscript.ops.builtin.aten.gathering import along, check_along, require_in_range, require_integers
 from opscript.ops.declare import OUT, kernel
-from opscript.ops.memory import ALL, castable, copy_of, require_writable
+from opscript.ops.memory import ALL, assign, castable, copy_of, require_writable
 from opscript.ops.rules import fitted, known, limits, require_broadcasts, require_fits, require_same_shape, same_dtype
 from opscript.ops.shapes import broadcast_shapes, with_size, wrap_dim
 from opscript.ops.staged import is_tensor, proved, require
@@ -83,7 +83,7 @@ def _identity(ufunc: np.ufunc, dtype: DType) -> Any:
 
 def _reduce_into(x: Array, where: tuple[Any, ...], values: Any, reduce: str | None, include_self: bool) -> None:
     if reduce is None:
-        x[where] = values
+        assign(x, where, values)
         return
     ufunc = _REDUCTIONS[reduce]
     if not include_self:

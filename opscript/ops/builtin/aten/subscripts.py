@@ -9,7 +9,7 @@ import numpy as np
 
 from opscript.ops.builtin.aten import copies, gathering
 from opscript.ops.declare import composite
-from opscript.ops.memory import require_writable
+from opscript.ops.memory import assign, require_writable
 from opscript.ops.registry import aten
 from opscript.ops.rules import fitted, known, number_class, require_same_shape
 from opscript.ops.staged import StagedNumber, is_tensor, require
@@ -64,12 +64,13 @@ def _width(item: Any) -> int:
 def _locate(x: Any, index: Any) -> tuple[Any, list[Any]]:
     """The view that the basic parts of an index give, and the tensors that index it, as `aten::index` takes them."""
     items = _items(index)
+    require(sum(item is ... for item in items) < 2, "an index can have only one '...'", error=IndexError)
     spare = x.ndim - sum(map(_width, items))
     require(spare >= 0, "too many indices for a tensor of rank {}", x.ndim, error=IndexError)
     dim, indices, covered = 0, list[Any](), 0
     for item in items:
         if item is ...:
-            dim, spare = dim + spare, 0
+            dim += spare
         elif item is None:
             x, dim = aten.unsqueeze(x, dim), dim + 1
         elif isinstance(item, slice):
@@ -105,7 +106,7 @@ def _basic(index: Any) -> Any:
         if cls is slice:
             if item.step is not None and item.step <= 0:
                 return None
-        elif item is ... and not closed:
+        elif item is ...:
             closed = True
         elif cls is not int and item is not None:
             return None
@@ -153,7 +154,7 @@ def _setitem(x: Array, index: Any, value: Any) -> None:
         copies.copy_(view, value)
     elif is_array and value.dtype is x.dtype and 0 not in x.strides and _is_numpy_advanced(index):
         require_writable(x)
-        x[index] = value.copy() if np.may_share_memory(x, value) else value
+        assign(x, index, value)
     else:
         setitem(x, index, value)
 

@@ -26,6 +26,10 @@ class Undecided(Exception):
     """The answer shows only at run time. The operator that asked is left as it is."""
 
 
+# (index, state) -> (a row of the result, the next state)
+Step = Callable[[Any, Sequence[Any]], tuple[Any, Sequence[Any]]]
+
+
 class Stage(Protocol):
     """The compiler's side of staging."""
 
@@ -40,6 +44,9 @@ class Stage(Protocol):
 
     def check(self, condition: Staged, message: str, error: type[Exception]) -> None:
         """Stage a run-time check."""
+
+    def scan(self, count: Any, step: Step, state: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+        """Stage a loop that stays a loop."""
 
 
 # Ambient because a factory such as `zeros([3])` has no staged argument that could carry it.
@@ -181,6 +188,20 @@ def require(condition: Any, message: str, *details: object, error: type[Exceptio
         current().check(condition, message.format(*details), error)
     elif not condition:
         raise (InvalidValue if error is ValueError else error)(message.format(*details))
+
+
+def scan(count: Any, step: Step, state: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+    """Take one or more steps; returns the rows, for `aten::stack`, and the last state.
+
+    The state is tensors that keep their dtypes and shapes. Unlike `range(count)`, this needs no answer yet.
+    """
+    if (stage := CURRENT.get()) is not None and not proved(count == 1):
+        return stage.scan(count, step, state)
+    rows = []
+    for index in range(count):
+        row, state = step(index, state)
+        rows.append(row)
+    return rows, state
 
 
 def proved(condition: Any) -> bool:

@@ -21,6 +21,11 @@ class Recurrent(nn.Module):
         return self.layers(x)[0]
 
 
+class Encoder(nn.TransformerEncoderLayer):
+    def forward(self, x):
+        return super().forward(x)
+
+
 class Indexing(nn.Module):
     def forward(self, x):
         y = x.clone()
@@ -58,7 +63,7 @@ MODELS = {
     "bilinear": (lambda: nn.Upsample(size=(7, 5), mode="bilinear"), (2, 4, 4), [11, 18]),
     "lstm": (lambda: Recurrent(nn.LSTM), (5, 4), [9, 17]),
     "gru": (lambda: Recurrent(nn.GRU), (5, 4), [11]),
-    "encoder": (lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), (5, 8), [14, 20]),
+    "encoder": (lambda: Encoder(8, 2, 16, batch_first=True), (5, 8), [14, 20]),
     "indexing": (Indexing, (3, 4), [11, 17]),
     "looping": (lambda: torch.jit.script(Looping()), (4,), [13, 17]),
 }

@@ -10,7 +10,7 @@ from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import item
 from opscript.ops.declare import kernel
 from opscript.ops.registry import aten
-from opscript.ops.staged import meta, require
+from opscript.ops.staged import meta, proved, require
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
 
@@ -81,7 +81,7 @@ def modulo(a: Any, b: Any, fmod: bool) -> Any:
 
 @onnx_op("Pow(Tensor X, Tensor Y) -> Tensor")
 def power(x: Any, y: Any) -> Any:
-    if dtypes.is_floating(x.dtype) and isinstance(y, np.ndarray) and y.size == 1 and y.ndim <= x.ndim:
+    if dtypes.is_floating(x.dtype) and proved(y.size == 1) and y.ndim <= x.ndim:
         return aten.pow(x, item(y))  # a number, so that a square becomes a product
     if x.dtype == y.dtype:
         return aten.pow(x, y)

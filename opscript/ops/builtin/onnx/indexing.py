@@ -32,8 +32,8 @@ def gather(x: Any, indices: Any, axis: int) -> Any:
     axis, indices = wrap_dim(axis, x.ndim), _indices(indices)
     if indices.ndim == 0:
         return aten.select(x, axis, item(indices))
-    if isinstance(indices, np.ndarray) and indices.ndim == 1:
-        return aten.index_select(x, axis, _from_start(indices, x.shape[axis]) if (indices < 0).any() else indices)
+    if indices.ndim == 1:  # the compiler follows sizes through this one
+        return aten.index_select(x, axis, _from_start(indices, x.shape[axis]))
     return aten.index(x, [*[None] * axis, indices])
 
 

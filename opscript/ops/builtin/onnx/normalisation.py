@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opscript.ops.builtin.aten._common import cast
+from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import add_optional, along, pad_constant, product, wrap_axes
 from opscript.ops.builtin.onnx.pooling import norm
@@ -24,7 +24,7 @@ def _affine(x: Any, scale: Any, bias: Any) -> Any:
     return add_optional(aten.mul(x, scale), bias)
 
 
-def _widened(x: Any, stash: DType = dtypes.FLOAT32) -> Any:
+def _stashed(x: Any, stash: DType) -> Any:
     return cast(x, dtypes.promote(x.dtype, stash))
 
 
@@ -34,20 +34,20 @@ _LAYER = f"Tensor X, Tensor Scale, Tensor? B=None, *, {LAST_AXES}"
 
 @onnx_op(f"LayerNormalization({_LAYER}) -> Tensor")
 def layer_norm(x: Any, scale: Any, bias: Any, axis: int, epsilon: float, stash: DType) -> Any:
-    normal = aten.layer_norm(_widened(x, stash), x.shape[wrap_dim(axis, x.ndim) :], None, None, epsilon)
+    normal = aten.layer_norm(_stashed(x, stash), x.shape[wrap_dim(axis, x.ndim) :], None, None, epsilon)
     return _affine(cast(normal, x.dtype), scale, bias)
 
 
 @onnx_op(f"LayerNormalization.full({_LAYER}) -> (Tensor Y, Tensor Mean, Tensor InvStdDev)")
 def layer_norm_with_statistics(x: Any, scale: Any, bias: Any, axis: int, epsilon: float, stash: DType) -> Any:
-    deviations, mean, variance = _moments(_widened(x, stash), list(range(wrap_dim(axis, x.ndim), x.ndim)))
+    deviations, mean, variance = _moments(_stashed(x, stash), list(range(wrap_dim(axis, x.ndim), x.ndim)))
     inverse = aten.rsqrt(aten.add(variance, epsilon))
     return _affine(cast(aten.mul(deviations, inverse), x.dtype), scale, bias), cast(mean, stash), cast(inverse, stash)
 
 
 @onnx_op(f"RMSNormalization(Tensor X, Tensor scale, *, {LAST_AXES}) -> Tensor")
 def rms_norm(x: Any, scale: Any, axis: int, epsilon: float, stash: DType) -> Any:
-    wide = _widened(x, stash)
+    wide = _stashed(x, stash)
     return aten.mul(cast(aten.mul(wide, inverse_root_mean_square(wide, axis, epsilon)), scale.dtype), scale)
 
 
@@ -63,7 +63,7 @@ def _by_groups(x: Any, groups: Any, epsilon: float, stash: DType = dtypes.FLOAT3
     """The standardised tensor, with the shape (batch, groups, elements)."""
     require(x.ndim > 1, "normalisation needs a tensor of rank 2 or more")
     require((groups > 0) and x.shape[1] % groups == 0, "{} channels do not make {} groups", x.shape[1], groups)
-    grouped = aten.reshape(_widened(x, stash), [x.shape[0], groups, x.shape[1] // groups * product(x.shape[2:])])
+    grouped = aten.reshape(_stashed(x, stash), [x.shape[0], groups, x.shape[1] // groups * product(x.shape[2:])])
     return cast(aten.layer_norm(grouped, grouped.shape[2:], None, None, epsilon), x.dtype)
 
 
@@ -80,7 +80,7 @@ def group_norm_scaled_by_group(x: Any, scale: Any, bias: Any, *options: Any) -> 
 @onnx_op("InstanceNormalization(Tensor input, Tensor scale, Tensor B, *, float epsilon=1e-5) -> Tensor")
 def instance_norm(x: Any, scale: Any, bias: Any, epsilon: float) -> Any:
     require(x.ndim > 2, "InstanceNormalization needs a tensor of rank 3 or more")
-    normal = cast(aten.layer_norm(_widened(x), x.shape[2:], None, None, epsilon), x.dtype)
+    normal = cast(aten.layer_norm(widened(x), x.shape[2:], None, None, epsilon), x.dtype)
     return _affine(normal, along(scale, 1, x.ndim), along(bias, 1, x.ndim))
 
 
@@ -94,7 +94,7 @@ def _batch_axes(x: Any) -> list[int]:
 
 
 def _batch_statistics(x: Any) -> list[Any]:
-    return [aten.flatten(moment) for moment in _moments(_widened(x), _batch_axes(x))[1:]]
+    return [aten.flatten(moment) for moment in _moments(widened(x), _batch_axes(x))[1:]]
 
 
 @onnx_op(f"BatchNormalization({_BATCH}, bool training_mode=False) -> Tensor")
@@ -103,9 +103,9 @@ def batch_norm(
 ) -> Any:
     if training:
         mean, variance = _batch_statistics(x)
-    factor = aten.div(_widened(scale), aten.sqrt(aten.add(_widened(variance), epsilon)))
+    factor = aten.div(widened(scale), aten.sqrt(aten.add(widened(variance), epsilon)))
     mean, factor, bias = (along(each, min(1, x.ndim - 1), x.ndim) for each in (mean, factor, bias))
-    return cast(_affine(aten.sub(_widened(x), mean), factor, bias), x.dtype)
+    return cast(_affine(aten.sub(widened(x), mean), factor, bias), x.dtype)
 
 
 @onnx_op(
@@ -131,7 +131,7 @@ def batch_norm_for_inference(x: Any, scale: Any, bias: Any, mean: Any, variance:
 
 @onnx_op("MeanVarianceNormalization(Tensor X, *, int[] axes=[0, 2, 3], float epsilon=1e-9) -> Tensor")
 def mean_variance_norm(x: Any, axes: list[int], epsilon: float) -> Any:
-    deviations, _, variance = _moments(_widened(x), wrap_axes(axes or range(x.ndim), x.ndim))
+    deviations, _, variance = _moments(widened(x), wrap_axes(axes or range(x.ndim), x.ndim))
     return cast(aten.div(deviations, aten.add(aten.sqrt(variance), epsilon)), x.dtype)
 
 
@@ -145,6 +145,7 @@ def lp_norm(x: Any, axis: int, p: int) -> Any:
 def local_response_norm(x: Any, size: int, alpha: float, beta: float, bias: float) -> Any:
     require(x.ndim > 1 and size > 0, "LRN needs a tensor with channels, and a positive size")
     later = [0] * (x.ndim - 2)
-    squares = pad_constant(aten.mul(x, x), [(size - 1) // 2, *later], [size // 2, *later])
+    wide = widened(x)
+    squares = pad_constant(aten.mul(wide, wide), [(size - 1) // 2, *later], [size // 2, *later])
     sums = aten.sum(aten.unfold(squares, 1, size, 1), [-1])
-    return aten.mul(x, aten.pow(aten.add(aten.mul(sums, alpha / size), bias), -beta))
+    return cast(aten.mul(wide, aten.pow(aten.add(aten.mul(sums, alpha / size), bias), -beta)), x.dtype)

@@ -52,10 +52,11 @@ def average_pool(x: Any, count_padding: bool, ceil_mode: bool, *window: Any) -> 
     windows, wide = _windows(x, ceil_mode, *window), dtypes.for_arithmetic(x.dtype)
     sums = aten.sum(windows.of(cast(x, wide), 0), windows.kernel_axes)
     unpadded = all(proved(amount <= 0) for amount in (*windows.before, *windows.after))
-    if unpadded or (count_padding and not ceil_mode):
+    # What rounding up adds is no padding to torch and onnxruntime. For dilated windows the standard's tests count it.
+    if unpadded or (count_padding and (not ceil_mode or max(windows.dilations) > 1)):
         return cast(aten.div(sums, product(windows.kernel)), x.dtype)
     counted = aten.full([1, 1, *windows.sizes], 1, dtype=wide)
-    if count_padding:  # which is what was asked for, not what rounding up adds
+    if count_padding:
         asked = Windows.over(x.shape, *window)
         counted = pad_constant(counted, asked.before, asked.after, 1)
         added = [whole - part for whole, part in zip(windows.after, asked.after)]

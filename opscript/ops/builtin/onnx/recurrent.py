@@ -5,18 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx import activations
 from opscript.ops.builtin.onnx.forms import onnx_op
-from opscript.ops.builtin.onnx.helpers import positions
+from opscript.ops.builtin.onnx.helpers import add_optional, known_to_hold, positions
 from opscript.ops.registry import aten
-from opscript.ops.staged import CURRENT, Undecided, proved, require
-from opscript.types import dtypes
+from opscript.ops.rules import require_same_shape
+from opscript.ops.staged import require, scan
 
 Activation = Callable[[Any], Any]
-State = tuple[Any, ...]  # the hidden state first
-
-_MAX_UNROLLED = 32
+State = Sequence[Any]  # the hidden state first
 
 # name -> the function, and the defaults of the alpha and beta that it takes
 _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
@@ -78,67 +75,84 @@ class _Options(NamedTuple):
 
 class _Direction(NamedTuple):
     number: int
-    weight: Any  # for the hidden state, transposed
-    bias: Any  # for the hidden state
+    weights: Sequence[Any]  # for the hidden state, transposed, in the parts that the cell multiplies separately
+    biases: Sequence[Any]
     functions: list[Activation]
 
-    def recur(self, hidden: Any, start: int = 0, end: int | None = None) -> Any:
-        """The hidden state's part in some of the gates."""
-        part = aten.matmul(hidden, aten.slice(self.weight, 1, start, end))
-        return part if self.bias is None else aten.add(part, aten.slice(self.bias, 0, start, end))
+    def recur(self, hidden: Any, part: int = 0) -> Any:
+        """The hidden state's share in one part of the gates."""
+        return add_optional(aten.matmul(hidden, self.weights[part]), self.biases[part])
 
 
 Cell = Callable[[_Direction, Any, State], State]
 
 
-def _run(cell: Cell, usual: Sequence[str], gates: int, inputs: Sequence[Any], options: _Options) -> State:
+def _run(cell: Cell, usual: Sequence[str], parts: Sequence[int], inputs: Sequence[Any], options: _Options) -> State:
+    """`parts` counts the gates in each product with the hidden state."""
     x, input_weights, hidden_weights, biases, lengths, *initial = inputs
     require(x.ndim == input_weights.ndim == hidden_weights.ndim == 3, "X, W and R must have rank 3")
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[options.direction]
     if options.layout:
         x, *initial = (None if each is None else aten.transpose(each, 0, 1) for each in (x, *initial))
-    size = hidden_weights.shape[2]
+    size, gates = hidden_weights.shape[2], sum(parts)
+    widths = [size * part for part in parts]
     require(options.hidden_size is None or size == options.hidden_size, "hidden_size does not suit R")
     for weights in (input_weights, hidden_weights):
         suits = (weights.shape[0] == len(backwards)) & (weights.shape[1] == gates * size)
         require(suits, "weights of shape {} do not suit the direction and the hidden size", weights.shape)
     zeros = aten.full([len(backwards), x.shape[1], size], 0, dtype=x.dtype)
-    initial = [zeros if each is None else each for each in initial]
+    initial = [zeros if each is None else _shaped(each, zeros.shape) for each in initial]
     running = None
     if lengths is not None:
-        running = aten.unsqueeze(aten.lt(aten.unsqueeze(positions(x.shape[0]), 1), cast(lengths, dtypes.INT64)), 2)
+        running = aten.unsqueeze(aten.lt(aten.unsqueeze(positions(x.shape[0]), 1), _shaped(lengths, x.shape[1:2])), 2)
 
     results = []
     for number, functions in enumerate(options.functions(usual, len(backwards))):
         # The input's part in every step is one large product.
-        driven, bias = aten.matmul(options.prepare(x), aten.t(aten.select(input_weights, 0, number))), None
+        driven, bias = (
+            aten.matmul(options.prepare(x), aten.t(aten.select(input_weights, 0, number))),
+            [None] * len(parts),
+        )
         if biases is not None:
-            first, bias = aten.split_with_sizes(aten.select(biases, 0, number), [gates * size] * 2)
+            first, *bias = aten.split_with_sizes(aten.select(biases, 0, number), [gates * size, *widths])
             driven = aten.add(driven, first)
-        direction = _Direction(number, aten.t(aten.select(hidden_weights, 0, number)), bias, functions)
+        split = aten.split_with_sizes(aten.t(aten.select(hidden_weights, 0, number)), widths, 1)
+        direction = _Direction(number, split, bias, functions)
         state = tuple(aten.select(each, 0, number) for each in initial)
         results.append(_sweep(cell, direction, driven, state, running, backwards[number]))
     history, *final = map(list, zip(*results))
-    if options.layout:
-        return aten.permute(aten.stack(history, 1), [2, 0, 1, 3]), *(aten.stack(each, 1) for each in final)
-    return aten.stack(history, 1), *(aten.stack(each, 0) for each in final)
+    outputs = _by_direction(history, 1)
+    outputs = aten.permute(outputs, [2, 0, 1, 3]) if options.layout else outputs
+    return outputs, *(_by_direction(each, options.layout) for each in final)
+
+
+def _by_direction(parts: list[Any], axis: int) -> Any:
+    return aten.stack(parts, axis) if len(parts) > 1 else aten.unsqueeze(parts[0], axis)
+
+
+def _shaped(x: Any, shape: Sequence[Any]) -> Any:
+    """`x`, which must have this shape, under these very sizes."""
+    require_same_shape(x.shape, shape, "a recurrent layer got the shape {} where it needs {}")
+    return aten.reshape(x, shape)
 
 
 def _sweep(cell: Cell, direction: _Direction, driven: Any, state: State, running: Any, backwards: bool) -> State:
     """The hidden state at every step, then the final state. Past its length, a sequence gives zeros."""
-    steps = driven.shape[0]
-    if CURRENT.get() is not None and not proved(steps <= _MAX_UNROLLED):
-        raise Undecided("a sequence that is too long to unroll")
-    history = []
-    for step in range(steps)[:: -1 if backwards else 1]:
-        following = cell(direction, aten.select(driven, 0, step), state)
+    count = driven.shape[0]
+    if known_to_hold(count == 0):
+        return aten.expand(state[0], [0, -1, -1]), *state
+
+    def step(index: Any, state: State) -> tuple[Any, State]:
+        time = count - 1 - index if backwards else index
+        following = cell(direction, aten.select(driven, 0, time), state)
         if running is not None:
-            active = aten.select(running, 0, step)
-            following = tuple(aten.where(active, new, old) for new, old in zip(following, state))
-        state = following
-        history.append(state[0])
-    stacked = aten.stack(history[:: -1 if backwards else 1]) if history else aten.expand(state[0], [0, -1, -1])
-    return stacked if running is None else aten.where(running, stacked, 0), *state
+            following = [aten.where(aten.select(running, 0, time), new, old) for new, old in zip(following, state)]
+        return following[0], following
+
+    rows, last = scan(count, step, state)
+    history = aten.reshape(aten.stack(rows), [count, *state[0].shape])
+    history = aten.flip(history, [0]) if backwards else history
+    return history if running is None else aten.where(running, history, 0), *last
 
 
 def _gates(x: Any, count: int) -> Any:
@@ -152,7 +166,7 @@ def rnn(*arguments: Any) -> State:
     def cell(direction: _Direction, driven: Any, state: State) -> State:
         return (direction.functions[0](options.clipped(aten.add(driven, direction.recur(state[0])))),)
 
-    return _run(cell, ["tanh"], 1, arguments[:6], options)
+    return _run(cell, ["tanh"], [1], arguments[:6], options)
 
 
 @onnx_op(f"GRU({_INPUTS}, *, bool linear_before_reset=False, {OPTIONS}) -> (Tensor Y, Tensor Y_h)", **CHOICES)
@@ -162,16 +176,16 @@ def gru(*arguments: Any) -> State:
     def cell(direction: _Direction, driven: Any, state: State) -> State:
         (hidden,), (gate, squash) = state, direction.functions
         middle = 2 * hidden.shape[1]
-        gated = aten.add(aten.slice(driven, 1, 0, middle), direction.recur(hidden, 0, middle))
+        gated = aten.add(aten.slice(driven, 1, 0, middle), direction.recur(hidden))
         update, reset = _gates(gate(options.clipped(gated)), 2)
         if linear_before_reset:
-            remembered = aten.mul(reset, direction.recur(hidden, middle))
+            remembered = aten.mul(reset, direction.recur(hidden, 1))
         else:
-            remembered = direction.recur(aten.mul(reset, hidden), middle)
+            remembered = direction.recur(aten.mul(reset, hidden), 1)
         fresh = squash(options.clipped(aten.add(aten.slice(driven, 1, middle), remembered)))
         return (aten.add(fresh, aten.mul(update, aten.sub(hidden, fresh))),)
 
-    return _run(cell, ["sigmoid", "tanh"], 3, arguments[:6], options)
+    return _run(cell, ["sigmoid", "tanh"], [2, 1], arguments[:6], options)
 
 
 @onnx_op(
@@ -197,4 +211,4 @@ def lstm(*arguments: Any, prepare: Activation = _unchanged) -> State:
         memory = aten.add(aten.mul(keep, memory), aten.mul(admit, squash_input(options.clipped(parts[3]))))
         return aten.mul(gate(1, memory), squash_memory(memory)), memory
 
-    return _run(cell, ["sigmoid", "tanh", "tanh"], 4, arguments[:7], options)
+    return _run(cell, ["sigmoid", "tanh", "tanh"], [4], arguments[:7], options)

@@ -146,12 +146,12 @@ def pad_by_attributes(x: Any, pads: list[Any], value: Any, mode: str, axes: list
     before, after = [0] * x.ndim, [0] * x.ndim
     for axis, first, last in zip(axes, pads, pads[len(axes) :]):
         before[axis], after[axis] = first, last
+    added, cropped = ([[part(amount, 0) for amount in side] for side in (before, after)] for part in (greatest, least))
     if mode == "constant":
-        return pad_constant(x, before, after, value)
-    x = pad_constant(x, [least(amount, 0) for amount in before], [least(amount, 0) for amount in after])
-    for axis, (size, first, last) in enumerate(zip(x.shape, before, after)):
-        if not (proved(first <= 0) and proved(last <= 0)):
-            first, last = greatest(first, 0), greatest(last, 0)
+        return pad_constant(pad_constant(x, added[0], added[1], value), *cropped)
+    x = pad_constant(x, *cropped)
+    for axis, (size, first, last) in enumerate(zip(x.shape, *added)):
+        if not proved(first + last == 0):
             x = aten.index_select(x, axis, _fold_into(aten.sub(positions(first + size + last), first), size, mode))
     return x
 

@@ -1,0 +1,12 @@
+"""A check as one node, for graphs that must not have `raise` exits."""
+
+from opscript.ops.builtin.python import declare
+from opscript.ops.operator import Effect
+
+
+def _check(holds: bool, error: type[BaseException], message: str) -> None:
+    if not holds:
+        raise error(message)
+
+
+declare("py::check", _check, None, Effect.EXTERNAL, default="(bool holds, Any error, str message) -> ()")

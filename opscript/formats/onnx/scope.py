@@ -15,7 +15,7 @@ from opscript.formats.onnx.tensors import Weights
 from opscript.ir import Block, Value
 from opscript.ops.registry import get_overloads
 from opscript.schema import Conversion
-from opscript.types import Array, Type
+from opscript.types import Array, Type, type_of
 from opscript.types.values import tensor_type_of
 
 NEWEST_OPSET = 29
@@ -121,7 +121,9 @@ class Scope:
     def constant(self, value: Any, type_: Type | None = None) -> Value:
         key = (repr(value), type_)
         if key not in self.shared.constants:
-            self.shared.constants[key] = self.shared.prologue.constant(value, type_)
+            marks = {"frozen": True} if isinstance(value, list) else {}
+            node = self.shared.prologue.add("prim::Constant", (), [type_ or type_of(value)], value=value, **marks)
+            self.shared.constants[key] = node.output
         return self.shared.constants[key]
 
     def add(self, kind: str, inputs: Sequence[Value], types: Sequence[Type], *blocks: Block) -> list[Value]:

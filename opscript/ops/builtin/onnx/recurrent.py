@@ -109,10 +109,8 @@ def _run(cell: Cell, usual: Sequence[str], parts: Sequence[int], inputs: Sequenc
     results = []
     for number, functions in enumerate(options.functions(usual, len(backwards))):
         # The input's part in every step is one large product.
-        driven, bias = (
-            aten.matmul(options.prepare(x), aten.t(aten.select(input_weights, 0, number))),
-            [None] * len(parts),
-        )
+        driven = aten.matmul(options.prepare(x), aten.t(aten.select(input_weights, 0, number)))
+        bias = [None] * len(parts)
         if biases is not None:
             first, *bias = aten.split_with_sizes(aten.select(biases, 0, number), [gates * size, *widths])
             driven = aten.add(driven, first)

@@ -1,6 +1,6 @@
 """A check as one node, for graphs that must not have `raise` exits."""
 
-from opscript.ops.builtin.python import declare
+from opscript.ops.builtin.python.declaring import declare
 from opscript.ops.operator import Effect
 
 

@@ -241,6 +241,8 @@ class Builder:
     def materialize(self, known: Any, type_: Type | None = None) -> Value:
         """The graph's value for a known one. Whatever receives it may keep it, or write to it."""
         if isinstance(known, StagedList):
+            if known.value is not None and known.value.node and known.value.node.attributes.get("frozen"):
+                return known.value  # nothing changes it, so its items stay known
             value = self.realize(known)
             if not known.escaped:
                 self.revised.append(known.home)

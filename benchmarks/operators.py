@@ -8,10 +8,10 @@ from typing import Any
 
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
-import numpy as np  # noqa: E402
-import torch  # noqa: E402
+import numpy as np
+import torch
 
-import opscript  # noqa: E402
+import opscript
 
 SIDES = {"small": 4, "large": 1024}
 

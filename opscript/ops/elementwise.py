@@ -16,16 +16,17 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from opscript import types
-from opscript.ops.math import NUMPY, cast_number
-from opscript.ops.pointwise import Dtypes, Pointwise, Role
+from opscript.ops.math import MANY, NUMPY, NumpyMath, cast_number
+from opscript.ops.pointwise import Dtypes, Pointwise, Promotion, Role
+from opscript.ops.rules import fitted, limits
 from opscript.ops.shapes import broadcast_shapes
 from opscript.types import Array
 from opscript.types.dtypes import DType
 
 Kernel = Callable[..., Any]
 
-_BLOCK_BYTES = 1 << 16
-_MANY_BLOCKS = 4  # with fewer, the temporaries fit in the cache as they are
+_BLOCK_BYTES = 1 << 17
+_MANY_BLOCKS = 2  # with fewer, the temporaries fit in the cache as they are
 
 _DISPATCH = """
 def kernel({names}):
@@ -86,11 +87,18 @@ def _general(family: Pointwise, dtypes: Dtypes, example: Sequence[Any]) -> Kerne
     common, arithmetic, result = dtypes
     formula, block = family.formula, _BLOCK_BYTES // max(arithmetic.itemsize, 2)
     ranked = [index for index, value in enumerate(example) if type(value) is np.ndarray and value.ndim]
+
+    def wrapping(number: Any) -> Any:
+        return cast_number(number, arithmetic)
+
+    def exact(number: Any) -> Any:
+        return cast_number(fitted(number, common), arithmetic)
+
     casts: list[tuple[int, Callable[[Any], Any]]] = []
     for index, (role, value) in enumerate(zip(family.roles, example)):
         if role in (Role.OPERAND, Role.PARAMETER) and value is not None:
             if type(value) is not np.ndarray:
-                casts.append((index, lambda number: cast_number(number, arithmetic)))
+                casts.append((index, exact if Promotion.NO_OVERFLOW in family.promotion else wrapping))
             elif value.dtype != arithmetic:
                 casts.append((index, lambda x: x.astype(common, copy=False).astype(arithmetic, copy=False)))
 
@@ -137,10 +145,10 @@ class _Symbol(NDArrayOperatorsMixin):
     def __init__(self, dtype: DType, index: int | None = None, default: Any = None) -> None:
         self.dtype, self.index, self.default = dtype, index, default
         self.ufunc: np.ufunc | None = None
-        self.operands: Sequence[_Symbol] = ()
+        self.operands: Sequence[Any] = ()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any) -> _Symbol:
-        if not all(isinstance(operand, _Symbol) and operand.index is not None for operand in operands):
+        if any(isinstance(operand, _Symbol) and operand.ufunc for operand in operands):
             raise _NotOneUfunc
         applied = _Symbol(self.dtype)
         applied.ufunc, applied.operands = ufunc, operands
@@ -177,6 +185,8 @@ def _shortcut(family: Pointwise, dtypes: Dtypes, example: Sequence[Any], otherwi
         symbols.append(None if value is None else _Symbol(dtype, index, argument.default_value))
         if argument.default_value is not None:
             guards.append(f"v{index} == {argument.default_value!r}")
+        elif type(value) is float and Promotion.NO_OVERFLOW in family.promotion:
+            guards.append(f"abs(v{index}) <= {limits(dtype).max}")
         elif type(value) is int:  # NumPy refuses what torch wraps
             span = np.iinfo(dtype if dtype.kind in "iu" else np.int64)
             guards.append(f"{span.min} <= v{index} <= {span.max}")
@@ -184,11 +194,16 @@ def _shortcut(family: Pointwise, dtypes: Dtypes, example: Sequence[Any], otherwi
         found = family.formula(_Probe(), *symbols)
     except _NotOneUfunc:
         return None
-    if found.ufunc is None or any(operand.default is not None for operand in found.operands):
+    if found.ufunc is None or any(getattr(operand, "default", None) is not None for operand in found.operands):
         return None
-    if found.ufunc in (np.maximum, np.minimum) and len(tensors) == 1:
-        return None  # `NumpyMath` has a faster way
-    operands = ", ".join([f"v{operand.index}" for operand in found.operands])
-    target = ", out=v0" if in_place else ""
-    source = _SHORTCUT.format(names=_names(family), guard=" and ".join(guards), operands=operands + target)
-    return _define(source, ufunc=found.ufunc, otherwise=otherwise)
+    scope, operands = {"ufunc": found.ufunc, "otherwise": otherwise}, []
+    for position, operand in enumerate(found.operands):
+        operands.append(f"v{operand.index}" if isinstance(operand, _Symbol) else f"constant{position}")
+        if not isinstance(operand, _Symbol):
+            scope[operands[-1]] = np.array(operand, dtype)  # which NumPy takes twice as fast as a number
+    if in_place:
+        operands.append("out=v0")
+    elif hasattr(NumpyMath, found.ufunc.__name__):
+        guards += [f"v{index}.size < {MANY}" for index, value in enumerate(example) if type(value) is np.ndarray]
+    source = _SHORTCUT.format(names=_names(family), guard=" and ".join(guards), operands=", ".join(operands))
+    return _define(source, **scope)

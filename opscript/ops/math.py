@@ -16,7 +16,7 @@ from opscript.types.dtypes import DType
 
 Function = Callable[..., Any]
 
-_MANY = 4096  # from this many elements on, a detour can pay for its calls
+MANY = 4096  # from this many elements on, a detour can pay for its calls
 
 
 class Math(Protocol):
@@ -51,11 +51,15 @@ class NumpyMath:
         return x.astype(dtype, copy=False)
 
     def multiply_add(self, x: Any, y: Any, z: Any) -> Any:
-        return x * y + z
+        product = x * y
+        product += z
+        return product
 
     def where(self, condition: Any, x: Any, y: Any) -> Any:
-        if condition.size < _MANY or (dtype := np.result_type(x, y)).itemsize > 8:
+        if condition.size < MANY or (dtype := np.result_type(x, y)).itemsize > 8:
             return np.where(condition, x, y)
+        if np.shape(y) == condition.shape and np.shape(x) in ((), y.shape) and not condition.any():
+            return y
         # NumPy's own branches on each element, and is ten times slower than this where the branch is hard to predict.
         bits, other = (np.asarray(each, dtype).view(f"u{dtype.itemsize}") for each in (x, y))
         chosen = (bits ^ other) * condition
@@ -67,6 +71,15 @@ class NumpyMath:
 
     def minimum(self, x: Any, y: Any) -> Any:
         return x.clip(-np.inf, y) if _clips(x, y) else np.minimum(x, y)
+
+    def remainder(self, x: Any, y: Any) -> Any:
+        if (quotient := _exact_quotient(x, y)) is None:
+            return np.remainder(x, y)
+        return np.copysign((x - np.floor(quotient) * y).astype(x.dtype), y)
+
+    def floor_divide(self, x: Any, y: Any) -> Any:
+        quotient = _exact_quotient(x, y)
+        return np.floor_divide(x, y) if quotient is None else np.floor(quotient).astype(x.dtype)
 
     def erf(self, x: Any) -> Any:
         from opscript.ops.elementary import erf
@@ -95,7 +108,15 @@ class NumpyMath:
 
 def _clips(x: Any, bound: Any) -> bool:
     """Against a single number NumPy vectorises `clip`, but neither `maximum` nor `minimum`."""
-    return type(x) is np.ndarray and x.size >= _MANY and x.dtype.kind == "f" and np.ndim(bound) == 0
+    return type(x) is np.ndarray and x.size >= MANY and x.dtype.kind == "f" and np.ndim(bound) == 0
+
+
+def _exact_quotient(x: Any, y: Any) -> Any:
+    """`x / y` for float32 in float64, if that is precise enough to spare NumPy its slow long division."""
+    if type(x) is not np.ndarray or x.size < MANY or x.dtype != np.float32 or not np.isfinite(y).all():
+        return None
+    quotient = np.divide(x, np.asarray(y, x.dtype), dtype=np.float64)
+    return quotient if quotient.min(initial=0) > -(2**20) and quotient.max(initial=0) < 2**20 else None
 
 
 def cast_number(number: Any, dtype: DType) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 
 from opscript.errors import did_you_mean
 from opscript.ops.operator import Operator
-from opscript.ops.staged import CURRENT, Staged, current, is_tensor
+from opscript.ops.staged import CURRENT, Stage, Staged, current, is_tensor
 from opscript.schema import Conversion, Match, match
 from opscript.types import NONE, Type, named_tuple_class, type_of
 from opscript.types.values import TYPE_OF_CLASS
@@ -46,7 +46,7 @@ def numbers(*values: Any) -> list[Any]:
     return [number(value) for value in (values if spread else values[0])]
 
 
-def _class_key(value: Any) -> Hashable:
+def _class_key(value: Any) -> Any:
     """Equal for values that match alike, and cheaper to find than their type."""
     cls = type(value)
     if cls in _PLAIN:
@@ -54,7 +54,7 @@ def _class_key(value: Any) -> Hashable:
     if cls is list or cls is tuple:
         classes = frozenset(map(type, value)) if cls is list else tuple(map(type, value))
         if _PLAIN.issuperset(classes):
-            return classes
+            return cls, classes
     return type_of(value)
 
 
@@ -65,7 +65,8 @@ class Overloads:
         self.name = name
         self.operators = list(operators)
         self._matches: dict[Hashable, Match] = {}
-        self._callers: dict[Hashable, Callable[..., Any]] = {}
+        # A tree with a level for each value's class, then the keywords: walking it is cheaper than making one key.
+        self._callers: dict[Hashable, Any] = {}
         self._narrowed: dict[str, Overloads] = {}
 
     def __repr__(self) -> str:
@@ -103,6 +104,7 @@ class Overloads:
         if (found := self._matches.get(key)) is None:
             if len(self._matches) > _MAX_CACHED:
                 self._matches.clear()
+                self._callers.clear()
             found = self._matches[key] = self._choose(positional, keywords)
         return self.operators[found.overload], found
 
@@ -115,21 +117,35 @@ class Overloads:
         found = match([self.operators[index].schema for index in tried], positional, keywords)
         return found._replace(overload=tried[found.overload])
 
-    def __call__(self, /, *positional: Any, **keywords: Any) -> Any:
-        values = (*positional, *keywords.values()) if keywords else positional
-        if (stage := CURRENT.get()) is not None:
-            operator, found = self._match_values(values, tuple(keywords))
-            return _caller(found, len(values), lambda *arguments: stage.call(operator, arguments))(*values)
-        return (self._callers.get((*map(type, values), *keywords)) or self.caller(values, tuple(keywords)))(*values)
+    def __call__(self, /, *values: Any, **keywords: Any) -> Any:
+        names: tuple[str, ...] = ()
+        if keywords:
+            values, names = (*values, *keywords.values()), tuple(keywords)
+        if (stage := CURRENT.get()) is None:
+            return self.caller(values, names)(*values)
+        return self._stage(stage, values, names)
+
+    def _stage(self, stage: Stage, values: Sequence[Any], names: tuple[str, ...]) -> Any:
+        operator, found = self._match_values(values, names)
+        return _caller(found, len(values), lambda *arguments: stage.call(operator, arguments))(*values)
 
     def caller(self, values: Sequence[Any], names: tuple[str, ...]) -> Callable[..., Any]:
         """The function that runs calls like this one. It takes the positional values, then the keywords' values."""
-        key = (*map(_class_key, values), *names)
-        if (caller := self._callers.get(key)) is None:
-            if len(self._callers) > _MAX_CACHED:
-                self._callers.clear()
-            operator, found = self._match_values(values, names)
-            caller = self._callers[key] = _caller(found, len(values), operator.eager_kernel)
+        node: Any = self._callers
+        try:
+            for value in values:
+                node = node.get(type(value)) or node[_class_key(value)]
+            caller: Callable[..., Any] = node[names]
+        except KeyError:
+            caller = self._new_caller(values, names)
+        return caller
+
+    def _new_caller(self, values: Sequence[Any], names: tuple[str, ...]) -> Callable[..., Any]:
+        operator, found = self._match_values(values, names)
+        node = self._callers
+        for value in values:
+            node = node.setdefault(_class_key(value), {})
+        caller = node[names] = _caller(found, len(values), operator.eager_kernel)
         return caller
 
     def _match_values(self, values: Sequence[Any], names: tuple[str, ...]) -> tuple[Operator, Match]:

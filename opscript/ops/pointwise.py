@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from attrs import define
 
 from opscript import types
-from opscript.ops.rules import number_class
+from opscript.ops.rules import number_class, require_fits
 from opscript.ops.shapes import broadcast_shapes
 from opscript.ops.staged import Undecided, is_tensor, meta, tensor_type
 from opscript.schema import Argument, parse_schema
@@ -28,6 +28,7 @@ class Promotion(Flag):
     TO_BOOL = auto()  # the result is bool
     TO_REAL = auto()  # a complex operand gives a real result
     NO_WIDENING = auto()  # 16-bit floats are computed as they are
+    NO_OVERFLOW = auto()  # a number that the dtype cannot hold is refused, not wrapped
     NO_BOOL = auto()
     NO_INTEGER = auto()
     NO_FLOAT = auto()
@@ -40,12 +41,13 @@ class Promotion(Flag):
 
 
 _REFUSALS = dict(zip(Category, (Promotion.NO_BOOL, Promotion.NO_INTEGER, Promotion.NO_FLOAT, Promotion.NO_COMPLEX)))
+_MASK_DTYPES = {"mask": [dtypes.BOOL], "condition": [dtypes.BOOL, dtypes.UINT8]}  # old models have uint8 conditions
 
 
 class Role(Enum):
     OPERAND = auto()  # takes part in promotion
     PARAMETER = auto()  # cast to the operands' dtype, like `alpha`
-    MASK = auto()  # a bool tensor
+    MASK = auto()  # a tensor that is never cast
     OPTION = auto()  # reaches the formula as it is: a string, a bool, an int
 
 
@@ -77,7 +79,7 @@ class Pointwise:
 
     def _role(self, argument: Argument) -> Role:
         type_ = types.without(argument.type, types.NONE)
-        if argument.name in ("condition", "mask"):
+        if argument.name in _MASK_DTYPES:
             return Role.MASK
         if argument.name in self.parameters or type_ is types.FLOAT:
             return Role.PARAMETER
@@ -90,8 +92,8 @@ class Pointwise:
         ranked: list[DType] = []
         rank_zero: list[DType] = []
         numbers = []
-        for role, argument in zip(self.roles, arguments):
-            if role is Role.MASK and argument.dtype != dtypes.BOOL:
+        for index, (role, argument) in enumerate(zip(self.roles, arguments)):
+            if role is Role.MASK and argument.dtype not in _MASK_DTYPES[self.arguments[index].name]:
                 raise RuntimeError(f"{self.name} needs a mask of dtype bool, not {argument.dtype}")
             if role is Role.OPERAND and is_tensor(argument):
                 is_rank_zero = tensor_type(argument).shape == () or any(argument is x for x in taken_as_rank_zero)
@@ -124,6 +126,10 @@ class Pointwise:
         except Undecided:
             possible = {dtypes.BOOL} if Promotion.TO_BOOL in self.promotion else set()
         dtype = possible.pop() if len(possible) == 1 else None
+        if dtype is not None and Promotion.NO_OVERFLOW in self.promotion:
+            for argument in arguments:
+                if argument is not None and not is_tensor(argument):
+                    require_fits(argument, dtype)
         return meta(dtype, None if unranked else broadcast_shapes(*(x.shape for x in tensors)))
 
 

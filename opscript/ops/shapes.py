@@ -20,6 +20,8 @@ def wrap_dims(dims: Sequence[int] | None, rank: int) -> tuple[int, ...]:
     """The dimensions that a reduction takes, in order: all of them for None or an empty list."""
     if not dims:
         return tuple(range(rank))
+    if len(dims) == 1 and rank:
+        return (wrap_dim(dims[0], rank),)
     wrapped = sorted(wrap_dim(dim, rank) for dim in dims)
     require(len(set(wrapped)) == len(wrapped), "a dimension appears twice in {}", dims)
     return tuple(wrapped) if rank else ()

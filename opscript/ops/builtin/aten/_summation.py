@@ -17,7 +17,7 @@ def add_up(x: Array, axes: tuple[int, ...], keepdims: bool, dtype: DType) -> Arr
     """The sum in `dtype`, or in float32 if that is wider, with an error that grows as the logarithm of the count."""
     wide = dtypes.for_arithmetic(dtype)
     if x.size <= _RUN:
-        return np.asarray(np.add.reduce(x, axes, wide, None, keepdims))
+        return np.asarray(np.add.reduce(x, axes, wide, keepdims=keepdims))  # type: ignore[call-overload]
     if x.dtype == dtypes.BOOL and wide == dtypes.INT64 and len(axes) == x.ndim:
         return np.full((1,) * x.ndim * keepdims, np.count_nonzero(x), wide)
     return reduce(np.add, x.astype(wide, copy=False), axes, keepdims)
@@ -26,7 +26,7 @@ def add_up(x: Array, axes: tuple[int, ...], keepdims: bool, dtype: DType) -> Arr
 def reduce(function: np.ufunc, x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
     """`function.reduce` in the dtype of `x`, for a function whose operands may be taken in any order."""
     if x.size <= (_RUN if function is np.add else _FEW):
-        return np.asarray(function.reduce(x, axes, x.dtype, None, keepdims))
+        return np.asarray(function.reduce(x, axes, x.dtype, keepdims=keepdims))
     if axes[0] == x.ndim - len(axes) and x.flags.c_contiguous:
         found = _reduce_rows(function, x.reshape(-1, math.prod(x.shape[axes[0] :])))
         return found.reshape(x.shape[: axes[0]] + (1,) * len(axes) * keepdims)
@@ -59,7 +59,7 @@ def _reduce_in_runs(function: np.ufunc, x: Array, axis: int) -> Array:
         folded = function.reduce(layers, axis, x.dtype)
         if rest:
             first = folded[(*before, slice(1))]
-            function(first, function.reduce(x[(*before, slice(rest))], axis, x.dtype, None, True), first)
+            function(first, function.reduce(x[(*before, slice(rest))], axis, x.dtype, keepdims=True), out=first)
         x = folded
-    found: Array = function.reduce(x, axis, x.dtype, None, True)
+    found: Array = function.reduce(x, axis, x.dtype, keepdims=True)
     return found

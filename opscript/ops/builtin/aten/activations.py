@@ -21,7 +21,7 @@ def relu(m: Math, x: Any) -> Any:
 
 @pointwise(
     "aten::hardtanh(Tensor self, Scalar min_val=-1, Scalar max_val=1) -> Tensor",
-    promotion=Promotion.REAL_ONLY,
+    promotion=Promotion.REAL_ONLY | Promotion.NO_OVERFLOW,
     variants=UNARY,
 )
 def hardtanh(m: Math, x: Any, low: Any, high: Any) -> Any:
@@ -72,7 +72,7 @@ def prelu(x: Any, weight: Any) -> Any:
 
 @pointwise(
     "aten::threshold(Tensor self, Scalar threshold, Scalar value) -> Tensor",
-    promotion=Promotion.REAL_ONLY | Promotion.NO_WIDENING,
+    promotion=Promotion.REAL_ONLY | Promotion.NO_WIDENING | Promotion.NO_OVERFLOW,
     variants=UNARY,
     parameters=["threshold", "value"],
 )

@@ -72,7 +72,9 @@ def floor_divide(m: Math, x: Any, y: Any) -> Any:
 
 
 @pointwise(
-    "aten::_trunc_divide(Tensor self, Tensor other) -> Tensor", promotion=Promotion.REAL_ONLY, variants=["scalar"]
+    "aten::_trunc_divide(Tensor self, Tensor other) -> Tensor",
+    promotion=Promotion.REAL_ONLY | Promotion.NO_WIDENING,
+    variants=["scalar"],
 )
 def trunc_divide(m: Math, x: Any, y: Any) -> Any:
     if is_inexact(x.dtype):
@@ -91,6 +93,16 @@ def trunc_divide(m: Math, x: Any, y: Any) -> Any:
 def div_rounding(x: Any, y: Any, mode: str | None) -> Any:
     require(mode in (None, "trunc", "floor"), "rounding_mode must be None, 'trunc' or 'floor', not {!r}", mode)
     return (aten.div if mode is None else aten.floor_divide if mode == "floor" else aten._trunc_divide)(x, y)
+
+
+def _declare_on_numbers(name: str, *aliases: str) -> None:
+    @composite(f"aten::{name}.Scalar_Scalar(Scalar self, Scalar other) -> Tensor", aliases=aliases)
+    def on_numbers(x: Any, y: Any) -> Any:
+        return getattr(aten, name)(aten.full([], x), y)
+
+
+for _names in ("add", "sub subtract", "mul multiply", "div divide true_divide", "floor_divide"):
+    _declare_on_numbers(*_names.split())
 
 
 @pointwise(

@@ -9,11 +9,13 @@ from opscript.ops.declare import BINARY, OUT, UNARY, composite, pointwise
 from opscript.ops.math import Math
 from opscript.ops.pointwise import Promotion
 from opscript.ops.registry import aten
+from opscript.ops.rules import limits
 from opscript.ops.staged import require
 from opscript.types import dtypes
 from opscript.types.dtypes import BOOL, DType, is_inexact
 
 ORDERING = Promotion.TO_BOOL | Promotion.NO_COMPLEX
+BOUNDING = Promotion.NO_OVERFLOW | Promotion.NO_COMPLEX
 
 
 @pointwise("aten::eq.Tensor(Tensor self, Tensor other) -> Tensor", promotion=Promotion.TO_BOOL, variants=BINARY)
@@ -132,7 +134,7 @@ def _check_bounds(x: DType, low: DType | None, high: DType | None) -> None:
     "aten::clamp.Tensor(Tensor self, Tensor? min=None, Tensor? max=None) -> Tensor",
     "aten::clamp.Scalar_Tensor(Tensor self, Scalar min, Tensor max) -> Tensor",
     "aten::clamp.Tensor_Scalar(Tensor self, Tensor min, Scalar max) -> Tensor",
-    promotion=Promotion.NO_COMPLEX,
+    promotion=BOUNDING,
     variants=UNARY,
     aliases=["clip"],
     check=_check_bounds,
@@ -145,13 +147,13 @@ def clamp(m: Math, x: Any, low: Any, high: Any) -> Any:
 pointwise(
     "aten::clamp_min(Tensor self, Scalar min) -> Tensor",
     "aten::clamp_min.Tensor(Tensor self, Tensor min) -> Tensor",
-    promotion=Promotion.NO_COMPLEX,
+    promotion=BOUNDING,
     variants=UNARY,
 )(maximum)
 pointwise(
     "aten::clamp_max(Tensor self, Scalar max) -> Tensor",
     "aten::clamp_max.Tensor(Tensor self, Tensor max) -> Tensor",
-    promotion=Promotion.NO_COMPLEX,
+    promotion=BOUNDING,
     variants=UNARY,
 )(minimum)
 
@@ -164,7 +166,7 @@ pointwise(
     variants=OUT,
 )
 def where(m: Math, condition: Any, x: Any, y: Any) -> Any:
-    return m.where(condition, x, y)
+    return m.where(condition if condition.dtype == BOOL else condition != 0, x, y)
 
 
 @composite("aten::where(Tensor condition) -> Tensor[]")
@@ -175,6 +177,7 @@ def where_true(condition: Any) -> Any:
 @pointwise(
     "aten::masked_fill.Scalar(Tensor self, Tensor mask, Scalar value) -> Tensor",
     "aten::masked_fill.Tensor(Tensor self, Tensor mask, Tensor value) -> Tensor",
+    promotion=Promotion.NO_OVERFLOW,
     variants=["inplace"],
     parameters=["value"],
 )
@@ -213,6 +216,6 @@ def nan_to_num(x: Any, nan: float | None, posinf: float | None, neginf: float | 
         return aten.clone(x)
     if x.dtype.kind == "c":
         return aten.complex(*(nan_to_num(part(x), nan, posinf, neginf) for part in (aten.real, aten.imag)))
-    largest = float(np.nextafter(x.dtype.type(np.inf), x.dtype.type(0)))
+    largest = float(limits(x.dtype).max)
     given, defaults = (nan, posinf, neginf), (0.0, largest, -largest)
     return aten._replace_nonfinite(x, *(default if each is None else each for each, default in zip(given, defaults)))

@@ -94,7 +94,7 @@ def cov(x: Any, correction: int, frequencies: Any, importances: Any) -> Any:
     require(x.ndim <= 2, "cov needs a tensor of rank 2 or less, not {}", x.ndim)
     require(x.dtype != dtypes.BOOL, "cov does not support tensors of dtype bool")
     x = cast(x if x.ndim == 2 else aten.reshape(x, [1, x.size]), dtypes.to_inexact(x.dtype))
-    weights = aten.full([x.shape[1]], 1, dtype=dtypes.to_real(x.dtype))
+    weights = aten.full([x.shape[1]], 1)
     for name, given, floating in (("fweights", frequencies, False), ("aweights", importances, True)):
         if given is not None:
             wanted = "floating-point numbers" if floating else "integers"
@@ -108,7 +108,7 @@ def cov(x: Any, correction: int, frequencies: Any, importances: Any) -> Any:
     if importances is None:
         freedom = aten.sub(total, correction)
     else:
-        freedom = aten.sub(total, aten.div(aten.sum(aten.mul(weights, importances)), total), alpha=correction)
+        freedom = aten.sub(total, aten.div(aten.mul(aten.sum(aten.mul(weights, importances)), correction), total))
     products = aten.matmul(centred, aten.conj(aten.permute(aten.mul(centred, weights), [1, 0])))
     return aten.squeeze(aten.div(products, aten.clamp_min(freedom, 0)))
 
@@ -133,10 +133,17 @@ def _norm_dtype(x: Any, dtype: DType | None) -> DType:
     return dtypes.to_real(x.dtype if dtype is None else dtype)
 
 
+def _norm_of_array(x: Array, order: Any, dims: Dims, keepdim: bool, dtype: DType | None) -> Any:
+    if order != 2 or dtype is not None or x.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
+        return vector_norm(x, order, dims, keepdim, dtype)
+    return np.sqrt(add_up(x * x, wrap_dims(dims, x.ndim), keepdim, x.dtype))
+
+
 @composite(
     "aten::linalg_vector_norm(Tensor self, Scalar ord=2, int[1]? dim=None, bool keepdim=False, *, "
     "ScalarType? dtype=None) -> Tensor",
     variants=OUT,
+    fast=_norm_of_array,
     shape=lambda x, order, dims, keepdim, dtype: reduced(x, dims, keepdim, _norm_dtype(x, dtype)),
 )
 def vector_norm(x: Any, order: Any, dims: Dims, keepdim: bool, dtype: DType | None) -> Any:

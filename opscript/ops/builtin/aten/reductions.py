@@ -29,13 +29,6 @@ def _total_shape(x: Any, dims: Dims = None, keepdim: bool = False, dtype: DType 
     return reduced(x, dims, keepdim, dtype if given is None else total_dtype(given, dtype))
 
 
-@composite(
-    "aten::sum(Tensor self, *, ScalarType? dtype=None) -> Tensor", fast=lambda x, dtype: sum_(x, None, False, dtype)
-)
-def sum_all(x: Any, dtype: DType | None) -> Any:
-    return aten.sum.dim_IntList(x, None, dtype=dtype)
-
-
 @kernel(
     "aten::sum.dim_IntList(Tensor self, int[1]? dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
     shape=_total_shape,
@@ -44,6 +37,13 @@ def sum_all(x: Any, dtype: DType | None) -> Any:
 def sum_(x: Array, dims: Dims, keepdim: bool, dtype: DType | None) -> Array:
     x, dtype = cast(x, dtype), total_dtype(x.dtype, dtype)
     return add_up(x, wrap_dims(dims, x.ndim), keepdim, dtype).astype(dtype, copy=False)
+
+
+@composite(
+    "aten::sum(Tensor self, *, ScalarType? dtype=None) -> Tensor", fast=lambda x, dtype: sum_(x, None, False, dtype)
+)
+def sum_all(x: Any, dtype: DType | None) -> Any:
+    return aten.sum.dim_IntList(x, None, dtype=dtype)
 
 
 @composite(

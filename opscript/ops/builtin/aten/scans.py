@@ -1,16 +1,20 @@
 """Running totals, differences and integrals along a dimension."""
 
+import itertools
 from typing import Any
 
 import numpy as np
 
 from opscript.ops.builtin.aten._common import cast, require_floating, require_ordered, size_along, total_dtype
+from opscript.ops.builtin.aten._operands import along
 from opscript.ops.declare import OUT, UNARY, composite, kernel
 from opscript.ops.registry import aten
-from opscript.ops.shapes import wrap_dim
+from opscript.ops.shapes import wrap_dim, wrap_dims
 from opscript.ops.staged import greatest, is_tensor, require, tensor_type
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
+
+_WIDE = 256
 
 
 def _scan_shape(x: Any, dim: int) -> TensorType:
@@ -29,11 +33,17 @@ def _accumulate(function: np.ufunc, x: Array, dim: int, dtype: DType) -> Array:
     axis, wide = wrap_dim(dim, x.ndim), dtypes.for_arithmetic(dtype)
     if dtype in (dtypes.FLOAT32, dtypes.COMPLEX64):
         wide = dtypes.promote(dtype, dtypes.FLOAT64)
-    totals = cast(x, dtype).astype(wide)
-    if x.ndim:
-        function.accumulate(totals, axis, wide, totals)
-    result: Array = totals.astype(dtype, copy=False)
-    return result
+    return _scan(function, cast(x, dtype).astype(wide), axis).astype(dtype, copy=False)
+
+
+def _scan(function: np.ufunc, x: Array, axis: int) -> Array:
+    """`function.accumulate`, in place. NumPy's is never vectorised, so wide slices are better taken one by one."""
+    if x.ndim and x.size >= _WIDE * x.shape[axis] > 0 and x.strides[axis] > x.itemsize:
+        for before, slice_ in itertools.pairwise(np.moveaxis(x, axis, 0)):
+            function(before, slice_, out=slice_)
+    elif x.ndim:
+        function.accumulate(x, axis, x.dtype, x)
+    return x
 
 
 @kernel("aten::cumsum(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor", shape=_total_shape, variants=UNARY)
@@ -69,9 +79,9 @@ def _running_extremes(pick: np.ufunc, x: Array, dim: int) -> tuple[Array, Array]
     """Of equal values the last one counts, and so does each NaN."""
     require_ordered(x.dtype, f"cum{pick.__name__[:3]}")
     axis, line = wrap_dim(dim, x.ndim), np.atleast_1d(x)
-    values = pick.accumulate(line, axis)
+    values = _scan(pick, line.copy(), axis)
     steps = np.arange(line.shape[axis]).reshape(-1, *[1] * (line.ndim - axis - 1))
-    indices = np.maximum.accumulate(((line == values) | (line != line)) * steps, axis)
+    indices = _scan(np.maximum, ((line == values) | (line != line)) * steps, axis)
     return values.reshape(x.shape), indices.reshape(x.shape)
 
 
@@ -106,20 +116,16 @@ def diff(x: Any, n: int, dim: int, prepend: Any, append: Any) -> Any:
     return x
 
 
-def _along(line: Any, dim: int, rank: int) -> Any:
-    """A vector as a tensor that broadcasts along `dim`."""
-    return aten.reshape(line, [line.size, *[1] * (rank - wrap_dim(dim, rank) - 1)])
-
-
 def _trapezoids(y: Any, x: Any, dim: int) -> Any:
     """The area between each two neighbours. `x` holds their positions, or is their distance."""
     require(y.dtype != dtypes.BOOL, "tensors of dtype bool cannot be integrated")
-    if is_tensor(x):
-        if x.ndim == 1:
-            require(x.size == size_along(y, dim), "there must be one position for each of the values")
-            x = _along(x, dim, y.ndim)
-        x = aten.diff(aten.reshape(x, [*[1] * (y.ndim - x.ndim), *x.shape]), 1, wrap_dim(dim, y.ndim))
-    return aten.mul(aten.div(aten.add(*_neighbours(y, dim)), 2), x)
+    if not is_tensor(x):
+        return aten.mul(aten.add(*_neighbours(cast(y, dtypes.to_inexact(y.dtype)), dim)), x / 2)
+    if x.ndim == 1:
+        require(x.size == size_along(y, dim), "there must be one position for each of the values")
+        x = along(x, wrap_dim(dim, y.ndim), y.ndim)
+    widths = aten.diff(aten.reshape(x, [*[1] * (y.ndim - x.ndim), *x.shape]), 1, wrap_dim(dim, y.ndim))
+    return aten.div(aten.mul(aten.add(*_neighbours(y, dim)), widths), 2)
 
 
 @composite(
@@ -143,13 +149,14 @@ def cumulative_trapezoid(y: Any, x: Any, dim: int) -> Any:
 def _derivative(y: Any, spacing: Any, dim: int, edge_order: int) -> Any:
     """The slope, at each point, of the parabola through it and its neighbours."""
     require(size_along(y, dim) > edge_order, "gradient needs more than {} values along each dimension", edge_order)
+    dim = wrap_dim(dim, y.ndim)
     if is_tensor(spacing) and spacing.ndim:
         require(spacing.ndim == 1, "the coordinates for gradient must be vectors")
         require(spacing.size == size_along(y, dim), "there must be one coordinate for each of the values")
-        steps = _along(aten.diff(spacing), dim, y.ndim)
+        steps = along(aten.diff(spacing), dim, y.ndim)
     else:
-        steps = aten.mul(_along(aten.full([size_along(y, dim) - 1], 1, dtype=y.dtype), dim, y.ndim), spacing)
-    dim = wrap_dim(dim, y.ndim) - y.ndim
+        steps = aten.mul(along(aten.full([size_along(y, dim) - 1], 1, dtype=y.dtype), dim, y.ndim), spacing)
+    dim -= y.ndim  # `steps` lacks the leading dimensions
     slopes = aten.div(aten.diff(y, 1, dim), steps)
     before, after = _neighbours(steps, dim)
     bends = aten.div(aten.diff(slopes, 1, dim), aten.add(before, after))
@@ -175,8 +182,9 @@ def gradient(y: Any, spacing: Any, dim: Any, edge_order: int) -> Any:
     dims = range(y.ndim) if dim is None else dim if isinstance(dim, list) else [dim]
     spacings = spacing if isinstance(spacing, list) else [1 if spacing is None else spacing] * len(dims)
     require(len(spacings) == len(dims), "gradient has {} spacings for {} dimensions", len(spacings), len(dims))
+    require(len(wrap_dims(dims, y.ndim)) == len(dims), "gradient needs at least one dimension")
     y = cast(y, dtypes.to_inexact(y.dtype))
-    return [_derivative(y, each, along, edge_order) for each, along in zip(spacings, dims)]
+    return [_derivative(y, step, each, edge_order) for step, each in zip(spacings, dims)]
 
 
 @composite("aten::gradient.array(Tensor self, *, int[] dim, int edge_order=1) -> Tensor[]")

@@ -31,12 +31,13 @@ def _shifted(x: Any, dim: int) -> Any:
 
 
 def _on_arrays(finish: Callable[[Array, tuple[int, ...]], Array]) -> Callable[..., Array]:
-    def run(x: Array, dim: int, dtype: DType | None) -> Array:
-        x, axes = cast(x, dtype), wrap_dims([dim], x.ndim)
+    def run(x: Array, dim: int, dtype: DType | None) -> Any:
+        x = cast(x, dtype)
+        axes = wrap_dims([dim], x.ndim)
         require_floating(x.dtype, "softmax")
         if not x.size:
             return x.copy()
-        wide = widened(x)
+        wide: Array = widened(x)
         return finish(np.asarray(wide - reduce(np.maximum, wide, axes, True)), axes).astype(x.dtype, copy=False)
 
     return run
@@ -103,10 +104,21 @@ def masked_softmax(x: Any, mask: Any, dim: int | None, mask_type: int | None) ->
     return aten.softmax(aten.masked_fill(x, mask, -math.inf), -1 if dim is None else dim)
 
 
+def _logsumexp_of_array(x: Array, dims: Dims, keepdim: bool) -> Any:
+    if not x.size or x.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
+        return logsumexp(x, dims, keepdim)
+    axes = wrap_dims(dims, x.ndim)
+    shift = reduce(np.maximum, x, axes, True)
+    shift[~np.isfinite(shift)] = 0
+    total = np.log(add_up(np.exp(x - shift), axes, True, x.dtype)) + shift
+    return total if keepdim else total.squeeze(axes)
+
+
 @composite(
     "aten::logsumexp(Tensor self, int[1] dim, bool keepdim=False) -> Tensor",
     variants=OUT,
     aliases=["special_logsumexp"],
+    fast=_logsumexp_of_array,
     shape=lambda x, dims, keepdim: reduced(x, dims, keepdim, dtypes.to_inexact(x.dtype)),
 )
 def logsumexp(x: Any, dims: Dims, keepdim: bool) -> Any:

@@ -34,7 +34,7 @@ def _pick(rows: Array, indices: Array) -> Array:
     """`take_along_axis` along the last axis, at less cost."""
     if rows.ndim == 1:
         return rows.take(indices)
-    starts = np.arange(0, rows.size, rows.shape[-1] or 1).reshape(*rows.shape[:-1], -1) if rows.size else 0
+    starts: Any = np.arange(0, rows.size, rows.shape[-1] or 1).reshape(*rows.shape[:-1], -1) if rows.size else 0
     picked: Array = rows.take(indices + starts)
     return picked
 
@@ -74,7 +74,8 @@ def _order(rows: Array, descending: bool = False, first: int | None = None) -> A
     rows = rows.astype(dtypes.for_arithmetic(rows.dtype), copy=False)
     if not descending:
         return rows.argsort(kind="stable")[..., :first]
-    return length - 1 - rows[..., ::-1].argsort(kind="stable")[..., ::-1][..., :first]
+    backwards: Array = length - 1 - rows[..., ::-1].argsort(kind="stable")
+    return backwards[..., ::-1][..., :first]
 
 
 def _with_indices(values: TensorType) -> PairType:
@@ -99,7 +100,8 @@ def sort(x: Array, dim: int, descending: bool) -> Pair:
 
 
 @composite(
-    "aten::sort.stable(Tensor self, *, bool? stable, int dim=-1, bool descending=False) -> (Tensor values, Tensor indices)",  # noqa: E501
+    "aten::sort.stable(Tensor self, *, bool? stable, int dim=-1, bool descending=False)"
+    " -> (Tensor values, Tensor indices)",
     variants=OUT,
 )
 def sort_stable(x: Any, stable: bool | None, dim: int, descending: bool) -> Any:
@@ -138,7 +140,8 @@ def _topk_shape(x: Any, k: int, dim: int, largest: bool, in_order: bool) -> Pair
 
 
 @kernel(
-    "aten::topk(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True) -> (Tensor values, Tensor indices)",  # noqa: E501
+    "aten::topk(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True)"
+    " -> (Tensor values, Tensor indices)",
     shape=_topk_shape,
     variants=OUT,
 )

@@ -12,7 +12,6 @@ from opscript.types.dtypes import FLOAT64, INT64
 
 # The function in `scipy.special` -> the operators that it is.
 _OF_ONE = {
-    "gammaln": ["lgamma", "special_gammaln"],
     "digamma": ["digamma", "special_digamma", "special_psi"],
     "erfinv": ["erfinv", "special_erfinv"],
     "i0": ["i0", "special_i0", "special_modified_bessel_i0"],
@@ -36,6 +35,16 @@ def _declare(function: str, arguments: str, name: str, *aliases: str) -> None:
 for _arguments, _table in (("Tensor self", _OF_ONE), ("Tensor self, Tensor other", _OF_TWO)):
     for _function, _names in _table.items():
         _declare(_function, _arguments, *_names)
+
+
+@pointwise(
+    "aten::lgamma(Tensor self) -> Tensor",
+    promotion=Promotion.TO_REAL_FLOAT,
+    variants=UNARY,
+    aliases=["special_gammaln"],
+)
+def lgamma(m: Math, x: Any) -> Any:
+    return m.where(m.isinf(x), math.inf, m.gammaln(x))
 
 
 @pointwise("aten::special_ndtr(Tensor self) -> Tensor", promotion=Promotion.TO_REAL_FLOAT, variants=OUT)
@@ -88,9 +97,9 @@ def polygamma(m: Math, n: int, x: Any) -> Any:
 )
 def mvlgamma(m: Math, x: Any, p: int) -> Any:
     require(p >= 1, "mvlgamma needs a p of 1 or more, not {}", p)
-    total = m.gammaln(x)
+    total = lgamma(m, x)
     for step in range(1, p):
-        total = total + m.gammaln(x - step / 2)
+        total = total + lgamma(m, x - step / 2)
     return total + p * (p - 1) * math.log(math.pi) / 4
 
 

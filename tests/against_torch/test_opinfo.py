@@ -1,0 +1,165 @@
+"""Every operator family against torch, on the samples of torch's own operator database.
+
+A few samples of each operator run by default. OPSCRIPT_OPINFO=full takes more samples, more dtypes and every backend.
+"""
+
+import math
+import os
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+
+import opscript
+from opscript import types
+from opscript.ops import naming
+from opscript.types import sizes
+
+FULL = os.environ.get("OPSCRIPT_OPINFO") == "full"
+SAMPLES = 8 if FULL else 2
+DTYPES = [torch.float32, torch.int64, *[torch.bool, torch.uint8, torch.float64, torch.complex64] * FULL]
+BACKENDS = ["interpreter", *["python", "native"] * FULL]
+
+# Their shapes and dtypes are compared, but not their values.
+NOT_UNIQUE = {
+    *("kthvalue", "mode", "topk"),  # the index among equal values
+    *("svd", "linalg.svd", "linalg.eig", "linalg.eigh", "linalg.eigvals"),  # signs, phases and order
+    *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"),
+}
+# Their samples are not valid input.
+SKIPPED = {"histogramdd"}  # the edges of its bins are not sorted
+
+
+def home(name):
+    """Whether opscript has the operator as a function, as a method, or not at all."""
+    module, _, member = name.rpartition(".")
+    if module in naming.MODULES and naming.find_member(module, member) and (module or hasattr(torch, name)):
+        return "function"
+    return "method" if not module and hasattr(torch.Tensor, name) and naming.find_member("Tensor", name) else None
+
+
+INFOS = [info for info in op_db if home(info.name) and info.name not in SKIPPED]
+
+
+class Case:
+    """One sample, as the source of a function of its tensors."""
+
+    def __init__(self, name, sample):
+        self.tensors = []
+        first, *rest = map(self.literal, (sample.input, *sample.args))
+        rest += [f"{key}={self.literal(value)}" for key, value in sample.kwargs.items() if key != "requires_grad"]
+        callee, given = (f"torch.{name}", [first, *rest]) if home(name) == "function" else (f"{first}.{name}", rest)
+        self.parameters = [f"t{index}" for index in range(len(self.tensors))]
+        self.source = f"def f({', '.join(self.parameters)}):\n    return {callee}({', '.join(given)})\n"
+        scope = {"torch": torch}
+        exec(self.source, scope)
+        self.arrays()
+        self.expected = as_numpy(scope["f"](*(tensor.clone() for tensor in self.tensors)))
+
+    def literal(self, value):
+        match value:
+            case torch.Tensor():
+                self.tensors.append(value)
+                return f"t{len(self.tensors) - 1}"
+            case list() | tuple():
+                return f"[{', '.join(map(self.literal, value))}]"
+            case float() if not math.isfinite(value):
+                return f"float('{value}')"
+        if type(value) not in (type(None), bool, int, float, complex, str, torch.dtype, torch.memory_format):
+            raise TypeError(f"a {type(value).__name__} has no literal")
+        return repr(value)
+
+    def arrays(self):
+        return [as_numpy(tensor.clone()) for tensor in self.tensors]
+
+    def script(self, backend):
+        return opscript.CompilationUnit(self.source, backend=backend).f
+
+    def __str__(self):
+        return f"{self.source.split('return ')[1].strip()} on {[(a.dtype.name, a.shape) for a in self.arrays()]}"
+
+
+def as_numpy(value):
+    if isinstance(value, list | tuple):
+        return [as_numpy(item) for item in value]
+    return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
+
+
+def cases(info):
+    """Samples that torch accepts, that have a spelling, and that draw no random numbers."""
+    found = []
+    with warnings.catch_warnings(action="ignore"):
+        for dtype in filter(lambda dtype: info.supports_dtype(dtype, "cpu"), DTYPES):
+            torch.manual_seed(0)
+            samples = list(info.sample_inputs("cpu", dtype))
+            for sample in random.Random(0).sample(samples, min(SAMPLES, len(samples))):
+                before = torch.get_rng_state()
+                try:
+                    case = Case(info.name, sample)
+                except (TypeError, RuntimeError, IndexError, ValueError):
+                    continue
+                if torch.equal(before, torch.get_rng_state()):
+                    found.append(case)
+    return found
+
+
+def assert_same(got, expected, compare_values):
+    if isinstance(expected, list):
+        for pair in zip(got, expected, strict=True):
+            assert_same(*pair, compare_values)
+    elif not isinstance(expected, np.ndarray):
+        assert type(got) is type(expected) and got == pytest.approx(expected, nan_ok=True)
+    else:
+        assert (type(got), got.dtype, got.shape) == (np.ndarray, expected.dtype, expected.shape)
+        if compare_values and expected.dtype.kind in "fc":
+            tolerance = {2: 2e-2, 4: 1e-3, 8: 1e-6}[expected.real.itemsize]
+            np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance / 4)
+        elif compare_values:
+            np.testing.assert_array_equal(got, expected)
+
+
+def assert_describes(type_, value, symbols):
+    """A type may know less than the value shows, but what it says must be so."""
+    match type_:
+        case types.TensorType(dtype, shape):
+            assert dtype is None or dtype == value.dtype
+            for size, actual in zip(value.shape if shape is None else shape, value.shape, strict=True):
+                size = None if size is None else sizes.substitute(size, symbols)
+                assert not isinstance(size, int) or size == actual, f"{type_} for the shape {value.shape}"
+        case types.TupleType(items):
+            for item_type, item in zip(items, value, strict=True):
+                assert_describes(item_type, item, symbols)
+        case types.GenericType("List" | "Tuple", (item_type,)):
+            for item in value:
+                assert_describes(item_type, item, symbols)
+
+
+def descriptions(arrays):
+    """The arguments' types with exact sizes, with a symbol for each size, and with unknown ranks."""
+    symbolic = [[sizes.symbol(f"n{i}_{dim}") for dim in range(array.ndim)] for i, array in enumerate(arrays)]
+    symbols = {sizes.as_symbol(s): size for names, a in zip(symbolic, arrays) for s, size in zip(names, a.shape)}
+    for shapes in ([array.shape for array in arrays], list(map(tuple, symbolic)), [None] * len(arrays)):
+        yield [str(types.TensorType(array.dtype, shape)) for array, shape in zip(arrays, shapes)], symbols
+
+
+def test_nearly_all_of_the_database_is_covered():
+    assert len({info.name for info in INFOS}) >= 530
+
+
+@pytest.mark.parametrize("info", INFOS, ids=lambda info: info.full_name)
+def test_operator(info):
+    for case in cases(info):
+        try:
+            for backend in BACKENDS:
+                function = case.script(backend)
+                result = function(*case.arrays())
+                assert_same(result, case.expected, info.name not in NOT_UNIQUE)
+            for input_types, symbols in descriptions(case.arrays()):
+                inferred = opscript.jit.infer_shapes(function.graph, input_types)
+                assert_describes(inferred.outputs[0].type, result, symbols)
+        except Exception as error:
+            error.add_note(str(case))
+            raise

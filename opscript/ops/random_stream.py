@@ -50,7 +50,7 @@ def _words(source: np.random.Generator, count: int, wide: bool) -> Array:
     return (words[::2] << 32) ^ words[1::2] if wide else words
 
 
-def uniform(source: np.random.Generator, count: int, dtype: DType) -> Array:
+def uniform(source: np.random.Generator, count: int, dtype: DType) -> Any:
     """Numbers in [0, 1), in float32 unless the dtype is float64."""
     digits = 53 if dtype == FLOAT64 else 24
     words = _words(source, count, digits > 32)
@@ -58,7 +58,7 @@ def uniform(source: np.random.Generator, count: int, dtype: DType) -> Array:
     return words.view(np.int64).astype(dtypes.for_arithmetic(dtype)) * 2.0**-digits
 
 
-def integers(source: np.random.Generator, count: int, low: int, high: int) -> Array:
+def integers(source: np.random.Generator, count: int, low: int, high: int) -> Any:
     span = high - low
     words = _words(source, count, span >= _WIDE_RANGE)
     return ((words % span if span < 2**64 else words) + low % 2**64).view(np.int64)
@@ -74,7 +74,7 @@ def _normal_blocks(uniforms: Array) -> Array:
     return np.stack(_box_muller(halves[:, 0], halves[:, 1]), 1).ravel()
 
 
-def normal(source: np.random.Generator, count: int, dtype: DType) -> Array:
+def normal(source: np.random.Generator, count: int, dtype: DType) -> Any:
     if count < _BLOCK:
         return normal_one_by_one(source, count)
     values, whole = uniform(source, count, dtype), count - count % _BLOCK

@@ -26,6 +26,11 @@ def same_dtype(shape_of: Callable[..., Iterable[Any]]) -> Callable[..., TensorTy
     return rule
 
 
+def only_dtype(x: Any, *_: Any) -> TensorType:
+    """The shape rule of a composite that keeps the dtype, for when its body needs a rank that is not known."""
+    return meta(tensor_type(x).dtype, None)
+
+
 def partly_known(dtype: DType | None, shape_of: Callable[..., Iterable[Any]], *arguments: Any) -> TensorType:
     try:
         return meta(dtype, shape_of(*arguments))
@@ -82,7 +87,7 @@ def limits(dtype: DType) -> Any:
         return np.finfo(dtype)
     import ml_dtypes
 
-    return ml_dtypes.finfo(dtype)
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 @functools.cache

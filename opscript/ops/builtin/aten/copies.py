@@ -8,7 +8,7 @@ from opscript.ops.memory import castable, copy_of, has_format, memory_order, req
 from opscript.ops.operator import Effect
 from opscript.ops.registry import aten
 from opscript.ops.rules import fitted, known, partly_known, require_broadcasts, require_cpu, same_dtype
-from opscript.ops.staged import require
+from opscript.ops.staged import meta, require, tensor_type
 from opscript.types import Array, TensorType
 from opscript.types.dtypes import DType
 
@@ -48,7 +48,7 @@ def to_copy(x: Array, dtype: DType | None, layout: Any, device: Any, *rest: Any)
     return copy_of(x, x.dtype if dtype is None else dtype, rest[-1])
 
 
-def _to_dtype(
+def converted(
     x: Array, dtype: DType | None, non_blocking: bool = False, copy: bool = False, memory_format: str | None = None
 ) -> Array:
     if memory_format is not None:
@@ -58,21 +58,27 @@ def _to_dtype(
     return copy_of(x, dtype)
 
 
-@composite(f"aten::to.dtype(Tensor(a) self, ScalarType dtype, {_HOW}, {_FORMAT}) -> Tensor(a)", fast=_to_dtype)
+@composite(
+    f"aten::to.dtype(Tensor(a) self, ScalarType dtype, {_HOW}, {_FORMAT}) -> Tensor(a)",
+    fast=converted,
+    shape=lambda x, dtype, *_: meta(known(dtype), tensor_type(x).shape and x.shape),
+)
 def to_dtype(
     x: Any, dtype: DType | None, non_blocking: bool = False, copy: bool = False, memory_format: str | None = None
 ) -> Any:
     if copy or (dtype is not None and known(dtype) != x.dtype):
         return aten._to_copy(x, dtype=dtype, memory_format=memory_format)
     # Only the channels-last formats make torch lay a tensor out anew.
-    return x if memory_order(known(memory_format), x.ndim) is None else aten.contiguous(x, memory_format=memory_format)
+    if memory_format is None or memory_order(known(memory_format), x.ndim) is None:
+        return x
+    return aten.contiguous(x, memory_format=memory_format)
 
 
 @composite(
     f"aten::to.other(Tensor(a) self, Tensor other, {_HOW}, {_FORMAT}) -> Tensor(a)",
     "aten::type_as(Tensor self, Tensor other) -> Tensor",
     effects=Effect.ALIASES,
-    fast=lambda x, other, *how: _to_dtype(x, other.dtype, *how),
+    fast=lambda x, other, *how: converted(x, other.dtype, *how),
 )
 def to_other(x: Any, other: Any, *how: Any) -> Any:
     return to_dtype(x, other.dtype, *how)

@@ -8,7 +8,7 @@ from opscript.ops.builtin.aten import views
 from opscript.ops.declare import composite
 from opscript.ops.operator import Effect
 from opscript.ops.registry import aten
-from opscript.ops.rules import require_broadcasts
+from opscript.ops.rules import only_dtype, require_broadcasts
 from opscript.ops.shapes import broadcast_shapes, wrap_dim, wrap_dims
 from opscript.ops.staged import require
 from opscript.types import Array
@@ -32,7 +32,7 @@ def itself(x: Any, *_: Any) -> Any:
 
 
 def _swap_axes(x: Array, dim0: int, dim1: int) -> Array:
-    return x.swapaxes(dim0, dim1) if x.ndim else transpose(x, dim0, dim1)  # type: ignore[no-any-return]
+    return x.swapaxes(dim0, dim1) if x.ndim else transpose(x, dim0, dim1)
 
 
 @composite(
@@ -40,24 +40,29 @@ def _swap_axes(x: Array, dim0: int, dim1: int) -> Array:
     "aten::swapaxes(Tensor(a) self, int axis0, int axis1) -> Tensor(a)",
     "aten::swapdims(Tensor(a) self, int dim0, int dim1) -> Tensor(a)",
     fast=_swap_axes,
+    shape=only_dtype,
 )
 def transpose(x: Any, dim0: int, dim1: int) -> Any:
     dim0, dim1 = wrap_dim(dim0, x.ndim), wrap_dim(dim1, x.ndim)
     return aten.permute(x, [dim1 if dim == dim0 else dim0 if dim == dim1 else dim for dim in range(x.ndim)])
 
 
-@composite("aten::numpy_T(Tensor(a) self) -> Tensor(a)", fast=lambda x: x.T)
+@composite("aten::numpy_T(Tensor(a) self) -> Tensor(a)", fast=lambda x: x.T, shape=only_dtype)
 def reverse_dims(x: Any) -> Any:
     return aten.permute(x, list(reversed(range(x.ndim))))
 
 
-@composite("aten::t(Tensor(a) self) -> Tensor(a)", fast=lambda x: x.T if x.ndim <= 2 else t(x))
+def _t(x: Array) -> Any:
+    return x.T if x.ndim <= 2 else t(x)
+
+
+@composite("aten::t(Tensor(a) self) -> Tensor(a)", fast=_t, shape=only_dtype)
 def t(x: Any) -> Any:
     require(x.ndim <= 2, "t() is for tensors of rank 2 at most, not {}", x.ndim)
     return reverse_dims(x)
 
 
-@composite("aten::mT(Tensor(a) self) -> Tensor(a)")
+@composite("aten::mT(Tensor(a) self) -> Tensor(a)", shape=only_dtype)
 def matrix_transpose(x: Any) -> Any:
     require(x.ndim != 1, "a tensor of rank 1 is not a matrix or a batch of matrices")
     return aten.transpose(x, -2, -1) if x.ndim else x
@@ -77,6 +82,7 @@ def matrix_adjoint(x: Any) -> Any:
 @composite(
     "aten::movedim.intlist(Tensor(a) self, int[] source, int[] destination) -> Tensor(a)",
     "aten::moveaxis.intlist(Tensor(a) self, int[] source, int[] destination) -> Tensor(a)",
+    shape=only_dtype,
 )
 def move_dims(x: Any, sources: Sequence[int], destinations: Sequence[int]) -> Any:
     require(len(sources) == len(destinations), "{} and {} differ in length", sources, destinations)
@@ -90,6 +96,7 @@ def move_dims(x: Any, sources: Sequence[int], destinations: Sequence[int]) -> An
 @composite(
     "aten::movedim.int(Tensor(a) self, int source, int destination) -> Tensor(a)",
     "aten::moveaxis.int(Tensor(a) self, int source, int destination) -> Tensor(a)",
+    shape=only_dtype,
 )
 def move_dim(x: Any, source: int, destination: int) -> Any:
     source, destination, order = wrap_dim(source, x.ndim), wrap_dim(destination, x.ndim), list(range(x.ndim))
@@ -112,7 +119,9 @@ def _narrow(x: Array, dim: int, start: int, length: int) -> Array:
     return views.slice_(x, dim, start, start + length, 1)
 
 
-@composite("aten::narrow(Tensor(a) self, int dim, SymInt start, SymInt length) -> Tensor(a)", fast=_narrow)
+@composite(
+    "aten::narrow(Tensor(a) self, int dim, SymInt start, SymInt length) -> Tensor(a)", fast=_narrow, shape=only_dtype
+)
 def narrow(x: Any, dim: int, start: Any, length: Any) -> Any:
     start = _narrow_start(x, dim, start, length)
     return aten.slice(x, dim, start, start + length)
@@ -133,12 +142,13 @@ def _flattened(x: Any, start: int, end: int) -> list[Any]:
 @composite(
     "aten::flatten.using_ints(Tensor(a) self, int start_dim=0, int end_dim=-1) -> Tensor(a)",
     fast=lambda x, start, end: x.reshape(-1 if start == 0 and end == -1 else _flattened(x, start, end)),
+    shape=only_dtype,
 )
 def flatten(x: Any, start: int, end: int) -> Any:
     return aten.reshape(x, _flattened(x, start, end))
 
 
-@composite("aten::ravel(Tensor(a) self) -> Tensor(a)", fast=lambda x: x.ravel())
+@composite("aten::ravel(Tensor(a) self) -> Tensor(a)", fast=lambda x: x.ravel(), shape=only_dtype)
 def ravel(x: Any) -> Any:
     return aten.view(aten.contiguous(x), [x.size])
 
@@ -153,17 +163,26 @@ def _unflattened(x: Any, dim: int, sizes: Sequence[Any]) -> list[Any]:
 @composite(
     "aten::unflatten.int(Tensor(a) self, int dim, SymInt[] sizes) -> Tensor(a)",
     fast=lambda x, dim, sizes: x.reshape(_unflattened(x, dim, sizes)),
+    shape=only_dtype,
 )
 def unflatten(x: Any, dim: int, sizes: Sequence[Any]) -> Any:
     return aten.view(x, _unflattened(x, dim, sizes))
 
 
-@composite("aten::view_as(Tensor(a) self, Tensor other) -> Tensor(a)", fast=lambda x, y: views.view(x, y.shape))
+@composite(
+    "aten::view_as(Tensor(a) self, Tensor other) -> Tensor(a)",
+    fast=lambda x, y: views.view(x, y.shape),
+    shape=only_dtype,
+)
 def view_as(x: Any, other: Any) -> Any:
     return aten.view(x, list(other.shape))
 
 
-@composite("aten::reshape_as(Tensor(a) self, Tensor other) -> Tensor(a)", fast=lambda x, y: x.reshape(y.shape))
+@composite(
+    "aten::reshape_as(Tensor(a) self, Tensor other) -> Tensor(a)",
+    fast=lambda x, y: x.reshape(y.shape),
+    shape=only_dtype,
+)
 def reshape_as(x: Any, other: Any) -> Any:
     return aten.reshape(x, list(other.shape))
 
@@ -177,7 +196,11 @@ def unchecked_view(x: Any, shape: Sequence[Any], *_: Any) -> Any:
     return aten.reshape(x, shape)
 
 
-@composite("aten::expand_as(Tensor(a) self, Tensor other) -> Tensor(a)", fast=lambda x, y: views.expand(x, y.shape))
+@composite(
+    "aten::expand_as(Tensor(a) self, Tensor other) -> Tensor(a)",
+    fast=lambda x, y: views.expand(x, y.shape),
+    shape=only_dtype,
+)
 def expand_as(x: Any, other: Any) -> Any:
     return aten.expand(x, list(other.shape))
 

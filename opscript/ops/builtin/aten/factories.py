@@ -22,7 +22,7 @@ def chosen(default: DType, dtype: DType | None = None, layout: Any = None, devic
     """The dtype that a factory's options ask for."""
     if device is not None:
         require_cpu(device)
-    return default if dtype is None else known(dtype)  # type: ignore[no-any-return]
+    return default if dtype is None else known(dtype)
 
 
 def with_requires_grad(*schemas: str) -> list[str]:

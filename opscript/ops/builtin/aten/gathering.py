@@ -9,7 +9,7 @@ import numpy as np
 from opscript.ops.declare import OUT, composite, kernel
 from opscript.ops.memory import ALL
 from opscript.ops.registry import aten
-from opscript.ops.rules import partly_known, require_same_shape, same_dtype
+from opscript.ops.rules import only_dtype, partly_known, require_same_shape, same_dtype
 from opscript.ops.shapes import broadcast_shapes, with_size, wrap_dim
 from opscript.ops.staged import Staged, StagedTensor, Undecided, meta, proved, require
 from opscript.types import TENSOR, Array, TensorType, tuple_of
@@ -136,6 +136,7 @@ def _embedding(weight: Array, indices: Array, *_: Any) -> Array:
     "aten::embedding(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False,"
     " bool sparse=False) -> Tensor",
     fast=_embedding,
+    shape=only_dtype,
 )
 def embedding(weight: Any, indices: Any, *_: Any) -> Any:
     _check_embedding(weight, indices)
@@ -206,7 +207,7 @@ def take(x: Any, index: Any) -> Any:
     return aten.index(aten.flatten(x), [index])
 
 
-@composite("aten::take_along_dim(Tensor self, Tensor indices, int? dim=None) -> Tensor", variants=OUT)
+@composite("aten::take_along_dim(Tensor self, Tensor indices, int? dim=None) -> Tensor", variants=OUT, shape=only_dtype)
 def take_along_dim(x: Any, index: Any, dim: int | None) -> Any:
     require(index.dtype == INT64, "take_along_dim needs indices of dtype int64, not {}", index.dtype)
     if dim is None:
@@ -231,7 +232,7 @@ def masked_select(x: Array, mask: Array) -> Array:
     if mask.shape != x.shape or mask.dtype != BOOL:
         _masked_shape(x, mask)
         x, mask = np.broadcast_arrays(x, mask)
-    return x[mask]  # type: ignore[no-any-return]
+    return x[mask]
 
 
 def _nonzero_type(x: Any) -> TensorType:

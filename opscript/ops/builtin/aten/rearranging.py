@@ -11,7 +11,7 @@ from opscript.ops.declare import composite, kernel
 from opscript.ops.memory import ALL
 from opscript.ops.operator import Effect
 from opscript.ops.registry import aten
-from opscript.ops.rules import fitted, known, require_fits, require_sizes, same_dtype
+from opscript.ops.rules import fitted, known, only_dtype, require_fits, require_sizes, same_dtype
 from opscript.ops.shapes import with_size, wrap_dim, wrap_dims
 from opscript.ops.staged import greatest, least, require
 from opscript.types import Array
@@ -26,7 +26,7 @@ def _flipped(x: Any, dims: Sequence[int]) -> Sequence[Any]:
 
 @kernel("aten::flip(Tensor self, int[] dims) -> Tensor", shape=same_dtype(_flipped))
 def flip(x: Array, dims: Sequence[int]) -> Array:
-    where = [ALL] * x.ndim
+    where: list[Any] = [ALL] * x.ndim
     for dim in wrap_dims(dims, x.ndim) if dims else ():
         where[dim] = _BACKWARDS
     return x[(*where, ...)].copy()
@@ -69,7 +69,7 @@ def _roll(x: Array, shifts: Sequence[int], dims: Sequence[int]) -> Array:
     return np.ascontiguousarray(x)
 
 
-@composite("aten::roll(Tensor self, SymInt[1] shifts, int[1] dims=[]) -> Tensor", fast=_roll)
+@composite("aten::roll(Tensor self, SymInt[1] shifts, int[1] dims=[]) -> Tensor", fast=_roll, shape=only_dtype)
 def roll(x: Any, shifts: Sequence[Any], dims: Sequence[int]) -> Any:
     _check_roll(x, shifts, dims)
     if not dims:
@@ -100,13 +100,13 @@ def _repeat(x: Array, repeats: Sequence[int]) -> Array:
     return result.reshape(merged)
 
 
-@composite("aten::repeat(Tensor self, SymInt[] repeats) -> Tensor", fast=_repeat)
+@composite("aten::repeat(Tensor self, SymInt[] repeats) -> Tensor", fast=_repeat, shape=only_dtype)
 def repeat(x: Any, repeats: Sequence[Any]) -> Any:
     spaced, expanded, merged = _repeat_plan(x, repeats)
     return aten.view(aten.expand_copy(aten.view(x, spaced), expanded), merged)
 
 
-@composite("aten::tile(Tensor self, SymInt[] dims) -> Tensor")
+@composite("aten::tile(Tensor self, SymInt[] dims) -> Tensor", shape=only_dtype)
 def tile(x: Any, repeats: Sequence[Any]) -> Any:
     return aten.repeat(x, [1] * (x.ndim - len(repeats)) + list(repeats))
 
@@ -142,7 +142,8 @@ def repeated_positions(repeats: Array, output_size: int | None) -> Array:
 
 @composite(
     "aten::repeat_interleave.self_Tensor(Tensor self, Tensor repeats, int? dim=None, *, SymInt? output_size=None)"
-    " -> Tensor"
+    " -> Tensor",
+    shape=only_dtype,
 )
 def repeat_by_tensor(x: Any, repeats: Any, dim: int | None, output_size: Any) -> Any:
     x, dim = _interleaved_dim(x, dim)
@@ -150,7 +151,7 @@ def repeat_by_tensor(x: Any, repeats: Any, dim: int | None, output_size: Any) ->
     return aten.index_select(x, dim, positions)
 
 
-def _repeat_each(x: Array, count: int, dim: int | None, output_size: int | None) -> Array:
+def _repeat_each(x: Array, count: int, dim: int | None, output_size: int | None) -> Any:
     x, dim = _interleaved_dim(x, dim)
     _require_total(x.shape[dim] * count, output_size)
     return x.repeat(count, dim)
@@ -160,6 +161,7 @@ def _repeat_each(x: Array, count: int, dim: int | None, output_size: int | None)
     "aten::repeat_interleave.self_int(Tensor self, SymInt repeats, int? dim=None, *, SymInt? output_size=None)"
     " -> Tensor",
     fast=_repeat_each,
+    shape=only_dtype,
 )
 def repeat_each(x: Any, count: Any, dim: int | None, output_size: Any) -> Any:
     x, dim = _interleaved_dim(x, dim)
@@ -236,4 +238,4 @@ def combinations(x: Array, length: int, with_replacement: bool) -> Array:
     for _ in range(length - 1):
         rows, following = np.nonzero(positions >= chosen[:, -1:] + (not with_replacement))
         chosen = np.column_stack((chosen[rows], following))
-    return x[chosen]  # type: ignore[no-any-return]
+    return x[chosen]

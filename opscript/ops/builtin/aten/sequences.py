@@ -41,12 +41,13 @@ def _arange_type(*arguments: Any) -> TensorType:
 
 def _arange(start: Any, end: Any, step: Any, *options: Any) -> Array:
     dtype, count = _arange_plan(start, end, step, *options)
-    if dtypes.is_floating(dtype):
-        return (np.arange(count, dtype=float) * step + start).astype(dtype, copy=False)
-    start, step = int(start), int(step)
-    return (np.arange(start, start + count * step, step, INT64) if step else np.full(count, start)).astype(
-        dtype, copy=False
-    )
+    number = float if dtypes.is_floating(dtype) else int
+    values: Array = np.arange(count, dtype=number)
+    if step != 1:
+        values *= number(step)
+    if start != 0:
+        values += number(start)
+    return values.astype(dtype, copy=False)
 
 
 @factory(
@@ -92,7 +93,7 @@ def _spaced_type(start: Any, end: Any, steps: Any, *options: Any) -> TensorType:
     return meta(dtype, [steps])
 
 
-def _spaced(start: Any, end: Any, steps: int) -> Array:
+def _spaced(start: Any, end: Any, steps: int) -> Any:
     """Counted from the nearer end, so that both ends are exact."""
     if steps == 1:
         return np.array([start])
@@ -118,7 +119,7 @@ def _numbers(*ends: Any) -> list[Any]:
 
 
 @kernel(*_spaced_schemas("linspace", "int steps"), shape=_spaced_type)
-def linspace(start: Any, end: Any, steps: int, *options: Any) -> Array:
+def linspace(start: Any, end: Any, steps: int, *options: Any) -> Any:
     dtype: Any = _spaced_type(start, end, steps, *options).dtype
     start, end = _numbers(start, end)
     if not dtypes.is_inexact(dtype):
@@ -130,7 +131,7 @@ def linspace(start: Any, end: Any, steps: int, *options: Any) -> Array:
     *_spaced_schemas("logspace", "int steps, float base=10."),
     shape=lambda start, end, steps, base, *options: _spaced_type(start, end, steps, *options),
 )
-def logspace(start: Any, end: Any, steps: int, base: float, *options: Any) -> Array:
+def logspace(start: Any, end: Any, steps: int, base: float, *options: Any) -> Any:
     dtype: Any = _spaced_type(start, end, steps, *options).dtype
     start, end = _numbers(start, end)
     if not dtypes.is_inexact(dtype) and steps > 1:

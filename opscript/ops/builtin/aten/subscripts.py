@@ -11,7 +11,7 @@ from opscript.ops.builtin.aten import copies, gathering
 from opscript.ops.declare import composite
 from opscript.ops.memory import assign, require_writable
 from opscript.ops.registry import aten
-from opscript.ops.rules import fitted, known, number_class, require_same_shape
+from opscript.ops.rules import fitted, known, number_class, only_dtype, require_same_shape
 from opscript.ops.staged import StagedNumber, is_tensor, require
 from opscript.types import Array, dtypes
 
@@ -57,7 +57,7 @@ def _bound(bound: Any) -> Any:
 def _width(item: Any) -> int:
     """How many of the tensor's dimensions a part of an index takes."""
     if is_tensor(item):
-        return item.ndim if gathering.is_mask(item) else 1  # type: ignore[no-any-return]
+        return item.ndim if gathering.is_mask(item) else 1
     return int(isinstance(item, slice) or (_is_number(item) and number_class(item) is int))
 
 
@@ -137,7 +137,7 @@ def _getitem(x: Array, index: Any) -> Any:
     return np.ascontiguousarray(x[index]) if _is_numpy_advanced(index) else getitem(x, index)
 
 
-@composite("aten::getitem(Tensor(a) self, Any index) -> Tensor(a)", fast=_getitem)
+@composite("aten::getitem(Tensor(a) self, Any index) -> Tensor(a)", fast=_getitem, shape=only_dtype)
 def getitem(x: Any, index: Any) -> Any:
     view, indices = _locate(x, index)
     if indices:

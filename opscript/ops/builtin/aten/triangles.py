@@ -9,6 +9,7 @@ from opscript.ops.builtin.aten import views
 from opscript.ops.builtin.aten.factories import chosen
 from opscript.ops.declare import OUT, UNARY, composite
 from opscript.ops.registry import aten
+from opscript.ops.rules import only_dtype
 from opscript.ops.shapes import wrap_dim
 from opscript.ops.staged import greatest, least, require
 from opscript.types import Array
@@ -38,7 +39,7 @@ def _declare_triangle(name: str, compare: str) -> None:
         lower, zero = make(rows, columns, _clamped(offset, rows, columns) - (name == "triu"), bool), x.dtype.type(0)
         return np.ascontiguousarray(np.where(lower, zero, x) if name == "triu" else np.where(lower, x, zero))
 
-    @composite(f"aten::{name}(Tensor self, SymInt diagonal=0) -> Tensor", variants=UNARY, fast=fast)
+    @composite(f"aten::{name}(Tensor self, SymInt diagonal=0) -> Tensor", variants=UNARY, fast=fast, shape=only_dtype)
     def triangle(x: Any, offset: Any) -> Any:
         inside = getattr(aten, compare)(diagonal_numbers(*matrix_shape(x)), offset)
         return aten.where(inside, x, aten.zeros([], dtype=x.dtype))
@@ -74,7 +75,11 @@ def _diag_embed(x: Array, offset: int, dim1: int, dim2: int) -> Array:
     return result
 
 
-@composite("aten::diag_embed(Tensor self, int offset=0, int dim1=-2, int dim2=-1) -> Tensor", fast=_diag_embed)
+@composite(
+    "aten::diag_embed(Tensor self, int offset=0, int dim1=-2, int dim2=-1) -> Tensor",
+    fast=_diag_embed,
+    shape=only_dtype,
+)
 def diag_embed(x: Any, offset: Any, dim1: int, dim2: int) -> Any:
     dims, size = _embedding_plan(x, offset, dim1, dim2)
     by_column = aten.unsqueeze(aten.constant_pad_nd(x, [greatest(offset, 0), greatest(-offset, 0)]), -2)
@@ -82,7 +87,7 @@ def diag_embed(x: Any, offset: Any, dim1: int, dim2: int) -> Any:
     return aten.contiguous(aten.movedim(matrices, [-2, -1], dims))
 
 
-@composite("aten::diag(Tensor self, int diagonal=0) -> Tensor", variants=OUT)
+@composite("aten::diag(Tensor self, int diagonal=0) -> Tensor", variants=OUT, shape=only_dtype)
 def diag(x: Any, offset: Any) -> Any:
     require(x.ndim in (1, 2), "diag needs a tensor of rank 1 or 2, not {}", x.ndim)
     return aten.diag_embed(x, offset) if x.ndim == 1 else aten.clone(aten.diagonal(x, offset))

@@ -9,7 +9,7 @@ import numpy as np
 from opscript.ops.declare import composite, kernel
 from opscript.ops.memory import ALL, restrided, storage_extent
 from opscript.ops.registry import aten
-from opscript.ops.rules import known, partly_known, require_sizes, same_dtype
+from opscript.ops.rules import known, only_dtype, partly_known, require_sizes, same_dtype
 from opscript.ops.shapes import slice_bounds, with_size, wrap_dim, wrap_dims
 from opscript.ops.staged import greatest, least, meta, proved, require
 from opscript.types import Array, TensorType, dtypes
@@ -231,7 +231,8 @@ def _pairs_type(x: Any) -> TensorType:
 
 @kernel("aten::view_as_real(Tensor(a) self) -> Tensor(a)", shape=_pairs_type)
 def view_as_real(x: Array) -> Array:
-    return x[..., None].view(_pairs_type(x).dtype)
+    _pairs_type(x)
+    return x[..., None].view(dtypes.to_real(x.dtype))
 
 
 def _complex_type(x: Any) -> TensorType:
@@ -242,11 +243,12 @@ def _complex_type(x: Any) -> TensorType:
 
 @kernel("aten::view_as_complex(Tensor(a) self) -> Tensor(a)", shape=_complex_type)
 def view_as_complex(x: Array) -> Array:
-    return x.view(_complex_type(x).dtype)[..., 0]
+    _complex_type(x)
+    return x.view(dtypes.to_complex(x.dtype))[..., 0]
 
 
 # These two share their name with a kernel above, and all overloads of a name share a module.
-@composite("aten::squeeze(Tensor(a) self) -> Tensor(a)", fast=lambda x: x.squeeze()[...])
+@composite("aten::squeeze(Tensor(a) self) -> Tensor(a)", fast=lambda x: x.squeeze()[...], shape=only_dtype)
 def squeeze(x: Any) -> Any:
     return aten.squeeze.dims(x, list(range(x.ndim)))
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from opscript.ops.builtin.aten.copies import converted
 from opscript.ops.declare import composite
 from opscript.ops.naming import PROPERTY_PREFIX
 from opscript.ops.registry import aten, find_operator, get_overloads
@@ -39,12 +40,12 @@ for _name, (_type, _read) in _ATTRIBUTES.items():
 
 
 def _declare_conversion(method: str, dtype_name: str) -> None:
-    @composite(f"tensor::{method}(Tensor(a) self, *, MemoryFormat? memory_format=None) -> Tensor(a)")
+    @composite(
+        f"tensor::{method}(Tensor(a) self, *, MemoryFormat? memory_format=None) -> Tensor(a)",
+        fast=lambda x, memory_format: converted(x, dtypes.named(dtype_name), False, False, memory_format),
+    )
     def convert(x: Any, memory_format: str | None) -> Any:
-        dtype = dtypes.named(dtype_name)
-        if memory_format is None and x.dtype == dtype:
-            return x
-        return aten.to(x, dtype, False, False, memory_format)
+        return aten.to(x, dtypes.named(dtype_name), memory_format=memory_format)
 
 
 for _name in (*dtypes.ALIASES, "bool", "bfloat16"):

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from opscript.ops.staged import Undecided, greatest, least, proved, require
+from opscript.ops.staged import Undecided, greatest, least, proved, require, size_of
+from opscript.types import sizes
+from opscript.types.sizes import Size
 
 
 def wrap_dim(dim: int, rank: int) -> int:
@@ -78,9 +80,22 @@ def _broadcast_size(left: Any, right: Any, shapes: Sequence[Sequence[Any]]) -> A
             require((other == known) | (other == 1), "shapes {} do not broadcast", _listed(shapes))
             return known
         require((left == right) | (left == 1) | (right == 1), "shapes {} do not broadcast", _listed(shapes))
+        for one, other in ((left, right), (right, left)):
+            if _prevails(size_of(one), size_of(other)):
+                return one
         return greatest(left, right) * least(least(left, right), 1)  # 0 against 1 gives 0
     require(left == right, "shapes {} do not broadcast", _listed(shapes))
     return right if isinstance(right, int) else left
+
+
+def _prevails(size: Size, other: Size) -> bool:
+    """Whether `size` is the result wherever the two broadcast. Without this, formulas double at every step."""
+    for atom in (atom for monomial in sizes.terms(size) for atom in monomial):
+        if isinstance(atom, sizes.Apply) and atom.name == "max":
+            _, left, right = atom
+            if size == sizes.maximum(left, right) * sizes.minimum(sizes.minimum(left, right), 1):
+                return any(side == other or _prevails(side, other) for side in (left, right))
+    return sizes.bounds(size - other)[0] >= 0 and sizes.is_zero_with(size, other)
 
 
 def _listed(shapes: Sequence[Sequence[Any]]) -> str:

@@ -236,6 +236,12 @@ def bounds(size: Size) -> tuple[float, float]:
     return low, high
 
 
+def is_zero_with(size: Size, other: Size) -> bool:
+    """Whether `size` is provably 0 wherever `other` is."""
+    vanishing = [each for each in symbols(other) if each.low == 0 and substitute(size, {each: 0}) == 0]
+    return bounds(substitute(other, {each: Sym({(each._replace(low=1),): 1}) for each in vanishing}))[0] > 0
+
+
 def _atom_bounds(atom: Atom) -> tuple[float, float]:
     if isinstance(atom, Symbol):
         return atom.low, atom.high

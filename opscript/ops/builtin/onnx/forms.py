@@ -23,14 +23,16 @@ _PREFIXES = {"": "", "com.microsoft": "microsoft_"}  # of the names in each doma
 _CHOICES: dict[tuple[str, str], Collection[Any]] = {}
 
 
-def onnx_op(*schemas: str, effects: Effect = Effect.ALIASES, **choices: Collection[Any]) -> Callable[[Body], Body]:
-    """Declare a composite in the `onnx` namespace. Keywords list the values that an attribute may have."""
+def onnx_op(
+    *schemas: str, effects: Effect = Effect.ALIASES, shape: Callable[..., Any] | None = None, **choices: Collection[Any]
+) -> Callable[[Body], Body]:
+    """Declare a composite in the `onnx` namespace. Other keywords list the values that an attribute may have."""
 
     def declare(body: Body) -> Body:
         for text in schemas:
             name = re.split(r"[.(]", text)[0]
             _CHOICES.update({(name, attribute): values for attribute, values in choices.items()})
-            composite(f"onnx::{text}", effects=effects)(_checking(body, name, text) if choices else body)
+            composite(f"onnx::{text}", effects=effects, shape=shape)(_checking(body, name, text) if choices else body)
         return body
 
     return declare

@@ -7,8 +7,10 @@ from opscript.ops.builtin.onnx.arithmetic import same_dtype
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import item, items, pad_constant, positions, product, scalar, vector, wrap_axes
 from opscript.ops.registry import aten
+from opscript.ops.rules import partly_known
 from opscript.ops.shapes import broadcast_shapes, wrap_dim
-from opscript.ops.staged import Undecided, greatest, least, proved, require
+from opscript.ops.staged import Undecided, greatest, least, proved, require, tensor_type
+from opscript.types import TensorType
 
 _PAD_MODES = ("constant", "reflect", "edge", "wrap")
 
@@ -23,7 +25,15 @@ def size_of(x: Any) -> Any:
     return scalar(x.size)
 
 
-@onnx_op("Reshape(Tensor data, Tensor shape, *, bool allowzero=False) -> Tensor")
+def _rank_from_shape(x: Any, shape: Any, *_: Any) -> TensorType:
+    return partly_known(tensor_type(x).dtype, lambda: [None] * int(shape.size))
+
+
+def _same_rank(x: Any, *_: Any) -> TensorType:
+    return partly_known(tensor_type(x).dtype, lambda: [None] * x.ndim)
+
+
+@onnx_op("Reshape(Tensor data, Tensor shape, *, bool allowzero=False) -> Tensor", shape=_rank_from_shape)
 def reshape(x: Any, shape: Any, allow_zero: bool) -> Any:
     sizes = items(shape)
     if not allow_zero:
@@ -37,7 +47,9 @@ def _unless_zero(size: Any, old: Any) -> Any:
     try:
         return old if size == 0 else size
     except Undecided:
-        return size + old * (1 - least(greatest(size, -size), 1))
+        # Native code that meets this hands the call to the kernel, which copies the old size.
+        require((size != 0) | (old == 0), "a computed size is 0")
+        return size
 
 
 @onnx_op("Flatten(Tensor input, *, int axis=1) -> Tensor")
@@ -112,7 +124,9 @@ def split_by_attribute(x: Any, lengths: list[Any] | None, axis: int, count: int 
     return list(aten.split_with_sizes(x, lengths, axis))
 
 
-@onnx_op("Slice(Tensor data, Tensor starts, Tensor ends, Tensor? axes=None, Tensor? steps=None) -> Tensor")
+@onnx_op(
+    "Slice(Tensor data, Tensor starts, Tensor ends, Tensor? axes=None, Tensor? steps=None) -> Tensor", shape=_same_rank
+)
 def slice_(x: Any, *bounds: Any) -> Any:
     return slice_by_attributes(x, *map(items, bounds))
 
@@ -132,6 +146,7 @@ def slice_by_attributes(x: Any, starts: Any, ends: Any, axes: Any, steps: Any = 
 
 @onnx_op(
     'Pad(Tensor data, Tensor pads, Tensor? constant_value=None, Tensor? axes=None, *, str mode="constant") -> Tensor',
+    shape=_same_rank,
     mode=_PAD_MODES,
 )
 def pad(x: Any, pads: Any, value: Any, axes: Any, mode: str) -> Any:

@@ -4,12 +4,25 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from typing import TypeAlias
 
 from attrs import evolve
 
 from opscript.ir.graph import Block, Exit, Graph, Node, Value
 
 LOOPS = ("prim::Loop", "prim::For")
+
+Steps: TypeAlias = Iterator["Steps"]
+
+
+def descend(steps: Steps) -> None:
+    """Run a generator that yields another wherever it would recurse. Blocks nest further than Python's stack does."""
+    stack = [steps]
+    while stack:
+        if (inner := next(stack[-1], None)) is None:
+            stack.pop()
+        else:
+            stack.append(inner)
 
 
 def copy_node(node: Node, copies: dict[Value, Value]) -> Node:

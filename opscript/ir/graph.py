@@ -179,3 +179,8 @@ class Graph(Block):
         return print_graph(self)
 
     __repr__ = __str__
+
+    def _repr_svg_(self) -> str | None:
+        from opscript.ir.picture import notebook_svg
+
+        return notebook_svg(self)

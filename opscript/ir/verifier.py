@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from opscript.errors import Span, VerifyError
+from opscript.ir.editing import Steps, descend
 from opscript.ir.graph import Block, Exit, Graph, Node, Value
 from opscript.types import (
     ANY,
@@ -109,7 +110,7 @@ def verify_structure(graph: Graph) -> None:
             raise VerifyError("every 'return' of a graph must have the same number of values", odd.exit_span)
         results[each] = each.result_types() if returns else None
     for each in results:
-        _Checker(results).run(each)
+        descend(_Checker(results).block(each, _Targets(), None))
 
 
 class _Targets(NamedTuple):
@@ -138,25 +139,14 @@ class _Checker:
         self.visible: set[Value] = set()
         self.defined: set[Value] = set()
 
-    def run(self, graph: Graph) -> None:
-        # Blocks are generators on a stack of our own, since they nest further than Python recurses.
-        stack = [self.block(graph, _Targets(), None)]
-        while stack:
-            if (inner := next(stack[-1], None)) is None:
-                stack.pop()
-            else:
-                stack.append(self.block(*inner))
-
-    def block(
-        self, block: Block, targets: _Targets, span: Span | None
-    ) -> Iterator[tuple[Block, _Targets, Span | None]]:
+    def block(self, block: Block, targets: _Targets, span: Span | None) -> Steps:
         self.define(block.parameters, None, span)
         for node in block.body:
             self.use(node.inputs, node.full_name, node.span)
             _check_form(node)
             if node.blocks:
                 for inner, leads_to in zip(node.blocks, _check_control(node, targets)):
-                    yield inner, leads_to, node.span
+                    yield self.block(inner, leads_to, node.span)
             elif node.kind in STRUCTURAL_KINDS:
                 self.check_types(node)
             self.define(node.outputs, node, node.span)

@@ -1,4 +1,4 @@
-"""Dropout. Outside training it returns its input itself."""
+"""Layers that are random in training. Outside it, dropout returns its input itself."""
 
 from typing import Any
 
@@ -53,3 +53,15 @@ def native_dropout(x: Any, p: float, train: bool | None) -> tuple[Any, Any]:
         return aten.clone(x), aten.full(x.shape, True, dtype=dtypes.BOOL)
     kept = _kept(x.shape, p)
     return _rescaled(x, kept, p), kept
+
+
+_SLOPES = f"Scalar lower=0.125, Scalar upper={1 / 3}, bool training=False, Generator? generator=None"
+
+
+@composite(f"aten::rrelu(Tensor self, {_SLOPES}) -> Tensor", variants=["inplace"], effects=Effect.RANDOM)
+def rrelu(x: Any, lower: float, upper: float, training: bool, generator: Any) -> Any:
+    require(lower <= upper, "rrelu's lower slope {} is above the upper one, {}", lower, upper)
+    if not training:
+        return aten.leaky_relu(x, (lower + upper) / 2)
+    slopes = aten.add(aten.mul(aten.rand(x.shape, generator=generator, dtype=x.dtype), upper - lower), lower)
+    return aten.where(aten.gt(x, 0), x, aten.mul(x, slopes))

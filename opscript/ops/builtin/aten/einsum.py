@@ -9,7 +9,9 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from opscript.ops.declare import composite
+from opscript.ops.operator import Effect
 from opscript.ops.registry import aten
+from opscript.ops.rules import known
 from opscript.ops.shapes import broadcast_shapes, wrap_dim
 from opscript.ops.staged import proved, require
 
@@ -87,9 +89,9 @@ def _without_repeats(x: Any, labels: list[Label]) -> _Term:
     return _Term(x, labels)
 
 
-@composite("aten::einsum(str equation, Tensor[] tensors, *, int[]? path=None) -> Tensor")
+@composite("aten::einsum(str equation, Tensor[] tensors, *, int[]? path=None) -> Tensor", effects=Effect.ALIASES)
 def einsum(equation: str, tensors: list[Any], path: Any) -> Any:
-    inputs, output = _parse("".join(equation), tuple(x.ndim for x in tensors))
+    inputs, output = _parse(known(equation), tuple(x.ndim for x in tensors))
     terms = list(map(_without_repeats, tensors, inputs))
     sizes: dict[Label, Any] = {}
     for x, labels in terms:

@@ -152,7 +152,7 @@ def _network(cell: _Cell, x: Any, batch: Any, hx: Any, parameters: Sequence[Any]
     depth, ways = int(depth), 2 if bidirectional else 1
     state = _state(cell, x, hx, (depth * ways, batch))
     names = ["w_ih", "w_hh", *(["b_ih", "b_hh"] if has_biases else [])]
-    if not state[0].shape[2] == state[-1].shape[2]:
+    if state[0].shape[2] != state[-1].shape[2]:
         names.append("w_hr")
     count = depth * ways * len(names)
     require(len(parameters) == count, "this {} needs {} parameters, not {}", cell.name, count, len(parameters))

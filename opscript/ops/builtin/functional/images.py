@@ -11,7 +11,11 @@ from opscript.ops.declare import composite
 from opscript.ops.operator import Effect
 from opscript.ops.registry import aten
 from opscript.ops.staged import require
-from opscript.types import dtypes
+from opscript.types import TENSOR, TupleType, Type, dtypes
+
+
+def _result(return_indices: bool) -> Type:
+    return TupleType((TENSOR, TENSOR)) if return_indices else TENSOR
 
 
 def _with_indices_flag(
@@ -27,7 +31,7 @@ def _with_indices_flag(
     def without_flag(arguments: tuple[Any, ...]) -> list[Any]:
         return [*arguments[:at], *arguments[at:][1:]]
 
-    @composite(f"functional::{name}({flagged}) -> Union(Tensor, (Tensor, Tensor))", effects=effects)
+    @composite(f"functional::{name}({flagged}) -> Union(Tensor, (Tensor, Tensor))", effects=effects, result=_result)
     def either(*arguments: Any) -> Any:
         return (both if arguments[at] else only_values)(*without_flag(arguments))
 
@@ -103,8 +107,8 @@ def _declare_resizing(name: str, options: str, fixed: tuple[Any, ...]) -> None:
 
     @composite(
         *(
-            f"functional::{name}{overload}(Tensor input, {size}? size=None, {scale}? scale_factor=None{options}) -> Tensor"
-            for overload, (size, scale) in forms.items()
+            f"functional::{name}{form}(Tensor input, {size}? size=None, {scale}? scale_factor=None{options}) -> Tensor"
+            for form, (size, scale) in forms.items()
         )
     )
     def resize(*arguments: Any) -> Any:

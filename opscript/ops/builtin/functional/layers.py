@@ -41,7 +41,8 @@ def instance_norm(x: Any, mean: Any, var: Any, weight: Any, bias: Any, use_input
 
 
 @composite(
-    "functional::local_response_norm(Tensor input, int size, float alpha=0.0001, float beta=0.75, float k=1.0) -> Tensor"
+    "functional::local_response_norm(Tensor input, int size, float alpha=0.0001, float beta=0.75, float k=1.0)"
+    " -> Tensor"
 )
 def local_response_norm(x: Any, size: int, alpha: float, beta: float, k: float) -> Any:
     require(x.ndim >= 3, "local_response_norm needs a tensor of rank 3 or more, not {}", x.ndim, error=ValueError)

@@ -1,0 +1,147 @@
+"""The factorisations that NumPy uses but does not offer, on stacks of matrices and with LAPACK's conventions."""
+
+import numpy as np
+
+from opscript.types import Array
+
+
+def adjoint(a: Array) -> Array:
+    return a.mT.conj()
+
+
+def identity_like(a: Array, rows: int, columns: int | None = None) -> Array:
+    eye = np.eye(rows, columns, dtype=a.dtype)
+    return np.broadcast_to(eye, (*a.shape[:-2], *eye.shape)).copy()
+
+
+def first_failure(failed: Array) -> Array:
+    """LAPACK's `info`: the place of the first true item in each row, counted from 1, or else 0."""
+    return ((np.cumsum(failed, -1) == 0).sum(-1) + 1).astype(np.int32) * failed.any(-1)  # type: ignore[no-any-return]
+
+
+def substitute(a: Array, b: Array, upper: bool, unit: bool) -> None:
+    """Overwrite `b` with the solution of a triangular system. Halving leaves the work to matrix products."""
+    half = a.shape[-1] // 2
+    if half:
+        first, second = (slice(half, None), slice(half))[:: 1 if upper else -1]
+        substitute(a[..., first, first], b[..., first, :], upper, unit)
+        b[..., second, :] -= a[..., second, first] @ b[..., first, :]
+        substitute(a[..., second, second], b[..., second, :], upper, unit)
+    elif not unit:
+        b /= a
+
+
+def _magnitude(a: Array) -> Array:
+    return abs(a.real) + abs(a.imag) if a.dtype.kind == "c" else abs(a)
+
+
+def _swap(stack: Array, row: int, others: Array) -> None:
+    each = np.arange(len(stack))
+    stack[each, others], stack[:, row] = stack[:, row].copy(), stack[each, others]
+
+
+def lu_factor(a: Array) -> tuple[Array, Array]:
+    """L and U in one matrix, and the row that each step swapped with, counted from 1."""
+    *batch, rows, columns = a.shape
+    steps = min(rows, columns)
+    lu = a.reshape(int(np.prod(batch)), rows, columns).copy()
+    pivots = np.empty((len(lu), steps), np.int32)
+
+    def eliminate(start: int, end: int) -> None:
+        if end - start > 1:
+            middle = (start + end) // 2
+            eliminate(start, middle)
+            left, right = slice(start, middle), slice(middle, end)
+            substitute(lu[:, left, left], lu[:, left, right], upper=False, unit=True)
+            lu[:, middle:, right] -= lu[:, middle:, left] @ lu[:, left, right]
+            eliminate(middle, end)
+        elif end > start:
+            pivots[:, start] = start + _magnitude(lu[:, start:, start]).argmax(1)
+            _swap(lu, start, pivots[:, start])
+            pivot = lu[:, start, start, None]
+            lu[:, end:, start] /= np.where(pivot == 0, 1, pivot)
+
+    eliminate(0, steps)
+    if columns > rows:
+        substitute(lu[:, :, :rows], lu[:, :, rows:], upper=False, unit=True)
+    return lu.reshape(a.shape), pivots.reshape(*batch, steps) + 1
+
+
+def row_order(pivots: Array, rows: int) -> Array:
+    """For each row of L @ U, the row of the matrix that it is."""
+    swaps = pivots.reshape(int(np.prod(pivots.shape[:-1])), pivots.shape[-1]) - 1
+    order = np.tile(np.arange(rows), (len(swaps), 1))
+    for row, others in enumerate(swaps.T):
+        _swap(order, row, others)
+    return order.reshape(*pivots.shape[:-1], rows)
+
+
+def cholesky_by_columns(a: Array) -> tuple[Array, Array]:
+    """The lower factor and `info`, for when some matrix is not positive definite."""
+    lower, failed = np.tril(a), np.zeros(a.shape[:-1], bool)
+    for at in range(a.shape[-1]):
+        column = lower[..., at:, at] - (lower[..., at:, :at] @ adjoint(lower[..., at : at + 1, :at]))[..., 0]
+        square = column[..., :1].real
+        failed[..., at] = ~(square[..., 0] > 0)
+        lower[..., at:, at] = column / np.sqrt(np.where(square > 0, square, 1))
+    return lower, first_failure(failed)
+
+
+def reflect(reflectors: Array, scales: Array, x: Array) -> Array:
+    """Multiply `x`, in place, by the product of Householder reflections."""
+    for at in reversed(range(scales.shape[-1])):
+        v = reflectors[..., at:, at : at + 1].copy()
+        v[..., 0, :] = 1
+        x[..., at:, :] -= scales[..., at, None, None] * v * (adjoint(v) @ x[..., at:, :])
+    return x
+
+
+_GROWTH = (1 + 17**0.5) / 8  # Bunch and Kaufman's bound, which decides between a pivot of size 1 and of size 2
+
+
+def _mirrored(a: Array, hermitian: bool) -> Array:
+    return adjoint(a) if hermitian else a.mT
+
+
+def _symmetric(lower: Array, hermitian: bool) -> Array:
+    return np.tril(lower) + _mirrored(np.tril(lower, -1), hermitian)
+
+
+def ldl_factor(a: Array, hermitian: bool) -> tuple[Array, Array, int]:
+    """Bunch-Kaufman on one matrix. A pivot of size 2 shows as two equal negative entries."""
+    work, pivots, info, at = _symmetric(a, hermitian), np.zeros(len(a), np.int32), 0, 0
+    while at < len(a):
+        rest, width, other = work[at:, at:], 1, 0
+        corner, *below = _magnitude(rest[:, 0])
+        largest = max(below, default=0)
+        if corner < _GROWTH * largest:
+            row = 1 + int(np.argmax(below))
+            rival = _magnitude(np.delete(rest[row], row)).max()
+            if corner * rival < _GROWTH * largest**2:
+                width, other = 1 if _magnitude(rest[row, row]) >= _GROWTH * rival else 2, row
+        rest[[width - 1, other]] = rest[[other, width - 1]]
+        rest[:, [width - 1, other]] = rest[:, [other, width - 1]]
+        if corner == largest == 0:
+            info = info or at + 1
+        else:
+            rest[width:, :width] = rest[width:, :width] @ np.linalg.inv(rest[:width, :width])
+            rest[width:, width:] -= rest[width:, :width] @ rest[:width, width:]
+        pivots[at : at + width] = (at + other + 1) * (1 if width == 1 else -1)
+        at += width
+    return np.tril(work), pivots, info
+
+
+def ldl_solve(factors: Array, pivots: Array, b: Array, hermitian: bool) -> None:
+    """Overwrite `b` with the solution, for one matrix."""
+    blocks, at = [], 0
+    while at < len(factors):
+        end = at + (1 if pivots[at] > 0 else 2)
+        blocks.append((slice(at, end), slice(end, None), [end - 1, abs(pivots[at]) - 1]))
+        at = end
+    for block, rest, pair in blocks:
+        b[pair] = b[pair[::-1]]
+        b[rest] -= factors[rest, block] @ b[block]
+        b[block] = np.linalg.solve(_symmetric(factors[block, block], hermitian), b[block])
+    for block, rest, pair in reversed(blocks):
+        b[block] -= _mirrored(factors[rest, block], hermitian) @ b[rest]
+        b[pair] = b[pair[::-1]]

@@ -1,0 +1,251 @@
+"""Linear systems, inverses and least squares."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from opscript.ops.builtin.aten import _elimination as elimination
+from opscript.ops.builtin.aten._matrices import is_stack_of_vectors, matrices, matrix_kernel, squares
+from opscript.ops.builtin.aten.factorizations import adjoint, require_pivots, require_success, with_info
+from opscript.ops.declare import OUT, composite
+from opscript.ops.registry import aten
+from opscript.ops.shapes import broadcast_shapes, wrap_dim
+from opscript.ops.staged import greatest, is_tensor, meta, require
+from opscript.types import Array, dtypes
+from opscript.types.dtypes import INT32, INT64
+
+
+def _solution_shape(a: Any, b: Any, left: bool = True) -> list[Any]:
+    (batch, size), (others, rows, columns) = squares(a, b), matrices(b)
+    require(size == (rows if left else columns), "shapes {} and {} do not form a system", a.shape, b.shape)
+    return [*broadcast_shapes(batch, others), rows, columns]
+
+
+def _writable(a: Array, b: Array, left: bool = True) -> Array:
+    return np.broadcast_to(b, _solution_shape(a, b, left)).copy()
+
+
+@matrix_kernel(
+    "aten::linalg_solve_triangular(Tensor self, Tensor B, *, bool upper, bool left=True, bool unitriangular=False)"
+    " -> Tensor",
+    shape=lambda a, b, upper, left, unit: meta(a.dtype, _solution_shape(a, b, left)),
+)
+def solve_triangular(a: Array, b: Array, upper: bool, left: bool, unit: bool) -> Array:
+    x = _writable(a, b, left)
+    if x.size:
+        elimination.substitute(*((a, x, upper) if left else (a.mT, x.mT, not upper)), unit)
+    return x
+
+
+@composite(
+    "aten::triangular_solve(Tensor self, Tensor A, bool upper=True, bool transpose=False, bool unitriangular=False)"
+    " -> (Tensor solution, Tensor cloned_coefficient)",
+    variants=OUT,
+)
+def triangular_solve(b: Any, a: Any, upper: bool, transpose: bool, unit: bool) -> tuple[Any, Any]:
+    system = aten.transpose(a, -1, -2) if transpose else a
+    x = aten.linalg_solve_triangular(system, b, upper=bool(upper) != bool(transpose), unitriangular=unit)
+    return x, aten.clone(aten.expand(a, [*x.shape[:-2], *a.shape[-2:]]))
+
+
+@composite("aten::cholesky_solve(Tensor self, Tensor input2, bool upper=False) -> Tensor", variants=OUT)
+def cholesky_solve(b: Any, factor: Any, upper: bool) -> Any:
+    lower = adjoint(factor) if upper else factor
+    return aten.linalg_solve_triangular(adjoint(lower), aten.linalg_solve_triangular(lower, b, upper=False), upper=True)
+
+
+@composite("aten::cholesky_inverse(Tensor self, bool upper=False) -> Tensor", variants=OUT)
+def cholesky_inverse(factor: Any, upper: bool) -> Any:
+    _, size = squares(factor)
+    require(aten.item(aten.all(aten.ne(aten.diagonal(factor, 0, -2, -1), 0))), "the factor is singular")
+    return cholesky_solve(aten.eye(size, dtype=factor.dtype), factor, upper)
+
+
+@composite(
+    "aten::linalg_lu_solve(Tensor LU, Tensor pivots, Tensor B, *, bool left=True, bool adjoint=False) -> Tensor",
+    variants=OUT,
+)
+def linalg_lu_solve(lu: Any, pivots: Any, b: Any, left: bool, conjugate: bool) -> Any:
+    _solution_shape(lu, b, left)
+    if not left:
+        return adjoint(linalg_lu_solve(lu, pivots, adjoint(b), True, not conjugate))
+    order, solve = aten.lu_unpack(lu, pivots, False)[0], aten.linalg_solve_triangular
+    if conjugate:
+        lu = adjoint(lu)
+        return aten.matmul(order, solve(lu, solve(lu, b, upper=False), upper=True, unitriangular=True))
+    return solve(lu, solve(lu, aten.matmul(adjoint(order), b), upper=False, unitriangular=True), upper=True)
+
+
+@composite("aten::lu_solve(Tensor self, Tensor LU_data, Tensor LU_pivots) -> Tensor", variants=OUT)
+def lu_solve(b: Any, lu: Any, pivots: Any) -> Any:
+    return aten.linalg_lu_solve(lu, pivots, b)
+
+
+@matrix_kernel(
+    "aten::linalg_ldl_solve(Tensor LD, Tensor pivots, Tensor B, *, bool hermitian=False) -> Tensor",
+    shape=lambda factors, pivots, b, _: meta(b.dtype, _solution_shape(factors, b)),
+)
+def ldl_solve(factors: Array, pivots: Array, b: Array, hermitian: bool) -> Array:
+    require_pivots(pivots.astype(INT32), factors.shape[:-1])
+    require(np.all((pivots != 0) & (abs(pivots) <= pivots.shape[-1])), "a pivot is out of range")
+    x = _writable(factors, b)
+    factors = np.broadcast_to(factors, (*x.shape[:-1], x.shape[-2]))
+    for at in np.ndindex(x.shape[:-2]):
+        elimination.ldl_solve(factors[at], np.broadcast_to(pivots, x.shape[:-1])[at], x[at], hermitian)
+    return x
+
+
+def _solve_rule(a: Any, b: Any, left: bool, _: bool) -> tuple[Any, Any]:
+    batch, size = squares(a, b)
+    if not is_stack_of_vectors(a, b):
+        return meta(a.dtype, _solution_shape(a, b, left)), meta(INT32, batch)
+    require(left, "left=False needs a matrix on the right-hand side, not shape {}", b.shape)
+    require(size == b.shape[-1], "shapes {} and {} do not form a system", a.shape, b.shape)
+    return meta(a.dtype, [*batch, size]), meta(INT32, batch)
+
+
+def _solve(a: Array, b: Array, check: bool) -> tuple[Array, Array]:
+    try:
+        return np.linalg.solve(a, b), np.zeros(a.shape[:-2], INT32)
+    except np.linalg.LinAlgError:  # NumPy says neither which matrix is singular, nor what the others give
+        lu, pivots, info = aten.linalg_lu_factor_ex(a)
+        if check:
+            require_success(info, "the matrix is singular: pivot {} is zero")
+            raise
+        return aten.linalg_lu_solve(lu, pivots, b), info
+
+
+@matrix_kernel(
+    "aten::linalg_solve_ex(Tensor A, Tensor B, *, bool left=True, bool check_errors=False)"
+    " -> (Tensor result, Tensor info)",
+    shape=_solve_rule,
+)
+def solve_ex(a: Array, b: Array, left: bool, check: bool) -> tuple[Array, Array]:
+    if is_stack_of_vectors(a, b):
+        x, info = _solve(a, b[..., None], check)
+        return x[..., 0], info
+    x, info = _solve(a, b, check) if left else _solve(a.mT, b.mT, check)
+    return x if left else x.mT, info
+
+
+@composite("aten::linalg_solve(Tensor A, Tensor B, *, bool left=True) -> Tensor", variants=OUT)
+def solve(a: Any, b: Any, left: bool) -> Any:
+    return aten.linalg_solve_ex(a, b, left=left, check_errors=True)[0]
+
+
+@composite(
+    "aten::_linalg_solve_ex(Tensor A, Tensor B, *, bool left=True, bool check_errors=False)"
+    " -> (Tensor result, Tensor LU, Tensor pivots, Tensor info)"
+)
+def core_solve(a: Any, b: Any, left: bool, check: bool) -> Any:
+    return aten.linalg_solve_ex(a, b, left=left, check_errors=check)[0], *aten.linalg_lu_factor_ex(a)
+
+
+@matrix_kernel(
+    "aten::linalg_inv_ex(Tensor A, *, bool check_errors=False) -> (Tensor inverse, Tensor info)", shape=with_info
+)
+def inv_ex(a: Array, check: bool) -> tuple[Array, Array]:
+    return _solve(a, np.eye(a.shape[-1], dtype=a.dtype), check)
+
+
+@composite("aten::linalg_inv(Tensor A) -> Tensor", "aten::inverse(Tensor self) -> Tensor", variants=OUT)
+def inv(a: Any) -> Any:
+    return aten.linalg_inv_ex(a, check_errors=True)[0]
+
+
+@composite("aten::linalg_tensorinv(Tensor self, int ind=2) -> Tensor", variants=OUT)
+def tensorinv(a: Any, split: int) -> Any:
+    require(split > 0, "ind must be positive, not {}", split)
+    before, after = a.shape[:split], a.shape[split:]
+    return aten.reshape(inv(aten.reshape(a, [math.prod(before), math.prod(after)])), [*after, *before])
+
+
+@composite("aten::linalg_tensorsolve(Tensor self, Tensor other, int[]? dims=None) -> Tensor", variants=OUT)
+def tensorsolve(a: Any, b: Any, dims: list[int] | None) -> Any:
+    last = [wrap_dim(dim, a.ndim) for dim in dims or ()]
+    a = aten.permute(a, [*(dim for dim in range(a.ndim) if dim not in last), *last])
+    shape = a.shape[b.ndim :]
+    return aten.reshape(solve(aten.reshape(a, [b.size, math.prod(shape)]), aten.flatten(b), True), shape)
+
+
+def _significant(a: Any, values: Any, atol: Any, rtol: Any) -> Any:
+    """Which singular values, or magnitudes of eigenvalues, count as more than zero."""
+    default = float(np.finfo(a.dtype).eps) * greatest(*a.shape[-2:])
+    atol = _tolerance(0.0 if atol is None else atol)
+    rtol = aten.where(aten.gt(atol, 0), 0.0, _tolerance(default)) if rtol is None else _tolerance(rtol)
+    largest = aten.amax(aten.constant_pad_nd(values, [0, 1]), [-1], True)
+    return aten.gt(values, aten.maximum(atol, aten.mul(rtol, largest)))
+
+
+def _tolerance(value: Any) -> Any:
+    return aten.unsqueeze(value, -1) if is_tensor(value) else aten.full([1], value, dtype=dtypes.FLOAT64)
+
+
+def _with_tolerances(name: str) -> list[str]:
+    return [
+        f"aten::{name}.atol_rtol_{kind.lower()}(Tensor self, *, {kind}? atol=None, {kind}? rtol=None,"
+        " bool hermitian=False) -> Tensor"
+        for kind in ("float", "Tensor")
+    ]
+
+
+@composite(*_with_tolerances("linalg_pinv"), variants=OUT)
+def pinv(a: Any, atol: Any, rtol: Any, hermitian: bool) -> Any:
+    if hermitian:
+        values, left = aten.linalg_eigh(a)
+        right = left
+    else:
+        left, values, right = aten.svd(a)
+    inverses = aten.where(_significant(a, aten.abs(values), atol, rtol), aten.reciprocal(values), 0.0)
+    return aten.matmul(aten.mul(right, aten.unsqueeze(inverses, -2)), adjoint(left))
+
+
+@composite(
+    "aten::linalg_pinv(Tensor self, float rcond, bool hermitian=False) -> Tensor",
+    "aten::linalg_pinv.rcond_tensor(Tensor self, Tensor rcond, bool hermitian=False) -> Tensor",
+    "aten::pinverse(Tensor self, float rcond=1e-15) -> Tensor",
+)
+def pinv_relative(a: Any, rcond: Any, hermitian: bool = False) -> Any:
+    return pinv(a, None, rcond, hermitian)
+
+
+@composite(*_with_tolerances("linalg_matrix_rank"), variants=OUT)
+def matrix_rank(a: Any, atol: Any, rtol: Any, hermitian: bool) -> Any:
+    values = aten.abs(aten.linalg_eigvalsh(a)) if hermitian else aten.linalg_svdvals(a)
+    return aten.sum(_significant(a, values, atol, rtol), [-1])
+
+
+@composite(
+    "aten::linalg_matrix_rank(Tensor self, float tol, bool hermitian=False) -> Tensor",
+    "aten::linalg_matrix_rank.tol_tensor(Tensor input, Tensor tol, bool hermitian=False) -> Tensor",
+)
+def matrix_rank_absolute(a: Any, tol: Any, hermitian: bool) -> Any:
+    return matrix_rank(a, tol, 0.0, hermitian)
+
+
+_DRIVERS = ("gelsy", "gels", "gelsd", "gelss")
+
+
+@composite(
+    "aten::linalg_lstsq(Tensor self, Tensor b, float? rcond=None, *, str? driver=None)"
+    " -> (Tensor solution, Tensor residuals, Tensor rank, Tensor singular_values)",
+    variants=OUT,
+)
+def lstsq(a: Any, b: Any, rcond: float | None, driver: str | None) -> tuple[Any, ...]:
+    """Always by singular values; the driver only decides which results are left empty."""
+    require(driver in (None, *_DRIVERS), "driver must be one of {}, not {!r}", _DRIVERS, driver)
+    _, rows, columns = matrices(a, b)
+    vectors = is_stack_of_vectors(a, b)
+    b = aten.unsqueeze(b, -1) if vectors else b
+    require(a.ndim == b.ndim and rows == b.shape[-2], "shapes {} and {} do not form a system", a.shape, b.shape)
+    left, values, right = aten.svd(a)
+    kept = _significant(a, values, None, 0.0 if driver == "gels" else None if rcond is None or rcond < 0 else rcond)
+    inverses = aten.unsqueeze(aten.where(kept, aten.reciprocal(values), 0.0), -1)
+    x = aten.matmul(right, aten.mul(inverses, aten.matmul(adjoint(left), b)))
+    residuals = aten.new_zeros(values, [0])
+    if driver in _DRIVERS[1:] and rows > columns and aten.item(aten.all(kept)):
+        residuals = aten.sum(aten.square(aten.abs(aten.sub(aten.matmul(a, x), b))), [-2])
+    rank = aten.zeros([0], dtype=INT64) if driver == "gels" else aten.sum(kept, [-1])
+    values = values if driver in _DRIVERS[2:] else aten.new_zeros(values, [0])
+    return aten.select(x, -1, 0) if vectors else x, residuals, rank, values

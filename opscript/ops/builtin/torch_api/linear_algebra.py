@@ -1,0 +1,80 @@
+"""Products, factorisations and transforms whose Python functions differ from their operators."""
+
+import string
+from typing import Any
+
+from opscript.ops.builtin.aten.fourier import CENTRED_STFT, centred_stft
+from opscript.ops.declare import OUT, composite
+from opscript.ops.operator import Effect
+from opscript.ops.registry import aten
+from opscript.ops.staged import is_tensor, require
+from opscript.types import TENSOR, TupleType, Type
+
+
+def _subscripts(labels: Any) -> str:
+    for label in labels:
+        require(
+            label is ... or 0 <= label < 52, "an einsum label must be from 0 to 51, not {}", label, error=ValueError
+        )
+    letters = string.ascii_uppercase + string.ascii_lowercase
+    return "".join("..." if label is ... else letters[label] for label in labels)
+
+
+@composite(
+    "torch::einsum.list(str equation, Tensor[] operands) -> Tensor",
+    "torch::einsum(str equation, Tensor operand, ...) -> Tensor",
+    "torch::einsum.sublist(Tensor operand, ...) -> Tensor",
+    effects=Effect.ALIASES,
+)
+def einsum(*given: Any) -> Any:
+    if is_tensor(given[0]):  # each operand is followed by its labels, and the output's may come last
+        output = f"->{_subscripts(given[-1])}" if len(given) % 2 else ""
+        return aten.einsum(",".join(map(_subscripts, given[1::2])) + output, list(given[:-1:2]))
+    return aten.einsum(given[0], list(given[1:] if is_tensor(given[1]) else given[1]))
+
+
+@composite("torch::chain_matmul(Tensor matrix, ...) -> Tensor")
+def chain_matmul(*matrices: Any) -> Any:
+    return aten.chain_matmul(list(matrices))
+
+
+@composite(
+    "torch::tensordot(Tensor a, Tensor b, int dims=2) -> Tensor",
+    "torch::tensordot.lists(Tensor a, Tensor b, int[][] dims) -> Tensor",
+    "torch::tensordot.tuples(Tensor a, Tensor b, ((int, ...), (int, ...)) dims) -> Tensor",
+    "torch::tensordot.Tensor(Tensor a, Tensor b, Tensor dims) -> Tensor",
+    variants=OUT,
+)
+def tensordot(a: Any, b: Any, dims: Any) -> Any:
+    if is_tensor(dims):
+        dims = aten.item(dims) if dims.size == 1 else aten.tolist(dims)
+    if not isinstance(dims, list | tuple):
+        require(0 <= dims <= min(a.ndim, b.ndim), "cannot contract {} dimensions of {} and {}", dims, a.shape, b.shape)
+        dims = range(-dims, 0), range(dims)
+    return aten.tensordot(a, b, *map(list, dims))
+
+
+_COMPUTE_MODES = ("use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist")
+
+
+@composite(f'torch::cdist(Tensor x1, Tensor x2, float p=2.0, str compute_mode="{_COMPUTE_MODES[0]}") -> Tensor')
+def cdist(a: Any, b: Any, p: float, mode: str) -> Any:
+    require(mode in _COMPUTE_MODES, "compute_mode must be one of {}, not {!r}", _COMPUTE_MODES, mode, error=ValueError)
+    return aten.cdist(a, b, p, _COMPUTE_MODES.index(mode))
+
+
+def _lu_result(get_infos: bool) -> Type:
+    return TupleType((TENSOR,) * (3 if get_infos else 2))
+
+
+@composite(
+    "torch::lu(Tensor A, bool pivot=True, bool get_infos=False) -> Union((Tensor, Tensor), (Tensor, Tensor, Tensor))",
+    result=_lu_result,
+)
+def lu(a: Any, pivot: bool, get_infos: bool) -> Any:
+    return aten._lu_with_info(a, pivot)[: 3 if get_infos else 2]
+
+
+@composite(f"torch::stft({CENTRED_STFT}) -> Tensor")
+def stft(*arguments: Any) -> Any:
+    return centred_stft(*arguments)

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from opscript.codegen.python import idioms
+from opscript.codegen.python import idioms, spellings
 from opscript.codegen.python.scope import Scope
 from opscript.codegen.python.templates import template
 from opscript.codegen.python.tree import (
@@ -149,8 +149,11 @@ class _Folder:
 
     def operator(self, node: Node) -> Expression:
         operator = find_operator(node.kind, node.overload)
-        if operator.inline is not None and not operator.schema.is_vararg:
-            return self.inline(node, operator.inline)
+        if node.kind == "py::load":  # the kernel is there to raise for an empty cell
+            return self.inline(node, f"{{0}}[0] if {{0}} else {self.scope.reference(operator.kernel, 'load')}({{0}})")
+        if text := spellings.template_for(node, operator):
+            spelled = self.inline(node, text)
+            return spellings.f_string(spelled) if node.kind == "str::join" else spelled
         hint = node.kind if node.overload in ("", "Tensor", "Scalar") else node.full_name
         arguments = self.operands(node.inputs)
         call = _call(self.scope.reference(operator.kernel, hint.replace("::", "_")), arguments, node.span)
@@ -161,6 +164,8 @@ class _Folder:
         form = template(text, len(node.inputs))
         self.scope.reserve(form.names)
         operands = self.operands(node.inputs, form.order)
+        if node.kind in ("py::getitem", "py::setitem", "py::delitem"):
+            operands[1] = spellings.subscript(operands[1])
         return Expression(form.fill(operands), form.binding, node.span, node.kind, operands)
 
     def tuple(self, node: Node) -> Expression:
@@ -263,4 +268,6 @@ def _call(function: Part, arguments: Sequence[Any], span: Span | None = None) ->
 
 
 def _display(items: Sequence[Expression]) -> Expression:
-    return Expression(["(", *separated(items), ",)" if len(items) == 1 else ")"])
+    return Expression(
+        ["(", *separated(items), ",)" if len(items) == 1 else ")"], kind="prim::TupleConstruct", operands=items
+    )

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-from opscript.codegen.python.tree import Binding, Expression
+from opscript.codegen.python.tree import Binding, Expression, separated
 from opscript.ir import Graph
 from opscript.ir.names import Names
 
@@ -44,6 +44,15 @@ class Scope:
         return self._references[id(value)]
 
     def constant(self, value: Any, hint: str = "") -> Expression:
+        if type(value) is str:
+            return Expression([repr(value)], text=value)
+        if type(value) is slice:
+            bounds = [self.constant(each) for each in (value.start, value.stop, value.step)]
+            self.reserve(["slice"])
+            return Expression(["slice(", *separated(bounds), ")"], kind="py::slice", operands=bounds)
+        if isinstance(value, type) and getattr(builtins, value.__name__, None) is value:
+            self.reserve([value.__name__])
+            return Expression([value.__name__])
         if _has_literal(value):
             text = "..." if value is ... else repr(value)
             is_number = type(value) in (int, float)

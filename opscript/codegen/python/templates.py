@@ -36,7 +36,6 @@ class Template(NamedTuple):
     needs: dict[int, Binding]  # how tightly each operand must bind
     order: list[int]  # the operands that are evaluated exactly once and before any work is done, in that order
     names: frozenset[str]  # the globals that it reads
-    is_statement: bool
 
     def fill(self, operands: Sequence[Expression]) -> list[Part]:
         return [
@@ -64,7 +63,7 @@ def template(text: str, count: int) -> Template:
         order += [slot] * (pieces[1::2].count(str(slot)) == 1)
     names = frozenset(node.id for node in ast.walk(root) if isinstance(node, ast.Name) and _slot(node) is None)
     binding = needs[slot] if (slot := _slot(root)) is not None else _binding(root)
-    return Template(pieces, binding, needs, order, names, root is statement)
+    return Template(pieces, binding, needs, order, names)
 
 
 def _slot(node: ast.AST) -> int | None:

@@ -40,6 +40,7 @@ class Expression:
     kind: str = ""  # of the node that it stands for
     operands: Sequence[Expression] = ()
     bound: Sequence[Value] = ()  # a comprehension's own variables
+    text: str | None = None  # the value of a string literal
     depth: int = 0
 
     def __attrs_post_init__(self) -> None:

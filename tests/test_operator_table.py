@@ -19,25 +19,37 @@ def run(*arguments):
     return subprocess.run([sys.executable, *arguments], capture_output=True, encoding="utf-8", check=True).stdout
 
 
-@pytest.mark.parametrize("namespace", BUILTIN_NAMESPACES)
-def test_all_overloads_of_a_name_are_declared_in_one_module(namespace):
-    # Families load on first use, and the search stops at the first that has the name.
-    homes = {
-        name: {op.module for op in get_overloads(f"{namespace}::{name}").operators} for name in names_in(namespace)
-    }
-    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
-
-
-def test_no_overload_is_declared_twice():
+@pytest.fixture(scope="module")
+def declarations():
+    """The full name of each overload, and the module that was being imported when it was declared."""
     script = """
+import traceback
 from opscript.ops import registry
-put = registry.Overloads.put
-registry.Overloads.put = lambda self, operator: print(operator.full_name) or put(self, operator)
+
+def put(self, operator, put=registry.Overloads.put):
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>")
+    print(operator.full_name, next(frames).f_globals["__name__"])
+    put(self, operator)
+
+registry.Overloads.put = put
 for namespace in registry.BUILTIN_NAMESPACES:
     registry.names_in(namespace)
 """
-    counts = collections.Counter(run("-c", script).split())
-    assert len(counts) > 1000
+    found = [line.split() for line in run("-c", script).splitlines()]
+    assert len(found) > 1000
+    return found
+
+
+def test_all_overloads_of_a_name_are_declared_in_one_module(declarations):
+    # Families load on first use, and the search stops at the first that has the name.
+    homes = collections.defaultdict(set)
+    for name, module in declarations:
+        homes[name.partition(".")[0]].add(module)
+    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
+
+
+def test_no_overload_is_declared_twice(declarations):
+    counts = collections.Counter(name for name, _ in declarations)
     assert [name for name, count in counts.items() if count > 1] == []
 
 
@@ -64,10 +76,11 @@ def test_the_list_in_the_manual_is_current():
 
 
 def test_derived_variants_have_the_schemas_that_torch_gives_them():
-    texts = {str(each.schema) for name in ("add", "add_", "__iand__", "max") for each in getattr(aten, name).operators}
+    texts = {str(each.schema) for name in ("add", "add_", "__iand__", "pow_") for each in getattr(aten, name).operators}
     assert texts >= {
         "aten::add.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor",
         "aten::add_.Tensor(Tensor(a!) self, Tensor other, *, Scalar alpha=1) -> Tensor(a!)",
+        "aten::pow_.Scalar(Tensor(a!) self, Scalar exponent) -> Tensor(a!)",
         "aten::__iand__.Scalar(Tensor(a!) self, Scalar other) -> Tensor(a!)",
     }
 

@@ -65,6 +65,8 @@ def test_promotion(left, right, expected):
         (lambda: aten.ldexp(floats(2.0**-100), np.array([200])), [2.0**100]),
         (lambda: aten.bitwise_left_shift(np.array([1, 1], "int8"), np.array([3, 8], "int8")), [8, 0]),
         (lambda: aten.where(np.array([2, 0], "uint8"), 1, 2), [1, 2]),
+        (lambda: opscript.tensor([True, True]).where(opscript.tensor([True, False]), False), [True, False]),
+        (lambda: aten.hardtanh(np.array([-3, 3]), -1.5, 2.5), [-1, 2]),
         (lambda: aten.lgamma(floats(-inf, 1)), [inf, 0]),
     ],
 )

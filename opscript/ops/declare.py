@@ -28,6 +28,14 @@ OUT = ("out",)
 UNARY = ("inplace", "out")
 BINARY = ("scalar", "inplace", "out")
 
+# Where ATen gives an in-place variant another overload name.
+_IN_PLACE_OVERLOADS = {
+    "aten::pow.Tensor_Tensor": ".Tensor",
+    "aten::pow.Tensor_Scalar": ".Scalar",
+    "aten::float_power.Tensor_Tensor": ".Tensor",
+    "aten::float_power.Tensor_Scalar": ".Scalar",
+    "aten::ldexp.Tensor": "",
+}
 _OF_TWO_TENSORS = re.compile(r"([\w:]+)(?:\.(?:Tensor_?)?(\w*))?\(Tensor (\w+), Tensor (.*)")
 _IN_PLACE = re.compile(r"([\w:]+)([\w.]*)\(Tensor (.*) -> Tensor")
 _WITH_OUT = re.compile(r"([\w:]+)(?:\.(\w+))?\((.*)\) -> (Tensor|\((?:Tensor(?: \w+)?(?:, )?)+\))")
@@ -172,7 +180,7 @@ def _in_place_schema(text: str) -> str | None:
     if not found or "::special_" in found[1]:
         return None
     name = found[1].replace("::__", "::__i") if found[1].endswith("__") else f"{found[1]}_"
-    return f"{name}{found[2]}(Tensor(a!) {found[3]} -> Tensor(a!)"
+    return f"{name}{_IN_PLACE_OVERLOADS.get(found[1] + found[2], found[2])}(Tensor(a!) {found[3]} -> Tensor(a!)"
 
 
 def _out_schema(text: str) -> str | None:

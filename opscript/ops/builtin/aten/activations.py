@@ -3,13 +3,14 @@
 import math
 from typing import Any
 
+from opscript.ops.builtin.aten._operands import require_dtype
 from opscript.ops.declare import OUT, UNARY, composite, pointwise
 from opscript.ops.math import Math
 from opscript.ops.pointwise import Promotion
 from opscript.ops.registry import aten
 from opscript.ops.shapes import wrap_dim
-from opscript.ops.staged import require
-from opscript.types.dtypes import DType
+from opscript.ops.staged import require, tensor_type
+from opscript.types.dtypes import DType, is_inexact
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
@@ -19,18 +20,26 @@ def relu(m: Math, x: Any) -> Any:
     return m.maximum(x, 0)
 
 
-@pointwise(
-    "aten::hardtanh(Tensor self, Scalar min_val=-1, Scalar max_val=1) -> Tensor",
-    promotion=Promotion.REAL_ONLY | Promotion.NO_OVERFLOW,
-    variants=UNARY,
-)
-def hardtanh(m: Math, x: Any, low: Any, high: Any) -> Any:
+def _between(m: Math, x: Any, low: Any, high: Any) -> Any:
     return m.minimum(m.maximum(x, low), high)
+
+
+@composite(
+    "aten::hardtanh(Tensor self, Scalar min_val=-1, Scalar max_val=1) -> Tensor",
+    variants=UNARY,
+    shape=lambda x, *_: tensor_type(x),
+)
+def hardtanh(x: Any, low: Any, high: Any) -> Any:
+    require_dtype("hardtanh", x, "if")
+    if not is_inexact(x.dtype):
+        low, high = int(low), int(high)
+        require(x.dtype.kind == "i" or min(low, high) >= 0, "an unsigned tensor cannot have negative limits")
+    return aten.clamp(x, low, high)
 
 
 @pointwise("aten::relu6(Tensor self) -> Tensor", promotion=Promotion.REAL_ONLY, variants=UNARY)
 def relu6(m: Math, x: Any) -> Any:
-    return hardtanh(m, x, 0, 6)
+    return _between(m, x, 0, 6)
 
 
 @pointwise("aten::hardsigmoid(Tensor self) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=UNARY)
@@ -157,7 +166,7 @@ def hardshrink(m: Math, x: Any, width: Any) -> Any:
 @pointwise("aten::softshrink(Tensor self, Scalar lambd=0.5) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=OUT)
 def softshrink(m: Math, x: Any, width: Any) -> Any:
     width = m.checked(width, width >= 0, "softshrink's lambd must not be negative")
-    return x - hardtanh(m, x, -width, width)
+    return x - _between(m, x, -width, width)
 
 
 @composite("aten::glu(Tensor self, int dim=-1) -> Tensor", variants=OUT)

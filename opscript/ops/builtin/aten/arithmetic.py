@@ -87,6 +87,7 @@ def trunc_divide(m: Math, x: Any, y: Any) -> Any:
     "aten::div.Tensor_mode(Tensor self, Tensor other, *, str? rounding_mode) -> Tensor",
     "aten::div.Scalar_mode(Tensor self, Scalar other, *, str? rounding_mode) -> Tensor",
     "aten::div.Scalar_Tensor_mode(Scalar self, Tensor other, *, str? rounding_mode) -> Tensor",
+    "aten::div.Scalar_Scalar_mode(Scalar self, Scalar other, *, str? rounding_mode) -> Tensor",
     variants=UNARY,
     aliases=["divide"],
 )
@@ -101,7 +102,7 @@ def _declare_on_numbers(name: str, *aliases: str) -> None:
         return getattr(aten, name)(aten.full([], x), y)
 
 
-for _names in ("add", "sub subtract", "mul multiply", "div divide true_divide", "floor_divide"):
+for _names in ("add", "sub subtract", "mul multiply", "div divide true_divide", "floor_divide", "_trunc_divide"):
     _declare_on_numbers(*_names.split())
 
 

@@ -37,7 +37,7 @@ def angle(m: Math, x: Any) -> Any:
     return m.angle(x) if x.dtype.kind == "c" else m.where(x != x, x, m.cast(x < 0, x.dtype) * np.pi)
 
 
-@pointwise("aten::conj_physical(Tensor self) -> Tensor", variants=UNARY)
+@pointwise("aten::conj_physical(Tensor self) -> Tensor", "aten::_conj_physical(Tensor self) -> Tensor", variants=UNARY)
 def conj_physical(m: Math, x: Any) -> Any:
     return m.conjugate(x) if x.dtype.kind == "c" else x
 

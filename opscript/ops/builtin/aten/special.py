@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from opscript.ops.declare import OUT, UNARY, pointwise
+from opscript.ops.declare import OUT, UNARY, composite, pointwise
 from opscript.ops.math import Math
 from opscript.ops.pointwise import Promotion
+from opscript.ops.registry import aten
 from opscript.ops.staged import require
 from opscript.types.dtypes import FLOAT64, INT64
 
@@ -19,8 +20,8 @@ _OF_ONE = {
     **{name: [f"special_{name}"] for name in ("erfcx", "i0e", "i1e", "log_ndtr", "ndtri")},
     **{name: [f"special_bessel_{name}"] for name in ("j0", "j1", "y0", "y1")},
     **{name: [f"special_modified_bessel_{name}"] for name in ("k0", "k1")},
-    **{f"{name}e": [f"special_scaled_modified_bessel_{name}"] for name in ("k0", "k1")},
 }
+_OF_X = {f"{name}e": [f"special_scaled_modified_bessel_{name}"] for name in ("k0", "k1")}
 _OF_TWO = {"gammainc": ["igamma", "special_gammainc"], "gammaincc": ["igammac", "special_gammaincc"]}
 
 
@@ -32,7 +33,7 @@ def _declare(function: str, arguments: str, name: str, *aliases: str) -> None:
         return getattr(m, function)(*operands)
 
 
-for _arguments, _table in (("Tensor self", _OF_ONE), ("Tensor self, Tensor other", _OF_TWO)):
+for _arguments, _table in (("Tensor self", _OF_ONE), ("Tensor x", _OF_X), ("Tensor self, Tensor other", _OF_TWO)):
     for _function, _names in _table.items():
         _declare(_function, _arguments, *_names)
 
@@ -87,6 +88,11 @@ def zeta(m: Math, x: Any, q: Any) -> Any:
 def polygamma(m: Math, n: int, x: Any) -> Any:
     require(n >= 0, "polygamma needs an order that is not negative, not {}", n)
     return m.cast(m.polygamma(n, m.cast(x, FLOAT64)), x.dtype)
+
+
+@composite("aten::polygamma_(Tensor(a!) self, int n) -> Tensor(a!)")
+def polygamma_(x: Any, n: int) -> Any:
+    return aten.polygamma(n, x, out=x)
 
 
 @pointwise(

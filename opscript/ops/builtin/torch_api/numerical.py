@@ -1,4 +1,4 @@
-"""`torch.unique` and `torch.norm`, which choose among several ATen operators."""
+"""Numerical functions that choose among several ATen operators, and methods that reorder their arguments."""
 
 from typing import Any
 
@@ -49,3 +49,16 @@ def named_norm(x: Any, order: str, dims: list[int] | None, keepdim: bool, dtype:
         return norm(x, 2, dims, keepdim, dtype)
     require(dims is not None or x.ndim == 2, "a nuclear norm needs a matrix, or the two dimensions to take")
     return aten.linalg_matrix_norm(cast(x, dtype), order, dims or [-2, -1], keepdim)
+
+
+@composite(
+    "tensor::where(Tensor self, Tensor condition, Tensor other) -> Tensor",
+    "tensor::where.Scalar(Tensor self, Tensor condition, Scalar other) -> Tensor",
+)
+def where(x: Any, condition: Any, other: Any) -> Any:
+    return aten.where(condition, x, other)
+
+
+@composite("tensor::polygamma(Tensor self, int n) -> Tensor")
+def polygamma(x: Any, n: int) -> Any:
+    return aten.polygamma(n, x)

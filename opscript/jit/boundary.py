@@ -82,6 +82,11 @@ def make_adapter(graph: Graph, signature: inspect.Signature | None, run: Callabl
     adapter.__defaults__ = tuple(each.default for each in defaulted if each.kind is not each.KEYWORD_ONLY)
     adapter.__kwdefaults__ = {each.name: each.default for each in defaulted if each.kind is each.KEYWORD_ONLY}
     adapter.__name__ = adapter.__qualname__ = graph.name
+    # A model's input may have a name that Python cannot spell, which a caller can still pass with `**`.
+    spelled = {value.name: name for value, name in zip(graph.inputs, boundary.names)}
+    spelled = {given: name for given, name in spelled.items() if given and given not in boundary.names}
+    if spelled:
+        return lambda *args, **kwargs: adapter(*args, **{spelled.get(key, key): each for key, each in kwargs.items()})
     return adapter  # type: ignore[no-any-return]
 
 

@@ -45,13 +45,13 @@ def test_inputs_go_by_position_or_name_and_outputs_are_named(backend):
 
 
 def test_names_are_only_data():
-    names = ["input.1", "input_1", "class", "x): import os #\n"]
+    names = ["input.1", "input:1", "class", "x): import os #\n"]
     ports = [helper.make_tensor_value_info(name, TensorProto.FLOAT, ["a + b"]) for name in names]
     nodes = [helper.make_node("Sum", names, ['"""\n']), helper.make_node("Neg", names[:1], ["0"])]
     graph = helper.make_graph(nodes, "1/0", ports, [onnx.ValueInfoProto(name=node.output[0]) for node in nodes])
     model = load(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), backend="python")
     assert list(model.signature.parameters)[:3] == ["input_1", "input_1_1", "class_"]
-    result = model(*[X[0]] * 4)
+    result = model(**{"input.1": X[0], "input_1_1": X[0], "class_": X[0], names[3]: X[0]})
     assert type(result) is tuple and result[0].tolist() == [0, 4, 8]
 
 

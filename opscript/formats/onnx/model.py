@@ -26,7 +26,7 @@ def read_model(data: bytes, folder: Path | None) -> tuple[Graph, inspect.Signatu
     weights = {tensor.name for tensor in model.graph.initializer}
     ports = [port for port in model.graph.input if port.name not in weights]
     names = _parameter_names(port.name for port in ports)
-    graph = Graph([Value(declared_type(port.type), name) for port, name in zip(ports, names)], name="main")
+    graph = Graph([Value(declared_type(port.type), str(port.name)) for port in ports], name="main")
 
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
     scope = Scope(Shared(Weights(data, folder), functions, translate), graph, imported_opsets(model.opset_import))
@@ -43,7 +43,7 @@ def read_model(data: bytes, folder: Path | None) -> tuple[Graph, inspect.Signatu
 
 def _parse(data: bytes) -> ModelProto:
     try:
-        model = ModelProto.FromString(without_weights(data))
+        model: ModelProto = ModelProto.FromString(without_weights(data))
     except DecodeError as error:
         raise FormatError(f"the ONNX model is damaged: {error}", help="download or export it again") from None
     if not model.graph.output or not model.opset_import:
@@ -54,13 +54,13 @@ def _parse(data: bytes) -> ModelProto:
 
 def _parameter_names(names: Iterable[str]) -> list[str]:
     """Names that Python can spell: `input.1` is `input_1`."""
-    taken: dict[str, None] = {}
-    for position, name in enumerate(names):
-        name = str(name)  # protobuf gives bytes where a name is not UTF-8
-        if not name.isidentifier():
-            name = re.sub(r"\W|^(?=\d)|^$", "_", name, flags=re.ASCII)
-        name += "_" * keyword.iskeyword(name)
-        while name in taken:
+    given = list(map(str, names))  # protobuf gives bytes where a name is not UTF-8
+    reserved, taken = set(given), dict[str, None]()
+    for position, original in enumerate(given):
+        # Python would read some identifiers that are not ASCII as others.
+        name = re.sub(r"\W|^(?=\d)|^$", "_", original, flags=re.ASCII) + "_" * keyword.iskeyword(original)
+        name += "_" * (name == "__debug__")
+        while name in taken or (name != original and name in reserved):
             name += f"_{position}"
         taken[name] = None
     return list(taken)

@@ -59,7 +59,7 @@ class Scope:
     def nested(self, block: Block, **changes: Any) -> Scope:
         if self.depth >= MAX_NESTING:
             raise FormatError(f"subgraphs and functions nest past the limit of {MAX_NESTING} levels")
-        return evolve(self, **{"block": block, "values": self.values.new_child(), "depth": self.depth + 1} | changes)
+        return evolve(evolve(self, block=block, values=self.values.new_child(), depth=self.depth + 1), **changes)
 
     def run(self, graph: GraphProto, inputs: Mapping[str, Value]) -> list[Value]:
         """Translate a graph into this scope's block, and return its outputs."""
@@ -121,7 +121,7 @@ class Scope:
     def constant(self, value: Any, type_: Type | None = None) -> Value:
         key = (repr(value), type_)
         if key not in self.shared.constants:
-            marks = {"frozen": True} if isinstance(value, list) else {}
+            marks: dict[str, Any] = {"frozen": True} if isinstance(value, list) else {}
             node = self.shared.prologue.add("prim::Constant", (), [type_ or type_of(value)], value=value, **marks)
             self.shared.constants[key] = node.output
         return self.shared.constants[key]

@@ -14,6 +14,16 @@ from onnx import NodeProto, TensorProto, TypeProto, checker, defs, helper, shape
 from opscript.ir import Value
 from opscript.types import GenericType, TensorType, Type
 
+# How the onnx package refuses a node.
+REFUSALS = (
+    defs.SchemaError,
+    checker.ValidationError,
+    shape_inference.InferenceError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+
 
 class _Entry(NamedTuple):
     node: NodeProto
@@ -65,6 +75,6 @@ class TypeLog:
         try:
             schema = defs.get_schema(node.op_type, opset)
             found = shape_inference.infer_node_outputs(schema, node, dict(zip(node.input, types)))
-        except (defs.SchemaError, checker.ValidationError, shape_inference.InferenceError):
+        except REFUSALS:
             return  # a body that needs the type says so
         self._types.update((value, found[name]) for name, value in zip(node.output, outputs) if name in found)

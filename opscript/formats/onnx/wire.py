@@ -69,7 +69,7 @@ def _detach(data: bytes, start: int, end: int) -> bytes:
     reference = TensorProto(data_location=TensorProto.EXTERNAL)
     for key, value in (("location", ""), ("offset", payload.content), ("length", payload.end - payload.content)):
         reference.external_data.add(key=key, value=str(value))
-    return data[start : payload.start] + data[payload.end : end] + reference.SerializeToString()
+    return b"".join([data[start : payload.start], data[payload.end : end], reference.SerializeToString()])
 
 
 def _fields(data: bytes, at: int, end: int) -> Iterator[_Field]:

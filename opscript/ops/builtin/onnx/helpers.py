@@ -10,16 +10,21 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.registry import aten
+from opscript.ops.rules import partly_known
 from opscript.ops.shapes import wrap_dim
-from opscript.ops.staged import Undecided, require
-from opscript.types import dtypes
+from opscript.ops.staged import Undecided, require, tensor_type
+from opscript.types import TensorType, dtypes
 from opscript.types.dtypes import DType
+
+_MAX_STAGED_ITEMS = 256
 
 
 def items(x: Any) -> list[Any]:
     """The numbers in a small tensor, such as a shape. None has none."""
     if x is None or isinstance(x, np.ndarray):
         return [] if x is None else x.ravel().tolist()
+    if x.size > _MAX_STAGED_ITEMS:
+        raise Undecided("a long list of numbers")
     flat = x if x.ndim == 1 else aten.reshape(x, [x.size])
     return [aten.item(aten.select(flat, 0, index)) for index in range(flat.shape[0])]
 
@@ -61,6 +66,11 @@ def wrap_axes(axes: Iterable[Any], rank: int) -> list[int]:
 def along(x: Any, axis: int, rank: int) -> Any:
     """A vector, or one number, shaped to broadcast along an axis of a tensor of that rank."""
     return aten.reshape(x, [x.size if dim == wrap_dim(axis, rank) else 1 for dim in range(rank)])
+
+
+def same_rank(x: Any, *_: Any) -> TensorType:
+    """A shape rule to fall back on, where even the axes that change are known only at run time."""
+    return partly_known(tensor_type(x).dtype, lambda: [None] * x.ndim)
 
 
 def known_to_hold(condition: Any) -> bool:

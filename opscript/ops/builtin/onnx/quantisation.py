@@ -16,6 +16,7 @@ from opscript.types.dtypes import FLOAT32, FLOAT64, INT32, UINT8, DType
 
 # Floats multiply far faster than integers, and float32 sums this many products of two bytes exactly.
 _EXACT_TERMS = 256
+_MAX_PARTS = 64
 
 
 def _spread(parameter: Any, x: Any, axis: int, block: int = 0) -> Any:
@@ -78,7 +79,7 @@ def integer_matmul(a: Any, b: Any, a_zero: Any, b_zero: Any) -> Any:
     inner = max(b.ndim - 2, 0)
     terms = b.shape[inner]
     require(a.shape[-1] == terms, "tensors of shapes {} and {} cannot be multiplied", a.shape, b.shape)
-    in_parts = isinstance(terms, int) and terms > 0
+    in_parts = isinstance(terms, int) and 0 < terms <= _MAX_PARTS * _EXACT_TERMS
     dtype = FLOAT32 if in_parts else FLOAT64
     a, b = _centred(a, _for_rows(a_zero), dtype), _centred(b, b_zero, dtype)
     parts = zip(aten.split(a, _EXACT_TERMS, -1), aten.split(b, _EXACT_TERMS, inner)) if in_parts else [(a, b)]

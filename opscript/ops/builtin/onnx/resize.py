@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
-from opscript.ops.builtin.onnx.helpers import along, extremes, item, items, positions, scalar, wrap_axes
+from opscript.ops.builtin.onnx.helpers import along, extremes, item, items, positions, same_rank, scalar, wrap_axes
 from opscript.ops.registry import aten
-from opscript.ops.staged import greatest, proved, require
+from opscript.ops.staged import Staged, Undecided, greatest, proved, require
 from opscript.types import dtypes
 from opscript.types.dtypes import FLOAT32, INT64
 
+_MAX_STAGED_REACH = 32
 _ROUNDINGS: dict[str, Callable[[Any], Any]] = {
     "round_prefer_floor": lambda x: aten.ceil(aten.sub(x, 0.5)),
     "round_prefer_ceil": lambda x: aten.floor(aten.add(x, 0.5)),
@@ -51,6 +52,7 @@ class _Axis(NamedTuple):
     'str keep_aspect_ratio_policy="stretch", str mode="nearest", str coordinate_transformation_mode="half_pixel", '
     'str nearest_mode="round_prefer_floor", float cubic_coeff_a=-0.75, bool exclude_outside=False, '
     "float extrapolation_value=0.0, bool antialias=False) -> Tensor",
+    shape=same_rank,
     mode=("nearest", "linear", "cubic"),
     coordinate_transformation_mode=_TRANSFORMS,
     nearest_mode=_ROUNDINGS,
@@ -72,6 +74,7 @@ def resize(x: Any, region: Any, scales: Any, sizes: Any, chosen: Any, policy: st
     'Resize.until10(Tensor X, Tensor scales, *, str mode="nearest") -> Tensor',
     'Upsample(Tensor X, Tensor scales, *, str mode="nearest") -> Tensor',
     'Upsample.until8(Tensor X, *, float[] scales, str mode="nearest") -> Tensor',
+    shape=same_rank,
     mode=("nearest", "linear", "cubic"),
 )
 def upsample(x: Any, scales: Any, mode: str) -> Any:
@@ -88,7 +91,7 @@ def _by_scales(x: Any, numbers: list[int], scales: list[Any]) -> list[_Axis]:
         if isinstance(scale, float) and (scale * 64).is_integer():  # exact, so that the size has a formula
             new = old * int(scale * 64) // 64
         else:
-            new = item(cast(aten.mul(factor, old), INT64))
+            new = greatest(item(cast(aten.mul(factor, old), INT64)), 0)
         axes.append(_Axis(number, old, new, factor))
     return axes
 
@@ -162,6 +165,8 @@ def _interpolate(x: Any, axis: _Axis, source: Any, method: _Method) -> Any:
     # To antialias is to widen the filter by as much as the axis shrinks.
     squeeze = min(float(item(axis.scale)), 1.0) if method.antialias else 1.0
     reach = math.ceil((1 if method.mode == "linear" else 2) / squeeze)
+    if reach > _MAX_STAGED_REACH and isinstance(x, Staged):
+        raise Undecided("a very wide filter")
     taps = [aten.add(aten.floor(source), offset) for offset in range(1 - reach, reach + 1)]
     weights = []
     for tap in taps:

@@ -5,13 +5,23 @@ from typing import Any
 
 from opscript.ops.builtin.onnx.arithmetic import same_dtype
 from opscript.ops.builtin.onnx.forms import onnx_op
-from opscript.ops.builtin.onnx.helpers import item, items, pad_constant, positions, product, scalar, vector, wrap_axes
+from opscript.ops.builtin.onnx.helpers import (
+    item,
+    items,
+    known_to_hold,
+    pad_constant,
+    positions,
+    product,
+    same_rank,
+    scalar,
+    vector,
+    wrap_axes,
+)
 from opscript.ops.registry import aten
-from opscript.ops.rules import partly_known
 from opscript.ops.shapes import broadcast_shapes, wrap_dim
-from opscript.ops.staged import Undecided, greatest, least, proved, require, tensor_type
-from opscript.types import TensorType
+from opscript.ops.staged import Undecided, greatest, least, proved, require
 
+_MAX_OUTPUTS = 4096
 _PAD_MODES = ("constant", "reflect", "edge", "wrap")
 
 
@@ -25,31 +35,22 @@ def size_of(x: Any) -> Any:
     return scalar(x.size)
 
 
-def _rank_from_shape(x: Any, shape: Any, *_: Any) -> TensorType:
-    return partly_known(tensor_type(x).dtype, lambda: [None] * int(shape.size))
-
-
-def _same_rank(x: Any, *_: Any) -> TensorType:
-    return partly_known(tensor_type(x).dtype, lambda: [None] * x.ndim)
-
-
-@onnx_op("Reshape(Tensor data, Tensor shape, *, bool allowzero=False) -> Tensor", shape=_rank_from_shape)
+@onnx_op("Reshape(Tensor data, Tensor shape, *, bool allowzero=False) -> Tensor")
 def reshape(x: Any, shape: Any, allow_zero: bool) -> Any:
     sizes = items(shape)
-    if not allow_zero:
-        sizes[: x.ndim] = map(_unless_zero, sizes, x.shape)
-    return aten.reshape(x, sizes)
+    meanings_of_zero = [0] * len(sizes) if allow_zero else [*x.shape, *[0] * len(sizes)]
+    return aten.reshape(x, list(map(_new_size, sizes, meanings_of_zero)))
 
 
-def _unless_zero(size: Any, old: Any) -> Any:
-    if proved(size == old):
-        return old
+def _new_size(size: Any, for_zero: Any) -> Any:
+    if proved(size == for_zero):
+        return for_zero
     try:
-        return old if size == 0 else size
+        return for_zero if size == 0 else -1 if size == -1 else size
     except Undecided:
-        # Native code that meets this hands the call to the kernel, which copies the old size.
-        require((size != 0) | (old == 0), "a computed size is 0")
-        return size
+        # A computed size is taken to mean itself. Where it does not, native code hands the call to the kernel.
+        require((size > 0) | (size == for_zero), "a computed size is {}", size)
+        return greatest(size, 0)
 
 
 @onnx_op("Flatten(Tensor input, *, int axis=1) -> Tensor")
@@ -116,7 +117,7 @@ def split(x: Any, lengths: Any, axis: int, count: int | None) -> Any:
 @onnx_op("Split.until12(Tensor input, *, int[]? split=None, int axis=0, int? num_outputs=None) -> Tensor[]")
 def split_by_attribute(x: Any, lengths: list[Any] | None, axis: int, count: int | None) -> Any:
     if not lengths:
-        require(count is not None and 0 < count < 2**20, "Split needs lengths or a number of outputs")
+        require(count is not None and 0 < count <= _MAX_OUTPUTS, "Split needs lengths or a number of outputs")
         assert count is not None
         size = x.shape[wrap_dim(axis, x.ndim)]
         each = (size + count - 1) // count
@@ -125,7 +126,7 @@ def split_by_attribute(x: Any, lengths: list[Any] | None, axis: int, count: int 
 
 
 @onnx_op(
-    "Slice(Tensor data, Tensor starts, Tensor ends, Tensor? axes=None, Tensor? steps=None) -> Tensor", shape=_same_rank
+    "Slice(Tensor data, Tensor starts, Tensor ends, Tensor? axes=None, Tensor? steps=None) -> Tensor", shape=same_rank
 )
 def slice_(x: Any, *bounds: Any) -> Any:
     return slice_by_attributes(x, *map(items, bounds))
@@ -146,7 +147,7 @@ def slice_by_attributes(x: Any, starts: Any, ends: Any, axes: Any, steps: Any = 
 
 @onnx_op(
     'Pad(Tensor data, Tensor pads, Tensor? constant_value=None, Tensor? axes=None, *, str mode="constant") -> Tensor',
-    shape=_same_rank,
+    shape=same_rank,
     mode=_PAD_MODES,
 )
 def pad(x: Any, pads: Any, value: Any, axes: Any, mode: str) -> Any:
@@ -163,7 +164,9 @@ def pad_by_attributes(x: Any, pads: list[Any], value: Any, mode: str, axes: list
         before[axis], after[axis] = first, last
     added, cropped = ([[part(amount, 0) for amount in side] for side in (before, after)] for part in (greatest, least))
     if mode == "constant":
-        return pad_constant(pad_constant(x, added[0], added[1], value), *cropped)
+        if any(known_to_hold(size + first + last < 0) for size, first, last in zip(x.shape, *cropped)):
+            x, before, after = pad_constant(x, added[0], added[1], value), *cropped  # padding is cropped too
+        return pad_constant(x, before, after, value)
     x = pad_constant(x, *cropped)
     for axis, (size, first, last) in enumerate(zip(x.shape, *added)):
         if not proved(first + last == 0):

@@ -42,7 +42,7 @@ def deformable_convolution(x: Any, weight: Any, offset: Any, bias: Any, mask: An
     groups, offset_groups, declared, strides, dilations, pads = options
     windows = Windows.over(x.shape, declared or weight.shape[2:], strides, dilations, pads, "NOTSET")
     (batch, channels), places, rank = x.shape[:2], offset.shape[2:], x.ndim - 2
-    require(min(groups, offset_groups) > 0, "DeformConv needs positive numbers of groups")
+    require(min(groups, offset_groups) > 0 and rank <= 3, "DeformConv needs groups, and at most 3 spatial axes")
     taps, area = product(windows.kernel), product(places)
     offset = aten.reshape(offset, [batch, offset_groups, *windows.kernel, rank, *places])
     coordinates = []

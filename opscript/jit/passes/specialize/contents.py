@@ -73,7 +73,9 @@ class ContentStage(NumberStage):
 
         try:
             values = [plain(argument) for argument in arguments]
-            if math.prod(result.shape) > max(SMALL, sum(array.size for array in arrays)):  # type: ignore[arg-type]
+            # Only native code keeps what is worked out, so only there is it worth the memory.
+            largest = max(SMALL, self.is_exact * sum(array.size for array in arrays))
+            if math.prod(result.shape) > largest:  # type: ignore[arg-type]
                 return None
             if not numbers and all(array.dtype != object for array in arrays):
                 return self._run(operator, values)

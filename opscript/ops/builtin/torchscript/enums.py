@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from opscript.ops.builtin.python import declare
+from opscript.ops.builtin.python.declaring import declare
 from opscript.ops.declare import composite
 from opscript.types import dtypes
 from opscript.types.dtypes import DType

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.builtin.python import declare
+from opscript.ops.builtin.python.declaring import declare
 from opscript.ops.declare import composite
 from opscript.ops.registry import find_operator
 from opscript.ops.shapes import broadcast_shapes

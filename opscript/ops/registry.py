@@ -20,7 +20,8 @@ BUILTIN_NAMESPACES = {
     "onnx": "onnx",
     "prim": "torchscript",
     "torchscript": "torchscript",
-    **dict.fromkeys(("py", "math", "str", "list", "dict", "set", "tuple", "number", "dtype", "range"), "python"),
+    **dict.fromkeys(("dtype", "device", "class"), "python"),
+    **dict.fromkeys(("py", "math", "str", "list", "dict", "set", "tuple", "number", "range"), "python"),
 }
 
 _TABLE: dict[str, Overloads] = {}

@@ -196,3 +196,37 @@ declare("py::heappop", heapq.heappop, None, SHARES, default="(t[](a!) heap) -> t
 declare("py::heapify", heapq.heapify, default="(t[](a!) heap) -> ()")
 for _name in ("bisect_left", "bisect_right"):
     declare(f"py::{_name}", getattr(bisect, _name), default="(t[] a, Any x, int lo=0, int? hi=None) -> int")
+
+
+def _unpack_starred(iterable: Iterable[Any], before: int, after: int) -> tuple[list[Any], ...]:
+    items = list(iterable)
+    if len(items) < before + after:
+        raise ValueError(f"not enough values to unpack (expected at least {before + after}, got {len(items)})")
+    return items[:before], items[before : len(items) - after], items[len(items) - after :]
+
+
+def _arguments(items: list[Any], count: int) -> list[Any]:
+    if len(items) != count:
+        raise TypeError(f"the call needs {count} starred arguments, not {len(items)}")
+    return list(items)
+
+
+def _first_to_reduce(items: Iterable[Any]) -> Any:
+    for item in items:
+        return item
+    raise TypeError("reduce() of empty iterable with no initial value")
+
+
+# What unpacking, starred arguments and `functools.reduce` are compiled to.
+declare(
+    "py::unpack_starred",
+    _unpack_starred,
+    None,
+    SHARES,
+    default="(Iterable(t) items, int before, int after) -> (t[], t[], t[])",
+)
+declare("py::arguments", _arguments, None, SHARES, default="(t[] items, int count) -> t[]")
+declare("py::first_to_reduce", _first_to_reduce, None, CALLS, default="(Iterator(t)(a!) items) -> t")
+declare(
+    "py::flatten", itertools.chain.from_iterable, None, SHARES, default="(Iterable(Iterable(t)) items) -> Iterator(t)"
+)

@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 from opscript.ops.builtin.python.declaring import REAL, WHOLE, declare, declare_methods
+from opscript.ops.overloads import numbers
 
 _INTS = f"({WHOLE} a, {WHOLE} b) -> int"
 _FLOATS = f"({REAL} a, {REAL} b) -> float"
@@ -97,3 +98,14 @@ for _name in ("real", "imag"):
     declare(
         f"number::get_{_name}", operator.attrgetter(_name), int=f"({WHOLE} self) -> int", float="(Scalar self) -> float"
     )
+
+
+def _index(tensor: Any) -> int:
+    if tensor.size != 1 or tensor.dtype.kind not in "biu":
+        raise TypeError("only an integer tensor of one element can be used as an int")
+    return int(tensor.item())
+
+
+# A tensor where an operator takes an int, or a list of numbers.
+declare("py::index", _index, default="(Tensor self) -> int")
+declare("py::numbers", numbers, default="(Iterable(Any) items) -> Scalar[]")

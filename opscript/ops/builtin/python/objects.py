@@ -2,10 +2,10 @@
 
 import copy
 import operator
-import sys
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
+import attrs
 
 from opscript.ops.builtin.python.declaring import declare
 from opscript.ops.operator import Effect
@@ -21,7 +21,6 @@ declare("py::is_not", operator.is_not, default=_TEST)
 declare("py::not_", operator.not_, "not {0}", default="(bool a) -> bool")
 declare("py::bool", bool, "bool({0})", default="(Any x=False) -> bool")
 declare("py::hash", hash, default="(Any value) -> int")
-declare("py::id", id, default="(Any value) -> int")
 declare("py::isinstance", isinstance, "isinstance({0}, {1})", default="(Any value, Any classes) -> bool")
 declare("py::type", type, "type({0})", default="(Any value) -> AnyClassType")
 declare("py::copy", copy.copy, None, Effect.ALIASES, default="(t x) -> t")
@@ -77,7 +76,8 @@ def _caused_by(error: BaseException, cause: BaseException | None) -> BaseExcepti
     return error
 
 
-declare("py::new", object.__new__, None, Effect.EXTERNAL, default="(Any cls) -> Any")
+declare("py::hasattr", hasattr, None, Effect.EXTERNAL, default="(Any self, str name) -> bool")
+declare("py::new", lambda cls: cls.__new__(cls), None, Effect.EXTERNAL, default="(Any cls) -> Any")
 declare("py::initialise", object.__setattr__, None, Effect.EXTERNAL, default="(Any self, str name, Any value) -> ()")
 declare("py::call", _call, None, Effect.EXTERNAL, default="(Any function, (str, ...) keywords, ...) -> Any")
 declare("py::construct", operator.call, None, Effect.ALIASES, default="(Any cls, ...) -> Any")
@@ -88,38 +88,32 @@ def _dtype_test(kinds: str) -> Any:
     return lambda dtype: dtype.kind in kinds
 
 
-def _float_limits(dtype: np.dtype[Any]) -> tuple[Any, ...]:
-    import ml_dtypes
+def _limits(kind: str) -> Callable[[Any], tuple[Any, ...]]:
+    def limits(dtype: Any) -> tuple[Any, ...]:
+        from opscript.ops.eager import helpers
 
-    if dtype.kind in "biu":
-        raise TypeError("finfo needs a floating dtype; use iinfo")
-    info = ml_dtypes.finfo(dtype)
-    resolution = 10.0 ** -int(info.precision)
-    return int(info.bits), *map(float, (info.eps, info.max, info.min, info.tiny, info.tiny)), resolution
+        return attrs.astuple(getattr(helpers, kind)(dtype))
 
-
-def _integer_limits(dtype: np.dtype[Any]) -> tuple[int, int, int]:
-    if dtype.kind not in "iu":
-        raise TypeError("iinfo needs an integer dtype; use finfo")
-    info = np.iinfo(dtype)
-    return info.bits, info.max, info.min
+    return limits
 
 
+def _device(name: str) -> str:
+    if name.partition(":")[0] != "cpu":
+        raise RuntimeError(f"opscript runs on the CPU only, not on '{name}'")
+    return "cpu"
+
+
+declare("py::device", _device, default="(Union(str, Device) name) -> Device")
+declare("device::get_type", str, default="(Device self) -> str")
+declare("class::get___name__", operator.attrgetter("__name__"), default="(AnyClassType self) -> str")
 declare("dtype::get_is_floating_point", _dtype_test("fV"), default="(ScalarType self) -> bool")
 declare("dtype::get_is_complex", _dtype_test("c"), default="(ScalarType self) -> bool")
 declare("dtype::get_is_signed", _dtype_test("ifcV"), default="(ScalarType self) -> bool")
 declare("dtype::get_itemsize", operator.attrgetter("itemsize"), default="(ScalarType self) -> int")
 declare(
     "py::finfo",
-    _float_limits,
+    _limits("finfo"),
     default="(ScalarType type=float) -> "
     "(int bits, float eps, float max, float min, float tiny, float smallest_normal, float resolution)",
 )
-declare("py::iinfo", _integer_limits, default="(ScalarType type) -> (int bits, int max, int min)")
-
-
-def _print(sep: str | None, end: str | None, flush: bool, *texts: str) -> None:
-    print(*texts, sep=sep, end=end, flush=flush, file=sys.stdout)
-
-
-declare("py::print", _print, None, Effect.EXTERNAL, default="(str? sep, str? end, bool flush, ...) -> ()")
+declare("py::iinfo", _limits("iinfo"), default="(ScalarType type) -> (int bits, int max, int min)")

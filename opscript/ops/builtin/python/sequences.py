@@ -14,6 +14,7 @@ declare(
     dict="(Dict(Any, Any) items) -> int",
     set="(Set(Any) items) -> int",
     range="(Range items) -> int",
+    view="(Iterable(Any) items) -> int",
 )
 declare(
     "py::contains",
@@ -26,6 +27,7 @@ declare(
     set="(Set(Any) items, Any item) -> bool",
     range="(Range items, Any item) -> bool",
     iterator="(Iterator(Any)(a!) items, Any item) -> bool",
+    view="(Iterable(Any) items, Any item) -> bool",
 )
 declare(
     "py::getitem",

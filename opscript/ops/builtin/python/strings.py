@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.builtin.python.declaring import declare, declare_methods
+from opscript.ops.operator import Effect
 
 _WITHIN = "int? start=None, int? end=None)"
 _SIGNATURES = {
@@ -37,7 +38,7 @@ class _Shown:
     def __repr__(self) -> str:
         if isinstance(self.value, np.dtype):
             return f"torch.{self.value.name}"
-        from opscript import from_numpy
+        from opscript.ops.eager.tensor import from_numpy
 
         return repr(from_numpy(self.value))
 
@@ -59,9 +60,12 @@ def _shown(value: Any) -> Any:
     return {key: _shown(item) for key, item in value.items()} if type(value) is dict else value
 
 
-def _format(text: str, keywords: tuple[str, ...], *values: Any) -> str:
-    split, shown = len(values) - len(keywords), _shown(values)
-    return text.format(*shown[:split], **dict(zip(keywords, shown[split:])))
+def _format(text: str, positional: Any, keywords: dict[str, Any]) -> str:
+    return text.format(*_shown(positional), **_shown(keywords))
+
+
+def _print(sep: str | None, end: str | None, flush: bool, values: Any) -> None:
+    print(*_shown(values), sep=sep, end=end, flush=flush)
 
 
 declare("py::str", lambda value: str(_shown(value)), default='(Any object="") -> str')
@@ -69,4 +73,7 @@ declare("py::repr", lambda value: repr(_shown(value)), default="(Any value) -> s
 declare("py::ascii", lambda value: ascii(_shown(value)), default="(Any value) -> str")
 declare("py::format", lambda value, spec: format(_shown(value), spec), default='(Any value, str spec="") -> str')
 declare("py::mod", lambda text, values: text % _shown(values), str="(str text, Any values) -> str")
-declare("str::format", _format, default="(str self, (str, ...) keywords, ...) -> str")
+declare("str::format", _format, default="(str self, Iterable(Any) positional, Dict(Any, Any) keywords) -> str")
+declare(
+    "py::print", _print, None, Effect.EXTERNAL, default="(str? sep, str? end, bool flush, Iterable(Any) values) -> ()"
+)

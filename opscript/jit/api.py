@@ -1,0 +1,109 @@
+"""`script`, `CompilationUnit`, and the markers that scripts can use."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+from opscript.errors import did_you_mean
+from opscript.jit import frontend
+from opscript.jit.frontend.callbacks import MARK
+from opscript.jit.frontend.unit import Unit
+from opscript.jit.function import ScriptFunction
+
+T = TypeVar("T")
+Class = TypeVar("Class", bound=type)
+
+
+@overload
+def script(target: Class, *, backend: str = ...) -> Class: ...  # type: ignore[overload-overlap]
+@overload
+def script(target: Callable[..., Any], *, backend: str = ...) -> ScriptFunction: ...
+@overload
+def script(*, backend: str = ...) -> Callable[[Callable[..., Any]], ScriptFunction]: ...
+
+
+def script(target: Any = None, *, backend: str = "native") -> Any:
+    """Compile a function now. A class has its methods checked, and is returned as it is."""
+    if target is None:
+        return lambda target: script(target, backend=backend)
+    if builtins.isinstance(target, type):
+        frontend.check_class(target)
+        return target
+    if builtins.isinstance(target, ScriptFunction):
+        return ScriptFunction(target.graph, target.signature, backend, getattr(target, "__wrapped__", None))
+    return ScriptFunction(*frontend.compile_python_function(target), backend, target)
+
+
+class CompilationUnit:
+    """The functions and classes of a source string, as attributes. `torch`, `Tensor`, `math` and `typing`'s names are predeclared."""
+
+    def __init__(self, source: str = "", backend: str = "native", filename: str = "<string>") -> None:
+        self._unit, self._backend = Unit(filename), backend
+        self._functions: dict[str, ScriptFunction] = {}
+        self.define(source)
+
+    def define(self, source: str) -> None:
+        """Add more source. It can use what is already defined."""
+        definitions = self._unit.read(source)
+        compiled = frontend.compile_functions([(definition, None) for definition in definitions.values()])
+        for name, (graph, signature) in zip(definitions, compiled):
+            self._functions[name] = ScriptFunction(graph, signature, self._backend)
+
+    def get_functions(self) -> list[ScriptFunction]:
+        return list(self._functions.values())
+
+    def find_function(self, name: str) -> ScriptFunction | None:
+        return self._functions.get(name)
+
+    def __getattr__(self, name: str) -> Any:
+        known = self._unit.names | self._functions if "_functions" in vars(self) else {}
+        if name not in known:
+            hint = did_you_mean(name, known)
+            raise AttributeError(f"the source defines no '{name}'" + (f"; {hint}" if hint else ""))
+        return known[name]
+
+    def __dir__(self) -> list[str]:
+        return [*self._functions, "define", "find_function", "get_functions"]
+
+
+def _marking(mark: str, function: T) -> T:
+    setattr(getattr(function, "fget", function), MARK, mark)
+    return function
+
+
+def ignore(function: Any = None, *, drop: bool = False) -> Any:
+    """Leave a function to Python: scripts call it as it is. Annotate its result, or it must be a Tensor."""
+    if not callable(function):
+        return lambda function: _marking("unused" if drop else "ignore", function)
+    return _marking("ignore", function)
+
+
+def unused(function: T) -> T:
+    """Keep a function out of scripts. One that reaches a call to it raises a RuntimeError."""
+    return _marking("unused", function)
+
+
+def export(function: T) -> T:
+    """Does nothing: every method of a scripted class is compiled."""
+    return function
+
+
+def is_scripting() -> bool:
+    """True in a script, where the other branch is not compiled."""
+    return False
+
+
+def is_tracing() -> bool:
+    return False
+
+
+def annotate(the_type: Any, the_value: T) -> T:
+    """Give a value a type, as in `annotate(list[int], [])`."""
+    return the_value
+
+
+def isinstance(obj: Any, target_type: Any) -> bool:
+    """`isinstance` that takes types such as `list[int]`, and looks inside containers."""
+    return frontend.has_type(obj, target_type)

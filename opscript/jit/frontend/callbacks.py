@@ -1,0 +1,147 @@
+"""Functions that a script calls without compiling them: those already scripted, and those left to Python."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import operator
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from attrs import field, frozen
+
+from opscript.jit.frontend import entry, sequences, statics, typing_forms
+from opscript.jit.frontend.definitions import Definition, Resolver, resolver
+from opscript.jit.frontend.items import Arguments, Item, Spread, Static
+from opscript.jit.frontend.session import ANYTHING
+from opscript.jit.frontend.source import Source
+from opscript.jit.interpreter import interpret
+from opscript.ops.builtin.python.objects import conforms
+from opscript.types import ANY, TENSOR, Type, optional, type_of
+
+if TYPE_CHECKING:
+    from opscript.jit.frontend.builder import Builder
+
+MARK = "__opscript_mark__"  # "ignore" or "unused"
+
+
+def marked(function: Any) -> str | None:
+    """How opscript's or torch's decorator has marked a function."""
+    by_torch = str(getattr(function, "_torchscript_modifier", "")).partition(" ")[0]
+    return getattr(function, MARK, by_torch if by_torch in ("ignore", "unused") else None)
+
+
+def static_for(function: Any) -> Static | None:
+    if hasattr(function, "graph") and hasattr(function, "signature"):
+        return Scripted(function)
+    return LeftToPython(function) if marked(function) else None
+
+
+def _bind(b: Builder, name: str, signature: inspect.Signature, arguments: Arguments) -> inspect.BoundArguments:
+    positional = arguments.positional
+    if any(isinstance(item, Spread) for item in positional):
+        positional = sequences.spread_over(b, positional, len(signature.parameters) - len(arguments.keywords))
+    try:
+        return signature.bind(*positional, **arguments.keywords)
+    except TypeError as error:
+        raise b.error(f"'{name}' cannot take these arguments: {error}") from None
+
+
+@frozen
+class Scripted(Static):
+    function: Any = field(eq=id)
+
+    def __str__(self) -> str:
+        return f"'{self.function.graph.name}'"
+
+    def call(self, b: Builder, arguments: Arguments) -> Item:
+        graph, signature = self.function.graph, self.function.signature
+        given, values = _bind(b, graph.name, signature, arguments).arguments, []
+        for (name, parameter), declared in zip(signature.parameters.items(), graph.inputs):
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                item: Item = b.make_tuple([b.value(each) for each in given.get(name, ())])
+            else:
+                item = given.get(name) or statics.lift(b, parameter.default)
+            values.append(b.coerce(item, declared.type, f"the argument '{name}' of {self}"))
+        b.forget(ANYTHING)
+        outputs = b.add("prim::CallFunction", values, graph.result_types(), callee=graph).outputs
+        b.session.sources.update((output, []) for output in outputs)
+        return outputs[0] if len(outputs) == 1 else b.make_tuple(outputs)
+
+
+@frozen
+class LeftToPython(Static):
+    function: Any = field(eq=id)
+
+    def __str__(self) -> str:
+        return f"'{self.function.__name__}'"
+
+    def call(self, b: Builder, arguments: Arguments) -> Item:
+        function = self.function
+        if marked(function) == "unused":
+            b.fail(RuntimeError, f"{self} is marked as unused, and cannot be called from a script")
+        signature = inspect.signature(function)
+        bound = _bind(b, function.__name__, signature, arguments)
+        result = typing_forms.type_with(b, resolver(inspect.unwrap(function)), signature.return_annotation)
+        callback = b.constant(Callback(function, result), ANY)
+        values = [b.value(item) for item in (*bound.args, *bound.kwargs.values())]
+        b.forget(ANYTHING)
+        return b.emit("py::call", [callback, b.constant(tuple(bound.kwargs)), *values], result or TENSOR)
+
+
+@frozen
+class Callback:
+    """Calls plain Python, with tensors of the kind that it was written for, and checks what comes back."""
+
+    function: Callable[..., Any]
+    result: Type | None
+
+    def __call__(self, *positional: Any, **keywords: Any) -> Any:
+        given, wrap = [*positional, *keywords.values()], self._wrapper()
+        passed = [_map_arrays(wrap, value) for value in given]
+        try:
+            result = self.function(*passed[: len(positional)], **dict(zip(keywords, passed[len(positional) :])))
+        finally:
+            for original, copy in zip(given, passed):
+                if copy is not original and isinstance(original, list | dict):
+                    original.clear()
+                    (original.extend if isinstance(original, list) else original.update)(statics.as_data(copy))
+        result = statics.as_data(result)
+        if not conforms(result, self.result or optional(TENSOR)):
+            message = f"'{self.function.__name__}' returned {type_of(result)}, but is declared to return"
+            raise TypeError(f"{message} {self.result or 'a Tensor, since it has no annotation'}")
+        return result
+
+    def _wrapper(self) -> Callable[[Any], Any]:
+        function = inspect.unwrap(self.function)
+        if "ndarray" in str(function.__annotations__).lower():
+            return lambda array: array
+        torch = sys.modules.get("torch")
+        if torch is not None and any(each is torch or each is torch.Tensor for each in function.__globals__.values()):
+            return lambda array: torch.from_numpy(array if min(array.strides, default=0) >= 0 else array.copy())
+        from opscript.ops.eager.tensor import from_numpy
+
+        return from_numpy
+
+
+def _map_arrays(wrap: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return wrap(value)
+    if not isinstance(value, list | tuple | dict):
+        return value
+    before = list(value.values() if isinstance(value, dict) else value)
+    after = [_map_arrays(wrap, item) for item in before]
+    if all(map(operator.is_, after, before)):
+        return value
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), after)
+    return dict(zip(value, after)) if isinstance(value, dict) else after
+
+
+def evaluate(source: Source, resolve: Resolver, node: ast.expr) -> Any:
+    """The value of an expression outside any function, such as a default in a source string."""
+    nothing = ast.arguments([], [], None, [], [], None, [])
+    function = ast.copy_location(ast.Lambda(nothing, node), node)
+    return interpret(entry.compile_function(Definition(function, source, resolve))[0])

@@ -1,0 +1,75 @@
+"""Call syntax, and calls to functions that are values."""
+
+from __future__ import annotations
+
+import ast
+from typing import TYPE_CHECKING
+
+from opscript.ir import Value
+from opscript.jit.frontend import classes, comprehensions, expressions, narrowing, sequences
+from opscript.jit.frontend.inference import describe, is_generic, widen
+from opscript.jit.frontend.items import Arguments, Group, Item, Spread
+from opscript.jit.frontend.session import ANYTHING
+from opscript.types import NEVER, GenericType, Type, UnionType
+
+if TYPE_CHECKING:
+    from opscript.jit.frontend.builder import Builder
+
+
+def call(b: Builder, node: ast.Call, function: Item, expected: Type | None) -> Item:
+    if node.args and isinstance(node.args[0], ast.GeneratorExp):
+        positional = [comprehensions.Generator.of(b, node.args[0]), *expressions.spread(b, node.args[1:])]
+    else:
+        positional = expressions.spread(b, node.args)
+    keywords: dict[str, Item] = {}
+    for keyword in node.keywords:
+        item = expressions.operand(b, keyword.value)
+        for name, each in [(keyword.arg, item)] if keyword.arg else _keywords_in(b, item):
+            if keywords.setdefault(name, each) is not each:
+                raise b.error(f"the argument '{name}' is given twice")
+    return b.call(function, Arguments(positional, keywords, expected))
+
+
+def _keywords_in(b: Builder, item: Item) -> list[tuple[str, Item]]:
+    if isinstance(item, Group) and item.names is not None:
+        return list(zip(item.names, item.items))
+
+    if isinstance(item, Value) and (node := item.node) is not None and node.kind == "prim::DictConstruct":
+        names = [sequences.known(key) for key in node.inputs[::2]]
+        if all(isinstance(name, str) for name in names):
+            b.session.at_end.append(lambda error=b.error(_UNKNOWN_KEYS): _check_unchanged(b, item, error))  # type: ignore[misc]
+            return list(zip(names, node.inputs[1::2]))
+    raise b.error(_UNKNOWN_KEYS, "pass the arguments by name")
+
+
+_UNKNOWN_KEYS = "'**' needs keys that are known while scripting"
+
+
+def _check_unchanged(b: Builder, keywords: Value, error: Exception) -> None:
+    """A dict that anything else uses might have other items by the time of the call."""
+    graph = b.instance.graph
+    if any(keywords in node.reads() for node in graph.body):
+        raise error
+
+
+def call_value(b: Builder, function: Value, arguments: Arguments) -> Item:
+    if classes.defines(function.type, "__call__"):
+        return b.call(b.attribute(function, "__call__"), arguments)
+    if isinstance(function.type, UnionType):
+        return b.value(narrowing.distribute(b, function, lambda option: call_value(b, option, arguments)))
+    if not is_generic(function.type, "Callable"):
+        raise b.error(f"a value of type {describe(function.type)} cannot be called")
+    *parameters, result = function.type.children
+    positional = arguments.positional
+    if any(isinstance(item, Spread) for item in positional):
+        positional = sequences.spread_over(b, positional, len(parameters))
+    if arguments.keywords or len(positional) != len(parameters):
+        raise b.error(f"a function of type {function.type} takes {len(parameters)} arguments, by position only")
+    if NEVER in parameters:  # a function with no annotations takes its types from its first call
+        positional = [b.value(item) for item in positional]
+        parameters = [b.value(item).type if type_ is NEVER else type_ for item, type_ in zip(positional, parameters)]
+        if not widen(b.session, function, GenericType("Callable", (*parameters, result))):
+            raise b.error("the types of this function's parameters are not known", "annotate it as a Callable")
+    values = [b.coerce(item, type_, f"argument {n + 1}") for n, (item, type_) in enumerate(zip(positional, parameters))]
+    b.forget(ANYTHING)
+    return b.emit("prim::CallValue", [function, *values], result)

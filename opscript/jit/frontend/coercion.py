@@ -1,0 +1,79 @@
+"""Putting a value where a type is declared."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from opscript.ir import Value
+from opscript.jit.frontend import narrowing, sequences
+from opscript.jit.frontend.inference import could_hold, describe, is_generic, widen
+from opscript.jit.frontend.items import Item
+from opscript.types import (
+    BOOL,
+    FLOAT,
+    INT,
+    SCALAR,
+    TENSOR,
+    GenericType,
+    TupleType,
+    Type,
+    is_assignable,
+    members,
+)
+
+if TYPE_CHECKING:
+    from opscript.jit.frontend.builder import Builder
+
+
+def coerce(b: Builder, item: Item, declared: Type, what: str) -> Value:
+    """The value, under a type that fits the declared one. `what` names the place for an error."""
+    value = b.value(item, declared)
+    if (fitted := fit(b, value, declared)) is None:
+        hint = narrowing.explain_union(value) if any(is_assignable(o, declared) for o in members(value.type)) else None
+        raise b.error(f"{what} must be {describe(declared)}, not {describe(value.type)}", hint)
+    return fitted
+
+
+def fit(b: Builder, value: Value, declared: Type) -> Value | None:
+    if is_assignable(value.type, declared):
+        return value
+    if key := b.session.guesses.get(b.root(value)):
+        b.session.note(key, declared)
+        return b.refine(value, declared)
+    if widen(b.session, value, declared) and is_assignable(value.type, declared):
+        return value
+    for option in members(declared):
+        if (converted := _convert(b, value, option)) is not None:
+            return converted
+    if narrowing.is_accumulator(b, value) and is_assignable(TENSOR, declared):
+        return b.value(narrowing.distribute(b, value, lambda each: coerce(b, each, declared, "this value")))
+    return None
+
+
+def _claimed(type_: Type, declared: Type) -> bool:
+    """Whether the two differ only in that a Scalar, such as `x.item()`, is declared to be some one kind of number."""
+    if type_ == SCALAR:
+        return bool({BOOL, INT, FLOAT} & {*members(declared)})
+    parts = type_.children, declared.children
+    same_kind = getattr(type_, "name", None) == getattr(declared, "name", None) and len(parts[0]) == len(parts[1]) > 0
+    return type_ == declared or (same_kind and all(map(_claimed, *parts)) and could_hold(type_, declared))
+
+
+def _convert(b: Builder, value: Value, declared: Type) -> Value | None:
+    given = value.type
+    if _claimed(given, declared) or (is_generic(given, "Callable", "Iterator") and could_hold(given, declared)):
+        return b.refine(value, declared)
+    # What torch gives as a tuple, a schema may give as a list, and TorchScript's users declare as either.
+    is_torch_sequence = is_generic(given, "Tuple") or (value.node is not None and value.node.kind.startswith("aten::"))
+    match given, declared:
+        case GenericType("Tuple" | "List", (item,)), GenericType("Tuple" | "List" as name, (wanted,)):
+            if is_torch_sequence and name != given.name and could_hold(item, wanted):
+                return b.refine(b.operator(f"py::{name.lower()}", value), declared)
+        case GenericType("Tuple" | "List", (item,)), TupleType(items, None) if is_torch_sequence:
+            if all(could_hold(item, wanted) for wanted in items):
+                return fit(b, b.make_tuple(sequences.unpack(b, value, len(items))), declared)
+        case TupleType(have, fields), TupleType(want, needed) if len(have) == len(want) and needed in (None, fields):
+            parts = [fit(b, part, wanted) for part, wanted in zip(sequences.unpack_tuple(b, value), want)]
+            if len(fitted := [part for part in parts if part]) == len(parts) and declared.cls in (None, given.cls):
+                return b.make_tuple(fitted, TupleType(tuple(part.type for part in fitted), fields, given.cls))
+    return None

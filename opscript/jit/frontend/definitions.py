@@ -1,0 +1,158 @@
+"""A function to script: its syntax, its parameters and the meaning of its global names."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from inspect import Parameter
+from typing import TYPE_CHECKING, Any
+
+from opscript.errors import ScriptError
+from opscript.jit.frontend.items import Arguments, Item, Static
+from opscript.jit.frontend.scopes import Scope
+from opscript.jit.frontend.source import Function, Source, locate
+
+if TYPE_CHECKING:
+    from opscript.jit.frontend.builder import Builder
+
+Resolver = Callable[[str], Any]  # raises KeyError for a name that is not defined
+
+
+class Definition(Static):
+    """`function` is the Python function, if there is one: its defaults and annotations are already evaluated."""
+
+    def __init__(
+        self,
+        node: Function,
+        source: Source,
+        resolve: Resolver,
+        parent: Scope | None = None,
+        function: types.FunctionType | None = None,
+        class_name: str = "",
+    ) -> None:
+        self.node, self.source, self.resolve = node, source, resolve
+        self.parent, self.function, self.class_name = parent, function, class_name
+        self.name: str = getattr(node, "name", "anonymous")
+
+    def __str__(self) -> str:
+        return f"'{self.name}'" if isinstance(self.node, ast.FunctionDef) else "the lambda"
+
+    @classmethod
+    def of(cls, function: types.FunctionType, owner: type | None = None) -> Definition:
+        if function.__code__.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+            raise ScriptError(f"'{function.__qualname__}' is an async function, which cannot be scripted")
+        class_name = function.__code__.co_qualname.rpartition(".")[0].rpartition(".")[2]
+        return cls(*locate(function), resolver(function, owner), None, function, class_name.strip("<>"))
+
+    def call(self, b: Builder, arguments: Arguments) -> Item:
+        from opscript.jit.frontend.functions import call_definition
+
+        return call_definition(b, self, arguments)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """In a class that was made from syntax, Python can call a method too."""
+        return self if instance is None else functools.partial(self._scripted(type(instance)), instance)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._scripted(type(arguments[0]) if self.class_name and arguments else None)(*arguments)
+
+    @functools.cache  # noqa: B019
+    def _scripted(self, cls: type | None) -> Any:
+        from opscript.jit.frontend import entry, typing_forms
+        from opscript.jit.frontend.session import Session
+        from opscript.jit.function import ScriptFunction
+
+        return ScriptFunction(
+            *entry.compile_function(self, cls and typing_forms.type_of_class(Session(), cls)), "python"
+        )
+
+    @functools.cached_property
+    def body(self) -> list[ast.stmt]:
+        if isinstance(self.node, ast.Lambda):
+            return [ast.copy_location(ast.Return(self.node.body), self.node.body)]
+        return self.node.body
+
+    @functools.cached_property
+    def scope(self) -> Scope:
+        return Scope.of_function(self.parent, list(self.signature.parameters), self.body)
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        """Annotations and defaults are Python objects where Python has evaluated them, and otherwise syntax."""
+        declared = list(self._declared_parameters())
+        annotations = {node.arg: node.annotation or node.type_comment for node, _, _ in declared}
+        annotations["return"] = getattr(self.node, "returns", None)
+        defaults = {node.arg: default for node, _, default in declared if default}
+        if function := self.function:
+            positional = [node.arg for node, kind, _ in declared if kind < Parameter.VAR_POSITIONAL]
+            defaults = dict(zip(positional[::-1], (function.__defaults__ or ())[::-1])) | (
+                function.__kwdefaults__ or {}
+            )
+            if not hasattr(function, "__wrapped__"):  # `functools.wraps` copies another function's annotations
+                annotations |= {name: type(None) if a is None else a for name, a in function.__annotations__.items()}
+        annotations |= self._type_comment([node.arg for node, _, _ in declared])
+        known = {name: Parameter.empty if each is None else each for name, each in annotations.items()}
+        parameters = [
+            Parameter(node.arg, kind, default=defaults.get(node.arg, Parameter.empty), annotation=known[node.arg])
+            for node, kind, _ in declared
+        ]
+        return inspect.Signature(parameters, return_annotation=known["return"])
+
+    def _declared_parameters(self) -> Iterator[tuple[ast.arg, Any, ast.expr | None]]:
+        arguments = self.node.args
+        positional: list[tuple[ast.arg, Any]] = [(node, Parameter.POSITIONAL_ONLY) for node in arguments.posonlyargs]
+        positional += [(node, Parameter.POSITIONAL_OR_KEYWORD) for node in arguments.args]
+        defaults: list[Any] = [None] * (len(positional) - len(arguments.defaults)) + [*arguments.defaults]
+        yield from ((node, kind, default) for (node, kind), default in zip(positional, defaults))
+        if arguments.vararg:
+            yield arguments.vararg, Parameter.VAR_POSITIONAL, None
+        yield from ((n, Parameter.KEYWORD_ONLY, d) for n, d in zip(arguments.kwonlyargs, arguments.kw_defaults))
+        if arguments.kwarg:
+            yield arguments.kwarg, Parameter.VAR_KEYWORD, None
+
+    def _type_comment(self, names: list[str]) -> dict[str, Any]:
+        """What `# type: (Tensor, int) -> Tensor` says. It may leave out `self`."""
+        if not (text := getattr(self.node, "type_comment", None)):
+            return {}
+        try:
+            comment = ast.parse(text, mode="func_type")
+        except SyntaxError:
+            raise ScriptError(f"cannot read the type comment '{text}'", self.source.span(self.node)) from None
+        listed = [
+            ast.unparse(each) for each in comment.argtypes if not isinstance(each, ast.Constant) or each.value != ...
+        ]
+        return dict(zip(names[::-1], listed[::-1])) | {"return": ast.unparse(comment.returns)}
+
+    def mangle(self, name: str) -> str:
+        """Python's renaming of `__private` attributes inside a class."""
+        is_private = name.startswith("__") and not name.endswith("__") and self.class_name not in ("", "locals")
+        return f"_{self.class_name.lstrip('_')}{name}" if is_private else name
+
+
+def resolver(function: types.FunctionType, owner: type | None = None) -> Resolver:
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+
+    def find(name: str) -> Any:
+        if name not in cells:
+            return function.__globals__[name] if name in function.__globals__ else function.__builtins__[name]
+        try:
+            return cells[name].cell_contents
+        except ValueError:
+            raise KeyError(name) from None
+
+    def resolve(name: str) -> Any:
+        # While a decorator runs, the name of what it decorates is unbound, or bound to an earlier definition.
+        own: Any = owner if owner is not None and owner.__name__ == name else function
+        if own.__name__ != name or (own is function and (owner is not None or hasattr(function, "__wrapped__"))):
+            return find(name)
+        try:
+            found = find(name)
+        except KeyError:
+            return own
+        is_earlier = hasattr(found, "graph") and getattr(found, "__qualname__", None) == own.__qualname__
+        return own if is_earlier or own is owner else found
+
+    return resolve

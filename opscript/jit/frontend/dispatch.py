@@ -1,0 +1,277 @@
+"""Calls to operators: choose an overload, and follow the plan that matching gives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from attrs import frozen
+
+from opscript.ir import Value
+from opscript.jit.frontend import classes, closures, comprehensions, narrowing, sequences
+from opscript.jit.frontend.inference import (
+    bind,
+    could_hold,
+    has_holes,
+    is_container,
+    is_generic,
+    substitute,
+    unify,
+    widen,
+)
+from opscript.jit.frontend.items import Arguments, Group, Item, Spread, Static
+from opscript.ops.operator import Operator
+from opscript.ops.overloads import Overloads
+from opscript.ops.registry import get_overloads
+from opscript.schema import Argument, Conversion, Match, NoMatch
+from opscript.types import (
+    FLOAT,
+    INT,
+    NEVER,
+    NONE,
+    SCALAR,
+    GenericType,
+    TensorType,
+    TupleType,
+    Type,
+    TypeVariable,
+    UnionType,
+    contains,
+    is_assignable,
+    is_subtype,
+    item_type,
+    list_of,
+    members,
+    type_of,
+)
+
+if TYPE_CHECKING:
+    from opscript.jit.frontend.builder import Builder
+
+# These read all of an iterable at once, so a generator expression may as well be a list.
+EXHAUSTING = {
+    *(f"py::{name}" for name in ("list", "tuple", "set", "frozenset", "dict", "sorted", "sum", "min", "max", "iadd")),
+    *("str::join", "list::extend", "set::update", "dict::update", "math::prod", "math::fsum"),
+}
+
+
+@frozen
+class OperatorName(Static):
+    overloads: Overloads
+
+    def __str__(self) -> str:
+        return self.overloads.name
+
+    def attribute(self, b: Builder, name: str) -> Item:
+        try:
+            return OperatorName(getattr(self.overloads, name))
+        except AttributeError as error:
+            raise b.error(str(error)) from None
+
+    def call(self, b: Builder, arguments: Arguments) -> Item:
+        return call_operator(b, self.overloads, arguments)
+
+
+def call_operator(b: Builder, overloads: Overloads | str, arguments: Arguments) -> Value:
+    overloads = get_overloads(overloads) if isinstance(overloads, str) else overloads
+    names = tuple(arguments.keywords)
+    values: list[Any] = [*arguments.positional, *arguments.keywords.values()]
+    for value in values:
+        if type(value) is not Value:
+            values = _as_values(b, overloads, arguments)
+            break
+    return _call(b, overloads, values, names)
+
+
+def _match(overloads: Overloads, types: Sequence[Type], names: tuple[str, ...]) -> tuple[Operator, Match]:
+    split = len(types) - len(names)
+    return overloads.match(types[:split], list(zip(names, types[split:])) if names else ())
+
+
+def _call(b: Builder, overloads: Overloads, values: list[Value], names: tuple[str, ...]) -> Value:
+    if values and is_container(values[0].type):
+        _make_room(b, overloads, values, names)
+    try:
+        operator, match = _match(overloads, [value.type for value in values], names)
+    except NoMatch as mismatch:
+        return _adapt(b, overloads, values, names, mismatch)
+    schema = match.schema
+    inputs = [
+        values[positions[0]]
+        if conversion is Conversion.NONE
+        else _convert(b, conversion, [values[position] for position in positions], schema.arguments[index])
+        for index, (positions, conversion) in enumerate(match.sources)
+    ]
+    outputs = b.add(operator.name, inputs, match.returns, overload=operator.overload_name).outputs
+    if inputs and schema.arguments and schema.arguments[0].is_write and is_container(inputs[0].type):
+        b.forget(sequences.ITEMS)
+    if len(outputs) != 1:
+        return b.make_tuple(outputs, match.result) if outputs else b.constant(None)
+    result, declared = outputs[0], schema.returns[0]
+    if result.type.children:
+        if contains(declared.type, _merges_variables) or isinstance(inputs and inputs[0].type, TupleType):
+            result = b.refine(result, _tidy(result.type))
+        if is_container(declared.type) and not declared.is_write:
+            result = b.fresh(result)
+    return result
+
+
+def _merges_variables(type_: Type) -> bool:
+    return isinstance(type_, UnionType) and sum(isinstance(option, TypeVariable) for option in type_.members) > 1
+
+
+def _tidy(type_: Type) -> Type:
+    """Merge the alternatives that a generic operator has put side by side, as a branch would."""
+    if isinstance(type_, UnionType):
+        return type_ if is_subtype(SCALAR, type_) else unify(type_.children)
+    return type_.map(_tidy)
+
+
+def _convert(b: Builder, conversion: Conversion, values: list[Value], argument: Argument) -> Value:
+    if conversion is Conversion.DEFAULT:
+        type_ = type_of(argument.default_value)
+        fitting = type_ if is_subtype(type_, argument.type) else argument.type
+        return b.constant(argument.default_value, fitting)
+    if conversion is Conversion.ITEM:
+        return _number(b, values[0], argument.type)
+    wanted = next(option for option in members(argument.type) if is_generic(option, "List"))
+    if conversion is Conversion.REPEAT:
+        values = values * (argument.declared.size or 1)
+    elif len(values) == 1 and item_type(values[0].type) is not None:
+        (sequence,) = values
+        if isinstance(sequence.type, TupleType):
+            values = sequences.unpack_tuple(b, sequence)
+        elif sequence.node is not None and sequence.node.kind == "prim::ListConstruct" and not sequence.name:
+            values = sequence.node.inputs
+        else:
+            return b.operator("py::numbers" if conversion is Conversion.ITEMS else "py::list", sequence)
+    if conversion is Conversion.ITEMS:
+        values = [_number(b, value, *wanted.children) for value in values]
+    is_generic_list = contains(wanted, lambda part: isinstance(part, TypeVariable))
+    return b.emit("prim::ListConstruct", values, list_of(unify(v.type for v in values)) if is_generic_list else wanted)
+
+
+def _number(b: Builder, value: Value, wanted: Type) -> Value:
+    if not isinstance(value.type, TensorType):
+        return value
+    if FLOAT not in members(wanted):
+        return b.operator("py::index", value)
+    item = b.operator("aten::item", value)
+    return item if is_subtype(SCALAR, wanted) else b.refine(item, FLOAT)
+
+
+def _wanted_at(overloads: Overloads, position: int) -> list[Type]:
+    return [
+        each.schema.arguments[position].type for each in overloads.operators if position < len(each.schema.arguments)
+    ]
+
+
+def _as_values(b: Builder, overloads: Overloads, arguments: Arguments) -> list[Value]:
+    """Turn statics into values. A function is compiled for the items of the iterables that come with it."""
+    items = [*_gather(b, overloads, arguments.positional), *arguments.keywords.values()]
+    functions = [index for index, item in enumerate(items) if closures.is_function(item)]
+    for index, item in enumerate(items):
+        if isinstance(item, comprehensions.Generator) and overloads.name in EXHAUSTING:
+            items[index] = item.as_list(b)
+        elif index not in functions and isinstance(item, Static):
+            items[index] = b.value(item) if isinstance(item, Group) else sequences.iterable_or_value(b, item)
+    count = len(items) - len(arguments.keywords)
+    if functions and any(
+        contains(a.type, closures.is_callable) for o in overloads.operators for a in o.schema.arguments
+    ):
+        found = {index: sequences.iterable(b, items[index]) for index in range(count) if index not in functions}
+        for index, (iterable, _) in found.items():
+            items[index] = iterable
+        for index in functions:
+            parameters = [type_ for _, type_ in found.values()]
+            items[index] = closures.closure_for(b, items[index], parameters, escapes=overloads.name not in _AT_ONCE)
+            for (iterable, _), parameter in zip(found.values(), closures.parameters_of(items[index])):
+                b.session.sources.setdefault(parameter, []).append(iterable)
+    return [b.value(item) for item in items]
+
+
+_AT_ONCE = {*EXHAUSTING, "list::sort"}  # they are done with a function when they return
+
+
+def _gather(b: Builder, overloads: Overloads, positional: list[Item]) -> list[Item]:
+    """`x.view(2, *rest)` is `x.view([2, *rest])`."""
+    first = next((index for index, item in enumerate(positional) if isinstance(item, Spread)), None)
+    if first is None:
+        return positional
+    start = next((i for i in range(first + 1) if any(is_generic(t, "List") for t in _wanted_at(overloads, i))), None)
+    if start is None:
+        counts = {sum(not a.has_default for a in each.schema.arguments) for each in overloads.operators}
+        return sequences.spread_over(b, positional, max(counts))
+    return [*positional[:start], sequences.concatenate(b, positional[start:])]
+
+
+def _make_room(b: Builder, overloads: Overloads, values: list[Value], names: tuple[str, ...]) -> None:
+    """Before a write to a container, widen its type to fit what is written, or the type of that to fit it."""
+    for operator in overloads.operators:
+        patterns = [argument.type for argument in operator.schema.arguments]
+        if not patterns or not operator.schema.arguments[0].is_write or not is_generic(patterns[0], *_names(values[0])):
+            continue
+        found: dict[Type, list[Type]] = {}
+        for pattern, value in zip(patterns, values[: len(values) - len(names)]):
+            bind(pattern, value.type, found)
+        bound = {
+            variable: held if all(could_hold(each, held) for each in new) else unify([held, *new])
+            for variable, (held, *new) in found.items()
+        }
+        wanted = [substitute(pattern, bound) for pattern in patterns]
+        if all(is_assignable(value.type, type_) for value, type_ in zip(values, wanted)):
+            return
+        if all(could_hold(v.type, t) or is_generic(t, "Iterable") or not t.children for v, t in zip(values, wanted)):
+            if _is_shaped_for(values, patterns) and widen(b.session, values[0], wanted[0], freely=False):
+                for value, type_ in zip(values[1:], wanted[1:]):
+                    widen(b.session, value, type_)
+                return
+
+
+def _names(container: Value) -> list[str]:
+    return [container.type.name] if isinstance(container.type, GenericType) else []
+
+
+def _is_shaped_for(values: list[Value], patterns: list[Type]) -> bool:
+    """Whether the arguments could suit an overload, whatever its variables turn out to be."""
+
+    def suits(type_: Type, pattern: Type) -> bool:
+        if is_generic(pattern, "Iterable"):
+            return item_type(type_) is not None
+        if isinstance(pattern, GenericType):
+            return is_generic(type_, pattern.name)
+        return isinstance(pattern, TypeVariable) or could_hold(type_, pattern) or isinstance(type_, TensorType)
+
+    return all(suits(value.type, pattern) for value, pattern in zip(values, patterns))
+
+
+def _adapt(b: Builder, overloads: Overloads, values: list[Value], names: tuple[str, ...], mismatch: NoMatch) -> Value:
+    """No overload takes the arguments as they are. Try them as Python would see them at run time."""
+
+    def again(index: int, value: Value) -> Value:
+        return _call(b, overloads, [*values[:index], value, *values[index + 1 :]], names)
+
+    for index, value in enumerate(values):
+        wanted = _wanted_at(overloads, index) if index < len(values) - len(names) else []
+        if any(is_generic(each, "Iterable") for each in wanted) and item_type(value.type) is None:
+            if isinstance(value.type, TensorType) or classes.defines(value.type, "__iter__"):
+                return again(index, sequences.iterable(b, value)[0])
+        if (plain := classes.as_plain(b, value)) is not value:
+            return again(index, plain)
+    types = [value.type for value in values]
+    for number in (FLOAT, INT):  # which number a Scalar is shows only at run time
+        claimed = [substitute(type_, {SCALAR: number}) for type_ in types]
+        try:
+            _match(overloads, claimed, names)
+        except NoMatch:
+            continue
+        return _call(b, overloads, list(map(b.refine, values, claimed)), names)
+    suspects = [mismatch.position or 0, *range(len(values))] if values else []
+    unions = [i for i in suspects if isinstance(types[i], UnionType) and not is_subtype(types[i], SCALAR)]
+    for index in unions:
+        if NONE not in members(types[index]):
+            return b.value(narrowing.distribute(b, values[index], lambda option, i=index: again(i, option)))  # type: ignore[misc]
+    hint = narrowing.explain_union(values[unions[0]]) if unions else None
+    if not hint and values and is_container(types[0]) and has_holes(types[0]) and NEVER in types[0].children:
+        hint = "annotate the variable that holds this empty container"
+    raise b.error(str(mismatch), hint)

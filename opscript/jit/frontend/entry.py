@@ -1,0 +1,80 @@
+"""From definitions to graphs."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from opscript.errors import ScriptError
+from opscript.ir import Graph
+from opscript.jit.frontend import classes, functions, statics, typing_forms
+from opscript.jit.frontend.definitions import Definition
+from opscript.jit.frontend.items import Arguments, Item, Spread
+from opscript.jit.frontend.session import Session
+from opscript.ops.builtin.python.objects import conforms
+from opscript.types import Type
+
+if TYPE_CHECKING:
+    from opscript.jit.frontend.builder import Builder
+
+Compiled = tuple[Graph, inspect.Signature]
+
+
+def compile_functions(entries: Sequence[tuple[Definition, Type | None]]) -> list[Compiled]:
+    """Compile some functions, which share what they call. A method comes with the type of its `self`."""
+    session = Session()
+    instances = session.run(lambda: [functions.entry(session, *entry) for entry in entries])
+    return [(each.graph, functions.python_signature(definition)) for each, (definition, _) in zip(instances, entries)]
+
+
+def compile_function(definition: Definition, self_type: Type | None = None) -> Compiled:
+    return compile_functions([(definition, self_type)])[0]
+
+
+def compile_python_function(function: Any) -> Compiled:
+    function = statics.without_grad_modes(function)
+    if not isinstance(function, types.FunctionType):
+        hint = "script a plain function that calls it" if callable(function) else None
+        raise ScriptError(f"only functions and classes can be scripted, not a {type(function).__name__}", help=hint)
+    session = Session()
+    outer = session.definition(function)
+    inner = session.definition(inspect.unwrap(function)) if _forwards_anything(function) else outer
+    work = _through_wrapper if inner is not outer else lambda *_: functions.entry(session, outer)
+    return session.run(lambda: work(session, outer, inner)).graph, functions.python_signature(inner)
+
+
+def _forwards_anything(function: types.FunctionType) -> bool:
+    is_variadic = function.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    return bool(is_variadic) and isinstance(inspect.unwrap(function), types.FunctionType)
+
+
+def _through_wrapper(session: Session, wrapper: Definition, wrapped: Definition) -> Any:
+    """A decorator's `wrapper(*args, **kwargs)` is compiled for the parameters of the function that it wraps."""
+
+    def body(b: Builder) -> None:
+        positional: list[Item] = []
+        keywords: dict[str, Item] = {}
+        for (name, parameter), value in zip(wrapped.signature.parameters.items(), b.instance.graph.parameters):
+            value.name = name
+            if parameter.kind is parameter.KEYWORD_ONLY:
+                keywords[name] = value
+            else:
+                positional.append(Spread(value) if parameter.kind is parameter.VAR_POSITIONAL else value)
+        functions.return_(b, wrapper.call(b, Arguments(positional, keywords)))
+
+    types_ = functions.entry_types(session, wrapped)
+    return functions.compile_graph(session, wrapped, wrapped.name, (wrapper, wrapped), types_, (), None, body)
+
+
+def check_class(cls: type) -> None:
+    """Compile every method of a class, for the sake of the errors."""
+    session = Session()
+    session.run(lambda: classes.study(session, cls, strictly=True))
+
+
+def has_type(value: Any, annotation: Any) -> bool:
+    """`jit.isinstance` outside a script."""
+    options = annotation if isinstance(annotation, tuple) else (annotation,)
+    return any(conforms(statics.as_data(value), typing_forms.standalone_type(option)) for option in options)

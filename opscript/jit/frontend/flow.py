@@ -1,0 +1,251 @@
+"""Branches: compiling the arms, and merging what each of them knows."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from attrs import define
+
+from opscript.errors import ScriptError
+from opscript.ir import Block, Exit, Node, Value
+from opscript.jit.frontend.environment import Environment, Facts, InCell, Path, Unset
+from opscript.jit.frontend.inference import unify, widen
+from opscript.jit.frontend.items import BlockEnded, Item, Static
+from opscript.jit.frontend.scopes import Variable
+from opscript.types import ANY, BOOL, Type, is_assignable
+
+if TYPE_CHECKING:
+    from opscript.jit.frontend.builder import Builder
+
+Body: TypeAlias = Callable[[], Any]  # compiles some code, and returns its item or None
+Test: TypeAlias = Callable[[], Value]
+
+RESULT = Variable("result")  # what an arm evaluates to
+NO_FACTS: tuple[Facts, Facts] = ({}, {})
+_NESTED_CASES = 8
+
+
+@define(eq=False)
+class Arm:
+    """One way to reach a point. `env` is one layer on what was known before the ways parted."""
+
+    block: Block
+    env: Environment
+    is_open: bool = True
+
+
+@contextlib.contextmanager
+def inside(b: Builder, arm: Arm) -> Iterator[None]:
+    outside = b.block, b.env, b.at
+    b.block, b.env = arm.block, arm.env
+    try:
+        yield
+    except BlockEnded:
+        arm.is_open = False
+    finally:
+        b.block, b.env, b.at = outside
+
+
+def compile_arm(b: Builder, body: Body, facts: Facts | None = None, parameters: Sequence[Value] = ()) -> Arm:
+    arm = Arm(Block(list(parameters)), Environment(b.env))
+    with inside(b, arm):
+        b.assume(facts or {})
+        if (result := b.session.descend(body)) is not None:
+            arm.env.entries[RESULT] = result
+    return arm
+
+
+class Column(NamedTuple):
+    merged: Value
+    inputs: list[Value]  # one for each arm
+
+
+class Merge:
+    """Works out what is known where some arms meet, and the values that have to be passed there."""
+
+    def __init__(self, b: Builder, arms: Sequence[Arm], place: str) -> None:
+        self.b, self.arms, self.place = b, arms, place
+        self.columns: dict[Variable, Column] = {}
+        self.entries: dict[Any, Any] = {}
+        self.stand_ins: dict[Value, list[Any]] = {}  # for each merged value, the entry that it has in each arm
+        for key in dict.fromkeys(key for arm in arms for key in arm.env.entries):
+            entries = [arm.env.get(key) for arm in arms]
+            if isinstance(key, Value):
+                if None not in entries:
+                    self.entries[key] = unify(entries)
+            elif key is RESULT or any(entry is not b.env.get(key) for entry in entries):
+                self.entries[key] = self._path(entries) if isinstance(key, Path) else self._variable(key, entries)
+
+    def _path(self, entries: list[Value | None]) -> Value | None:
+        if not any(entries):
+            return None
+        seen = Value(unify(self.b.known_type(each, arm.env) if each else ANY for each, arm in zip(entries, self.arms)))
+        self.stand_ins[seen] = entries
+        return seen
+
+    def _variable(self, variable: Variable, entries: list[Any]) -> Item:
+        b, first = self.b, entries[0]
+        entries = [settled(entry, arm.env) for entry, arm in zip(entries, self.arms)]
+        if isinstance(first, Static) and not isinstance(first, Unset) and all(each == first for each in entries):
+            if isinstance(first, InCell) or not first.holds_values():
+                return first
+        missing = [entry for entry in entries if entry is None or isinstance(entry, Unset)]
+        unset = Unset("may be unset here", f"assign '{variable.name}' before {self.place}, or on every path through it")
+        if not missing:
+            try:
+                entries = [self._in_arm(arm, b.value, entry) for entry, arm in zip(entries, self.arms)]
+            except ScriptError:
+                if variable is RESULT:
+                    raise
+                return Unset(f"depends on the path through {self.place}, and is not a value that can")
+        values = [entry.value if isinstance(entry, Unset) else entry for entry in entries]
+        found = {arm: self._in_arm(arm, b.narrow, v) for v, arm in zip(values, self.arms) if isinstance(v, Value)}
+        if not found:
+            return first if len(missing) == len(entries) and all(each == first for each in entries) else unset
+        merged = Value(unify(value.type for value in found.values()), "" if variable is RESULT else variable.name)
+        for value in found.values():
+            if not is_assignable(value.type, merged.type):
+                widen(b.session, value, merged.type)
+        inputs = [found.get(arm) or self._in_arm(arm, b.placeholder, merged.type) for arm in self.arms]
+        self.columns[variable], self.stand_ins[merged] = Column(merged, inputs), entries
+        b.session.sources[merged] = list(found.values())
+        return Unset(unset.problem, unset.help, merged) if missing else merged
+
+    def _in_arm(self, arm: Arm, step: Callable[[Any], Value], argument: Any) -> Value:
+        b, outside = self.b, (self.b.block, self.b.env)
+        b.block, b.env = arm.block, arm.env
+        try:
+            return step(argument)
+        finally:
+            b.block, b.env = outside
+
+    def _facts_if(self, outcome: bool) -> Facts:
+        """What follows from the arms' result being this bool: all that holds in each arm that can give it."""
+        b, known = self.b, []
+        for index, (arm, result) in enumerate(zip(self.arms, self.stand_ins[self.columns[RESULT].merged])):
+            if result.is_constant and result.constant != outcome:
+                continue
+            facts = {key: type_ for key, type_ in arm.env.entries.items() if isinstance(key, Value)}
+            facts |= b.tests.get(b.root(result), NO_FACTS)[not outcome]
+            env = Environment(arm.env, facts)
+            for merged, entries in self.stand_ins.items():
+                if isinstance(value := settled(entries[index], env), Value):
+                    facts[merged] = b.known_type(value, env)
+            known.append(facts)
+        shared = [key for key in known[0] if all(key in facts for facts in known)] if known else []
+        return {key: unify(facts[key] for facts in known) for key in shared}
+
+    def finish(self, node: Node) -> Any:
+        """Make the merged values the node's outputs, and go on after it. Returns the arms' result."""
+        node.outputs = [column.merged for column in self.columns.values()]
+        for value in node.outputs:
+            value.node = node
+        if not self.arms:
+            self.b.jump(Exit.UNREACHABLE)
+        result = self.entries.pop(RESULT, None)
+        if isinstance(result, Value) and result.type is BOOL:
+            self.b.tests[result] = self._facts_if(True), self._facts_if(False)
+        self.b.env.entries.update(self.entries)
+        return result
+
+    def pass_results(self) -> None:
+        for index, arm in enumerate(self.arms):
+            arm.block.results = [column.inputs[index] for column in self.columns.values()]
+
+
+def settled(entry: Any, env: Environment) -> Any:
+    """A variable that is set on some paths only counts as set where we know that one of those was taken."""
+    is_set = isinstance(entry, Unset) and entry.value is not None and env.get(entry.value) is not None
+    return entry.value if is_set else entry
+
+
+def join_arms(b: Builder, kind: str, inputs: Sequence[Value], arms: Sequence[Arm], yielding: Sequence[Arm]) -> Any:
+    """Add a node whose blocks are `arms`; those of `yielding` that reach their end give its outputs."""
+    merge = Merge(b, [arm for arm in yielding if arm.is_open], describe_place(b))
+    merge.pass_results()
+    return merge.finish(b.add(kind, inputs, blocks=[arm.block for arm in arms]))
+
+
+def describe_place(b: Builder) -> str:
+    word = type(b.at).__name__.lower()
+    what = f"'{word}'" if word in ("if", "for", "while", "try", "with", "match") else "condition"
+    return f"the {what} on line {getattr(b.at, 'lineno', '?')}"
+
+
+def nothing() -> None:
+    pass
+
+
+def branch(b: Builder, condition: Value, then: Body, otherwise: Body = nothing) -> Any:
+    """An `if`. An arm that cannot be taken is not compiled, so it need not be well typed."""
+    if_true, if_false = b.tests.get(b.root(condition), NO_FACTS)
+    if condition.is_constant:
+        b.assume(if_true if condition.constant else if_false)
+        return then() if condition.constant else otherwise()
+    first = compile_arm(b, then, if_true)
+    if condition in b.doubtful:
+        try:
+            second = compile_arm(b, otherwise, if_false)
+        except ScriptError:
+            second = compile_arm(b, lambda: b.fail(TypeError, "an int cannot stand in for this float"))
+    elif first.is_open:
+        second = compile_arm(b, otherwise, if_false)
+    else:  # the rest goes on in this block, so early exits do not nest
+        b.add("prim::If", [condition], blocks=[first.block, Block()])
+        b.assume(if_false)
+        return otherwise()
+    return join_arms(b, "prim::If", [condition], [first, second], [first, second])
+
+
+def choose(b: Builder, cases: Sequence[tuple[Test, Body]], otherwise: Body = nothing) -> Any:
+    """The first case whose test holds. A long chain becomes a row of short ones, joined by a flag."""
+    at = b.at
+
+    def nest(cases: Sequence[tuple[Test, Body]], otherwise: Body) -> Any:
+        condition, b.at = cases[0][0](), at
+        return branch(b, condition, cases[0][1], (lambda: nest(cases[1:], otherwise)) if cases[1:] else otherwise)
+
+    if len(cases) <= _NESTED_CASES:
+        return nest(cases, otherwise) if cases else otherwise()
+    chosen = Variable("chosen")
+
+    def taking(body: Body) -> Body:
+        def take() -> Value:
+            if (result := body()) is not None:
+                b.env.entries[chosen] = b.value(result)
+            return b.constant(False)
+
+        return take
+
+    def trying(start: int) -> Test:
+        some = [(test, taking(body)) for test, body in cases[start : start + _NESTED_CASES]]
+        return lambda: nest(some, lambda: b.constant(True))
+
+    pending = short_circuit(b, [trying(start) for start in range(0, len(cases), _NESTED_CASES)])
+    branch(b, pending, taking(otherwise), lambda: pending)
+    return b.env.get(chosen)
+
+
+def short_circuit(b: Builder, tests: Sequence[Test], go_on_if: bool = True) -> Value:
+    """`and` of some bools, or `or` of them."""
+    at, outcome = b.at, tests[0]()
+    for test in tests[1:]:
+        arms, b.at = (test, lambda: b.constant(not go_on_if)), at
+        outcome = branch(b, outcome, *(arms if go_on_if else arms[::-1]))
+    return outcome
+
+
+def each_round(b: Builder, index: int, body: Body) -> Any:
+    """Compile one of several copies of the same code, whose types may differ."""
+    outer, b.round = b.round, (*b.round, index)
+    try:
+        return body()
+    finally:
+        b.round = outer
+
+
+def stand_in(b: Builder, owner: Value, part: Hashable, type_: Type) -> Value:
+    """A value that is not in the graph, to hang facts on."""
+    return b.fields.setdefault((b.root(owner), part), Value(type_))

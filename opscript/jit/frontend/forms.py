@@ -1,0 +1,371 @@
+"""The few builtins and torch functions that are more than an operator, because their typing needs the compiler."""
+
+from __future__ import annotations
+
+import bisect
+import builtins
+import copy
+import dataclasses
+import functools
+import heapq
+import inspect
+import itertools
+import math
+import operator
+import typing
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from opscript.errors import ScriptError
+from opscript.ir import Exit, Value
+from opscript.jit.frontend import (
+    attributes,
+    classes,
+    comprehensions,
+    dispatch,
+    flow,
+    handlers,
+    loops,
+    narrowing,
+    operators,
+    sequences,
+    statics,
+    variables,
+)
+from opscript.jit.frontend.inference import could_hold, is_container, is_generic
+from opscript.jit.frontend.items import Arguments, Form, Group, Item, Partial, Spread, Static
+from opscript.jit.frontend.scopes import Scope, Variable
+from opscript.ops.registry import find_overloads
+from opscript.types import (
+    INT,
+    SCALAR,
+    TENSOR,
+    ClassType,
+    TensorType,
+    TupleType,
+    UnionType,
+    dtypes,
+    is_subtype,
+    list_of,
+    tuple_of,
+)
+
+if TYPE_CHECKING:
+    from opscript.jit.frontend.builder import Builder
+
+Expand = Callable[["Builder", Arguments], Item]
+
+GRAD_MODES = ("no_grad", "enable_grad", "inference_mode", "set_grad_enabled")
+PYTHON: dict[Any, Static] = {}  # by the object
+TORCH: dict[str, Static] = {}  # by the name under `torch.`
+METHODS: dict[str, Static] = {}  # by "namespace::name"
+
+# The modules whose other functions are operators of the same name, and the namespace of those.
+_NAMESPACES = {math: "math", **dict.fromkeys((builtins, itertools, heapq, bisect, copy), "py")}
+
+
+def builtin(thing: Any) -> Static | None:
+    """What a function or a class of the standard library is in a script."""
+    if not isinstance(name := getattr(thing, "__name__", None), str):
+        return None
+    if isinstance(thing, typing.Hashable) and thing in PYTHON:
+        return PYTHON[thing]
+    for module, namespace in _NAMESPACES.items():
+        if vars(module).get(name) is thing and (overloads := find_overloads(f"{namespace}::{name}")):
+            return dispatch.OperatorName(overloads)
+    return None
+
+
+def _form(*names: Any, table: dict[Any, Static] = PYTHON) -> Callable[[Callable[..., Any]], Form]:
+    """Register `function(b, ...)`, whose other parameters are those of the call."""
+
+    def register(function: Callable[..., Any]) -> Form:
+        @functools.wraps(function)
+        def expand(b: Builder, arguments: Arguments) -> Any:
+            try:
+                inspect.signature(function).bind(b, *arguments.positional, **arguments.keywords)
+            except TypeError as error:
+                raise b.error(f"{form} cannot take these arguments: {error}") from None
+            return function(b, *arguments.positional, **arguments.keywords)
+
+        table.update(dict.fromkeys(names, form := Form(expand)))
+        return form
+
+    return register
+
+
+def _is_tensor(item: Item) -> bool:
+    return isinstance(item, Value) and isinstance(item.type, TensorType)
+
+
+def _converter(name: str, on_tensor: str | None) -> Callable[..., Value]:
+    """`int`, `float` and their like: an operator, unless the argument is a tensor or has a method for it."""
+
+    def convert(b: Builder, /, *items: Item, **keywords: Item) -> Value:
+        if len(items) == 1 and isinstance(value := items[0], Value) and not keywords:
+            if method := classes.special_method(b, value, f"__{name}__"):
+                return method()
+            if on_tensor and _is_tensor(value):
+                return b.operator(on_tensor, value)
+            if on_tensor and narrowing.needs_distributing(b, value.type):
+                return b.value(narrowing.distribute(b, value, lambda option: convert(b, option)))
+            if name == "float" and sequences.known(value) in ("inf", "-inf", "nan"):
+                return b.constant(float(value.constant))
+        return b.operator(f"py::{name}", *items, **keywords)
+
+    convert.__name__ = name
+    return convert
+
+
+for _class, _on_tensor in {int: "aten::Int", float: "aten::Float", str: None, repr: None, hash: None}.items():
+    _form(_class)(_converter(_class.__name__, _on_tensor))  # type: ignore[attr-defined]
+
+
+def _binary(name: str) -> Callable[..., Item]:
+    return lambda b, left, right, /: operators.binary(b, name, left, right)
+
+
+for _name in ("add sub mul truediv floordiv mod pow matmul and_ or_ xor eq ne lt le gt ge").split():
+    _form(getattr(operator, _name))(_binary(_name))
+_form(abs, operator.abs)(lambda b, x, /: operators.unary(b, "abs", x))
+_form(operator.neg)(lambda b, x, /: operators.unary(b, "neg", x))
+_form(len)(lambda b, items, /: sequences.length(b, items))
+_form(bool)(lambda b, x=None, /: b.constant(False) if x is None else narrowing.truth(b, x))
+_form(isinstance)(lambda b, x, cls, /: narrowing.is_instance(b, x, cls))
+_form(callable)(lambda b, x, /: b.constant(isinstance(x, Static) or is_generic(x.type, "Callable")))
+_form(typing.cast)(lambda b, type_, x: b.refine(b.value(x), b.type_named(type_)))
+_form(functools.partial)(lambda b, f, /, *a, **k: Partial(f, (*a, *k.values()), tuple(k)))
+_form(operator.itemgetter)(lambda b, index, /: Partial(_ITEM_AT, (index,)))
+_ITEM_AT = _form()(lambda b, index, items, /: sequences.subscript(b, items, index))
+
+
+@_form(pow)
+def _pow(b: Builder, base: Item, exp: Item, mod: Item | None = None) -> Item:
+    return operators.binary(b, "pow", base, exp) if mod is None else b.operator("py::pow", base, exp, mod)
+
+
+@_form(list)
+def _list(b: Builder, items: Item | None = None, /) -> Value:
+    return b.make_list([]) if items is None else b.operator("py::list", items)
+
+
+@_form(tuple)
+def _tuple(b: Builder, items: Item | None = None, /) -> Item:
+    known = [] if items is None else sequences.known_items(b, items)
+    return b.operator("py::tuple", items) if known is None and items else sequences.tuple_of_items(b, known or [])
+
+
+@_form(set)
+def _set(b: Builder, items: Item | None = None, /) -> Value:
+    return b.operator("py::set", items or b.make_tuple([]))
+
+
+@_form(dict)
+def _dict(b: Builder, items: Item | None = None, /, **keywords: Item) -> Value:
+    named = b.make_dict(list(map(b.constant, keywords)), list(map(b.value, keywords.values())))
+    if items is None:
+        return named
+    return b.operator("py::or_", b.operator("py::dict", items), named) if keywords else b.operator("py::dict", items)
+
+
+def _extreme(name: str) -> Callable[..., Value]:
+    def pick(b: Builder, first: Item, /, *rest: Item, **keywords: Item) -> Value:
+        if any(isinstance(item, Spread) for item in (first, *rest)) or (rest and keywords):
+            return b.operator(f"py::{name}", sequences.concatenate(b, [first, *rest]), **keywords)
+        if not rest:
+            return b.operator(f"py::{name}", first, **keywords)
+        return b.value(functools.reduce(lambda best, item: better(b, best, item), rest, first))
+
+    def better(b: Builder, best: Item, item: Item) -> Item:
+        left, right = b.value(best), b.value(item)
+        if all(is_subtype(each.type, SCALAR) for each in (left, right)):
+            return b.operator(f"py::{name}", left, right)
+        wins = narrowing.truth(b, operators.binary(b, "lt" if name == "min" else "gt", right, left))
+        return b.value(flow.branch(b, wins, lambda: right, lambda: left))
+
+    pick.__name__ = name
+    return pick
+
+
+_form(min)(_extreme("min"))
+_form(max)(_extreme("max"))
+
+
+@_form(any)
+def _any(b: Builder, items: Item, /) -> Value:
+    return items.finds(b, True) if isinstance(items, comprehensions.Generator) else b.operator("py::any", items)
+
+
+@_form(all)
+def _all(b: Builder, items: Item, /) -> Value:
+    if isinstance(items, comprehensions.Generator):
+        return narrowing.negate(b, items.finds(b, False))
+    return b.operator("py::all", items)
+
+
+@_form(zip)
+def _zip(b: Builder, *items: Item, **keywords: Item) -> Item:
+    if len(items) == 1 and isinstance(items[0], Spread):
+        return b.operator("py::unzip", items[0].iterable)
+    return b.operator("py::zip", *items, **keywords)
+
+
+@_form(functools.reduce)
+def _reduce(b: Builder, function: Item, items: Item, initial: Item | None = None, /) -> Item:
+    if initial is None:
+        items = b.operator("py::iter", items)
+        initial = b.operator("py::first_to_reduce", items)
+    outer, total = b.scope, Variable("total")
+    scope = b.scope = outer.children.setdefault(b.at, Scope(outer, [total], []))
+    (total,) = scope.variables.values()
+
+    def step(item: Item) -> None:
+        b.env.entries[total] = b.call(function, Arguments([b.narrow(b.env.get(total)), item]))
+
+    try:
+        b.env.entries[total] = b.value(initial)
+        loops.for_each(b, items, step, [total.name], reports=False, jumps=False)
+        return b.narrow(b.env.get(total))
+    finally:
+        b.scope = outer
+
+
+def _sequence(b: Builder, items: tuple[Item, ...]) -> Value:
+    if any(isinstance(item, Spread) for item in items):
+        return sequences.concatenate(b, items)
+    return b.make_tuple(list(map(b.value, items)))
+
+
+@_form(print)
+def _print(
+    b: Builder, *items: Item, sep: Item | None = None, end: Item | None = None, flush: Item | None = None
+) -> Value:
+    options = sep or b.constant(None), end or b.constant(None), flush or b.constant(False)
+    return b.operator("py::print", *options, _sequence(b, items))
+
+
+@_form(type)
+def _type(b: Builder, item: Item, /) -> Item:
+    type_ = b.value(item).type
+    if isinstance(type_, ClassType | TupleType) and type_.cls is not None and not type.__subclasses__(type_.cls):
+        if not issubclass(type_.cls, BaseException):
+            return statics.Known(type_.cls)
+    return b.operator("py::type", item)
+
+
+@_form(super)
+def _super(b: Builder, cls: Item | None = None, owner: Item | None = None, /) -> Item:
+    owner = owner or variables.load(b, next(iter(b.definition.signature.parameters), "self"))
+    cls = cls or variables.load(b, "__class__")
+    if not isinstance(cls, statics.Known) or not isinstance(owner, Value):
+        raise b.error("super() needs a class and an instance")
+    return classes.Super(owner, cls.object)
+
+
+def _constant_name(b: Builder, item: Item) -> str:
+    if not isinstance(name := sequences.known(item), str):
+        raise b.error("the name of an attribute must be a constant in a script")
+    return name
+
+
+@_form(hasattr)
+def _hasattr(b: Builder, owner: Item, name: Item, /) -> Value:
+    if isinstance(owner, Value) and isinstance(owner.type, ClassType):
+        return b.operator("py::hasattr", owner, name)
+    if isinstance(owner, Value) and isinstance(owner.type, UnionType):
+        return b.value(narrowing.distribute(b, owner, lambda option: _hasattr.call(b, Arguments([option, name]))))
+    spelling = _constant_name(b, name)
+    try:
+        flow.compile_arm(b, lambda: b.attribute(owner, spelling))
+    except ScriptError:
+        return b.constant(False)
+    return b.constant(True)
+
+
+@_form(getattr)
+def _getattr(b: Builder, owner: Item, name: Item, default: Item | None = None, /) -> Any:
+    spelling = _constant_name(b, name)
+    if default is None:
+        return b.attribute(owner, spelling)
+    try:
+        present = b.value(_hasattr.call(b, Arguments([owner, name])))
+        return flow.branch(b, present, lambda: b.attribute(owner, spelling), lambda: default)
+    except ScriptError:
+        return default
+
+
+@_form(setattr)
+def _setattr(b: Builder, owner: Item, name: Item, item: Item, /) -> Value:
+    attributes.store(b, owner, _constant_name(b, name), item)
+    return b.constant(None)
+
+
+@_form(dataclasses.replace)
+def _replace(b: Builder, owner: Item, /, **changes: Item) -> Item:
+    cls = narrowing.python_class(b.value(owner).type)
+    if not dataclasses.is_dataclass(cls):
+        raise b.error("replace needs an instance of a dataclass")
+    kept = {f.name: b.attribute(owner, f.name) for f in dataclasses.fields(cls) if f.init and f.name not in changes}
+    return classes.construct(b, cls, Arguments([], kept | changes))
+
+
+@_form("jit.annotate", table=TORCH)
+def annotate(b: Builder, the_type: Item, the_value: Item) -> Value:
+    declared, value = b.type_named(the_type), b.value(the_value)
+    is_new_and_empty = value.node is not None and value.node.kind.endswith("Construct") and not value.node.inputs
+    if is_new_and_empty and not value.name and could_hold(value.type, declared) and is_container(declared):
+        value.type = declared
+        del b.session.sites[value]
+    return b.refine(b.coerce(value, declared, "this value"), declared)
+
+
+ANNOTATE = annotate
+_form("jit.is_scripting", table=TORCH)(lambda b: b.constant(True))
+_form("jit.is_tracing", "is_grad_enabled", table=TORCH)(lambda b: b.constant(False))
+_form("jit.isinstance", table=TORCH)(
+    lambda b, obj, target_type: narrowing.has_type(b, b.value(obj), b.type_named(target_type))
+)
+_form("is_tensor", table=TORCH)(lambda b, obj: narrowing.has_type(b, b.value(obj), TENSOR))
+_form(*GRAD_MODES, table=TORCH)(lambda b, mode=None: handlers.Inert())
+_form("get_default_dtype", table=TORCH)(lambda b: b.constant(dtypes.FLOAT32))
+_form("finfo", table=TORCH)(lambda b, *items: b.operator("py::finfo", *items))
+_form("iinfo", table=TORCH)(lambda b, type: b.operator("py::iinfo", type))
+_form("Size", table=TORCH)(lambda b, sizes: b.coerce(b.operator("py::tuple", sizes), tuple_of(INT), "a Size"))
+_form("device", table=TORCH)(lambda b, type: b.operator("py::device", type))
+
+
+@_form("_assert", table=TORCH)
+def _assert(b: Builder, condition: Item, message: Item) -> Value:
+    fail = lambda: b.jump(Exit.RAISE, [b.construct(AssertionError, b.value(message))])  # noqa: E731
+    flow.branch(b, narrowing.truth(b, condition), flow.nothing, fail)
+    return b.constant(None)
+
+
+@_form("tensor::size", table=METHODS)
+def _size(b: Builder, tensor: Item, dim: Item | None = None) -> Item:
+    return b.attribute(tensor, "shape") if dim is None else b.operator("aten::size", tensor, dim)
+
+
+@_form("tensor::stride", table=METHODS)
+def _stride(b: Builder, tensor: Item, dim: Item | None = None) -> Value:
+    return (
+        b.operator("aten::stride", tensor, dim) if dim else b.operator("py::tuple", b.operator("aten::stride", tensor))
+    )
+
+
+def _tolist(b: Builder, arguments: Arguments) -> Value:
+    """The result has the type declared for it, wherever that is. With none, it is taken for a flat list."""
+    result, key = dispatch.call_operator(b, "aten::tolist", arguments), b.key("tolist")
+    result = b.refine(result, arguments.expected or b.session.notes.get(key, list_of(SCALAR)))
+    if arguments.expected is None and key not in b.session.notes:
+        b.session.guesses[b.root(result)] = key
+    return result
+
+
+METHODS["tensor::tolist"] = Form(_tolist)
+_form("tuple::numel", table=METHODS)(lambda b, sizes: b.operator("math::prod", sizes))
+
+
+@_form("str::format", table=METHODS)
+def _format(b: Builder, text: Item, /, *items: Item, **keywords: Item) -> Value:
+    return b.operator("str::format", text, _sequence(b, items), Group(tuple(keywords.values()), tuple(keywords)))

@@ -1,0 +1,158 @@
+"""`raise`, `try` and `with`."""
+
+from __future__ import annotations
+
+import ast
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from opscript.ir import Exit, Value
+from opscript.jit.frontend import expressions, flow, narrowing, statements, variables
+from opscript.jit.frontend.environment import Unset
+from opscript.jit.frontend.flow import Arm, Body
+from opscript.jit.frontend.items import Arguments, Item, Static
+from opscript.jit.frontend.scopes import Variable, assigned_names
+from opscript.types import BOOL, NONE, class_type, is_subtype, list_of
+
+if TYPE_CHECKING:
+    from opscript.jit.frontend.builder import Builder
+
+EXCEPTION = class_type(BaseException)
+
+
+class Inert(Static):
+    """A context manager with nothing to do, such as `no_grad()`."""
+
+
+def raise_(b: Builder, node: ast.Raise) -> NoReturn:
+    if node.exc is None:
+        if b.handled is None:
+            raise b.error("there is no exception to raise again here")
+        b.jump(Exit.RAISE, [b.handled])
+    error = _exception(b, node.exc)
+    if not is_subtype(error.type, EXCEPTION):
+        raise b.error(f"only an exception can be raised, not {error.type}")
+    if node.cause is not None:
+        error = b.operator("py::caused_by", error, _exception(b, node.cause))
+    b.at = node
+    b.jump(Exit.RAISE, [error])
+
+
+def _exception(b: Builder, node: ast.expr) -> Value:
+    item = expressions.evaluate(b, node)
+    return b.value(b.call(item, Arguments([]))) if isinstance(item, Static) else item
+
+
+def _guarded(b: Builder, names: list[str], body: Body, after: Body, parameters: list[Value]) -> tuple[Arm, Arm]:
+    """Compile a body, and the code that may take over from any point in it.
+
+    That code cannot know which assignments have run, so the body also writes them to cells.
+    """
+    cells: dict[Variable, Value] = {}
+    assigned = variables.named(b, names)
+    for variable in assigned:
+        if isinstance(entry := flow.settled(b.env.get(variable), b.env), Value):
+            value = b.narrow(entry)
+            cells[variable] = b.emit("prim::ListConstruct", [value], list_of(value.type))
+            b.session.sources[cells[variable]] = [value]
+    b.mirrors.append(cells)
+    try:
+        first = flow.compile_arm(b, body)
+    finally:
+        b.mirrors.pop()
+    place = flow.describe_place(b)
+
+    def take_over() -> Any:
+        b.forget(*b.instance.writes)
+        for variable in assigned:
+            unset = Unset("may be unset here", f"assign '{variable.name}' before {place}")
+            b.env.entries[variable] = b.operator("py::load", cells[variable]) if variable in cells else unset
+        return after()
+
+    return first, flow.compile_arm(b, take_over, parameters=parameters)
+
+
+def _catch(b: Builder, names: list[str], body: Body, handler: Any) -> Any:
+    error = Value(EXCEPTION, "error")
+
+    def handle() -> Any:
+        outer, b.handled = b.handled, error
+        try:
+            return handler(error)
+        finally:
+            b.handled = outer
+
+    arms = _guarded(b, names, body, handle, [error])
+    return flow.join_arms(b, "prim::Try", [], arms, arms)
+
+
+def _finally(b: Builder, names: list[str], body: Body, cleanup: Body) -> None:
+    first, second = _guarded(b, names, body, cleanup, [])
+    flow.join_arms(b, "prim::Finally", [], [first, second], [first] if second.is_open else [])
+    b.forget(*b.instance.writes)
+
+
+def try_(b: Builder, node: ast.Try) -> None:
+    def run(body: list[ast.stmt], completed: bool) -> Value | None:
+        statements.run(b, body)
+        return b.constant(completed) if node.orelse else None
+
+    def handle(clause: ast.ExceptHandler, error: Value) -> Value | None:
+        if clause.name:
+            variables.store(b, clause.name, b.narrow(error))
+        result = run(clause.body, False)
+        if clause.name:
+            variables.unbind(b, clause.name, Unset("is deleted at the end of its 'except' block"))
+        return result
+
+    def catches(clause: ast.ExceptHandler, error: Value) -> Value:
+        if clause.type is None:
+            return b.constant(True)
+        return narrowing.is_instance(b, b.narrow(error), expressions.evaluate(b, clause.type))
+
+    def dispatch(error: Value) -> Any:
+        cases = [(partial(catches, clause, error), partial(handle, clause, error)) for clause in node.handlers]
+        return flow.choose(b, cases, lambda: b.jump(Exit.RAISE, [error]))
+
+    def attempt() -> None:
+        if not node.handlers:
+            statements.run(b, node.body)
+        elif completed := _catch(b, assigned_names(node.body), partial(run, node.body, True), dispatch):
+            flow.branch(b, completed, lambda: statements.run(b, node.orelse))
+
+    if node.finalbody:
+        _finally(b, assigned_names([node]), attempt, lambda: statements.run(b, node.finalbody))
+    else:
+        attempt()
+
+
+def with_(b: Builder, node: ast.With, start: int = 0) -> None:
+    if start == len(node.items):
+        return statements.run(b, node.body)
+    clause, rest = node.items[start], partial(with_, b, node, start + 1)
+    manager = expressions.evaluate(b, clause.context_expr)
+
+    def method(name: str, *arguments: Item) -> Value:
+        b.at = clause.context_expr
+        return b.value(b.call(b.attribute(manager, name), Arguments(list(arguments))))
+
+    entered = b.constant(None) if isinstance(manager, Inert) else method("__enter__")
+    if clause.optional_vars is not None:
+        statements.assign(b, clause.optional_vars, entered)
+    if isinstance(manager, Inert):
+        return rest()
+    b.at = node
+    failed = b.emit("prim::ListConstruct", [b.constant(False)], list_of(BOOL))
+
+    def exit_with(error: Value) -> None:
+        b.add("py::store", [failed, b.constant(True)])
+        error = b.refine(error, class_type(Exception))
+        swallowed = method("__exit__", b.operator("py::type", error), error, b.constant(None))
+        flow.branch(b, narrowing.truth(b, swallowed), flow.nothing, lambda: b.jump(Exit.RAISE, [error]))
+
+    def exit_normally() -> None:
+        method("__exit__", *[b.constant(None, NONE)] * 3)
+
+    names = assigned_names([node])
+    cleanup = lambda: flow.branch(b, b.operator("py::load", failed), flow.nothing, exit_normally)  # noqa: E731
+    return _finally(b, names, lambda: _catch(b, names, rest, exit_with), cleanup)

@@ -1,0 +1,154 @@
+"""What an expression evaluates to: a value in the graph, or something that exists only while compiling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from attrs import Factory, define, frozen
+
+from opscript.ir import Value
+from opscript.types import Type
+
+if TYPE_CHECKING:
+    from opscript.jit.frontend.builder import Builder
+
+
+class BlockEnded(Exception):
+    """The current block has its exit, so whatever was being compiled into it is never reached."""
+
+
+class Static:
+    """A module, a class, a function... It can be named and passed to other scripted functions."""
+
+    __slots__ = ()
+
+    def __str__(self) -> str:
+        return "this object"
+
+    def attribute(self, b: Builder, name: str) -> Item:
+        raise b.error(f"{self} has no attribute '{name}' that a script can use")
+
+    def call(self, b: Builder, arguments: Arguments) -> Item:
+        raise b.error(f"{self} cannot be called in a script")
+
+    def is_function(self) -> bool:
+        return type(self).call is not Static.call
+
+    def as_type(self) -> Type | None:
+        """What it means as an annotation."""
+        return None
+
+    def as_value(self, b: Builder, expected: Type | None) -> Value:
+        """Make it a value in the graph, as a function has to be when it is stored or chosen at run time."""
+        if not self.is_function():
+            raise b.error(f"{self} cannot be used as a value in a script")
+        from opscript.jit.frontend.closures import closure_of
+
+        return closure_of(b, self, expected)
+
+    def parts(self, b: Builder) -> tuple[Hashable, Sequence[Item]]:
+        """What tells it from other statics, and the items that it holds."""
+        return self, ()
+
+    def with_parts(self, parts: Sequence[Item]) -> Static:
+        return self
+
+    def holds_values(self) -> bool:
+        """Whether it is tied to the block in which it was made."""
+        return type(self).parts is not Static.parts
+
+
+Item: TypeAlias = Value | Static
+
+
+@define
+class Arguments:
+    positional: list[Item]
+    keywords: dict[str, Item] = Factory(dict)
+    expected: Type | None = None  # what the result is declared to be, where that is known
+
+
+@frozen
+class Form(Static):
+    """A function that the compiler expands itself."""
+
+    expand: Callable[[Builder, Arguments], Item]
+
+    def __str__(self) -> str:
+        return f"the function '{self.expand.__name__.strip('_')}'"
+
+    def call(self, b: Builder, arguments: Arguments) -> Item:
+        return self.expand(b, arguments)
+
+
+@frozen
+class Partial(Static):
+    """A function with some of its arguments: a bound method, or the result of `functools.partial`."""
+
+    function: Item
+    items: tuple[Item, ...]
+    names: tuple[str, ...] = ()  # of the last items, which go by keyword
+
+    def __str__(self) -> str:
+        return "a method that is not called"
+
+    def call(self, b: Builder, arguments: Arguments) -> Item:
+        split = len(self.items) - len(self.names)
+        keywords = dict(zip(self.names, self.items[split:])) | arguments.keywords
+        return b.call(
+            self.function, Arguments([*self.items[:split], *arguments.positional], keywords, arguments.expected)
+        )
+
+    def parts(self, b: Builder) -> tuple[Hashable, Sequence[Item]]:
+        return (Partial, self.names), (self.function, *self.items)
+
+    def with_parts(self, parts: Sequence[Item]) -> Static:
+        return Partial(parts[0], tuple(parts[1:]), self.names)
+
+
+@frozen
+class Group(Static):
+    """A tuple that holds statics, such as `(int, float)`; or, with names, a function's `**kwargs`."""
+
+    items: tuple[Item, ...]
+    names: tuple[str, ...] | None = None
+
+    def __str__(self) -> str:
+        return "this tuple" if self.names is None else "**kwargs"
+
+    def attribute(self, b: Builder, name: str) -> Item:
+        return b.attribute(b.value(self), name)
+
+    def as_value(self, b: Builder, expected: Type | None) -> Value:
+        values = [b.value(item) for item in self.items]
+        if self.names is None:
+            return b.make_tuple(values)
+        return b.make_dict([b.constant(name) for name in self.names], values)
+
+    def parts(self, b: Builder) -> tuple[Hashable, Sequence[Item]]:
+        return (Group, self.names), self.items
+
+    def with_parts(self, parts: Sequence[Item]) -> Static:
+        return Group(tuple(parts), self.names)
+
+
+@frozen
+class Spread(Static):
+    """`*items` in a call, where the number of items shows only at run time."""
+
+    iterable: Value
+
+    def __str__(self) -> str:
+        return "a starred argument of unknown length"
+
+
+def flatten(b: Builder, item: Item, values: list[Value]) -> tuple[Hashable, Callable[[Iterator[Value]], Item]]:
+    """Add the values in an item to `values`. Returns the item's outline, and a way to rebuild it from other values."""
+    if isinstance(item, Value):
+        values.append(item)
+        return None, next
+    identity, parts = item.parts(b)
+    inner = [flatten(b, part, values) for part in parts]
+    outline = (identity, *(outline for outline, _ in inner))
+    return outline, lambda others: item.with_parts([rebuild(others) for _, rebuild in inner])

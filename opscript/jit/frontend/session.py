@@ -1,0 +1,106 @@
+"""The state of one call to `script`: the functions compiled so far, and the types learnt on the way.
+
+Some types show only later in the program: that of an empty list, of a loop's variable, of a recursive result.
+The compiler then notes what it has learnt, goes on, and compiles everything once more with its notes. So the
+number of passes depends on how long the chains of such types are, and not on how many there are.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
+
+from attrs import Factory, define
+
+from opscript.errors import ScriptError, Span
+from opscript.ir import Graph, Value
+from opscript.jit.frontend.definitions import Definition
+from opscript.jit.frontend.pruning import prune
+from opscript.jit.frontend.source import on_fresh_stack
+from opscript.types import Type
+
+MAX_PASSES = 40
+_LEVELS_ON_A_STACK = 32
+ANYTHING = "*"  # among the names that a function writes: it runs code that we cannot see
+
+T = TypeVar("T")
+
+
+@define(eq=False)
+class Instance:
+    """A function, compiled for one list of argument types."""
+
+    graph: Graph
+    key: Hashable
+    result: Type
+    writes: set[str] = Factory(set)  # the names of the paths that it may change
+    returned: list[Value] = Factory(list)
+    is_declared: bool = False  # whether the result's type is
+    is_open: bool = True
+    is_recursive: bool = False
+
+
+class Site(NamedTuple):
+    """Where a value is made whose type its later use may widen."""
+
+    key: Hashable
+    is_free: bool = False  # it may come to hold unrelated types, as a variable can
+
+
+class Session:
+    def __init__(self) -> None:
+        self.notes: dict[Hashable, Any] = {}
+        self.definitions: dict[types.FunctionType, Definition] = {}
+        self.annotations: dict[Hashable, Type | None] = {}
+        self.fields: dict[type, dict[str, Type] | None] = {}  # None while they are being read
+        self.depth = 0
+        self.stack: list[Definition] = []  # the functions being compiled
+        self._begin_pass()
+
+    def _begin_pass(self) -> None:
+        self.last_note: Span | None = None
+        self.is_stale = False
+        self.instances: dict[Hashable, Instance] = {}
+        self.sites: dict[Value, Site] = {}
+        self.sources: dict[Value, list[Value]] = {}  # where a block's parameter or a merged value comes from
+        self.consulted: set[Hashable] = set()  # notes that this pass has relied on, and classes that it has studied
+        self.guesses: dict[Value, Hashable] = {}  # values whose type is a guess, with the note that would correct it
+        self.at_end: list[Callable[[], None]] = []
+
+    def note(self, key: Hashable, learnt: Any, span: Span | None = None) -> None:
+        if self.notes.get(key) != learnt:
+            self.notes[key], self.is_stale, self.last_note = learnt, True, span or self.last_note
+
+    def descend(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Compile something nested. Whatever Python can compile must fit, with the recursion limit left as it is."""
+        self.depth += 1
+        try:
+            return work(*arguments) if self.depth % _LEVELS_ON_A_STACK else on_fresh_stack(lambda: work(*arguments))
+        finally:
+            self.depth -= 1
+
+    def definition(self, function: types.FunctionType, owner: type | None = None) -> Definition:
+        if function not in self.definitions:
+            self.definitions[function] = Definition.of(function, owner)
+        return self.definitions[function]
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Do the work again and again, until a pass has learnt nothing."""
+        for _ in range(MAX_PASSES):
+            self._begin_pass()
+            try:
+                result = work()
+                for check in () if self.is_stale else self.at_end:
+                    check()
+            except ScriptError:
+                if not self.is_stale:
+                    raise
+            except RecursionError:
+                raise ScriptError("the code or its types are nested beyond the limit of the compiler's stack") from None
+            if not self.is_stale:
+                for instance in self.instances.values():
+                    prune(instance.graph)
+                return result
+        message = f"a type here still grows after {MAX_PASSES} passes, which is the limit"
+        raise ScriptError(message, self.last_note, "keep the items in a list, or annotate the variable")

@@ -1,0 +1,195 @@
+"""Statements."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from opscript.ir import Exit, Value
+from opscript.jit.frontend import (
+    attributes,
+    closures,
+    expressions,
+    flow,
+    functions,
+    handlers,
+    loops,
+    operators,
+    patterns,
+    sequences,
+    typing_forms,
+    variables,
+)
+from opscript.jit.frontend.items import Arguments, Item
+from opscript.jit.frontend.scopes import assigned_names, statements_in
+from opscript.jit.frontend.unsupported import refuse
+from opscript.types import Type
+
+if TYPE_CHECKING:
+    from opscript.jit.frontend.builder import Builder
+
+
+def run(b: Builder, body: list[ast.stmt]) -> None:
+    at = b.at
+    for node in body:
+        b.at = node
+        _STATEMENTS.get(type(node), refuse)(b, node)
+    b.at = at
+
+
+def assign(b: Builder, target: ast.expr, item: Item, declared: Type | None = None) -> None:
+    at, b.at = b.at, target
+    match target:
+        case ast.Name(name):
+            variables.store(b, name, item)
+        case ast.Attribute(owner, name):
+            attributes.store(b, expressions.operand(b, owner), b.definition.mangle(name), item, declared)
+        case ast.Subscript(owner, index):
+            sequences.store_item(b, expressions.operand(b, owner), expressions.operand(b, index), item)
+        case ast.Tuple(targets) | ast.List(targets):
+            star = next((index for index, each in enumerate(targets) if sequences.is_starred(each)), None)
+            for each, part in zip(targets, sequences.unpack(b, item, len(targets), star)):
+                assign(b, each.value if isinstance(each, ast.Starred) else each, part)
+    b.at = at
+
+
+def _declared_type(b: Builder, target: ast.expr) -> Type | None:
+    variable = b.scope.find(target.id) if isinstance(target, ast.Name) else None
+    return b.declared.get(variable) if variable else None
+
+
+def _assign(b: Builder, node: ast.Assign) -> None:
+    if node.type_comment and len(node.targets) == 1:
+        return _declare(b, node.targets[0], node.type_comment, node.value)
+    item = expressions.operand(b, node.value, _declared_type(b, node.targets[0]))
+    for target in node.targets:
+        assign(b, target, item)
+
+
+def _declare(b: Builder, target: ast.expr, annotation: Any, initial: ast.expr | None) -> None:
+    declared = typing_forms.declared_type(b, annotation)
+    if declared and isinstance(target, ast.Name) and (variable := b.scope.find(target.id)):
+        b.declared[variable] = declared
+    if initial is not None:
+        assign(b, target, expressions.operand(b, initial, declared), declared)
+
+
+def _augmented(b: Builder, node: ast.AugAssign) -> None:
+    def updated(current: Item) -> Item:
+        name = operators.OPERATORS[type(node.op)][0]
+        return operators.binary(b, name, current, expressions.operand(b, node.value), in_place=True)
+
+    match node.target:
+        case ast.Name(name):
+            variables.store(b, name, updated(expressions.operand(b, node.target)))
+        case ast.Attribute(value, name):
+            owner, name = expressions.operand(b, value), b.definition.mangle(name)
+            attributes.store(b, owner, name, updated(b.attribute(owner, name)))
+        case ast.Subscript(value, position):
+            owner, index = expressions.operand(b, value), expressions.operand(b, position)
+            sequences.store_item(b, owner, index, updated(sequences.subscript(b, owner, index)))
+
+
+def _delete(b: Builder, targets: list[ast.expr]) -> None:
+    for target in targets:
+        b.at = target
+        match target:
+            case ast.Name(name):
+                variables.delete(b, name)
+            case ast.Subscript(owner, index):
+                sequences.delete_item(b, expressions.operand(b, owner), expressions.operand(b, index))
+            case ast.Tuple(inner) | ast.List(inner):
+                _delete(b, inner)
+            case _:
+                raise b.error("an attribute cannot be deleted in a script", "set it to None")
+
+
+def _if(b: Builder, node: ast.If) -> None:
+    cases: list[tuple[flow.Test, flow.Body]] = []
+    rest: list[ast.stmt] = [node]
+    while len(rest) == 1 and isinstance(clause := rest[0], ast.If):
+        cases.append((partial(expressions.test, b, clause.test), partial(run, b, clause.body)))
+        rest = clause.orelse
+    flow.choose(b, cases, partial(run, b, rest))
+
+
+def _while(b: Builder, node: ast.While) -> None:
+    loop = loops.Loop(b, assigned_names([node.test, *node.body]), reports=bool(node.orelse))
+
+    def iteration() -> None:
+        flow.branch(b, expressions.test(b, node.test), flow.nothing, lambda: loop.leave(Exit.BREAK, finished=True))
+        run(b, node.body)
+
+    _otherwise(b, loops.repeat(b, loop, iteration), node.orelse)
+
+
+def _for(b: Builder, node: ast.For) -> None:
+    def iteration(item: Item) -> None:
+        assign(b, node.target, item)
+        run(b, node.body)
+
+    items, names = expressions.operand(b, node.iter), assigned_names([node.target, *node.body])
+    jumps = any(isinstance(each, ast.Break | ast.Continue) for each in statements_in(node.body, into_functions=False))
+    _otherwise(b, loops.for_each(b, items, iteration, names, bool(node.orelse), jumps), node.orelse)
+
+
+def _otherwise(b: Builder, finished: Value, body: list[ast.stmt]) -> None:
+    if body:
+        flow.branch(b, finished, partial(run, b, body))
+
+
+def _leave(exit: Exit, b: Builder, node: ast.stmt) -> None:
+    if b.loop is None:
+        raise b.error(f"'{exit}' is not inside a loop")
+    b.loop.leave(exit)
+
+
+def _assert(b: Builder, node: ast.Assert) -> None:
+    def fail() -> None:
+        message = [] if node.msg is None else [expressions.value(b, node.msg)]
+        b.jump(Exit.RAISE, [b.construct(AssertionError, *message)])
+
+    if __debug__:
+        flow.branch(b, expressions.test(b, node.test), flow.nothing, fail)
+
+
+def _return(b: Builder, node: ast.Return) -> None:
+    item = b.constant(None) if node.value is None else expressions.evaluate(b, node.value, b.declared_result)
+    functions.return_(b, item)
+
+
+def _define(b: Builder, node: ast.FunctionDef) -> None:
+    decorators = [expressions.operand(b, each) for each in node.decorator_list]
+    function: Item = closures.define(b, node)
+    for decorator in reversed(decorators):
+        function = b.call(decorator, Arguments([function]))
+    variables.store(b, node.name, function)
+
+
+def _expression(b: Builder, node: ast.Expr) -> None:
+    if not isinstance(node.value, ast.Constant):
+        expressions.evaluate(b, node.value)
+
+
+_STATEMENTS: dict[type, Callable[[Builder, Any], object]] = {
+    ast.Assign: _assign,
+    ast.AnnAssign: lambda b, node: _declare(b, node.target, node.annotation, node.value),
+    ast.AugAssign: _augmented,
+    ast.Delete: lambda b, node: _delete(b, node.targets),
+    ast.Expr: _expression,
+    ast.If: _if,
+    ast.While: _while,
+    ast.For: _for,
+    ast.Break: partial(_leave, Exit.BREAK),
+    ast.Continue: partial(_leave, Exit.CONTINUE),
+    ast.Return: _return,
+    ast.Assert: _assert,
+    ast.Raise: lambda b, node: handlers.raise_(b, node),
+    ast.Try: lambda b, node: handlers.try_(b, node),
+    ast.With: lambda b, node: handlers.with_(b, node),
+    ast.Match: lambda b, node: patterns.match_(b, node),
+    ast.FunctionDef: _define,
+    **dict.fromkeys((ast.Pass, ast.Nonlocal, ast.Global), lambda b, node: None),
+}

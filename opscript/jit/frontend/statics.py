@@ -1,0 +1,281 @@
+"""What Python's objects are in a script: data becomes a constant, and everything else a static."""
+
+from __future__ import annotations
+
+import ast
+import enum
+import functools
+import inspect
+import operator
+import types
+import typing
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from attrs import field, frozen
+
+from opscript.errors import ScriptError, did_you_mean
+from opscript.ir import Value
+from opscript.jit.frontend import callbacks, classes, closures, dispatch, expressions, forms, torch_names, typing_forms
+from opscript.jit.frontend.definitions import Definition
+from opscript.jit.frontend.inference import has_holes, is_container, noted_or, substitute, unify
+from opscript.jit.frontend.items import Arguments, Group, Item, Partial, Static
+from opscript.jit.frontend.session import Site
+from opscript.ops import naming
+from opscript.ops.overloads import Overloads
+from opscript.ops.registry import Namespace, find_overloads
+from opscript.types import ANY, NEVER, TENSOR, GenericType, TupleType, Type, optional, type_of
+from opscript.types.values import TYPE_OF_CLASS
+
+if TYPE_CHECKING:
+    from opscript.jit.frontend.builder import Builder
+
+_NUMPY_SPELLINGS = {"concatenate": "cat", "array": "tensor", "asarray": "as_tensor", "expand_dims": "unsqueeze"}
+_NUMPY_SPELLINGS |= {"power": "pow", "dot": "matmul"}
+
+
+class _NotData(Exception):
+    pass
+
+
+def as_data(thing: Any) -> Any:
+    """An object as the run-time value that it is. It is the same object unless it holds torch's."""
+    if type(thing) in TYPE_OF_CLASS or isinstance(thing, enum.Enum | np.dtype | np.random.Generator):
+        return thing
+    if isinstance(thing, np.generic | np.ndarray) and not isinstance(thing, np.ma.MaskedArray):
+        return thing.item() if isinstance(thing, np.generic) else np.asarray(thing)
+    if converted := torch_names.as_data(thing):
+        return converted[0]
+    if isinstance(thing, dict):
+        items = dict(zip(map(as_data, thing), map(as_data, thing.values())))
+        return thing if all(items.get(key, items) is item for key, item in thing.items()) else items
+    if isinstance(thing, tuple | list | set | frozenset):
+        parts = list(map(as_data, thing))
+        if all(map(operator.is_, parts, thing)):
+            return thing
+        return tuple.__new__(type(thing), parts) if isinstance(thing, tuple) else type(thing)(parts)
+    # Each namespace has attributes of its own, so its class says nothing about them.
+    is_instance = type(thing).__module__.partition(".")[0] not in (*_LIBRARIES, *torch_names.PACKAGES)
+    if is_instance and not isinstance(thing, type) and not any(map(torch_names.as_data, _attributes(thing).values())):
+        return thing
+    raise _NotData
+
+
+_LIBRARIES = ("builtins", "types", "typing", "functools", "argparse", "numpy", "collections", "logging", "re")
+
+
+def _attributes(instance: Any) -> dict[str, Any]:
+    return dict(getattr(instance, "__dict__", {}))
+
+
+def type_of_data(b: Builder, data: Any) -> Type:
+    """`type_of`, with the types that classes declare, and with ints among floats as floats."""
+    if isinstance(data, tuple):
+        declared = typing_forms.field_types(b.session, type(data))
+        found = type_of(data)
+        assert isinstance(found, TupleType)
+        items = (
+            declared.get(name) or type_of_data(b, item) for name, item in zip(found.fields or " " * len(data), data)
+        )
+        return found.map(lambda _: next(items))
+    if isinstance(data, list | set | frozenset | dict):
+        columns = (data, data.values()) if isinstance(data, dict) else (data,)
+        name = "Dict" if isinstance(data, dict) else "List" if isinstance(data, list) else "Set"
+        return GenericType(name, tuple(unify(type_of_data(b, item) for item in column) for column in columns))
+    if not isinstance(data, enum.Enum) and (id(data), "seen") not in b.session.consulted and _attributes(data):
+        b.session.consulted.add((id(data), "seen"))
+        for name, item in _attributes(data).items():
+            classes.learn(b, type(data), name, type_of_data(b, item))
+    return type_of(data)
+
+
+def lift(b: Builder, thing: Any, name: str = "") -> Item:
+    if type(thing) in TYPE_OF_CLASS:
+        return b.constant(thing)
+    if isinstance(thing, Static):
+        return thing.resolved(b) if isinstance(thing, torch_names.TorchName) else thing
+    if isinstance(thing, types.ModuleType):
+        return torch_names.lift(b, thing) or Known(thing)
+    if converted := torch_names.as_data(thing):
+        return b.constant(*converted)
+    if not isinstance(thing, type) and (function := _as_function(b, thing)):
+        return function
+    try:
+        return _shared(b, as_data(thing), name)
+    except _NotData:
+        pass
+    if isinstance(thing, tuple | list):
+        return Group(tuple(lift(b, item) for item in thing))
+    if isinstance(thing, dict):
+        keys, items = ([lift(b, each) for each in column] for column in (thing, thing.values()))
+        return b.make_dict(expressions.as_values(b, keys), expressions.as_values(b, items))
+    return torch_names.lift(b, thing) or Known(thing)
+
+
+def _shared(b: Builder, data: Any, name: str) -> Value:
+    """A constant. An empty container takes its type from its annotation, or else from what scripts put in it."""
+    type_, session = type_of_data(b, data), b.session
+    if not is_container(type_):
+        return b.constant(data, type_)
+    names = getattr(b.definition.function, "__globals__", {})
+    if names.get(name) is data and name in names.get("__annotations__", {}):
+        if declared := typing_forms.declared_type(b, names["__annotations__"][name]):
+            return b.constant(data, declared)
+    key = ("global", id(data))
+    value = b.constant(data, noted_or(session.notes.get(key), type_))
+    session.sites[value] = Site(key)
+    if has_holes(value.type):
+        session.at_end.append(lambda: session.note(key, substitute(value.type, {NEVER: ANY})))
+    return value
+
+
+def _as_function(b: Builder, thing: Any) -> Item | None:
+    if isinstance(overloads := getattr(thing, "__opscript_overloads__", thing), Overloads):
+        return dispatch.OperatorName(overloads)
+    if isinstance(thing, Namespace):
+        return torch_names.TorchName(f"ops.{vars(thing)['_Namespace__name']}")
+    if not callable(thing):
+        return None
+    if found := forms.builtin(thing) or torch_names.lift(b, thing):
+        return found
+    if isinstance(thing, types.FunctionType) or hasattr(thing, "graph"):
+        return function_of(b, thing)
+    if isinstance(thing, types.MethodType):
+        return Partial(lift(b, thing.__func__), (lift(b, thing.__self__),))
+    if type(thing) is functools.partial:
+        items = [lift(b, item) for item in (*thing.args, *thing.keywords.values())]
+        return Partial(lift(b, thing.func), tuple(items), tuple(thing.keywords))
+    return None
+
+
+def without_grad_modes(function: Any) -> Any:
+    """Look through `@torch.no_grad()` and `@torch.jit.script`, which do not change what a function computes."""
+    while True:
+        if (
+            getattr(getattr(function, "__code__", None), "co_qualname", "")
+            == "context_decorator.<locals>.decorate_context"
+        ):
+            factory = inspect.getclosurevars(function).nonlocals.get("ctx_factory")
+            if type(getattr(factory, "__self__", None)).__name__ not in forms.GRAD_MODES:
+                return function
+            function = function.__wrapped__
+        elif original := type(function).__module__.startswith("torch") and getattr(
+            function, "_torchdynamo_inline", None
+        ):
+            function = original
+        else:
+            return function
+
+
+def is_compiled(function: Any) -> bool:
+    return callbacks.marked(function) is None
+
+
+def function_of(b: Builder, function: Any, owner: type | None = None) -> Static:
+    function = without_grad_modes(function)
+    if isinstance(function, Static):
+        return function
+    if found := callbacks.static_for(function):
+        return found
+    if not isinstance(function, types.FunctionType) or function.__module__.partition(".")[0] in (*_LIBRARIES, "torch"):
+        return Known(function)
+    try:
+        return b.session.definition(function, owner)
+    except ScriptError as error:
+        raise b.error(error.message, error.help) from None
+
+
+@frozen
+class Known(Static):
+    """A module, a class or another object of which a script can only read attributes, when it is compiled."""
+
+    object: Any = field(eq=id)
+
+    def __str__(self) -> str:
+        name = getattr(self.object, "__name__", None)
+        return f"'{name}'" if isinstance(name, str) else f"this {type(self.object).__name__}"
+
+    def is_function(self) -> bool:
+        return callable(self.object) and not isinstance(self.object, enum.EnumType)
+
+    def as_value(self, b: Builder, expected: Type | None) -> Value:
+        if isinstance(self.object, type) and not (expected and closures.is_callable(expected)):
+            return b.constant(self.object, typing_forms.CLASS)
+        return super().as_value(b, expected)
+
+    def attribute(self, b: Builder, name: str) -> Item:
+        thing = self.object
+        if isinstance(thing, type) and thing.__module__ == "builtins":
+            if overloads := find_overloads(f"{thing.__name__}::{name}"):
+                return dispatch.OperatorName(overloads)
+        elif isinstance(thing, type):
+            return classes.member(b, thing, name, None)
+        elif not isinstance(thing, types.ModuleType) and name not in _attributes(thing) and hasattr(type(thing), name):
+            return classes.member(b, type(thing), name, self)
+        if not hasattr(thing, name):
+            raise b.error(f"{self} has no attribute '{name}'", did_you_mean(name, dir(thing)))
+        return lift(b, getattr(thing, name), name)
+
+    def call(self, b: Builder, arguments: Arguments) -> Item:
+        thing = self.object
+        if form := forms.builtin(thing):
+            return form.call(b, arguments)
+        module = (getattr(thing, "__module__", None) or type(thing).__module__).partition(".")[0]
+        if module == "numpy":
+            name = _NUMPY_SPELLINGS.get(own := getattr(thing, "__name__", ""), own)
+            hint = f"use opscript.{name}" if naming.find_member("", name) else "wrap it in an @opscript.op"
+            raise b.error(f"NumPy's '{own}' cannot be called in a script", hint)
+        if isinstance(thing, type) and (module not in (*_LIBRARIES, "torch") or issubclass(thing, BaseException)):
+            return classes.construct(b, thing, arguments)
+        hint = "call it from a function marked with @opscript.jit.ignore"
+        raise b.error(f"{self} cannot be called in a script", hint)
+
+
+def subscript(b: Builder, owner: Static, index: Item) -> Item:
+    if isinstance(owner, Known) and isinstance(owner.object, enum.EnumType):
+        members = dict(owner.object.__members__)  # type: ignore[var-annotated]
+        return b.operator("py::getitem", b.constant(members), index)
+    arguments = typing_forms.annotation_in(b, index)
+    return typing_forms.Applied(owner, arguments if isinstance(arguments, tuple) else (arguments,))
+
+
+def union_of(b: Builder, left: Item, right: Item) -> Static:
+    return typing_forms.Applied(
+        typing.Union, (typing_forms.annotation_in(b, left), typing_forms.annotation_in(b, right))
+    )
+
+
+def _evaluate_default(definition: Definition, node: ast.expr) -> Any:
+    """A default that Python has not evaluated: a literal, a global, an attribute, or signs and brackets on those."""
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.UnaryOp(ast.USub(), operand):
+            return -_evaluate_default(definition, operand)
+        case ast.Tuple(items) | ast.List(items):
+            return (tuple if isinstance(node, ast.Tuple) else list)(_evaluate_default(definition, i) for i in items)
+    return callbacks.evaluate(definition.source, definition.resolve, node)
+
+
+def _default(definition: Definition, parameter: inspect.Parameter) -> Any:
+    default = parameter.default
+    return _evaluate_default(definition, default) if isinstance(default, ast.expr) else default
+
+
+def default_of(b: Builder, definition: Definition, parameter: inspect.Parameter) -> Item:
+    return lift(b, _default(definition, parameter))
+
+
+def default_object(definition: Definition, parameter: inspect.Parameter) -> Any:
+    try:
+        return as_data(default := _default(definition, parameter))
+    except _NotData:
+        return default
+
+
+def type_of_default(definition: Definition, parameter: inspect.Parameter) -> Type:
+    """The type of a parameter that has no annotation."""
+    if parameter.default is parameter.empty:
+        return TENSOR
+    default = default_object(definition, parameter)
+    return optional(TENSOR) if default is None else type_of(default)

@@ -1,0 +1,145 @@
+"""Names under `torch`, or under `opscript` in its place. torch is never imported: its objects are known by name."""
+
+from __future__ import annotations
+
+import sys
+import types
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from attrs import frozen
+
+from opscript.errors import did_you_mean
+from opscript.jit.frontend import dispatch, forms
+from opscript.jit.frontend.items import Arguments, Item, Static
+from opscript.ops import naming
+from opscript.ops.registry import get_overloads
+from opscript.schema.defaults import MEMORY_FORMATS
+from opscript.types import DEVICE, DTYPE, GENERATOR, INT, LAYOUT, MEMORY_FORMAT, TENSOR, Type, dtypes, tuple_of
+from opscript.types.kinds import ATOMIC_TYPES
+
+if TYPE_CHECKING:
+    from opscript.ir import Value
+    from opscript.jit.frontend.builder import Builder
+
+PACKAGES = ("torch", "opscript")
+_MODULES = (*naming.MODULES, "nn", "jit", "ops", "functional")
+_TYPES: dict[str, Type] = {
+    **{f"{kind}Tensor": TENSOR for kind in ("", "Float", "Double", "Long", "Int", "Bool")},
+    "dtype": DTYPE,
+    "device": DEVICE,
+    "layout": LAYOUT,
+    "memory_format": MEMORY_FORMAT,
+    "Generator": GENERATOR,
+    "Size": tuple_of(INT),
+}
+_CONSTANTS: dict[str, tuple[Any, Type | None]] = {
+    **{name: (name, MEMORY_FORMAT) for name in MEMORY_FORMATS},
+    **{name: (getattr(np, name), None) for name in ("pi", "e", "inf", "nan", "newaxis")},
+    "strided": ("strided", LAYOUT),
+}
+
+
+@frozen
+class TorchName(Static):
+    """A module, a type or a special function: `path` is what follows `torch.`."""
+
+    path: str = ""
+
+    def __str__(self) -> str:
+        return f"torch.{self.path}".rstrip(".")
+
+    def child(self, name: str) -> TorchName:
+        return TorchName(f"{self.path}.{name}".lstrip("."))
+
+    def resolved(self, b: Builder) -> Item:
+        """The operator, the constant or the module that has this name."""
+        module, _, name = self.path.rpartition(".")
+        return TorchName(module).attribute(b, name) if name else self
+
+    def as_type(self) -> Type | None:
+        return _TYPES.get(self.path)
+
+    def is_function(self) -> bool:
+        return False
+
+    def as_value(self, b: Builder, expected: Type | None) -> Value:
+        return (
+            b.constant(np.ndarray, ATOMIC_TYPES["AnyClassType"])
+            if self.path == "Tensor"
+            else super().as_value(b, expected)
+        )
+
+    def attribute(self, b: Builder, name: str) -> Item:
+        child, parts = self.child(name), self.path.split(".")
+        if parts[0] == "ops" and len(parts) == 2:
+            try:
+                return dispatch.OperatorName(get_overloads(f"{parts[1]}::{name}"))
+            except AttributeError as error:
+                raise b.error(str(error)) from None
+        if child.path in _MODULES or child.path in _TYPES or self.path == "ops":
+            return child
+        if child.path in forms.TORCH:
+            return forms.TORCH[child.path]
+        if child.path in _CONSTANTS:
+            return b.constant(*_CONSTANTS[name])
+        if child.path in dtypes.SPELLINGS or child.path in dtypes.ALIASES:
+            return b.constant(dtypes.named(name))
+        module = "" if self.path == "functional" else self.path
+        if module in naming.MODULES and (overloads := naming.find_member(module, name)):
+            return dispatch.OperatorName(overloads)
+        hint = did_you_mean(name, naming.member_names(module)) if module in naming.MODULES else None
+        raise b.error(f"{child} is not an operator that a script can use", hint)
+
+    def call(self, b: Builder, arguments: Arguments) -> Item:
+        return forms.TORCH[self.path].call(b, arguments) if self.path in forms.TORCH else super().call(b, arguments)
+
+
+def _package_of(thing: Any) -> str | None:
+    owner = getattr(thing, "__objclass__", thing)
+    for module in (getattr(owner, "__module__", None), type(thing).__module__):
+        if isinstance(module, str) and (package := module.partition(".")[0]) in PACKAGES:
+            return package
+    return None
+
+
+def identify(thing: Any) -> TorchName | None:
+    """The public name of an object from either package, however it was imported."""
+    if isinstance(thing, types.ModuleType):
+        package, _, path = thing.__name__.partition(".")
+        path = "ops" if path in ("ops", "_ops") else path
+        return TorchName(path) if package in PACKAGES and (path in _MODULES or path.startswith("ops.")) else None
+    if isinstance(thing, Static) or (package := _package_of(thing)) is None:
+        return None
+    name = getattr(thing, "__name__", "")
+    for path in ("", *_MODULES):
+        module = sys.modules.get(package if path == "Tensor" else f"{package}.{path}".rstrip("."))
+        module = getattr(module, path, None) if path == "Tensor" else module
+        for spelling in dict.fromkeys((name, name.partition("_")[2], name.replace("log_sigmoid", "logsigmoid"))):
+            if spelling and module is not None and getattr(module, spelling, None) is thing:
+                return TorchName(path).child(spelling)
+    return None
+
+
+def lift(b: Builder, thing: Any) -> Item | None:
+    """What an object from either package is in a script, unless it is data."""
+    if qualified := _package_of(thing) == "torch" and getattr(thing, "_qualified_op_name", None):
+        return TorchName(f"ops.{qualified.partition('::')[0]}").attribute(b, qualified.partition("::")[2])
+    if packet := _package_of(thing) == "torch" and getattr(thing, "_overloadpacket", None):
+        return b.attribute(lift(b, packet) or TorchName(), thing._overloadname)
+    return (name := identify(thing)) and name.resolved(b)
+
+
+def as_data(thing: Any) -> tuple[Any, Type | None] | None:
+    """The run-time value for a tensor, a dtype, a device... of either package, and its type if that does not show."""
+    kinds = (cls.__name__ for cls in type(thing).__mro__ if cls.__module__.partition(".")[0] in PACKAGES)
+    match kind := next(filter(_TYPES.__contains__, kinds), ""):
+        case "Tensor":
+            return (thing.detach() if _package_of(thing) == "torch" else thing).numpy(), None
+        case "dtype":
+            return dtypes.named(str(thing).removeprefix("torch.")), None
+        case "Size":
+            return tuple(thing), _TYPES[kind]
+        case "device" | "layout" | "memory_format":
+            return str(thing).removeprefix("torch."), _TYPES[kind]
+    return None

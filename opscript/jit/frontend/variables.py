@@ -1,0 +1,106 @@
+"""Reading and assigning variables."""
+
+from __future__ import annotations
+
+import builtins
+from typing import TYPE_CHECKING
+
+from opscript.errors import did_you_mean
+from opscript.ir import Exit, Value
+from opscript.jit.frontend import flow, statics
+from opscript.jit.frontend.environment import InCell, Path, Unset
+from opscript.jit.frontend.inference import unify_growing, widen
+from opscript.jit.frontend.items import Item
+from opscript.jit.frontend.scopes import Scope, Variable
+from opscript.jit.frontend.session import Site
+from opscript.types import NEVER, is_assignable, list_of
+
+if TYPE_CHECKING:
+    from opscript.jit.frontend.builder import Builder
+
+
+def open_scope(b: Builder, scope: Scope) -> None:
+    """Give a cell to each variable that needs one. Parameters already have their values."""
+    b.scope, notes = scope, b.session.notes
+    for name, variable in scope.variables.items():
+        if name in scope.shared or ("cell", variable) in notes:
+            key, initial = (b.instance.key, b.round, variable), b.env.get(variable)
+            cell = b.emit("prim::ListConstruct", (), notes.get(key, list_of(NEVER)))
+            cell.name, b.session.sites[cell], b.env.entries[variable] = name, Site(key, is_free=True), InCell(cell)
+            if initial is not None:
+                store(b, name, initial)
+
+
+def load(b: Builder, name: str) -> Item:
+    if (variable := b.scope.find(name)) is None:
+        return _load_global(b, name)
+    entry = flow.settled(b.env.get(variable), b.env)
+    if isinstance(entry, Value):
+        if entry.type is NEVER:
+            b.jump(Exit.UNREACHABLE)
+        return b.narrow(entry)
+    if isinstance(entry, InCell):
+        return b.recall(Path(entry.cell, f"cell {name}"), b.operator("py::load", entry.cell))
+    if entry is None:
+        raise b.error(f"'{name}' may be unset here", f"assign '{name}' before this point")
+    if isinstance(entry, Unset):
+        raise b.error(f"'{name}' {entry.problem}", entry.help)
+    static: Item = entry
+    return static
+
+
+def _load_global(b: Builder, name: str) -> Item:
+    try:
+        found = b.definition.resolve(name)
+    except KeyError:
+        known = [*b.scope.variables, *getattr(b.definition.function, "__globals__", ()), *vars(builtins)]
+        raise b.error(f"'{name}' is not defined", did_you_mean(name, known)) from None
+    return statics.lift(b, found, name)
+
+
+def store(b: Builder, name: str, item: Item) -> None:
+    if (variable := b.scope.find(name)) is None:
+        raise b.error(f"a script cannot assign the global '{name}'", "keep the value in a global list or dict")
+    if variable in b.declared:
+        item = b.coerce(item, b.declared[variable], f"'{name}'")
+    if isinstance(item, Value) and not item.name:
+        item.name = name
+    if isinstance(entry := b.env.get(variable), InCell):
+        _store_in_cell(b, name, entry.cell, b.value(item))
+        return
+    b.env.entries[variable] = item
+    for mirrors in b.mirrors:
+        if cell := mirrors.get(variable):
+            value = b.value(item)
+            cell.type = list_of(unify_growing([*cell.type.children, value.type]))
+            b.session.sources[cell].append(value)
+            b.add("py::store", [cell, value])
+
+
+def _store_in_cell(b: Builder, name: str, cell: Value, value: Value) -> None:
+    (held,) = cell.type.children
+    if not is_assignable(value.type, held) and not widen(b.session, value, held):
+        widen(b.session, cell, list_of(unify_growing([held, value.type])))
+    b.add("py::store", [cell, value])
+    b.forget(f"cell {name}")
+    b.record(Path(cell, f"cell {name}"), value)
+
+
+def delete(b: Builder, name: str) -> None:
+    load(b, name)
+    unbind(b, name, Unset("was deleted"))
+
+
+def unbind(b: Builder, name: str, reason: Unset) -> None:
+    if (variable := b.scope.find(name)) is None:
+        raise b.error(f"a script cannot delete the global '{name}'")
+    if isinstance(entry := b.env.get(variable), InCell):
+        b.add("list::clear", [entry.cell])
+    else:
+        b.env.entries[variable] = reason
+
+
+def named(b: Builder, names: list[str]) -> list[Variable]:
+    """The variables of these names that are not in cells."""
+    found = (b.scope.find(name) for name in names)
+    return [variable for variable in found if variable and not isinstance(b.env.get(variable), InCell)]

@@ -81,7 +81,8 @@ def lu_factor(a: Any, pivot: bool) -> Any:
 
 
 @composite(
-    "aten::_lu_with_info(Tensor self, bool pivot=True, bool check_errors=True) -> (Tensor LU, Tensor pivots, Tensor info)"
+    "aten::_lu_with_info(Tensor self, bool pivot=True, bool check_errors=True)"
+    " -> (Tensor LU, Tensor pivots, Tensor info)"
 )
 def lu_with_info(a: Any, pivot: bool, _: bool) -> Any:
     return tuple(aten.linalg_lu_factor_ex(a, pivot=pivot))

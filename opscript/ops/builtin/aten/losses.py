@@ -198,7 +198,7 @@ def _hinge(x: Any, margin: Any) -> Any:
 )
 def margin_ranking_loss(a: Any, b: Any, target: Any, margin: float, reduction: int) -> Any:
     require(a.ndim == b.ndim == target.ndim, "margin_ranking_loss needs tensors of one rank")
-    return reduce_loss(_hinge(aten.mul(target, aten.sub(a, b)), margin), reduction)
+    return reduce_loss(aten.clamp_min(aten.add(aten.mul(target, aten.sub(b, a)), margin * 1.0), 0), reduction)
 
 
 @composite("aten::hinge_embedding_loss(Tensor self, Tensor target, float margin=1.0, int reduction=Mean) -> Tensor")

@@ -197,6 +197,8 @@ def native_batch_norm(
 )
 def batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any) -> Any:
     momentum, eps, _ = rest
+    if proved(x.size == 0):
+        return aten.clone(x)
     if training:
         return native_batch_norm(x, weight, bias, mean, variance, True, momentum, eps)[0]
     _check_batch("batch_norm", x, weight, bias, mean, variance)

@@ -23,12 +23,12 @@ _FEW_TAPS = 16  # up to here, one pass over the array for each tap beats NumPy's
 def _check(x: Any, count: int) -> None:
     require_rank(f"pooling in {count} dimensions", x, count + 1, count + 2)
     require_dtype("pooling", x, "if")
-    for size in x.shape[-count:]:
-        require(size > 0, "pooling needs something to pool, not shape {}", x.shape)
+    require(math.prod(x.shape[-count:]) > 0, "pooling needs something to pool, not shape {}", x.shape)
 
 
 def _slides(x: Any, count: int, taps: Any, stride: Any, padding: Any, dilation: Any) -> list[Slide]:
     _check(x, count)
+    require(x.shape[-count - 1] > 0, "pooling needs at least one channel, not shape {}", x.shape)
     steps = slides(count, taps, stride or taps, padding, dilation)
     for step in steps:
         require(step.padding <= step.taps // 2, "padding {} is more than half of kernel_size {}", padding, taps)

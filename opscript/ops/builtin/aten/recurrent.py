@@ -17,10 +17,8 @@ from opscript.ops.builtin.aten.products import linear_on_arrays
 from opscript.ops.declare import composite, kernel
 from opscript.ops.operator import Effect
 from opscript.ops.registry import aten
-from opscript.ops.staged import Undecided, greatest, meta, require
+from opscript.ops.staged import greatest, meta, require, scan
 from opscript.types import Array, dtypes
-
-_MAX_UNROLLED_STEPS = 32
 
 _NUMPY = SimpleNamespace(
     add=np.add,
@@ -32,7 +30,8 @@ _NUMPY = SimpleNamespace(
     linear=linear_on_arrays,
     slice=lambda x, dim, start, end: x[:, start:end],
     select=lambda x, dim, index: x[index],
-    where=np.where,
+    reshape=np.reshape,
+    flip=np.flip,
     stack=np.array,
     cat=np.concatenate,
 )
@@ -127,23 +126,34 @@ class _Network(NamedTuple):
     def result_types(self, x: Any) -> tuple[Any, ...]:
         return meta(x.dtype, (*x.shape[:-1], self.features)), *(meta(x.dtype, each.shape) for each in self.initial)
 
-    def run(self, f: Any, x: Any, length: int, active: Array | None = None) -> tuple[Any, ...]:
+    def run(self, f: Any, x: Any, active: Array | None = None) -> tuple[Any, ...]:
         """`x` is (length, batch, features). `active` says, for each step, which sequences have not ended."""
         dtype, x, finals = x.dtype, widened(x), list[State]()
         for directions in self.layers:
             x = aten.dropout(x, self.dropout, True) if finals and self.dropout else x
             outputs = []
-            for backwards, weights in enumerate(each.widened() for each in directions):
-                given, hidden = f.linear(x, weights.w_ih, weights.b_ih), []
-                state: State = [widened(f.select(each, 0, len(finals))) for each in self.initial]
-                for time in range(length)[:: -1 if backwards else 1]:
-                    new = _step(f, self.cell, f.select(given, 0, time), state, weights)
-                    state = new if active is None else [f.where(active[time], *pair) for pair in zip(new, state)]
-                    hidden.append(state[0])
-                outputs.append(f.stack(hidden[::-1] if backwards else hidden))
-                finals.append(state)
+            for backwards, weights in enumerate(directions):
+                initial = [widened(f.select(each, 0, len(finals))) for each in self.initial]
+                hidden, final = _sweep(f, self.cell, weights.widened(), x, initial, active, bool(backwards))
+                outputs.append(hidden)
+                finals.append(final)
             x = f.cat(outputs, 2) if len(outputs) > 1 else outputs[0]
-        return tuple(cast(each, dtype) for each in (x, *map(f.stack, zip(*finals))))
+        return tuple(cast(each, dtype) for each in (x, *(f.stack(list(states)) for states in zip(*finals))))
+
+
+def _sweep(f: Any, cell: _Cell, weights: _Weights, x: Any, initial: State, active: Any, backwards: bool) -> Any:
+    """One layer in one direction: the hidden state at every step, and the final state."""
+    length, given = x.shape[0], f.linear(x, weights.w_ih, weights.b_ih)
+
+    def step(index: Any, state: State) -> tuple[Any, State]:
+        time = length - 1 - index if backwards else index
+        new = _step(f, cell, f.select(given, 0, time), state, weights)
+        new = new if active is None else [np.where(active[time], *pair) for pair in zip(new, state)]
+        return new[0], new
+
+    rows, final = scan(length, step, initial)
+    hidden = f.reshape(f.stack(rows), [length, *initial[0].shape])
+    return f.flip(hidden, [0]) if backwards else hidden, final
 
 
 def _network(cell: _Cell, x: Any, batch: Any, hx: Any, parameters: Sequence[Any], *options: Any) -> _Network:
@@ -165,19 +175,17 @@ def _network(cell: _Cell, x: Any, batch: Any, hx: Any, parameters: Sequence[Any]
     return network
 
 
-def _padded_network(cell: _Cell, x: Any, *rest: Any) -> tuple[_Network, Any]:
+def _padded_network(cell: _Cell, x: Any, *rest: Any) -> _Network:
     require_rank(cell.name, x, 3)
     batch, length = x.shape[:2] if rest[-1] else x.shape[1::-1]
     require(length > 0, "{} needs a sequence of at least one step", cell.name)
-    return _network(cell, x, batch, *rest[:-1]), length
+    return _network(cell, x, batch, *rest[:-1])
 
 
 def _run_padded(f: Any, cell: _Cell, x: Any, *rest: Any) -> tuple[Any, ...]:
-    network, length = _padded_network(cell, x, *rest)
-    if f is aten and length > _MAX_UNROLLED_STEPS:
-        raise Undecided(f"a sequence of more than {_MAX_UNROLLED_STEPS} steps")
-    out, *finals = network.run(f, aten.transpose(x, 0, 1) if rest[-1] else x, int(length))
-    return aten.transpose(out, 0, 1) if rest[-1] else out, *finals
+    batch_first = rest[-1]
+    out, *finals = _padded_network(cell, x, *rest).run(f, aten.transpose(x, 0, 1) if batch_first else x)
+    return aten.transpose(out, 0, 1) if batch_first else out, *finals
 
 
 def _active(batch_sizes: Array, rows: int) -> Array:
@@ -209,7 +217,7 @@ def _declare(cell: _Cell) -> None:
         f"aten::{cell.name}.input(Tensor input, {options}, bool batch_first) -> (Tensor, {results})",
         effects=Effect.RANDOM,
         fast=functools.partial(_run_padded, _NUMPY, cell),
-        shape=lambda x, *rest: _padded_network(cell, x, *rest)[0].result_types(x),
+        shape=lambda x, *rest: _padded_network(cell, x, *rest).result_types(x),
     )
     def padded(*arguments: Any) -> Any:
         return _run_padded(aten, cell, *arguments)
@@ -226,8 +234,8 @@ def _declare(cell: _Cell) -> None:
     def packed(data: Array, batch_sizes: Array, *rest: Any) -> Any:
         require_rank(f"a packed {cell.name}", data, 2)
         active = _active(batch_sizes, len(data))
-        network, length = _network(cell, data, active.shape[1], *rest), len(active)
-        out, *finals = network.run(_NUMPY, _unpacked(data, active, 0, length), length, active[..., None])
+        network = _network(cell, data, active.shape[1], *rest)
+        out, *finals = network.run(_NUMPY, _unpacked(data, active, 0, len(active)), active[..., None])
         return out[active], *finals
 
 

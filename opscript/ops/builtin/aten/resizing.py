@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opscript.ops.builtin.aten._common import cast
+from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import along, fresh, remembered, require_rank
 from opscript.ops.builtin.aten._sliding import per_dim
 from opscript.ops.declare import composite
@@ -92,18 +92,30 @@ def _antialiased_taps(mode: str, size: Any, target: Any, align_corners: bool, sc
     return list(zip(aten.unbind(_index(whole, size)), aten.unbind(weights)))
 
 
+def _in_fixed_point(taps: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """torch resizes bytes with one weight for each distinct index, rounded to as many bits as fit in an int16."""
+    indices, weights = map(list, zip(*taps))
+    for at in range(1, len(taps)):
+        moved = aten.where(aten.eq(indices[at - 1], indices[at]), weights[at - 1], 0.0)
+        weights[at - 1 : at + 1] = aten.sub(weights[at - 1], moved), aten.add(weights[at], moved)
+    largest = aten.amax(aten.stack(weights))
+    unit = aten.exp2(aten.clamp_max(aten.ceil(aten.log2(aten.div(2**14 - 0.25, largest))), 22))
+    rounded = [aten.trunc(aten.add(aten.mul(weight, unit), aten.sign(weight), alpha=0.5)) for weight in weights]
+    return [(index, aten.div(weight, unit)) for index, weight in zip(indices, rounded)]
+
+
 def _resize_along(x: Any, dim: int, mode: str, antialias: bool, target: Any, align_corners: bool, scale: Any) -> Any:
     size = x.shape[dim]
     if mode in _NEAREST:
         return aten.index_select(x, dim, _nearest_indices(mode != "nearest", size, target, scale))
-    if antialias:
-        taps = _antialiased_taps(mode, size, target, align_corners, scale, x.dtype)
-    else:
-        taps = _taps(mode == "bicubic", size, target, align_corners, scale, x.dtype)
+    of_bytes = x.dtype == dtypes.UINT8
+    geometry = size, target, align_corners, scale, dtypes.FLOAT64 if of_bytes else x.dtype
+    taps = _antialiased_taps(mode, *geometry) if antialias else _taps(mode == "bicubic", *geometry)
+    taps = _in_fixed_point(taps) if of_bytes else taps
     total, *others = (aten.mul(aten.index_select(x, dim, index), along(weight, dim, x.ndim)) for index, weight in taps)
     for term in others:
         total = aten.add(total, term)
-    return total
+    return cast(aten.add(aten.clamp(total, 0, 255), 0.5), x.dtype) if of_bytes else total
 
 
 def resize(x: Any, mode: str, antialias: bool, targets: Sequence[Any], align_corners: bool, scales: Any) -> Any:
@@ -112,13 +124,11 @@ def resize(x: Any, mode: str, antialias: bool, targets: Sequence[Any], align_cor
         require((size > 0) & (target > 0), "cannot resize shape {} to {}: sizes must be positive", x.shape, targets)
     if not (dtypes.is_floating(x.dtype) or x.dtype == dtypes.UINT8):
         raise NotImplementedError(f"resizing does not support tensors of dtype {x.dtype}")
-    out = x if mode in _NEAREST else cast(x, dtypes.for_arithmetic(dtypes.to_inexact(x.dtype)))
+    out = x if mode in _NEAREST else widened(x)
     for dim in reversed(range(2, x.ndim)):
         target, scale = targets[dim - 2], scales[dim - 2]
         if not proved(target == x.shape[dim]) or (scale is not None and mode in ("bicubic", *_NEAREST)):
             out = _resize_along(out, dim, mode, antialias, target, bool(align_corners), scale)
-            if out.dtype != x.dtype == dtypes.UINT8:
-                out = aten.floor(aten.add(aten.clamp(out, 0, 255), 0.5))
     return fresh(cast(out, x.dtype), x)
 
 

@@ -11,7 +11,7 @@ from opscript.ops.builtin.aten.factorizations import adjoint, require_pivots, re
 from opscript.ops.declare import OUT, composite
 from opscript.ops.registry import aten
 from opscript.ops.shapes import broadcast_shapes, wrap_dim
-from opscript.ops.staged import greatest, is_tensor, meta, require
+from opscript.ops.staged import greatest, is_tensor, meta, proved, require
 from opscript.types import Array, dtypes
 from opscript.types.dtypes import INT32, INT64
 
@@ -192,6 +192,9 @@ def _with_tolerances(name: str) -> list[str]:
 
 @composite(*_with_tolerances("linalg_pinv"), variants=OUT)
 def pinv(a: Any, atol: Any, rtol: Any, hermitian: bool) -> Any:
+    batch, rows, columns = matrices(a)
+    if proved(a.size == 0):
+        return aten.new_zeros(a, [*batch, columns, rows])
     if hermitian:
         values, left = aten.linalg_eigh(a)
         right = left

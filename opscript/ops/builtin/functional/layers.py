@@ -10,6 +10,7 @@ from opscript.ops.declare import OUT, composite
 from opscript.ops.operator import Effect
 from opscript.ops.registry import aten
 from opscript.ops.staged import proved, require
+from opscript.types import dtypes
 
 _AFFINE = "Tensor? weight=None, Tensor? bias=None"
 _RATES = "float momentum=0.1, float eps=1e-05"
@@ -23,7 +24,7 @@ _RATES = "float momentum=0.1, float eps=1e-05"
 def batch_norm(x: Any, mean: Any, var: Any, weight: Any, bias: Any, training: bool, momentum: float, eps: float) -> Any:
     if training:
         message = "batch_norm needs more than one value for each channel in training, not shape {}"
-        require(x.size != x.shape[1], message, x.shape, error=ValueError)
+        require(x.shape[0] * math.prod(x.shape[2:]) != 1, message, x.shape, error=ValueError)
     require(eps > 0 if training else eps >= 0, "batch_norm's eps must be positive, not {}", eps, error=ValueError)
     return aten.batch_norm(x, weight, bias, mean, var, training, momentum, eps, False)
 
@@ -107,6 +108,8 @@ _BAG_MODES = ("sum", "mean", "max")
 )
 def embedding_bag(indices: Any, weight: Any, offsets: Any, max_norm: Any, norm_type: float, *rest: Any) -> Any:
     _, mode, _, factors, has_end, padding_idx = rest
+    if weight.dtype == dtypes.INT64 and dtypes.is_floating(indices.dtype):  # torch still takes its older order
+        indices, weight = weight, indices
     require_rank("embedding_bag's weight", weight, 2, error=ValueError)
     require_rank("embedding_bag", indices, 1, 2, error=ValueError)
     require(mode in _BAG_MODES, "mode must be 'sum', 'mean' or 'max', not {!r}", mode, error=ValueError)

@@ -15,7 +15,7 @@ from opscript.types import dtypes
 
 composite("torch::from_numpy(Tensor(a) array) -> Tensor(a)")(lambda x: x)
 composite("torch::get_default_dtype() -> ScalarType")(lambda: dtypes.FLOAT32)
-composite("torch::Size(int[] sizes) -> (int, ...)")(lambda sizes: tuple(sizes))
+composite("torch::Size(int[] sizes) -> ((int, ...))")(lambda sizes: tuple(sizes))
 
 
 @composite("torch::device(Device type) -> Device")
@@ -32,7 +32,7 @@ def generator(device: str) -> Any:
     return Generator()
 
 
-@composite("torch::broadcast_shapes(...) -> (int, ...)")
+@composite("torch::broadcast_shapes(...) -> ((int, ...))")
 def common_shape(*shapes: Any) -> tuple[Any, ...]:
     listed = [shape if isinstance(known(shape), Sequence) else [shape] for shape in shapes]
     return tuple(broadcast_shapes(*map(require_sizes, listed)))
@@ -64,7 +64,7 @@ for _dtype in ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "f
     _declare_typed(dtypes.SPELLINGS[_dtype][0], _dtype)
 
 
-@composite("torch::unravel_index(Tensor indices, int[1] shape) -> (Tensor, ...)")
+@composite("torch::unravel_index(Tensor indices, int[1] shape) -> ((Tensor, ...))")
 def unravel_index(indices: Any, shape: Sequence[Any]) -> tuple[Any, ...]:
     require(indices.dtype.kind in "iu", "unravel_index needs integer indices, not {}", indices.dtype, error=ValueError)
     flat = aten.to(indices, dtypes.INT64)

@@ -13,7 +13,7 @@ _VIEW = "Tensor(a)"
 
 # name -> (its type, how to read it)
 _ATTRIBUTES: dict[str, tuple[str, Callable[[Any], Any]]] = {
-    "shape": ("(int, ...)", lambda x: x.shape),
+    "shape": ("((int, ...))", lambda x: x.shape),
     "ndim": ("int", lambda x: x.ndim),
     "dtype": ("ScalarType", lambda x: x.dtype),
     "itemsize": ("int", lambda x: x.dtype.itemsize),
@@ -69,8 +69,8 @@ composite("tensor::nelement(Tensor self) -> int")(lambda x: x.size)
 composite("tensor::numpy(Tensor(a) self, *, bool force=False) -> Tensor(a)")(lambda x, force: x)
 
 # Eager torch gives tuples where ATen's schemas have lists. With a dimension, these are ATen's own.
-composite("tensor::size(Tensor self) -> (int, ...)")(lambda x: x.shape)
-composite("tensor::stride(Tensor self) -> (int, ...)")(lambda x: tuple(aten.stride(x)))
+composite("tensor::size(Tensor self) -> ((int, ...))")(lambda x: x.shape)
+composite("tensor::stride(Tensor self) -> ((int, ...))")(lambda x: tuple(aten.stride(x)))
 for _name in ("size", "stride"):
     get_overloads(f"tensor::{_name}").put(find_operator(f"aten::{_name}", "int"))
 

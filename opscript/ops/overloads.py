@@ -90,6 +90,10 @@ class Overloads:
     def __getattr__(self, overload: str) -> Overloads:
         if overload.startswith("__"):
             raise AttributeError(overload)
+        return self.narrow(overload)
+
+    def narrow(self, overload: str) -> Overloads:
+        """One overload by its name, even if that is also the name of an attribute."""
         if overload not in self._narrowed:
             known = {operator.overload_name or "default": operator for operator in self.operators}
             if overload not in known:

@@ -71,13 +71,12 @@ def get_overloads(name: str) -> Overloads:
         namespace, _, short = name.partition("::")
         hint = did_you_mean(short, names_in(namespace))
         raise AttributeError(f"there is no operator {name}" + (f"; {hint}" if hint else ""))
-    return getattr(found, overload) if overload else found
+    return found.narrow(overload) if overload else found
 
 
 def find_operator(kind: str, overload: str = "") -> Operator:
     """The one overload that a node names."""
-    narrowed: Overloads = getattr(get_overloads(kind), overload or "default")
-    return narrowed.operators[0]
+    return get_overloads(kind).narrow(overload or "default").operators[0]
 
 
 def names_in(namespace: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -102,7 +103,8 @@ def _call(b: Builder, overloads: Overloads, values: list[Value], names: tuple[st
         else _convert(b, conversion, [values[position] for position in positions], schema.arguments[index])
         for index, (positions, conversion) in enumerate(match.sources)
     ]
-    outputs = b.add(operator.name, inputs, match.returns, overload=operator.overload_name).outputs
+    returns = _ruled_result(operator, inputs) or match.returns
+    outputs = b.add(operator.name, inputs, returns, overload=operator.overload_name).outputs
     if inputs and schema.arguments and schema.arguments[0].is_write and is_container(inputs[0].type):
         b.forget(sequences.ITEMS)
     if len(outputs) != 1:
@@ -114,6 +116,15 @@ def _call(b: Builder, overloads: Overloads, values: list[Value], names: tuple[st
         if is_container(declared.type) and not declared.is_write:
             result = b.fresh(result)
     return result
+
+
+def _ruled_result(operator: Operator, inputs: list[Value]) -> list[Type] | None:
+    """The result's type where it follows from flags, and they are constants."""
+    if operator.result_rule is None:
+        return None
+    by_name = {argument.name: value for argument, value in zip(operator.schema.arguments, inputs)}
+    flags = [by_name[name] for name in inspect.signature(operator.result_rule).parameters]
+    return [operator.result_rule(*(flag.constant for flag in flags))] if all(f.is_constant for f in flags) else None
 
 
 def _merges_variables(type_: Type) -> bool:

@@ -13,6 +13,11 @@ from opscript.ops.registry import get_overloads
 from opscript.schema import Argument, Conversion, Match
 from opscript.types import ANY, FLOAT, Type, class_type, join, list_of, members
 
+# An array never changes its shape in place, so a model gets the view that has the new shape.
+RESHAPING_IN_PLACE = {
+    f"aten::{name}_": f"aten::{name}" for name in ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims")
+}
+
 
 def missing_operator(name: str) -> NotImplementedError:
     """What a model raises when it reaches an operator that is not defined."""

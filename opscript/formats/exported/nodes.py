@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from opscript.errors import FormatError, Span
-from opscript.formats.building import Builder, missing_operator
+from opscript.formats.building import RESHAPING_IN_PLACE, Builder, missing_operator
 from opscript.formats.exported.state import MEMORY_FORMATS, dtype_of, layout_of
 from opscript.formats.tensors import quantized
 from opscript.ir import Block, Exit, Value
@@ -22,7 +22,11 @@ Json: TypeAlias = dict[str, Any]
 _KEYWORD = 2
 # They guard the exporter's own assumptions about strides and unbacked sizes.
 _IGNORED = {"aten::_assert_tensor_metadata", "aten::sym_constrain_range", "aten::sym_constrain_range_for_size"}
-_ALIASES = {"aten::sym_size": "aten::size", "aten::sym_numel": "aten::numel", "aten::sym_stride": "aten::stride"}
+_ALIASES = RESHAPING_IN_PLACE | {
+    "aten::sym_size": "aten::size",
+    "aten::sym_numel": "aten::numel",
+    "aten::sym_stride": "aten::stride",
+}
 _ON_NUMBERS = {
     **{f"_operator.{name}": f"py::{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")},
     **{f"_operator.{name}": f"py::{name}" for name in ("neg", "pos", "and_", "or_", "lshift", "rshift")},

@@ -10,6 +10,7 @@ from typing import Any
 
 from opscript.errors import FormatError, ScriptError
 from opscript.formats.archive import expecting
+from opscript.formats.building import RESHAPING_IN_PLACE
 from opscript.formats.building import Builder as Emitter
 from opscript.formats.torchscript import ClassSource, FunctionSource, TorchScriptArchive
 from opscript.ir import Block, Exit, Value
@@ -247,4 +248,8 @@ class Code:
             for function in (each.methods.values() if isinstance(each, ClassSource) else [each])
         ]
         called = {name for text in {each.text for each in functions} for name in _OPERATOR_CALL.findall(text)}
-        return {name for name in map(operators.operator_name, called) if not operators.is_defined(name)}
+        return {
+            name
+            for name in map(operators.operator_name, called)
+            if not operators.is_defined(RESHAPING_IN_PLACE.get(name, name))
+        }

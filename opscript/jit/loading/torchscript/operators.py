@@ -118,9 +118,7 @@ def call(name: str, version: int, model: Model, b: Builder, /, *positional: Valu
         return _ON_PLAIN_VALUES[short](b, *positional)
     if name in _UPGRADERS and version <= _UPGRADERS[name][0]:
         name, positional = _UPGRADERS[name][1](b, name, positional, keywords)
-    candidates = (
-        _candidates(name, receiver) if is_plain else [f"torchscript::{short}", name.replace("prim::", "aten::"), name]
-    )
+    candidates = _candidates(name, receiver) if is_plain else [name, f"aten::{short}", f"torchscript::{short}"]
     for overloads in filter(None, map(find_overloads, candidates)):
         try:
             return _apply(b, overloads, positional, keywords)
@@ -168,7 +166,7 @@ def _apply(b: Builder, overloads: Overloads, positional: Sequence[Value], keywor
     operator, given = overloads.operators[plan.overload], [*positional, *keywords.values()]
     for argument, source in zip(operator.schema.arguments, plan.sources):
         if source.positions and (decoder := _NUMBERED.get(without(argument.type, NONE))):
-            given[source.positions[0]] = _fold(b, f"torchscript::{decoder}", given[source.positions[0]])
+            given[source.positions[0]] = _fold(b, f"torchscript::{decoder}_of_code", given[source.positions[0]])
     results = Emitter(b.block, b.span).follow(operator, plan, given)
     results = [_fold(b, "torchscript::code_of_dtype", each) if each.type is DTYPE else each for each in results]
     return b.make_tuple(results) if len(results) > 1 else results[0] if results else None

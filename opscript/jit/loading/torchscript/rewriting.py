@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from opscript.formats.building import RESHAPING_IN_PLACE
 from opscript.jit.loading.torchscript.definitions import dotted_name
 from opscript.types import Type
 
@@ -31,6 +32,7 @@ class Rewriter(ast.NodeTransformer):
         self.type_of = type_of
         self.types: dict[str, Type] = {}
         self._idle: set[str] = set()
+        self._computed: set[str] = set()  # the variables that hold an operator's result
 
     def rewrite(self, function: ast.FunctionDef) -> ast.FunctionDef:
         rewritten: ast.FunctionDef = ast.fix_missing_locations(self.visit(function))
@@ -76,9 +78,21 @@ class Rewriter(ast.NodeTransformer):
                 return _call("<display>", type_, self.generic_visit(display))  # type: ignore[arg-type]
             case ast.Call(ast.Attribute(ast.Name(owner), "__init__")) if owner in self._idle:
                 return ast.Constant(None)
+            case ast.Call(ast.Attribute(ast.Name("torch"), method) as function, [first, *_]) if (
+                f"aten::{method}" in RESHAPING_IN_PLACE and self._is_private(first)
+            ):
+                function.attr = method.removesuffix("_")
+                if isinstance(first, ast.Name):
+                    return ast.NamedExpr(ast.Name(first.id, ast.Store()), self.generic_visit(node))  # type: ignore[arg-type]
             case ast.Call(ast.Attribute(owner, method), arguments) if not _GLOBAL.match(name):
                 node = _call("<call>", owner, ast.Constant(method), *arguments)
         return self.generic_visit(node)
+
+    def _is_private(self, tensor: ast.expr) -> bool:
+        """Whether this function made it, so that no caller and no attribute would have to see its shape change."""
+        return dotted_name(tensor) in self._computed or dotted_name(getattr(tensor, "func", tensor)).startswith(
+            "torch."
+        )
 
     def visit_List(self, node: ast.List) -> ast.AST:
         return self.generic_visit(node) if node.elts else self._empty("List[Tensor]", node)
@@ -96,6 +110,8 @@ class Rewriter(ast.NodeTransformer):
             case ast.Assign([ast.Name(name)], ast.Call(made)) if _IDLE_CONTEXT.match(dotted_name(made)):
                 self._idle.add(name)
                 return ast.Pass()
+            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(ast.Name("torch")))):
+                self._computed.add(name)
         return self.generic_visit(node)
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:

@@ -31,6 +31,6 @@ def _declare_decoder(name: str, type_: str, decode: Callable[[int], Any]) -> Non
 
 
 declare("torchscript::code_of_dtype", code_of_dtype, default="(ScalarType dtype) -> int")
-_declare_decoder("dtype", "ScalarType", dtypes.from_code)
-_declare_decoder("layout", "Layout", {0: "strided"}.__getitem__)
-_declare_decoder("memory_format", "MemoryFormat", dict(enumerate(_MEMORY_FORMATS)).__getitem__)
+_declare_decoder("dtype_of_code", "ScalarType", dtypes.from_code)
+_declare_decoder("layout_of_code", "Layout", {0: "strided"}.__getitem__)
+_declare_decoder("memory_format_of_code", "MemoryFormat", dict(enumerate(_MEMORY_FORMATS)).__getitem__)

@@ -28,7 +28,8 @@ from opscript.ops.library.inference import infer_schema
 from opscript.ops.library.opcheck import opcheck
 from opscript.ops.registry import get_overloads
 from opscript.ops.staged import meta
-from opscript.schema import parse_schema
+from opscript.schema import FunctionSchema, parse_schema
+from opscript.types.values import python_name
 
 __all__ = [
     "CustomOp",
@@ -148,17 +149,34 @@ def op(schema: Any = "", /, *, mutates_args: Iterable[str] = (), composite: bool
         text = schema
         if "(" not in text:
             text = infer_schema(function, mutates_args=mutates_args, op_name=text or function.__name__)
-        namespace = parse_schema(text).name.rpartition("::")[0] or _package_of(function)
+        parsed = parse_schema(text)
+        namespace = parsed.name.rpartition("::")[0] or _package_of(function)
         library = Library(namespace)
         name = library.define(text, pure=pure)
         library.impl(name, function, "Composite" if composite else "CPU")
         custom = CustomOp(get_overloads(f"{namespace}::{name}" + ".default" * ("." not in name)))
         functools.update_wrapper(custom, function, updated=())
+        vars(custom)["__signature__"] = _signature(parsed)
         if inspect.isfunction(function) and function.__globals__.get(function.__qualname__) is not function:
             function.__qualname__ += ".__wrapped__"  # where pickle will find it once the operator has its name
         return custom
 
     return decorate
+
+
+def _signature(schema: FunctionSchema) -> inspect.Signature:
+    """The schema has the defaults, which the kernel need not repeat."""
+    parameter = inspect.Parameter
+    return inspect.Signature(
+        [
+            parameter(
+                python_name(argument.name),
+                parameter.KEYWORD_ONLY if argument.kwarg_only else parameter.POSITIONAL_OR_KEYWORD,
+                default=argument.default_value if argument.has_default else parameter.empty,
+            )
+            for argument in schema.arguments
+        ]
+    )
 
 
 def _package_of(function: Callable[..., Any]) -> str:

@@ -80,7 +80,7 @@ def test_run_prints_and_saves_named_results(cli):
 
 
 def test_graph_formats(cli):
-    assert "Long(n)" in cli("graph", "functions.py:best", "-i", "Float(n, n)")
+    assert "Float(m)" in cli("graph", "functions.py:fails", "-i", "Float(n, m)")
     assert cli("graph", "functions.py:best", "--format", "dot").startswith("digraph")
     assert "def best(" in cli("graph", "functions.py:best", "--format", "python")
     cli("graph", "functions.py:best", "-o", "best.svg")

@@ -130,6 +130,17 @@ def test_a_composite_runs_eagerly_and_scripted(lib, backend):
     np.testing.assert_array_equal(scripted(lib, "return f(x).out", backend)(counts), want, strict=True)
 
 
+@backends
+def test_a_composite_branches_on_what_only_the_call_shows(lib, backend):
+    def choose(x, bias):
+        x = x if bias is None else x + bias
+        return x * 2 if x.sum() > 0 else x
+
+    define(lib, "(Tensor x, float? bias) -> Tensor", choose, composite=True)
+    g = scripted(lib, "return f(x, -9.0 if x[0, 0] > 0 else None)[0]", backend)
+    assert g(X).tolist() == [0, 2, 4] and g(X + 1).tolist() == [-8, -7, -6]
+
+
 def test_a_composite_is_inlined(lib):
     from opscript.jit.passes.specialize import specialize
 

@@ -117,7 +117,7 @@ def save_results(results: dict[str, Any], path: Path) -> None:
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array)
     elif len(arrays) == 1:
-        np.save(buffer, *arrays.values())
+        np.save(buffer, next(iter(arrays.values())))
     else:
         raise Error(f"a .npy file holds one array, and there are {len(arrays)} results", help="write a .npz file")
     replace_files({path: buffer.getvalue()})

@@ -69,7 +69,7 @@ def test_the_torch_target_writes_only_what_torch_can_read(argument, tmp_path):
     try:
         opscript.generate(tmp_path / "ops.txt", "torch", tmp_path)
     except opscript.SchemaError as error:
-        assert "torch.library cannot take" in str(error)
+        assert "the torch target cannot take" in str(error)
     else:
         torch._C.parse_schema(str(opscript.parse_schema(schema)))
 

@@ -63,7 +63,7 @@ def _module(module: str) -> str:
     stubs = [f"{name}: {file.annotation(type_, 'Tensor', given=False)}" for name, type_ in constants.items()]
     for name, schemas in members.items():
         stubs.append(file.stub(name, [form for schema in schemas for form in file.typed(_as_input(schema), "Tensor")]))
-    stubs += ["from opscript.stubs.functions import *"] * shared
+    stubs += ["from opscript.stubs.functions import *  # type: ignore[no-redef]"] * shared
     return _text(file, f"The functions of `{f'opscript.{module}'.rstrip('.')}`.", stubs)
 
 

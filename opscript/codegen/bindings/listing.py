@@ -21,6 +21,7 @@ from opscript.types import TensorType
 
 MAX_NESTING = 100
 _KEY_NAMES = {Key.CPU: "CPU", Key.COMPOSITE: "Composite", Key.META: "Meta"}
+_ODD_SPACE_HINT = "this line has a tab or a no-break space, where YAML needs plain spaces"
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 Item = TypeVar("Item")
 
@@ -158,7 +159,7 @@ class _Source:
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark
             span = mark and self.span(mark.line, mark.column, 1)
-            hint = "indent with spaces, not tabs" if span and "\t" in span.text else None
+            hint = _ODD_SPACE_HINT if span and re.search(r"[^\S ]", span.text) else None
             raise SchemaError(f"this is not valid YAML: {error.problem}", span or None, hint) from None
         except yaml.reader.ReaderError as error:
             span = Span.at_offset(self.filename, self.text, max(0, self.text.find(chr(error.character))))

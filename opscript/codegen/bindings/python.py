@@ -55,9 +55,9 @@ def definition(file: PythonFile, library: str, name: str, entries: Sequence[Entr
     overloads = []
     for entry in entries:
         options = [f"{key}={string(path)}" for key, path in entry.kernels.items()] + ["method=True"] * entry.is_method
-        overloads.append(file.bracketed(f"{library}.overload(", [string(str(entry.schema)), *options], ")", "    "))
+        overloads.append(file.bracketed(f"{library}.overload(", [string(str(entry.schema)), *options], "),", "    "))
     parameters = file.parameters(entries[0].schema) if len(entries) == 1 else ["*args", "**kwargs"]
-    decorator = "".join([f"@{library}.function(\n", *(f"{overload},\n" for overload in overloads), ")"])
+    decorator = "".join([f"@{library}.function(\n", *(f"{overload}\n" for overload in overloads), ")"])
     return "\n".join([decorator, file.bracketed(f"def {name}(", parameters, "):"), docstring(_doc(entries))])
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import sys
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -44,6 +45,7 @@ class PythonFile:
         self.taken, self.width = set(taken), width
         self.imports: dict[tuple[str, str], str] = {}
         self.results: dict[tuple[tuple[str, ...], tuple[str, ...]], str] = {}  # class names, by fields and their types
+        self._stems: Counter[str] = Counter()
 
     def fresh(self, name: str) -> str:
         while name in self.taken:
@@ -124,8 +126,10 @@ class PythonFile:
     def _result_class(self, type_: TupleType, fields: tuple[str, ...], tensor: str) -> str:
         key = (fields, tuple(self.annotation(item, "AnyTensor", given=False) for item in type_.items))
         if key not in self.results:
-            words = "".join(word[:1].upper() + word[1:] for name in fields for word in name.split("_"))
-            self.results[key] = self.fresh(f"{words}Result" if words.isidentifier() else "Result")
+            words = "".join(word[:1].upper() + word[1:] for name in fields[:3] for word in name.split("_"))
+            stem = f"{words[:32] if words.isidentifier() else ''}Result"
+            self._stems[stem] += 1
+            self.results[key] = self.fresh(stem + str(self._stems[stem]) * (self._stems[stem] > 1))
         generic = types.contains(type_, lambda inner: isinstance(inner, TensorType))
         return self.results[key] + (f"[{self.use('opscript.typing', tensor)}]" if generic else "")
 

@@ -16,7 +16,16 @@ from opscript.schema import Argument
 from opscript.schema.defaults import MEMORY_FORMATS
 from opscript.types import GenericType, TensorType, TupleType, Type, UnionType
 
-_ATOMS = {types.BOOL, types.INT, types.FLOAT, types.COMPLEX, types.STR, types.DTYPE, types.DEVICE, types.NONE}
+_ATOMS: set[Type] = {
+    types.BOOL,
+    types.INT,
+    types.FLOAT,
+    types.COMPLEX,
+    types.STR,
+    types.DTYPE,
+    types.DEVICE,
+    types.NONE,
+}
 _ATOMS |= {types.LAYOUT, types.MEMORY_FORMAT, types.ANY, types.TENSOR, types.SCALAR}
 # Words of TorchScript's own language, which its schema parser does not take for names.
 _RESERVED = frozenset(keyword.kwlist) - {"from", "async", "await", "lambda", "yield", "try", "except", "finally"}
@@ -26,7 +35,7 @@ _RESERVED -= {"nonlocal"}
 def render(namespace: str, entries: Sequence[Entry]) -> dict[str, str]:
     for entry in entries:
         if problem := _problem(entry):
-            raise SchemaError(f"torch.library cannot take {problem}, in {entry.schema.full_name}", entry.span)
+            raise SchemaError(f"the torch target cannot take {problem}, in {entry.schema.full_name}", entry.span)
     if namespace == "torch":
         raise SchemaError("the bindings would take the place of torch itself", entries[0].span)
     functions = python.by_function(entries)

@@ -15,7 +15,7 @@ import numpy as np
 from opscript.ops.eager.tensor import PLAIN, Size, Tensor, unwrap, wrap
 from opscript.ops.overloads import Overloads
 from opscript.ops.registry import BUILTIN_NAMESPACES
-from opscript.ops.staged import CURRENT, is_tensor
+from opscript.ops.staged import CURRENT
 from opscript.schema import NoMatch
 
 # torch is silent about overflow and 0 / 0. Entering a copy of this costs a tenth of what `np.errstate` does.
@@ -36,7 +36,6 @@ class Calls:
         name = overloads.name.partition(".")[0]
         self.overloads, self.makes_tensors = overloads, makes_tensors
         self.built_in = name.partition("::")[0] in BUILTIN_NAMESPACES  # a user's kernel runs in the user's context
-        self.finish = _rebind if self.built_in and name.endswith("_") else _wrap_result
         self.shortcuts: dict[Any, Any] = {}  # a tree: each step of `_path` leads to a dict, and None to the shortcut
         self.count = 0
         _CALLS.setdefault(name, []).append(self)
@@ -84,7 +83,7 @@ class Calls:
     def the_long_way(self, given: tuple[Any, ...], names: tuple[str, ...]) -> Any:
         seen: list[Any] = []
         values = [unwrap(value, seen) for value in given]
-        wraps = Tensor in map(type, seen) if seen else self.makes_tensors
+        wraps = any(isinstance(each, Tensor) for each in seen) if seen else self.makes_tensors
         if _staging():
             split = len(values) - len(names)
             result = self.overloads(*values[:split], **dict(zip(names, values[split:])))
@@ -93,7 +92,7 @@ class Calls:
             if self.count < _MAX_SHORTCUTS and all(map(_is_flat, given)):
                 self._remember(given, names, run, wraps)
             result = _QUIET.copy().run(run, *values) if self.built_in else run(*values)
-        return self.finish(result, seen) if wraps else result
+        return _wrap_result(result, seen) if wraps else result
 
     def _remember(self, given: Sequence[Any], names: Sequence[str], run: Callable[..., Any], wraps: bool) -> None:
         self.count += 1
@@ -101,7 +100,7 @@ class Calls:
         for step in (*_path(given), *names):
             node = node.setdefault(step, {})
         if self.built_in or wraps:
-            run = _compile(_shortcut_source(given, self.built_in, wraps))(run, self.finish)
+            run = _compile(_shortcut_source(given, self.built_in, wraps))(run)
         node[None] = run
 
 
@@ -129,13 +128,6 @@ def _wrap_result(result: Any, tensors: Sequence[Any]) -> Any:
         if type(tensor) is Tensor and tensor._array is result:
             return tensor
     return wrap(result)
-
-
-def _rebind(result: Any, tensors: Sequence[Any]) -> Any:
-    """`x.unsqueeze_(0)` changes the shape of the Tensor, though never that of its old array."""
-    if tensors and type(tensors[0]) is Tensor and is_tensor(result):
-        tensors[0]._array = result
-    return _wrap_result(result, tensors)
 
 
 def _is_flat(value: Any) -> bool:
@@ -169,17 +161,16 @@ def _shortcut_source(given: Sequence[Any], quiet: bool, wraps: bool) -> str:
     lines = [f"result = quiet().run(run, {arguments})" if quiet else f"result = run({arguments})"]
     if wraps:
         lines += [f"if result is {name}._array: return {name}" for name in tensors]
-        lines += ["if type(result) is ndarray and finish is usual:", " t = new(Tensor); t._array = result; return t"]
-    everything = "".join(f"{name}, " for name in names)
-    lines.append(f"return finish(result, ({everything}))" if wraps else "return result")
+        lines += ["if type(result) is ndarray:", " t = new(Tensor); t._array = result; return t"]
+    lines.append("return wrap(result)" if wraps else "return result")
     body = "".join(f"  {line}\n" for line in lines)
-    return f"def make(run, finish):\n def shortcut({everything}):\n{body} return shortcut"
+    return f"def make(run):\n def shortcut({', '.join(names)}):\n{body} return shortcut"
 
 
 @functools.cache
 def _compile(source: str) -> Callable[..., Callable[..., Any]]:
     scope: dict[str, Any] = {"quiet": _QUIET.copy, "ndarray": np.ndarray, "Tensor": Tensor, "new": object.__new__}
-    scope["usual"] = _wrap_result
+    scope["wrap"] = wrap
     exec(compile(source, "<eager call>", "exec"), scope)
     make: Callable[..., Callable[..., Any]] = scope["make"]
     return make

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -116,6 +116,23 @@ class Tensor(_Methods, metaclass=_Members):
             raise Undecided("the contents of a tensor")
         array: Array = self._array
         return array
+
+    def _become(self, view: Tensor) -> Self:
+        """Change shape in place. The array that the Tensor had keeps its own."""
+        self._array = view._array
+        return self
+
+    def squeeze_(self, *dims: Any, **keywords: Any) -> Self:
+        return self._become(self.squeeze(*dims, **keywords))
+
+    def unsqueeze_(self, dim: int) -> Self:
+        return self._become(self.unsqueeze(dim))
+
+    def transpose_(self, dim0: int, dim1: int) -> Self:
+        return self._become(self.transpose(dim0, dim1))
+
+    def t_(self) -> Self:
+        return self._become(self.t())
 
     def tolist(self) -> Any:
         return self.numpy().tolist()
@@ -247,7 +264,7 @@ def unwrap(value: Any, seen: list[Any]) -> Any:
     if hasattr(cls, "__dlpack__"):
         seen.append(value)
         return as_array(value)
-    if isinstance(value, type) and (value is bool or issubclass(value, np.generic)):
+    if isinstance(value, type) and (value in (bool, int, float, complex) or issubclass(value, np.generic)):
         return np.dtype(value)
     return value
 

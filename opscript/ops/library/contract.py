@@ -12,7 +12,7 @@ from opscript import types
 from opscript.errors import Error
 from opscript.ops.eager.tensor import as_array, unwrap
 from opscript.ops.operator import Operator
-from opscript.ops.staged import CURRENT, Stage, Undecided, current, is_tensor
+from opscript.ops.staged import CURRENT, Stage, Staged, Undecided, current, is_tensor
 from opscript.schema import FunctionSchema
 from opscript.types import Array, GenericType, TensorType, TupleType, Type, TypeVariable, dtypes
 from opscript.types.values import python_name
@@ -65,6 +65,9 @@ def held_to(schema: FunctionSchema, kernel: Callable[..., Any], *, may_alias: bo
 
 def inlined(schema: FunctionSchema, body: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     """Run a composite on staged values. One that breaks its schema stays a call, which then reports it."""
+    require_plain(arguments)
+    if any(a.is_write and isinstance(value, list | dict) for a, value in zip(schema.arguments, arguments)):
+        raise Undecided("a container that it writes")
     kept = [value for argument, value in zip(schema.arguments, arguments) if not argument.is_write]
     token = CURRENT.set(_Guard(current(), list(leaves(kept))))
     try:
@@ -82,12 +85,21 @@ def inlined(schema: FunctionSchema, body: Callable[..., Any], arguments: Sequenc
     return joined(returns)
 
 
+def require_plain(arguments: Sequence[Any]) -> None:
+    """A user's code would take the wrong branch at `x is None`, or the like, on a stand-in that may be anything."""
+    for leaf in leaves(arguments):
+        if isinstance(leaf, Staged) and not is_tensor(leaf) and leaf.type not in (types.BOOL, types.INT, types.FLOAT):
+            raise Undecided(f"a value of type {leaf.type}")
+
+
 class _Guard:
     """A stage that refuses writes to some values, and to whatever may be a view of them."""
 
     def __init__(self, stage: Stage, kept: list[Any]) -> None:
         self._stage, self._kept = stage, {id(value): value for value in kept if is_tensor(value)}
-        self.scalar, self.decide, self.check = stage.scalar, stage.decide, stage.check
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stage, name)
 
     def call(self, operator: Operator, arguments: Sequence[Any]) -> Any:
         pairs = zip(operator.schema.arguments, arguments)

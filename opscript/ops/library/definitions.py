@@ -14,8 +14,8 @@ from attrs import define, field
 
 from opscript import ops
 from opscript.errors import SchemaError, did_you_mean
-from opscript.ops import naming
 from opscript.ops.eager.calls import forget
+from opscript.ops.eager.functions import add_method
 from opscript.ops.eager.tensor import unwrap, wrap
 from opscript.ops.library import contract, shape_rules
 from opscript.ops.library.places import Place
@@ -132,7 +132,7 @@ def define_operator(
         raise SchemaError(f"{schema.full_name} is defined twice: at {earlier.place} and at {place}", help=hint)
     Definition(schema, place, pure, implementations_of(kernels or {}, place)).publish()
     if method:
-        naming.USER_METHODS[schema.name.partition("::")[2]] = schema.name
+        add_method(schema.name)
 
 
 class UserOperator(Operator):

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.eager.tensor import Tensor
-from opscript.ops.library.contract import KernelError, joined, read_only, slot_name, split_returns
-from opscript.ops.staged import Staged, Undecided, tensor_type
+from opscript.ops.library.contract import KernelError, joined, read_only, require_plain, slot_name, split_returns
+from opscript.ops.staged import Staged, Undecided, is_tensor, tensor_type
 from opscript.schema import FunctionSchema
 from opscript.types import TensorType
 
@@ -19,13 +18,14 @@ _MAX_REMEMBERED = 1024
 
 def predicted(schema: FunctionSchema, rule: Callable[..., Any], *arguments: Any) -> Any:
     """What an `Operator.shape_rule` returns, from a rule that returns tensors such as `x.new_empty(...)`."""
+    require_plain(arguments)
     returns = split_returns(schema, rule(*arguments), "shape rule")
     return joined([_description(value, item.type) for item, value in zip(schema.returns, returns)])
 
 
 def _description(value: Any, declared: Any) -> Any:
-    if isinstance(value, Tensor | np.ndarray):
-        return tensor_type(value._array if isinstance(value, Tensor) else value)
+    if is_tensor(value):
+        return tensor_type(value)
     if isinstance(value, TensorType):
         return value
     if isinstance(value, list | tuple) and declared.children:

@@ -25,6 +25,10 @@ USER_METHODS: dict[str, str] = {}
 # Attributes of a tensor: reading one calls the operator `tensor::get_<name>`.
 PROPERTY_PREFIX = "get_"
 
+# Methods that would change the shape of the caller's array, each with the one to use in a script.
+SHAPE_WRITES = {f"{name}_": name for name in ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "as_strided")}
+SHAPE_WRITES["resize_"] = "reshape"
+
 # Python's operators on tensors, by their name in the `operator` module. Each takes a number on either
 # side, and the augmented form (`+=`) is the in-place variant, whose name ends in `_`.
 TENSOR_OPERATORS = {

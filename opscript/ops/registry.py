@@ -16,6 +16,7 @@ BUILTIN_NAMESPACES = {
     "aten": "aten",
     "torch": "torch_api",
     "tensor": "torch_api",
+    "generator": "torch_api",
     "functional": "functional",
     "onnx": "onnx",
     "prim": "torchscript",

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from opscript.jit.frontend.builder import Builder
 
 _NAMESPACES = {"List": "list", "Dict": "dict", "Set": "set", "Tuple": "tuple", "str": "str", "Range": "range"}
-_NAMESPACES |= {"ScalarType": "dtype", "Device": "device", "AnyClassType": "class"}
+_NAMESPACES |= {"ScalarType": "dtype", "Device": "device", "AnyClassType": "class", "Generator": "generator"}
 
 
 def _namespace(type_: Type) -> str | None:
@@ -59,6 +59,8 @@ def _no_such_attribute(b: Builder, type_: Type, namespace: str | None, name: str
     hint = did_you_mean(name, [each.removeprefix(naming.PROPERTY_PREFIX) for each in names])
     if namespace == "tensor" and name == "numpy":
         hint = "stay with the tensor and its operators; the caller gets an array"
+    if namespace == "tensor" and name in naming.SHAPE_WRITES:
+        hint = f"an array keeps its shape; assign the result instead, as in x = x.{naming.SHAPE_WRITES[name]}(...)"
     return b.error(f"{describe(type_)} has no attribute '{name}'", hint)
 
 

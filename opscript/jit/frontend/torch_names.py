@@ -92,7 +92,12 @@ class TorchName(Static):
         raise b.error(f"{child} is not an operator that a script can use", hint)
 
     def call(self, b: Builder, arguments: Arguments) -> Item:
-        return forms.TORCH[self.path].call(b, arguments) if self.path in forms.TORCH else super().call(b, arguments)
+        if self.path in forms.TORCH:
+            return forms.TORCH[self.path].call(b, arguments)
+        constructor = self.path in _TYPES and naming.find_member(
+            "", "FloatTensor" if self.path == "Tensor" else self.path
+        )
+        return dispatch.call_operator(b, constructor, arguments) if constructor else super().call(b, arguments)
 
 
 def _package_of(thing: Any) -> str | None:

@@ -9,8 +9,8 @@ from opscript.ops.declare import composite
 from opscript.ops.operator import Effect
 from opscript.ops.registry import aten
 from opscript.ops.rules import only_dtype, require_broadcasts
-from opscript.ops.shapes import broadcast_shapes, wrap_dim, wrap_dims
-from opscript.ops.staged import require
+from opscript.ops.shapes import broadcast_shapes, with_size, wrap_dim, wrap_dims, wrap_index
+from opscript.ops.staged import proved, require
 from opscript.types import Array
 
 
@@ -105,11 +105,19 @@ def move_dim(x: Any, source: int, destination: int) -> Any:
     return aten.permute(x, order)
 
 
+def slice_within(x: Any, dim: int, start: Any, length: Any) -> Any:
+    """A slice that is known to fit. Its type shows a constant length, which a slice that may be cut short cannot."""
+    part = aten.slice(x, dim, start, start + length)
+    if isinstance(length, int) and not proved(part.shape[dim] == length):
+        return aten.expand(part, with_size(part.shape, dim % x.ndim, length))
+    return part
+
+
 def _narrow_start(x: Any, dim: int, start: Any, length: Any) -> Any:
     require(x.ndim > 0, "a tensor of rank 0 cannot be narrowed")
     size = x.shape[wrap_dim(dim, x.ndim)]
     require((start >= -size) & (start <= size), "start {} is out of range for size {}", start, size, error=IndexError)
-    start = start + size if start < 0 else start
+    start = wrap_index(start, size)
     require((length >= 0) & (start + length <= size), "{} items from {} do not fit in size {}", length, start, size)
     return start
 
@@ -124,7 +132,7 @@ def _narrow(x: Array, dim: int, start: int, length: int) -> Array:
 )
 def narrow(x: Any, dim: int, start: Any, length: Any) -> Any:
     start = _narrow_start(x, dim, start, length)
-    return aten.slice(x, dim, start, start + length)
+    return slice_within(x, dim, start, length)
 
 
 @composite("aten::narrow.Tensor(Tensor(a) self, int dim, Tensor start, SymInt length) -> Tensor(a)")

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from opscript.ops.builtin.aten.derived_views import slice_within
 from opscript.ops.declare import composite, kernel
 from opscript.ops.memory import ALL
 from opscript.ops.operator import Effect
@@ -21,11 +22,11 @@ def _length(x: Any, dim: int) -> Any:
     return x.shape[wrap_dim(dim, x.ndim)]
 
 
-def _cut(x: Any, dim: int, bounds: Sequence[Any]) -> list[Any]:
+def _cut(x: Any, dim: int, bounds: Sequence[Any], *, all_fit: bool = False) -> list[Any]:
     """The pieces between each bound and the next."""
     pairs = itertools.pairwise(bounds)
     if CURRENT.get() is not None:
-        return [aten.slice(x, dim, start, end) for start, end in pairs]
+        return [slice_within(x, dim, a, b - a) if all_fit else aten.slice(x, dim, a, b) for a, b in pairs]
     before = (ALL,) * (dim % x.ndim)
     return [x[(*before, slice(start, end))] for start, end in pairs]
 
@@ -44,8 +45,7 @@ def _split_types(x: Any, size: Any, dim: int) -> list[TensorType]:
 
 @kernel(f"aten::split.Tensor({_SELF}, SymInt split_size, int dim=0) -> Tensor(a)[]", shape=_split_types)
 def split(x: Array, size: int, dim: int) -> list[Array]:
-    bounds, before = _split_bounds(_length(x, dim), size), (ALL,) * (dim % x.ndim)
-    return [x[(*before, slice(start, end))] for start, end in itertools.pairwise(bounds)]
+    return _cut(x, dim, _split_bounds(_length(x, dim), size))
 
 
 @composite(
@@ -59,7 +59,7 @@ def split(x: Array, size: int, dim: int) -> list[Array]:
 def split_with_sizes(x: Any, sizes: Sequence[Any], dim: int) -> list[Any]:
     length, bounds = _length(x, dim), [0, *itertools.accumulate(require_sizes(sizes))]
     require(bounds[-1] == length, "the sizes {} do not add up to {}", sizes, length)
-    return _cut(x, dim, bounds)
+    return _cut(x, dim, bounds, all_fit=True)
 
 
 @composite("aten::unsafe_split.Tensor(Tensor self, SymInt split_size, int dim=0) -> Tensor[]", effects=Effect.ALIASES)

@@ -93,6 +93,12 @@ def diag(x: Any, offset: Any) -> Any:
     return aten.diag_embed(x, offset) if x.ndim == 1 else aten.clone(aten.diagonal(x, offset))
 
 
+@composite("aten::trace(Tensor self) -> Tensor")
+def trace(x: Any) -> Any:
+    require(x.ndim == 2, "trace needs a matrix, not a tensor of rank {}", x.ndim)
+    return aten.sum(aten.diagonal(x))
+
+
 @composite("aten::diagflat(Tensor self, int offset=0) -> Tensor")
 def diagflat(x: Any, offset: Any) -> Any:
     return aten.diag_embed(aten.flatten(x), offset)

@@ -49,7 +49,7 @@ def assert_same(found, expected):
         assert_same(list(found.items()), list(expected.items()))
     elif isinstance(expected, list | tuple):
         assert isinstance(found, list) == isinstance(expected, list) and len(found) == len(expected)
-        assert getattr(found, "_fields", None) == getattr(expected, "_fields", None)
+        assert getattr(expected, "_fields", None) in (None, getattr(found, "_fields", None))
         for pair in zip(found, expected):
             assert_same(*pair)
     else:

@@ -100,7 +100,8 @@ class Writer:
                 return {"kind": "instance", "class": self.value(type(value)), "fields": self._fields(held)}
         if value is ...:
             return {"kind": "ellipsis"}
-        if classes.is_plain(type(value)) and not isinstance(value, BaseException):
+        is_ours = type(value).__module__.startswith("opscript.")
+        if classes.is_plain(type(value)) and not is_ours and not isinstance(value, BaseException):
             return {"kind": "instance", "class": self.value(type(value)), "fields": self._fields(fields_of(value))}
         return self._outside(value)
 

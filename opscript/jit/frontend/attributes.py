@@ -57,8 +57,6 @@ def _no_such_attribute(b: Builder, type_: Type, namespace: str | None, name: str
         return b.error(f"Getting attributes of tuples is not supported: {type_} has no field '{name}'", "use an index")
     names = naming.member_names("Tensor") if namespace == "tensor" else names_in(namespace) if namespace else []
     hint = did_you_mean(name, [each.removeprefix(naming.PROPERTY_PREFIX) for each in names])
-    if namespace == "tensor" and name == "numpy":
-        hint = "stay with the tensor and its operators; the caller gets an array"
     if namespace == "tensor" and name in naming.SHAPE_WRITES:
         hint = f"an array keeps its shape; assign the result instead, as in x = x.{naming.SHAPE_WRITES[name]}(...)"
     return b.error(f"{describe(type_)} has no attribute '{name}'", hint)

@@ -37,17 +37,14 @@ from opscript.jit.frontend.items import Arguments, Form, Group, Item, Partial, S
 from opscript.jit.frontend.scopes import Scope, Variable
 from opscript.ops.registry import find_overloads
 from opscript.types import (
-    INT,
     SCALAR,
     TENSOR,
     ClassType,
     TensorType,
     TupleType,
     UnionType,
-    dtypes,
     is_subtype,
     list_of,
-    tuple_of,
 )
 
 if TYPE_CHECKING:
@@ -327,11 +324,8 @@ _form("jit.isinstance", table=TORCH)(
 )
 _form("is_tensor", table=TORCH)(lambda b, obj: narrowing.has_type(b, b.value(obj), TENSOR))
 _form(*GRAD_MODES, table=TORCH)(lambda b, mode=None: handlers.Inert())
-_form("get_default_dtype", table=TORCH)(lambda b: b.constant(dtypes.FLOAT32))
 _form("finfo", table=TORCH)(lambda b, *items: b.operator("py::finfo", *items))
 _form("iinfo", table=TORCH)(lambda b, type: b.operator("py::iinfo", type))
-_form("Size", table=TORCH)(lambda b, sizes: b.coerce(b.operator("py::tuple", sizes), tuple_of(INT), "a Size"))
-_form("device", table=TORCH)(lambda b, type: b.operator("py::device", type))
 
 
 @_form("_assert", table=TORCH)
@@ -339,18 +333,6 @@ def _assert(b: Builder, condition: Item, message: Item) -> Value:
     fail = lambda: b.jump(Exit.RAISE, [b.construct(AssertionError, b.value(message))])  # noqa: E731
     flow.branch(b, narrowing.truth(b, condition), flow.nothing, fail)
     return b.constant(None)
-
-
-@_form("tensor::size", table=METHODS)
-def _size(b: Builder, tensor: Item, dim: Item | None = None) -> Item:
-    return b.attribute(tensor, "shape") if dim is None else b.operator("aten::size", tensor, dim)
-
-
-@_form("tensor::stride", table=METHODS)
-def _stride(b: Builder, tensor: Item, dim: Item | None = None) -> Value:
-    return (
-        b.operator("aten::stride", tensor, dim) if dim else b.operator("py::tuple", b.operator("aten::stride", tensor))
-    )
 
 
 def _tolist(b: Builder, arguments: Arguments) -> Value:

@@ -14,7 +14,7 @@ from opscript.ops.registry import aten
 CALLS = Effect.EXTERNAL | SHARES  # runs a function that it is given
 
 declare("py::list", list, "list({0})", SHARES, default="(Iterable(t) items) -> t[]")
-declare("py::tuple", tuple, "tuple({0})", SHARES, default="(Iterable(t) items) -> (t, ...)")
+declare("py::tuple", tuple, "tuple({0})", SHARES, default="(Iterable(t) items) -> ((t, ...))")
 declare("py::set", set, "set({0})", default="(Iterable(t) items) -> Set(t)")
 declare("py::frozenset", frozenset, default="(Iterable(t) items) -> Set(t)")
 declare(
@@ -148,7 +148,7 @@ declare(
     None,
     SHARES,
     lists="(Iterable(t[]) items, u[] start) -> Union(t, u)[]",
-    tuples="(Iterable((t, ...)) items, (u, ...) start) -> (Union(t, u), ...)",
+    tuples="(Iterable((t, ...)) items, (u, ...) start) -> ((Union(t, u), ...))",
 )
 declare(
     "py::sum",

@@ -2,10 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Callable
 from typing import Any
-
-import attrs
 
 from opscript.ops.builtin.python.declaring import declare
 from opscript.ops.operator import Effect
@@ -88,32 +85,22 @@ def _dtype_test(kinds: str) -> Any:
     return lambda dtype: dtype.kind in kinds
 
 
-def _limits(kind: str) -> Callable[[Any], tuple[Any, ...]]:
-    def limits(dtype: Any) -> tuple[Any, ...]:
+def _declare_limits(kind: str, default: str, **fields: str) -> None:
+    def limits(dtype: Any) -> Any:
         from opscript.ops.eager import helpers
 
-        return attrs.astuple(getattr(helpers, kind)(dtype))
+        return operator.attrgetter(*fields)(getattr(helpers, kind)(dtype))
 
-    return limits
-
-
-def _device(name: str) -> str:
-    if name.partition(":")[0] != "cpu":
-        raise RuntimeError(f"opscript runs on the CPU only, not on '{name}'")
-    return "cpu"
+    returns = ", ".join(f"{type_} {name}" for name, type_ in fields.items())
+    declare(f"py::{kind}", limits, default=f"(ScalarType type{default}) -> ({returns})")
 
 
-declare("py::device", _device, default="(Union(str, Device) name) -> Device")
+_FLOAT_LIMITS = dict.fromkeys(("eps", "max", "min", "tiny", "smallest_normal", "resolution"), "float")
+_declare_limits("finfo", "=float", bits="int", **_FLOAT_LIMITS)
+_declare_limits("iinfo", "", bits="int", max="int", min="int")
 declare("device::get_type", str, default="(Device self) -> str")
 declare("class::get___name__", operator.attrgetter("__name__"), default="(AnyClassType self) -> str")
 declare("dtype::get_is_floating_point", _dtype_test("fV"), default="(ScalarType self) -> bool")
 declare("dtype::get_is_complex", _dtype_test("c"), default="(ScalarType self) -> bool")
 declare("dtype::get_is_signed", _dtype_test("ifcV"), default="(ScalarType self) -> bool")
 declare("dtype::get_itemsize", operator.attrgetter("itemsize"), default="(ScalarType self) -> int")
-declare(
-    "py::finfo",
-    _limits("finfo"),
-    default="(ScalarType type=float) -> "
-    "(int bits, float eps, float max, float min, float tiny, float smallest_normal, float resolution)",
-)
-declare("py::iinfo", _limits("iinfo"), default="(ScalarType type) -> (int bits, int max, int min)")

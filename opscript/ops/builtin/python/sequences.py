@@ -37,7 +37,7 @@ declare(
     list="(t[] items, int index) -> t",
     list_slice="(t[] items, Slice index) -> t[]",
     tuple="((t, ...) items, int index) -> t",
-    tuple_slice="((t, ...) items, Slice index) -> (t, ...)",
+    tuple_slice="((t, ...) items, Slice index) -> ((t, ...))",
     dict="(Dict(k, v) items, k key) -> v",
     str="(str items, Union(int, Slice) index) -> str",
     range="(Range items, int index) -> int",
@@ -66,7 +66,7 @@ declare(
     "{0} + {1}",
     SHARES,
     list="(t[] a, u[] b) -> Union(t, u)[]",
-    tuple="((t, ...) a, (u, ...) b) -> (Union(t, u), ...)",
+    tuple="((t, ...) a, (u, ...) b) -> ((Union(t, u), ...))",
 )
 declare("py::mul", operator.mul, "{0} * {1}", str=f"(str a, {WHOLE} n) -> str", by_str=f"({WHOLE} n, str a) -> str")
 declare(
@@ -76,8 +76,8 @@ declare(
     SHARES,
     list=f"(t[] a, {WHOLE} n) -> t[]",
     by_list=f"({WHOLE} n, t[] a) -> t[]",
-    tuple=f"((t, ...) a, {WHOLE} n) -> (t, ...)",
-    by_tuple=f"({WHOLE} n, (t, ...) a) -> (t, ...)",
+    tuple=f"((t, ...) a, {WHOLE} n) -> ((t, ...))",
+    by_tuple=f"({WHOLE} n, (t, ...) a) -> ((t, ...))",
 )
 
 _COMBINED = "(Set(t) a, Set(u) b) -> Set(Union(t, u))"

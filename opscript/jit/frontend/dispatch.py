@@ -127,14 +127,6 @@ def _ruled_result(operator: Operator, inputs: list[Value]) -> list[Type] | None:
     return [operator.result_rule(*(flag.constant for flag in flags))] if all(f.is_constant for f in flags) else None
 
 
-def _ruled_result(operator: Operator, inputs: Sequence[Value]) -> list[Type]:
-    """The result's type where it depends on flags, such as `return_indices`, and those are constants."""
-    assert operator.result_rule is not None
-    given = {argument.name: value for argument, value in zip(operator.schema.arguments, inputs)}
-    flags = [given[name] for name in inspect.signature(operator.result_rule).parameters]
-    return [operator.result_rule(*(flag.constant for flag in flags))] if all(f.is_constant for f in flags) else []
-
-
 def _merges_variables(type_: Type) -> bool:
     return isinstance(type_, UnionType) and sum(isinstance(option, TypeVariable) for option in type_.members) > 1
 

@@ -142,6 +142,8 @@ def _convert(b: Builder, conversion: Conversion, values: list[Value], argument: 
     if conversion is Conversion.DEFAULT:
         type_ = type_of(argument.default_value)
         fitting = type_ if is_subtype(type_, argument.type) else argument.type
+        if isinstance(argument.default_value, list):  # a constant list may change, so nothing could be read from it
+            return b.emit("prim::ListConstruct", list(map(b.constant, argument.default_value)), fitting)
         return b.constant(argument.default_value, fitting)
     if conversion is Conversion.ITEM:
         return _number(b, values[0], argument.type)

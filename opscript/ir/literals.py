@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from attrs import evolve, frozen
 
+from opscript.errors import VerifyError
+from opscript.ir.graph import Value
 from opscript.types import Array, ClassType, GenericType, TupleType, Type, UnionType, dtypes, join
 
 MAX_INLINE_ITEMS = 256
@@ -34,6 +36,16 @@ class Missing:
     """Stands for an object that the text only describes. A graph that holds one can be read but not run."""
 
     description: str
+
+
+def refuse_missing(constant: Value) -> None:
+    pending = [constant.constant]
+    while pending:
+        if isinstance(value := pending.pop(), Missing):
+            message = f"this graph cannot run, because its text only describes the {value.description}"
+            advice = "keep the graph itself, or use opscript.save and opscript.load"
+            raise VerifyError(message, constant.node and constant.node.span, advice)
+        pending += value if type(value) is tuple else ()
 
 
 def quote(text: str) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from opscript.ir import Graph
+from opscript.ir.literals import refuse_missing
 from opscript.ir.names import Names
 from opscript.schema.defaults import MEMORY_FORMATS
 from opscript.types import (
@@ -142,7 +143,11 @@ class Boundary:
         if len(names) != len(graph.inputs):
             raise TypeError(f"{graph.name} has {len(graph.inputs)} inputs, but its signature has {len(names)}")
         self.name, self.names, self.types = graph.name, names, [value.type for value in graph.inputs]
-        used = {value.type for callee in graph.callees() for node in callee.nodes() for value in node.outputs}
+        values = [value for callee in graph.callees() for node in callee.nodes() for value in node.outputs]
+        for value in values:
+            if value.is_constant:
+                refuse_missing(value)
+        used = {value.type for value in values}
         parts = {part for type_ in used.union(self.types) for part in _parts(type_)}
         self.has_tensors = any(part is ANY or isinstance(part, TensorType) for part in parts)
         # Only instances of the classes that the graph knows are looked into.

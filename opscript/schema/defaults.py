@@ -29,8 +29,8 @@ class Word(NamedTuple):
 
 def read_literal(text: str) -> Any:
     if text[0] in "\"'":
-        return re.sub(r"\\([0-7]{3}|.)", lambda found: _unescape(found[1]), text[1:-1])
-    if text.isidentifier():
+        return re.sub(r"\\([0-7]{3}|u[0-9a-fA-F]{4}|.)", lambda found: _unescape(found[1]), text[1:-1])
+    if text[0] not in ".0123456789":
         return _CONSTANTS.get(text, Word(str(text)))
     if text[:2].lower() == "0x":
         return int(text, 16)
@@ -40,6 +40,8 @@ def read_literal(text: str) -> Any:
 
 
 def _unescape(code: str) -> str:
+    if len(code) == 5:
+        return chr(int(code[1:], 16))
     return chr(int(code, 8)) if len(code) == 3 else _ESCAPES.get(code, code)
 
 

@@ -51,7 +51,7 @@ def _parser() -> Lark:
 
 def _parse(text: str, start: str) -> Any:
     try:
-        _check_limits(text)
+        _check_limits(text, MAX_NESTING + (start == "schema"))  # its own parentheses do not count
         return _parser().parse(text, start)
     except Mistake as mistake:
         fault = mistake
@@ -62,7 +62,7 @@ def _parse(text: str, start: str) -> Any:
     raise SchemaError(fault.message, span, next(hints, None) or fault.help)
 
 
-def _check_limits(text: str) -> None:
+def _check_limits(text: str, max_depth: int) -> None:
     if len(text) > MAX_LENGTH:
         raise Mistake(f"the text is over the limit of {MAX_LENGTH:,} characters", 0)
     depths = [0]  # for each open bracket, the depth of the deepest type that has ended inside it
@@ -78,7 +78,7 @@ def _check_limits(text: str) -> None:
             depths[-1], current = max(depths[-1], current), 0
         elif mark[0] == "[":
             current += 1
-        if len(depths) - 2 + current > MAX_NESTING:
+        if len(depths) - 1 + current > max_depth:
             raise Mistake(f"types nest past the limit of {MAX_NESTING} levels", found.start())
 
 

@@ -49,7 +49,7 @@ def _too_deep(graph: Graph) -> dict[Block, set[Node]]:
 def _outline(node: Node, block: Block, name: str) -> None:
     """Call a function that holds the node. It returns how it was left, and the values that go with that."""
     arguments = [value for value in free_values(node) if not value.is_constant]
-    callee = Graph(arguments, [node], Exit.YIELD, node.outputs, name=name)  # the two graphs share these values
+    callee = Graph(arguments, [node], results=node.outputs, exit=Exit.YIELD, name=name)  # sharing their values
     exits = {}
     for leaving in [*escaping_blocks(node), callee]:
         exits[leaving.exit] = types = [value.type for value in leaving.results]

@@ -34,6 +34,7 @@ class Specialization:
     pinned: dict[Value, Any] = Factory(dict)  # inputs that must have these values
     origins: dict[Node, Node] = Factory(dict)  # the node of the given graph that each one comes from
     reasons: dict[Node, str] = Factory(dict)  # why a node could be neither decomposed nor inferred
+    examples: dict[Any, Any] = Factory(dict)  # the values that symbols had in the call that was specialised for
 
 
 class Builder:
@@ -42,7 +43,7 @@ class Builder:
         self.infers = keep is not None
         self.is_exact = hints is not None
         self.hints = dict(hints or {})
-        self.result = Specialization(Graph(name=name))
+        self.result = Specialization(Graph(name=name), examples=self.hints)
         self.block: Block = self.result.graph
         self.span: Span | None = None
         self.origin: Node | None = None

@@ -1,0 +1,107 @@
+"""What generated code knows of CPython's and NumPy's objects, and a frame that owns references."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from opscript.codegen.native.llvm import NULL, Function, Val, i32, i64
+from opscript.types.dtypes import DType
+
+# Byte offsets in the structs, which both projects keep stable on 64-bit builds with a GIL.
+TYPE, LENGTH, FLOAT_VALUE, LIST_ITEMS = 8, 16, 16, 24
+TUPLE_ITEMS = tuple.__basicsize__
+ARRAY_DATA, ARRAY_RANK, ARRAY_SHAPE, ARRAY_STRIDES, ARRAY_DESCR, ARRAY_FLAGS = 16, 24, 32, 40, 56, 64
+DESCR_BYTE_ORDER, DESCR_TYPE_NUMBER = 26, 28
+ALIGNED, WRITEABLE = 0x100, 0x400
+
+# The builtin's `self` is a list: where to send calls that do not fit, where to send those that fail, then constants.
+ON_MISMATCH, ON_FAILURE = 0, 1
+
+
+class Frame:
+    """The references that a call holds. All are dropped when it ends, however it ends."""
+
+    def __init__(self, f: Function, context: Val) -> None:
+        self.f, self._context = f, context
+        self.objects: list[Any] = [None, None]
+        self.error = f.label()  # an exception is set
+        self._owned: list[Val] = []
+        self._positions: dict[int, int] = {}
+
+    def context_item(self, position: int) -> Val:
+        return self.f.load("ptr", self.f.load("ptr", self._context, LIST_ITEMS), 8 * position)
+
+    def object(self, value: Any) -> Val:
+        """A borrowed reference to an object that exists now. Its address stays out of the code, which is cached."""
+        if id(value) not in self._positions:
+            self._positions[id(value)] = len(self.objects)
+            self.objects.append(value)
+        return self.context_item(self._positions[id(value)])
+
+    def is_a(self, value: Val, cls: type) -> Val:
+        return self.f.compare("eq", self.f.load("ptr", value, TYPE), self.object(cls))
+
+    def retain(self, value: Val) -> Val:
+        self.f.call("void", "Py_IncRef", value)
+        return value
+
+    def slot(self) -> Val:
+        self._owned.append(self.f.slot("ptr", "null"))
+        return self._owned[-1]
+
+    def own(self, value: Val, slot: Val | None = None) -> Val:
+        """Take over a new reference, or leave with the error that left it null."""
+        slot = slot or self.slot()
+        self._drop(slot)
+        self.f.store(value, slot)
+        self.f.jump_if(self.f.compare("eq", value, NULL), self.error)
+        return value
+
+    def _drop(self, slot: Val) -> None:
+        held = self.f.load("ptr", slot)
+        with self.f.when(self.f.compare("ne", held, NULL)):
+            self.f.call("void", "Py_DecRef", held)
+
+    def drop_all(self) -> None:
+        for slot in self._owned:
+            self._drop(slot)
+
+    def words(self, values: Sequence[Val]) -> Val:
+        array = self.f.slot(f"[{max(len(values), 1)} x i64]")
+        for position, value in enumerate(values):
+            self.f.store(value, array, 8 * position)
+        return array
+
+    def new_array(
+        self,
+        dtype: DType,
+        shape: Sequence[Val],
+        strides: Sequence[Val] | None,
+        data: Val = NULL,
+        flags: Val | None = None,
+    ) -> Val:
+        """A new reference, or null. Strides are in bytes; with no `data`, NumPy allocates."""
+        import numpy as np
+
+        head = self.object(np.ndarray), self.retain(self.object(dtype)), i32(len(shape)), self.words(shape)
+        steps = NULL if strides is None else self.words(strides)
+        return self.f.call("ptr", "PyArray_NewFromDescr", *head, steps, data, flags or i32(0), NULL)
+
+    def number(self, value: Val) -> Val:
+        """A new reference, or null."""
+        if value.type == "i1":
+            return self.retain(self.f.select(value, self.object(True), self.object(False)))
+        return self.f.call("ptr", "PyLong_FromLongLong" if value.type == "i64" else "PyFloat_FromDouble", value)
+
+    def sequence(self, cls: type, items: Sequence[Val]) -> Val:
+        """An owned list or tuple of borrowed items."""
+        f, kind = self.f, "List" if cls is list else "Tuple"
+        made = self.own(f.call("ptr", f"Py{kind}_New", i64(len(items))))
+        for position, item in enumerate(items):
+            f.call("i32", f"Py{kind}_SetItem", made, i64(position), self.retain(item))
+        if cls in (list, tuple):
+            return made
+        convert = self.object(functools.partial(tuple.__new__, cls))
+        return self.own(f.call("ptr", "PyObject_CallOneArg", convert, made))

@@ -1,0 +1,328 @@
+"""Expressions as LLVM instructions, on one element or on a vector of them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from opscript.codegen.native import llvm
+from opscript.codegen.native.blocking import SMALL_STRIDES
+from opscript.codegen.native.expressions import Access, Expr, Unsupported, walk
+from opscript.codegen.native.llvm import UNLIKELY, Function, Val, i32, i64, vector, vector_of
+from opscript.codegen.native.plan import Storage, stride_along
+from opscript.codegen.native.target import Target
+from opscript.types import dtypes, sizes
+from opscript.types.dtypes import DType
+from opscript.types.sizes import Size, Symbol
+
+_FLOAT_PREDICATES = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge"}
+# By kind of dtype: floats, signed integers, the rest.
+_INSTRUCTIONS = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "", ""),
+    "quotient": ("", "sdiv", "udiv"),
+    "rest": ("", "srem", "urem"),
+    "lshift": ("", "shl", "shl"),
+    "rshift": ("", "ashr", "lshr"),
+    **{name: ("", name, name) for name in ("and", "or", "xor")},
+}
+
+
+class Environment(Protocol):
+    def symbol(self, symbol: Symbol, type_: str) -> Val: ...
+
+    def pointer(self, storage: Storage) -> Val: ...
+
+
+class Point(NamedTuple):
+    """Where in a nest: the loops' indices, and the stretch of the vector axis that the lanes cover."""
+
+    indices: Mapping[Symbol, Size] = {}
+    axis: Symbol | None = None
+    lanes: int = 0
+    active: int | Val = 0  # how many lanes count, or a mask of them
+
+    @property
+    def is_full(self) -> bool:
+        return self.active == self.lanes
+
+    def at(self, index: Symbol | None, value: Size) -> Point:
+        return self if index is None else self._replace(indices={**self.indices, index: value})
+
+
+class Emitter:
+    """Emits one straight run of code: what it has computed once, it reuses."""
+
+    def __init__(self, f: Function, environment: Environment, target: Target) -> None:
+        self.f, self.environment, self.target = f, environment, target
+        self._values: dict[Any, Val] = {}
+        self._sizes: dict[Size, Val] = {}
+
+    def _key(self, expr: Expr, point: Point) -> Any:
+        return id(expr), *(value for index, value in point.indices.items() if index in expr.symbols)
+
+    def provide(self, expr: Expr, point: Point, value: Val) -> None:
+        self._values[self._key(expr, point)] = value
+
+    def value(self, root: Expr, point: Point = Point()) -> Val:  # noqa: B008
+        """A vector if it varies along the point's axis, else a scalar."""
+        values = self._values
+        for expr in walk([root], lambda each: self._key(each, point) not in values):
+            if (key := self._key(expr, point)) not in values:
+                values[key] = self._compute(expr, [values[self._key(arg, point)] for arg in expr.args], point)
+        return values[self._key(root, point)]
+
+    def size(self, size: Size) -> Val:
+        if isinstance(size, int):
+            if not -(2**63) <= size < 2**63:
+                raise Unsupported("a size does not fit in 64 bits")
+            return i64(size)
+        if size not in self._sizes:
+            products = [
+                functools.reduce(
+                    functools.partial(self.f.binary, "mul"),
+                    [*map(self._atom, monomial), *[self.size(factor)] * (factor != 1 or not monomial)],
+                )
+                for monomial, factor in sizes.ordered_terms(size)
+            ]
+            self._sizes[size] = functools.reduce(functools.partial(self.f.binary, "add"), products)
+        return self._sizes[size]
+
+    def _atom(self, atom: sizes.Atom) -> Val:
+        f = self.f
+        if isinstance(atom, Symbol):
+            return self.environment.symbol(atom, "i64")
+        left, right = self.size(atom.left), self.size(atom.right)
+        if atom.name in ("min", "max"):
+            return f.intrinsic(f"s{atom.name}", left, right)
+        if sizes.bounds(atom.right)[0] < 1:  # a check rules this out, but it may come later
+            right = f.intrinsic("smax", right, i64(1))
+        if sizes.bounds(atom.left)[0] >= 0:
+            return f.binary("udiv" if atom.name == "floordiv" else "urem", left, right)
+        rest = f.binary("srem", left, right)
+        sign = f.binary("ashr", rest, 63)
+        if atom.name == "mod":
+            return f.binary("add", rest, f.binary("and", sign, right))
+        return f.binary("add", f.binary("sdiv", left, right), sign)
+
+    def _compute(self, expr: Expr, operands: list[Val], point: Point) -> Val:
+        f, op, dtype = self.f, expr.op, expr.dtype
+        if dtype == dtypes.FLOAT16 and not self.target.has_half:
+            raise Unsupported("this processor cannot convert float16")
+        match op:
+            case "const":
+                return llvm.literal(expr.data, dtype)
+            case "variable":
+                return self.environment.symbol(expr.data, llvm.register_type(dtype))
+            case "size":
+                first = self.size(sizes.substitute(expr.data, point.indices))
+                if point.axis not in expr.symbols:
+                    return first
+                return f.binary("add", f.splat(first, point.lanes), self._steps(expr.data, point))
+            case "load":
+                return self.load(expr.data, point, *operands)
+        lanes = max(operand.lanes for operand in operands)
+        operands = [
+            operand if op == "select" and at == 0 else f.splat(operand, lanes) for at, operand in enumerate(operands)
+        ]
+        kind = expr.args[0].dtype.kind
+        if op in _FLOAT_PREDICATES:
+            predicate = op if op in ("eq", "ne") else ("s" if kind == "i" else "u") + op
+            return f.compare(_FLOAT_PREDICATES[op] if kind == "f" else predicate, *operands)
+        if op in _INSTRUCTIONS:
+            if not (name := _INSTRUCTIONS[op]["fi".find(kind)]):
+                raise Unsupported(f"native code has no {op} of {dtype}")
+            found = f.binary(name, *operands)
+            return f.op(found.type, f"freeze {found}") if op.endswith("shift") else found
+        found: Val = getattr(self, f"_{op}")(expr, *operands)  # type: ignore[no-redef]
+        return found
+
+    def _select(self, expr: Expr, *operands: Val) -> Val:
+        return self.f.select(*operands)
+
+    def _neg(self, expr: Expr, x: Val) -> Val:
+        return self.f.op(x.type, f"fneg {x}" if expr.dtype.kind == "f" else f"sub {x.type} zeroinitializer, {x.text}")
+
+    def _within(self, expr: Expr, index: Val, count: Val) -> Val:
+        return self.f.compare("ult", index, count)
+
+    def _bitcast(self, expr: Expr, x: Val) -> Val:
+        return self.f.convert("bitcast", x, llvm.register_type(expr.dtype))
+
+    def _intrinsic(self, expr: Expr, *operands: Val) -> Val:
+        return self.f.intrinsic(expr.data, *operands)
+
+    def _overflows(self, expr: Expr, x: Val, y: Val) -> Val:
+        pair = self.f.call("{i64, i1}", f"llvm.s{expr.data}.with.overflow.i64", x, y)
+        return self.f.op("i1", f"extractvalue {pair}, 1")
+
+    def _gcd(self, expr: Expr, x: Val, y: Val) -> Val:
+        f = self.f
+        larger, smaller = f.variable(x), f.variable(y)
+        with f.forever() as end:
+            divisor = smaller.get()
+            f.jump_if(f.compare("eq", divisor, 0), end, "")
+            smaller.set(f.binary("urem", larger.get(), divisor))
+            larger.set(divisor)
+        return larger.get()
+
+    def _cast(self, expr: Expr, x: Val) -> Val:
+        return self.convert(x, expr.args[0].dtype, expr.dtype)
+
+    def convert(self, x: Val, source: DType, target: DType) -> Val:
+        f, element, grows = self.f, llvm.register_type(target), target.itemsize > source.itemsize
+        if source.kind == "f" and target.kind == "f":
+            if source.itemsize == 8 and target.itemsize == 2:  # in one step, it is a call to a library
+                x = f.convert("fptrunc", x, "float")
+            return f.convert("fpext" if grows else "fptrunc", x, element)
+        if source.kind == "f":  # out of range, this wraps as far as C compilers make it
+            wide = f.convert(
+                "fptoui" if target == np.uint64 else "fptosi",
+                x,
+                "i32" if target.itemsize < 4 or target == np.int32 else "i64",
+            )
+            return f.convert("trunc", f.op(wide.type, f"freeze {wide}"), element)
+        if target.kind == "f":
+            wide = f.convert(
+                "sitofp" if source.kind == "i" else "uitofp", x, llvm.register_type(dtypes.for_arithmetic(target))
+            )
+            return f.convert("fptrunc", wide, element)
+        return f.convert(
+            "sext" if grows and source.kind == "i" else "zext" if grows or source.kind == "b" else "trunc", x, element
+        )
+
+    def _libm(self, expr: Expr, *operands: Val) -> Val:
+        f, element = self.f, operands[0].element
+        if element not in ("float", "double"):
+            raise Unsupported(f"native code has no {expr.data} of {expr.dtype}")
+        # Not by its own name: LLVM would swap in forms of its own, whose results may differ.
+        name = f"opscript.{expr.data}{'f' * (element == 'float')}"
+        if not operands[0].lanes:
+            return f.call(element, name, *operands)
+        result = f.variable(operands[0])
+        with f.count(i64(0), i64(operands[0].lanes)) as lane:
+            found = f.call(element, name, *(f.lane(operand, lane) for operand in operands))
+            result.set(f.op(result.type, f"insertelement {result.get()}, {found}, {lane}"))
+        return result.get()
+
+    def _rare(self, expr: Expr, is_rare: Val, usual: Val, *operands: Val) -> Val:
+        result = self.f.variable(usual)
+        with self.f.when(self.f.any(is_rare), UNLIKELY):
+            result.set(self.f.select(is_rare, self._libm(expr, *operands), usual))
+        return result.get()
+
+    def _scale(self, expr: Expr, x: Val, power: Val) -> Val:
+        """x * 2**power, for a whole power that may be beyond the range of normal numbers."""
+        f, width = self.f, expr.dtype.itemsize * 8
+        if self.target.has("avx512vl") and x.lanes * width in (128, 256, 512):
+            name = f"llvm.x86.avx512.mask.scalef.p{'s' if width == 32 else 'd'}.{x.lanes * width}"
+            everything, rounding = Val(f"i{max(x.lanes, 8)}", "-1"), [i32(4)] * (x.lanes * width == 512)
+            return f.call(x.type, name, x, power, x, everything, *rounding)
+
+        def whole(number: int) -> Val:
+            return f.splat(Val(f"i{width}", str(number)), x.lanes)
+
+        info = np.finfo(expr.dtype)
+        exponent = f.convert("sext", self.convert(power, expr.dtype, dtypes.INT32), f"i{width}")
+        half = f.binary("ashr", exponent, whole(1))
+        for part in (half, f.binary("sub", exponent, half)):
+            bits = f.binary("shl", f.binary("add", part, whole(info.maxexp - 1)), whole(info.nmant))
+            x = f.binary("fmul", x, f.convert("bitcast", bits, x.element))
+        return x
+
+    def mask(self, point: Point) -> Val:
+        if isinstance(point.active, Val):
+            return point.active
+        return vector_of("i1", [int(lane < point.active) for lane in range(point.lanes)])
+
+    def _steps(self, address: Size, point: Point) -> Val:
+        """How far each lane is from the first."""
+        assert point.axis is not None
+        stride = self.size(sizes.substitute(stride_along(address, point.axis), point.indices))
+        return self.f.binary("mul", vector_of("i64", range(point.lanes)), self.f.splat(stride, point.lanes))
+
+    def address(self, access: Access, point: Point) -> Val:
+        place, element = sizes.substitute(access.address, point.indices), llvm.memory_type(access.storage.dtype)
+        fixed = sizes.terms(place).get((), 0)
+        base = self.f.offset(self.environment.pointer(access.storage), self.size(place - fixed), element)
+        return self.f.offset(base, self.size(fixed), element) if fixed else base
+
+    def load(self, access: Access, point: Point, indirect: Val | None = None) -> Val:
+        f, dtype = self.f, access.storage.dtype
+        element, pointer = llvm.memory_type(dtype), self.address(access, point)
+        stride = stride_along(access.address, point.axis) if point.axis else 0
+        if indirect is not None:
+            pointer = f.offset(pointer, indirect, element)
+        if stride == 0 and not pointer.lanes:
+            found = f.load(element, pointer, align=dtype.itemsize)
+        elif pointer.lanes or not (stride == 1 or (stride in (-1, *SMALL_STRIDES) and point.is_full)):
+            type_, pointers = (
+                vector(element, point.lanes),
+                f.offset(pointer, self._steps(access.address, point), element),
+            )
+            name = f"llvm.masked.gather.{llvm.suffix(type_)}.{llvm.suffix(pointers.type)}"
+            found = f.call(type_, name, pointers, i32(dtype.itemsize), self.mask(point), Val(type_, "zeroinitializer"))
+        elif stride == 1:
+            found = self._load_run(pointer, dtype, point)
+        elif stride == -1:
+            run = self._load_run(f.offset(pointer, 1 - point.lanes, element), dtype, point)
+            found = f.shuffle(run, None, range(point.lanes)[::-1])
+        else:
+            found = self._load_strided(pointer, dtype, point, stride)  # type: ignore[arg-type]
+        return f.compare("ne", found, Val(found.type, "zeroinitializer")) if dtype.kind == "b" else found
+
+    def _load_run(self, pointer: Val, dtype: DType, point: Point) -> Val:
+        f, element, count = self.f, llvm.memory_type(dtype), point.active
+        if isinstance(count, int) and count.bit_count() <= 2:  # plain loads, which LLVM can keep in registers
+            run = f.load(vector(element, count), pointer, align=dtype.itemsize)
+            return run if point.is_full else f.shuffle(run, None, [min(lane, count) for lane in range(point.lanes)])
+        type_ = vector(element, point.lanes)
+        name = f"llvm.masked.load.{llvm.suffix(type_)}.p0"
+        return f.call(type_, name, pointer, i32(dtype.itemsize), self.mask(point), Val(type_, "zeroinitializer"))
+
+    def _load_strided(self, pointer: Val, dtype: DType, point: Point, stride: int) -> Val:
+        """Whole vectors that cover the elements and nothing past the last, shuffled together."""
+        f, element, lanes = self.f, llvm.memory_type(dtype), point.lanes
+        found, last = None, (lanes - 1) * stride
+        for start in range(0, last + 1, lanes):
+            start = min(start, last + 1 - lanes)
+            run = self._load_run(f.offset(pointer, start, element), dtype, point)
+            picks = [
+                lanes + lane * stride - start if 0 <= lane * stride - start < lanes else lane for lane in range(lanes)
+            ]
+            found = f.shuffle(found or run, run, picks)
+        assert found is not None
+        return found
+
+    def store(self, access: Access, value: Val, point: Point) -> None:
+        f, dtype = self.f, access.storage.dtype
+        element, pointer, count = llvm.memory_type(dtype), self.address(access, point), point.active
+        value = f.splat(f.convert("zext", value, element), point.lanes)
+        if point.axis is None:
+            f.store(value, pointer, align=dtype.itemsize)
+        elif stride_along(access.address, point.axis) != 1:
+            pointers = f.offset(pointer, self._steps(access.address, point), element)
+            name = f"llvm.masked.scatter.{llvm.suffix(value.type)}.{llvm.suffix(pointers.type)}"
+            f.call("void", name, value, pointers, i32(dtype.itemsize), self.mask(point))
+        elif isinstance(count, int) and count.bit_count() <= 2:
+            f.store(value if point.is_full else f.shuffle(value, None, range(count)), pointer, align=dtype.itemsize)
+        else:
+            name = f"llvm.masked.store.{llvm.suffix(value.type)}.p0"
+            f.call("void", name, value, pointer, i32(dtype.itemsize), self.mask(point))
+
+    def transpose(self, rows: Sequence[Val]) -> list[Val]:
+        """A square of vectors, turned. Each round swaps the off-diagonal blocks of one size."""
+        turned, count, block = list(rows), len(rows), 1
+        while block < count:
+            low = [lane if not lane & block else count + lane - block for lane in range(count)]
+            high = [lane + block if not lane & block else count + lane for lane in range(count)]
+            for row in (row for row in range(count) if not row & block):
+                pair = turned[row], turned[row + block]
+                turned[row], turned[row + block] = self.f.shuffle(*pair, low), self.f.shuffle(*pair, high)
+            block *= 2
+        return turned

@@ -1,0 +1,196 @@
+"""Scalar expressions: what a loop nest computes at one index, and what a script computes on numbers.
+
+Expressions are interned, so equal ones are one object, and sharing needs no pass of its own.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from opscript.ops.math import cast_number
+from opscript.types import dtypes, sizes
+from opscript.types.dtypes import DType
+from opscript.types.sizes import Size, Symbol
+
+if TYPE_CHECKING:
+    from opscript.codegen.native.plan import Storage
+
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_COSTS = {"const": 0, "variable": 0, "bitcast": 0, "div": 3, "quotient": 20, "rest": 20, "libm": 200}
+
+
+class Unsupported(Exception):
+    """This has no native form, so it stays in Python."""
+
+
+class Access(NamedTuple):
+    storage: Storage
+    address: Size  # in elements
+
+
+class Expr:
+    """`data` is a constant's value, a variable's Symbol, a Size, an Access, or the name of a function or reduction."""
+
+    __slots__ = ("__weakref__", "args", "data", "depth", "dtype", "op", "symbols")
+    __array_ufunc__ = None
+    op: str
+    dtype: DType
+    args: tuple[Expr, ...]
+    data: Any
+    symbols: frozenset[Symbol]
+    depth: int
+    _interned: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary()
+
+    def __new__(cls, op: str, dtype: DType, *args: Expr, data: Any = None) -> Expr:
+        key = (op, dtype, *map(id, args), repr(data) if op == "const" else data)
+        if (found := cls._interned.get(key)) is None:
+            found = cls._interned[key] = object.__new__(cls)
+            found.op, found.dtype, found.args, found.data = op, dtype, args, data
+            own = sizes.symbols(data.address if op == "load" else data) if op in ("load", "size") else frozenset()
+            found.symbols = own.union([data] * (op == "variable"), *(arg.symbols for arg in args))
+            found.depth = 1 + max((arg.depth for arg in args), default=0)
+        return found
+
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"{self.op}({', '.join(map(repr, [self.data] * (self.data is not None) + list(self.args)))})"
+
+    def __bool__(self) -> bool:
+        raise Unsupported("its formula branches on a value")
+
+    def __neg__(self) -> Expr:
+        return Expr("neg", self.dtype, self)
+
+    def __invert__(self) -> Expr:
+        return self ^ (True if self.dtype.kind == "b" else -1)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise Unsupported(f"its formula uses .{name}")
+
+    if TYPE_CHECKING:
+        __add__: Callable[..., Expr]
+        __sub__ = __mul__ = __truediv__ = __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __add__
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = __add__
+
+        def __eq__(self, other: object) -> Expr: ...  # type: ignore[override]
+        def __ne__(self, other: object) -> Expr: ...  # type: ignore[override]
+
+
+def constant(number: Any, dtype: DType) -> Expr:
+    if isinstance(number, complex) or dtype.kind not in "biuf":
+        raise Unsupported(f"native code has no {dtype if dtype.kind not in 'biuf' else 'complex numbers'}")
+    return Expr("const", dtype, data=cast_number(number, dtype).item())
+
+
+def variable(symbol: Symbol, dtype: DType) -> Expr:
+    return Expr("variable", dtype, data=symbol)
+
+
+def of_size(size: Size) -> Expr:
+    return constant(size, dtypes.INT64) if isinstance(size, int) else Expr("size", dtypes.INT64, data=size)
+
+
+def load(storage: Storage, address: Size, indirect: Expr | None = None) -> Expr:
+    """The element at `address`, plus `indirect` where the data chooses the place."""
+    return Expr("load", storage.dtype, *[indirect] * (indirect is not None), data=Access(storage, address))  # type: ignore[list-item]
+
+
+def cast(value: Expr, dtype: DType) -> Expr:
+    if value.dtype == dtype:
+        return value
+    if value.op == "const" and (value.dtype.kind != "f" or dtype.kind in "fb"):
+        return constant(value.data, dtype)
+    return value != 0 if dtype.kind == "b" else Expr("cast", dtype, value)
+
+
+def alike(*operands: Any) -> list[Expr]:
+    """Operands as expressions of one dtype. Python's numbers take that of the others."""
+    found = [each.dtype for each in operands if isinstance(each, Expr)]
+    dtype = found[0]
+    for other in found[1:]:
+        dtype = dtypes.promote(dtype, other)
+    if dtype.kind != "f" and any(isinstance(each, float) for each in operands):
+        raise Unsupported("its formula mixes integers and floats")
+    return [cast(each, dtype) if isinstance(each, Expr) else constant(each, dtype) for each in operands]
+
+
+def binary(op: str, left: Any, right: Any) -> Expr:
+    left, right = alike(left, right)
+    if left.dtype.kind == "b":
+        op = {"add": "or", "mul": "and"}.get(op, op)
+    if op == "div" and left.dtype.kind != "f":
+        raise Unsupported("its formula divides integers")
+    if op == "div" and right.op == "const" and abs(right.data) in _POWERS_OF_TWO:
+        return binary("mul", left, 1 / right.data)
+    return Expr(op, dtypes.BOOL if op in _COMPARISONS else left.dtype, left, right)
+
+
+_POWERS_OF_TWO = {2.0**power for power in range(-14, 15)}  # their reciprocals are exact in every float dtype
+
+for _name in ("add", "sub", "mul", "truediv", "and", "or", "xor", "lshift", "rshift", *_COMPARISONS):
+    _op = _name.removeprefix("true")
+    setattr(Expr, f"__{_name}__", lambda left, right, op=_op: binary(op, left, right))
+    if _name not in _COMPARISONS:
+        setattr(Expr, f"__r{_name}__", lambda right, left, op=_op: binary(op, left, right))
+
+
+def select(condition: Any, then: Any, otherwise: Any) -> Expr:
+    then, otherwise = alike(then, otherwise)
+    if not isinstance(condition, Expr) or condition.op == "const":
+        return then if getattr(condition, "data", condition) else otherwise  # type: ignore[no-any-return]
+    return Expr("select", then.dtype, cast(condition, dtypes.BOOL), then, otherwise)
+
+
+def call(op: str, name: str, *operands: Any) -> Expr:
+    """An LLVM "intrinsic", or a "libm" function, which a vector calls one lane at a time."""
+    values = alike(*operands)
+    return Expr(op, values[0].dtype, *values, data=name)
+
+
+def walk(roots: Iterable[Expr], into: Callable[[Expr], bool] = lambda _: True) -> Iterator[Expr]:
+    """Each expression under the roots once, after its arguments."""
+    seen: set[Expr] = set()
+    pending = [(root, False) for root in roots][::-1]
+    while pending:
+        expr, is_ready = pending.pop()
+        if is_ready:
+            yield expr
+        elif expr not in seen:
+            seen.add(expr)
+            pending.append((expr, True))
+            if into(expr):
+                pending += [(arg, False) for arg in reversed(expr.args) if arg not in seen]
+
+
+def cost(roots: Iterable[Expr]) -> int:
+    """Roughly the instructions that computing them takes."""
+    return sum(_COSTS.get(expr.op, 1) for expr in walk(roots))
+
+
+def replace(roots: list[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
+    done = dict(replacements)
+    for expr in walk(roots, lambda each: each not in replacements):
+        if expr not in done:
+            done[expr] = Expr(expr.op, expr.dtype, *(done[arg] for arg in expr.args), data=expr.data)
+    return [done[root] for root in roots]
+
+
+def substitute(roots: list[Expr], values: Mapping[Symbol, Size]) -> list[Expr]:
+    """The roots, with other formulas in place of some symbols."""
+    done: dict[Expr, Expr] = {}
+    for expr in walk(roots, lambda each: not each.symbols.isdisjoint(values)):
+        if expr.symbols.isdisjoint(values):
+            done[expr] = expr
+        elif expr.op == "size":
+            done[expr] = of_size(sizes.substitute(expr.data, values))
+        else:
+            data = expr.data
+            if expr.op == "load":
+                data = Access(data.storage, sizes.substitute(data.address, values))
+            done[expr] = Expr(expr.op, expr.dtype, *(done[arg] for arg in expr.args), data=data)
+    return [done[root] for root in roots]

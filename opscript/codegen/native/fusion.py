@@ -1,0 +1,94 @@
+"""Rewrites on whole plans that need no knowledge of the machine: dead nests go, and neighbours merge."""
+
+from __future__ import annotations
+
+from attrs import evolve
+
+from opscript.codegen.native import expressions
+from opscript.codegen.native.plan import Compute, Nest, Plan, Storage, all_steps, touched
+
+_LOOK_BACK = 12
+_MAX_EPILOGUE = 8  # instructions after a reduction, where they are repeated for every accumulator
+_MAX_MERGED_STORES = 6
+_MAX_MERGED_COST = 300
+
+
+def computes(plan: Plan) -> list[Compute]:
+    return [step for step in all_steps(plan.steps) if isinstance(step, Compute)]
+
+
+def remove_dead_stores(plan: Plan) -> None:
+    nests = [nest for compute in computes(plan) for nest in compute.nests]
+    live: set[Storage] = set().union(*map(touched, all_steps(plan.steps)))
+    live.update(storage for nest in nests for storage in nest.writes() if storage.is_external)
+    writers: dict[Storage, list[tuple[Nest, int]]] = {}
+    for nest in nests:
+        for position, store in enumerate(nest.stores):
+            writers.setdefault(store.target.storage, []).append((nest, position))
+    roots = [condition for nest in nests for condition in nest.conditions]
+    pending = list(live)
+    while pending or roots:
+        if pending:
+            roots += [nest.stores[position].value for nest, position in writers.get(pending.pop(), ())]
+        found = {expr.data.storage for expr in expressions.walk(roots) if expr.op == "load"} - live
+        live |= found
+        pending += found
+        roots = []
+    for nest in nests:
+        if not nest.top or live.isdisjoint(nest.writes()):
+            nest.stores = [store for store in nest.stores if store.target.storage in live]
+    for compute in computes(plan):
+        compute.nests = [nest for nest in compute.nests if nest.roots]
+
+
+def merge_neighbours(compute: Compute) -> None:
+    """Give nests over the same loops one body, so that what one stores the next has in a register."""
+    merged: list[Nest] = []
+    for nest in compute.nests:
+        reads, writes = nest.reads(), nest.writes()
+        for position in reversed(range(max(len(merged) - _LOOK_BACK, 0), len(merged))):
+            earlier = merged[position]
+            their_reads, their_writes = earlier.reads(), earlier.writes()
+            depends = bool(their_writes & (reads | writes) or their_reads & writes)
+            if (depends or reads & their_reads) and (both := _merged(earlier, nest)):
+                merged[position] = both
+                break
+            if depends:
+                merged.append(nest)
+                break
+        else:
+            merged.append(nest)
+    compute.nests = merged
+
+
+def _merged(first: Nest, second: Nest) -> Nest | None:
+    if first.loops != second.loops or second.inner not in ([], first.inner):
+        return None
+    if any(nest.is_scan or nest.top for nest in (first, second)) or first.conditions and second.inner:
+        return None
+    if first.inner and not second.inner and not first.writes() & second.reads():
+        return None
+    if second.inner and (is_contraction(first) or is_contraction(second) or first.writes() & second.reads()):
+        return None
+    places = {}
+    for store in (*first.stores, *second.stores):
+        if places.setdefault(store.target.storage, store.target.address) != store.target.address:
+            return None
+    loads = second.loads()
+    for load in (*first.loads(), *loads):
+        if load.data.storage in places and (load.args or load.data.address != places[load.data.storage]):
+            return None
+    stored = {store.target: store.value for store in first.stores}
+    second = second.with_roots(
+        expressions.replace(second.roots, {e: stored[e.data] for e in loads if e.data in stored})
+    )
+    stores = list({store.target: store for store in (*first.stores, *second.stores)}.values())
+    both = evolve(first, stores=stores, conditions=first.conditions + second.conditions)
+    if first.inner:
+        epilogue = [expr for expr in expressions.walk(both.roots, lambda each: each.op != "reduce")]
+        return both if sum(expr.op not in ("const", "reduce") for expr in epilogue) <= _MAX_EPILOGUE else None
+    return both if len(stores) <= _MAX_MERGED_STORES and expressions.cost(both.roots) <= _MAX_MERGED_COST else None
+
+
+def is_contraction(nest: Nest) -> bool:
+    return any(expr.op == "reduce" and expr.data == "dot" for expr in expressions.walk(nest.roots))

@@ -1,0 +1,148 @@
+"""Running neighbouring nests tile by tile, so that what passes between them stays in cache, and threads share the tiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from opscript.codegen.native.blocking import Analysis, Context, can_coalesce, index_formulas
+from opscript.codegen.native.plan import Group, Loop, Nest, Storage, as_size, stride_along
+from opscript.types import sizes
+from opscript.types.sizes import Size
+
+PARALLEL_CYCLES = 24_000  # below this, waking another thread costs more than it saves
+_TILE_CYCLES = 6_000
+_MAX_NESTS = 24
+
+
+def cycles(nest: Nest, context: Context) -> Size:
+    analysis, vector = Analysis(nest, context), nest.blocking.vector
+    instructions = (
+        analysis.cost(vector) if vector in analysis.runs and vector else analysis.total * analysis.instructions
+    )
+    count = sizes.product(loop.extent for loop in nest.loops)
+    for loop in nest.inner:
+        is_ragged = not sizes.symbols(loop.extent).isdisjoint(analysis.counts)
+        count = count * (analysis.counts[loop.index] if is_ragged else loop.extent)
+    return count * max(round(instructions / analysis.total * 128), 1) // 256
+
+
+def _divisible_depth(nest: Nest) -> int:
+    """How many of the outer loops a tile may cut: all but the last of them are then taken one index at a time."""
+    blocked = [at for at, loop in enumerate(nest.loops) if loop.index in (nest.blocking.vector, nest.blocking.jam)]
+    depth = min(blocked, default=len(nest.loops) - 1) + 1
+    formulas = index_formulas(nest)
+    while blocked and depth > 1 and can_coalesce(nest, *nest.loops[depth - 2 : depth], formulas):
+        if not isinstance(extent := nest.loops[depth - 1].extent, int) or extent >= 64:
+            break
+        depth -= 1  # a short loop fills its registers only together with the one around it
+    return depth
+
+
+def _row_step(address: Size, loop: Loop) -> tuple[Size, Size]:
+    """The elements that one index of a loop spans, and the loop's extent. Panels count whole."""
+    for monomial in sizes.terms(address):
+        for atom in monomial:
+            if isinstance(atom, sizes.Apply) and atom.name == "floordiv" and atom.left == as_size(loop.index):
+                others = {tuple(a for a in m if a != atom): f for m, f in sizes.terms(address).items() if atom in m}
+                return sizes.from_terms(others) // atom.right, (loop.extent + atom.right - 1) // atom.right * atom.right
+    return stride_along(address, loop.index), loop.extent
+
+
+def row_size(storage: Storage, nests: Sequence[Nest], loops: Sequence[Loop]) -> Size | None:
+    """If each index of `loops` has its own stretch of the storage, in order and with no gaps: that stretch's size."""
+    loads = [load for nest in nests for load in nest.loads() if load.data.storage is storage]
+    addresses = {store.target.address for nest in nests for store in nest.stores if store.target.storage is storage}
+    found = set()
+    for address in addresses | {load.data.address for load in loads}:
+        remaining = storage.count
+        for loop in loops:
+            step, extent = _row_step(address, loop)
+            if step * extent != remaining:
+                return None
+            remaining = step
+        found.add(remaining)
+    is_dense = not storage.is_external and storage.shape and not any(load.args for load in loads)
+    return found.pop() if is_dense and len(found) == 1 else None
+
+
+def _is_independent(storage: Storage, nests: Sequence[Nest], loops: Sequence[Loop]) -> bool:
+    """Whether tiles can run in any order, as far as a storage that the nests write is concerned."""
+    users = [nest for nest in nests if storage in nest.reads() | nest.writes()]
+    return len(users) == 1 or row_size(storage, users, loops) is not None
+
+
+def _shared_depth(nests: Sequence[Nest], limit: int, changed: Nest) -> int:
+    written = set().union(*(nest.writes() for nest in nests)) & (changed.reads() | changed.writes())
+    for depth in range(min(limit, _divisible_depth(changed)), 0, -1):
+        loops = nests[0].loops[:depth]
+        if changed.loops[:depth] == loops and all(_is_independent(storage, nests, loops) for storage in written):
+            return depth
+    return 0
+
+
+def form_groups(nests: Sequence[Nest], context: Context) -> list[Group]:
+    groups: list[Group] = []
+    depths: list[int] = []
+    for nest in nests:
+        work, own = cycles(nest, context), _divisible_depth(nest)
+        if groups and len(groups[-1].nests) < _MAX_NESTS:
+            group = groups[-1]
+            depth = _shared_depth([*group.nests, nest], depths[-1], nest)
+            rows = context.example(sizes.product(loop.extent for loop in nest.loops[:depth]))
+            steps = (
+                max(each.blocking.step(nest.loops[depth - 1].index) for each in (*group.nests, nest)) if depth else 1
+            )
+            if depth and (rows >= 2 * context.target.cores * steps or depth == own == depths[-1]):
+                group.nests.append(nest)
+                group.cycles, depths[-1] = group.cycles + work, depth
+                continue
+        groups.append(Group([nest], cycles=work))
+        depths.append(own)
+    for group, depth in zip(groups, depths):
+        _choose_tile(group, depth, context)
+    return groups
+
+
+def _choose_tile(group: Group, most: int, context: Context) -> None:
+    is_small = isinstance(group.cycles, int) and group.cycles < PARALLEL_CYCLES
+    if is_small or not most:
+        group.nests = [coalesced(nest, 0)[0] for nest in group.nests]
+        return
+    loops = group.nests[0].loops
+    per_index = [
+        group.cycles // sizes.maximum(sizes.product(loop.extent for loop in loops[:d]), 1) for d in range(most + 1)
+    ]
+    depth = next((d for d in range(1, most) if context.example(per_index[d]) <= _TILE_CYCLES), most)
+    group.loops, granule = loops[:depth], 1
+    group.unjoined = group.nests
+    group.nests, group.scales = map(list, zip(*(coalesced(nest, depth) for nest in group.nests)))
+    for nest, scale in zip(group.nests, group.scales):
+        step = nest.blocking.step(nest.loops[depth - 1].index)
+        granule = math.lcm(granule, step // math.gcd(step, scale) if isinstance(scale, int) else step)
+        for address in (access.address for access in nest.accesses()):
+            padded = _row_step(address, Loop(nest.loops[depth - 1].index, 1))[1]
+            granule = math.lcm(granule, padded if isinstance(padded, int) else 1)
+    wanted = _TILE_CYCLES // sizes.maximum(per_index[depth], 1)
+    group.tile = sizes.maximum(wanted // granule, 1) * granule
+
+
+def coalesced(nest: Nest, depth: int) -> tuple[Nest, Size]:
+    """The nest with neighbouring loops joined, from the tiled one inwards; and by how much that stretches a tile."""
+    formulas, scale = index_formulas(nest), 1
+    dropped: dict[sizes.Symbol, Size] = {}
+    parts = []
+    for loops, first in ((nest.loops, max(depth - 1, 0)), (nest.inner, 0)):
+        joined = list(loops[: first + 1])
+        for outer, loop in zip(loops[first:], loops[first + 1 :]):
+            if outer.index in (nest.blocking.vector, nest.blocking.jam) or not can_coalesce(
+                nest, outer, loop, formulas
+            ):
+                joined.append(loop)
+                continue
+            if loops is nest.loops and len(joined) == depth:
+                scale = scale * loop.extent  # type: ignore[assignment]
+            dropped[outer.index] = 0
+            joined[-1] = Loop(loop.index, joined[-1].extent * loop.extent)
+        parts.append(joined)
+    return nest.reindexed(dropped, *parts), scale

@@ -1,0 +1,283 @@
+"""One nest as an LLVM function: loops in blocks of registers, with the ragged ends masked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from opscript.codegen.native import llvm
+from opscript.codegen.native.accumulators import Reducer, State
+from opscript.codegen.native.emitter import Emitter, Point
+from opscript.codegen.native.expressions import Expr, walk
+from opscript.codegen.native.llvm import UNLIKELY, Function, Module, Val, Variable, i64, vector_of
+from opscript.codegen.native.plan import MAX_TOP, Loop, Nest, Storage, as_size, stride_along
+from opscript.codegen.native.target import Target
+from opscript.types import sizes
+from opscript.types.sizes import Size, Symbol
+
+BEGIN, END = Symbol("$begin"), Symbol("$end")
+_INLINE_ELEMENTS = 2048
+
+
+class Kernel(NamedTuple):
+    """A function that returns whether a condition failed. Its parameters are storages, and symbols with their types."""
+
+    name: str
+    parameters: list[Storage | tuple[Symbol, str]]
+
+
+class Piece(NamedTuple):
+    """One register's worth of a loop."""
+
+    start: Size
+    active: int | Val = 1
+
+
+def emit_kernel(module: Module, nest: Nest, depth: int, target: Target) -> Kernel:
+    """With a `depth`, the loops before that one are parameters, and that one runs from BEGIN to END."""
+    writer = _KernelWriter(module, nest, depth, target)
+    writer.write()
+    count = sizes.product(loop.extent for loop in (*nest.loops, *nest.inner))
+    is_small = isinstance(count, int) and count <= _INLINE_ELEMENTS
+    return Kernel(module.add(writer.f, None, "alwaysinline" if is_small else "noinline"), writer.parameters)
+
+
+class _KernelWriter:
+    def __init__(self, module: Module, nest: Nest, depth: int, target: Target) -> None:
+        self.f, self.nest, self.target = Function(module, "i1"), nest, target
+        self.axis, self.lanes, self.unroll, self.jam, self.rows = nest.blocking
+        self.loops = nest.loops[max(depth - 1, 0) :]
+        self.tiled = self.loops[0].index if depth else None
+        self.parameters: list[Storage | tuple[Symbol, str]] = []
+        self.known: dict[Storage | Symbol, Val] = {}
+        self.failed = self.f.variable(llvm.FALSE)
+        self.is_across = self.axis in [loop.index for loop in self.loops]
+        found = [expr for expr in walk(nest.roots) if expr.op == "reduce"]
+        # A maximum comes free with its position.
+        leaders = {(e.data.removeprefix("arg"), *map(id, e.args)): e for e in sorted(found, key=lambda e: len(e.data))}
+        self.reducers = {expr: Reducer(self.f, expr) for expr in leaders.values()}
+        self.leader = {expr: leaders[expr.data.removeprefix("arg"), *map(id, expr.args)] for expr in found}
+
+    def symbol(self, symbol: Symbol, type_: str) -> Val:
+        if symbol not in self.known:
+            self.parameters.append((symbol, type_))
+            self.known[symbol] = self.f.parameter(type_)
+        return self.known[symbol]
+
+    def pointer(self, storage: Storage) -> Val:
+        if storage not in self.known:
+            self.parameters.append(storage)
+            self.known[storage] = self.f.parameter("ptr", "noalias")
+        return self.known[storage]
+
+    def emitter(self) -> Emitter:
+        return Emitter(self.f, self, self.target)
+
+    def write(self) -> None:
+        blocked = [loop for index in (self.axis, self.jam) for loop in self.loops if loop.index == index]
+        plain = [loop for loop in self.loops if loop not in blocked]
+        is_product = bool(self.nest.inner)  # there, the vector operand's panel should stay in cache
+        self._descend([*plain, *(blocked if is_product else blocked[::-1])], [[Point()]], self._body)
+        self.f.do(f"ret {self.failed.get()}")
+
+    def _descend(
+        self, loops: Sequence[Loop], block: list[list[Point]], body: Callable[[list[list[Point]]], None]
+    ) -> None:
+        """Open the loops. A block has a row for each jammed index, and in it a point for each vector."""
+        if not loops:
+            return body(block)
+        loop = loops[0]
+        for pieces in self._pieces(loop, block[0][0]):
+            if loop.index == self.axis:
+                inner = [
+                    [row[0].at(self.axis, s)._replace(axis=self.axis, lanes=self.lanes, active=n) for s, n in pieces]
+                    for row in block
+                ]
+            else:
+                inner = [[point.at(loop.index, piece.start) for point in row] for piece in pieces for row in block]
+            self._descend(loops[1:], inner, body)
+
+    def _pieces(self, loop: Loop, point: Point) -> Iterator[list[Piece]]:
+        """Emit a loop's main part and its ragged end, yielding inside each the pieces of one pass."""
+        f, is_tiled = self.f, loop.index == self.tiled
+        width = self.lanes if loop.index == self.axis else 1
+        step, extent = self.nest.blocking.step(loop.index), sizes.substitute(loop.extent, point.indices)
+        begin, end = (as_size(BEGIN), as_size(END)) if is_tiled else (0, extent)
+        for counter in self._count(begin // step, end // step):
+            yield [Piece(counter * step + at, width) for at in range(0, step, width)]
+        if step == 1 or extent % step == 0:
+            return
+        if isinstance(extent, int):
+            rest = [Piece(at, min(width, extent - at)) for at in range(extent - extent % step, extent, width)]
+            with f.when(f.compare("eq", self.emitter().size(end), extent)):
+                yield rest
+            return
+        for counter in self._count(end // step * (step // width), (end + width - 1) // width):
+            left = self.emitter().size(sizes.minimum(end - counter * width, width))
+            remaining = f.splat(f.convert("trunc", left, "i32"), width)
+            yield [
+                Piece(counter * width, f.compare("slt", vector_of("i32", range(width)), remaining) if width > 1 else 1)
+            ]
+
+    def _count(self, begin: Size, end: Size) -> Iterator[Size]:
+        if isinstance(begin, int) and isinstance(end, int) and end - begin <= 1:
+            yield from range(begin, end)
+            return
+        emitter = self.emitter()
+        with self.f.count(emitter.size(begin), emitter.size(end)) as counter:
+            symbol = Symbol(f"$c{len(self.known):04}")
+            self.known[symbol] = counter
+            yield as_size(symbol)
+
+    def _body(self, block: list[list[Point]]) -> None:
+        points = [point for row in block for point in row]
+        if self.nest.top:
+            for point in points:
+                self._top(point)
+            return
+        emitter = self.emitter()
+        if self.nest.inner:
+            results = self._reduce(block)
+            if self.nest.is_scan:
+                return
+            for point, states in zip(points, results):
+                self._provide(emitter, point, states)
+        elif self.jam and len(points) == self.lanes and points[0].is_full:
+            return self._turned_square(emitter, points)
+        self._finish(emitter, points)
+
+    def _provide(self, emitter: Emitter, point: Point, states: dict[Expr, State]) -> None:
+        for expr, leader in self.leader.items():
+            emitter.provide(expr, point, self.reducers[leader].result(states[leader], expr))
+
+    def _finish(self, emitter: Emitter, points: Sequence[Point]) -> None:
+        # Every load comes before any store, since a nest may update memory in place.
+        values = [[emitter.value(store.value, point) for store in self.nest.stores] for point in points]
+        self._test_conditions(emitter, points)
+        for point, row in zip(points, values):
+            for store, value in zip(self.nest.stores, row):
+                emitter.store(store.target, value, point)
+
+    def _test_conditions(self, emitter: Emitter, points: Sequence[Point]) -> None:
+        f = self.f
+        for point in points:
+            for condition in self.nest.conditions:
+                fails = emitter.value(~condition, point)
+                fails = f.binary("and", fails, emitter.mask(point)) if fails.lanes else fails
+                self.failed.set(f.binary("or", self.failed.get(), f.any(fails)))
+
+    def _turned_square(self, emitter: Emitter, points: Sequence[Point]) -> None:
+        """A square block, where what is contiguous along the rows is moved that way and transposed in registers."""
+        axis, jam, corner = self.axis, self.jam, points[0]
+        assert axis is not None and jam is not None
+        columns = [corner.at(axis, corner.indices[axis] + lane)._replace(axis=jam) for lane in range(self.lanes)]
+
+        def turns(address: Size) -> bool:
+            return stride_along(address, jam) == 1 and stride_along(address, axis) not in (0, 1)
+
+        for load in self.nest.loads():
+            if turns(load.data.address) and not load.args:
+                for point, row in zip(points, emitter.transpose([emitter.load(load.data, each) for each in columns])):
+                    emitter.provide(load, point, row)
+        results = [
+            [self.f.splat(emitter.value(value, point), self.lanes) for point in points] for _, value in self.nest.stores
+        ]
+        self._test_conditions(emitter, points)
+        for (target, _), rows in zip(self.nest.stores, results):
+            for point, row in zip(columns, emitter.transpose(rows)) if turns(target.address) else zip(points, rows):
+                emitter.store(target, row, point)
+
+    def _reduce(self, block: list[list[Point]]) -> list[dict[Expr, State]]:
+        """Run the inner loops. Gives the results for each point of the block."""
+        f, lanes = self.f, self.lanes if self.axis else 0
+        width = len(block[0]) if self.is_across or not self.axis else self.unroll
+        registers: list[list[dict[Expr, list[Variable]]]] = [
+            [{e: list(map(f.variable, r.identity(lanes))) for e, r in self.reducers.items()} for _ in range(width)]
+            for _ in block
+        ]
+
+        def read(cell: dict[Expr, list[Variable]]) -> dict[Expr, State]:
+            return {expr: tuple(part.get() for part in parts) for expr, parts in cell.items()}
+
+        def accumulate(inner: list[list[Point]]) -> None:
+            emitter = self.emitter()
+            for points, cells in zip(inner, registers):
+                for point, cell in zip(points, cells):
+                    for expr, state in read(cell).items():
+                        for part, value in zip(cell[expr], self._step(emitter, self.reducers[expr], state, point)):
+                            part.set(value)
+                    if self.nest.is_scan:
+                        self._provide(emitter, point, read(cell))
+                        self._finish(emitter, [point])
+
+        inner = sorted(self.nest.inner, key=lambda loop: loop.index == self.axis)
+        self._descend(inner, block, accumulate)
+        states = [[read(cell) for cell in cells] for cells in registers]
+        if self.is_across or not self.axis:
+            return [cell for cells in states for cell in cells]
+        return [{e: r.fold([cell[e] for cell in cells]) for e, r in self.reducers.items()} for cells in states]
+
+    def _step(self, emitter: Emitter, reducer: Reducer, state: State, point: Point) -> State:
+        f, lanes = self.f, state[0].lanes
+        operands = [f.splat(emitter.value(arg, point), lanes) for arg in reducer.expr.args]
+        position = state[-1]
+        if reducer.has_position:
+            position = f.splat(f.convert("trunc", emitter.size(point.indices[self.nest.inner[0].index]), "i32"), lanes)
+            if lanes and not self.is_across:
+                position = f.binary("add", position, vector_of("i32", range(lanes)))
+        updated = reducer.step(state, operands, position)
+        if self.is_across or point.is_full:
+            return updated
+        return tuple(f.select(emitter.mask(point), new, old) for new, old in zip(updated, state))
+
+    def _top(self, row: Point) -> None:
+        """Keep the best items so far in order. A vector is looked into only if a lane beats the worst of them."""
+        f, (loop,), (reducer,) = self.f, self.nest.inner, self.reducers.values()
+        element, count = llvm.register_type(reducer.dtype), self.emitter().size(self.nest.top)
+        values, positions = f.slot(f"[{MAX_TOP} x {element}]"), f.slot(f"[{MAX_TOP} x i64]")
+        staged = f.slot(f"[{self.lanes * self.unroll} x {element}]")
+        held, worst = f.variable(i64(0)), f.variable(reducer.identity(0)[0])
+
+        def insert(value: Val, position: Val) -> None:
+            has_room = f.compare("slt", held.get(), count)
+            with f.when(f.binary("or", has_room, reducer.beats(value, worst.get()))):
+                held.set(f.binary("add", held.get(), f.convert("zext", has_room, "i64")))
+                place = f.variable(f.binary("sub", held.get(), 1))
+                with f.forever() as end:
+                    before = f.binary("sub", place.get(), 1)
+                    f.jump_if(f.compare("slt", before, 0), end, "")
+                    f.jump_unless(reducer.beats(value, f.load(element, f.offset(values, before, element))), end, "")
+                    for array, type_ in ((values, element), (positions, "i64")):
+                        f.store(f.load(type_, f.offset(array, before, type_)), f.offset(array, place.get(), type_))
+                    place.set(before)
+                f.store(value, f.offset(values, place.get(), element))
+                f.store(position, f.offset(positions, place.get(), "i64"))
+                worst.set(f.load(element, f.offset(values, f.binary("sub", held.get(), 1), element)))
+
+        def scan(block: list[list[Point]]) -> None:
+            emitter, (points,) = self.emitter(), block
+            vectors = [f.splat(emitter.value(reducer.expr.args[0], point), self.lanes) for point in points]
+            has_room, threshold = f.compare("slt", held.get(), count), f.splat(worst.get(), self.lanes)
+            wide, hits = f"i{max(self.lanes * len(points), 64)}", []
+            for at, (point, vector) in enumerate(zip(points, vectors)):
+                wins = f.binary("or", reducer.beats(vector, threshold), f.splat(has_room, self.lanes))
+                bits = f.convert("zext", f.bits(f.binary("and", wins, emitter.mask(point))), wide)
+                hits.append(f.binary("or", f.binary("shl", bits, at * self.lanes), hits[-1] if hits else 0))
+            start = emitter.size(points[0].indices[loop.index])
+            with f.when(f.compare("ne", hits[-1], 0), UNLIKELY):
+                for at, vector in enumerate(vectors):
+                    f.store(vector, f.offset(staged, at * self.lanes, element), align=1)
+                pending = f.variable(hits[-1])
+                with f.forever() as end:
+                    lane = f.convert("trunc", f.intrinsic("cttz", pending.get(), llvm.TRUE), "i64")
+                    insert(f.load(element, f.offset(staged, lane, element)), f.binary("add", start, lane))
+                    pending.set(f.binary("and", pending.get(), f.binary("sub", pending.get(), 1)))
+                    f.jump_if(f.compare("eq", pending.get(), 0), end, "")
+
+        self._descend([loop], [[row]], scan)
+        for rank in self._count(0, self.nest.top):
+            emitter, point = self.emitter(), row.at(loop.index, rank)
+            for expr in self.leader:
+                array, type_ = (positions, "i64") if expr.data.startswith("arg") else (values, element)
+                emitter.provide(expr, point, f.load(type_, f.offset(array, emitter.size(rank), type_)))
+            self._finish(emitter, [point])

@@ -1,0 +1,160 @@
+"""Lists that change at run time. The items are numbers of one kind, or tensors of one shape, laid end to end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from opscript.codegen.native import expressions, views
+from opscript.codegen.native.expressions import Access, Expr, Unsupported, of_size, select
+from opscript.codegen.native.plan import Assign, Grow, Home, Put, Storage, Store, as_size, dense_strides
+from opscript.codegen.native.recorder import NUMBER_DTYPES
+from opscript.codegen.native.views import View
+from opscript.ir import Node, Value
+from opscript.types import TensorType, Type, dtypes, sizes
+from opscript.types.sizes import Size
+
+if TYPE_CHECKING:
+    from opscript.codegen.native.lowering import Lowering
+
+
+class Items:
+    def __init__(self, r: Lowering, length: Size | None = 0) -> None:
+        """With no length it is an argument, which only the entry may fill."""
+        self.length = r.symbol(0)  # unlike other symbols it changes, so steps that run later take a snapshot
+        self.storage = Storage(dtypes.INT64, (), (), Home.LIST)
+        self.item_type: Type | None = None
+        self.item_shape: tuple[Size, ...] = ()
+        self.is_argument = length is None
+        if length is not None:
+            r.add(Assign({self.length: of_size(length)}))
+            r.add(Grow(self.storage, 0))
+
+    def hold(self, r: Lowering, type_: Type) -> None:
+        """Fix the kind of the items, or make sure that it is this one."""
+        if isinstance(type_, TensorType) and type_.dtype is not None and type_.shape is not None:
+            kind: Type = TensorType(type_.dtype, tuple(s if isinstance(s, int) else None for s in type_.shape))
+            dtype, shape = type_.dtype, type_.shape
+        elif type_ in NUMBER_DTYPES:
+            kind, dtype, shape = type_, NUMBER_DTYPES[type_], ()
+        else:
+            raise Unsupported(f"native code has no list of {type_}")
+        if self.item_type is None:
+            self.item_type, self.storage.dtype = kind, dtype
+            self.item_shape = tuple(size if isinstance(size, int) else as_size(r.symbol(0)) for size in shape)
+        elif kind != self.item_type:
+            raise Unsupported("the items of a list differ in kind or shape")
+
+    def snapshot(self, r: Lowering, value: Expr) -> Size:
+        symbol = r.symbol(0)
+        r.add(Assign({symbol: value}))
+        return as_size(symbol)
+
+    @property
+    def count(self) -> Expr:
+        return expressions.variable(self.length, dtypes.INT64)
+
+    def rows(self, first: Size, shape: tuple[Size, ...], count: Size) -> View:
+        """A view of `count` items."""
+        strides = dense_strides((count, *shape))
+        self.storage.strides = (1,)
+        flat = lambda i: [(first + i[0]) * strides[0] + sum(a * b for a, b in zip(i[1:], strides[1:]))]  # noqa: E731
+        return View(self.storage, (count, *shape), flat)
+
+    def position(self, r: Lowering, index: Expr) -> Size:
+        index = expressions.cast(index, dtypes.INT64)
+        place = self.snapshot(r, select(index < 0, index + self.count, index))
+        r.check(Expr("within", dtypes.BOOL, of_size(place), self.count))
+        return place
+
+    def put(self, r: Lowering, place: Size, item: Value) -> None:
+        if self.is_argument:
+            raise Unsupported("it changes a list that the caller has")
+        if not isinstance(tensor := r.values[item], View):
+            r.add(Put(Store(Access(self.storage, place), r.scalar(item))))
+            return
+        for have, want in zip(tensor.shape, self.item_shape):
+            r.check_equal(have, want)
+        r.aliasing.copied(tensor.storage, self.storage)
+        r.fill(views.select(self.rows(place, tensor.shape, 1), 0, 0), lambda index: r.read(tensor, index))
+        r.forget_formulas()
+
+    def append(self, r: Lowering, item: Value) -> None:
+        self.hold(r, item.type)
+        place, shape = self.snapshot(r, self.count), getattr(r.values[item], "shape", ()) if self.item_shape else ()
+        varying = {
+            sizes.as_symbol(slot): size for slot, size in zip(self.item_shape, shape) if not isinstance(slot, int)
+        }
+        if varying:
+            is_first = of_size(place) == 0
+            r.add(Assign({s: select(is_first, of_size(size), of_size(as_size(s))) for s, size in varying.items() if s}))
+        r.add(Grow(self.storage, (place + 1) * sizes.product(shape)))
+        r.add(Assign({self.length: of_size(place + 1)}))
+        self.put(r, place, item)
+
+    def take(self, r: Lowering, place: Size, count: Size | None, output: Value) -> Any:
+        """One item, or a copy of `count` of them."""
+        if not isinstance(type_ := output.type, TensorType):
+            self.hold(r, type_)
+            return r.define(output, expressions.load(self.storage, place))
+        self.hold(r, type_ if count is None else TensorType(type_.dtype, type_.shape and type_.shape[1:]))
+        r.bind_shape(type_, self.item_shape if count is None else (count, *self.item_shape))
+        shape = r.result_of(type_).shape
+        if count is not None:
+            return r.copy(self.rows(place, shape[1:], shape[0]))
+        copy = r.copy(views.select(self.rows(place, shape, 1), 0, 0))
+        r.aliasing.copied(self.storage, copy.storage)
+        return copy
+
+
+def _append(r: Lowering, node: Node, items: Items, _: Any) -> tuple[()]:
+    items.append(r, node.inputs[1])
+    return ()
+
+
+def _get(r: Lowering, node: Node, items: Items, _: Any) -> Any:
+    return items.take(r, items.position(r, r.scalar(node.inputs[1])), None, node.output)
+
+
+def _set(r: Lowering, node: Node, items: Items, *_: Any) -> tuple[()]:
+    items.hold(r, node.inputs[2].type)
+    items.put(r, items.position(r, r.scalar(node.inputs[1])), node.inputs[2])
+    return ()
+
+
+def _pop(r: Lowering, node: Node, items: Items, index: Any) -> Any:
+    if items.is_argument or isinstance(index, Expr) or index != -1:
+        raise Unsupported("native code pops only the last item of its own lists")
+    place = items.position(r, of_size(-1))
+    r.add(Assign({items.length: of_size(place)}))
+    return items.take(r, place, None, node.output)
+
+
+def _stack(r: Lowering, node: Node, items: Items, _: Any) -> Any:
+    count = items.snapshot(r, items.count)
+    r.check(of_size(count) > 0)
+    return items.take(r, 0, count, node.output)
+
+
+def _repeat(r: Lowering, node: Node, *_: Any) -> Items:
+    source = node.inputs[0].node
+    if source is None or len(source.inputs) != 1 or source.inputs[0].type not in NUMBER_DTYPES:
+        raise Unsupported("native code repeats only a list of one number")
+    count = sizes.maximum(r.argument(node.inputs[1]), 0)
+    r.check(of_size(count) < 2**40)
+    items = Items(r, count)
+    items.hold(r, source.inputs[0].type)
+    r.add(Grow(items.storage, count))
+    r.fill(items.rows(0, (), count), lambda _: r.scalar(source.inputs[0]))
+    return items
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "list::append": _append,
+    "list::pop": _pop,
+    "py::getitem.list": _get,
+    "py::setitem.list": _set,
+    "py::len.list": lambda r, node, items: r.define(node.output, items.count),
+    "py::mul.list": _repeat,
+    "aten::stack": _stack,
+}

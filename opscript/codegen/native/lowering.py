@@ -1,0 +1,217 @@
+"""From a specialised graph to a plan: each node becomes views, nests and scalar steps."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from opscript import types
+from opscript.codegen.native import expressions, numbers, reductions, tensors, views
+from opscript.codegen.native.expressions import Expr, Unsupported, of_size
+from opscript.codegen.native.lists import RULES as LIST_RULES
+from opscript.codegen.native.lists import Items
+from opscript.codegen.native.plan import Storage
+from opscript.codegen.native.recorder import NUMBER_DTYPES, Recorder
+from opscript.codegen.native.views import View
+from opscript.ir import Graph, Node, Value
+from opscript.ops.registry import find_operator
+from opscript.ops.staged import Staged, StagedTensor
+from opscript.types import TensorType, Type, dtypes, sizes
+from opscript.types.sizes import Size, Symbol
+
+assert reductions  # imported for the rules that it registers
+
+_STRUCTURAL = {
+    *("prim::Constant", "prim::Uninitialized", "prim::Refine", "prim::TupleConstruct", "prim::ListConstruct"),
+    *("prim::If", "prim::Loop", "prim::For", "prim::Scope", "py::range", "aten::size", "aten::item"),
+}
+
+
+class Packed(NamedTuple):
+    """A tuple, or a list that never changes."""
+
+    cls: type
+    items: tuple[Any, ...]
+
+
+class Range(NamedTuple):
+    stop: Size
+
+
+class Opaque(NamedTuple):
+    """A constant that native code can only hand back."""
+
+    value: Any
+
+
+def has_native_form(node: Node) -> bool:
+    if node.kind in _STRUCTURAL or node.kind in numbers.RULES:
+        return True
+    if node.full_name in tensors.RULES or node.full_name in LIST_RULES:
+        return True
+    return not node.kind.startswith("prim::") and _family(node) is not None
+
+
+def _family(node: Node) -> Any:
+    try:
+        return find_operator(node.kind, node.overload).pointwise
+    except AttributeError:
+        return None
+
+
+class Lowering(Recorder):
+    def __init__(self, graph: Graph, formulas: Mapping[Value, Size], examples: Mapping[Symbol, int]) -> None:
+        super().__init__(examples)
+        self.formulas = formulas
+        self.open_sizes: dict[Storage, list[Symbol]] = {}  # of merged tensors: the sizes that each path sets
+        self.values: dict[Value, Any] = {}
+        self.users: dict[Value, list[Node | None]] = collections.defaultdict(list)
+        for block in graph.walk():
+            for node in block.body:
+                for value in dict.fromkeys(node.inputs):
+                    self.users[value].append(node)
+            for value in block.results:
+                self.users[value].append(None)
+
+    def lower(self, node: Node) -> None:
+        """A node that has no blocks."""
+        results = self._results(node)
+        self.values.update(zip(node.outputs, results if len(node.outputs) != 1 else [results]))
+
+    def _results(self, node: Node) -> Any:
+        if node.kind in _PLAIN:
+            return _PLAIN[node.kind](self, node, *(self.values[value] for value in node.inputs))
+        if node.inputs and isinstance(first := self.values[node.inputs[0]], Items | Packed):
+            if node.full_name in LIST_RULES and (isinstance(first, Items) or node.kind == "py::mul"):
+                return LIST_RULES[node.full_name](self, node, *(self.values[value] for value in node.inputs))
+        if node.kind in numbers.RULES:
+            found = numbers.RULES[node.kind](self, *map(self.scalar, node.inputs))
+            if found.dtype != NUMBER_DTYPES.get(node.output.type):
+                raise Unsupported(f"its result may be any of {node.output.type}")
+            return self.define(node.output, found)
+        if not has_native_form(node) or not node.outputs:
+            raise Unsupported("it has no native form")
+        result, arguments = self.result_of(node.outputs[0].type), [self.argument(value) for value in node.inputs]
+        self.times_read = self._times_read(node.outputs[0])
+        try:
+            if node.full_name in tensors.RULES:
+                return tensors.RULES[node.full_name](self, result, *arguments)
+            if (family := _family(node)) is None:
+                raise Unsupported("it has no native form for these arguments")
+            kinds = family.dtypes([self._stand_in(value) for value in node.inputs])
+            return tensors.pointwise(self, result, family, kinds, arguments)
+        except (TypeError, KeyError, OverflowError) as error:  # a formula or a rule met what it was not written for
+            raise Unsupported(f"native code cannot take these arguments ({error!r})") from None
+        finally:
+            self.times_read = 1
+
+    def result_of(self, type_: Type) -> tensors.Result:
+        if not isinstance(type_, TensorType) or type_.dtype is None or type_.shape is None:
+            raise Unsupported("the dtype or rank of its result is known only at run time")
+        if not all(size is not None and sizes.symbols(size) <= self.bound for size in type_.shape):
+            raise Unsupported("the size of its result depends on the data")
+        return tensors.Result(type_.dtype, type_.shape)  # type: ignore[arg-type]
+
+    def bind_shape(self, type_: Type, shape: Sequence[Size]) -> None:
+        """Give the symbols that first appear in a type their values, and check the rest."""
+        assert isinstance(type_, TensorType)
+        for declared, actual in zip(type_.shape or (), shape):
+            if (symbol := sizes.as_symbol(declared)) and symbol not in self.bound:
+                self.assign(of_size(actual), symbol)
+                self.examples[symbol] = self.example(actual)
+            elif declared is not None:
+                self.check_equal(declared, actual)
+
+    def _stand_in(self, value: Value) -> Any:
+        if isinstance(value.type, TensorType):
+            return StagedTensor(value, value.type)
+        return Staged(value, value.type) if isinstance(self.values[value], Expr) else self.values[value]
+
+    def define(self, value: Value, computed: Expr) -> Expr:
+        """Give a number a variable: the symbol that formulas know it by, if it is the first to have that one."""
+        symbol = sizes.as_symbol(self.formulas.get(value))
+        return self.assign(computed, None if symbol in self.bound else symbol)
+
+    def scalar(self, value: Value) -> Expr:
+        found = self.values[value]
+        if isinstance(found, Expr):
+            return found
+        if type(found) not in (bool, int, float) or (type(found) is int and not -(2**63) <= found < 2**63):
+            raise Unsupported(f"native code cannot compute with this {value.type}")
+        return expressions.constant(found, NUMBER_DTYPES[types.type_of(found)])
+
+    def argument(self, value: Value) -> Any:
+        """A value as the rules for tensors take it: ints as their formulas, sequences as lists."""
+        found = self.values[value]
+        if isinstance(found, Packed):
+            assert value.node is not None
+            return list(found.items) if value.is_constant else [self.argument(item) for item in value.node.inputs]
+        if isinstance(found, Items | Opaque | Range):
+            raise Unsupported(f"native code cannot pass this {value.type}")
+        return self.formulas.get(value, found)
+
+    def _times_read(self, value: Value, depth: int = 0) -> float:
+        """How often the average element is read, through views too."""
+        total = 0.0
+        for user in self.users[value]:
+            if user is not None and user.full_name in tensors.VIEWS and depth < 8:
+                share = self._count(user.output) / self._count(value) if user.kind != "aten::expand" else 1
+                total += self._times_read(user.output, depth + 1) * share
+            else:
+                total += 1
+        return total
+
+    def _count(self, value: Value) -> int:
+        shape = getattr(value.type, "shape", None) or ()
+        return max(self.example(sizes.product(size for size in shape if size is not None)), 1)
+
+    def is_last_use(self, value: Value) -> bool:
+        """Whether nothing else has a name for this tensor's memory."""
+        node = value.node
+        is_view = node is not None and (node.full_name in tensors.VIEWS or node.kind == "aten::copy_")
+        return len(self.users[value]) == 1 and not is_view
+
+    def _constant(self, node: Node) -> Any:
+        value, is_frozen = node.attributes["value"], node.attributes.get("frozen", False)
+        if isinstance(node.output.type, TensorType):
+            return self.constant(value, is_frozen)
+        return Opaque(value) if isinstance(value, list | dict | set) else value
+
+    def _list(self, node: Node, *items: Any) -> Any:
+        edits = (user for user in self.users[node.output] if user and user.inputs[0] is node.output)
+        if not any(user.full_name in LIST_RULES and user.kind not in ("py::mul", "aten::stack") for user in edits):
+            return Packed(list, items)
+        made = Items(self)
+        for item in node.inputs:
+            made.append(self, item)
+        return made
+
+    def _range(self, node: Node, *bounds: Any) -> Range:
+        if len(bounds) != 1 or any(user is None or user.kind != "prim::For" for user in self.users[node.output]):
+            raise Unsupported("native code only walks a range")
+        return Range(self.argument(node.inputs[0]))
+
+    def _size(self, node: Node, x: View, dim: int) -> Expr:
+        return of_size(x.shape[dim])
+
+    def _item(self, node: Node, x: View) -> Expr:
+        if node.output.type not in NUMBER_DTYPES or x.dtype.name == "uint64":
+            raise Unsupported(f"native code cannot hold this {node.output.type}")
+        element = self.read(x, [0] * len(x.shape))
+        return self.define(node.output, expressions.cast(element, NUMBER_DTYPES[node.output.type]))
+
+    def _refine(self, node: Node, value: Any) -> Any:
+        return self.define(node.output, value) if isinstance(value, Expr) else value
+
+
+_PLAIN: dict[str, Callable[..., Any]] = {
+    "prim::Constant": Lowering._constant,
+    "prim::Uninitialized": lambda *_: ...,
+    "prim::Refine": Lowering._refine,
+    "prim::TupleConstruct": lambda _, node, *items: Packed(types.tuple_class(node.output.type), items),
+    "prim::ListConstruct": Lowering._list,
+    "py::range": Lowering._range,
+    "aten::size": Lowering._size,
+    "aten::item": Lowering._item,
+}

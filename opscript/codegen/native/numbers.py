@@ -1,0 +1,176 @@
+"""Python's arithmetic on 64-bit ints and floats. Wherever Python would raise, or need a longer int, a check fails."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+from opscript.codegen.native.expressions import Expr, Unsupported, call, cast, constant, select
+from opscript.codegen.native.functions import NativeMath
+from opscript.codegen.native.recorder import Recorder
+from opscript.types.dtypes import BOOL, FLOAT64, INT64
+
+_EXACT_IN_FLOAT = 2**53
+_MATH = NativeMath()
+RULES: dict[str, Callable[..., Expr]] = {}
+
+
+def _is_float(*operands: Expr) -> bool:
+    return any(each.dtype == FLOAT64 for each in operands)
+
+
+def _as_numbers(*operands: Expr) -> list[Expr]:
+    return [cast(each, FLOAT64 if _is_float(*operands) else INT64) for each in operands]
+
+
+def _exact_floats(r: Recorder, *operands: Expr) -> list[Expr]:
+    for each in operands:
+        if each.dtype == INT64:
+            r.check((each >= -_EXACT_IN_FLOAT) & (each <= _EXACT_IN_FLOAT))
+    return [cast(each, FLOAT64) for each in operands]
+
+
+def _arithmetic(name: str, r: Recorder, *operands: Expr) -> Expr:
+    x, y = _as_numbers(*operands)
+    if x.dtype == INT64:
+        r.check(~Expr("overflows", BOOL, x, y, data=name))
+    result: Expr = getattr(operator, name)(x, y)
+    return result
+
+
+def _compare(name: str, r: Recorder, *operands: Expr) -> Expr:
+    result: Expr = getattr(operator, name)(
+        *(_exact_floats(r, *operands) if _is_float(*operands) else _as_numbers(*operands))
+    )
+    return result
+
+
+def _bitwise(name: str, r: Recorder, x: Expr, y: Expr) -> Expr:
+    result: Expr = getattr(operator, name)(x, y)
+    return result
+
+
+def _true_divide(r: Recorder, x: Expr, y: Expr) -> Expr:
+    x, y = _as_numbers(x, y) if _is_float(x, y) else _exact_floats(r, x, y)
+    r.check(y != 0)
+    return x / y
+
+
+def _divide(wants_rest: bool, r: Recorder, *operands: Expr) -> Expr:
+    x, y = _as_numbers(*operands)
+    if y.dtype == INT64 and y.op == "const" and y.data > 0 and y.data.bit_count() == 1:
+        return x & (y.data - 1) if wants_rest else x >> (y.data.bit_length() - 1)
+    r.check(y != 0)
+    if x.dtype == FLOAT64:
+        return _MATH.remainder(x, y) if wants_rest else _MATH.floor_divide(x, y)
+    r.check((x != -(2**63)) | (y != -1))
+    rest = Expr("rest", INT64, x, y)
+    overshoots = (rest != 0) & ((rest ^ y) < 0)
+    return select(overshoots, rest + y, rest) if wants_rest else Expr("quotient", INT64, x, y) - cast(overshoots, INT64)
+
+
+def _power(r: Recorder, x: Expr, y: Expr, *modulus: Expr) -> Expr:
+    if _is_float(x, y) or (y.op == "const" and y.data < 0):
+        return _libm("pow", r, x, y)
+    if x.op == "const" and x.data == 2 and not modulus:
+        return _shift_left(r, constant(1, INT64), y)
+    if modulus or y.op != "const" or y.data > 16:
+        raise Unsupported("native code raises ints only to small constant powers")
+    return functools.reduce(functools.partial(_arithmetic, "mul", r), [x] * y.data, constant(1, INT64))
+
+
+def _shift_left(r: Recorder, *operands: Expr) -> Expr:
+    x, count = _as_numbers(*operands)
+    r.check((count >= 0) & (count < 63))
+    r.check((x << count) >> count == x)
+    return x << count
+
+
+def _shift_right(r: Recorder, *operands: Expr) -> Expr:
+    x, count = _as_numbers(*operands)
+    r.check(count >= 0)
+    return x >> select(count > 63, 63, count)
+
+
+def _negate(r: Recorder, x: Expr) -> Expr:
+    return -x if _is_float(x) else _arithmetic("sub", r, constant(0, INT64), x)
+
+
+def _to_int(rounding: str, r: Recorder, x: Expr, *digits: Expr) -> Expr:
+    if digits:
+        raise Unsupported("native code rounds only to whole numbers")
+    if not _is_float(x):
+        return cast(x, INT64)
+    r.check(_MATH.abs(x) < 2.0**63)
+    return cast(call("intrinsic", rounding, x), INT64)
+
+
+def _libm(name: str, r: Recorder, *operands: Expr) -> Expr:
+    """The same C function that CPython calls, which is left to decide what a result that is not finite means."""
+    if name == "log" and len(operands) == 2:
+        return _true_divide(r, *(_libm(name, r, each) for each in operands))
+    kind = "intrinsic" if name in ("sqrt", "fabs", "copysign") else "libm"
+    result = r.assign(call(kind, name, *(cast(each, FLOAT64) for each in operands)))
+    r.check(_MATH.isfinite(result))
+    return result
+
+
+def _gcd(r: Recorder, *operands: Expr) -> Expr:
+    magnitudes = [RULES["py::abs"](r, each) for each in operands]
+    return functools.reduce(lambda x, y: Expr("gcd", INT64, x, y), magnitudes)
+
+
+for _name in ("add", "sub", "mul"):
+    RULES[f"py::{_name}"] = functools.partial(_arithmetic, _name)
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    RULES[f"py::{_name}"] = functools.partial(_compare, _name)
+for _name in ("and_", "or_", "xor"):
+    RULES[f"py::{_name}"] = functools.partial(_bitwise, _name)
+for _name in ("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "copysign", "cos", "cosh", "erf", "erfc"):
+    RULES[f"math::{_name}"] = functools.partial(_libm, _name)
+for _name in (
+    "exp",
+    "expm1",
+    "fabs",
+    "fmod",
+    "log",
+    "log10",
+    "log1p",
+    "log2",
+    "pow",
+    "sin",
+    "sinh",
+    "sqrt",
+    "tan",
+    "tanh",
+):
+    RULES[f"math::{_name}"] = functools.partial(_libm, _name)
+for _name in ("floor", "ceil", "trunc"):
+    RULES[f"math::{_name}"] = functools.partial(_to_int, _name)
+RULES |= {
+    "py::truediv": _true_divide,
+    "py::floordiv": functools.partial(_divide, False),
+    "py::mod": functools.partial(_divide, True),
+    "py::pow": _power,
+    "py::lshift": _shift_left,
+    "py::rshift": _shift_right,
+    "py::neg": _negate,
+    "py::pos": lambda r, x: _as_numbers(x)[0],
+    "py::abs": lambda r, x: _MATH.abs(x) if _is_float(x) else select(x < 0, _negate(r, x), cast(x, INT64)),
+    "py::invert": lambda r, x: ~cast(x, INT64),
+    "py::not_": lambda r, x: ~cast(x, BOOL),
+    "py::bool": lambda r, x: cast(x, BOOL),
+    "py::float": lambda r, x: cast(x, FLOAT64),
+    "py::int": functools.partial(_to_int, "trunc"),
+    "py::round": functools.partial(_to_int, "rint"),
+    "py::min": lambda r, x, y: select(y < x, y, x),
+    "py::max": lambda r, x, y: select(y > x, y, x),
+    "math::isnan": lambda r, x: _MATH.isnan(x),
+    "math::isinf": lambda r, x: _MATH.isinf(x),
+    "math::isfinite": lambda r, x: _MATH.isfinite(x),
+    "math::radians": lambda r, x: cast(x, FLOAT64) * (math.pi / 180),
+    "math::degrees": lambda r, x: cast(x, FLOAT64) * (180 / math.pi),
+    "math::gcd": _gcd,
+}

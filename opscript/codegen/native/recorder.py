@@ -1,0 +1,231 @@
+"""Recording a plan: scalar steps, and nests whose formulas later nests may take in place of a load."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from opscript.codegen.native import expressions, views
+from opscript.codegen.native.aliasing import Aliasing
+from opscript.codegen.native.expressions import Access, Expr, Unsupported, of_size
+from opscript.codegen.native.plan import (
+    Assign,
+    Check,
+    Compute,
+    Home,
+    Loop,
+    Nest,
+    Step,
+    Storage,
+    Store,
+    as_size,
+    dense_strides,
+    index_symbol,
+)
+from opscript.codegen.native.views import Index, View
+from opscript.types import BOOL, FLOAT, INT, Type, dtypes, sizes
+from opscript.types.dtypes import DType
+from opscript.types.sizes import Size, Symbol
+
+Formula = Callable[[Index], Expr]
+
+NUMBER_DTYPES: dict[Type, DType] = {BOOL: dtypes.BOOL, INT: dtypes.INT64, FLOAT: dtypes.FLOAT64}
+
+_CHEAP = 4  # instructions: computing this again costs no more than storing and loading it
+_MAX_DEPTH = 120
+_GUESS = 32  # for a size that has no example
+
+
+class Recorder:
+    def __init__(self, examples: Mapping[Symbol, int]) -> None:
+        self.examples = dict(examples)
+        self.bound: set[Symbol] = set()  # the symbols that have a value
+        self.aliasing = Aliasing()
+        self.steps: list[Step] = []
+        self.guards: list[Expr] = []
+        self.times_read = 1.0  # of the elements that the current node computes
+        self._formulas: dict[Storage, Formula] = {}
+        self._constants: dict[int, View] = {}
+        self._serial = itertools.count()
+
+    def example(self, size: Size) -> int:
+        if isinstance(size, int):
+            return size
+        guesses = {each: self.examples.get(each, int(min(max(_GUESS, each.low), each.high))) for each in size.symbols}
+        try:
+            found = sizes.substitute(size, guesses)
+        except ZeroDivisionError:
+            return _GUESS
+        assert isinstance(found, int)
+        return found
+
+    def symbol(self, low: float = -math.inf) -> Symbol:
+        self.bound.add(symbol := Symbol(f"$t{next(self._serial)}", low))
+        return symbol
+
+    def add(self, step: Step) -> None:
+        self.steps.append(step)
+
+    def add_early(self, step: Step, *roots: Expr) -> None:
+        """Add a step ahead of the nests before it, if it reads no memory, so that they stay together."""
+        follows_nests = self.steps and isinstance(self.steps[-1], Compute)
+        if follows_nests and not any(expr.op == "load" for expr in expressions.walk(roots)):
+            self.steps.insert(len(self.steps) - 1, step)
+        else:
+            self.steps.append(step)
+
+    def assign(self, value: Expr, symbol: Symbol | None = None) -> Expr:
+        self.bound.add(symbol := symbol or self.symbol())
+        self.add_early(Assign({symbol: value}), value)
+        return expressions.variable(symbol, value.dtype)
+
+    def check(self, condition: Expr) -> None:
+        if condition.op != "const" or not condition.data:
+            self.add_early(Check(condition), condition)
+
+    def check_equal(self, left: Size, right: Size) -> None:
+        if left != right:
+            self.check(of_size(left) == of_size(right))
+
+    @contextlib.contextmanager
+    def nested(self) -> Iterator[list[Step]]:
+        """Record the steps of an inner block. What was computed outside it is loaded there, never computed again."""
+        outer, self.steps = self.steps, []
+        self.forget_formulas()
+        try:
+            yield self.steps
+        finally:
+            self.steps = outer
+            self.forget_formulas()
+
+    def forget_formulas(self) -> None:
+        self._formulas = {storage: f for storage, f in self._formulas.items() if storage.home is Home.FROZEN}
+
+    @property
+    def _compute(self) -> Compute:
+        if not self.steps or not isinstance(self.steps[-1], Compute):
+            self.steps.append(Compute())
+        last = self.steps[-1]
+        assert isinstance(last, Compute)
+        return last
+
+    def add_nest(self, nest: Nest) -> None:
+        if all(loop.extent != 0 for loop in nest.loops):
+            self._compute.nests.append(nest)
+
+    def read(self, x: View, index: Index) -> Expr:
+        formula = self._formulas.get(x.storage) if x.is_exact else None
+        return formula(tuple(x.locate(index))) if formula else expressions.load(x.storage, x.address(index))
+
+    def order_like(self, shape: Sequence[Size], *operands: View) -> list[int]:
+        """The dimensions, outermost first, as the operands lay them out. The first operand with an opinion wins."""
+        steps = [[abs(self.example(stride)) for stride in views.broadcast(x, shape).strides] for x in operands]
+        order: list[int] = []
+        for dim in range(len(shape)):
+            at = len(order)
+            for position in reversed(range(len(order))):
+                other = order[position]
+                votes = [s[dim] > s[other] for s in steps if s[dim] and s[other] and s[dim] != s[other]]
+                if shape[dim] != 1 != shape[other] and votes:
+                    if not votes[0]:
+                        break
+                    at = position
+            order.insert(at, dim)
+        return order
+
+    def allocate(self, dtype: DType, shape: Sequence[Size], order: Sequence[int] | None = None) -> View:
+        if dtype.kind not in "biuf":
+            raise Unsupported(f"native code has no {dtype}")
+        storage = Storage(dtype, tuple(shape), dense_strides(shape, order))
+        self._compute.fresh.append(storage)
+        self.aliasing.born(storage)
+        return views.whole(storage)
+
+    def loops_over(
+        self, shape: Sequence[Size], order: Sequence[int] | None = None, name: str = "i"
+    ) -> tuple[list[Loop], Index]:
+        loops: list[Loop] = []
+        index: list[Size] = [0] * len(shape)
+        for dim in range(len(shape)) if order is None else order:
+            if shape[dim] != 1:
+                loops.append(Loop(index_symbol(name, len(loops)), shape[dim]))
+                index[dim] = as_size(loops[-1].index)
+        return loops, tuple(index)
+
+    def fill(
+        self,
+        target: View,
+        formula: Formula,
+        conditions: Sequence[Expr] = (),
+        order: Sequence[int] | None = None,
+        **rest: Any,
+    ) -> Expr:
+        """Add a nest that computes each element of `target`. Running the formula may add to `conditions`."""
+        loops, index = self.loops_over(target.shape, order or self.order_like(target.shape, target))
+        value = expressions.cast(formula(index), target.dtype)
+        store = Store(Access(target.storage, target.address(index)), value)
+        self.add_nest(Nest(loops, [store], conditions=list(conditions), **rest))
+        return value
+
+    def compute(
+        self,
+        dtype: DType,
+        shape: Sequence[Size],
+        formula: Formula,
+        order: Sequence[int] | None = None,
+        conditions: Sequence[Expr] = (),
+    ) -> View:
+        """A new tensor. Its nest is dropped later if every reader takes its formula instead."""
+        result = self.allocate(dtype, shape, order)
+        remembered = functools.cache(lambda index: expressions.cast(formula(index), dtype))
+        value = self.fill(result, remembered, conditions)
+        is_worthwhile = self.times_read <= 1 or (value.depth <= _CHEAP + 1 and expressions.cost([value]) <= _CHEAP)
+        if is_worthwhile and value.depth < _MAX_DEPTH and not conditions:
+            # The operands' formulas may be forgotten by the time of the next read, but then so is this one.
+            self._formulas[result.storage] = remembered
+        return result
+
+    def copy(self, x: View, order: Sequence[int] | None = None, dtype: DType | None = None) -> View:
+        return self.compute(x.dtype if dtype is None else dtype, x.shape, lambda index: self.read(x, index), order)
+
+    def perhaps_shared(self, x: View, copy: View) -> None:
+        self.aliasing.copied(x.storage, copy.storage)
+
+    def write(self, target: View, source: View) -> None:
+        """The script's own write, to memory that has a value already."""
+        storage = target.storage
+        shared = any(stride == 0 and size != 1 for size, stride in zip(target.shape, target.strides))
+        if storage.home is Home.FROZEN or (shared and 0 not in target.shape) or target.may_overlap:
+            raise Unsupported("it writes to a tensor that is read-only or whose elements share memory")
+        index = self.loops_over(target.shape, self.order_like(target.shape, target))[1]
+        loads = [each for each in expressions.walk([self.read(source, index)]) if each.op == "load"]
+        if any(each.data.storage is storage and each.data.address != target.address(index) for each in loads):
+            saved = self.allocate(source.dtype, source.shape)
+            self.fill(saved, functools.partial(self.read, source))
+            source = saved
+        self.fill(target, functools.partial(self.read, source))
+        self.aliasing.written(storage)
+        self.forget_formulas()
+
+    def constant(self, array: Any, frozen: bool) -> View:
+        if array.dtype.kind not in "biuf" or not array.dtype.isnative or not array.flags.aligned:
+            raise Unsupported(f"native code cannot read this array of {array.dtype}")
+        if id(array) in self._constants:
+            return self._constants[id(array)]
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        storage = Storage(array.dtype, array.shape, strides, Home.FROZEN if frozen else Home.SHARED, array)
+        if frozen and 0 < array.size <= 64 and array.tobytes() == array.flat[0].tobytes() * array.size:
+            self._formulas[storage] = lambda _: expressions.constant(array.flat[0].item(), array.dtype)
+        return self._constants.setdefault(id(array), views.whole(storage))
+
+    def number(self, value: Any, dtype: DType) -> Expr:
+        """One of Python's numbers as an element."""
+        if isinstance(value, sizes.Sym):
+            value = of_size(value)
+        if not isinstance(value, Expr):
+            return expressions.constant(value, dtype)
+        return expressions.cast(expressions.cast(value, dtypes.FLOAT64) if dtype.kind == "f" else value, dtype)

@@ -1,0 +1,55 @@
+"""What a piece of native code expects of its arguments. Its entry checks exactly this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+from attrs import frozen
+
+from opscript.types.dtypes import DType
+from opscript.types.sizes import Size
+
+
+@frozen
+class ArraySpec:
+    """An aligned array in native byte order. A symbol stands for the same number wherever it appears."""
+
+    dtype: DType
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]  # in elements; those of sizes 0 and 1 mean nothing
+
+
+@frozen
+class NumberSpec:
+    cls: type  # int or float, exactly
+
+
+@frozen
+class ListSpec:
+    """A list of any length whose items are all exactly of one class."""
+
+    cls: type
+
+
+@frozen
+class FixedSpec:
+    value: Any
+
+
+@frozen
+class SequenceSpec:
+    cls: type
+    items: tuple[Spec, ...]
+
+
+Leaf: TypeAlias = ArraySpec | NumberSpec | ListSpec
+Spec: TypeAlias = Leaf | FixedSpec | SequenceSpec
+
+
+def leaves(specs: Sequence[Spec]) -> Iterator[Leaf]:
+    for spec in specs:
+        if isinstance(spec, SequenceSpec):
+            yield from leaves(spec.items)
+        elif not isinstance(spec, FixedSpec):
+            yield spec

@@ -1,0 +1,287 @@
+"""The tensor primitives, as views and loop nests. Their shape rules have already checked the arguments."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from opscript.codegen.native import expressions, views
+from opscript.codegen.native.expressions import Expr, Unsupported, cast, of_size, select
+from opscript.codegen.native.functions import NativeMath
+from opscript.codegen.native.recorder import Recorder
+from opscript.codegen.native.views import Index, View
+from opscript.ops.memory import memory_order
+from opscript.ops.pointwise import Dtypes, Pointwise, Role
+from opscript.ops.shapes import wrap_dim, wrap_dims
+from opscript.types import dtypes, sizes
+from opscript.types.dtypes import DType
+from opscript.types.sizes import Size
+
+
+class Result(NamedTuple):
+    """What inference says of a primitive's first result."""
+
+    dtype: DType
+    shape: tuple[Size, ...]
+
+
+Rule = Callable[..., Any]
+RULES: dict[str, Rule] = {}
+VIEWS = {f"aten::{name}" for name in ("permute", "expand", "select.int", "slice.Tensor", "unsqueeze", "squeeze.dims")}
+VIEWS |= {f"aten::{name}" for name in ("view", "reshape", "unfold", "diagonal", "alias", "contiguous")}
+
+
+def lowers(*names: str) -> Callable[[Rule], Rule]:
+    """Register `rule(recorder, result, *arguments)` for these operators."""
+
+    def register(rule: Rule) -> Rule:
+        RULES.update({f"aten::{name}": rule for name in names})
+        return rule
+
+    return register
+
+
+def spread(r: Recorder, x: View, shape: Sequence[Size]) -> View:
+    """Broadcast. A size that is not known to be 1 is taken not to be."""
+    for have, want in zip(reversed(x.shape), reversed(shape)):
+        if have != 1:
+            r.check_equal(have, want)
+    return views.broadcast(x, shape)
+
+
+def pointwise(r: Recorder, result: Result, family: Pointwise, kinds: Dtypes, arguments: Sequence[Any]) -> View:
+    operands = [spread(r, each, result.shape) if isinstance(each, View) else each for each in arguments]
+    math = NativeMath()
+
+    def element(role: Role, operand: Any, index: Index) -> Any:
+        if operand is None or role is Role.OPTION:
+            if isinstance(operand, Expr | sizes.Sym):
+                raise Unsupported("one of its options is known only at run time")
+            return operand
+        if not isinstance(operand, View):
+            return r.number(operand, kinds.arithmetic)
+        value = r.read(operand, index)
+        return value if role is Role.MASK else cast(cast(value, kinds.common), kinds.arithmetic)
+
+    def formula(index: Index) -> Expr:
+        value = family.formula(math, *(element(*pair, index) for pair in zip(family.roles, operands)))
+        return value if isinstance(value, Expr) else expressions.constant(value, result.dtype)
+
+    order = r.order_like(result.shape, *(each for each in operands if isinstance(each, View)))
+    return r.compute(result.dtype, result.shape, formula, order, math.conditions)
+
+
+def wrapped(index: Size, size: Size) -> Size:
+    low, high = sizes.bounds(index)
+    return index if low >= 0 else index + size * (1 if high < 0 else sizes.minimum(sizes.maximum(-index, 0), 1))
+
+
+@lowers("permute")
+def _permute(r: Recorder, result: Result, x: View, dims: list[int]) -> View:
+    return views.permute(x, dims)
+
+
+@lowers("expand")
+def _expand(r: Recorder, result: Result, x: View, *_: Any) -> View:
+    return spread(r, x, result.shape)
+
+
+@lowers("select.int")
+def _select(r: Recorder, result: Result, x: View, dim: int, index: Size) -> View:
+    dim = wrap_dim(dim, len(x.shape))
+    return views.select(x, dim, wrapped(index, x.shape[dim]))
+
+
+@lowers("slice.Tensor")
+def _slice(r: Recorder, result: Result, x: View, dim: int, start: Size | None, end: Any, step: Size) -> View:
+    dim = wrap_dim(dim, len(x.shape))
+    first = sizes.minimum(sizes.maximum(wrapped(start or 0, x.shape[dim]), 0), x.shape[dim])
+    return views.narrow(x, dim, first, result.shape[dim], step)
+
+
+@lowers("unsqueeze", "squeeze.dims", "alias")
+def _same_elements(r: Recorder, result: Result, x: View, *_: Any) -> View:
+    found = views.reshape(x, result.shape)
+    assert found is not None
+    return found
+
+
+@lowers("view")
+def _view(r: Recorder, result: Result, x: View, *_: Any) -> View:
+    if (found := views.reshape(x, result.shape)) is None:
+        raise Unsupported("its strides may allow no view")
+    return found
+
+
+@lowers("reshape")
+def _reshape(r: Recorder, result: Result, x: View, *_: Any) -> View:
+    return reshaped(r, x, result.shape)
+
+
+def reshaped(r: Recorder, x: View, shape: Sequence[Size]) -> View:
+    if (found := views.reshape(x, shape)) is not None:
+        return found
+    # With other sizes or strides it might be a view after all, and Python would then share the memory.
+    if any(not isinstance(each, int) for each in (*x.shape, *x.strides)):
+        r.perhaps_shared(x, copy := r.copy(x))
+        return reshaped(r, copy, shape)
+    return reshaped(r, r.copy(x), shape)
+
+
+@lowers("unfold")
+def _unfold(r: Recorder, result: Result, x: View, dim: int, size: Size, step: Size) -> View:
+    return views.unfold(x, result.shape, wrap_dim(dim, len(x.shape)), step)
+
+
+@lowers("diagonal")
+def _diagonal(r: Recorder, result: Result, x: View, offset: Size, *dims: int) -> View:
+    return views.diagonal(x, result.shape, offset, *(wrap_dim(dim, len(x.shape)) for dim in dims))
+
+
+@lowers("contiguous")
+def _contiguous(r: Recorder, result: Result, x: View, memory_format: str) -> View:
+    order = memory_order(memory_format, len(x.shape))
+    if views.is_contiguous(x if order is None else views.permute(x, order)):
+        return x
+    copy = r.copy(x, order)
+    if any(not isinstance(each, int) for each in (*x.shape, *x.strides)):
+        r.perhaps_shared(x, copy)
+    return copy
+
+
+@lowers("clone", "_to_copy")
+def _copy(r: Recorder, result: Result, x: View, *options: Any) -> View:
+    keeps_order = options[-1] in (None, "preserve_format")
+    order = r.order_like(x.shape, x) if keeps_order else memory_order(options[-1], len(x.shape))
+    return r.copy(x, order, result.dtype)
+
+
+@lowers("flip")
+def _flip(r: Recorder, result: Result, x: View, dims: list[int]) -> View:
+    return r.copy(views.flip(x, wrap_dims(dims, len(x.shape)) if dims else ()), r.order_like(x.shape, x))
+
+
+@lowers("copy_")
+def _write(r: Recorder, result: Result, target: View, source: View, *_: Any) -> View:
+    while len(source.shape) > len(target.shape):
+        source = views.select(source, 0, 0)
+    r.write(target, spread(r, source, target.shape))
+    return target
+
+
+def _place(r: Recorder, target: View, source: View) -> None:
+    r.fill(target, functools.partial(r.read, spread(r, source, target.shape)))
+
+
+@lowers("cat")
+def _cat(r: Recorder, result: Result, parts: list[View], dim: int) -> View:
+    joined, start = r.allocate(*result), 0
+    parts = [part for part in parts if len(part.shape) == len(result.shape) and part.shape != (0,)]
+    for part in parts:
+        dim = wrap_dim(dim, len(result.shape))
+        _place(r, views.narrow(joined, dim, start, part.shape[dim]), part)
+        start = start + part.shape[dim]  # type: ignore[assignment]
+    return joined
+
+
+@lowers("stack")
+def _stack(r: Recorder, result: Result, parts: list[View], dim: int) -> View:
+    joined = r.allocate(*result)
+    for position, part in enumerate(parts):
+        _place(r, views.select(joined, wrap_dim(dim, len(result.shape)), position), part)
+    return joined
+
+
+@lowers("constant_pad_nd")
+def _pad(r: Recorder, result: Result, x: View, amounts: list[Size], value: Any) -> View:
+    dims = range(len(x.shape) - 1, -1, -1)
+    return padded(r, x, dict(zip(dims, zip(amounts[::2], amounts[1::2]))), value)
+
+
+def padded(r: Recorder, x: View, amounts: dict[int, tuple[Size, Size]], value: Any) -> View:
+    shape = [size + sum(amounts.get(dim, ())) for dim, size in enumerate(x.shape)]
+    whole = inside = r.allocate(x.dtype, shape)
+    r.fill(whole, lambda _: r.number(value, x.dtype))
+    for dim, (before, after) in amounts.items():
+        cut = sizes.maximum(-before, 0)
+        kept = sizes.maximum(x.shape[dim] - cut - sizes.maximum(-after, 0), 0)
+        x, inside = views.narrow(x, dim, cut, kept), views.narrow(inside, dim, sizes.maximum(before, 0), kept)
+    _place(r, inside, x)
+    return whole
+
+
+@lowers("full")
+def _full(r: Recorder, result: Result, shape: Any, value: Any, *_: Any) -> View:
+    element = r.number(value, result.dtype)
+    return r.compute(*result, lambda _: element)
+
+
+@lowers("empty.memory_format")
+def _empty(r: Recorder, result: Result, *options: Any) -> View:
+    return r.allocate(*result, memory_order(options[-1], len(result.shape)))
+
+
+@lowers("arange.start_step")
+def _arange(r: Recorder, result: Result, start: Any, end: Any, step: Any, *_: Any) -> View:
+    if all(isinstance(each, int | sizes.Sym) for each in (start, step)):
+        return r.compute(*result, lambda index: of_size(start + index[0] * step))
+    first, stride = (r.number(each, dtypes.FLOAT64) for each in (start, step))
+    return r.compute(*result, lambda index: first + cast(of_size(index[0]), dtypes.FLOAT64) * stride)
+
+
+def _gather(r: Recorder, result: Result, x: View, places: Callable[[Index], list[Any]], wraps: bool = False) -> View:
+    """`places` gives, for each dimension of `x`, a formula or an integer that is read from a tensor."""
+    conditions: list[Expr] = []
+    if 0 in x.shape:
+        raise Unsupported("it indexes an empty tensor")
+    for size in x.shape:
+        if sizes.bounds(size)[0] < 1:
+            r.check(of_size(size) > 0)  # so that index 0 is safe to read in place of a bad one
+
+    def formula(index: Index) -> Expr:
+        found, offsets = places(index), []
+        for place, size, stride in zip(found, x.shape, x.strides):
+            if isinstance(place, Expr):
+                place = cast(place, dtypes.INT64)
+                place = select(place < 0, place + of_size(size), place) if wraps else place
+                conditions.append((place >= 0) & (place < of_size(size)))
+                offsets.append(select(conditions[-1], place, 0) * of_size(stride))
+        address = x.address([0 if isinstance(place, Expr) else place for place in found])
+        return expressions.load(x.storage, address, functools.reduce(lambda a, b: a + b, offsets))
+
+    return r.compute(*result, formula, None, conditions)
+
+
+@lowers("index_select")
+def _index_select(r: Recorder, result: Result, x: View, dim: int, index: View) -> View:
+    if not x.shape or 0 in result.shape:
+        raise Unsupported("it indexes a tensor of rank 0, or gives an empty one")
+    dim, flat = wrap_dim(dim, len(x.shape)), reshaped(r, index, [sizes.product(index.shape)])
+    return _gather(r, result, x, lambda i: [*i[:dim], r.read(flat, [i[dim]]), *i[dim + 1 :]])
+
+
+@lowers("gather")
+def _gather_along(r: Recorder, result: Result, x: View, dim: int, index: View, *_: Any) -> View:
+    if len(x.shape) != len(index.shape) or not x.shape:
+        raise Unsupported("it indexes a tensor of rank 0")
+    dim = wrap_dim(dim, len(x.shape))
+    return _gather(r, result, x, lambda i: [*i[:dim], r.read(index, i), *i[dim + 1 :]])
+
+
+@lowers("index.Tensor")
+def _index(r: Recorder, result: Result, x: View, indices: list[View | None]) -> View:
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    if not given or 0 in result.shape or any(index.dtype in (dtypes.BOOL, dtypes.UINT8) for index in given.values()):
+        raise Unsupported("the size of its result depends on the data")
+    rank = len(result.shape) - len(x.shape) + len(given)
+    start = min(given) if max(given) - min(given) < len(given) else 0  # indices that stand apart go first
+    given = {dim: spread(r, index, result.shape[start : start + rank]) for dim, index in given.items()}
+
+    def places(index: Index) -> list[Any]:
+        rest = iter([*index[:start], *index[start + rank :]])
+        return [
+            r.read(given[d], index[start : start + rank]) if d in given else next(rest) for d in range(len(x.shape))
+        ]
+
+    return _gather(r, result, x, places, wraps=True)

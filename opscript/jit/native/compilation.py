@@ -1,0 +1,120 @@
+"""One graph and one description of its arguments, compiled to native code."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from opscript.codegen.native import signature, target
+from opscript.codegen.native.control import Refused, lower_graph
+from opscript.codegen.native.engine import Code
+from opscript.codegen.native.entry import emit_module
+from opscript.codegen.native.expressions import Unsupported
+from opscript.codegen.native.fusion import computes
+from opscript.codegen.native.llvm import Module
+from opscript.codegen.native.lowering import has_native_form
+from opscript.codegen.native.plan import Plan
+from opscript.codegen.native.schedule import schedule
+from opscript.ir import Exit, Graph, Node, Value
+from opscript.jit.native.signatures import Description, as_input
+from opscript.jit.passes.specialize import Specialization, specialize_exactly
+from opscript.types import ANY, SCALAR, TensorType, contains
+from opscript.types.sizes import Symbol
+
+MAX_NODES = 12_000  # after decomposition; LLVM's time grows faster than the code
+
+
+class Compiled(NamedTuple):
+    code: Code
+    objects: list[Any]  # a template for the builtin's `self`
+    module: Module
+    summary: str
+
+
+class Obstacles(Exception):
+    """The nodes that have to stay in Python, with the reasons. None stands for the graph as a whole."""
+
+    def __init__(self, reasons: dict[Node | None, str]) -> None:
+        self.reasons = reasons
+
+
+def compile_native(graph: Graph, description: Description) -> Compiled:
+    """Raises `Obstacles`."""
+    with _progress(graph.name):
+        found = specialize_exactly(graph, list(map(as_input, description.specs)), description.examples)
+        _find_obstacles(found)
+        examples = {key: value for key, value in found.examples.items() if isinstance(key, Symbol)}
+        leaves = list(signature.leaves(description.specs))
+        try:
+            plan = lower_graph(found.graph, leaves, found.sizes, found.guards, found.pinned, examples)
+            schedule(plan, target.host())
+            module, objects = emit_module(plan, description.specs, target.host())
+            return Compiled(Code(module, target.host()), objects, module, _summary(plan))
+        except Refused as refusal:
+            node = refusal.node and found.origins.get(refusal.node)
+            raise Obstacles({node: refusal.reason}) from None
+        except Unsupported as error:
+            raise Obstacles({None: str(error)}) from None
+
+
+def _find_obstacles(found: Specialization) -> None:
+    """All at once, where lowering would stop at the first."""
+    nodes = [node for node in found.graph.nodes() if node.kind != "prim::Constant"]
+    if found.graph.exit is Exit.RAISE:
+        raise Obstacles({None: "it raises an error for arguments like these"})
+    if len(nodes) > MAX_NODES:
+        raise Obstacles({None: f"it has more than {MAX_NODES:,} operations"})
+    reasons: dict[Node | None, str] = {}
+    unknown: set[Value] = set()  # what follows from an obstacle may be fine once that has run
+    for node in nodes:
+        is_native = has_native_form(node) and node not in found.reasons
+        if unknown.isdisjoint(node.inputs) and not is_native:
+            reason = found.reasons.get(node, "it has no native form")
+            origin = found.origins.get(node)
+            reasons.setdefault(origin, reason if origin and origin.kind == node.kind else f"{node.kind}: {reason}")
+        if not is_native or not unknown.isdisjoint(node.reads() if node.blocks else node.inputs):
+            unknown.update(value for value in node.outputs if contains(value.type, _is_vague))
+    if reasons:
+        raise Obstacles(reasons)
+
+
+def _is_vague(type_: Any) -> bool:
+    return type_ in (ANY, SCALAR) or (isinstance(type_, TensorType) and (type_.dtype is None or type_.shape is None))
+
+
+def _summary(plan: Plan) -> str:
+    groups = [group for compute in computes(plan) for group in compute.groups]
+    nests = [nest for group in groups for nest in group.nests]
+    if not nests:
+        return "scalar code"
+    vectorised = sum(nest.blocking.vector is not None for nest in nests)
+    threaded = sum(len(group.nests) for group in groups if group.loops)
+    return f"{len(nests)} loop nest{'s' * (len(nests) > 1)} ({vectorised} vectorised, {threaded} tiled for threads)"
+
+
+@contextlib.contextmanager
+def _progress(name: str) -> Iterator[None]:
+    """On a terminal, say so while a compilation takes long."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield
+        return
+    is_done = threading.Event()
+
+    def report() -> None:
+        seconds = 0
+        while not is_done.wait(1.5 if not seconds else 1):
+            seconds += 1
+            print(f"\ropscript: compiling {name!r} ({seconds} s)", end="", file=sys.stderr, flush=True)
+        if seconds:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+    thread = threading.Thread(target=report, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_done.set()
+        thread.join()

@@ -1,0 +1,39 @@
+"""`explain`: what ran natively, and why the rest did not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from opscript.ir import Graph, Node
+from opscript.jit.native.dispatch import Dispatcher
+from opscript.jit.native.partition import size
+
+
+def describe(dispatcher: Dispatcher) -> Iterator[str]:
+    place, count = _lines(dispatcher.graph.body), size(dispatcher.graph.body)
+    for compiled in dispatcher.versions:
+        yield f"native  {place}: {count} operation{'s' * (count != 1)} as {compiled.summary}"
+    if dispatcher.failures:
+        yield f"python  {place}: run again, after an error, an overflow or arguments that overlap"
+    for split in dispatcher.splits.values():
+        for part in split.parts:
+            if isinstance(part, Dispatcher):
+                yield from describe(part)
+            elif part[0] is None:
+                yield f"python  {place}: {part[1]}"
+            else:
+                yield f"python  {_lines([part[0]])}: {part[0].kind}: {part[1]}"
+
+
+def _lines(nodes: Sequence[Node]) -> str:
+    spans = [node.span for node in Graph(body=list(nodes)).nodes() if node.span and node.kind != "prim::Constant"]
+    if not spans:
+        return "graph"
+    lines = [span.line for span in spans if span.filename == spans[0].filename]
+    return f"{spans[0].filename}:{min(lines)}" + f"-{max(lines)}" * (max(lines) > min(lines))
+
+
+def report(name: str, dispatcher: Any) -> str:
+    lines = list(dict.fromkeys(describe(dispatcher))) or ["python  it has too little work to gain from native code"]
+    return "\n".join([f"{name}:", *(f"  {line}" for line in lines)])

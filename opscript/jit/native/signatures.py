@@ -1,0 +1,126 @@
+"""Describing a call's arguments: exactly at first, and with symbols wherever calls have been seen to differ."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from opscript import types
+from opscript.codegen.native.expressions import Unsupported
+from opscript.codegen.native.plan import dense_strides
+from opscript.codegen.native.signature import ArraySpec, FixedSpec, ListSpec, NumberSpec, SequenceSpec, Spec
+from opscript.jit.passes.specialize import Fixed
+from opscript.types import sizes
+from opscript.types.sizes import Size
+
+_MAX_ITEMS = 64
+_MAX_LISTED_NUMBERS = 8  # a list this short may well be a shape
+_FIXED = (bool, str, type(None), np.dtype, Enum)
+
+
+def kind_of(value: Any) -> Hashable:
+    """What calls must share for one to be described as a variation on the other."""
+    if type(value) is np.ndarray:
+        return value.dtype.num, value.ndim, value.flags.aligned
+    if isinstance(value, tuple | list) and value and type(value[0]) not in (int, float):
+        return type(value), *map(kind_of, value[: _MAX_ITEMS + 1])
+    if type(value) is int:
+        return -(2**63) <= value < 2**63
+    return (value,) if isinstance(value, _FIXED) else (type(value),)
+
+
+class History:
+    """The sizes, strides and lengths that calls of one kind have had."""
+
+    def __init__(self) -> None:
+        self._first: dict[Hashable, int] = {}
+        self._varied: set[Hashable] = set()
+        self.count = 0
+
+    def varies(self, place: Hashable, value: int) -> bool:
+        if self._first.setdefault(place, value) != value:
+            self._varied.add(place)
+        return place in self._varied
+
+
+class Description:
+    """The specs of one call, with the symbols' values in it."""
+
+    def __init__(self, arguments: Sequence[Any], history: History) -> None:
+        self._history = history
+        self._symbols: dict[int, Size] = {}
+        self._leaves = 0
+        self.examples: dict[Any, Any] = {}
+        self.specs = [self._describe(argument, (position,)) for position, argument in enumerate(arguments)]
+        history.count += 1
+
+    def _describe(self, value: Any, place: tuple[int, ...]) -> Spec:
+        if isinstance(value, _FIXED):
+            return FixedSpec(value)
+        if isinstance(value, tuple) or type(value) is list:
+            classes = set(map(type, value))
+            if type(value) is list and classes in ({int}, {float}, {bool}):
+                if self._history.varies(place, len(value)) or len(value) > _MAX_LISTED_NUMBERS:
+                    self._leaves += 1
+                    return ListSpec(classes.pop())
+            if len(value) > _MAX_ITEMS:
+                raise Unsupported(f"an argument has more than {_MAX_ITEMS} items")
+            return SequenceSpec(type(value), tuple(self._describe(item, (*place, at)) for at, item in enumerate(value)))
+        self._leaves += 1
+        if type(value) is float or (type(value) is int and -(2**63) <= value < 2**63):
+            self.examples[self._leaves - 1] = value
+            return NumberSpec(type(value))
+        if type(value) is not np.ndarray:
+            raise Unsupported(
+                f"an argument is {'an int of over 64 bits' if type(value) is int else f'a {type(value).__name__}'}"
+            )
+        if value.dtype.kind not in "biuf" or value.itemsize > 8 or not value.dtype.isnative or not value.flags.aligned:
+            raise Unsupported(
+                f"an argument is {'an' if value.flags.aligned else 'an unaligned'} array of {value.dtype}"
+            )
+        return self._array(value, place)
+
+    def _array(self, array: Any, place: tuple[int, ...]) -> ArraySpec:
+        shape = tuple(self._size(size, (place, dim)) for dim, size in enumerate(array.shape))
+        steps = [stride // array.itemsize for stride in array.strides]
+        order = sorted(range(array.ndim), key=lambda dim: -steps[dim])
+        dense = dense_strides(array.shape, order)
+        if not array.size or all(size == 1 or step == wanted for size, step, wanted in zip(array.shape, steps, dense)):
+            return ArraySpec(array.dtype, shape, dense_strides(shape, None if array.flags.c_contiguous else order))
+        strides: list[Size] = []
+        for dim, step in enumerate(steps):
+            is_open = self._history.varies((place, dim, "stride"), step) and step not in (0, 1) and shape[dim] != 1
+            strides.append(self._symbol(step, -math.inf) if is_open else step)
+        return ArraySpec(array.dtype, shape, tuple(strides))
+
+    def _size(self, size: int, place: Hashable) -> Size:
+        """0 and 1 stay as they are, since they change what operators do. Sizes that are equal now share a symbol."""
+        if not self._history.varies(place, size) or size < 2:
+            return size
+        if size not in self._symbols:
+            self._symbols[size] = self._symbol(size, 2)
+        return self._symbols[size]
+
+    def _symbol(self, example: int, low: float) -> Size:
+        found = sizes.symbol(f"n{len(self.examples)}", low)
+        self.examples[sizes.as_symbol(found)] = example
+        return found
+
+
+def as_input(spec: Spec) -> Any:
+    """A spec as the partial evaluator takes it."""
+    match spec:
+        case ArraySpec(dtype, shape):
+            return types.TensorType(dtype, shape)
+        case NumberSpec(cls):
+            return types.type_of(cls())
+        case ListSpec(cls):
+            return types.list_of(types.type_of(cls()))
+        case FixedSpec(value):
+            return Fixed(value)
+    items = map(as_input, spec.items)
+    return list(items) if spec.cls is list else tuple.__new__(spec.cls, items)

@@ -27,8 +27,9 @@ import traceback
 from opscript.ops import registry
 
 def put(self, operator, put=registry.Overloads.put):
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>")
-    print(operator.full_name, next(frames).f_globals["__name__"])
+    modules = [frame.f_globals for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>"]
+    home = next((module for module in modules if "__path__" in module), modules[0])  # a package that loads as one
+    print(f"{self.name}.{operator.overload_name}", home["__name__"])
     put(self, operator)
 
 registry.Overloads.put = put

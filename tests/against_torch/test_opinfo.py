@@ -31,6 +31,8 @@ NOT_UNIQUE = {
 }
 # Their samples are not valid input.
 SKIPPED = {"histogramdd"}  # the edges of its bins are not sorted
+# With no elements they skip checks, as in torch, so samples that would otherwise be refused run and cannot be inferred.
+LAX_WHEN_EMPTY = {"gather", "linalg.pinv", "nn.functional.local_response_norm"}
 
 
 def home(name):
@@ -157,6 +159,8 @@ def test_operator(info):
                 function = case.script(backend)
                 result = function(*case.arrays())
                 assert_same(result, case.expected, info.name not in NOT_UNIQUE)
+            if info.name in LAX_WHEN_EMPTY and not all(tensor.numel() for tensor in case.tensors):
+                continue
             for input_types, symbols in descriptions(case.arrays()):
                 inferred = opscript.jit.infer_shapes(function.graph, input_types)
                 assert_describes(inferred.outputs[0].type, result, symbols)

@@ -78,11 +78,6 @@ def arange_by(start: Any, end: Any, step: Any, dtype: DType | None, layout: Any,
     return aten.arange.start_step(start, end, step, dtype=dtype, device=device)
 
 
-@factory(f"aten::arange.end_step(Scalar end, *, Scalar step, {OPTIONS}) -> Tensor")
-def arange_to_by(end: Any, step: Any, *options: Any) -> Any:
-    return arange_by(0, end, step, *options)
-
-
 def _spaced_type(start: Any, end: Any, steps: Any, *options: Any) -> TensorType:
     require(steps >= 0, "the number of steps cannot be negative")
     ends = [start, end]

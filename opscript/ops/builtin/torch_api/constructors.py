@@ -1,4 +1,4 @@
-"""The functions of torch that make a tensor, a shape or a generator without an ATen operator."""
+"""The functions of torch that make a tensor, a shape, a device or a generator without an ATen operator."""
 
 import math
 from collections.abc import Sequence
@@ -15,6 +15,13 @@ from opscript.types import dtypes
 
 composite("torch::from_numpy(Tensor(a) array) -> Tensor(a)")(lambda x: x)
 composite("torch::get_default_dtype() -> ScalarType")(lambda: dtypes.FLOAT32)
+composite("torch::Size(int[] sizes) -> ((int, ...))")(lambda sizes: tuple(sizes))
+
+
+@composite("torch::device(Device type) -> Device")
+def device(name: str) -> str:
+    require_cpu(known(name))
+    return "cpu"
 
 
 @kernel('torch::Generator(Device device="cpu") -> Generator', shape=None, effects=Effect.RANDOM)

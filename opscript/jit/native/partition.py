@@ -224,7 +224,7 @@ class Splitter(Partitioner):
         inputs = [value for value in free if not value.is_constant]
         outputs = [value for node in nodes for value in node.outputs if uses[value] > reads[value]]
         constants = [value.node for value in free if value.is_constant and value.node]
-        region = Graph(inputs, [*constants, *nodes], Exit.RETURN, outputs, name="region")
+        region = Graph(inputs, [*constants, *nodes], results=outputs, name="region")
         self.parts.append(callable_ := self.make_region(region))
         call = Block()
         function = call.constant(callable_, types.ANY)

@@ -104,8 +104,8 @@ def batch_norm(
     if training:
         mean, variance = _batch_statistics(x)
     factor = aten.div(widened(scale), aten.sqrt(aten.add(widened(variance), epsilon)))
-    mean, factor, bias = (along(each, min(1, x.ndim - 1), x.ndim) for each in (mean, factor, bias))
-    return cast(_affine(aten.sub(widened(x), mean), factor, bias), x.dtype)
+    shift = aten.sub(bias, aten.mul(mean, factor))
+    return cast(_affine(widened(x), *(along(each, min(1, x.ndim - 1), x.ndim) for each in (factor, shift))), x.dtype)
 
 
 @onnx_op(

@@ -43,10 +43,9 @@ def reshape(x: Any, shape: Any, allow_zero: bool) -> Any:
 
 
 def _new_size(size: Any, for_zero: Any) -> Any:
-    if proved(size == for_zero):
-        return for_zero
     try:
-        return for_zero if size == 0 else -1 if size == -1 else size
+        size = for_zero if proved(size == for_zero) or size == 0 else size
+        return -1 if size == -1 else size
     except Undecided:
         # A computed size is taken to mean itself. Where it does not, native code hands the call to the kernel.
         require((size > 0) | (size == for_zero), "a computed size is {}", size)
@@ -95,7 +94,7 @@ def expand(x: Any, shape: Any) -> Any:
     sizes = items(shape)
     for size in sizes:
         require(size >= 0, "a tensor cannot be expanded to the shape {}", sizes)
-    return aten.expand(x, broadcast_shapes(x.shape, sizes))
+    return aten.expand(x, broadcast_shapes(x.shape, [greatest(size, 0) for size in sizes]))
 
 
 @onnx_op("Tile(Tensor input, Tensor repeats) -> Tensor")

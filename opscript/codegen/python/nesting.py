@@ -14,8 +14,12 @@ _MAX_FRAMES = 16  # and at 20 loops and handlers
 _FRAMES = {"prim::If": 0, "prim::Loop": 1, "prim::For": 1, "prim::Try": 2, "prim::Finally": 2}
 
 
+class _Part(Graph):
+    """A function that was moved out. It is just past our limits, which leave room for that."""
+
+
 def limit_nesting(graph: Graph) -> Graph:
-    if not _too_deep(graph):
+    if isinstance(graph, _Part) or not _too_deep(graph):
         return graph
     graph = copy_graph(graph)
     for block, nodes in _too_deep(graph).items():
@@ -49,7 +53,7 @@ def _too_deep(graph: Graph) -> dict[Block, set[Node]]:
 def _outline(node: Node, block: Block, name: str) -> None:
     """Call a function that holds the node. It returns how it was left, and the values that go with that."""
     arguments = [value for value in free_values(node) if not value.is_constant]
-    callee = Graph(arguments, [node], results=node.outputs, exit=Exit.YIELD, name=name)  # sharing their values
+    callee = _Part(arguments, [node], results=node.outputs, exit=Exit.YIELD, name=name)  # sharing their values
     exits = {}
     for leaving in [*escaping_blocks(node), callee]:
         exits[leaving.exit] = types = [value.type for value in leaving.results]

@@ -1,6 +1,5 @@
 """Sampling an image or a volume at the points of a grid."""
 
-import functools
 import itertools
 import math
 from typing import Any
@@ -33,7 +32,7 @@ def _reads(coordinate: Any, size: Any, mode: str, padding: str, align_corners: b
         found = [(_confined(at, size, padding, align_corners), weight) for at, weight in neighbours(position, True)]
     else:
         position = _confined(position, size, padding, align_corners)
-        found = [(aten.round(position), 1)] if mode == "nearest" else neighbours(position, False)
+        found = [(aten.round(position), None)] if mode == "nearest" else neighbours(position, False)
     inside = [aten.logical_and(aten.ge(at, 0), aten.lt(at, size)) for at, _ in found]
     return [(cast(aten.where(ok, at, 0.0), dtypes.INT64), ok, weight) for ok, (at, weight) in zip(inside, found)]
 
@@ -54,18 +53,21 @@ def grid_sampler(x: Any, grid: Any, interpolation: int, padding: int, align_corn
     modes = INTERPOLATIONS[interpolation], PADDINGS[padding]
     require(modes[0] != "bicubic" or len(sizes) == 2, "bicubic sampling needs a tensor of rank 4")
     require(math.prod(sizes) > 0, "there is nothing to sample in shape {}", x.shape)
-    count = math.prod(grid.shape[1:-1])
-    points = aten.reshape(widened(grid), [batch, 1, count, len(sizes)])
-    flat = aten.reshape(widened(x), [batch, channels, math.prod(sizes)])
-    reads = [_reads(aten.select(points, 3, -1 - dim), size, *modes, align_corners) for dim, size in enumerate(sizes)]
-    terms = []
+    points, area = widened(grid), math.prod(sizes)
+    # A row for each pixel, then one of zeros for every point that falls outside.
+    pixels = aten.transpose(aten.reshape(widened(x), [batch, channels, area]), 1, 2)
+    table = aten.reshape(aten.constant_pad_nd(pixels, [0, 0, 0, 1]), [batch * (area + 1), channels])
+    image_starts = along(aten.mul(aten.arange(batch), area + 1), 0, x.ndim - 1)
+    reads = [_reads(aten.select(points, -1, -1 - dim), size, *modes, align_corners) for dim, size in enumerate(sizes)]
+    total = None
     for (index, inside, weight), *others in itertools.product(*reads):
         for size, (inner, also_inside, factor) in zip(sizes[1:], others):
             index, inside = aten.add(inner, index, alpha=size), aten.logical_and(inside, also_inside)
-            weight = weight if modes[0] == "nearest" else aten.mul(weight, factor)
-        values = aten.where(inside, aten.gather(flat, 2, aten.expand(index, [batch, channels, count])), 0.0)
-        terms.append(values if modes[0] == "nearest" else aten.mul(values, weight))
-    return cast(aten.reshape(functools.reduce(aten.add, terms), [batch, channels, *grid.shape[1:-1]]), x.dtype)
+            weight = None if weight is None else aten.mul(weight, factor)
+        term = aten.embedding(table, aten.add(aten.where(inside, index, area), image_starts))
+        term = term if weight is None else aten.mul(term, aten.unsqueeze(weight, -1))
+        total = term if total is None else aten.add(total, term)
+    return aten.contiguous(cast(aten.movedim(total, -1, 1), x.dtype))
 
 
 @composite("aten::affine_grid_generator(Tensor theta, SymInt[] size, bool align_corners) -> Tensor")

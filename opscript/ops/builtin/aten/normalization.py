@@ -120,7 +120,9 @@ def _group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float) -> tupl
     grouped = aten.reshape(widened(x), [batch, groups, channels // groups * math.prod(x.shape[2:])])
     mean, centred, variance = _moments(grouped, [2])
     scale = _inverse_deviation(variance, eps)
-    out = _affine(aten.reshape(aten.mul(centred, scale), x.shape), weight, bias, 1)
+    factors = aten.reshape(aten.expand(scale, [batch, groups, channels // groups]), [batch, channels])
+    factors = aten.reshape(_affine(factors, weight, None), [batch, channels, *[1] * (x.ndim - 2)])
+    out = _affine(aten.mul(aten.reshape(centred, x.shape), factors), None, bias, 1)
     return cast(out, x.dtype), cast(aten.select(mean, 2, 0), dtype), cast(aten.select(scale, 2, 0), dtype)
 
 

@@ -12,7 +12,7 @@ from opscript.ops.builtin.aten._operands import along, remembered, require_dtype
 from opscript.ops.builtin.aten._sliding import Slide, padded_array, per_dim, slides, taps_view, windows
 from opscript.ops.declare import composite
 from opscript.ops.registry import aten
-from opscript.ops.staged import least, proved, require
+from opscript.ops.staged import CURRENT, least, proved, require
 from opscript.types import Array, dtypes
 from opscript.types.dtypes import DType
 
@@ -71,8 +71,20 @@ def _positions(sizes: Sequence[Any]) -> Any:
     return aten.view(aten.arange(math.prod(sizes)), sizes)
 
 
+def _first_maxima(values: Array, positions: Array, dims: list[int]) -> tuple[Array, Array]:
+    values, positions = (np.moveaxis(each, dims, _last(len(dims))) for each in (values, positions))
+    shape = values.shape[: -len(dims)]
+    rows = values.reshape(math.prod(shape), -1)
+    chosen = np.arange(0, rows.size, rows.shape[1]) + rows.argmax(1)
+    return rows.take(chosen).reshape(shape), positions.take(chosen % positions.size).reshape(shape)
+
+
 def _max_with_indices(values: Any, positions: Any, dims: list[int]) -> tuple[Any, Any]:
     """Each window's maximum, and where it is: at the first of equal values, or at the last NaN."""
+    if CURRENT.get() is None and values.size:
+        best, chosen = _first_maxima(values, positions, dims)
+        if best.min() > _lowest(best.dtype):  # so there is no NaN, and no padding was chosen
+            return best, chosen
     best = aten.amax(values, dims, True)
     ranks = aten.where(aten.eq(values, best), positions, _NOWHERE)
     chosen = aten.amin(aten.where(aten.ne(values, values), aten.neg(positions), ranks), dims)
@@ -163,6 +175,13 @@ def _adaptive_avg_pool(count: int, x: Any, sizes: Sequence[Any]) -> Any:
             inside = aten.reshape(inside, [*inside.shape, *[1] * (x.ndim - 1 - dim)])
             out = aten.div(aten.sum(aten.where(inside, split, 0.0), [dim + 1]), along(lengths, dim, x.ndim))
     return cast(out, x.dtype)
+
+
+def adaptive_maxima(x: Any, sizes: Sequence[Any]) -> Any:
+    """Adaptive max pooling without its indices."""
+    for dim, target in enumerate(_targets(x, len(sizes), sizes), x.ndim - len(sizes)):
+        x = aten.amax(_adaptive_windows(x, dim, target), [dim + 1])
+    return x
 
 
 def _adaptive_max_pool(count: int, x: Any, sizes: Sequence[Any]) -> tuple[Any, Any]:

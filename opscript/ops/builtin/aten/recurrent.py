@@ -41,9 +41,10 @@ State = Sequence[Any]  # the hidden state, then an LSTM's cell state
 
 def _lstm(f: Any, given: Any, recalled: Any, state: State) -> State:
     gates, width = f.add(given, recalled), state[1].shape[1]
-    admit, keep, news, show = (f.slice(gates, 1, at * width, (at + 1) * width) for at in range(4))
-    cell = f.add(f.mul(f.sigmoid(keep), state[1]), f.mul(f.sigmoid(admit), f.tanh(news)))
-    return f.mul(f.sigmoid(show), f.tanh(cell)), cell
+    opened, news = f.sigmoid(gates), f.tanh(f.slice(gates, 1, 2 * width, 3 * width))
+    admit, keep, show = [f.slice(opened, 1, at * width, (at + 1) * width) for at in (0, 1, 3)]
+    cell = f.add(f.mul(keep, state[1]), f.mul(admit, news))
+    return f.mul(show, f.tanh(cell)), cell
 
 
 def _gru(f: Any, given: Any, recalled: Any, state: State) -> State:

@@ -14,6 +14,7 @@ from opscript.types import dtypes
 from opscript.types.dtypes import DType
 
 _NEAREST = ("nearest", "nearest-exact")
+_SMALL_IMAGE = 128  # up to this height plus width, torch ignores a scale that keeps or doubles a size
 LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
@@ -127,6 +128,8 @@ def resize(x: Any, mode: str, antialias: bool, targets: Sequence[Any], align_cor
     out = x if mode in _NEAREST else widened(x)
     for dim in reversed(range(2, x.ndim)):
         target, scale = targets[dim - 2], scales[dim - 2]
+        if mode == "nearest" and len(targets) == 2 and scale is not None and scale % 1:
+            scale = None if target in (x.shape[dim], 2 * x.shape[dim]) and sum(targets) <= _SMALL_IMAGE else scale
         if not proved(target == x.shape[dim]) or (scale is not None and mode in ("bicubic", *_NEAREST)):
             out = _resize_along(out, dim, mode, antialias, target, bool(align_corners), scale)
     return fresh(cast(out, x.dtype), x)

@@ -6,6 +6,7 @@ from typing import Any
 
 from opscript.ops.builtin.aten._sliding import per_dim
 from opscript.ops.builtin.aten.grids import INTERPOLATIONS, PADDINGS
+from opscript.ops.builtin.aten.pooling import adaptive_maxima
 from opscript.ops.builtin.aten.resizing import interpolate, scaled_size
 from opscript.ops.declare import composite
 from opscript.ops.operator import Effect
@@ -52,10 +53,14 @@ def _declare_pools(n: int) -> None:
     def adaptive(kind: str) -> Callable[..., Any]:
         return lambda x, sizes: getattr(aten, f"adaptive_{kind}_pool{n}d")(x, _kept_where_none(x, sizes))
 
+    def maxima(x: Any, sizes: list[Any]) -> Any:
+        require(len(sizes) == n, "output_size must have {} items, not {}", n, sizes)
+        return adaptive_maxima(x, _kept_where_none(x, sizes))
+
     window = f"int[{n}] kernel_size, int[{n}]? stride=None"
     dilated = f"{window}, int[{n}] padding=0, int[{n}] dilation=1, bool ceil_mode=False"
     _with_indices_flag(f"max_pool{n}d", dilated, max_pool("_with_indices"), max_pool(""))
-    _with_indices_flag(f"adaptive_max_pool{n}d", f"int?[{n}] output_size", adaptive("max"))
+    _with_indices_flag(f"adaptive_max_pool{n}d", f"int?[{n}] output_size", adaptive("max"), maxima)
     composite(f"functional::adaptive_avg_pool{n}d(Tensor input, int?[{n}] output_size) -> Tensor")(adaptive("avg"))
 
     @composite(f"functional::lp_pool{n}d(Tensor input, float norm_type, {window}, bool ceil_mode=False) -> Tensor")

@@ -26,12 +26,12 @@ def read_arguments(function: Any, inputs: Sequence[str]) -> tuple[list[Any], dic
     for text in inputs:
         found = None if os.path.exists(text) else re.fullmatch(r"([^\W\d][\w./:]*)=(.*)", text, re.DOTALL)
         if found:
-            if found[1] not in declared:
-                hint = did_you_mean(found[1], declared) or f"it takes {', '.join(declared) or 'nothing'}"
+            if (name := _parameter(found[1])) not in declared:
+                hint = did_you_mean(name, declared) or f"it takes {', '.join(declared) or 'nothing'}"
                 raise Error(f"there is no argument '{found[1]}'", help=hint)
-            keywords[found[1]] = _read_value(found[2], declared[found[1]])
+            keywords[name] = _read_value(found[2], declared[name])
         elif text.endswith(".npz"):
-            arrays = _read_file(text)
+            arrays = {_parameter(name): array for name, array in _read_file(text).items()}
             positional += [arrays.pop(name) for name in list(arrays) if re.fullmatch(r"arr_\d+", name)]
             keywords |= {name: _as_declared(array, declared.get(name, types.ANY)) for name, array in arrays.items()}
         else:
@@ -41,6 +41,11 @@ def read_arguments(function: Any, inputs: Sequence[str]) -> tuple[list[Any], dic
     except TypeError as error:
         raise Error(str(error), help=f"the function is {function.schema}") from None
     return positional, keywords
+
+
+def _parameter(name: str) -> str:
+    """An ONNX input called "input.1" is the parameter `input_1`."""
+    return re.sub(r"\W", "_", name)
 
 
 def _read_value(text: str, type_: Type) -> Any:

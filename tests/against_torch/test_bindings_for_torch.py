@@ -98,3 +98,20 @@ def test_a_type_checker_sees_fields_methods_and_misspellings(tmp_path):
         [sys.executable, "-m", "mypy", "user.py"], cwd=tmp_path, capture_output=True, text=True
     ).stdout
     assert [line.split(":")[1] for line in said.splitlines() if ": error" in line] == ["5", "6", "7"], said
+
+
+def test_the_command_line_lists_missing_operators_and_imports_them(demo, tmp_path):
+    def cli(*arguments):
+        command = [sys.executable, "-m", "opscript", *arguments]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return torch.ops.for_torch.shift(x, 2)
+
+    torch.jit.script(Model()).save(tmp_path / "model.pt")
+    (tmp_path / "mine.py").write_text(
+        "import opscript\nopscript.op('for_torch::shift(Tensor x, Scalar n) -> Tensor')(lambda x, n: x + n)"
+    )
+    assert cli("graph", "model.pt").stderr.endswith("\n  for_torch::shift\n")
+    assert cli("run", "model.pt", "[1]", "--import", "mine.py").stdout == "result: int64[1] = [3]\n"

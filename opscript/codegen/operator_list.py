@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import sys
 import textwrap
 from collections.abc import Iterator
@@ -29,38 +28,41 @@ def _kind(overloads: Overloads) -> str:
     return "Composite" if all(operator.decomposition for operator in operators) else "Kernel"
 
 
-def _entries() -> Iterator[tuple[str, str, str]]:
-    """The module that declares each operator, its kind, and how it is listed."""
-    for namespace, package in BUILTIN_NAMESPACES.items():
-        names = set(names_in(namespace))
-        prefix = f"{namespace}::" if list(BUILTIN_NAMESPACES.values()).count(package) > 1 else ""
-        for name in names:
-            if not (name.endswith("_") and name[:-1] in names):
-                overloads = get_overloads(f"{namespace}::{name}")
-                suffix = "(_)" if f"{name}_" in names else ""
-                yield overloads.operators[0].module, _kind(overloads), f"`{prefix}{name}{suffix}`"
-
-
-def render() -> str:
-    entries, parts = sorted(_entries()), [_INTRODUCTION]
-    for package in dict.fromkeys(BUILTIN_NAMESPACES.values()):
-        module = f"opscript.ops.builtin.{package}"
-        namespaces = ", ".join(f"`{name}`" for name, home in BUILTIN_NAMESPACES.items() if home == package)
-        parts += [f"## {namespaces}\n", f"{_summary(module)}\n"]
-        own = (entry for entry in entries if entry[0].startswith(f"{module}."))
-        for family, members in itertools.groupby(own, lambda entry: entry[0]):
-            lines = [
-                textwrap.fill(f"- {kind}: {', '.join(entry[2] for entry in group)}", 120, subsequent_indent="  ")
-                for kind, group in itertools.groupby(members, lambda entry: entry[1])
-            ]
-            title = family.rpartition(".")[2].replace("_", " ").strip().capitalize()
-            parts += [f"### {title}\n", f"{_summary(family)}\n", "\n".join([*lines, ""])]
-    return "\n".join(parts)
+def _family(namespace: str, overloads: Overloads) -> tuple[str, str]:
+    """The heading that an operator is listed under, and a line about it."""
+    module = overloads.operators[0].module
+    if not module.startswith(f"opscript.ops.builtin.{BUILTIN_NAMESPACES[namespace]}."):
+        return f"`{namespace}`", ""
+    return module.rpartition(".")[2].replace("_", " ").strip().capitalize(), _summary(module)
 
 
 def _summary(module: str) -> str:
     return (sys.modules[module].__doc__ or "").partition("\n\n")[0].strip()
 
 
+def _section(package: str) -> Iterator[str]:
+    namespaces = [namespace for namespace, home in BUILTIN_NAMESPACES.items() if home == package]
+    families: dict[tuple[str, str], dict[str, list[str]]] = {}
+    for namespace in namespaces:
+        names = names_in(namespace)
+        for name in names:
+            if not (name.endswith("_") and name[:-1] in names):
+                overloads = get_overloads(f"{namespace}::{name}")
+                entry = (overloads.name if len(namespaces) > 1 else name) + "(_)" * (f"{name}_" in names)
+                kinds = families.setdefault(_family(namespace, overloads), {})
+                kinds.setdefault(_kind(overloads), []).append(f"`{entry}`")
+    yield f"## {', '.join(f'`{namespace}`' for namespace in namespaces)}"
+    yield _summary(f"opscript.ops.builtin.{package}")
+    for (title, summary), kinds in sorted(families.items()):
+        lines = [f"- {kind}: {', '.join(entries)}" for kind, entries in sorted(kinds.items())]
+        yield from (f"### {title}", summary)
+        yield "\n".join(textwrap.fill(line, 120, subsequent_indent="  ") for line in lines)
+
+
+def render() -> str:
+    paragraphs = [each for package in dict.fromkeys(BUILTIN_NAMESPACES.values()) for each in _section(package)]
+    return "\n\n".join([_INTRODUCTION.strip(), *filter(None, paragraphs)])
+
+
 if __name__ == "__main__":
-    print(render(), end="")
+    print(render())

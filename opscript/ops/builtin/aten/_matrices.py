@@ -1,5 +1,6 @@
 """What the linear-algebra families share: their checks, and how they declare a kernel."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ def matrix_kernel(*schemas: str, shape: Callable[..., Any]) -> Callable[[Body], 
 
     def declare(body: Body) -> Body:
         @kernel(*schemas, shape=shape, variants=OUT)
+        @functools.wraps(body)
         def checked(*arguments: Any) -> Any:
             shape(*arguments)
             return body(*arguments)

@@ -172,7 +172,8 @@ def softshrink(m: Math, x: Any, width: Any) -> Any:
 @composite("aten::glu(Tensor self, int dim=-1) -> Tensor", variants=OUT)
 def glu(x: Any, dim: int) -> Any:
     require(x.ndim > 0, "glu needs a tensor of rank 1 or more")
-    size = x.shape[wrap_dim(dim, x.ndim)]
+    dim = wrap_dim(dim, x.ndim)
+    size = x.shape[dim]
     require(size % 2 == 0, "glu needs an even size along dimension {}, not {}", dim, size)
-    half = size // 2
-    return aten.mul(aten.narrow(x, dim, 0, half), aten.sigmoid(aten.narrow(x, dim, half, half)))
+    halves = aten.view(x, [*x.shape[:dim], 2, size // 2, *x.shape[dim + 1 :]])
+    return aten.mul(aten.select(halves, dim, 0), aten.sigmoid(aten.select(halves, dim, 1)))

@@ -16,8 +16,9 @@ ARRAY_DATA, ARRAY_RANK, ARRAY_SHAPE, ARRAY_STRIDES, ARRAY_DESCR, ARRAY_FLAGS = 1
 DESCR_BYTE_ORDER, DESCR_TYPE_NUMBER = 26, 28
 ALIGNED, WRITEABLE = 0x100, 0x400
 
-# The builtin's `self` is a list: where to send calls that do not fit, where to send those that fail, then constants.
-ON_MISMATCH, ON_FAILURE = 0, 1
+# The builtin's `self` is a list: where to send calls that do not fit, where to send those that fail,
+# a tuple with a default for each parameter, then constants.
+ON_MISMATCH, ON_FAILURE, DEFAULTS = 0, 1, 2
 
 
 class Frame:
@@ -25,7 +26,7 @@ class Frame:
 
     def __init__(self, f: Function, context: Val) -> None:
         self.f, self._context = f, context
-        self.objects: list[Any] = [None, None]
+        self.objects: list[Any] = [None] * (DEFAULTS + 1)
         self.error = f.label()  # an exception is set
         self._owned: list[Val] = []
         self._positions: dict[int, int] = {}

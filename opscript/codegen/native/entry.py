@@ -45,10 +45,12 @@ class _Entry(Host):
         f, frame = self.f, self.frame
         arguments, count, keywords = f.parameter("ptr"), f.parameter("i64"), f.parameter("ptr")
         passed_on = f.variable(NULL)
-        self.expect(f.binary("and", f.compare("eq", count, len(specs)), f.compare("eq", keywords, NULL)))
+        self.expect(f.binary("and", f.compare("ule", count, len(specs)), f.compare("eq", keywords, NULL)))
+        defaults = f.offset(frame.context_item(py.DEFAULTS), py.TUPLE_ITEMS)
         destinations = iter(self.plan.arguments)
         for position, spec in enumerate(specs):
-            self._receive(f.load("ptr", arguments, 8 * position), spec, destinations)
+            source = f.select(f.compare("ugt", count, position), arguments, defaults)
+            self._receive(f.load("ptr", source, 8 * position), spec, destinations)
         self._settle()
         self.open()
         for source, cls, storage, length in self._lists:

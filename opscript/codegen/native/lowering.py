@@ -24,6 +24,7 @@ assert reductions  # imported for the rules that it registers
 
 _STRUCTURAL = {
     *("prim::Constant", "prim::Uninitialized", "prim::Refine", "prim::TupleConstruct", "prim::ListConstruct"),
+    "prim::ListArgument",
     *("prim::If", "prim::Loop", "prim::For", "prim::Scope", "py::range", "aten::size", "aten::item"),
 }
 
@@ -180,11 +181,13 @@ class Lowering(Recorder):
 
     def _list(self, node: Node, *items: Any) -> Any:
         edits = (user for user in self.users[node.output] if user and user.inputs[0] is node.output)
-        if not any(user.full_name in LIST_RULES and user.kind not in ("py::mul", "aten::stack") for user in edits):
+        is_indexed = any(user.full_name in LIST_RULES and user.kind not in ("py::mul", "aten::stack") for user in edits)
+        if not is_indexed and node.kind == "prim::ListConstruct":
             return Packed(list, items)
         made = Items(self)
         for item in node.inputs:
             made.append(self, item)
+        made.is_argument = node.kind == "prim::ListArgument"
         return made
 
     def _range(self, node: Node, *bounds: Any) -> Range:
@@ -211,6 +214,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "prim::Refine": Lowering._refine,
     "prim::TupleConstruct": lambda _, node, *items: Packed(types.tuple_class(node.output.type), items),
     "prim::ListConstruct": Lowering._list,
+    "prim::ListArgument": Lowering._list,
     "py::range": Lowering._range,
     "aten::size": Lowering._size,
     "aten::item": Lowering._item,

@@ -25,11 +25,8 @@ def _as_numbers(*operands: Expr) -> list[Expr]:
     return [cast(each, FLOAT64 if _is_float(*operands) else INT64) for each in operands]
 
 
-def _exact_floats(r: Recorder, *operands: Expr) -> list[Expr]:
-    for each in operands:
-        if each.dtype == INT64:
-            r.check((each >= -_EXACT_IN_FLOAT) & (each <= _EXACT_IN_FLOAT))
-    return [cast(each, FLOAT64) for each in operands]
+def _is_exact_in_float(x: Expr) -> Expr:
+    return (x >= -_EXACT_IN_FLOAT) & (x <= _EXACT_IN_FLOAT)
 
 
 def _arithmetic(name: str, r: Recorder, *operands: Expr) -> Expr:
@@ -41,9 +38,11 @@ def _arithmetic(name: str, r: Recorder, *operands: Expr) -> Expr:
 
 
 def _compare(name: str, r: Recorder, *operands: Expr) -> Expr:
-    result: Expr = getattr(operator, name)(
-        *(_exact_floats(r, *operands) if _is_float(*operands) else _as_numbers(*operands))
-    )
+    x, y = _as_numbers(*operands)
+    for each in operands:
+        if each.dtype == INT64 and _is_float(x) and not (each.op == "const" and float(each.data) == each.data):
+            r.check(_is_exact_in_float(each) | (x != y))  # rounding keeps the order, but may make a tie
+    result: Expr = getattr(operator, name)(x, y)
     return result
 
 
@@ -53,9 +52,11 @@ def _bitwise(name: str, r: Recorder, x: Expr, y: Expr) -> Expr:
 
 
 def _true_divide(r: Recorder, x: Expr, y: Expr) -> Expr:
-    x, y = _as_numbers(x, y) if _is_float(x, y) else _exact_floats(r, x, y)
+    x, y = _as_numbers(x, y)
+    if not _is_float(x):
+        r.check(_is_exact_in_float(x) & _is_exact_in_float(y))
     r.check(y != 0)
-    return x / y
+    return cast(x, FLOAT64) / cast(y, FLOAT64)
 
 
 def _divide(wants_rest: bool, r: Recorder, *operands: Expr) -> Expr:

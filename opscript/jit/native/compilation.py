@@ -41,10 +41,14 @@ class Obstacles(Exception):
         self.reasons = reasons
 
 
+class AlwaysRaises(Exception):
+    """With arguments like these, the graph can only end in an error."""
+
+
 def compile_native(graph: Graph, description: Description) -> Compiled:
-    """Raises `Obstacles`."""
+    """Raises `Obstacles` or `AlwaysRaises`."""
     with _progress(graph.name):
-        found = specialize_exactly(graph, list(map(as_input, description.specs)), description.examples)
+        found = specialize_exactly(graph, list(map(as_input, description.specs)), description.examples, description.speculates)
         _find_obstacles(found)
         examples = {key: value for key, value in found.examples.items() if isinstance(key, Symbol)}
         leaves = list(signature.leaves(description.specs))
@@ -64,7 +68,7 @@ def _find_obstacles(found: Specialization) -> None:
     """All at once, where lowering would stop at the first."""
     nodes = [node for node in found.graph.nodes() if node.kind != "prim::Constant"]
     if found.graph.exit is Exit.RAISE:
-        raise Obstacles({None: "it raises an error for arguments like these"})
+        raise AlwaysRaises
     if len(nodes) > MAX_NODES:
         raise Obstacles({None: f"it has more than {MAX_NODES:,} operations"})
     reasons: dict[Node | None, str] = {}

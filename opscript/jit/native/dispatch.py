@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import os
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -16,15 +18,22 @@ from opscript.codegen.native.expressions import Unsupported
 from opscript.codegen.python import compile_graph
 from opscript.ir import Graph, Node
 from opscript.jit.function import Retargetable
-from opscript.jit.native.compilation import Compiled, Obstacles, compile_native
+from opscript.jit.native.compilation import AlwaysRaises, Compiled, Obstacles, compile_native
 from opscript.jit.native.partition import MAX_NODES, Partitioner, Splitter, size
 from opscript.jit.native.signatures import Description, History, kind_of
 
 MAX_VERSIONS = 24  # of one graph; further kinds of call run in Python
 _MAX_VERSIONS_OF_A_KIND = 10
+_MAX_SKIPS = 10_000
+
+Function = Callable[..., Any]
 
 _compiling = threading.RLock()
 os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
+
+
+class NativeFault(RuntimeWarning):
+    """The native compiler has a bug. The function still runs, in Python."""
 
 
 class Chain:
@@ -33,13 +42,14 @@ class Chain:
     The oldest comes first, so that a call keeps the version, and so the very bits, that it first had.
     """
 
-    def __init__(self, end: Callable[..., Any], on_failure: Callable[..., Any], install: Callable[[Any], None]) -> None:
-        self._end, self._on_failure, self._install = end, on_failure, install
+    def __init__(
+        self, end: Function, on_failure: Function, install: Callable[[Function], None], defaults: tuple[Any, ...]
+    ) -> None:
+        self._install, self._head = install, [end, on_failure, defaults]
         self._last: list[Any] | None = None
 
     def append(self, compiled: Compiled) -> None:
-        context = list(compiled.objects)
-        context[cpython.ON_MISMATCH], context[cpython.ON_FAILURE] = self._end, self._on_failure
+        context = [*self._head, *compiled.objects[len(self._head) :]]
         builtin = compiled.code.bind(context)
         if self._last is None:
             self._install(builtin)
@@ -71,9 +81,9 @@ class Dispatcher(Retargetable):
         self.graph = graph
         self.versions: list[Compiled] = []
         self.splits: dict[Hashable, Split] = {}
-        self.failures = 0
+        self.failures = self._raised = self._skips = 0
         self._histories: dict[Hashable, History] = {}
-        self._chains = [Chain(self._miss, self._fail, self.retarget)]
+        self._chains = [Chain(self._miss, self._fail, self.retarget, (inspect.Parameter.empty,) * len(graph.inputs))]
         self.retarget(self._miss)
         if not Partitioner({}).is_clear(graph) or size(graph.body) > MAX_NODES:
             self.retarget(self.splits.setdefault(None, Split(graph, {})).run)
@@ -82,11 +92,19 @@ class Dispatcher(Retargetable):
         self, signature: inspect.Signature, adapter: Callable[..., Any], install: Callable[[Any], None]
     ) -> None:
         """Let calls go straight to native code, which passes on to `adapter` whatever it does not recognise."""
-        if all(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in signature.parameters.values()):
-            with _compiling:
-                self._chains.append(chain := Chain(adapter, np.errstate(all="ignore")(self._fail), install))
-                for compiled in self.versions:
-                    chain.append(compiled)
+        parameters = signature.parameters.values()
+        if any(each.kind not in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) for each in parameters):
+            return
+        defaults = tuple(each.default for each in parameters)  # `Parameter.empty` fits no version
+
+        @np.errstate(all="ignore")
+        def fail(*arguments: Any) -> Any:
+            return self._fail(*arguments, *defaults[len(arguments) :])
+
+        with _compiling:
+            self._chains.append(chain := Chain(adapter, fail, install, defaults))
+            for compiled in self.versions:
+                chain.append(compiled)
 
     @functools.cached_property
     def _python(self) -> Callable[..., Any]:
@@ -107,20 +125,29 @@ class Dispatcher(Retargetable):
         return self(*arguments) if is_new else self._python(*arguments)
 
     def _compile(self, kind: Hashable, arguments: tuple[Any, ...]) -> bool:
-        if len(self._histories) >= 4 * MAX_VERSIONS and kind not in self._histories:
+        """Whether there is now something new to call."""
+        history = copy.deepcopy(self._histories.get(kind, History()))
+        if len(self.versions) + len(self.splits) >= MAX_VERSIONS or history.count >= _MAX_VERSIONS_OF_A_KIND:
             return False
-        history = self._histories.setdefault(kind, History())
-        if len(self.versions) >= MAX_VERSIONS or history.count >= _MAX_VERSIONS_OF_A_KIND:
+        self._skips -= 1
+        if self._skips >= 0:
             return False
         try:
             compiled = compile_native(self.graph, Description(arguments, history))
         except Unsupported as error:
             self.splits[kind] = Split(self.graph, self._blame(arguments, str(error)))
+        except AlwaysRaises:  # other sizes of the same kind may be fine, but bad calls must not stay this dear
+            self._raised = min(self._raised + 1, 20)
+            self._skips = min(2**self._raised // 16, _MAX_SKIPS)
+            return False
         except Obstacles as obstacles:
-            if obstacles.reasons.get(None, "").startswith("it raises"):
-                return False  # other sizes of the same kind may be fine
             self.splits[kind] = Split(self.graph, self._with_culprits(obstacles.reasons))
+        except Exception as error:  # a fault of ours is no reason for the call to fail
+            reason = f"opscript failed to compile it ({error!r})"
+            warnings.warn(f"{self.graph.name} runs in Python: {reason}", NativeFault, stacklevel=2)
+            self.splits[kind] = Split(self.graph, {None: reason})
         else:
+            self._histories[kind] = history
             self.versions.append(compiled)
             for chain in self._chains:
                 chain.append(compiled)

@@ -19,6 +19,7 @@ from opscript.types.sizes import Size
 
 _MAX_ITEMS = 64
 _MAX_LISTED_NUMBERS = 8  # a list this short may well be a shape
+_MAX_SPECULATIONS = 4  # versions of a kind that take only the branches which their first call took
 _FIXED = (bool, str, type(None), np.dtype, Enum)
 
 
@@ -56,6 +57,7 @@ class Description:
         self._leaves = 0
         self.examples: dict[Any, Any] = {}
         self.specs = [self._describe(argument, (position,)) for position, argument in enumerate(arguments)]
+        self.speculates = history.count < _MAX_SPECULATIONS
         history.count += 1
 
     def _describe(self, value: Any, place: tuple[int, ...]) -> Spec:

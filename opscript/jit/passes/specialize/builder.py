@@ -17,11 +17,12 @@ from opscript.ir import Block, Graph, Node, Value
 from opscript.jit.passes.specialize.values import Rows, StagedList, Unset, is_constant, known_type
 from opscript.ops.operator import Operator
 from opscript.ops.registry import get_overloads
-from opscript.ops.staged import Staged, StagedNumber, StagedTensor, Undecided
+from opscript.ops.staged import Staged, StagedNumber, StagedTensor, Undecided, proved
 from opscript.types import Array, GenericType, TensorType, Type, sizes
 from opscript.types.sizes import Size, Sym, Symbol
 
 _MAX_LISTED_ROWS = 1024
+_MAX_BUILT_ROWS = 32
 
 
 @define
@@ -221,9 +222,8 @@ class Builder:
         """Put a list in the graph, where it was made, and stop following its items."""
         if staged.items is not None:
             self.revised.append(staged.home)
-            if staged.value is None or isinstance(staged.items, list):
-                items = self.items_of(staged)
-                assert items is not None
+            is_short = isinstance(staged.items, list) or proved(staged.items.length() <= _MAX_BUILT_ROWS)
+            if is_short and (items := self.items_of(staged)) is not None:
                 with self.inside(self.resolve(staged.home)):
                     inputs = [self.materialize(item) for item in items]
                     staged.item_type = self.scoped(types.join(*map(known_type, items)))

@@ -103,21 +103,22 @@ class NumberStage(Builder):
         self.check(self.scalar("ne", staged_size(divisor), 0), "division by zero", ZeroDivisionError)
         return True
 
-    def decide(self, scalar: Staged) -> Any:
+    def decide(self, scalar: Staged, may_pin: bool = True) -> Any:
         if (size := formula(scalar)) is None:
             assert scalar.value is not None
-            return self._decide_value(scalar.value)
+            return self._decide_value(scalar.value, may_pin)
         example = self._example(size)
         self._guard("eq", size - example)
         self.hints["settled", size] = example
         return example
 
-    def _decide_value(self, value: Value) -> Any:
+    def _decide_value(self, value: Value, may_pin: bool) -> Any:
+        """Unless it `may_pin`, no guard fixes a number outright."""
         if value.is_constant:
             return value.constant
-        if value in self.result.sizes:
+        if may_pin and value in self.result.sizes:
             return self.decide(StagedNumber(value, types.INT, self.result.sizes[value]))  # type: ignore[arg-type]
-        if value in self.hints:
+        if may_pin and value in self.hints:
             self.result.pinned[value] = self.hints[value]
             return self.hints[value]
         node = value.node
@@ -127,7 +128,7 @@ class NumberStage(Builder):
         formulas = [each.constant if each.is_constant else self.result.sizes.get(each) for each in node.inputs]
         if name in _OPPOSITES and all(type(each) in (int, sizes.Sym) for each in formulas):
             return self._guard(name, formulas[0] - formulas[1])  # type: ignore[operator]
-        return find_operator(node.kind, node.overload).kernel(*map(self._decide_value, node.inputs))
+        return find_operator(node.kind, node.overload).kernel(*(self._decide_value(each, may_pin) for each in node.inputs))
 
     def _example(self, size: Size) -> int:
         example = sizes.substitute(size, self.hints)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opscript.ops.registry import aten
+from opscript.ops.rules import require_same_shape
 from opscript.ops.staged import CURRENT, require
 from opscript.types import dtypes
 
@@ -28,10 +29,12 @@ def require_rank(name: str, x: Any, *ranks: int, error: type[Exception] = Runtim
 
 
 def require_shape(name: str, x: Any, shape: Any, error: type[Exception] = RuntimeError) -> None:
-    fits = x.ndim == len(shape)
-    for have, want in zip(x.shape, shape):
-        fits = fits & (have == want)
-    require(fits, "{} must have shape {}, not {}", name, shape, x.shape, error=error)
+    require_same_shape(x.shape, shape, name + " has shape {}, where {} is needed", error=error)
+
+
+def require_all(holds: Any, message: str, error: type[Exception] = RuntimeError) -> None:
+    """A check on values: `holds` is a bool tensor."""
+    require(aten.item(aten.all(holds)), message, error=error)
 
 
 def along(vector: Any, dim: int, rank: int) -> Any:

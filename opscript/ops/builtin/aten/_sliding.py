@@ -73,13 +73,17 @@ def windows(x: Any, steps: Sequence[Slide], fill: Any, ceil_mode: bool = False) 
     return x
 
 
+def _interior(starts: Sequence[int], sizes: Sequence[int]) -> Any:
+    return ..., *(slice(start, start + size) for start, size in zip(starts, sizes))
+
+
 def padded_array(x: Array, margins: Sequence[tuple[int, int]], value: Any = 0) -> Array:
     if not any(map(any, margins)):
         return x
     sizes = x.shape[-len(margins) :]
     shape = (*x.shape[: -len(margins)], *(size + sum(pair) for size, pair in zip(sizes, margins)))
     out = np.full(shape, value, x.dtype) if value else np.zeros(shape, x.dtype)
-    out[(..., *(slice(pair[0], pair[0] + size) for size, pair in zip(sizes, margins)))] = x
+    out[_interior([before for before, _ in margins], sizes)] = x
     return out
 
 
@@ -111,4 +115,4 @@ def overlap_add(columns: Array, steps: Sequence[Slide], sizes: Sequence[int]) ->
         taps, positions = zip(*choice)
         part = view[(..., *taps, *positions)]
         part += columns[(..., *taps, *positions)]
-    return np.ascontiguousarray(out[(..., *(slice(s.padding, s.padding + size) for s, size in zip(steps, sizes)))])
+    return np.ascontiguousarray(out[_interior([step.padding for step in steps], sizes)])

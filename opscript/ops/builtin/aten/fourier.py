@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.builtin.aten._common import cast
-from opscript.ops.builtin.aten._operands import require_rank, require_shape
+from opscript.ops.builtin.aten._operands import require_all, require_rank, require_shape
 from opscript.ops.builtin.aten.products import conjugated
 from opscript.ops.declare import OUT, composite, kernel
 from opscript.ops.registry import aten
@@ -217,5 +217,5 @@ def istft(x: Any, size: int, hop: Any, width: Any, window: Any, *options: Any) -
         return aten.slice(aten.reshape(total, [*columns.shape[:-2], whole]), -1, start, start + length)
 
     envelope = overlap_add(aten.expand(aten.mul(window, window), [size, count]))
-    require(aten.item(aten.all(aten.ge(aten.abs(envelope), 1e-11))), "the windows leave a gap in the signal")
+    require_all(aten.ge(aten.abs(envelope), 1e-11), "the windows leave a gap in the signal")
     return _fitted(aten.div(overlap_add(aten.mul(frames, window)), envelope), len(batch), length)

@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.builtin.aten._common import cast, widened
-from opscript.ops.builtin.aten._operands import along, require_dtype, require_rank, require_same_dtype, require_shape
+from opscript.ops.builtin.aten._operands import (
+    along,
+    require_all,
+    require_dtype,
+    require_rank,
+    require_same_dtype,
+    require_shape,
+)
 from opscript.ops.declare import composite, kernel
 from opscript.ops.registry import aten
 from opscript.ops.staged import greatest, meta, require
@@ -130,18 +137,13 @@ def cross_entropy_loss(x: Any, target: Any, weight: Any, reduction: int, ignored
     return _reduce_weighted(losses, weights, reduction)
 
 
-@kernel("aten::_probabilities(Tensor self) -> Tensor", shape=lambda x: meta(x.dtype, x.shape))
-def probabilities(x: Array) -> Array:
-    """A copy, once it is known to hold only probabilities."""
-    require(np.all((x >= 0) & (x <= 1)), "binary_cross_entropy needs values between 0 and 1")
-    return x.copy()
-
-
 @composite("aten::binary_cross_entropy(Tensor self, Tensor target, Tensor? weight=None, int reduction=Mean) -> Tensor")
 def binary_cross_entropy(x: Any, target: Any, weight: Any, reduction: int) -> Any:
     require_dtype("binary_cross_entropy", x, "f")
     require_same_dtype("binary_cross_entropy", x, target)
-    p, target = widened(aten._probabilities(x)), widened(aten._probabilities(target))
+    p, target = widened(x), widened(target)
+    require_all(aten.eq(aten.clamp(p, 0, 1), p), "binary_cross_entropy needs inputs between 0 and 1")
+    require_all(aten.eq(aten.clamp(target, 0, 1), target), "binary_cross_entropy needs targets between 0 and 1")
     hit, miss = aten.clamp_min(aten.log(p), -100), aten.clamp_min(aten.log1p(aten.neg(p)), -100)
     losses = aten.sub(aten.mul(aten.sub(target, 1), miss), aten.mul(target, hit))
     return cast(reduce_loss(_weighted(losses, weight), reduction), x.dtype)

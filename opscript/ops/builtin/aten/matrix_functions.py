@@ -10,6 +10,7 @@ from opscript.ops.builtin.aten._matrices import matrices, matrix_kernel, squares
 from opscript.ops.builtin.aten._operands import fresh
 from opscript.ops.declare import OUT, composite
 from opscript.ops.registry import aten
+from opscript.ops.rules import known
 from opscript.ops.shapes import reduced_shape, wrap_dim
 from opscript.ops.staged import meta, proved, require
 from opscript.types import Array, dtypes
@@ -64,9 +65,9 @@ def matrix_norm(a: Any, order: Any, dims: list[int], keepdim: bool, dtype: Any) 
     require_inexact(a.dtype, "matrix_norm")
     rows, columns = dims = [wrap_dim(dim, a.ndim) for dim in dims]
     require(rows != columns, "a matrix norm takes two different dimensions, not {}", dims)
-    named = isinstance(order, str)
-    known = order in ("fro", "nuc") if named else abs(order) in (1, 2, math.inf)
-    require(known, "there is no matrix norm of order {!r}", order)
+    named = isinstance(known(order), str)
+    exists = order in ("fro", "nuc") if named else abs(order) in (1, 2, math.inf)
+    require(exists, "there is no matrix norm of order {!r}", order)
     if named and order == "fro":
         return aten.linalg_vector_norm(a, 2, dims, keepdim, dtype=dtype)
     if named or abs(order) == 2:
@@ -88,7 +89,7 @@ def matrix_norm(a: Any, order: Any, dims: list[int], keepdim: bool, dtype: Any) 
 def norm(a: Any, order: Any, dims: list[int] | None, keepdim: bool, dtype: Any) -> Any:
     count = a.ndim if dims is None else len(dims)
     require(count in (1, 2) or (order is None and dims is None), "norm takes 1 or 2 dimensions, not {}", count)
-    if isinstance(order, str) or (order is not None and count == 2):
+    if isinstance(known(order), str) or (order is not None and count == 2):
         return matrix_norm(a, order, [0, 1] if dims is None else dims, keepdim, dtype)
     return aten.linalg_vector_norm(a, 2 if order is None else order, dims, keepdim, dtype=dtype)
 
@@ -110,7 +111,7 @@ def cond(a: Any, order: Any) -> Any:
     batch, *_ = matrices(a)
     if proved(a.size == 0):
         return aten.zeros(batch, dtype=dtypes.to_real(a.dtype))
-    if order is None or (not isinstance(order, str) and abs(order) == 2):
+    if order is None or (not isinstance(known(order), str) and abs(order) == 2):
         values = aten.linalg_svdvals(a)
         largest, smallest = aten.select(values, -1, 0), aten.select(values, -1, -1)
         return aten.div(largest, smallest) if order is None or order > 0 else aten.div(smallest, largest)

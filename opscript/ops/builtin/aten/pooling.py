@@ -52,7 +52,10 @@ def _reduce_array(combine: np.ufunc, x: Array, steps: Sequence[Slide], fill: Any
             x = combine.reduce(taps_view(x.swapaxes(dim, -1), [step], [count]), -2, x.dtype).swapaxes(dim, -1)
             continue
         reach = (count - 1) * step.stride + 1
-        first, *others = (x[..., at : at + reach : step.stride, *rest] for at in range(0, step.span, step.dilation))
+        picks: list[Any] = [
+            (..., slice(at, at + reach, step.stride), *rest) for at in range(0, step.span, step.dilation)
+        ]
+        first, *others = (x[pick] for pick in picks)
         x = combine(first, others.pop()) if others else first.copy()
         for tap in others:
             combine(x, tap, out=x)

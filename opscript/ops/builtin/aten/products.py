@@ -10,6 +10,7 @@ from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import require_dtype, require_rank, require_same_dtype
 from opscript.ops.declare import OUT, UNARY, composite, kernel
 from opscript.ops.registry import aten
+from opscript.ops.rules import number_class, require_broadcasts
 from opscript.ops.shapes import broadcast_shapes, wrap_dim
 from opscript.ops.staged import meta, proved, require
 from opscript.types import Array, dtypes
@@ -114,16 +115,15 @@ def _scaled(x: Any, factor: Any) -> Any:
         return x
     if x.dtype == dtypes.BOOL:
         return aten.mul(x, factor != 0)
-    return aten.mul(x, factor if dtypes.is_inexact(x.dtype) or not isinstance(factor, float) else int(factor))
+    return aten.mul(
+        x, factor if dtypes.is_inexact(x.dtype) or number_class(factor) is not float else int(float(factor))
+    )
 
 
 def _accumulate(name: str, addend: Any, product: Any, beta: Any, alpha: Any) -> Any:
     """beta * addend + alpha * product. The addend may not enlarge the product, and its NaNs vanish with beta=0."""
     require_same_dtype(name, addend, product)
-    fits = addend.ndim <= product.ndim
-    for have, want in zip(reversed(addend.shape), reversed(product.shape)):
-        fits = fits & ((have == want) | (have == 1))
-    require(fits, "{}: shape {} does not broadcast to {}", name, addend.shape, product.shape)
+    require_broadcasts(addend.shape, product.shape)
     product = _scaled(product, alpha)
     return product if beta == 0 else aten.add(product, _scaled(addend, beta))
 

@@ -9,7 +9,7 @@ from opscript.ops.builtin.aten._operands import along, fresh, remembered, requir
 from opscript.ops.builtin.aten._sliding import per_dim
 from opscript.ops.declare import composite
 from opscript.ops.registry import aten
-from opscript.ops.staged import greatest, proved, require
+from opscript.ops.staged import StagedNumber, greatest, proved, require
 from opscript.types import dtypes
 from opscript.types.dtypes import DType
 
@@ -148,7 +148,9 @@ def _declare(name: str, mode: str, count: int, antialias: bool = False) -> None:
 
     @composite(f"aten::{name}(Tensor self, SymInt[{count}] output_size,{corners} {each_scale}) -> Tensor")
     def to_size(x: Any, targets: list[int], *rest: Any) -> Any:
-        return resize(x, mode, antialias, per_dim(targets, count, "output_size"), corners and rest[0], rest[-count:])
+        return resize(
+            x, mode, antialias, per_dim(targets, count, "output_size"), bool(corners and rest[0]), rest[-count:]
+        )
 
     @composite(f"aten::{name}.vec(Tensor input, SymInt[]? output_size,{corners} float[]? scale_factors) -> Tensor")
     def to_size_or_scale(x: Any, targets: list[int] | None, *rest: Any) -> Any:
@@ -185,7 +187,7 @@ def interpolate(x: Any, size: Any, scale: Any, mode: str, align_corners: Any, re
     check((size is None) != (scale is None), "give either size or scale_factor")
     check(size is None or not recompute, "recompute_scale_factor does not go with a size")
     given = scale if size is None else size
-    given = list(given) if isinstance(given, list | tuple) else [given] * count
+    given = [given] * count if isinstance(given, int | float | StagedNumber) else list(given)
     check(len(given) == count, "{} must have one item for each dimension after the second of {}", given, x.shape)
     check(not antialias or (mode in _FILTERS and count == 2), "antialias needs rank 4 and one of {}", list(_FILTERS))
     check(bool(antialias) or mode != "lanczos", "the mode 'lanczos' needs antialias=True")

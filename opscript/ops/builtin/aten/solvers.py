@@ -7,6 +7,7 @@ import numpy as np
 
 from opscript.ops.builtin.aten import _elimination as elimination
 from opscript.ops.builtin.aten._matrices import is_stack_of_vectors, matrices, matrix_kernel, squares
+from opscript.ops.builtin.aten._operands import require_all
 from opscript.ops.builtin.aten.factorizations import adjoint, require_pivots, require_success, with_info
 from opscript.ops.declare import OUT, composite
 from opscript.ops.registry import aten
@@ -58,7 +59,7 @@ def cholesky_solve(b: Any, factor: Any, upper: bool) -> Any:
 @composite("aten::cholesky_inverse(Tensor self, bool upper=False) -> Tensor", variants=OUT)
 def cholesky_inverse(factor: Any, upper: bool) -> Any:
     _, size = squares(factor)
-    require(aten.item(aten.all(aten.ne(aten.diagonal(factor, 0, -2, -1), 0))), "the factor is singular")
+    require_all(aten.ne(aten.diagonal(factor, 0, -2, -1), 0), "the factor is singular")
     return cholesky_solve(aten.eye(size, dtype=factor.dtype), factor, upper)
 
 

@@ -77,12 +77,10 @@ _declare_dropout("alpha_dropout", "alpha_dropout", False)
 _declare_dropout("feature_alpha_dropout", "feature_alpha_dropout", False)
 
 
-def _padding_row(row: int | None, weight: Any) -> int | None:
-    if row is None:
-        return None
-    rows = weight.shape[0]
-    require((row >= -rows) & (row < rows), "padding_idx {} is not one of {} rows", row, rows, error=AssertionError)
-    return row % rows
+def _check_padding_row(row: int | None, weight: Any) -> None:
+    if row is not None:
+        rows = weight.shape[0]
+        require((row >= -rows) & (row < rows), "padding_idx {} is not one of {} rows", row, rows, error=AssertionError)
 
 
 @composite(
@@ -91,7 +89,7 @@ def _padding_row(row: int | None, weight: Any) -> int | None:
     effects=Effect.WRITES,
 )
 def embedding(indices: Any, weight: Any, padding_idx: int | None, max_norm: Any, norm_type: float, *_: bool) -> Any:
-    _padding_row(padding_idx, weight)
+    _check_padding_row(padding_idx, weight)
     if max_norm is not None:
         aten.embedding_renorm_(weight, indices, max_norm, norm_type)
     return aten.embedding(weight, indices)

@@ -5,10 +5,11 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from opscript.ops.builtin.aten._operands import require_shape
+from opscript.ops.builtin.aten._operands import require_all, require_shape
 from opscript.ops.builtin.aten.losses import MEAN, NONE, SUM, reduce_loss
 from opscript.ops.declare import Body, composite
 from opscript.ops.registry import aten
+from opscript.ops.rules import known
 from opscript.ops.staged import is_tensor, require
 
 _CODES = {"none": NONE, "mean": MEAN, "elementwise_mean": MEAN, "sum": SUM}
@@ -20,11 +21,11 @@ _CLASSES = f"{_PAIR}, {_WEIGHT}, {_AVERAGE}, int ignore_index=-100, {_REDUCE}, {
 _BATCH_MEAN = 3
 
 
-def _code(name: str, size_average: Any, reduce: Any, known: dict[str, int]) -> int:
+def _code(name: str, size_average: Any, reduce: Any, codes: dict[str, int]) -> int:
     if size_average is not None or reduce is not None:
         return NONE if reduce is not None and not reduce else MEAN if size_average is None or size_average else SUM
-    require(name in known, "reduction must be one of {}, not {!r}", list(known), name, error=ValueError)
-    return known[name]
+    require(known(name) in codes, "reduction must be one of {}, not {!r}", list(codes), name, error=ValueError)
+    return codes[name]
 
 
 def _loss(*signatures: str, codes: dict[str, int] = _CODES) -> Callable[[Body], Body]:
@@ -135,7 +136,7 @@ _GAUSSIAN = f"bool full=False, float eps=1e-06, {_NAMED}"
 )
 def gaussian_nll_loss(input: Any, target: Any, var: Any, full: bool, eps: float, reduction: int) -> Any:
     var = var if is_tensor(var) else aten.full_like(input, var)
-    require(aten.item(aten.all(aten.logical_not(aten.lt(var, 0)))), "var has a negative entry", error=ValueError)
+    require_all(aten.logical_not(aten.lt(var, 0)), "var has a negative entry", error=ValueError)
     var = aten.clamp_min(aten.unsqueeze(var, -1) if var.ndim == input.ndim - 1 else var, eps)
     var = aten.expand(var, input.shape)
     losses = aten.mul(aten.add(aten.log(var), aten.div(aten.square(aten.sub(input, target)), var)), 0.5)

@@ -7,7 +7,7 @@ from opscript.ops.builtin.aten.fourier import CENTRED_STFT, centred_stft
 from opscript.ops.declare import OUT, composite
 from opscript.ops.operator import Effect
 from opscript.ops.registry import aten
-from opscript.ops.staged import is_tensor, require
+from opscript.ops.staged import StagedNumber, is_tensor, require
 from opscript.types import TENSOR, TupleType, Type
 
 
@@ -48,7 +48,8 @@ def chain_matmul(*matrices: Any) -> Any:
 def tensordot(a: Any, b: Any, dims: Any) -> Any:
     if is_tensor(dims):
         dims = aten.item(dims) if dims.size == 1 else aten.tolist(dims)
-    if not isinstance(dims, list | tuple):
+    if isinstance(dims, int | StagedNumber):
+        dims = int(dims)
         require(0 <= dims <= min(a.ndim, b.ndim), "cannot contract {} dimensions of {} and {}", dims, a.shape, b.shape)
         dims = range(-dims, 0), range(dims)
     return aten.tensordot(a, b, *map(list, dims))

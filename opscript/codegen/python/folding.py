@@ -35,7 +35,7 @@ from opscript.ir import Block, Exit, Graph, Node, Value
 from opscript.ir.editing import uses
 from opscript.ir.names import is_plain_name
 from opscript.ops.registry import find_operator
-from opscript.types import TupleType, tuple_class
+from opscript.types import ANY, TupleType, tuple_class
 
 _MAX_DEPTH = 40  # of an expression; CPython stops at 200 parentheses
 _NEW_TUPLE = tuple.__new__
@@ -66,6 +66,7 @@ class _Folder:
             if node.kind == "prim::Refine":
                 source = self.same[node.output] = self.same.get(node.inputs[0], node.inputs[0])
                 self.uses[source] += self.uses[node.output] - 1
+        self.cells = _local_cells(graph, self.uses)
 
     def block(self, block: Block, targets: _Targets) -> list[Statement]:
         outer, self.body = self.body, []
@@ -103,6 +104,12 @@ class _Folder:
         return [taken.get(index) or self.plain(value) for index, value in enumerate(values)]
 
     def step(self, node: Node) -> None:
+        if (
+            node.kind in ("prim::ListConstruct", "py::store")
+            and (cell := (*node.outputs, *node.inputs)[0]) in self.cells
+        ):
+            self.body.append(Assign(node.span, self.take(node.inputs[-1], self.body), [self.cells[cell]]))
+            return
         expression = self.expression(node)
         unpacks = len(node.outputs) > 1 or node.kind in ("prim::TupleUnpack", "prim::ListUnpack")
         targets = node.outputs if unpacks or any(self.uses[value] for value in node.outputs) else ()
@@ -149,16 +156,31 @@ class _Folder:
 
     def operator(self, node: Node) -> Expression:
         operator = find_operator(node.kind, node.overload)
+        if node.kind == "py::load" and node.inputs[0] in self.cells:
+            return Expression([Expression([self.cells[node.inputs[0]]])])  # not a `variable`: it changes
         if node.kind == "py::load":  # the kernel is there to raise for an empty cell
             return self.inline(node, f"{{0}}[0] if {{0}} else {self.scope.reference(operator.kernel, 'load')}({{0}})")
         if text := spellings.template_for(node, operator):
             spelled = self.inline(node, text)
+            if node.kind in ("py::min", "py::max"):
+                return self.extreme(spelled)
             return spellings.f_string(spelled) if node.kind == "str::join" else spelled
         hint = node.kind if node.overload in ("", "Tensor", "Scalar") else node.full_name
         arguments = self.operands(node.inputs)
         call = _call(self.scope.reference(operator.kernel, hint.replace("::", "_")), arguments, node.span)
         call.kind, call.operands = node.kind, arguments
         return call
+
+    def extreme(self, outer: Expression) -> Expression:
+        """`min(a, b, c)` for `min(min(a, b), c)`, where `c` is at hand before the first comparison."""
+        inner, *last = outer.operands
+        is_nested = inner.parts[0] == outer.parts[0] and inner.kind == outer.kind and len(inner.operands) > 1
+        if not is_nested or len(last) != 1 or not last[0].is_leaf:
+            return outer
+        operands = [*inner.operands, *last]
+        if all(each.is_leaf for each in operands):
+            operands = [self.take(each.variable, self.body) if each.variable else each for each in operands[::-1]][::-1]
+        return Expression([outer.parts[0], *separated(operands), ")"], Binding.ATOM, outer.span, outer.kind, operands)
 
     def inline(self, node: Node, text: str) -> Expression:
         form = template(text, len(node.inputs))
@@ -237,7 +259,7 @@ class _Folder:
             carried = [Value(value.type, value.name) for value in carried]
             start = self.move(block.parameters[heads:], carried, node.span)
         body = start + self.block(block, _Targets((), carried, node.outputs))
-        iterable = self.take(node.inputs[0], self.body) if heads else None
+        iterable = self.iterable(node.inputs[0]) if heads else None
         exhausted = self.move(node.outputs, carried, node.span) if heads else []
         loop = Loop(node.span, iterable, block.parameters[:heads], [body, exhausted], carried=carried)
         match body[0]:
@@ -251,12 +273,31 @@ class _Folder:
         else:
             self.body += [*self.move(carried, node.inputs[heads:], node.span), loop]
 
+    def iterable(self, value: Value) -> Expression:
+        """Making the empty list that the loop will fill has no effect, so the iterable may fold past it."""
+        if not (self.body and idioms.is_empty_list(self.body[-1]) and self.uses[self.body[-1].targets[0]]):
+            return self.take(value, self.body)
+        empty = self.body.pop()
+        found = self.take(value, self.body)
+        self.body.append(empty)
+        return found
+
     def attempt(self, node: Node, targets: _Targets) -> None:
         body, second = node.blocks
         outputs = node.outputs if node.kind == "prim::Try" else ()
         bodies = [self.block(body, targets._replace(yielded=node.outputs))]
         bodies.append(self.block(second, targets._replace(yielded=outputs)))
         self.body.append(Try(node.span, None, second.parameters, bodies))
+
+
+def _local_cells(graph: Graph, uses: Counter[Value]) -> dict[Value, Value]:
+    """A variable for each cell that starts full and is only loaded and stored, as those of a `try` are."""
+    accesses = Counter(node.inputs[0] for node in graph.nodes() if node.kind in ("py::load", "py::store"))
+    return {
+        cell: Value(ANY, cell.name or cell.node.inputs[0].name)
+        for cell, count in accesses.items()
+        if count == uses[cell] and cell.node and cell.node.kind == "prim::ListConstruct" and len(cell.node.inputs) == 1
+    }
 
 
 def _name(name: str) -> Expression:

@@ -46,18 +46,22 @@ def _connected(word: str, left: Expression, right: Expression) -> Expression:
     return Expression([left.within(binding), f" {word} ", right.within(binding)], binding, None, word, [left, right])
 
 
+def is_empty_list(statement: Statement) -> bool:
+    made = statement.expression
+    is_assigned = isinstance(statement, Assign) and len(statement.targets) == 1 and not statement.unpacks
+    return is_assigned and made is not None and made.kind == "prim::ListConstruct" and not made.operands
+
+
 def comprehension(before: Statement, loop: Loop) -> Expression | None:
     """The list that `before` makes and the loop fills, if that is all they do."""
-    match before:
-        case Assign(span, Expression(kind="prim::ListConstruct", operands=[]), [collected]):
-            if span and loop.span and span.line != loop.span.line:
-                return None  # written as a loop, which is quicker for a few items
-            clauses: list[Part] = []
-            bound: list[Value] = []
-            if item := _clauses([loop], collected, clauses, bound):
-                whole = Expression(["[", item, *clauses, "]"], span=loop.span, bound=bound)
-                return None if collected in whole.reads() else whole
-    return None
+    if not is_empty_list(before) or (before.span and loop.span and before.span.line != loop.span.line):
+        return None  # what was written as a loop stays one, which is quicker for a few items
+    clauses: list[Part] = []
+    bound: list[Value] = []
+    if (item := _clauses([loop], before.targets[0], clauses, bound)) is None:
+        return None
+    whole = Expression(["[", item, *clauses, "]"], span=loop.span, bound=bound)
+    return None if before.targets[0] in whole.reads() else whole
 
 
 def _clauses(body: list[Statement], collected: Value, clauses: list[Part], bound: list[Value]) -> Expression | None:

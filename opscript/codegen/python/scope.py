@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from opscript.codegen.python.tree import Binding, Expression, separated
-from opscript.ir import Graph
+from opscript.ir import Exit, Graph, Node
 from opscript.ir.names import Names
 
 _LONGEST_LITERAL = 1000
@@ -32,6 +32,8 @@ class Scope:
         return name
 
     def function(self, graph: Graph) -> str:
+        if self.functions:  # the entry keeps its name
+            graph = _forwarded(graph)
         if graph not in self.functions:
             self.functions[graph] = self._fresh(graph.name)
             self.unwritten.append(graph)
@@ -58,6 +60,17 @@ class Scope:
             is_number = type(value) in (int, float)
             return Expression([text], Binding.SIGN if text[0] == "-" else Binding.NUMBER if is_number else Binding.ATOM)
         return Expression([self.reference(value, hint or _describe(value))])
+
+
+def _forwarded(graph: Graph) -> Graph:
+    """The callee of a function that only passes its arguments on."""
+    match graph.body:
+        case [Node("prim::CallFunction", inputs, outputs) as call] if (inputs, outputs) == (
+            graph.inputs,
+            graph.outputs,
+        ):
+            return call.attributes["callee"] if graph.exit is Exit.RETURN else graph  # type: ignore[no-any-return]
+    return graph
 
 
 def _has_literal(value: Any, is_item: bool = False) -> bool:

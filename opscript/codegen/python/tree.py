@@ -51,6 +51,11 @@ class Expression:
         """The value, if the expression is no more than one."""
         return self.parts[0] if len(self.parts) == 1 and isinstance(self.parts[0], Value) else None
 
+    @property
+    def is_leaf(self) -> bool:
+        """Whether it is a variable or a constant, which takes no evaluating."""
+        return len(self.parts) == 1 and self.depth == 1
+
     def within(self, binding: Binding) -> Expression:
         """This expression for a place that needs one which binds so tightly."""
         return self if self.binding >= binding else Expression(["(", self, ")"])

@@ -142,4 +142,4 @@ class _Liveness:
 
 
 def _is_cheap(statement: Statement) -> bool:
-    return statement.expression is None or statement.expression.depth == 1
+    return statement.expression is None or statement.expression.is_leaf

@@ -10,6 +10,7 @@ from attrs import frozen
 from opscript.errors import Span, VerifyError
 from opscript.ir import Block, Exit, Graph, Value
 from opscript.ir.editing import copy_graph, replace_uses
+from opscript.jit.passes.infer_shapes import read_input_types
 from opscript.types import (
     ANY,
     BOOL,
@@ -20,8 +21,10 @@ from opscript.types import (
     TensorType,
     TupleType,
     Type,
+    join,
     members,
     tuple_class,
+    tuple_of,
 )
 
 NUMBERS = (BOOL, INT, FLOAT)
@@ -54,9 +57,17 @@ def _is_list(type_: Type) -> bool:
     return isinstance(type_, GenericType) and type_.name == "List"
 
 
-def flatten_inputs(graph: Graph, types: Sequence[Type]) -> tuple[Graph, Structure]:
+def _as_tuples(type_: Type) -> Type:
+    """The items of a list are given as those of a tuple are."""
+    return tuple_of(_as_tuples(type_.children[0])) if _is_list(type_) else type_.map(_as_tuples)
+
+
+def flatten_inputs(graph: Graph, input_types: Sequence[str | Type | None]) -> tuple[Graph, Structure]:
     """A copy that takes tensors and numbers, and builds its old inputs from them."""
     flat, start = copy_graph(graph), Block()
+    accepted = [Value(join(value.type, _as_tuples(value.type)), value.name) for value in graph.inputs]
+    read = read_input_types(Graph(accepted, name=graph.name), input_types)
+    types = [value.type if given is None else type_ for value, given, type_ in zip(graph.inputs, input_types, read)]
 
     def build(type_: Type, declared: Type, path: str, name: str) -> tuple[Value, Structure]:
         if type_ is NONE:
@@ -121,9 +132,10 @@ def _bad_result(type_: Type, path: str, span: Span | None) -> VerifyError:
 
 def flatten_outputs(graph: Graph) -> Structure:
     """Make every `return` of a specialised graph give tensors and numbers."""
-    returns = [block for block in graph.walk() if block.exit is Exit.RETURN]
+    _, *inner = graph.walk()
+    returns = [block for block in (*inner, graph) if block.exit is Exit.RETURN]
     if len(returns) > 1 and all(value.node and value.node.kind == "prim::Uninitialized" for value in graph.outputs):
-        returns.pop(0).close(Exit.UNREACHABLE)  # every path has returned before the end
+        returns.pop().close(Exit.UNREACHABLE)  # every path has returned before the end
     structures = []
     for block in returns:
         leaves: list[Value] = []

@@ -51,6 +51,7 @@ def remove_trivial_merges(graph: Graph) -> None:
             inside = {v for inner in node.blocks for each in inner.body for v in each.outputs}
             inside.update(value for inner in node.blocks for value in inner.parameters)
             for value, sources in incoming(node) if node.blocks else ():
+                value.name = value.name or next((each.name for each in sources if each.name), "")
                 found = {each for each in map(resolve, sources) if each is not value}
                 found = {each for each in found if not each.node or each.node.kind != "prim::Uninitialized"}
                 if len(found) == 1 and inside.isdisjoint(found):

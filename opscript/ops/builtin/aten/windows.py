@@ -22,7 +22,7 @@ def _declare(name: str, formula: Callable[..., Any], **defaults: float) -> None:
 
         @factory(f"aten::{name}_window{overload}(int window_length{arguments}, *, {OPTIONS}) -> Tensor")
         def window(length: Any, *rest: Any) -> Any:
-            periodic, *numbers = (*rest[: len(given)], *list(parameters.values())[len(given) :])
+            periodic, *numbers = (parameters | dict(zip(given, rest))).values()
             dtype = chosen(dtypes.FLOAT32, *rest[len(given) :])
             require(dtypes.is_floating(dtype), "a window needs a floating-point dtype, not {}", dtype)
             require(length >= 0, "a window's length cannot be negative")

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from opscript.ops.builtin.aten.factories import as_tensor, from_data
 from opscript.ops.declare import composite, kernel
 from opscript.ops.operator import Effect
 from opscript.ops.registry import aten
@@ -52,7 +51,7 @@ def asarray(data: Any, dtype: Any, device: Any, copy: bool | None, requires_grad
     if copy is not None and not copy:
         shares = is_tensor(data) and (dtype is None or dtype == data.dtype)
         require(shares, "this cannot become such a tensor without a copy", error=ValueError)
-    return (from_data if copy else as_tensor)(data, dtype, device)
+    return (aten.tensor if copy else aten.as_tensor)(data, dtype=dtype, device=device)
 
 
 def _declare_typed(name: str, dtype: str) -> None:
@@ -61,7 +60,7 @@ def _declare_typed(name: str, dtype: str) -> None:
     @composite(f"torch::{name}Tensor(...) -> Tensor", effects=Effect.ALIASES)
     def construct(*given: Any) -> Any:
         if len(given) == 1 and (is_tensor(given[0]) or isinstance(given[0], Sequence)):
-            return as_tensor(given[0], dtypes.named(dtype), None)
+            return aten.as_tensor(given[0], dtype=dtypes.named(dtype))
         return aten.empty(list(given) or [0], dtype=dtypes.named(dtype))
 
 

@@ -112,8 +112,8 @@ def ldl_factor(a: Array, hermitian: bool) -> tuple[Array, Array, int]:
     work, pivots, info, at = _symmetric(a, hermitian), np.zeros(len(a), np.int32), 0, 0
     while at < len(a):
         rest, width, other = work[at:, at:], 1, 0
-        corner, *below = _magnitude(rest[:, 0])
-        largest = max(below, default=0)
+        corner, below = _magnitude(rest[0, 0]), _magnitude(rest[1:, 0])
+        largest = below.max(initial=0)
         if corner < _GROWTH * largest:
             row = 1 + int(np.argmax(below))
             rival = _magnitude(np.delete(rest[row], row)).max()

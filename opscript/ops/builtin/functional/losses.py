@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from opscript.ops.builtin.aten._operands import require_all, require_shape
+from opscript.ops.builtin.aten._operands import require_all, require_rank, require_shape
 from opscript.ops.builtin.aten.losses import MEAN, NONE, SUM, reduce_loss
 from opscript.ops.declare import Body, composite
 from opscript.ops.registry import aten
@@ -59,7 +59,6 @@ _forward(f"smooth_l1_loss({_PAIR}, {_REDUCTION}, float beta=1.0)")
 _forward(f"soft_margin_loss({_PAIR}, {_REDUCTION})")
 _forward(f"hinge_embedding_loss({_PAIR}, float margin=1.0, {_REDUCTION})")
 _forward(f"multilabel_margin_loss({_PAIR}, {_REDUCTION})")
-_forward(f"multi_margin_loss({_PAIR}, int p=1, float margin=1.0, {_WEIGHT}, {_REDUCTION})")
 for _name in ("margin_ranking_loss", "cosine_embedding_loss"):
     _forward(f"{_name}(Tensor input1, Tensor input2, Tensor target, float margin=0, {_REDUCTION})")
 for _overload, _lengths in (("", "Tensor"), (".lists", "int[]")):
@@ -83,6 +82,13 @@ def triplet_margin_loss(margin: float, **others: Any) -> Any:
 )
 def triplet_margin_with_distance_loss(distance_function: None, **others: Any) -> Any:
     return triplet_margin_loss(**others)
+
+
+@_loss(f"multi_margin_loss({_PAIR}, int p=1, float margin=1.0, {_WEIGHT}, {_REDUCTION})")
+def multi_margin_loss(p: int, weight: Any, **others: Any) -> Any:
+    require(p in (1, 2), "multi_margin_loss needs p=1 or p=2, not {}", p, error=ValueError)
+    require(weight is None or weight.ndim == 1, "multi_margin_loss's weight must be a vector", error=ValueError)
+    return aten.multi_margin_loss(p=p, weight=weight, **others)
 
 
 @_loss(f"binary_cross_entropy({_PAIR}, {_WEIGHT}, {_REDUCTION})")
@@ -138,7 +144,10 @@ def gaussian_nll_loss(input: Any, target: Any, var: Any, full: bool, eps: float,
     var = var if is_tensor(var) else aten.full_like(input, var)
     require_all(aten.logical_not(aten.lt(var, 0)), "var has a negative entry", error=ValueError)
     var = aten.clamp_min(aten.unsqueeze(var, -1) if var.ndim == input.ndim - 1 else var, eps)
-    var = aten.expand(var, input.shape)
+    fits = var.ndim == input.ndim
+    for have, want in zip(var.shape, input.shape):
+        fits = fits & ((have == want) | (have == 1))
+    require(fits, "var of shape {} does not fit an input of shape {}", var.shape, input.shape, error=ValueError)
     losses = aten.mul(aten.add(aten.log(var), aten.div(aten.square(aten.sub(input, target)), var)), 0.5)
     return reduce_loss(aten.add(losses, math.log(2 * math.pi) / 2) if full else losses, reduction)
 
@@ -150,6 +159,9 @@ def gaussian_nll_loss(input: Any, target: Any, var: Any, full: bool, eps: float,
 def linear_cross_entropy(
     input: Any, linear_weight: Any, linear_bias: Any, ignore_index: int | None, options: None, **others: Any
 ) -> Any:
+    require_rank("linear_cross_entropy", input, 1, 2)
+    fits = linear_weight.ndim == 2 or (linear_weight.ndim > 2 and input.ndim == 2)
+    require(fits, "a linear_weight of shape {} does not fit an input of shape {}", linear_weight.shape, input.shape)
     bias = None if linear_bias is None else aten.flatten(linear_bias)
     logits = aten.linear(input, aten.flatten(linear_weight, 0, -2), bias)
     logits = aten.reshape(logits, [*input.shape[:-1], *linear_weight.shape[:-1]])

@@ -65,15 +65,17 @@ def cdist(a: Any, b: Any, p: float, mode: str) -> Any:
 
 
 def _lu_result(get_infos: bool) -> Type:
-    return TupleType((TENSOR,) * (3 if get_infos else 2))
+    return TupleType((TENSOR,) * 3, ("LU", "pivots", "info")) if get_infos else TupleType((TENSOR, TENSOR))
 
 
 @composite(
-    "torch::lu(Tensor A, bool pivot=True, bool get_infos=False) -> Union((Tensor, Tensor), (Tensor, Tensor, Tensor))",
+    "torch::lu(Tensor A, bool pivot=True, bool get_infos=False)"
+    " -> Union((Tensor, Tensor), (Tensor LU, Tensor pivots, Tensor info))",
     result=_lu_result,
 )
 def lu(a: Any, pivot: bool, get_infos: bool) -> Any:
-    return aten._lu_with_info(a, pivot)[: 3 if get_infos else 2]
+    results = aten._lu_with_info(a, pivot)
+    return results if get_infos else results[:2]
 
 
 @composite(f"torch::stft({CENTRED_STFT}) -> Tensor")

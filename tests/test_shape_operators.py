@@ -121,6 +121,7 @@ COPIES = {
     "torch.zeros(torch.Size([1, 2]))": f32([[0, 0]]),
     "torch.bartlett_window(4)": f32([0, 0.5, 1, 0.5]),
     "x.trace()": f32(15),
+    "torch.hash_tensor(c[0, 1, 1:])": np.array(5 ^ 6 ^ 7, np.uint64),
     "torch.tensor([[1, 2.5]])": f32([[1, 2.5]]),
     "torch.tensor([x.size(0), 7])": np.array([3, 7]),
     "torch.arange(x.size(1), 0, -3)": np.array([4, 1]),

@@ -20,6 +20,6 @@ def _hash_type(x: Any, dims: Sequence[int], keepdim: bool, mode: int) -> TensorT
 @kernel("aten::hash_tensor(Tensor self, int[1] dim=[], *, bool keepdim=False, int mode=0) -> Tensor", shape=_hash_type)
 def hash_tensor(x: Array, dims: Sequence[int], keepdim: bool, mode: int) -> Any:
     """The exclusive or of the elements' bits, once each is widened to 64."""
-    _hash_type(x, dims, keepdim, mode)
+    shape: Any = _hash_type(x, dims, keepdim, mode).shape
     bits = x.astype(np.float64 if dtypes.is_floating(x.dtype) else np.int64).view(np.uint64)
-    return np.bitwise_xor.reduce(bits, wrap_dims(dims, x.ndim), keepdims=keepdim)
+    return np.bitwise_xor.reduce(bits, wrap_dims(dims, x.ndim), keepdims=True).reshape(shape)

@@ -230,6 +230,11 @@ def test_an_exception_keeps_its_class_and_message():
         model(4)
 
 
+def test_print_writes_as_torchscript_does(capsys):
+    method("n: int", "NoneType", 'print("n", float(n), (n, None))', "return None")(2)
+    assert capsys.readouterr().out == "n 2. (2, None)\n"
+
+
 def test_grad_mode_and_warnings_leave_no_trace():
     no_grad = "__torch__.torch.autograd.grad_mode.no_grad"
     body = [f"_0 = {no_grad}.__new__({no_grad})", "_1 = (_0).__init__()", "with _0:", '  torch.warn("old")']

@@ -21,7 +21,7 @@ from opscript.ops.eager.tensor import as_array, unwrap
 from opscript.types import Array, ClassType, Type
 
 # Python would call any other special method of a file's class at times that nobody asked for.
-_SPECIAL_METHODS = ("__len__", "__contains__", "__getitem__")
+_SPECIAL_METHODS = ("__len__", "__contains__", "__getitem__", "__lt__")
 
 
 class Compiled(NamedTuple):

@@ -152,7 +152,7 @@ class _Frame:
     def _get(self, node: Node, owner: Fact) -> Fact:
         name = node.attributes["name"]
         owners = self.writes.owners(node.inputs[0], owner)
-        held = [_exactly(vars(each)[name]) for each in owners if name in getattr(each, "__frozen_attributes__", ())]
+        held = [_exactly(vars(each).get(name)) for each in owners if name in getattr(each, "__frozen_attributes__", ())]
         return held[0] if held and owner.is_exact else _loosely(held)
 
     def _loop(self, body: Block, head: list[Fact], initial: list[Fact]) -> list[Fact]:

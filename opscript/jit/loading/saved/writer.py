@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import inspect
 from collections.abc import Iterable
@@ -140,7 +141,11 @@ class Writer:
         return entry
 
     def _script_class(self, layout: Layout, is_module: bool) -> Entry:
-        methods = {name: self._function(*compile()) for name, compile in layout.methods.items()}
+        compiled = {}
+        for name, compile in layout.methods.items():
+            with contextlib.suppress(FormatError):  # a method that cannot be called is no reason to lose the others
+                compiled[name] = compile()
+        methods = {name: self._function(*each) for name, each in compiled.items()}
         self._missing |= layout.model.missing_operators
         return {
             "kind": "script_class",

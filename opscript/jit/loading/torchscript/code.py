@@ -18,7 +18,7 @@ from opscript.jit.frontend import Arguments, Builder, Definition, Form, Source, 
 from opscript.jit.loading.freezing import Model
 from opscript.jit.loading.module import Compiled, ScriptObject, is_special
 from opscript.jit.loading.torchscript import operators
-from opscript.jit.loading.torchscript.definitions import Definitions
+from opscript.jit.loading.torchscript.definitions import ANY_CONTAINERS, Definitions
 from opscript.jit.loading.torchscript.rewriting import Rewriter
 from opscript.types import (
     ANY,
@@ -39,6 +39,7 @@ from opscript.types.values import TYPE_OF_CLASS
 
 _OPERATOR_CALL = re.compile(r"(?<![\w.])(torch\.\w+|ops\.\w+\.\w+)\(")
 _CLASS_OF_TYPE = {type_: cls for cls, type_ in TYPE_OF_CLASS.items()}
+_CLASS_OF_TYPE |= {ANY_CONTAINERS[cls.__name__]: cls for cls in (list, tuple, dict)}
 
 
 def _on_values(expand: Callable[..., Any]) -> Form:
@@ -71,9 +72,8 @@ def _annotate(b: Builder, type_: Type, value: Value) -> Value:
 
 def _isinstance(b: Builder, type_: Type, value: Value) -> Value:
     """Unlike Python's, it looks inside containers, and a bool is not an int."""
-    verdicts = {is_subtype(option, type_) for option in members(value.type)}
-    if value.type is not ANY and len(verdicts) == 1 and not isinstance(value.type, ClassType):
-        return b.constant(verdicts.pop())
+    if is_subtype(value.type, type_):
+        return b.constant(True)
     classes = tuple(each.cls if isinstance(each, ClassType) else _CLASS_OF_TYPE.get(each) for each in members(type_))
     if None in classes or (int in classes and is_subtype(BOOL, value.type)):
         return b.operator("torchscript::isinstance", value, b.constant(str(type_)))

@@ -19,6 +19,12 @@ from opscript.jit.loading.freezing import Model
 from opscript.jit.loading.module import Compiled, Module, ScriptObject, complete_class, declare_class
 from opscript.types import ClassType, GenericType, TupleType, Type
 
+# Only `isinstance` names these.
+ANY_CONTAINERS: dict[str, Type] = {
+    "list": types.list_of(types.ANY),
+    "tuple": types.tuple_of(types.ANY),
+    "dict": types.dict_of(types.ANY, types.ANY),
+}
 _SIMPLE_TYPES: dict[str, Type] = {
     "Tensor": types.TENSOR,
     "int": types.INT,
@@ -34,6 +40,7 @@ _SIMPLE_TYPES: dict[str, Type] = {
     "Generator": types.GENERATOR,
     "torch.Generator": types.GENERATOR,
     "Any": types.ANY,
+    **ANY_CONTAINERS,
 }
 _TYPE_CONSTRUCTORS: dict[str, Callable[..., Type]] = {
     "List": types.list_of,

@@ -209,7 +209,7 @@ def _unchecked_unwrap(b: Builder, value: Value) -> Value:
 
 def _print(b: Builder, *values: Value) -> None:
     texts = [b.operator("torchscript::str", value) for value in values]
-    b.operator("py::print", b.constant(None), b.constant(None), b.constant(False), *texts)
+    b.operator("py::print", b.constant(None), b.constant(None), b.constant(False), b.make_tuple(texts))
 
 
 def _interpolate(b: Builder, *values: Value) -> Value:

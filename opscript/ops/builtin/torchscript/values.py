@@ -12,7 +12,7 @@ from opscript.ops.declare import composite
 from opscript.ops.registry import find_operator
 from opscript.ops.shapes import broadcast_shapes
 from opscript.schema import parse_type
-from opscript.types import GenericType, Type, UnionType, dtypes, is_subtype, type_of
+from opscript.types import GenericType, TupleType, Type, UnionType, dtypes, is_subtype, type_of
 
 
 def _declare_ieee(name: str, signature: str, function: Callable[..., Any]) -> None:
@@ -69,6 +69,8 @@ def infer_size(a: list[int], b: list[int]) -> list[int]:
 
 def _is_instance(value: Any, type_: Type) -> bool:
     match type_, value:
+        case TupleType(items), tuple():
+            return len(value) == len(items) and all(map(_is_instance, value, items))
         case GenericType("List", (item,)), list():
             return all(_is_instance(each, item) for each in value)
         case GenericType("Dict", (key, item)), dict():

@@ -7,7 +7,7 @@ from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import item, positions
 from opscript.ops.registry import aten
 from opscript.ops.shapes import wrap_dim
-from opscript.ops.staged import require
+from opscript.ops.staged import greatest, require
 from opscript.types.dtypes import FLOAT64, DType
 
 _DFT = "bool inverse=False, bool onesided=False"
@@ -47,11 +47,11 @@ def stft(x: Any, step: Any, window: Any, length: Any, onesided: bool) -> Any:
     "Tensor upper_edge_hertz, *, ScalarType output_datatype=float) -> Tensor"
 )
 def mel_weights(bands: Any, length: Any, rate: Any, lower: Any, upper: Any, dtype: DType) -> Any:
-    bands, length = item(bands), item(length)
+    bands, length = greatest(item(bands), 0), greatest(item(length), 0)
     low, high = (aten.log1p(aten.div(cast(edge, FLOAT64), 700)) for edge in (lower, upper))
     pitches = aten.add(aten.mul(positions(bands + 2, FLOAT64), aten.div(aten.sub(high, low), bands + 2)), low)
     corners = aten.floor(aten.div(aten.mul(aten.expm1(pitches), 700 * (length + 1)), item(rate)))
-    left, peak, right = (aten.slice(corners, 0, start, start + bands) for start in range(3))
+    left, peak, right = aten.unbind(aten.unfold(corners, 0, 3, 1), 1)
     bins = aten.unsqueeze(positions(length // 2 + 1, FLOAT64), 1)
     edge = aten.where(aten.lt(bins, peak), left, right)
     slope = aten.relu(aten.div(aten.sub(bins, edge), aten.sub(peak, edge)))

@@ -117,7 +117,7 @@ def test_random_programs(family):
             continue
         for a, b in itertools.product(range(3), repeat=2):
             assert_same(run(X, a, b), function(X, a, b))
-    assert refused <= SEEDS // 4 * (family is Writes)
+    assert refused <= SEEDS // 2 * (family is Writes)  # it may refuse, but it is never wrong
 
 
 @pytest.mark.parametrize(

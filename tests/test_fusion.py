@@ -89,6 +89,12 @@ def test_a_check_sees_the_types_of_the_wildcards():
     assert str(node.output.type) == "Double(n)"
 
 
+def test_a_split_still_matches_once_shapes_are_inferred():
+    graph = jit.infer_shapes(scripted("p = x.split(3, 1); return p[0] + p[1]").graph, ["Float(n, 7)"])
+    fused = jit.fuse_by_pattern(graph, {"p": jit.Pattern(SPLIT_ADD, check=lambda x, size, dim: x.shape[1] == 7)})
+    assert [node.kind for node in fused.nodes() if node.kind != "prim::Constant"] == ["prim::Composite"]
+
+
 @opscript.op("fusing::split_add(Tensor x, int size, int dim, float scale=1.0) -> Tensor")
 def split_add(x, size, dim, scale):
     return sum(np.split(x, [size], dim)) * scale

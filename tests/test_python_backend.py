@@ -116,7 +116,8 @@ def test_a_long_chain_of_branches_inside_a_loop():
     arms = "".join(
         f"        elif i == {k}: {['t += i', 'continue', 'break', 'return -t'][k % 4]}\n" for k in range(150)
     )
-    source = f"def f(a: int):\n    t = 1\n    for i in range(a, a + 3):\n        if i < 0: t = 0\n{arms}        t *= 2\n    return t"
+    source = "def f(a: int):\n    t = 1\n    for i in range(a, a + 3):\n        if i < 0: t = 0\n"
+    source += f"{arms}        t *= 2\n    return t"
     assert list(map(scripted(source), range(-1, 152))) == list(map(plain(source), range(-1, 152)))
 
 

@@ -44,7 +44,7 @@ def refuse_missing(constant: Value) -> None:
         if isinstance(value := pending.pop(), Missing):
             message = f"this graph cannot run, because its text only describes the {value.description}"
             advice = "keep the graph itself, or use opscript.save and opscript.load"
-            raise VerifyError(message, constant.node and constant.node.span, advice)
+            raise VerifyError(message, constant.node.span if constant.node else None, advice)
         pending += value if type(value) is tuple else ()
 
 

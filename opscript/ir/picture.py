@@ -16,7 +16,7 @@ from opscript.errors import Error
 from opscript.ir.editing import Steps, descend
 from opscript.ir.graph import Block, Graph, Node, Value
 from opscript.ir.literals import describe, write_literal
-from opscript.types import TupleType
+from opscript.types import TupleType, Type
 
 MAX_INLINE_NODES = 400  # a larger graph takes `dot` too long for a notebook, and shows as text
 _LABEL_WIDTH = 64
@@ -86,6 +86,7 @@ class _Drawing:
         self.shapes: list[str] = []
         self.arrows: list[str] = []
         self.sources: dict[Value, str] = {}
+        self.types: dict[Value, Type] = {}  # of a fused region's parameters, as they are known outside it
         self.serial = itertools.count()
 
     def box(self, title: str, inputs: Sequence[Value], style: str = "", arguments: bool = True) -> str:
@@ -95,7 +96,8 @@ class _Drawing:
         self.shapes.append(f"{name} [label=<{_text(title)}{detail}> {style}]")
         for value in inputs:
             if value in self.sources:
-                label = f"{value.name}: {value.type}" if value.name else str(value.type)
+                type_ = self.types.get(value, value.type)
+                label = f"{value.name}: {type_}" if value.name else str(type_)
                 self.arrows.append(f"{self.sources[value]} -> {name} [label=< {_text(label)} >]")
         return name
 
@@ -106,7 +108,9 @@ class _Drawing:
         self.open(title)
         first = len(self.shapes)
         for value in block.parameters:
-            self.sources[value] = self.box(value.name or "input", (), f'fillcolor="{_ENTRY}"')
+            self.sources[value] = self.box(
+                value.name or ("input" if isinstance(block, Graph) else "·"), (), f'fillcolor="{_ENTRY}"'
+            )
         yield from self.nodes(block)
         end = self.box(block.exit, block.results, f'fillcolor="{_EXIT}"')
         if holder:
@@ -137,6 +141,7 @@ class _Drawing:
         body: Graph = node.attributes["callee"]
         self.open(node.attributes["name"], f'style="rounded,filled" fillcolor="{_FUSED}" color="#c9962b"')
         for parameter, value in zip(body.inputs, node.inputs):
+            self.types[parameter] = value.type
             self.sources[parameter] = self.sources.get(value) or self.box(_literal(value) or "", (), "shape=plain")
         yield from self.nodes(body)
         for output, result in zip(node.outputs, body.outputs):

@@ -206,7 +206,8 @@ class Boundary:
             case TupleType(items, fields, cls):
                 tests = list(map(self.test, items))
                 return lambda value: (
-                    isinstance(value, cls or tuple)
+                    isinstance(value, tuple)
+                    and (cls is None or issubclass(type(value), cls))
                     and len(value) == len(tests)
                     and fields in (None, getattr(value, "_fields", None))
                     and all(test(item) for test, item in zip(tests, value))

@@ -129,7 +129,10 @@ class ScriptFunction(Retargetable):
 
 
 def from_graph(graph: Graph, backend: str = "native") -> ScriptFunction:
-    """Make a graph callable."""
+    """Make a graph callable. Raises `VerifyError` if its structure is unsound."""
+    from opscript.ir.verifier import verify_structure
+
+    verify_structure(graph)
     return ScriptFunction(graph, backend=backend)
 
 

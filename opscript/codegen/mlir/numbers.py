@@ -22,7 +22,7 @@ _DIRECT: dict[tuple[str, Type], str] = {
     ("not_", BOOL): "aten.__not__",
 }
 _ON_TENSORS = {**TENSOR_OPERATORS, "min": "minimum", "max": "maximum", "fabs": "abs"}
-_DTYPES = {BOOL: dtypes.BOOL, INT: dtypes.INT64, FLOAT: dtypes.FLOAT64}
+_DTYPES: dict[Type, dtypes.DType] = {BOOL: dtypes.BOOL, INT: dtypes.INT64, FLOAT: dtypes.FLOAT64}
 
 
 def compute(out: Builder, kind: str, arguments: Sequence[Any], result: Type) -> Operand:

@@ -36,7 +36,7 @@ _SIMPLE_TYPES: dict[Type, str] = {
     **{BOOL: "bool", INT: "int", FLOAT: "float", STR: "str", NONE: "none", DEVICE: "Device"},
     **{TENSOR: "vtensor", optional(TENSOR): "optional<vtensor>"},
 }
-_NUMBER_CASTS = {
+_NUMBER_CASTS: dict[tuple[Type, Type], str] = {
     (BOOL, INT): "torch.aten.Int.bool",
     (INT, FLOAT): "torch.aten.Float.Scalar",
     (INT, BOOL): "torch.aten.Bool.int",
@@ -94,11 +94,8 @@ def _float(number: float) -> str:
 
 
 def _dense(array: Array) -> str:
-    assert array.dtype.isnative
-    if array.dtype == dtypes.BOOL:
-        items = str(array.tolist()).lower()
-    else:
-        items = f'"0x{array.tobytes().hex().upper()}"'
+    packed = (array if array.dtype.isnative else array.byteswap()).tobytes().hex().upper()
+    items = str(array.tolist()).lower() if array.dtype == dtypes.BOOL else f'"0x{packed}"'
     return (
         f"dense<{items if array.size else ''}> : tensor<{''.join(f'{n}x' for n in array.shape)}{_element(array.dtype)}>"
     )

@@ -52,9 +52,9 @@ class Scope:
             bounds = [self.constant(each) for each in (value.start, value.stop, value.step)]
             self.reserve(["slice"])
             return Expression(["slice(", *separated(bounds), ")"], kind="py::slice", operands=bounds)
-        if isinstance(value, type) and getattr(builtins, value.__name__, None) is value:
-            self.reserve([value.__name__])
-            return Expression([value.__name__])
+        if isinstance(value, type) and vars(builtins).get(name := value.__name__) is value:
+            self.reserve([name])
+            return Expression([name])
         if _has_literal(value):
             text = "..." if value is ... else repr(value)
             is_number = type(value) in (int, float)
@@ -69,7 +69,7 @@ def _forwarded(graph: Graph) -> Graph:
             graph.inputs,
             graph.outputs,
         ):
-            return call.attributes["callee"] if graph.exit is Exit.RETURN else graph  # type: ignore[no-any-return]
+            return call.attributes["callee"] if graph.exit is Exit.RETURN else graph
     return graph
 
 

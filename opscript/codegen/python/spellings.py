@@ -78,12 +78,9 @@ def f_string(joined: Expression) -> Expression:
             parts.append(repr('"' + piece.text)[2:-1].replace("{", "{{").replace("}", "}}"))
             continue
         suffix = ""
-        if piece.kind == "py::format" and piece.parts[0] == "format(":
-            if (
-                re.fullmatch(r"[\w .,<>=^+\-#%*]*", spec := piece.operands[1].text or "")
-                and piece.operands[1].text is not None
-            ):
-                piece, suffix = piece.operands[0], spec and f":{spec}"
+        spec = piece.operands[1].text if piece.kind == "py::format" and piece.parts[0] == "format(" else None
+        if spec is not None and re.fullmatch(r"[\w .,<>=^+\-#%*]*", spec):
+            piece, suffix = piece.operands[0], spec and f":{spec}"
         if piece.kind in _CONVERSIONS and piece.parts[0] == f"{piece.kind.removeprefix('py::')}(":
             piece, suffix = piece.operands[0], _CONVERSIONS[piece.kind] + suffix
         if not _fits_in_braces(piece):

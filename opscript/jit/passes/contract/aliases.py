@@ -89,7 +89,7 @@ class Aliases:
             self._feeds[self.root(source)].append(value)
 
     def _classify(self, node: Node) -> None:
-        name, is_dense = node.full_name, self._dense.issuperset(filter(holds_tensors, node.inputs))
+        name, is_dense = node.full_name, all(v in self._dense for v in node.inputs if holds_tensors(v))
         if name in (*_VIEWS, *_OVERLAPPING_VIEWS) and (is_dense or name not in _VIEWS_IF_DENSE):
             self.roots[node.output] = self.root(node.inputs[0])
             if is_dense and (name in _KEEP_DENSE or _takes_rows(node)):

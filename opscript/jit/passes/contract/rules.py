@@ -47,9 +47,9 @@ def check_body(graph: Graph) -> None:
             what = f"the attribute '{node.attributes['name']}'" if node.kind == "prim::GetAttr" else "this container"
             what = "the type of this value" if node.kind == "prim::Refine" else what
             raise VerifyError(f"{what} is known only at run time ({node.kind})", node.span)
-        if _is_python(node) and node.kind != "py::check":
-            if odd := next((value for value in node.inputs if value.type not in NUMBERS), None):
-                raise VerifyError(f"the backend contract has no {node.kind} on a {odd.type}", node.span)
+        for value in node.inputs if _is_python(node) and node.kind != "py::check" else ():
+            if value.type not in NUMBERS:
+                raise VerifyError(f"the backend contract has no {node.kind} on a {value.type}", node.span)
         if node.kind == "prim::For" and not (node.inputs[0].node and node.inputs[0].node.kind == "py::range"):
             raise VerifyError(f"cannot count the passes of a loop over a {node.inputs[0].type}", node.span)
         if node.kind not in ("prim::Constant", "prim::Uninitialized", "prim::ListConstruct", "py::range"):

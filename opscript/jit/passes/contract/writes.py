@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
+from collections.abc import Iterable
 from typing import Any
 
 from opscript.errors import Span, VerifyError
@@ -44,7 +45,7 @@ class _Versions:
             self.span = node.span or self.span
             if node.kind == "prim::If" and any(inner.exit is Exit.BREAK for inner in node.blocks):
                 for inner in node.blocks:
-                    inner.results = [*map(self.read, [*inner.results, *(versions or ())])] * (inner.exit is Exit.BREAK)
+                    inner.results = self.passed_on(inner.results, versions or ()) if inner.exit is Exit.BREAK else []
                 block.body.append(node)
             elif node.blocks:
                 self.control(node)
@@ -53,8 +54,12 @@ class _Versions:
             else:
                 self.step(node)
         self.span = block.exit_span or self.span
-        block.results = list(map(self.read, [*block.results, *(versions or ())]))
+        block.results = self.passed_on(block.results, versions or ())
         self.current, self.latest, self.views = before
+
+    def passed_on(self, results: Iterable[Value], roots: Iterable[Value]) -> list[Value]:
+        """A spoiled root may travel on, since it stays spoiled for whoever reads it."""
+        return [*map(self.read, results), *map(self.version, roots)]
 
     def define(self, values: list[Value]) -> None:
         for value in values:
@@ -85,7 +90,7 @@ class _Versions:
             place = f" on line {span.line}" if (span := self.spoiled[root]) else ""
             message = f"cannot prove whether the write{place} changes {_named(root)}, which is read here"
             raise VerifyError(
-                message, self.span, "the two may share memory: write to a clone(), or to no tensor at all"
+                message, self.span, "the two may share memory: write to a clone(), or compute a new tensor"
             )
         if value not in self.sources:
             return self.version(value)
@@ -107,7 +112,7 @@ class _Versions:
         node.inputs = list(map(self.read, node.inputs))
         versions = {root: self.version(root) for root in roots}
         if node.kind != "prim::If":
-            node.inputs += map(self.read, roots)
+            node.inputs += map(self.version, roots)
             versions = {root: Value(root.type, root.name) for root in roots}
             node.blocks[0].parameters += versions.values()
             for writer, value in writes:  # a later pass comes after every write
@@ -143,8 +148,7 @@ class _Versions:
             new = inputs[1]
         else:
             new = self.emit(operator.name, inputs, target, operator.overload_name)
-        written_view = new
-        view = target
+        written_view, view = new, target
         while view is not root:
             new, view = self.put_back(view, new), self.sources[view][0]
         self.latest[root] = new

@@ -43,7 +43,7 @@ class Matcher:
         """Keep a node out of later matches."""
         for term in self.terms_in.pop(node, ()):
             for key in _index_keys(term):
-                del self.index[key][bisect.bisect_left(self.index[key], self.order[term], key=self.order.get)]
+                del self.index[key][bisect.bisect_left(self.index[key], self.order[term], key=self.order.__getitem__)]
 
     def matches(self, rule: Rule, anchor: Term) -> Iterator[Match]:
         """The matches in which `anchor` is the pattern's last step."""
@@ -64,7 +64,7 @@ class Matcher:
         )
         wanted, key = next(connected, (missing[-1], missing[-1].key))
         candidates, centre = self.index.get(key, []), self.order[anchor]
-        at = bisect.bisect_left(candidates, centre, key=self.order.get)
+        at = bisect.bisect_left(candidates, centre, key=self.order.__getitem__)
         near = candidates[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS]
         for candidate in sorted(near, key=lambda term: abs(self.order[term] - centre)):
             if candidate not in match.terms.values():

@@ -138,6 +138,10 @@ class Analysis:
         candidates = inner if nest.top else outer if nest.is_scan else inner + outer
         if nest.is_scan and (not candidates or min(map(self.cost, candidates)) > self.total * self.instructions):
             return Blocking(jam=outer[-1], rows=4) if outer else Blocking()
+        if (offset := nest.placement) is not None:
+            address = nest.stores[0].target.address
+            runs = [index for index in outer if index not in offset.symbols and stride_along(address, index) == 1]
+            return Blocking(runs[0], self.lanes) if runs else Blocking()
         if not candidates:
             return Blocking()
         vector = min(reversed(candidates), key=self.cost)

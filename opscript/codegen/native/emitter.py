@@ -145,6 +145,9 @@ class Emitter:
     def _select(self, expr: Expr, *operands: Val) -> Val:
         return self.f.select(*operands)
 
+    def _placed(self, expr: Expr, value: Val, offset: Val) -> Val:
+        return value
+
     def _neg(self, expr: Expr, x: Val) -> Val:
         return self.f.op(x.type, f"fneg {x}" if expr.dtype.kind == "f" else f"sub {x.type} zeroinitializer, {x.text}")
 
@@ -299,9 +302,10 @@ class Emitter:
         assert found is not None
         return found
 
-    def store(self, access: Access, value: Val, point: Point) -> None:
+    def store(self, access: Access, value: Val, point: Point, indirect: Val | None = None) -> None:
         f, dtype = self.f, access.storage.dtype
         element, pointer, count = llvm.memory_type(dtype), self.address(access, point), point.active
+        pointer = pointer if indirect is None else f.offset(pointer, indirect, element)
         value = f.splat(f.convert("zext", value, element), point.lanes)
         if point.axis is None:
             f.store(value, pointer, align=dtype.itemsize)

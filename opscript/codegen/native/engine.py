@@ -53,6 +53,8 @@ def _initialise() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
+    # LLVM 22's VectorCombine aborts on a shuffle of a select whose condition is scalar, and we have no need of it.
+    llvm.set_option("opscript", "-disable-vector-combine")
     return llvm.create_lljit_compiler(use_jit_link=False, suppress_errors=True)
 
 

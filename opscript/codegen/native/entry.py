@@ -118,11 +118,10 @@ class _Entry(Host):
     def _copy_list(self, source: Val, cls: type, storage: Storage, length: Symbol) -> None:
         f, element = self.f, llvm.memory_type(storage.dtype)
         self.set(length, count := f.load("i64", source, py.LENGTH))
-        if storage in self.layout.used:
-            self.reserve(storage, f.binary("mul", count, storage.dtype.itemsize))
-            with f.count(i64(0), count) as index:
-                number = f.convert("zext", self._unbox(self._list_item(source, index), cls), element)
-                f.store(number, f.offset(self.pointer(storage), index, element))
+        self.reserve(storage, f.binary("mul", count, storage.dtype.itemsize))
+        with f.count(i64(0), count) as index:
+            number = f.convert("zext", self._unbox(self._list_item(source, index), cls), element)
+            f.store(number, f.offset(self.pointer(storage), index, element))
 
     def _receive_array(self, array: Val, spec: ArraySpec, storage: Storage) -> None:
         f, itemsize = self.f, spec.dtype.itemsize

@@ -16,6 +16,7 @@ from opscript.types.sizes import Size, Symbol
 
 if TYPE_CHECKING:
     from opscript.codegen.native.plan import Storage
+    from opscript.ir import Node
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _COSTS = {"const": 0, "variable": 0, "bitcast": 0, "div": 3, "quotient": 20, "rest": 20, "libm": 200}
@@ -23,6 +24,13 @@ _COSTS = {"const": 0, "variable": 0, "bitcast": 0, "div": 3, "quotient": 20, "re
 
 class Unsupported(Exception):
     """This has no native form, so it stays in Python."""
+
+
+class Refused(Exception):
+    """A node, or with None the graph as a whole, has to stay in Python."""
+
+    def __init__(self, node: Node | None, reason: str) -> None:
+        self.node, self.reason = node, reason
 
 
 class Access(NamedTuple):
@@ -72,13 +80,14 @@ class Expr:
             raise AttributeError(name)
         raise Unsupported(f"its formula uses .{name}")
 
-    if TYPE_CHECKING:
-        __add__: Callable[..., Expr]
-        __sub__ = __mul__ = __truediv__ = __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __add__
-        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = __add__
+    def _operator(op: str, is_reflected: bool = False) -> Callable[[Expr, Any], Expr]:  # type: ignore[misc]
+        return lambda self, other: binary(op, other, self) if is_reflected else binary(op, self, other)
 
-        def __eq__(self, other: object) -> Expr: ...  # type: ignore[override]
-        def __ne__(self, other: object) -> Expr: ...  # type: ignore[override]
+    __add__, __sub__, __mul__, __truediv__ = map(_operator, ("add", "sub", "mul", "div"))
+    __radd__, __rsub__, __rmul__, __rtruediv__ = map(_operator, ("add", "sub", "mul", "div"), [True] * 4)
+    __and__, __or__, __xor__, __lshift__, __rshift__ = map(_operator, ("and", "or", "xor", "lshift", "rshift"))
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_operator, _COMPARISONS)  # type: ignore[assignment]
 
 
 def constant(number: Any, dtype: DType) -> Expr:
@@ -131,12 +140,6 @@ def binary(op: str, left: Any, right: Any) -> Expr:
 
 
 _POWERS_OF_TWO = {2.0**power for power in range(-14, 15)}  # their reciprocals are exact in every float dtype
-
-for _name in ("add", "sub", "mul", "truediv", "and", "or", "xor", "lshift", "rshift", *_COMPARISONS):
-    _op = _name.removeprefix("true")
-    setattr(Expr, f"__{_name}__", lambda left, right, op=_op: binary(op, left, right))
-    if _name not in _COMPARISONS:
-        setattr(Expr, f"__r{_name}__", lambda right, left, op=_op: binary(op, left, right))
 
 
 def select(condition: Any, then: Any, otherwise: Any) -> Expr:

@@ -64,7 +64,11 @@ def merge_neighbours(compute: Compute) -> None:
 def _merged(first: Nest, second: Nest) -> Nest | None:
     if first.loops != second.loops or second.inner not in ([], first.inner):
         return None
-    if any(nest.is_scan or nest.top for nest in (first, second)) or first.conditions and second.inner:
+    if (
+        any(nest.is_scan or nest.top or nest.placement is not None for nest in (first, second))
+        or first.conditions
+        and second.inner
+    ):
         return None
     if first.inner and not second.inner and not first.writes() & second.reads():
         return None
@@ -85,7 +89,7 @@ def _merged(first: Nest, second: Nest) -> Nest | None:
     stores = list({store.target: store for store in (*first.stores, *second.stores)}.values())
     both = evolve(first, stores=stores, conditions=first.conditions + second.conditions)
     if first.inner:
-        epilogue = [expr for expr in expressions.walk(both.roots, lambda each: each.op != "reduce")]
+        epilogue = expressions.walk(both.roots, lambda each: each.op != "reduce")
         return both if sum(expr.op not in ("const", "reduce") for expr in epilogue) <= _MAX_EPILOGUE else None
     return both if len(stores) <= _MAX_MERGED_STORES and expressions.cost(both.roots) <= _MAX_MERGED_COST else None
 

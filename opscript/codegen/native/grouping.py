@@ -1,4 +1,4 @@
-"""Running neighbouring nests tile by tile, so that what passes between them stays in cache, and threads share the tiles."""
+"""Running neighbouring nests tile by tile: what passes between them stays in cache, and threads share the tiles."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ def cycles(nest: Nest, context: Context) -> Size:
 
 def _divisible_depth(nest: Nest) -> int:
     """How many of the outer loops a tile may cut: all but the last of them are then taken one index at a time."""
+    if nest.placement is not None:
+        return 0
     blocked = [at for at, loop in enumerate(nest.loops) if loop.index in (nest.blocking.vector, nest.blocking.jam)]
     depth = min(blocked, default=len(nest.loops) - 1) + 1
     formulas = index_formulas(nest)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from opscript.codegen.native import cpython as py
-from opscript.codegen.native import llvm, memory, runtime, tasks
+from opscript.codegen.native import foreign, llvm, memory, runtime, tasks
 from opscript.codegen.native.emitter import Emitter, Point
+from opscript.codegen.native.expressions import Refused
 from opscript.codegen.native.grouping import PARALLEL_CYCLES
 from opscript.codegen.native.kernels import emit_kernel
 from opscript.codegen.native.llvm import NULL, UNLIKELY, Function, Module, Val, i64
@@ -19,6 +20,7 @@ from opscript.codegen.native.plan import (
     Check,
     CheckOwned,
     Compute,
+    Foreign,
     Group,
     Grow,
     Home,
@@ -60,7 +62,7 @@ class Host:
         self._thread_state = f.slot("ptr", "null")  # set while the GIL is released
         self._journal = f.slot("ptr", "null")
         self._budget = f.slot("i64", str(_CYCLES_BETWEEN_POLLS))
-        self._undoable = _writes_before_failures(plan.steps, False)[0]
+        self._undoable = _followed_by_failures(plan.steps, False)[0]
 
     def finish(self, value: Any) -> None:
         raise NotImplementedError
@@ -192,6 +194,11 @@ class Host:
                     emitter.store(access, emitter.value(expr), Point())
                 case Grow(storage, count):
                     self.reserve(storage, self._byte_count([count, storage.dtype.itemsize]), keep=True)
+                case Foreign():
+                    if step in self._undoable:
+                        raise Refused(step.node, "the call might have to start again after it, which would repeat it")
+                    self.hold_gil()
+                    foreign.emit_call(self, step)
                 case Move():
                     self._move(step)
                 case CheckOwned(storage):
@@ -278,6 +285,7 @@ class Host:
                 first = sizes.substitute(address, dict.fromkeys(sizes.symbols(address) - nest.free_symbols(), 0))
                 dims = [(loop.extent, stride_along(address, loop.index)) for loop in loops]
                 part, whole = self.extent_of(storage, first, dims), self.extent_of(storage)
+                part = part if nest.placement is None else whole
                 saved = self._slot(("saved", storage), "i64")
                 is_done = f.call("i64", "opscript.record", self._journal, saved, *part, *whole)
                 f.jump_if(f.compare("eq", is_done, 0), self.out_of_memory)
@@ -332,18 +340,18 @@ def _may_fail(step: Step) -> bool:
     return isinstance(step, Check | CheckOwned) or (isinstance(step, Jump) and step.label is None)
 
 
-def _writes_before_failures(steps: Sequence[Step], fails_later: bool) -> tuple[set[Nest], bool]:
-    """The nests that write to the caller's memory when the call may yet go to Python; and whether the steps may fail."""
-    found: set[Nest] = set()
+def _followed_by_failures(steps: Sequence[Step], fails_later: bool) -> tuple[set[Nest | Foreign], bool]:
+    """The work that the caller can see, after which the call may yet go to Python; and whether the steps may fail."""
+    found: set[Nest | Foreign] = set()
     for step in reversed(steps):
-        fails_later = fails_later or _may_fail(step)
         if isinstance(step, Scope) and step.again:
             fails_later = fails_later or any(map(_may_fail, all_steps(step.steps)))
-        if isinstance(step, Compute) and fails_later:
-            found.update(
-                nest for group in step.groups for nest in group.nests if any(s.is_external for s in nest.writes())
-            )
-        inner = [_writes_before_failures(body, fails_later) for body in bodies(step)]
-        found.update(*(nests for nests, _ in inner))
-        fails_later = fails_later or any(fails for _, fails in inner)
+        for group in reversed(step.groups) if isinstance(step, Compute) else ():
+            fails_later = fails_later or any(nest.conditions for nest in group.nests)
+            found.update(nest for nest in group.nests if fails_later and any(s.is_external for s in nest.writes()))
+        if isinstance(step, Foreign) and fails_later and not step.is_pure:
+            found.add(step)
+        inner = [_followed_by_failures(body, fails_later) for body in bodies(step)]
+        found.update(*(work for work, _ in inner))
+        fails_later = fails_later or _may_fail(step) or any(fails for _, fails in inner)
     return found, fails_later

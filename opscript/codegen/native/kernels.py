@@ -154,9 +154,10 @@ class _KernelWriter:
         # Every load comes before any store, since a nest may update memory in place.
         values = [[emitter.value(store.value, point) for store in self.nest.stores] for point in points]
         self._test_conditions(emitter, points)
+        offset = self.nest.placement
         for point, row in zip(points, values):
             for store, value in zip(self.nest.stores, row):
-                emitter.store(store.target, value, point)
+                emitter.store(store.target, value, point, None if offset is None else emitter.value(offset, point))
 
     def _test_conditions(self, emitter: Emitter, points: Sequence[Point]) -> None:
         f = self.f

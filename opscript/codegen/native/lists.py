@@ -3,34 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opscript.codegen.native import expressions, views
 from opscript.codegen.native.expressions import Access, Expr, Unsupported, of_size, select
 from opscript.codegen.native.plan import Assign, Grow, Home, Put, Storage, Store, as_size, dense_strides
-from opscript.codegen.native.recorder import NUMBER_DTYPES
+from opscript.codegen.native.recorder import NUMBER_DTYPES, Formula
 from opscript.codegen.native.views import View
 from opscript.ir import Node, Value
-from opscript.types import TensorType, Type, dtypes, sizes
+from opscript.types import INT, TensorType, Type, dtypes, sizes
 from opscript.types.sizes import Size
 
 if TYPE_CHECKING:
     from opscript.codegen.native.lowering import Lowering
 
 
+class Range(NamedTuple):
+    start: Size
+    stop: Size
+    step: Size
+
+
 class Items:
-    def __init__(self, r: Lowering, length: Size | None = 0) -> None:
-        """With no length it is an argument, which only the entry may fill."""
+    def __init__(self, r: Lowering, length: Size | None = 0, is_argument: bool = False) -> None:
+        """With no length, it gets its items from elsewhere."""
         self.length = r.symbol(0)  # unlike other symbols it changes, so steps that run later take a snapshot
         self.storage = Storage(dtypes.INT64, (), (), Home.LIST)
         self.item_type: Type | None = None
         self.item_shape: tuple[Size, ...] = ()
-        self.is_argument = length is None
+        self.is_argument = is_argument
         if length is not None:
             r.add(Assign({self.length: of_size(length)}))
             r.add(Grow(self.storage, 0))
 
-    def hold(self, r: Lowering, type_: Type) -> None:
+    def hold(self, r: Lowering, type_: Type | None) -> None:
         """Fix the kind of the items, or make sure that it is this one."""
         if isinstance(type_, TensorType) and type_.dtype is not None and type_.shape is not None:
             kind: Type = TensorType(type_.dtype, tuple(s if isinstance(s, int) else None for s in type_.shape))
@@ -140,12 +146,27 @@ def _repeat(r: Lowering, node: Node, *_: Any) -> Items:
     source = node.inputs[0].node
     if source is None or len(source.inputs) != 1 or source.inputs[0].type not in NUMBER_DTYPES:
         raise Unsupported("native code repeats only a list of one number")
-    count = sizes.maximum(r.argument(node.inputs[1]), 0)
+    return _filled(r, source.inputs[0].type, r.argument(node.inputs[1]), lambda _: r.scalar(source.inputs[0]))
+
+
+def _listed(r: Lowering, node: Node, source: Items | Range) -> Items:
+    if isinstance(source, Items):
+        if source.item_type not in NUMBER_DTYPES:
+            raise Unsupported("native code copies only lists of numbers")
+        count = source.snapshot(r, source.count)
+        return _filled(r, source.item_type, count, lambda index: expressions.load(source.storage, index[0]))
+    start, stop, step = source
+    distance, stride = (start - stop, -step) if sizes.bounds(step)[1] < 0 else (stop - start, step)
+    return _filled(r, INT, (distance + stride - 1) // stride, lambda index: of_size(start + index[0] * step))
+
+
+def _filled(r: Lowering, type_: Type | None, count: Size, formula: Formula) -> Items:
+    count = sizes.maximum(count, 0)
     r.check(of_size(count) < 2**40)
     items = Items(r, count)
-    items.hold(r, source.inputs[0].type)
+    items.hold(r, type_)
     r.add(Grow(items.storage, count))
-    r.fill(items.rows(0, (), count), lambda _: r.scalar(source.inputs[0]))
+    r.fill(items.rows(0, (), count), formula)
     return items
 
 
@@ -156,5 +177,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "py::setitem.list": _set,
     "py::len.list": lambda r, node, items: r.define(node.output, items.count),
     "py::mul.list": _repeat,
+    "py::list": _listed,
+    "list::copy": _listed,
     "aten::stack": _stack,
 }

@@ -7,20 +7,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opscript import types
-from opscript.codegen.native import expressions, numbers, reductions, tensors, views
+from opscript.codegen.native import expressions, foreign, indexing, numbers, reductions, tensors
 from opscript.codegen.native.expressions import Expr, Unsupported, of_size
 from opscript.codegen.native.lists import RULES as LIST_RULES
-from opscript.codegen.native.lists import Items
+from opscript.codegen.native.lists import Items, Range
 from opscript.codegen.native.plan import Storage
 from opscript.codegen.native.recorder import NUMBER_DTYPES, Recorder
 from opscript.codegen.native.views import View
-from opscript.ir import Graph, Node, Value
+from opscript.ir import Block, Graph, Node, Value
+from opscript.ops.operator import Operator
 from opscript.ops.registry import find_operator
 from opscript.ops.staged import Staged, StagedTensor
-from opscript.types import TensorType, Type, dtypes, sizes
+from opscript.types import TensorType, Type, sizes
 from opscript.types.sizes import Size, Symbol
 
-assert reductions  # imported for the rules that it registers
+assert indexing and reductions  # imported for the rules that they register
 
 _STRUCTURAL = {
     *("prim::Constant", "prim::Uninitialized", "prim::Refine", "prim::TupleConstruct", "prim::ListConstruct"),
@@ -36,10 +37,6 @@ class Packed(NamedTuple):
     items: tuple[Any, ...]
 
 
-class Range(NamedTuple):
-    stop: Size
-
-
 class Opaque(NamedTuple):
     """A constant that native code can only hand back."""
 
@@ -51,12 +48,13 @@ def has_native_form(node: Node) -> bool:
         return True
     if node.full_name in tensors.RULES or node.full_name in LIST_RULES:
         return True
-    return not node.kind.startswith("prim::") and _family(node) is not None
+    operator = _operator(node)
+    return operator is not None and (operator.pointwise is not None or bool(operator.address and operator.shape_rule))
 
 
-def _family(node: Node) -> Any:
+def _operator(node: Node) -> Operator | None:
     try:
-        return find_operator(node.kind, node.overload).pointwise
+        return None if node.kind.startswith("prim::") else find_operator(node.kind, node.overload)
     except AttributeError:
         return None
 
@@ -68,12 +66,22 @@ class Lowering(Recorder):
         self.open_sizes: dict[Storage, list[Symbol]] = {}  # of merged tensors: the sizes that each path sets
         self.values: dict[Value, Any] = {}
         self.users: dict[Value, list[Node | None]] = collections.defaultdict(list)
-        for block in graph.walk():
-            for node in block.body:
-                for value in dict.fromkeys(node.inputs):
-                    self.users[value].append(node)
-            for value in block.results:
-                self.users[value].append(None)
+        self.last_use: dict[Value, Node | Block] = {}
+        self.loop_of: dict[Value | Node | Block, Node | None] = {}  # the innermost around it
+        self._survey(graph, None)
+
+    def _survey(self, block: Block, loop: Node | None) -> None:
+        self.loop_of.update(dict.fromkeys([block, *block.parameters], loop))
+        for node in block.body:
+            self.loop_of.update(dict.fromkeys([node, *node.outputs], loop))
+            for value in dict.fromkeys(node.inputs):
+                self.users[value].append(node)
+                self.last_use[value] = node
+            for inner in node.blocks:
+                self._survey(inner, node if node.kind in ("prim::Loop", "prim::For") else loop)
+        for value in block.results:
+            self.users[value].append(None)
+            self.last_use[value] = block
 
     def lower(self, node: Node) -> None:
         """A node that has no blocks."""
@@ -83,14 +91,17 @@ class Lowering(Recorder):
     def _results(self, node: Node) -> Any:
         if node.kind in _PLAIN:
             return _PLAIN[node.kind](self, node, *(self.values[value] for value in node.inputs))
-        if node.inputs and isinstance(first := self.values[node.inputs[0]], Items | Packed):
-            if node.full_name in LIST_RULES and (isinstance(first, Items) or node.kind == "py::mul"):
+        if node.inputs and isinstance(first := self.values[node.inputs[0]], Items | Packed | Range):
+            if node.full_name in LIST_RULES and (not isinstance(first, Packed) or node.kind == "py::mul"):
                 return LIST_RULES[node.full_name](self, node, *(self.values[value] for value in node.inputs))
         if node.kind in numbers.RULES:
             found = numbers.RULES[node.kind](self, *map(self.scalar, node.inputs))
             if found.dtype != NUMBER_DTYPES.get(node.output.type):
                 raise Unsupported(f"its result may be any of {node.output.type}")
             return self.define(node.output, found)
+        operator = _operator(node)
+        if operator is not None and operator.address:
+            return foreign.lower_call(self, node, operator)
         if not has_native_form(node) or not node.outputs:
             raise Unsupported("it has no native form")
         result, arguments = self.result_of(node.outputs[0].type), [self.argument(value) for value in node.inputs]
@@ -98,7 +109,7 @@ class Lowering(Recorder):
         try:
             if node.full_name in tensors.RULES:
                 return tensors.RULES[node.full_name](self, result, *arguments)
-            if (family := _family(node)) is None:
+            if operator is None or (family := operator.pointwise) is None:
                 raise Unsupported("it has no native form for these arguments")
             kinds = family.dtypes([self._stand_in(value) for value in node.inputs])
             return tensors.pointwise(self, result, family, kinds, arguments)
@@ -170,7 +181,7 @@ class Lowering(Recorder):
     def is_last_use(self, value: Value) -> bool:
         """Whether nothing else has a name for this tensor's memory."""
         node = value.node
-        is_view = node is not None and (node.full_name in tensors.VIEWS or node.kind == "aten::copy_")
+        is_view = node is not None and (node.full_name in tensors.VIEWS or node.kind.endswith("_"))
         return len(self.users[value]) == 1 and not is_view
 
     def _constant(self, node: Node) -> Any:
@@ -180,9 +191,16 @@ class Lowering(Recorder):
         return Opaque(value) if isinstance(value, list | dict | set) else value
 
     def _list(self, node: Node, *items: Any) -> Any:
-        edits = (user for user in self.users[node.output] if user and user.inputs[0] is node.output)
-        is_indexed = any(user.full_name in LIST_RULES and user.kind not in ("py::mul", "aten::stack") for user in edits)
-        if not is_indexed and node.kind == "prim::ListConstruct":
+        users = self.users[node.output]
+        is_indexed = any(
+            user and user.full_name in LIST_RULES and user.kind not in ("py::mul", "aten::stack") for user in users
+        )
+        travels = node.output.type.children[0] in NUMBER_DTYPES and any(not user or user.blocks for user in users)
+        if (
+            node.kind == "prim::ListConstruct"
+            and not is_indexed
+            and not (travels and len({v.type for v in node.inputs}) < 2)
+        ):
             return Packed(list, items)
         made = Items(self)
         for item in node.inputs:
@@ -191,9 +209,11 @@ class Lowering(Recorder):
         return made
 
     def _range(self, node: Node, *bounds: Any) -> Range:
-        if len(bounds) != 1 or any(user is None or user.kind != "prim::For" for user in self.users[node.output]):
+        if any(user is None or user.kind not in ("prim::For", "py::list") for user in self.users[node.output]):
             raise Unsupported("native code only walks a range")
-        return Range(self.argument(node.inputs[0]))
+        return (
+            Range(*map(self.argument, node.inputs)) if len(bounds) == 3 else Range(0, self.argument(node.inputs[0]), 1)
+        )
 
     def _size(self, node: Node, x: View, dim: int) -> Expr:
         return of_size(x.shape[dim])

@@ -62,6 +62,7 @@ class _Lifetimes:
 
 def lay_out(plan: Plan) -> Layout:
     lifetimes = _Lifetimes()
+    lifetimes.touch(each[0] for each in plan.arguments if type(each) is tuple)  # lists are copied in on entry
     lifetimes.visit(plan.steps)
     layout = Layout(used=set(lifetimes.spans))
 

@@ -73,7 +73,7 @@ def split_reduction(nest: Nest, context: Context, may_be_long: bool) -> list[Nes
     order = [part, *nest.loops] if is_across else [*nest.loops, part]
     places = [
         _temporary(each, [l.extent for l in order], [as_size(l.index) for l in order]) for each in analysis.reductions
-    ]  # noqa: E741
+    ]
     values = expressions.substitute(analysis.reductions, {first: as_size(first) + begin})
     partial = Nest(order, list(map(Store, places, values)), [ragged, *rest])
     totals = {}
@@ -130,7 +130,7 @@ def _wants_panels(analysis: Analysis, expr: Expr) -> bool:
 def pack_operands(nest: Nest, context: Context, known: dict[object, Access]) -> list[Nest]:
     """The nests that pack operands, then the nest itself. `known` holds what has been packed and is still good."""
     analysis, vector = Analysis(nest, context), nest.blocking.vector
-    if vector is None:
+    if vector is None or nest.placement is not None:
         return [nest]
     packers, replacements = [], {}
     for expr in list(_worth_packing(analysis)):

@@ -16,7 +16,6 @@ from opscript.types import sizes
 from opscript.types.dtypes import DType
 from opscript.types.sizes import Size, Symbol
 
-
 MAX_TOP = 128
 
 
@@ -120,6 +119,11 @@ class Nest:
     def roots(self) -> list[Expr]:
         return [*(store.value for store in self.stores), *self.conditions]
 
+    @property
+    def placement(self) -> Expr | None:
+        """For a nest that stores where the data say: the offset. Its passes may meet, so they run in order."""
+        return next((value.args[1] for _, value in self.stores if value.op == "placed"), None)
+
     def loads(self) -> list[Expr]:
         return [expr for expr in expressions.walk(self.roots) if expr.op == "load"]
 
@@ -205,6 +209,17 @@ class CheckOwned(NamedTuple):
     storage: Storage
 
 
+@define(eq=False)
+class Foreign:
+    """A call of a kernel in C. Tensors are contiguous `ArrayResult`s; a number that it returns is a variable."""
+
+    node: Any
+    address: int
+    arguments: list[Any]  # also expressions, lists of those, and None
+    results: list[Any]
+    is_pure: bool
+
+
 class Label:
     __slots__ = ()
 
@@ -234,7 +249,7 @@ class Scope:
     trips: Size | None = None
 
 
-Step: TypeAlias = Compute | Assign | Check | Put | Grow | Move | CheckOwned | Jump | Return | Branch | Scope
+Step: TypeAlias = Compute | Foreign | Assign | Check | Put | Grow | Move | CheckOwned | Jump | Return | Branch | Scope
 
 
 def bodies(step: Step) -> list[list[Step]]:
@@ -256,6 +271,8 @@ def scalar_roots(step: Step) -> list[Expr]:
             return [condition]
         case Put(store):
             return [store.value]
+        case Foreign():
+            return [each for each in step.arguments if isinstance(each, Expr)]
         case Return(value):
             return [leaf for leaf in leaves(value) if isinstance(leaf, Expr)]
     return []
@@ -267,6 +284,8 @@ def touched(step: Step) -> set[Storage]:
     match step:
         case Put(Store(Access(storage))) | Grow(storage):
             found.add(storage)
+        case Foreign():
+            found.update(each.storage for each in (*step.arguments, *step.results) if isinstance(each, ArrayResult))
         case Move(target, source):
             found.update((target, source))
         case Return(value):

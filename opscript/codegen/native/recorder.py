@@ -195,21 +195,29 @@ class Recorder:
     def perhaps_shared(self, x: View, copy: View) -> None:
         self.aliasing.copied(x.storage, copy.storage)
 
+    def check_writable(self, target: View) -> None:
+        shared = any(stride == 0 and size != 1 for size, stride in zip(target.shape, target.strides))
+        if target.storage.home is Home.FROZEN or (shared and 0 not in target.shape) or target.may_overlap:
+            raise Unsupported("it writes to a tensor that is read-only or whose elements share memory")
+
+    def note_write(self, storage: Storage) -> None:
+        self.aliasing.written(storage)
+        self.forget_formulas()
+
     def write(self, target: View, source: View) -> None:
         """The script's own write, to memory that has a value already."""
+        self.check_writable(target)
         storage = target.storage
-        shared = any(stride == 0 and size != 1 for size, stride in zip(target.shape, target.strides))
-        if storage.home is Home.FROZEN or (shared and 0 not in target.shape) or target.may_overlap:
-            raise Unsupported("it writes to a tensor that is read-only or whose elements share memory")
         index = self.loops_over(target.shape, self.order_like(target.shape, target))[1]
         loads = [each for each in expressions.walk([self.read(source, index)]) if each.op == "load"]
-        if any(each.data.storage is storage and each.data.address != target.address(index) for each in loads):
+        if any(
+            each.data.storage is storage and (each.args or each.data.address != target.address(index)) for each in loads
+        ):
             saved = self.allocate(source.dtype, source.shape)
             self.fill(saved, functools.partial(self.read, source))
             source = saved
         self.fill(target, functools.partial(self.read, source))
-        self.aliasing.written(storage)
-        self.forget_formulas()
+        self.note_write(storage)
 
     def constant(self, array: Any, frozen: bool) -> View:
         if array.dtype.kind not in "biuf" or not array.dtype.isnative or not array.flags.aligned:

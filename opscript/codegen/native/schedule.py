@@ -10,6 +10,7 @@ from opscript.codegen.native.blocking import Analysis, Context
 from opscript.codegen.native.expressions import Access, of_size
 from opscript.codegen.native.plan import (
     Compute,
+    Foreign,
     Home,
     Move,
     Nest,
@@ -45,7 +46,7 @@ class _Scheduler:
     def __init__(self, plan: Plan, target: Target) -> None:
         self.plan, self.target = plan, target
         self.writers = collections.Counter(s for c in fusion.computes(plan) for nest in c.nests for s in nest.writes())
-        self.moved = {step.source for step in all_steps(plan.steps) if isinstance(step, Move)}
+        self.moved = {s for step in all_steps(plan.steps) if isinstance(step, Move | Foreign) for s in touched(step)}
         self.packed: dict[object, Access] = {}
 
     def fit(self, steps: list[Step], loop: tuple[Compute, set[Storage]] | None) -> None:
@@ -121,7 +122,11 @@ def _changed(steps: list[Step]) -> set[Storage]:
         if isinstance(step, Compute):
             found.update(step.fresh, *(nest.writes() for nest in step.nests))
         else:
-            found.update(storage for storage in touched(step) if storage.home in (Home.MERGED, Home.LIST))
+            found.update(
+                storage
+                for storage in touched(step)
+                if isinstance(step, Foreign) or storage.home in (Home.MERGED, Home.LIST)
+            )
     return found
 
 

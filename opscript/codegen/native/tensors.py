@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from opscript.codegen.native import expressions, views
-from opscript.codegen.native.expressions import Expr, Unsupported, cast, of_size, select
+from opscript.codegen.native.expressions import Expr, Unsupported, cast, of_size
 from opscript.codegen.native.functions import NativeMath
 from opscript.codegen.native.recorder import Recorder
 from opscript.codegen.native.views import Index, View
@@ -228,60 +228,3 @@ def _arange(r: Recorder, result: Result, start: Any, end: Any, step: Any, *_: An
         return r.compute(*result, lambda index: of_size(start + index[0] * step))
     first, stride = (r.number(each, dtypes.FLOAT64) for each in (start, step))
     return r.compute(*result, lambda index: first + cast(of_size(index[0]), dtypes.FLOAT64) * stride)
-
-
-def _gather(r: Recorder, result: Result, x: View, places: Callable[[Index], list[Any]], wraps: bool = False) -> View:
-    """`places` gives, for each dimension of `x`, a formula or an integer that is read from a tensor."""
-    conditions: list[Expr] = []
-    if 0 in x.shape:
-        raise Unsupported("it indexes an empty tensor")
-    for size in x.shape:
-        if sizes.bounds(size)[0] < 1:
-            r.check(of_size(size) > 0)  # so that index 0 is safe to read in place of a bad one
-
-    def formula(index: Index) -> Expr:
-        found, offsets = places(index), []
-        for place, size, stride in zip(found, x.shape, x.strides):
-            if isinstance(place, Expr):
-                place = cast(place, dtypes.INT64)
-                place = select(place < 0, place + of_size(size), place) if wraps else place
-                conditions.append((place >= 0) & (place < of_size(size)))
-                offsets.append(select(conditions[-1], place, 0) * of_size(stride))
-        address = x.address([0 if isinstance(place, Expr) else place for place in found])
-        return expressions.load(x.storage, address, functools.reduce(lambda a, b: a + b, offsets))
-
-    return r.compute(*result, formula, None, conditions)
-
-
-@lowers("index_select")
-def _index_select(r: Recorder, result: Result, x: View, dim: int, index: View) -> View:
-    if not x.shape or 0 in result.shape:
-        raise Unsupported("it indexes a tensor of rank 0, or gives an empty one")
-    dim, flat = wrap_dim(dim, len(x.shape)), reshaped(r, index, [sizes.product(index.shape)])
-    return _gather(r, result, x, lambda i: [*i[:dim], r.read(flat, [i[dim]]), *i[dim + 1 :]])
-
-
-@lowers("gather")
-def _gather_along(r: Recorder, result: Result, x: View, dim: int, index: View, *_: Any) -> View:
-    if len(x.shape) != len(index.shape) or not x.shape:
-        raise Unsupported("it indexes a tensor of rank 0")
-    dim = wrap_dim(dim, len(x.shape))
-    return _gather(r, result, x, lambda i: [*i[:dim], r.read(index, i), *i[dim + 1 :]])
-
-
-@lowers("index.Tensor")
-def _index(r: Recorder, result: Result, x: View, indices: list[View | None]) -> View:
-    given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    if not given or 0 in result.shape or any(index.dtype in (dtypes.BOOL, dtypes.UINT8) for index in given.values()):
-        raise Unsupported("the size of its result depends on the data")
-    rank = len(result.shape) - len(x.shape) + len(given)
-    start = min(given) if max(given) - min(given) < len(given) else 0  # indices that stand apart go first
-    given = {dim: spread(r, index, result.shape[start : start + rank]) for dim, index in given.items()}
-
-    def places(index: Index) -> list[Any]:
-        rest = iter([*index[:start], *index[start + rank :]])
-        return [
-            r.read(given[d], index[start : start + rank]) if d in given else next(rest) for d in range(len(x.shape))
-        ]
-
-    return _gather(r, result, x, places, wraps=True)

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from opscript.codegen.native import signature, target
-from opscript.codegen.native.control import Refused, lower_graph
+from opscript.codegen.native.control import lower_graph
 from opscript.codegen.native.engine import Code
 from opscript.codegen.native.entry import emit_module
-from opscript.codegen.native.expressions import Unsupported
+from opscript.codegen.native.expressions import Refused, Unsupported
 from opscript.codegen.native.fusion import computes
 from opscript.codegen.native.llvm import Module
 from opscript.codegen.native.lowering import has_native_form
@@ -48,7 +48,9 @@ class AlwaysRaises(Exception):
 def compile_native(graph: Graph, description: Description) -> Compiled:
     """Raises `Obstacles` or `AlwaysRaises`."""
     with _progress(graph.name):
-        found = specialize_exactly(graph, list(map(as_input, description.specs)), description.examples, description.speculates)
+        found = specialize_exactly(
+            graph, list(map(as_input, description.specs)), description.examples, description.speculates
+        )
         _find_obstacles(found)
         examples = {key: value for key, value in found.examples.items() if isinstance(key, Symbol)}
         leaves = list(signature.leaves(description.specs))

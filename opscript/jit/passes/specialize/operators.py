@@ -22,6 +22,7 @@ from opscript.types.dtypes import Category
 REFUSALS = (RuntimeError, IndexError, InvalidValue)
 
 _NUMBER_TYPES = dict(zip(Category, (types.BOOL, types.INT, types.FLOAT, types.COMPLEX)))
+_MAX_UNPACKED = 64
 
 
 class OperatorStage(ContentStage):
@@ -113,7 +114,7 @@ class OperatorStage(ContentStage):
         if contents is not None:
             self.contents[node.output] = contents
             self.discardable.add(node)
-        if self.is_exact and operator.full_name == "aten::copy_":
+        if self.is_exact and _returns_self(operator):
             return arguments[0]
         if operator.is_pure and results and all(map(self._is_plain, results)):
             self.discardable.add(node)
@@ -170,6 +171,11 @@ class OperatorStage(ContentStage):
         """A list of views that is read without being built."""
         node = self.emit_operator(operator, arguments, [types.list_of(types.TENSOR)])
         self.discardable.add(node)
+        if self.keep and self.keep(operator) and isinstance(count, int) and count <= _MAX_UNPACKED:
+            with self.inside(Block()):  # the operator stays, so its pieces come from it and not from new views
+                shapes = [piece(index).type for index in range(count)]
+            items = self.emit_safe("prim::ListUnpack", node.outputs, list(map(self.scoped, shapes))).outputs
+            return StagedList(None, node.output.type, self.block, list(map(self.lift, items)))
         return StagedList(node.output, node.output.type, self.block, Rows(lambda: count, piece))
 
     def _join(self, operator: Operator, tensors: Any, dim: Any) -> Any:
@@ -210,6 +216,12 @@ def writes_tensors(operator: Operator) -> bool:
         return True
     written = (argument.type for argument in operator.schema.arguments if argument.is_write)
     return any(types.contains(type_, lambda each: isinstance(each, TensorType)) for type_ in written)
+
+
+def _returns_self(operator: Operator) -> bool:
+    """Whether it is a built-in operator that writes to the elements of its first argument, and returns that."""
+    returns, arguments = operator.schema.returns, operator.schema.arguments
+    return operator.name.startswith("aten::") and len(returns) == 1 and returns[0].is_write and arguments[0].is_write
 
 
 def _packed(results: Sequence[Any]) -> Any:

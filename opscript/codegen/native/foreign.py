@@ -1,0 +1,180 @@
+"""Calling a kernel that is written in C, by the convention of the generated header."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opscript import types
+from opscript.codegen.native import cpython as py
+from opscript.codegen.native import llvm, views
+from opscript.codegen.native.expressions import Expr, Unsupported, cast, variable
+from opscript.codegen.native.llvm import NULL, Function, Module, Val, i64
+from opscript.codegen.native.plan import ArrayResult, Foreign, dense_strides
+from opscript.codegen.native.recorder import NUMBER_DTYPES
+from opscript.codegen.native.views import View
+from opscript.ir import Node
+from opscript.ops.operator import Operator
+from opscript.types import sizes
+from opscript.types.dtypes import DType
+
+if TYPE_CHECKING:
+    from opscript.codegen.native.host import Host
+    from opscript.codegen.native.lowering import Lowering
+
+# A DLTensor, in words: data; device; rank and dtype; shape; strides; offset.
+_DATA, _RANK_AND_DTYPE, _SHAPE, _TENSOR_BYTES = 0, 16, 24, 48
+_CPU = 1
+# A call: allocate; the message; then our own list of what was allocated.
+_MESSAGE, _ALLOCATIONS = 8, 264
+
+
+def lower_call(r: Lowering, node: Node, operator: Operator) -> Any:
+    schema, arguments = operator.schema, []
+    if any(item.alias_info for item in schema.returns):
+        raise Unsupported("it may return one of its arguments")
+    for formal, value in zip(schema.arguments, node.inputs):
+        given, type_ = r.values[value], types.without(formal.type, types.NONE)
+        if isinstance(given, View):
+            is_plain = views.is_contiguous(given)
+            if formal.is_write and not is_plain:
+                raise Unsupported("it writes to a tensor that is not contiguous")
+            arguments.append(_array(given if is_plain else r.copy(given)))
+        elif given is None or type_ in NUMBER_DTYPES:
+            arguments.append(None if given is None else cast(r.scalar(value), NUMBER_DTYPES[type_]))
+        else:
+            raise Unsupported(f"native code does not pass a {type_} to C")
+    results: list[Any] = []
+    for value in node.outputs:
+        if value.type in NUMBER_DTYPES:
+            r.bound.add(symbol := sizes.as_symbol(r.formulas.get(value)) or r.symbol())
+            results.append(variable(symbol, NUMBER_DTYPES[value.type]))
+        else:
+            results.append(r.allocate(*r.result_of(value.type)))
+    assert operator.address is not None
+    slots = [each if isinstance(each, Expr) else _array(each) for each in results]
+    r.add(Foreign(node, operator.address, arguments, slots, operator.is_pure))
+    for formal, value in zip(schema.arguments, node.inputs):
+        if formal.is_write and r.values[value] is not None:
+            r.check_writable(r.values[value])
+            r.note_write(r.values[value].storage)
+    return results[0] if len(results) == 1 else results
+
+
+def _array(x: View) -> ArrayResult:
+    return ArrayResult(x.storage, x.shape, dense_strides(x.shape), x.address([0] * len(x.shape)))
+
+
+def _rank_and_dtype(rank: int, dtype: DType) -> int:
+    return rank | {"i": 0, "u": 1, "f": 2, "b": 6}[dtype.kind] << 32 | dtype.itemsize * 8 << 40 | 1 << 48
+
+
+def emit_call(host: Host, step: Foreign) -> None:
+    f, frame, emitter = host.f, host.frame, host.emitter()
+
+    def data(array: ArrayResult) -> Val:
+        return f.offset(host.pointer(array.storage), emitter.size(array.offset * array.storage.dtype.itemsize))
+
+    def box(value: Any) -> Val:
+        if isinstance(value, Expr):
+            return frame.words([f.convert("zext", emitter.value(value), llvm.memory_type(value.dtype))])
+        if value is None:
+            return NULL
+        shape, strides = (frame.words(list(map(emitter.size, part))) for part in (value.shape, value.strides))
+        return frame.words(
+            [
+                data(value),
+                i64(_CPU),
+                i64(_rank_and_dtype(len(value.shape), value.storage.dtype)),
+                shape,
+                strides,
+                i64(0),
+            ]
+        )
+
+    call, slots = f.slot(f"[{_ALLOCATIONS // 8 + 1} x i64]"), [frame.words([i64(0)]) for _ in step.results]
+    for value, at in ((Val("ptr", f"@{_allocator(f.module)}"), 0), (i64(0), _MESSAGE), (NULL, _ALLOCATIONS)):
+        f.store(value, call, at)
+    kernel = f.load("ptr", f.load("ptr", frame.object(np.array([step.address], np.uint64)), py.ARRAY_DATA))
+    status = f.call("i32", kernel, call, frame.words(list(map(box, step.arguments))), frame.words(slots))
+    is_right, done = f.variable(llvm.FALSE), f.label()
+    f.jump_if(f.compare("ne", status, 0), done)
+    for result, slot in zip(step.results, slots):
+        if isinstance(result, Expr):
+            host.set(
+                result.data,
+                f.convert("trunc", f.load(llvm.memory_type(result.dtype), slot), llvm.register_type(result.dtype)),
+            )
+            continue
+        f.jump_if(f.compare("eq", tensor := f.load("ptr", slot), NULL), done)
+        wanted = _rank_and_dtype(len(result.shape), result.storage.dtype)
+        f.jump_if(f.compare("ne", f.load("i64", tensor, _RANK_AND_DTYPE), wanted), done)
+        for dim, size in enumerate(result.shape):
+            f.jump_if(
+                f.compare("ne", f.load("i64", f.load("ptr", tensor, _SHAPE), 8 * dim), host.emitter().size(size)), done
+            )
+        f.copy(
+            data(result),
+            f.load("ptr", tensor, _DATA),
+            emitter.size(result.storage.count * result.storage.dtype.itemsize),
+        )
+    is_right.set(llvm.TRUE)
+    f.place(done)
+    with f.forever() as end:
+        f.jump_if(f.compare("eq", block := f.load("ptr", call, _ALLOCATIONS), NULL), end, "")
+        f.store(f.load("ptr", block), call, _ALLOCATIONS)
+        f.call("void", "free", block)
+    with f.when(f.compare("eq", is_right.get(), 0), llvm.UNLIKELY):
+        numbers = f.convert("sext", status, "i64"), f.convert("ptrtoint", f.offset(call, _MESSAGE), "i64")
+        details = frame.sequence(tuple, [frame.own(frame.number(number)) for number in numbers])
+        f.call("ptr", "PyObject_CallOneArg", frame.object(_Complaint(step.node.full_name)), details)
+        f.jump(frame.error)
+
+
+class _Complaint:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __call__(self, details: tuple[int, int]) -> None:
+        from opscript.ops.library.contract import KernelError
+
+        status, message = details[0], ctypes.string_at(details[1]).decode(errors="replace")
+        if status:
+            raise RuntimeError(f"{self.name}: {message or f'failed with {status}'}")
+        raise KernelError(f"{self.name} returned a tensor whose dtype or shape is not what its shape rule says")
+
+
+def _allocator(module: Module) -> str:
+    """One block for each tensor: a link to the one before, the DLTensor, its shape and strides, then the data."""
+    f = Function(module, "ptr")
+    call, dtype, short_rank, shape = f.parameter("ptr"), f.parameter("ptr"), f.parameter("i32"), f.parameter("ptr")
+    rank, refuse = f.convert("sext", short_rank, "i64"), f.label()
+    f.jump_if(f.compare("ugt", rank, 64), refuse)
+    total = f.variable(f.binary("lshr", f.convert("zext", f.load("i8", dtype, 1), "i64"), 3))
+    with f.count(i64(0), rank) as dim:
+        pair = f.call(
+            "{i64, i1}", "llvm.smul.with.overflow.i64", total.get(), size := f.load("i64", f.offset(shape, dim, "i64"))
+        )
+        f.jump_if(f.binary("or", f.op("i1", f"extractvalue {pair}, 1"), f.compare("slt", size, 0)), refuse)
+        total.set(f.op("i64", f"extractvalue {pair}, 0"))
+    header = f.binary("add", f.binary("mul", rank, 16), 16 + _TENSOR_BYTES)
+    f.jump_if(f.compare("eq", block := f.call("ptr", "malloc", f.binary("add", header, total.get())), NULL), refuse)
+    f.store(f.load("ptr", call, _ALLOCATIONS), block)
+    f.store(block, call, _ALLOCATIONS)
+    tensor = f.offset(block, 16)
+    own_shape = f.offset(tensor, _TENSOR_BYTES)
+    strides, step = f.offset(own_shape, rank, "i64"), f.variable(i64(1))
+    with f.count(i64(0), rank) as turn:
+        dim = f.binary("sub", f.binary("sub", rank, 1), turn)
+        f.store(size := f.load("i64", f.offset(shape, dim, "i64")), f.offset(own_shape, dim, "i64"))
+        f.store(step.get(), f.offset(strides, dim, "i64"))
+        step.set(f.binary("mul", step.get(), size))
+    fields = {0: f.offset(block, header), 8: i64(_CPU), 16: short_rank, 20: f.load("i32", dtype, align=1)}
+    for at, value in {**fields, 24: own_shape, 32: strides, 40: i64(0)}.items():
+        f.store(value, tensor, at)
+    f.finish(f"ret {tensor}")
+    f.place(refuse)
+    f.do("ret ptr null")
+    return module.add(f)

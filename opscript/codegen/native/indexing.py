@@ -1,0 +1,166 @@
+"""Reading and writing the elements that tensors of indices pick out. A bad index hands the call to Python."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from opscript.codegen.native import expressions, views
+from opscript.codegen.native.expressions import Access, Expr, Unsupported, cast, of_size, select
+from opscript.codegen.native.plan import Nest, Store
+from opscript.codegen.native.recorder import Recorder
+from opscript.codegen.native.tensors import RULES, Result, lowers, reshaped, spread
+from opscript.codegen.native.views import Index, View
+from opscript.ops.shapes import wrap_dim
+from opscript.types import dtypes, sizes
+from opscript.types.sizes import Size
+
+
+class Selection(NamedTuple):
+    """For each index into `shape`, a place in each dimension of a tensor: a formula, or an integer that is read."""
+
+    shape: tuple[Size, ...]
+    places: Callable[[Index], list[Any]]
+    wraps: bool = False
+
+
+def _locate(x: View, chosen: Selection, index: Index, conditions: list[Expr]) -> tuple[Size, Expr]:
+    """An address, and the offset from it that the data decide. A bad index counts as 0, and fails a condition."""
+    places, offsets = chosen.places(index), []
+    for place, size, stride in zip(places, x.shape, x.strides):
+        if isinstance(place, Expr):
+            place = cast(place, dtypes.INT64)
+            place = select(place < 0, place + of_size(size), place) if chosen.wraps else place
+            conditions.append(Expr("within", dtypes.BOOL, place, of_size(size)))
+            offsets.append(select(conditions[-1], place, 0) * of_size(stride))
+    address = x.address([0 if isinstance(place, Expr) else place for place in places])
+    return address, functools.reduce(operator.add, offsets)
+
+
+def _check_not_empty(r: Recorder, x: View, chosen: Selection) -> None:
+    if 0 in x.shape or 0 in chosen.shape:
+        raise Unsupported("it indexes an empty tensor, or with one")
+    for size in (*x.shape, *chosen.shape):
+        if sizes.bounds(size)[0] < 1:
+            r.check(of_size(size) > 0)
+
+
+def _slices(r: Recorder, x: View, dim: int, index: View) -> Selection:
+    if not x.shape:
+        raise Unsupported("it indexes a tensor of rank 0")
+    dim, flat = wrap_dim(dim, len(x.shape)), reshaped(r, index, [sizes.product(index.shape)])
+    shape = (*x.shape[:dim], *flat.shape, *x.shape[dim + 1 :])
+    return Selection(shape, lambda i: [*i[:dim], r.read(flat, [i[dim]]), *i[dim + 1 :]])
+
+
+def _elements(r: Recorder, x: View, dim: int, index: View) -> Selection:
+    if len(x.shape) != len(index.shape) or not x.shape:
+        raise Unsupported("it indexes a tensor of rank 0")
+    dim = wrap_dim(dim, len(x.shape))
+    return Selection(index.shape, lambda i: [*i[:dim], r.read(index, i), *i[dim + 1 :]])
+
+
+def _advanced(r: Recorder, x: View, indices: list[View | None]) -> Selection:
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    if not given or any(index.dtype in (dtypes.BOOL, dtypes.UINT8) for index in given.values()):
+        raise Unsupported("how many elements it picks depends on the data")
+    common = [
+        next((i.shape[dim] for i in given.values() if len(i.shape) >= -dim and i.shape[dim] != 1), 1)
+        for dim in range(-max(len(index.shape) for index in given.values()), 0)
+    ]
+    start = min(given) if max(given) - min(given) < len(given) else 0  # indices that stand apart go first
+    given = {dim: spread(r, index, common) for dim, index in given.items()}
+    others = [size for dim, size in enumerate(x.shape) if dim not in given]
+
+    def places(index: Index) -> list[Any]:
+        picked, rest = index[start : start + len(common)], iter([*index[:start], *index[start + len(common) :]])
+        return [r.read(given[dim], picked) if dim in given else next(rest) for dim in range(len(x.shape))]
+
+    return Selection((*others[:start], *common, *others[start:]), places, wraps=True)
+
+
+def _gather(r: Recorder, result: Result, x: View, chosen: Selection) -> View:
+    _check_not_empty(r, x, chosen)
+    for have, want in zip(chosen.shape, result.shape):
+        r.check_equal(have, want)
+    conditions: list[Expr] = []
+    return r.compute(
+        *result, lambda i: expressions.load(x.storage, *_locate(x, chosen, i, conditions)), None, conditions
+    )
+
+
+lowers("index_select")(lambda r, result, x, dim, index: _gather(r, result, x, _slices(r, x, dim, index)))
+lowers("gather")(lambda r, result, x, dim, index, _: _gather(r, result, x, _elements(r, x, dim, index)))
+lowers("index.Tensor")(lambda r, result, x, indices: _gather(r, result, x, _advanced(r, x, indices)))
+
+
+def _scatter(r: Recorder, x: View, chosen: Selection, source: Callable[[Index], Expr], accumulates: bool) -> None:
+    _check_not_empty(r, x, chosen)
+    r.check_writable(x)
+    loops, index = r.loops_over(chosen.shape)
+    conditions: list[Expr] = []
+    (address, offset), value = _locate(x, chosen, index, conditions), source(index)
+    if any(each.op == "load" and each.data.storage is x.storage for each in expressions.walk([offset, value])):
+        raise Unsupported("it reads the tensor that it writes to")
+    # Every index is checked before the first write.
+    r.add_nest(Nest([loop for loop in loops if loop.index in offset.symbols], [], conditions=conditions))
+    if accumulates:
+        if x.dtype != dtypes.for_arithmetic(x.dtype):
+            raise Unsupported(f"native code does not accumulate in {x.dtype}")
+        value = expressions.load(x.storage, address, offset) + value
+    r.add_nest(Nest(loops, [Store(Access(x.storage, address), Expr("placed", x.dtype, value, offset))]))
+    r.note_write(x.storage)
+
+
+def updates(*names: str) -> Callable[[Callable[..., None]], None]:
+    """Register a write under its in-place name, and under the name that writes to a copy."""
+
+    def register(write: Callable[..., None]) -> None:
+        def in_place(r: Recorder, result: Result, x: View, *arguments: Any) -> View:
+            write(r, x, *arguments)
+            return x
+
+        for name in names:
+            base, dot, overload = name.partition(".")
+            RULES[f"aten::{base}_{dot}{overload}"] = in_place
+            RULES[f"aten::{name}"] = lambda r, result, x, *rest: in_place(
+                r, result, r.copy(x, r.order_like(x.shape, x)), *rest
+            )
+
+    return register
+
+
+def _reader(r: Recorder, x: View, source: Any, shape: Sequence[Size] | None = None) -> Callable[[Index], Expr]:
+    if not isinstance(source, View):
+        return lambda _: r.number(source, x.dtype)
+    if source.dtype != x.dtype or (shape is None and len(source.shape) != len(x.shape)):
+        raise Unsupported("its source has another dtype or rank")
+    while shape is not None and len(source.shape) > len(shape):
+        r.check_equal(source.shape[0], 1)
+        source = views.select(source, 0, 0)
+    return functools.partial(r.read, source if shape is None else spread(r, source, shape))
+
+
+@updates("scatter.src", "scatter.value")
+def _scatter_elements(r: Recorder, x: View, dim: int, index: View, source: Any) -> None:
+    _scatter(r, x, _elements(r, x, dim, index), _reader(r, x, source), False)
+
+
+@updates("index_put")
+def _index_put(r: Recorder, x: View, indices: list[View | None], source: View, accumulates: bool) -> None:
+    chosen = _advanced(r, x, indices)
+    _scatter(r, x, chosen, _reader(r, x, source, chosen.shape), bool(accumulates))
+
+
+@updates("index_add", "index_copy")
+def _index_slices(r: Recorder, x: View, dim: int, index: View, source: View, alpha: Any = None) -> None:
+    chosen = _slices(r, x, dim, index)
+    read = _reader(r, x, source, chosen.shape)
+    _scatter(r, x, chosen, read if alpha is None else lambda i: read(i) * r.number(alpha, x.dtype), alpha is not None)
+
+
+@updates("scatter_add")
+def _scatter_add(r: Recorder, x: View, dim: int, index: View, source: View) -> None:
+    _scatter(r, x, _elements(r, x, dim, index), _reader(r, x, source), True)

@@ -1,0 +1,221 @@
+"""The native backend against the interpreter: numbers, control flow, lists, writes and errors."""
+
+import itertools
+
+import numpy as np
+import pytest
+import random_nests
+from native_programs import agree, script, story
+
+RANDOM = np.random.default_rng(0)
+INTS = [0, 1, -1, 2, 7, -7, 63, 2**31, 2**53 + 1, 2**62, 2**63 - 1, -(2**63)]
+FLOATS = [0.0, -0.0, 0.5, -2.5, 3.0, 1e308, 2.0**53, float("inf"), float("nan")]
+
+
+def floats(*shape, dtype="float32"):
+    return RANDOM.standard_normal(shape).astype(dtype)
+
+
+def whole(*shape, dtype="float32", high=4):
+    return RANDOM.integers(0, high, shape).astype(dtype)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_chains_of_operators(seed):
+    random_nests.check(seed)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    ["a + b", "a - b", "a * b", "a / b", "a // b", "a % b", "a < b", "a == b", "-a", "abs(a)", "a**2", "a // 4", "a % 8",
+     "int(a)", "round(b)", "math.floor(b)", "math.sqrt(b)", "math.log(a)", "math.exp(b)", "divmod(a, b)"],
+)  # fmt: skip
+def test_arithmetic_is_pythons(expression):
+    for (left, firsts), (right, seconds) in itertools.product([("int", INTS), ("float", FLOATS)], repeat=2):
+        source = f"def f(a: {left}, b: {right}): return {expression}"
+        assert "native" in story(agree(source, *itertools.product(firsts, seconds), stays_native=False))
+
+
+@pytest.mark.parametrize(
+    "expression", ["a << b % 70", "a >> b", "a & b, a | b, a ^ b, ~a", "math.gcd(a, b)", "min(a, b)"]
+)
+def test_integer_operators_are_pythons(expression):
+    agree(f"def f(a: int, b: int): return {expression}", *itertools.product(INTS, INTS), stays_native=False)
+
+
+def test_early_returns_breaks_and_calls():
+    source = """
+        def first_over(x, limit: float) -> int:
+            for i in range(x.size(0)):
+                if x[i] < 0:
+                    continue
+                if x[i] > limit:
+                    return i
+            return -1
+
+        def f(x, limit: float):
+            total = 0
+            while True:
+                found = first_over(x, limit)
+                if found < 0:
+                    break
+                total, limit = total + found, limit + 0.5
+            return total
+    """
+    agree(source, (floats(50), 0.0), (floats(9), 0.3), (floats(70), 9.0))
+
+
+def test_a_total_that_starts_as_an_int():
+    agree(
+        "def f(xs: List[float]):\n total = 0\n for x in xs: total += x * x\n return total", ([0.5] * 40,), ([1.5] * 99,)
+    )
+
+
+def test_lists_of_numbers_change_places():
+    source = """
+        def f(a: List[int], b: List[int]):
+            above, spare = list(range(len(b) + 1)), [0] * (len(b) + 1)
+            for i, x in enumerate(a):
+                row = [i + 1]
+                for j, y in enumerate(b):
+                    row.append(min(above[j] + (0 if x == y else 1), min(above[j + 1], row[j]) + 1))
+                above, spare = row, above
+            return above[-1], spare
+    """
+    agree(source, *[(whole(n, dtype=int).tolist(), whole(m, dtype=int).tolist()) for n, m in [(30, 41), (90, 12)]])
+
+
+def test_a_list_with_two_names_stays_one_list():
+    source = """
+        def f(n: int):
+            first = [0] * n
+            latest = first
+            for i in range(n):
+                latest[0] += 1
+                if i == 20:
+                    latest = [5] * n
+            return first, latest
+    """
+    agree(source, (30,), (12,), stays_native=False)
+
+
+@pytest.mark.parametrize("ending", ["torch.stack(rows, 1)", "torch.cat(rows)", "rows", "rows[-2] + rows.pop()"])
+def test_lists_of_tensors(ending):
+    source = f"""
+        def f(x):
+            rows, state = [], torch.zeros_like(x[0])
+            for row in x:
+                state = state * 2 % 5 + row
+                rows.append(state)
+            return {ending}
+    """
+    agree(source, (whole(40, 3, 5),), (whole(50, 3, 5),), (whole(45, 2, 300),))
+
+
+def test_a_carried_tensor_changes_shape():
+    agree("def f(x):\n while x.size(0) > 1: x = x[1:] - x[:-1]\n return x", (whole(9, 2),), (whole(12, 2),))
+
+
+def test_a_merged_tensor_is_still_the_callers():
+    function, x = script("def f(x, c):\n if c > 0: x = x * 2\n return x"), floats(5)
+    assert not np.shares_memory(function(x, np.array(1.0)), x)
+    assert function(x, np.array(-1.0)) is x
+
+
+def test_a_write_through_a_merged_tensor_reaches_its_source():
+    source = "def f(a, b, c):\n target = a if c > 0 else b\n target.add_(1)\n return a - b"
+    agree(source, *[(floats(3), floats(3), np.array(c)) for c in (1, -1)], stays_native=False)
+
+
+def test_results_are_views_where_they_should_be():
+    x = floats(4, 6)
+    row, twice, turned = script("def f(x):\n y = x * 2\n return x[1], y, y.t()")(x)
+    assert np.shares_memory(row, x) and np.shares_memory(twice, turned) and not np.shares_memory(twice, x)
+
+
+@pytest.mark.parametrize("rows", [3, 500])
+def test_writes_before_an_error_happen_once(rows):
+    source = "def f(x, n: int):\n for i in range(n):\n  x[i, ::-1 * -2] += i + 1\n return x"
+    agree(source, (whole(rows, 9), rows), (whole(rows, 9), rows + 1), (whole(rows, 9), 2), stays_native=False)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    ["x[i, j] = v[:, 0]", "x[i] = v", "x.index_add_(0, i, v, alpha=2)", "x.index_put_((i, j), v[:, 1], True)",
+     "x.scatter_(1, j[None], 7.0)", "x.scatter_add_(0, i[:, None], v)", "x = x.scatter(0, i[:, None], v) + x"],
+)  # fmt: skip
+def test_scattered_writes(statement):
+    source = f"def f(x, i, j, v):\n {statement}\n return x"
+    calls = [(whole(6, n), whole(m, dtype=int), whole(m, dtype=int), whole(m, n)) for n, m in [(20, 9), (33, 40)]]
+    agree(source, *calls)
+    agree(source, (whole(6, 5), np.array([1, 9]), np.array([0, 9]), whole(2, 5)), stays_native=False)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int8", "uint8", "int64", "bool"])
+def test_extremes_take_the_first_and_keep_nans(dtype):
+    source = "def f(x): return x.max(0), x.min(1), x.amax(), x.to(torch.float32).topk(3), x.t().max(1).indices"
+    x = whole(70, 150, dtype=dtype, high=50)
+    if x.dtype.kind == "f":
+        x[3, 100] = x[3, 140] = x[60, 100] = np.nan
+        x[5], x[6, 7] = -np.inf, np.inf
+    agree(source, (x,), (x[:33, :17].copy(),))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("sizes", [(1, 300, 70), (67, 130, 259), (200, 5, 3), (7, 1100, 1), (130, 700, 130)])
+def test_matrix_products(sizes, dtype):
+    m, k, n = sizes
+    a, b = whole(m, k, dtype=dtype), whole(k, n, dtype=dtype)
+    source = "def f(a, b, c): return a @ b, (a @ c.t() + 1).relu()"
+    agree(source, (a, b, b.T.copy()), (a[: m // 2 + 1, 1:], b[1:, : n // 2 + 1], b.T.copy()[:, 1:]))
+
+
+@pytest.mark.parametrize(
+    "call",
+    ["conv2d(x, w, b, padding=1)", "conv2d(x, w[:, :4], b, 2, 2, 2, 2)", "conv2d(x, w[:8, :1], groups=8)",
+     "conv2d(x, w[:, :, :1, :1])", "conv_transpose2d(x, w[:8], None, 2, 1, 1)", "avg_pool2d(x, 2)", "max_pool2d(x, 3, 2, 1)"],
+)  # fmt: skip
+def test_convolutions(call):
+    calls = [(whole(n, 8, h, w), whole(70, 8, 3, 3), whole(70)) for n, h, w in [(2, 30, 37), (1, 7, 7), (3, 9, 20)]]
+    agree(f"def f(x, w, b): return torch.nn.functional.{call}", *calls)
+
+
+@pytest.mark.parametrize("first_length", [10, 4_000_000])
+def test_long_sums_stay_accurate(first_length):
+    function = script("def f(x): return x.sum(), x.view(-1, 2).sum(0)")
+    for length in (first_length, 20, 3_000_000):
+        total, columns = function(np.full(length, 0.1, np.float32))
+        np.testing.assert_allclose([total, *columns * 2], length * 0.1, rtol=2e-5)
+
+
+def test_arithmetic_has_numpys_bits():
+    source = "def f(x, y, k: float): return (x * y + k) / (x - y).abs().sqrt() - x / 3, x.half() * y.half() + 0.1"
+    agree(source, (floats(1001), floats(1001), 0.1), (floats(77, dtype="float64"), floats(77), 1e-3))
+
+
+def test_sizes_that_vary_cost_few_compilations():
+    function = script("def f(x, y): return (x * y).sum(0)")
+    for rows, columns in itertools.product(range(2, 30), repeat=2):
+        assert function(np.ones((rows, columns)), np.ones(columns)).tolist() == [rows] * columns
+    assert len(function._dispatcher.versions) <= 5
+
+
+def test_defaults_and_keywords():
+    function, x = script("def f(x, scale: float = 2.0, shift: int = 1): return x * scale + shift"), floats(3)
+    for _ in range(2):
+        np.testing.assert_array_equal(
+            [function(x), function(x, 3.0), function(shift=0, x=x)], [x * 2 + 1, x * 3 + 1, x * 2]
+        )
+        with pytest.raises(TypeError, match="missing"):
+            function()
+
+
+def test_explain_names_what_stays_in_python():
+    function = script("def f(x):\n    y = (x * 2).sort().values\n    return y + 1\n")
+    lines = function.explain(floats(5)).splitlines()
+    assert [line.split()[0] for line in lines[1:]] == ["native", "python", "native"]
+    assert ":2: aten::sort: it has no native form" in lines[2]
+
+
+def test_a_select_on_a_constant_does_not_abort_llvm():
+    agree("def f(x): return torch.nn.functional.softshrink(x, 0.0)", (floats(5, 5, dtype="float64"),))

@@ -23,11 +23,12 @@ def run(*arguments):
 def declarations():
     """The full name of each overload, and the module that was being imported when it was declared."""
     script = """
-import traceback
+import inspect, traceback
 from opscript.ops import registry
 
 def put(self, operator, put=registry.Overloads.put):
-    modules = [frame.f_globals for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>"]
+    stack = traceback.walk_stack(inspect.currentframe())
+    modules = [frame.f_globals for frame, _ in stack if frame.f_code.co_name == "<module>"]
     home = next((module for module in modules if "__path__" in module), modules[0])  # a package that loads as one
     print(f"{self.name}.{operator.overload_name}", home["__name__"])
     put(self, operator)

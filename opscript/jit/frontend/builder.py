@@ -19,6 +19,7 @@ from opscript.ops.overloads import Overloads
 from opscript.types import (
     ANY,
     NEVER,
+    TENSOR,
     ClassType,
     GenericType,
     TupleType,
@@ -108,6 +109,8 @@ class Builder:
         self, name: str, columns: Sequence[Sequence[Value]], inputs: Sequence[Value], expected: Type | None
     ) -> Value:
         found = GenericType(name, tuple(unify(value.type for value in column) for column in columns))
+        if name == "Dict" and found.arguments[0] == TENSOR:
+            raise self.error("a tensor cannot be a key", "use its index in a list")
         key = self.key(name)
         type_ = expected or noted_or(self.session.notes.get(key), found)
         for column, wanted in zip(columns, type_.children):

@@ -74,6 +74,8 @@ def as_plain(b: Builder, value: Value) -> Value:
 def member(b: Builder, cls: type, name: str, owner: Item | None, after: type | None = None) -> Item:
     """A method, a property or a constant of a class. `owner` is the instance, if it is read through one."""
     base, found = _find(cls, name, after)
+    if name == "_make" and named_tuples.is_named_tuple(cls):
+        return Partial(Form(named_tuples.make_from_iterable), (statics.Known(cls),))
     if isinstance(found, property | functools.cached_property) and owner is not None:
         if isinstance(found, functools.cached_property):
             raise b.error(f"'{name}' is a cached_property, which cannot be scripted", "use a plain property")
@@ -87,8 +89,6 @@ def member(b: Builder, cls: type, name: str, owner: Item | None, after: type | N
     if name == "__init__" and found is not _MISSING:
         initialise = Partial(Form(_initialise), (statics.Known(base),))
         return initialise if owner is None else Partial(initialise, (owner,))
-    if name == "_make" and named_tuples.is_named_tuple(cls):
-        return Partial(Form(named_tuples.make_from_iterable), (statics.Known(cls),))
     if found is _MISSING and not hasattr(cls, name):
         known = [*getattr(cls, "__members__", dir(cls)), *typing_forms.field_types(b.session, cls)]
         known += [key[2] for key in b.session.notes if isinstance(key, tuple) and key[:2] == _key(cls, "")[:2]]

@@ -154,7 +154,7 @@ def _convert(b: Builder, conversion: Conversion, values: list[Value], argument: 
         (sequence,) = values
         if isinstance(sequence.type, TupleType):
             values = sequences.unpack_tuple(b, sequence)
-        elif sequence.node is not None and sequence.node.kind == "prim::ListConstruct" and not sequence.name:
+        elif sequence.node is not None and _is_display(sequence):
             values = sequence.node.inputs
         else:
             return b.operator("py::numbers" if conversion is Conversion.ITEMS else "py::list", sequence)
@@ -162,6 +162,16 @@ def _convert(b: Builder, conversion: Conversion, values: list[Value], argument: 
         values = [_number(b, value, *wanted.children) for value in values]
     is_generic_list = contains(wanted, lambda part: isinstance(part, TypeVariable))
     return b.emit("prim::ListConstruct", values, list_of(unify(v.type for v in values)) if is_generic_list else wanted)
+
+
+def _is_display(value: Value) -> bool:
+    """Whether it is a list that is written out in the call itself."""
+    return (
+        value.node is not None
+        and value.node.kind == "prim::ListConstruct"
+        and bool(value.node.inputs)
+        and not value.name
+    )
 
 
 def _number(b: Builder, value: Value, wanted: Type) -> Value:
@@ -269,6 +279,8 @@ def _adapt(b: Builder, overloads: Overloads, values: list[Value], names: tuple[s
         if any(is_generic(each, "Iterable") for each in wanted) and item_type(value.type) is None:
             if isinstance(value.type, TensorType) or classes.defines(value.type, "__iter__"):
                 return again(index, sequences.iterable(b, value)[0])
+        if _is_display(value) and isinstance(item_type(value.type), UnionType):  # such as `[n, tensor]`, for sizes
+            return again(index, b.make_tuple(value.node.inputs))  # type: ignore[union-attr]
         if (plain := classes.as_plain(b, value)) is not value:
             return again(index, plain)
     types = [value.type for value in values]

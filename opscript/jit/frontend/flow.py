@@ -146,7 +146,11 @@ class Merge:
             self.b.jump(Exit.UNREACHABLE)
         result = self.entries.pop(RESULT, None)
         if isinstance(result, Value) and result.type is BOOL:
-            self.b.tests[result] = self._facts_if(True), self._facts_if(False)
+            outcomes = {each.constant if each.is_constant else None for each in self.stand_ins[result]}
+            if len(outcomes) == 1 and None not in outcomes:
+                result = self.b.constant(*outcomes)
+            else:
+                self.b.tests[result] = self._facts_if(True), self._facts_if(False)
         self.b.env.entries.update(self.entries)
         return result
 

@@ -132,8 +132,23 @@ _form(isinstance)(lambda b, x, cls, /: narrowing.is_instance(b, x, cls))
 _form(callable)(lambda b, x, /: b.constant(isinstance(x, Static) or is_generic(x.type, "Callable")))
 _form(typing.cast)(lambda b, type_, x: b.refine(b.value(x), b.type_named(type_)))
 _form(functools.partial)(lambda b, f, /, *a, **k: Partial(f, (*a, *k.values()), tuple(k)))
-_form(operator.itemgetter)(lambda b, index, /: Partial(_ITEM_AT, (index,)))
-_ITEM_AT = _form()(lambda b, index, items, /: sequences.subscript(b, items, index))
+
+
+@functools.cache
+def _getter(key: int | str, is_item: bool) -> Form:
+    if is_item:
+        return _form()(lambda b, items, /: sequences.subscript(b, items, b.constant(key)))
+    return _form()(lambda b, owner, /: b.attribute(owner, key))
+
+
+@_form(operator.itemgetter)
+def _itemgetter(b: Builder, key: Item, /) -> Form:
+    if not isinstance(position := sequences.known(key), int | str):
+        raise b.error("itemgetter needs a constant in a script", "use a lambda")
+    return _getter(position, True)
+
+
+_form(operator.attrgetter)(lambda b, name, /: _getter(_constant_name(b, name), False))
 
 
 @_form(pow)

@@ -128,7 +128,7 @@ def subscript(b: Builder, owner: Item, index: Item) -> Item:
     container, key = b.value(owner), b.value(index)
     type_ = container.type
     if isinstance(type_, TensorType):
-        return b.operator("aten::getitem", container, key)
+        return b.operator("aten::getitem", container, classes.as_plain(b, key))
     if method := classes.special_method(b, container, "__getitem__"):
         return method(key)
     if isinstance(type_, TupleType):
@@ -165,7 +165,7 @@ def _index_tuple(b: Builder, items: Value, index: Value) -> Value:
 def store_item(b: Builder, owner: Item, index: Item, item: Item) -> None:
     container, key = b.value(owner), b.value(index)
     if isinstance(container.type, TensorType):
-        b.operator("aten::setitem", container, key, item)
+        b.operator("aten::setitem", container, classes.as_plain(b, key), item)
     elif method := classes.special_method(b, container, "__setitem__"):
         method(key, item)
     elif isinstance(container.type, TupleType) or is_generic(container.type, "Tuple"):

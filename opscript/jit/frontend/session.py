@@ -18,9 +18,10 @@ from opscript.ir import Graph, Value
 from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.pruning import prune
 from opscript.jit.frontend.source import on_fresh_stack
-from opscript.types import Type
+from opscript.types import Type, UnionType
 
 MAX_PASSES = 40
+MAX_LEARNT_NESTING = 8
 _LEVELS_ON_A_STACK = 32
 ANYTHING = "*"  # among the names that a function writes: it runs code that we cannot see
 
@@ -48,6 +49,10 @@ class Site(NamedTuple):
     is_free: bool = False  # it may come to hold unrelated types, as a variable can
 
 
+def _nesting(type_: Type) -> int:
+    return (not isinstance(type_, UnionType)) + max(map(_nesting, type_.children), default=0)
+
+
 class Session:
     def __init__(self) -> None:
         self.notes: dict[Hashable, Any] = {}
@@ -69,6 +74,10 @@ class Session:
         self.at_end: list[Callable[[], None]] = []
 
     def note(self, key: Hashable, learnt: Any, span: Span | None = None) -> None:
+        if isinstance(learnt, Type) and _nesting(learnt) > MAX_LEARNT_NESTING:
+            self.is_stale = False  # another pass would not help
+            message = f"a type here keeps growing, past the limit of {MAX_LEARNT_NESTING} levels"
+            raise ScriptError(message, span, "use a class for a recursive structure")
         if self.notes.get(key) != learnt:
             self.notes[key], self.is_stale, self.last_note = learnt, True, span or self.last_note
 

@@ -153,7 +153,7 @@ def test_scattered_writes(statement):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int8", "uint8", "int64", "bool"])
 def test_extremes_take_the_first_and_keep_nans(dtype):
-    source = "def f(x): return x.max(0), x.min(1), x.amax(), x.to(torch.float32).topk(3), x.t().max(1).indices"
+    source = "def f(x): return x.max(0), x.min(1), x.amax(), x.float().topk(3), x.float().topk(3, 0, False), x.t().max(1).indices"
     x = whole(70, 150, dtype=dtype, high=50)
     if x.dtype.kind == "f":
         x[3, 100] = x[3, 140] = x[60, 100] = np.nan

@@ -16,10 +16,12 @@ State = tuple[Val, ...]  # the value, and for argmax and argmin its position
 
 
 class Reducer:
-    def __init__(self, f: Function, expr: Expr) -> None:
+    def __init__(self, f: Function, expr: Expr, ranks: bool = False) -> None:
+        """A NaN is the maximum and the minimum alike, unless this `ranks` items: there it is the largest."""
         self.f, self.expr, self.dtype = f, expr, expr.args[0].dtype
         self.kind: str = expr.data.removeprefix("arg")
         self.has_position = self.kind != expr.data
+        self.shuns_nan = ranks and self.kind == "min"
         self.is_float = self.dtype.kind == "f"
 
     def identity(self, lanes: int) -> State:
@@ -37,7 +39,8 @@ class Reducer:
         f, relation = self.f, "gt" if self.kind == "max" else "lt"
         if not self.is_float:
             return f.compare(("s" if self.dtype.kind == "i" else "u") + relation, x, best)
-        return f.binary("and", f.compare(f"u{relation}", x, best), f.compare("ord", best, best))
+        number = x if self.shuns_nan else best
+        return f.binary("and", f.compare(f"u{relation}", x, best), f.compare("ord", number, number))
 
     def step(self, state: State, operands: Sequence[Val], position: Val) -> State:
         if self.has_position:

@@ -55,7 +55,7 @@ class _KernelWriter:
         found = [expr for expr in walk(nest.roots) if expr.op == "reduce"]
         # A maximum comes free with its position.
         leaders = {(e.data.removeprefix("arg"), *map(id, e.args)): e for e in sorted(found, key=lambda e: len(e.data))}
-        self.reducers = {expr: Reducer(self.f, expr) for expr in leaders.values()}
+        self.reducers = {expr: Reducer(self.f, expr, nest.top != 0) for expr in leaders.values()}
         self.leader = {expr: leaders[expr.data.removeprefix("arg"), *map(id, expr.args)] for expr in found}
 
     def symbol(self, symbol: Symbol, type_: str) -> Val:

@@ -113,7 +113,7 @@ class Lowering(Recorder):
                 raise Unsupported("it has no native form for these arguments")
             kinds = family.dtypes([self._stand_in(value) for value in node.inputs])
             return tensors.pointwise(self, result, family, kinds, arguments)
-        except (TypeError, KeyError, OverflowError) as error:  # a formula or a rule met what it was not written for
+        except (TypeError, KeyError, OverflowError, RuntimeError, ValueError) as error:  # Python will say what is wrong
             raise Unsupported(f"native code cannot take these arguments ({error!r})") from None
         finally:
             self.times_read = 1

@@ -71,9 +71,8 @@ def split_reduction(nest: Nest, context: Context, may_be_long: bool) -> list[Nes
     begin = as_size(part.index) * step
     ragged = Loop(first, step if extent % step == 0 else sizes.minimum(extent - begin, step))
     order = [part, *nest.loops] if is_across else [*nest.loops, part]
-    places = [
-        _temporary(each, [l.extent for l in order], [as_size(l.index) for l in order]) for each in analysis.reductions
-    ]
+    shape, index = [loop.extent for loop in order], [as_size(loop.index) for loop in order]
+    places = [_temporary(each, shape, index) for each in analysis.reductions]
     values = expressions.substitute(analysis.reductions, {first: as_size(first) + begin})
     partial = Nest(order, list(map(Store, places, values)), [ragged, *rest])
     totals = {}

@@ -181,7 +181,8 @@ class _Pool:
                 with f.when(f.compare("ne", job, last.get())):
                     spins.set(i64(0))
                     with f.when(f.convert("trunc", state, "i1")):
-                        swap = f"cmpxchg {self.field(f, _STATE)}, {state}, {f.binary('add', state, _GUEST)} seq_cst seq_cst"
+                        joined = f.binary("add", state, _GUEST)
+                        swap = f"cmpxchg {self.field(f, _STATE)}, {state}, {joined} seq_cst seq_cst"
                         with f.when(f.op("i1", f"extractvalue {f.op('{i64, i1}', swap)}, 1")):
                             f.call("void", "opscript.work", thread)
                             self.change(f, self.field(f, _STATE), "sub", _GUEST)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import collections
 import re
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,20 @@ def _call(name: str, *arguments: ast.expr) -> ast.Call:
     return ast.Call(ast.Name(name, ast.Load()), list(arguments), [])
 
 
+def _only_measured(function: ast.FunctionDef) -> set[str]:
+    """The empty dicts that are made only for their length, which is how torch.nn counts a scripted module's hooks."""
+    empty, measured, mentions = set(), set(), collections.Counter[str]()
+    for node in ast.walk(function):
+        match node:
+            case ast.Name(name):
+                mentions[name] += 1
+            case ast.Assign([ast.Name(name)], ast.Call(ast.Name("annotate"), [_, ast.Dict([])])):
+                empty.add(name)
+            case ast.Call(ast.Attribute(ast.Name("torch"), "len"), [ast.Name(name)]):
+                measured.add(name)
+    return {name for name in empty & measured if mentions[name] == 2}
+
+
 class Rewriter(ast.NodeTransformer):
     """`torch.add` becomes the one name "torch.add"; `x.a`, `x.a = v` and `x.a()` become calls of "<get>", "<set>" and
     "<call>"; a type becomes a name that `types` has."""
@@ -32,9 +47,11 @@ class Rewriter(ast.NodeTransformer):
         self.type_of = type_of
         self.types: dict[str, Type] = {}
         self._idle: set[str] = set()
+        self._empty_dicts: set[str] = set()
         self._computed: set[str] = set()  # the variables that hold an operator's result
 
     def rewrite(self, function: ast.FunctionDef) -> ast.FunctionDef:
+        self._empty_dicts = _only_measured(function)
         rewritten: ast.FunctionDef = ast.fix_missing_locations(self.visit(function))
         return rewritten
 
@@ -76,6 +93,8 @@ class Rewriter(ast.NodeTransformer):
         match node:
             case ast.Call(ast.Name("annotate"), [type_, ast.List() | ast.Dict() as display]):
                 return _call("<display>", type_, self.generic_visit(display))  # type: ignore[arg-type]
+            case ast.Call(_, [ast.Name(measured)]) if measured in self._empty_dicts:
+                return ast.Constant(0)
             case ast.Call(ast.Attribute(ast.Name(owner), "__init__")) if owner in self._idle:
                 return ast.Constant(None)
             case ast.Call(ast.Attribute(ast.Name("torch"), method) as function, [first, *_]) if (
@@ -107,6 +126,8 @@ class Rewriter(ast.NodeTransformer):
         match node:
             case ast.Assign([ast.Attribute(owner, name)], value):
                 return ast.Expr(_call("<set>", self.visit(owner), ast.Constant(name), self.visit(value)))
+            case ast.Assign([ast.Name(name)]) if name in self._empty_dicts:
+                return ast.Pass()
             case ast.Assign([ast.Name(name)], ast.Call(made)) if _IDLE_CONTEXT.match(dotted_name(made)):
                 self._idle.add(name)
                 return ast.Pass()

@@ -5,6 +5,7 @@ from typing import Any
 
 from opscript.ops.builtin.python.declaring import declare
 from opscript.ops.declare import composite
+from opscript.ops.rules import known
 from opscript.types import dtypes
 from opscript.types.dtypes import DType
 
@@ -21,13 +22,12 @@ def dtype(x: Any) -> int:
 
 
 def _declare_decoder(name: str, type_: str, decode: Callable[[int], Any]) -> None:
-    def run(code: int | None) -> Any:
+    @composite(f"torchscript::{name}(int code) -> {type_}", f"torchscript::{name}.optional(int? code) -> {type_}?")
+    def run(code: Any) -> Any:
         try:
-            return None if code is None else decode(code)
+            return None if code is None else decode(known(code))
         except (ValueError, LookupError):
             raise RuntimeError(f"opscript has no {type_} with the number {code}") from None
-
-    declare(f"torchscript::{name}", run, default=f"(int code) -> {type_}", optional=f"(int? code) -> {type_}?")
 
 
 declare("torchscript::code_of_dtype", code_of_dtype, default="(ScalarType dtype) -> int")

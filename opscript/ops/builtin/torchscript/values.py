@@ -1,6 +1,8 @@
 """Numbers, text and lists of sizes, as TorchScript treats them."""
 
+import functools
 import math
+import operator
 import re
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +12,9 @@ import numpy as np
 from opscript.ops.builtin.python.declaring import declare
 from opscript.ops.declare import composite
 from opscript.ops.registry import find_operator
+from opscript.ops.rules import known
 from opscript.ops.shapes import broadcast_shapes
+from opscript.ops.staged import Staged, Undecided
 from opscript.schema import parse_type
 from opscript.types import GenericType, TupleType, Type, UnionType, dtypes, is_subtype, type_of
 
@@ -36,6 +40,8 @@ declare(
 def text_of(value: Any) -> str:
     """What TorchScript prints for a value."""
     match value:
+        case Staged():
+            raise Undecided("text made from a run-time value")
         case float() if math.isfinite(value):
             return f"{value:.0f}." if value.is_integer() and abs(value) < 1e10 else f"{value:.17g}"
         case list():
@@ -47,16 +53,33 @@ def text_of(value: Any) -> str:
     return str(find_operator("py::str").kernel(value))
 
 
-def _format(text: str, *values: Any) -> str:
+# These are composites so that compiling can run them: torch.nn builds and tests many messages to choose its fast path.
+@composite("torchscript::format(str self, ...) -> str")
+def format_(text: str, *values: Any) -> str:
     """Only `{}` is a field, and values may be left over."""
+    text = known(text)
     if text.count("{}") > len(values):
         raise RuntimeError(f"too few arguments for the format string {text!r}")
     texts = map(text_of, values)
     return re.sub(r"\{\}", lambda _: next(texts), text)
 
 
+@composite("torchscript::len(str text) -> int")
+def length(text: str) -> int:
+    return len(text)
+
+
+@composite("torchscript::any(bool[] items) -> bool")
+def any_(items: list[Any]) -> Any:
+    return functools.reduce(operator.or_, items, False)
+
+
+@composite("torchscript::all(bool[] items) -> bool")
+def all_(items: list[Any]) -> Any:
+    return functools.reduce(operator.and_, items, True)
+
+
 declare("torchscript::str", text_of, default="(Any value) -> str")
-declare("torchscript::format", _format, default="(str self, ...) -> str")
 declare("torchscript::percentFormat", lambda text, *values: text % values, default="(str self, ...) -> str")
 
 

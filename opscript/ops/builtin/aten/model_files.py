@@ -1,0 +1,57 @@
+"""Internal operators that nobody calls by hand, but that tracing, scripting or decomposing leaves in model files."""
+
+from typing import Any
+
+from opscript.ops.declare import composite
+from opscript.ops.operator import Effect
+from opscript.ops.registry import aten
+from opscript.ops.staged import require
+
+
+@composite(
+    "aten::_trilinear(Tensor i1, Tensor i2, Tensor i3, int[] expand1, int[] expand2, int[] expand3, int[] sumdim, "
+    "int unroll_dim=1) -> Tensor"
+)
+def trilinear(*arguments: Any) -> Any:
+    *factors, summed, _ = arguments
+    for index, dims in enumerate(factors[3:]):
+        for dim in sorted(dims):
+            factors[index] = aten.unsqueeze(factors[index], dim)
+    product = aten.mul(aten.mul(factors[0], factors[1]), factors[2])
+    return aten.sum(product, summed) if summed else product
+
+
+@composite("aten::embedding_renorm(Tensor self, Tensor indices, float max_norm, float norm_type) -> Tensor")
+def embedding_renorm(weight: Any, indices: Any, max_norm: float, norm_type: float) -> Any:
+    return aten.embedding_renorm_(aten.clone(weight), indices, max_norm, norm_type)
+
+
+@composite(
+    "aten::rrelu_with_noise_functional(Tensor self, Tensor noise, Scalar lower=0.125, Scalar upper=0.3333333333333333, "
+    "bool training=False, Generator? generator=None) -> (Tensor, Tensor noise_out)",
+    effects=Effect.ALIASES,
+)
+def rrelu_with_noise_functional(x: Any, noise: Any, lower: float, upper: float, training: bool, generator: Any) -> Any:
+    if training:
+        noise = aten.where(aten.le(x, 0), aten.uniform_(aten.empty_like(x), lower, upper, generator=generator), 1)
+    return aten.mul(x, noise) if training else aten.leaky_relu(x, (lower + upper) / 2), noise
+
+
+@composite("aten::_dim_arange(Tensor like, int dim) -> Tensor")
+def dim_arange(like: Any, dim: int) -> Any:
+    return aten.arange(aten.size(like, dim))
+
+
+@composite("aten::get_device(Tensor self) -> int")
+def get_device(x: Any) -> int:
+    return -1
+
+
+@composite("aten::_assert_async(Tensor self) -> ()", "aten::_assert_async.msg(Tensor self, str assert_msg) -> ()")
+def assert_async(condition: Any, message: str = "an assertion of the model failed") -> None:
+    require(aten.Bool(condition), "{}", message)
+
+
+@composite("aten::_add_relu.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor", variants=("inplace",))
+def add_relu(x: Any, y: Any, alpha: Any) -> Any:
+    return aten.relu(aten.add(x, y, alpha=alpha))

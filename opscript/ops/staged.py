@@ -42,6 +42,9 @@ class Stage(Protocol):
     def decide(self, scalar: Staged) -> Any:
         """The value of a number or a condition, which the graph then relies on. May raise `Undecided`."""
 
+    def is_input(self, value: Value) -> bool:
+        """Whether a value is an input of the graph itself."""
+
     def check(self, condition: Staged, message: str, error: type[Exception]) -> None:
         """Stage a run-time check."""
 

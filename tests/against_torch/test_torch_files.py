@@ -338,3 +338,20 @@ def test_what_cannot_be_loaded_is_named():
     for words, data in files.items():
         with pytest.raises(opscript.FormatError, match=words):
             load(data)
+
+
+def test_scripted_attention_layers_are_one_native_region():
+    loaded = load(saved("script", Attention().eval()))
+    report = loaded.explain(np.ones((2, 3, 8), np.float32))
+    assert [line.split()[0] for line in report.splitlines()[1:]] == ["native"]
+
+
+@torch.no_grad()
+def test_internal_operators_of_decomposed_programs():
+    x, ids = torch.randn(3, 4), torch.tensor([1, 1, 2])
+    for model, inputs in [
+        (nn.Bilinear(4, 4, 2), (x, -x)),
+        (nn.RReLU(), (x,)),
+        (nn.Embedding(4, 3, max_norm=0.5), (ids,)),
+    ]:
+        assert_same(load(saved("core", model.eval(), *inputs), "python")(*arrays(inputs)), model(*inputs))

@@ -216,13 +216,24 @@ def _interpolate(b: Builder, *values: Value) -> Value:
     return b.operator("functional::interpolate", *values)
 
 
+def _is(b: Builder, left: Value, right: Value) -> Value:
+    on_tensors = isinstance(left.type, TensorType) and isinstance(right.type, TensorType)
+    return b.operator("torchscript::is_same" if on_tensors else "py::is_", left, right)
+
+
+def _is_not(b: Builder, left: Value, right: Value) -> Value:
+    if NONE in (left.type, right.type):
+        return b.operator("py::is_not", left, right)
+    return b.operator("py::not_", _is(b, left, right))
+
+
 def _same(b: Builder, value: Value) -> Value:
     return value
 
 
 _ON_ANYTHING: dict[str, Callable[..., Any]] = {
-    "__is__": lambda b, left, right: b.operator("py::is_", left, right),
-    "__isnot__": lambda b, left, right: b.operator("py::is_not", left, right),
+    "__is__": _is,
+    "__isnot__": _is_not,
     "RaiseException": _raise,
     "NumToTensor": _to_tensor,
     "_unwrap_optional": _unwrap,

@@ -131,6 +131,9 @@ class Builder:
         emit = self.emit_safe if safe else self.emit
         return emit(operator.name, inputs, [result or found.result], overload=operator.overload_name).output
 
+    def is_input(self, value: Value) -> bool:
+        return value in self.result.graph.inputs
+
     def parameter(self, type_: Type, name: str = "", first: bool = False) -> Value:
         value = Value(type_, name)
         self.block.parameters.insert(0 if first else len(self.block.parameters), value)

@@ -1,0 +1,30 @@
+"""`is` on tensors, with which attention layers choose their path. Compiling can usually tell the answer."""
+
+from typing import Any
+
+from opscript.ir import Value
+from opscript.ops.declare import composite
+from opscript.ops.operator import Effect
+from opscript.ops.registry import find_operator
+from opscript.ops.staged import Staged, Undecided, current
+
+
+def _is_new(value: Value) -> bool:
+    """Whether it comes from an operator that never returns one of its arguments."""
+    if value.node is None or not value.node.kind.startswith("aten::"):
+        return False
+    operator = find_operator(value.node.kind, value.node.overload)
+    may_alias = operator.effects & Effect.ALIASES or any(item.alias_info for item in operator.schema.returns)
+    return not may_alias or operator.name == "aten::permute"
+
+
+@composite("torchscript::is_same(Tensor a, Tensor b) -> bool")
+def is_same(a: Any, b: Any) -> bool:
+    if a is b or not (isinstance(a, Staged) or isinstance(b, Staged)):
+        return a is b
+    values = [each.value for each in (a, b) if isinstance(each, Staged) and each.value]
+    if len(values) == 2 and values[0] is values[1]:
+        return True
+    if any(map(_is_new, values)) and all(_is_new(v) or v.is_constant or current().is_input(v) for v in values):
+        return False
+    raise Undecided("whether two tensors are one")

@@ -15,7 +15,7 @@ X = np.random.default_rng(0).normal(size=(4, 6)).astype(np.float32)
 @pytest.mark.parametrize(
     "body",
     [
-        "y = x.clone(); y[:, :5].mul_(2); y[1] = 0; return y.t().reshape(-1), y.max(1).indices, y.softmax(1) @ x.t()",
+        "y = x * 1; y[:, :5] *= 2; y[1] = 0; return y.t().flatten(), y[None].squeeze(0).max(1).indices, y.softmax(1)",
         "return 2 - x, torch.nn.functional.softplus(x), x.long() / 2 + (x > 0), x.sign() * x.abs() ** 0.3, x // 0.7",
         "y = x.abs(); while y.sum() > 1:;   y = y / 2;   if y.max() < 0.2: break; return y, x",
         "s = x[0]; for t in range(x.size(0) - 1, 0, -2):;   s = s * 0.5 + x[t] * (t % 3) / t; return s, x",

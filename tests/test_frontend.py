@@ -106,7 +106,7 @@ def test_columns_count_characters():
 
 
 def test_a_local_alias_in_a_postponed_annotation_is_named(tmp_path):
-    text = "from __future__ import annotations\ndef make():\n    Count = int\n    def f(n: Count): return n\n    return f\n"
+    text = "from __future__ import annotations\ndef make():\n Count = int\n def f(n: Count): return n\n return f\n"
     with pytest.raises(ScriptError, match="'Count'"):
         script(load(tmp_path, text)["make"]())
 
@@ -354,7 +354,11 @@ def nested_ifs(count):
 LARGE = {
     "statements": (" n = n + 1\n" * 3000 + " return n", 0, 3000),
     "returns": ("".join(f" if n == {i}: return {-i}\n" for i in range(1000)) + " return 1", 999, -999),
-    "elifs": (" if n < 0: k = 0\n" + "".join(f" elif n == {i}: k = {-i}\n" for i in range(2000)) + " else: k = 1\n return k", 1999, -1999),
+    "elifs": (
+        " if n < 0: k = 0\n" + "".join(f" elif n == {i}: k = {-i}\n" for i in range(2000)) + " else: k = 1\n return k",
+        1999,
+        -1999,
+    ),
     "cases": (" match n:\n" + "".join(f"  case {i}: n = {-i}\n" for i in range(1000)) + " return n", 999, -999),
     "terms": (" return " + " + ".join(["n"] * 2900), 2, 5800),
     "conditions": (" return " + " and ".join(["n"] * 1000), 2, 2),
@@ -362,7 +366,7 @@ LARGE = {
     "signs": (" return " + "-" * 1000 + "n", 2, 2),
     "empty lists": ("".join(f" x{i} = []; x{i}.append(n)\n" for i in range(500)) + " return x499", 2, [2]),
     "nesting": (nested_ifs(98), 200, -200),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", LARGE)

@@ -37,7 +37,7 @@ def script(target: Any = None, *, backend: str = "native") -> Any:
 
 
 class CompilationUnit:
-    """The functions and classes of a source string, as attributes. `torch`, `Tensor`, `math` and `typing`'s names are predeclared."""
+    """The functions and classes of a source string, as attributes. `torch` and `typing`'s names are predeclared."""
 
     def __init__(self, source: str = "", backend: str = "native", filename: str = "<string>") -> None:
         self._unit, self._backend = Unit(filename), backend

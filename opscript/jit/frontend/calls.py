@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from functools import partial
 from typing import TYPE_CHECKING
 
 from opscript.ir import Value
@@ -37,7 +38,7 @@ def _keywords_in(b: Builder, item: Item) -> list[tuple[str, Item]]:
     if isinstance(item, Value) and (node := item.node) is not None and node.kind == "prim::DictConstruct":
         names = [sequences.known(key) for key in node.inputs[::2]]
         if all(isinstance(name, str) for name in names):
-            b.session.at_end.append(lambda error=b.error(_UNKNOWN_KEYS): _check_unchanged(b, item, error))  # type: ignore[misc]
+            b.session.at_end.append(partial(_check_unchanged, b, item, b.error(_UNKNOWN_KEYS)))
             return list(zip(names, node.inputs[1::2]))
     raise b.error(_UNKNOWN_KEYS, "pass the arguments by name")
 

@@ -16,7 +16,8 @@ from attrs import frozen
 
 from opscript.errors import ScriptError, did_you_mean
 from opscript.ir import Value
-from opscript.jit.frontend import flow, functions, named_tuples, narrowing, statics, typing_forms
+from opscript.jit.frontend import callbacks, flow, functions, named_tuples, narrowing, statics, typing_forms
+from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.environment import Path
 from opscript.jit.frontend.inference import has_holes, unify, widen
 from opscript.jit.frontend.items import Arguments, Form, Item, Partial, Static
@@ -174,10 +175,16 @@ def study(session: Session, cls: type, strictly: bool = False) -> None:
         for function in (found.fget, found.fset) if isinstance(found, property) else (found,):
             is_static = isinstance(function, staticmethod)
             function = function.__func__ if is_static else function
-            if isinstance(function, types.FunctionType) and _is_written(function) and statics.is_compiled(function):
-                with contextlib.suppress(*[ScriptError] * (not strictly and function.__name__ != "__init__")):
-                    self_type = None if is_static else typing_forms.type_of_class(session, cls)
-                    functions.entry(session, session.definition(function, base), self_type)
+            if (
+                isinstance(function, types.FunctionType | Definition)
+                and _is_written(function)
+                and not callbacks.marked(function)
+            ):
+                self_type = None if is_static else typing_forms.type_of_class(session, cls)
+                is_required = strictly or function is _find(cls, "__init__")[1]
+                with contextlib.suppress(*[] if is_required else [ScriptError]):
+                    is_syntax = isinstance(function, Definition)
+                    functions.entry(session, function if is_syntax else session.definition(function, base), self_type)
 
 
 def _stored_type(b: Builder, cls: type, name: str) -> Type | None:

@@ -122,7 +122,25 @@ def _binary(name: str) -> Callable[..., Item]:
     return lambda b, left, right, /: operators.binary(b, name, left, right)
 
 
-for _name in ("add sub mul truediv floordiv mod pow matmul and_ or_ xor eq ne lt le gt ge").split():
+for _name in [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "and_",
+    "or_",
+    "xor",
+    "eq",
+    "ne",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+]:
     _form(getattr(operator, _name))(_binary(_name))
 _form(abs, operator.abs)(lambda b, x, /: operators.unary(b, "abs", x))
 _form(operator.neg)(lambda b, x, /: operators.unary(b, "neg", x))

@@ -167,10 +167,6 @@ def without_grad_modes(function: Any) -> Any:
             return function
 
 
-def is_compiled(function: Any) -> bool:
-    return callbacks.marked(function) is None
-
-
 def function_of(b: Builder, function: Any, owner: type | None = None) -> Static:
     function = without_grad_modes(function)
     if isinstance(function, Static):

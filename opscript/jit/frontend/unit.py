@@ -18,7 +18,19 @@ from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.source import Source
 from opscript.jit.frontend.torch_names import PACKAGES, TorchName
 
-_IMPORTABLE = "__future__ bisect copy dataclasses enum functools heapq itertools math operator typing".split()
+_IMPORTABLE = [
+    "__future__",
+    "bisect",
+    "copy",
+    "dataclasses",
+    "enum",
+    "functools",
+    "heapq",
+    "itertools",
+    "math",
+    "operator",
+    "typing",
+]
 _PREDECLARED: dict[str, Any] = {
     **vars(builtins),
     **{name: getattr(typing, name) for name in typing.__all__},

@@ -134,6 +134,14 @@ def test_a_standard_function_sees_the_types_of_computed_inputs(backend):
 
 
 @backends
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
+def test_padding_by_amounts_that_are_inputs(backend, mode):
+    text = f'g (float[1, 1, 2, 3] x, int64[8] pads) => (float[] y) {{ y = Pad <mode = "{mode}"> (x, pads) }}'
+    result = load(text, 19, backend)(X[None, None], np.array([0, 0, 1, -1, 0, 0, 0, 1]))
+    assert result[0, 0].tolist() == np.pad(X[:, 1:], [(1, 0), (0, 1)], mode).tolist()
+
+
+@backends
 def test_sequences_and_optionals(backend):
     model = load(
         """g (seq(float[]) rows, optional(float[3]) extra) => (float[] y, bool has) {

@@ -161,16 +161,23 @@ def pad_by_attributes(x: Any, pads: list[Any], value: Any, mode: str, axes: list
     before, after = [0] * x.ndim, [0] * x.ndim
     for axis, first, last in zip(axes, pads, pads[len(axes) :]):
         before[axis], after[axis] = first, last
-    added, cropped = ([[part(amount, 0) for amount in side] for side in (before, after)] for part in (greatest, least))
     if mode == "constant":
-        if any(known_to_hold(size + first + last < 0) for size, first, last in zip(x.shape, *cropped)):
-            x, before, after = pad_constant(x, added[0], added[1], value), *cropped  # padding is cropped too
-        return pad_constant(x, before, after, value)
-    x = pad_constant(x, *cropped)
-    for axis, (size, first, last) in enumerate(zip(x.shape, *added)):
-        if not proved(first + last == 0):
-            x = aten.index_select(x, axis, _fold_into(aten.sub(positions(first + size + last), first), size, mode))
+        return _pad_with(value, x, before, after)
+    for axis, (size, first, last) in enumerate(zip(x.shape, before, after)):
+        if not (proved(first == 0) and proved(last == 0)):
+            # Cropping comes first: only the elements that it keeps are repeated.
+            kept, length = size + least(first, 0) + least(last, 0), size + first + last
+            require((kept > 0) | ((kept == 0) & (length == 0)), "axis {} has no elements to pad with", axis)
+            index = _fold_into(aten.sub(positions(greatest(length, 0)), greatest(first, 0)), kept, mode)
+            x = aten.index_select(x, axis, index if proved(first >= 0) else aten.sub(index, least(first, 0)))
     return x
+
+
+def _pad_with(value: Any, x: Any, before: list[Any], after: list[Any]) -> Any:
+    added, cropped = ([[part(amount, 0) for amount in side] for side in (before, after)] for part in (greatest, least))
+    if any(known_to_hold(size + first + last < 0) for size, first, last in zip(x.shape, *cropped)):
+        x, before, after = pad_constant(x, added[0], added[1], value), *cropped  # padding is cropped too
+    return pad_constant(x, before, after, value)
 
 
 def _fold_into(index: Any, size: Any, mode: str) -> Any:

@@ -162,7 +162,7 @@ class Module(ScriptObject):
         return self
 
     def eval(self) -> Self:
-        return Module.train(self, False)  # type: ignore[return-value]
+        return Module.train(self, False)
 
 
 def _named_tensors(root: Module, names: Callable[[Layout], list[str]]) -> Iterator[tuple[str, Array]]:

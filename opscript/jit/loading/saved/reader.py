@@ -28,7 +28,7 @@ from opscript.types import dtypes, named_tuple_class
 CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 _BY_PARTS: dict[str, Any] = {"complex": complex, "slice": slice, "range": range}
-_PARAMETER_KINDS = {kind.name.lower(): kind for kind in type(inspect.Parameter.KEYWORD_ONLY)}
+_PARAMETER_KINDS = {kind.name.lower(): kind for kind in inspect._ParameterKind}
 _HARMLESS_SPECIALS = ("__name__", "__cause__", "__context__")
 _LARGEST_KEY = 1000
 
@@ -127,8 +127,10 @@ class _Reader:
             case "list":
                 return self._later(made := [], lambda: made.extend(self.values(entry["items"])))
             case "dict":
-                pairs = lambda: zip(self._keys(entry["keys"]), self.values(entry["items"]), strict=True)  # noqa: E731
-                return self._later(made := {}, lambda: made.update(pairs()))
+                keys, items = entry["keys"], entry["items"]
+                return self._later(
+                    made := {}, lambda: made.update(zip(self._keys(keys), self.values(items), strict=True))
+                )
             case "record":
                 return tuple.__new__(self.value(entry["class"]), self.values(entry["items"]))
             case "member":
@@ -141,12 +143,12 @@ class _Reader:
                 return made
         return self._class(kind, entry)
 
-    def _class(self, kind: str, entry: dict[str, Any]) -> type:
+    def _class(self, kind: str, entry: dict[str, Any]) -> Any:
         match kind:
             case "builtin_class" if cls := classes.builtin(entry["name"]):
                 return cls
             case "result_class":
-                return named_tuple_class(tuple(entry["fields"]))  # type: ignore[no-any-return]
+                return named_tuple_class(tuple(entry["fields"]))
             case "record_class":
                 return classes.named_tuple(entry["name"], tuple(entry["fields"]))
             case "enum_class":

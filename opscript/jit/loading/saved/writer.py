@@ -117,8 +117,8 @@ class Writer:
 
     def _class(self, cls: Any) -> Entry:
         name = classes.name_of(cls)
-        if classes.builtin(cls.__name__) is cls:
-            return {"kind": "builtin_class", "name": cls.__name__}
+        if classes.builtin(short := cls.__name__) is cls:
+            return {"kind": "builtin_class", "name": short}
         if issubclass(cls, NamedResult):
             return {"kind": "result_class", "fields": cls._fields}
         if issubclass(cls, ScriptObject):

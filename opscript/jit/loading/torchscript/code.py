@@ -228,7 +228,8 @@ class Code:
 
     def _dispatch(self, b: Builder, interface: ClassSource, name: str, owner: Value, values: Sequence[Value]) -> Value:
         """Call a method of an interface: a loop that runs once, and tries each class that may stand behind it."""
-        result = self.definitions.type_of(interface.methods[name].tree.returns)
+        returns = interface.methods[name].tree.returns
+        result = self.definitions.type_of(returns) if returns else ANY
         body = Emitter(Block(), b.span)
         for each in self.definitions.implementations(interface):
             layout, arm = self.definitions.class_named(each).__layout__, Emitter(Block(), b.span)

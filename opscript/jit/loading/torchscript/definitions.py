@@ -85,7 +85,8 @@ class Definitions:
         """The type that an annotation spells."""
         if isinstance(tree, ast.Subscript):
             inner = tree.slice.elts if isinstance(tree.slice, ast.Tuple) else [tree.slice]
-            return _TYPE_CONSTRUCTORS.get(dotted_name(tree.value), lambda *_: types.ANY)(*map(self.type_of, inner))
+            construct = _TYPE_CONSTRUCTORS.get(dotted_name(tree.value))
+            return construct(*map(self.type_of, inner)) if construct else types.ANY
         return self.type_named(dotted_name(tree) or ast.unparse(tree))
 
     def type_named(self, name: str) -> Type:

@@ -44,6 +44,7 @@ from opscript.types import (
 )
 
 _NUMBERED: dict[Type, str] = {DTYPE: "dtype", LAYOUT: "layout", MEMORY_FORMAT: "memory_format"}
+_DTYPE_OF_NUMBER: dict[Type, dtypes.DType] = {BOOL: dtypes.BOOL, INT: dtypes.INT64, FLOAT: dtypes.FLOAT64}
 _SAME_IN_PYTHON = (
     "add sub mul floordiv neg eq ne lt le gt ge len list dict sorted divmod sum any all hash id ord chr bin hex oct "
     "abs min max"
@@ -191,8 +192,7 @@ def _raise(b: Builder, message: Value, kind: Value | None = None) -> None:
 
 
 def _to_tensor(b: Builder, number: Value) -> Value:
-    dtype = {BOOL: dtypes.BOOL, INT: dtypes.INT64, FLOAT: dtypes.FLOAT64}.get(number.type)
-    if dtype is None:
+    if (dtype := _DTYPE_OF_NUMBER.get(number.type)) is None:
         return b.operator("prim::NumToTensor", number)
     return b.operator("aten::full", b.make_list([], list_of(INT)), number, dtype=b.constant(dtype))
 

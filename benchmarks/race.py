@@ -85,7 +85,9 @@ def draw_chart(best, workloads, path):
     names = [function.__name__ for _, function, _ in workloads][::-1]
     figure, axes = plt.subplots(figsize=(7, 0.2 * len(names) + 1), layout="constrained")
     ratios = [speed_ups(best, name)[1] for name in names]
-    bars = axes.barh(names, [ratio - 1 for ratio in ratios], left=1, color=["#2a6f97" if r >= 1 else "#c44536" for r in ratios])
+    bars = axes.barh(
+        names, [ratio - 1 for ratio in ratios], left=1, color=["#2a6f97" if r >= 1 else "#c44536" for r in ratios]
+    )
     axes.bar_label(bars, [f"{ratio:.1f}" for ratio in ratios], padding=2, fontsize=7)
     axes.set(xscale="log", xlabel="opscript's speed over the fastest peer on each workload", ylim=(-1, len(names)))
     axes.set_xticks([0.5, 1, 2, 5, 10, 20], ["0.5x", "1x", "2x", "5x", "10x", "20x"])

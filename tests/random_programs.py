@@ -30,7 +30,8 @@ CONSTANTS = {"I": ["0", "1", "2", "-1", "3"], "D": ["0", "1", "-1"], "N": ["1", 
 RULES = {
     "M": [
         *("({M} {O} {M})", "({M} {O} {V})", "({V}[:, None] {O} {M})", "({M} {O} {N})", "({S} {O} {M})", "(-{M})"),
-        *("{M}.t()", "{M}[:]", "{M}.clone()", "{M}.contiguous()", "{M}.flip({D})", "{V}.expand(n, n)", "{M}.abs()"),
+        *("{M}.t()", "{M}[:]", "{M}.clone()", "{M}.contiguous()", "{M}.flip({D})", "{V}.expand(n, n)"),
+        "{M}.abs()",
         *("torch.where({M} > {V}, {M}, {M})", "torch.maximum({M}, {M})", "{M}.cumsum({D})", "{M}.float()", "{M}.relu()"),
         *("({M}.float() @ {M}.float())", "{M}.reshape(-1).view(n, n)", "torch.cat([{M}[:1], {M}[1:]])"),
         "({M} // 2)",

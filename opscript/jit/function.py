@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -60,6 +61,11 @@ class ScriptFunction(Retargetable):
             functools.update_wrapper(self, wrapped, updated=())
         return self
 
+    @property
+    def _is_native(self) -> bool:
+        # Native code needs pthreads, and reads objects as 64-bit builds with a GIL lay them out.
+        return self.backend == "native" and os.name == "posix" and object.__basicsize__ == 16
+
     @functools.cached_property
     def _adapter(self) -> Callable[..., Any]:
         from opscript.jit.boundary import make_adapter
@@ -67,7 +73,7 @@ class ScriptFunction(Retargetable):
         run: Callable[..., Any]
         if self.backend == "interpreter":
             run = functools.partial(interpret, self.graph)
-        elif self.backend == "python":
+        elif not self._is_native:
             from opscript.codegen.python import compile_graph
 
             run = compile_graph(self.graph)
@@ -75,7 +81,7 @@ class ScriptFunction(Retargetable):
             run = self._dispatcher
         adapter = make_adapter(self.graph, self.signature, run)
         self.retarget(adapter)
-        if self.backend == "native":
+        if self._is_native:
             self._dispatcher.shortcut(self.signature, adapter, self.retarget)
         return adapter
 
@@ -106,8 +112,11 @@ class ScriptFunction(Retargetable):
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """Call the function, and tell what ran as native code and why the rest did not."""
-        if self.backend != "native":
-            return f"{self.__name__}: nothing runs natively, because the backend is {self.backend!r}"
+        if not self._is_native:
+            cause = (
+                "this platform has no native code" if self.backend == "native" else f"the backend is {self.backend!r}"
+            )
+            return f"{self.__name__}: nothing runs natively, because {cause}"
         from opscript.jit.boundary import make_adapter
         from opscript.jit.native import explain
 

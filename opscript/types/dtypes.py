@@ -68,7 +68,7 @@ def named(name: str) -> DType:
     if name == "bfloat16":
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        name = ml_dtypes.bfloat16.__name__  # importing it has taught NumPy the name
     return np.dtype(ALIASES.get(name, name))
 
 

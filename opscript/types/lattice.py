@@ -109,7 +109,7 @@ def item_type(type_: Type) -> Type | None:
         case TupleType(items):
             return join(*items)
         case UnionType(options):
-            found = [item for option in options if (item := item_type(option)) is not None]
+            found = [each for each in map(item_type, options) if each is not None]
             return join(*found) if len(found) == len(options) else None
     return {RANGE: INT, STR: STR}.get(type_) if isinstance(type_, AtomicType) else None
 

@@ -1,4 +1,5 @@
-# ruff: noqa: B, C4, E711, SIM, UP
+# ruff: noqa: C416
+# ruff: noqa: UP006, UP007, UP035, UP045
 # Written as people write, whatever a linter would say.
 import math
 from dataclasses import dataclass

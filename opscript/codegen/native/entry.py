@@ -89,7 +89,8 @@ class _Entry(Host):
             self.expect(frame.is_a(value, list))
             with f.count(i64(0), f.load("i64", value, py.LENGTH)) as index:
                 self._unbox(self._list_item(value, index), spec.cls)
-            self._lists.append((value, spec.cls, *next(destinations)))
+            storage, length = next(destinations)
+            self._lists.append((value, spec.cls, storage, length))
         else:
             self.expect(frame.is_a(value, spec.cls))
             self.expect(f.compare("eq", f.load("i64", value, py.LENGTH), len(spec.items)))

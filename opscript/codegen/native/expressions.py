@@ -106,7 +106,7 @@ def of_size(size: Size) -> Expr:
 
 def load(storage: Storage, address: Size, indirect: Expr | None = None) -> Expr:
     """The element at `address`, plus `indirect` where the data chooses the place."""
-    return Expr("load", storage.dtype, *[indirect] * (indirect is not None), data=Access(storage, address))  # type: ignore[list-item]
+    return Expr("load", storage.dtype, *([] if indirect is None else [indirect]), data=Access(storage, address))
 
 
 def cast(value: Expr, dtype: DType) -> Expr:

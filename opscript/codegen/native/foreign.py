@@ -32,7 +32,8 @@ _MESSAGE, _ALLOCATIONS = 8, 264
 
 
 def lower_call(r: Lowering, node: Node, operator: Operator) -> Any:
-    schema, arguments = operator.schema, []
+    schema = operator.schema
+    arguments: list[Any] = []
     if any(item.alias_info for item in schema.returns):
         raise Unsupported("it may return one of its arguments")
     for formal, value in zip(schema.arguments, node.inputs):

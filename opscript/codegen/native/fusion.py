@@ -6,6 +6,7 @@ from attrs import evolve
 
 from opscript.codegen.native import expressions
 from opscript.codegen.native.plan import Compute, Nest, Plan, Storage, all_steps, touched
+from opscript.types.sizes import Size
 
 _LOOK_BACK = 12
 _MAX_EPILOGUE = 8  # instructions after a reduction, where they are repeated for every accumulator
@@ -74,7 +75,7 @@ def _merged(first: Nest, second: Nest) -> Nest | None:
         return None
     if second.inner and (is_contraction(first) or is_contraction(second) or first.writes() & second.reads()):
         return None
-    places = {}
+    places: dict[Storage, Size] = {}
     for store in (*first.stores, *second.stores):
         if places.setdefault(store.target.storage, store.target.address) != store.target.address:
             return None

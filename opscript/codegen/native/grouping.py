@@ -34,7 +34,7 @@ def _divisible_depth(nest: Nest) -> int:
     blocked = [at for at, loop in enumerate(nest.loops) if loop.index in (nest.blocking.vector, nest.blocking.jam)]
     depth = min(blocked, default=len(nest.loops) - 1) + 1
     formulas = index_formulas(nest)
-    while blocked and depth > 1 and can_coalesce(nest, *nest.loops[depth - 2 : depth], formulas):
+    while blocked and depth > 1 and can_coalesce(nest, nest.loops[depth - 2], nest.loops[depth - 1], formulas):
         if not isinstance(extent := nest.loops[depth - 1].extent, int) or extent >= 64:
             break
         depth -= 1  # a short loop fills its registers only together with the one around it

@@ -259,7 +259,8 @@ class _KernelWriter:
             emitter, (points,) = self.emitter(), block
             vectors = [f.splat(emitter.value(reducer.expr.args[0], point), self.lanes) for point in points]
             has_room, threshold = f.compare("slt", held.get(), count), f.splat(worst.get(), self.lanes)
-            wide, hits = f"i{max(self.lanes * len(points), 64)}", []
+            wide = f"i{max(self.lanes * len(points), 64)}"
+            hits: list[Val] = []
             for at, (point, vector) in enumerate(zip(points, vectors)):
                 wins = f.binary("or", reducer.beats(vector, threshold), f.splat(has_room, self.lanes))
                 bits = f.convert("zext", f.bits(f.binary("and", wins, emitter.mask(point))), wide)

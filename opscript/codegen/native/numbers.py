@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable
 
-from opscript.codegen.native.expressions import Expr, Unsupported, call, cast, constant, select
+from opscript.codegen.native.expressions import Expr, Unsupported, binary, call, cast, constant, select
 from opscript.codegen.native.functions import NativeMath
 from opscript.codegen.native.recorder import Recorder
 from opscript.types.dtypes import BOOL, FLOAT64, INT64
@@ -62,7 +62,7 @@ def _true_divide(r: Recorder, x: Expr, y: Expr) -> Expr:
 def _divide(wants_rest: bool, r: Recorder, *operands: Expr) -> Expr:
     x, y = _as_numbers(*operands)
     if y.dtype == INT64 and y.op == "const" and y.data > 0 and y.data.bit_count() == 1:
-        return x & (y.data - 1) if wants_rest else x >> (y.data.bit_length() - 1)
+        return binary("and", x, y.data - 1) if wants_rest else binary("rshift", x, y.data.bit_length() - 1)
     r.check(y != 0)
     if x.dtype == FLOAT64:
         return _MATH.remainder(x, y) if wants_rest else _MATH.floor_divide(x, y)

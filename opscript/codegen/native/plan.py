@@ -61,7 +61,7 @@ def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> 
 
 
 class Loop(NamedTuple):
-    index: Symbol
+    index: Symbol  # type: ignore[assignment]
     extent: Size
 
 
@@ -192,7 +192,7 @@ class Put(NamedTuple):
 
 class Grow(NamedTuple):
     storage: Storage
-    count: Size
+    elements: Size
 
 
 class Move(NamedTuple):

@@ -35,7 +35,8 @@ from opscript.types import (
 
 class Builder:
     def __init__(self, session: Session, definition: Definition, instance: Instance) -> None:
-        self.session, self.definition, self.instance = session, definition, instance
+        self.session, self.instance = session, instance
+        self.definition: Definition = definition
         self.block: Block = instance.graph
         self.env = Environment()
         self.scope = definition.scope

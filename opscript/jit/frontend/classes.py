@@ -134,8 +134,8 @@ def _dispatched(b: Builder, owner: Value, name: str) -> Item:
     cls = narrowing.python_class(owner.type)
     found = _find(cls, name)[1]
     is_exact = owner.node is not None and owner.node.kind in ("py::new", "prim::Constant")
-    overriding = () if is_exact or not isinstance(owner.type, ClassType) else _subclasses(cls)
-    overriding = tuple(dict.fromkeys(each for each in overriding if _find(each, name)[1] is not found))
+    subclasses = () if is_exact or not isinstance(owner.type, ClassType) else _subclasses(cls)
+    overriding = tuple(dict.fromkeys(each for each in subclasses if _find(each, name)[1] is not found))
     if found is _MISSING or not overriding or name == "__init__":
         return member(b, cls, name, owner)
     if _is_written(found) or isinstance(found, staticmethod | classmethod):
@@ -171,20 +171,21 @@ def study(session: Session, cls: type, strictly: bool = False) -> None:
         return
     session.consulted.add(cls)
     names = dict.fromkeys(["__init__", *(name for base in cls.__mro__ for name in vars(base))])
-    for base, found in (_find(cls, name) for name in names):
-        for function in (found.fget, found.fset) if isinstance(found, property) else (found,):
-            is_static = isinstance(function, staticmethod)
-            function = function.__func__ if is_static else function
-            if (
-                isinstance(function, types.FunctionType | Definition)
-                and _is_written(function)
-                and not callbacks.marked(function)
-            ):
-                self_type = None if is_static else typing_forms.type_of_class(session, cls)
-                is_required = strictly or function is _find(cls, "__init__")[1]
-                with contextlib.suppress(*[] if is_required else [ScriptError]):
-                    is_syntax = isinstance(function, Definition)
-                    functions.entry(session, function if is_syntax else session.definition(function, base), self_type)
+    for name in names:
+        base, found = _find(cls, name)
+        self_type = None if isinstance(found, staticmethod) else typing_forms.type_of_class(session, cls)
+        methods: list[Any] = [found.fget, found.fset] if isinstance(found, property) else [found]
+        for method in [found.__func__] if isinstance(found, staticmethod) else methods:
+            if isinstance(method, types.FunctionType | Definition) and _is_written(method):
+                with contextlib.nullcontext() if strictly or name == "__init__" else contextlib.suppress(ScriptError):
+                    _compile_method(session, method, base, self_type)
+
+
+def _compile_method(session: Session, method: Any, base: type, self_type: Type | None) -> None:
+    if not callbacks.marked(method):
+        functions.entry(
+            session, method if isinstance(method, Definition) else session.definition(method, base), self_type
+        )
 
 
 def _stored_type(b: Builder, cls: type, name: str) -> Type | None:
@@ -258,8 +259,10 @@ def construct(b: Builder, cls: type, arguments: Arguments) -> Value:
     if named_tuples.is_named_tuple(cls):
         return named_tuples.construct(b, cls, arguments)
     if isinstance(cls, enum.EnumType) or (issubclass(cls, BaseException) and not defines(class_type(cls), "__init__")):
+        if arguments.keywords:
+            raise b.error(f"{cls.__name__} takes its arguments by position in a script")
         return b.construct(cls, *map(b.value, arguments.positional))
-    if cls.__new__ is not object.__new__ and not issubclass(cls, BaseException) or inspect.isabstract(cls):
+    if _find(cls, "__new__")[0] is not object and not issubclass(cls, BaseException) or inspect.isabstract(cls):
         raise b.error(f"the class {cls.__name__} cannot be instantiated in a script", "use @opscript.jit.ignore")
     b.session.consulted.add(("made", cls))
     instance = b.emit("py::new", [b.constant(cls, ANY)], class_type(cls))

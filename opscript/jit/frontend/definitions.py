@@ -36,6 +36,7 @@ class Definition(Static):
         self.node, self.source, self.resolve = node, source, resolve
         self.parent, self.function, self.class_name = parent, function, class_name
         self.name: str = getattr(node, "name", "anonymous")
+        self._methods: dict[type | None, Any] = {}
 
     def __str__(self) -> str:
         return f"'{self.name}'" if isinstance(self.node, ast.FunctionDef) else "the lambda"
@@ -59,15 +60,12 @@ class Definition(Static):
     def __call__(self, *arguments: Any) -> Any:
         return self._scripted(type(arguments[0]) if self.class_name and arguments else None)(*arguments)
 
-    @functools.cache  # noqa: B019
     def _scripted(self, cls: type | None) -> Any:
-        from opscript.jit.frontend import entry, typing_forms
-        from opscript.jit.frontend.session import Session
-        from opscript.jit.function import ScriptFunction
+        from opscript.jit.frontend.entry import script_method
 
-        return ScriptFunction(
-            *entry.compile_function(self, cls and typing_forms.type_of_class(Session(), cls)), "python"
-        )
+        if cls not in self._methods:
+            self._methods[cls] = script_method(self, cls)
+        return self._methods[cls]
 
     @functools.cached_property
     def body(self) -> list[ast.stmt]:
@@ -83,7 +81,7 @@ class Definition(Static):
     def signature(self) -> inspect.Signature:
         """Annotations and defaults are Python objects where Python has evaluated them, and otherwise syntax."""
         declared = list(self._declared_parameters())
-        annotations = {node.arg: node.annotation or node.type_comment for node, _, _ in declared}
+        annotations: dict[str, Any] = {node.arg: node.annotation or node.type_comment for node, _, _ in declared}
         annotations["return"] = getattr(self.node, "returns", None)
         defaults = {node.arg: default for node, _, default in declared if default}
         if function := self.function:

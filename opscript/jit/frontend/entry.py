@@ -13,6 +13,7 @@ from opscript.jit.frontend import classes, functions, statics, typing_forms
 from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.items import Arguments, Item, Spread
 from opscript.jit.frontend.session import Session
+from opscript.jit.function import ScriptFunction
 from opscript.ops.builtin.python.objects import conforms
 from opscript.types import Type
 
@@ -66,6 +67,11 @@ def _through_wrapper(session: Session, wrapper: Definition, wrapped: Definition)
 
     types_ = functions.entry_types(session, wrapped)
     return functions.compile_graph(session, wrapped, wrapped.name, (wrapper, wrapped), types_, (), None, body)
+
+
+def script_method(definition: Definition, cls: type | None) -> ScriptFunction:
+    self_type = None if cls is None else typing_forms.type_of_class(Session(), cls)
+    return ScriptFunction(*compile_function(definition, self_type), backend="python")
 
 
 def check_class(cls: type) -> None:

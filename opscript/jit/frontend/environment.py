@@ -19,7 +19,7 @@ class Path(NamedTuple):
 
     owner: Value
     name: str  # a write to any place of this name makes us forget them all, since owners may be aliases
-    index: Hashable = None
+    key: Hashable = None
 
 
 @frozen

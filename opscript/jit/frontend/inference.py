@@ -216,7 +216,7 @@ def widen(session: Session, value: Value, wanted: Type, freely: bool = True) -> 
     for value, new in widened.items():
         value.type = new
         if site := session.sites.get(value):
-            session.note(site.key, new, value.node and value.node.span)
+            session.note(site.key, new, value.node.span if value.node else None)
     return True
 
 

@@ -137,8 +137,8 @@ def _on_python_values(b: Builder, name: str, left: Value, right: Value, in_place
     except (ScriptError, AttributeError) as error:
         if generated := classes.generated_operator(b, name, left, right):
             return generated
-        operands = f"{describe(left.type)} and {describe(right.type)}"
-        raise b.error(f"'{SIGNS[name]}' cannot take {operands}", getattr(error, "help", None)) from None
+        given = f"{describe(left.type)} and {describe(right.type)}"
+        raise b.error(f"'{SIGNS[name]}' cannot take {given}", getattr(error, "help", None)) from None
     return _with_proof(b, result, left, right, name == "ne") if name in ("eq", "ne") else result
 
 

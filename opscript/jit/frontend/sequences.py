@@ -34,7 +34,13 @@ def known(value: Item) -> Any:
 
 
 def tuple_item(b: Builder, items: Value, index: int) -> Value:
-    item = b.emit("prim::TupleIndex", [items, b.constant(index)], items.type.children[index])
+    return _as_field(
+        b, items, index, b.emit("prim::TupleIndex", [items, b.constant(index)], items.type.children[index])
+    )
+
+
+def _as_field(b: Builder, items: Value, index: int, item: Value) -> Value:
+    """Every read of a tuple's item is the same value, so what is known of one holds for all."""
     if (first := b.fields.setdefault((b.root(items), index), item)) is not item:
         b.aliases[item] = first
     return b.narrow(item)
@@ -45,7 +51,8 @@ def unpack_tuple(b: Builder, items: Value) -> list[Value]:
         return [b.narrow(item) for item in items.node.inputs]
     if items.is_constant:
         return list(map(b.constant, items.constant, items.type.children))
-    return list(b.add("prim::TupleUnpack", [items], items.type.children).outputs) if items.type.children else []
+    outputs = b.add("prim::TupleUnpack", [items], items.type.children).outputs if items.type.children else []
+    return [_as_field(b, items, index, item) for index, item in enumerate(outputs)]
 
 
 def known_items(b: Builder, item: Item) -> list[Item] | None:

@@ -33,6 +33,7 @@ class Source:
     def __init__(self, filename: str, text: str) -> None:
         self.filename, self.text = filename, text.removeprefix("\ufeff")
         self.lines = re.split("\r\n|\r|\n", self.text)
+        self._compiled: dict[int, dict[tuple[str, int], list[types.CodeType]]] = {}
 
     def span(self, node: Any) -> Span:
         """Where a node is. In a chain of calls over several lines, that is the line of the last method."""
@@ -87,16 +88,17 @@ class Source:
         first, *rest = ast.increment_lineno(block, -1).body
         return [*getattr(first, "body", ()), *rest]
 
-    @functools.cache  # noqa: B019
     def code_objects(self, flags: int) -> dict[tuple[str, int], list[types.CodeType]]:
         """What Python makes of this text, by name and first line."""
+        if flags in self._compiled:
+            return self._compiled[flags]
         found: dict[tuple[str, int], list[types.CodeType]] = {}
         pending = [self._compile(flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)]
         while pending:
             code = pending.pop()
             found.setdefault((code.co_name, code.co_firstlineno), []).append(code)
             pending += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-        return found
+        return self._compiled.setdefault(flags, found)
 
     def functions_at(self, line: int, name: str) -> Iterator[Function]:
         pending: list[Any] = [self.tree]

@@ -35,7 +35,8 @@ def run(b: Builder, body: list[ast.stmt]) -> None:
     at = b.at
     for node in body:
         b.at = node
-        _STATEMENTS.get(type(node), refuse)(b, node)
+        compile_statement: Callable[[Builder, Any], object] = _STATEMENTS.get(type(node), refuse)
+        compile_statement(b, node)
     b.at = at
 
 

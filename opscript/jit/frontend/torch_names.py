@@ -114,7 +114,7 @@ def identify(thing: Any) -> TorchName | None:
         package, _, path = thing.__name__.partition(".")
         path = "ops" if path in ("ops", "_ops") else path
         return TorchName(path) if package in PACKAGES and (path in _MODULES or path.startswith("ops.")) else None
-    if isinstance(thing, Static) or (package := _package_of(thing)) is None:
+    if isinstance(thing, Static) or not (package := _package_of(thing) or ""):
         return None
     name = getattr(thing, "__name__", "")
     for path in ("", *_MODULES):

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from opscript.jit.frontend.builder import Builder
 
 CLASS = ATOMIC_TYPES["AnyClassType"]
-_PLAIN: dict[Any, Type] = {**TYPE_OF_CLASS, None: NONE, Any: ANY, object: ANY, type: CLASS, np.dtype: DTYPE}  # type: ignore[dict-item]
+_PLAIN: dict[Any, Type] = {**TYPE_OF_CLASS, None: NONE, Any: ANY, object: ANY, type: CLASS, np.dtype: DTYPE}
 _PLAIN |= {typing.NoReturn: NEVER, typing.Never: NEVER, numbers.Number: SCALAR}
 _GENERIC: dict[Any, tuple[str, int]] = {
     **dict.fromkeys((list, abc.MutableSequence), ("List", 1)),
@@ -81,8 +81,8 @@ class _Reader:
         match annotation:
             case Type():
                 return annotation
-            case str() | typing.ForwardRef():
-                return self.read(self._parse(getattr(annotation, "__forward_arg__", annotation)))
+            case str(text) | typing.ForwardRef(__forward_arg__=text):
+                return self.read(self._parse(text))
             case ast.BinOp(left, ast.BitOr(), right):
                 return join(self.read(left), self.read(right))
             case ast.Subscript(origin, index):

@@ -8,6 +8,7 @@ from typing import Any
 
 from opscript import types
 from opscript.codegen.native import numbers
+from opscript.codegen.native.lowering import has_native_form
 from opscript.ir import Block, Exit, Graph, Node, Value
 from opscript.ops.registry import BUILTIN_NAMESPACES, find_operator
 from opscript.types import GenericType, TensorType, TupleType, Type, UnionType
@@ -94,9 +95,9 @@ class Partitioner:
             operator = find_operator(node.kind, node.overload)
         except AttributeError:
             return "there is no such operator"
-        from opscript.codegen.native.lowering import has_native_form
-
-        is_native = operator.decomposition or has_native_form(node) or node.kind in ("aten::unbind", "aten::split")
+        is_native = (
+            bool(operator.decomposition) or has_native_form(node) or node.kind in ("aten::unbind", "aten::split")
+        )
         return None if is_native else "it has no native form"
 
     def is_clear(self, block: Block, depth: int = 0) -> bool:

@@ -23,7 +23,7 @@ _MAX_SPECULATIONS = 4  # versions of a kind that take only the branches which th
 _FIXED = (bool, str, type(None), np.dtype, Enum)
 
 
-def kind_of(value: Any) -> Hashable:
+def kind_of(value: Any) -> object:
     """What calls must share for one to be described as a variation on the other."""
     if type(value) is np.ndarray:
         return value.dtype.num, value.ndim, value.flags.aligned

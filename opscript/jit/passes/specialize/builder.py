@@ -46,6 +46,7 @@ class Builder:
         self.hints = dict(hints or {})
         self.result = Specialization(Graph(name=name), examples=self.hints)
         self.block: Block = self.result.graph
+        self.fixed: dict[Size, int] = {}  # by guards
         self.span: Span | None = None
         self.origin: Node | None = None
         self.discardable: set[Node] = set()  # safe to remove if unused: these cannot raise
@@ -233,7 +234,7 @@ class Builder:
                     if staged.value is None or not staged.value.is_constant:
                         kind = "prim::ListArgument" if staged.is_argument else "prim::ListConstruct"
                         staged.value = self.emit_safe(kind, inputs, [staged.type]).output
-            else:
+            elif isinstance(staged.items, Rows):
                 with self.inside(Block()):
                     example = self.lift(self.parameter(types.INT), self.fresh_symbol())
                     item_type = known_type(staged.items.item(example))
@@ -276,7 +277,7 @@ class Builder:
 
     def settled(self, size: Size) -> Size:
         """A formula, given what the guards have fixed."""
-        return self.hints.get(("settled", size), size)
+        return self.fixed.get(size, size)
 
     def _compute(self, size: Size) -> Value:
         """Nodes that evaluate a formula."""
@@ -284,7 +285,7 @@ class Builder:
             return self.materialize(size)
         if self.is_scratch:
             return self.emit("prim::Uninitialized", [], [types.INT]).output
-        products = []
+        products: list[Any] = []
         for monomial, factor in sizes.ordered_terms(size):
             factors = [self._atom(atom) for atom in monomial] + [factor] * (factor != 1 or not monomial)
             products.append(functools.reduce(functools.partial(self._apply, "mul"), factors))

@@ -79,7 +79,7 @@ class ContentStage(NumberStage):
                 return None
             if not numbers and all(array.dtype != object for array in arrays):
                 return self._run(operator, values)
-            if result.dtype not in (dtypes.INT64, dtypes.INT32, dtypes.BOOL) or max(map(np.size, [0, *arrays])) > SMALL:
+            if result.dtype not in (dtypes.INT64, dtypes.INT32, dtypes.BOOL) or any(a.size > SMALL for a in arrays):
                 return None
             found = self._run_on_formulas(operator, values, result)
             return found if any(isinstance(item, Staged) for item in found.flat) else found.astype(result.dtype)
@@ -98,7 +98,11 @@ class ContentStage(NumberStage):
     def _run_on_formulas(self, operator: Operator, values: list[Any], result: TensorType) -> Array:
         if operator.name == "aten::full" and formula(values[1]) is not None:
             return _boxed([values[1]]).reshape(()).repeat(math.prod(values[0])).reshape(values[0])
-        if operator.name in _MOVES and operator.overload_name != "dtype" and (operator.name != "aten::_to_copy" or proved(result.dtype == dtypes.INT64)):
+        if (
+            operator.name in _MOVES
+            and operator.overload_name != "dtype"
+            and (operator.name != "aten::_to_copy" or proved(result.dtype == dtypes.INT64))
+        ):
             table: list[Any] = []
 
             def numbered(array: Array) -> Array:

@@ -109,7 +109,7 @@ class NumberStage(Builder):
             return self._decide_value(scalar.value, may_pin)
         example = self._example(size)
         self._guard("eq", size - example)
-        self.hints["settled", size] = example
+        self.fixed[size] = example
         return example
 
     def _decide_value(self, value: Value, may_pin: bool) -> Any:
@@ -128,7 +128,9 @@ class NumberStage(Builder):
         formulas = [each.constant if each.is_constant else self.result.sizes.get(each) for each in node.inputs]
         if name in _OPPOSITES and all(type(each) in (int, sizes.Sym) for each in formulas):
             return self._guard(name, formulas[0] - formulas[1])  # type: ignore[operator]
-        return find_operator(node.kind, node.overload).kernel(*(self._decide_value(each, may_pin) for each in node.inputs))
+        return find_operator(node.kind, node.overload).kernel(
+            *(self._decide_value(each, may_pin) for each in node.inputs)
+        )
 
     def _example(self, size: Size) -> int:
         example = sizes.substitute(size, self.hints)

@@ -107,7 +107,9 @@ class SequenceStage(OperatorStage):
             raise Unfoldable
         start, stop, step = arguments if len(arguments) == 3 else (0, *arguments, 1)
         if self.is_exact and isinstance(step, Staged):
-            self.check(step > 0, "native code only counts up by a step that it cannot see", ValueError)
+            self.check(
+                self.scalar("gt", step, 0), "native code only counts up by a step that it cannot see", ValueError
+            )
         elif isinstance(step, Staged) or step == 0:
             raise Unfoldable
         staged = StagedRange(self.emit_call("py::range", start, stop, step), types.RANGE)

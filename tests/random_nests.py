@@ -23,12 +23,14 @@ STEPS = [
     "{a}.cumsum({d}) % 5", "{a}.topk(2, {d}).values", "{a}.topk(1, {d}, False).indices % 7", "{a}.flip({d})",
     "{a}.transpose({d}, -1)", "{a}.transpose(0, {d}).contiguous()", "{a}.unsqueeze({d})", "{a}.select({d}, -1)",
     "{a}.flatten()", "{a}.flatten(-2)", "{a}.reshape(-1, {a}.size(0))", "{a}[..., ::2]", "{a}[1:]", "{a}[..., :-1]",
-    "{a}[:, 1::3]", "{a}.diagonal()", "{a}.unfold({d}, 2, 1)", "{a}.roll(1, {d})", "{a}.chunk(2, {d})[-1]", "{a}.tril()",
+    "{a}[:, 1::3]", "{a}.diagonal()", "{a}.unfold({d}, 2, 1)", "{a}.roll(1, {d})", "{a}.chunk(2, {d})[-1]",
+    "{a}.tril()",
     "torch.cat([{a}, {b}], {d})", "torch.stack([{a}, {b} + 1], {d})", "F.pad({a}, (2, 1), value=1.0)", "{a}.clone()",
     "({a} @ {b}) % 5", "({a} @ {b}.transpose(-1, -2)) % 5", "({a}.transpose(-1, -2) @ {b} + 1) % 5", "{a} @ {b}[0]",
     "{a}.index_select({d}, torch.arange({a}.size({d})).flip(0))", "{a}.gather({d}, {a}.argmax({d}, True))",
     "{a}[{b}.abs().long().flatten()[:5] % {a}.size(0)]", "F.conv1d({a}, {b}[:, :, :2], padding=1, stride={s}) % 5",
-    "F.max_pool1d({a}, 2, {s})", "{a}.clone().add_({b})", "{a}.mul_(-1)", "{a}[0].copy_({b}[-1])", "{a}.copy_({a}.flip({d}))",
+    "F.max_pool1d({a}, 2, {s})", "{a}.clone().add_({b})", "{a}.mul_(-1)", "{a}[0].copy_({b}[-1])",
+    "{a}.copy_({a}.flip({d}))",
 ]  # fmt: skip
 SHAPES = ["abc", "abc", "bc", "bc", "cb", "c", "ab1", "a1c", "cc", "acb"]
 SIZES = [1, 2, 3, 4, 5, 7, 12, 16, 17, 31, 33, 48, 64, 70, 130]

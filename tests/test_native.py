@@ -27,8 +27,8 @@ def test_random_chains_of_operators(seed):
 
 @pytest.mark.parametrize(
     "expression",
-    ["a + b", "a - b", "a * b", "a / b", "a // b", "a % b", "a < b", "a == b", "-a", "abs(a)", "a**2", "a // 4", "a % 8",
-     "int(a)", "round(b)", "math.floor(b)", "math.sqrt(b)", "math.log(a)", "math.exp(b)", "divmod(a, b)"],
+    ["a + b", "a - b", "a * b", "a / b", "a // b", "a % b", "a < b", "a == b", "-a", "abs(a)", "a**2", "a // 4",
+     "a % 8", "int(a)", "round(b)", "math.floor(b)", "math.sqrt(b)", "math.log(a)", "math.exp(b)", "divmod(a, b)"],
 )  # fmt: skip
 def test_arithmetic_is_pythons(expression):
     for (left, firsts), (right, seconds) in itertools.product([("int", INTS), ("float", FLOATS)], repeat=2):
@@ -153,7 +153,8 @@ def test_scattered_writes(statement):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int8", "uint8", "int64", "bool"])
 def test_extremes_take_the_first_and_keep_nans(dtype):
-    source = "def f(x): return x.max(0), x.min(1), x.amax(), x.float().topk(3), x.float().topk(3, 0, False), x.t().max(1).indices"
+    source = "def f(x): return x.max(0), x.min(1), x.amax(), x.t().max(1).indices, "
+    source += "x.float().topk(3), x.float().topk(3, 0, False)"
     x = whole(70, 150, dtype=dtype, high=50)
     if x.dtype.kind == "f":
         x[3, 100] = x[3, 140] = x[60, 100] = np.nan
@@ -173,7 +174,8 @@ def test_matrix_products(sizes, dtype):
 @pytest.mark.parametrize(
     "call",
     ["conv2d(x, w, b, padding=1)", "conv2d(x, w[:, :4], b, 2, 2, 2, 2)", "conv2d(x, w[:8, :1], groups=8)",
-     "conv2d(x, w[:, :, :1, :1])", "conv_transpose2d(x, w[:8], None, 2, 1, 1)", "avg_pool2d(x, 2)", "max_pool2d(x, 3, 2, 1)"],
+     "conv2d(x, w[:, :, :1, :1])", "conv_transpose2d(x, w[:8], None, 2, 1, 1)", "avg_pool2d(x, 2)",
+     "max_pool2d(x, 3, 2, 1)"],
 )  # fmt: skip
 def test_convolutions(call):
     calls = [(whole(n, 8, h, w), whole(70, 8, 3, 3), whole(70)) for n, h, w in [(2, 30, 37), (1, 7, 7), (3, 9, 20)]]
@@ -219,3 +221,18 @@ def test_explain_names_what_stays_in_python():
 
 def test_a_select_on_a_constant_does_not_abort_llvm():
     agree("def f(x): return torch.nn.functional.softshrink(x, 0.0)", (floats(5, 5, dtype="float64"),))
+
+
+def test_a_nest_with_several_conditions_stays_native():
+    agree("def f(x, n: int): return x.index_select(0, torch.arange(64) % n)", (floats(50), 50), (floats(50), 7))
+
+
+def test_a_list_that_an_early_return_gives_back():
+    source = """
+        def f(x):
+            seen = [x + 1]
+            if bool(x.sum() > 0):
+                return x, seen
+            return -x, seen
+    """
+    agree(source, (whole(5) + 1,), (-whole(5),))

@@ -82,7 +82,8 @@ BRANCHES = """g (bool flag, float[n, 3] x) => (float[] y) {
     >
 }"""
 DOUBLING = """g (int64 limit, float[3] x) => (float[] last, float[] all) <bool start = {1}, float bound = {20}> {
-    last, all = Loop(limit, start, x) <body = b (int64 i, bool go, float[3] old) => (bool more, float[3] new, float[3] row) {
+    last, all = Loop(limit, start, x) <body = b (int64 i, bool go, float[3] old)
+        => (bool more, float[3] new, float[3] row) {
         new = Add(old, old)  top = ReduceMax <keepdims = 0> (new)  more = Less(top, bound)
         step = Cast <to = 1> (i)  row = Add(old, step)
     }>
@@ -90,12 +91,16 @@ DOUBLING = """g (int64 limit, float[3] x) => (float[] last, float[] all) <bool s
 RUNNING_SUM = """g (float[2] first, float[2, n] x) => (float[] last, float[] all) {
     last, all = Scan(first, x) <
         num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1], scan_output_axes = [-1],
-        body = b (float[2] old, float[2] column) => (float[2] new, float[2] row) { new = Add(old, column)  row = Identity(new) }
+        body = b (float[2] old, float[2] column) => (float[2] new, float[2] row) {
+            new = Add(old, column)  row = Identity(new)
+        }
     >
 }"""
 FUNCTIONS = """g (float[2, 3] x) => (float[] y) { h = local.Twice <slope = 0.5> (x)  y = local.Twice(h) }
 <domain: "local", opset_import: ["" : 17, "local" : 1]>
-Twice <slope: float = 0.25> (x) => (y) { h = local.Once <alpha: float = @slope> (x)  y = local.Once <alpha: float = @slope> (h) }
+Twice <slope: float = 0.25> (x) => (y) {
+    h = local.Once <alpha: float = @slope> (x)  y = local.Once <alpha: float = @slope> (h)
+}
 <domain: "local", opset_import: ["" : 17]>
 Once <alpha> (x, bound) => (y) { h = LeakyRelu <alpha: float = @alpha> (x)  y = Clip(h, bound) }
 """
@@ -128,7 +133,9 @@ def test_functions_expand_with_their_attributes_and_omitted_inputs(backend):
 
 @backends
 def test_a_standard_function_sees_the_types_of_computed_inputs(backend):
-    text = "g (float[1, 1, 2, 3] x) => (double[] y) { wide = Cast <to = 11> (x)  y = Attention <is_causal = 1> (wide, wide, wide) }"
+    text = """g (float[1, 1, 2, 3] x) => (double[] y) {
+        wide = Cast <to = 11> (x)  y = Attention <is_causal = 1> (wide, wide, wide)
+    }"""
     result = load(text, 23, backend)(X[None, None])
     assert result.dtype == np.float64 and result[0, 0, 0].tolist() == [0, 1, 2]
 
@@ -147,7 +154,9 @@ def test_sequences_and_optionals(backend):
         """g (seq(float[]) rows, optional(float[3]) extra) => (float[] y, bool has) {
             has = OptionalHasElement(extra)
             all = If(has) <
-                then_branch = a () => (seq(float[]) more) { row = OptionalGetElement(extra)  more = SequenceInsert(rows, row) },
+                then_branch = a () => (seq(float[]) more) {
+                    row = OptionalGetElement(extra)  more = SequenceInsert(rows, row)
+                },
                 else_branch = b () => (seq(float[]) fewer) { fewer = SequenceErase(rows) }
             >
             y = ConcatFromSequence <axis = 0> (all)
@@ -162,7 +171,8 @@ def test_sequences_and_optionals(backend):
 @backends
 def test_random_operators_draw_anew_unless_they_have_a_seed(backend):
     text = """g (float[n] x) => (float[] free, float[] seeded) {
-        free = RandomUniformLike <low = 2.0, high = 3.0> (x)  seeded = RandomNormal <shape = [4000], mean = 5.0, seed = 1.0> ()
+        free = RandomUniformLike <low = 2.0, high = 3.0> (x)
+        seeded = RandomNormal <shape = [4000], mean = 5.0, seed = 1.0> ()
     }"""
     model, x = load(text, backend=backend), np.zeros(100, np.float32)
     first, second = model(x), model(x)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Concatenate
 
 from opscript.errors import Span
 from opscript.ir import Block, Exit, Graph, Node, Value
@@ -129,7 +129,8 @@ class _Frame:
         return outcome if cleanup[0] is Exit.YIELD else cleanup
 
 
-_CONTROL: dict[str, Callable[..., Outcome]] = {
+_Handler = Callable[Concatenate[_Frame, Node, ...], Outcome]
+_CONTROL: dict[str, _Handler] = {
     "prim::If": _Frame.branch,
     "prim::Loop": _Frame.loop,
     "prim::For": _Frame.for_each,

@@ -64,7 +64,7 @@ class Emitter:
         self._sizes: dict[Size, Val] = {}
 
     def _key(self, expr: Expr, point: Point) -> Any:
-        return id(expr), *(value for index, value in point.indices.items() if index in expr.symbols)
+        return expr, *(value for index, value in point.indices.items() if index in expr.symbols)
 
     def provide(self, expr: Expr, point: Point, value: Val) -> None:
         self._values[self._key(expr, point)] = value

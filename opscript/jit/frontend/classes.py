@@ -98,6 +98,7 @@ def member(b: Builder, cls: type, name: str, owner: Item | None, after: type | N
 
 
 def _subclasses(cls: type) -> Iterator[type]:
+    each: type
     for each in type.__subclasses__(cls):
         yield from _subclasses(each)
         yield each

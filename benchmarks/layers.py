@@ -1,17 +1,8 @@
 """Time eager layers and linear algebra beside eager torch, on small and on large tensors. Both run on one thread."""
 
-import argparse
-import os
-import time
-import timeit
 from typing import Any
 
-os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
-
-import numpy as np
-import torch
-
-import opscript
+from operators import compare, np, opscript, torch  # it limits the threads before they load
 
 SIZES = {"small": (1, 4, 8), "large": (8, 64, 56)}  # batch, channels, side
 
@@ -52,25 +43,5 @@ def scope(library: Any, batch: int, channels: int, side: int) -> dict[str, Any]:
     return {"T": library, "F": library.nn.functional} | {name: library.from_numpy(a) for name, a in arrays.items()}
 
 
-def microseconds(call: str, names: dict[str, Any]) -> float:
-    timer = timeit.Timer(call, timer=time.process_time, globals=names)
-    timer.timeit(1)
-    count = max(1, int(0.01 / timer.timeit(1)))
-    return min(timer.repeat(3, count)) / count * 1e6
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help="parts of the calls to time")
-    only = parser.parse_args().only
-    torch.set_num_threads(1)
-    scopes = [[scope(library, *sizes) for library in (opscript, torch)] for sizes in SIZES.values()]
-    print(f"{'microseconds':64}" + "".join(f"{size:>10}{'torch':>10}{'ratio':>7}" for size in SIZES))
-    for call in CALLS.strip().replace("\n", "; ").split("; "):
-        if not only or any(part in call for part in only):
-            times = [[microseconds(call, names) for names in pair] for pair in scopes]
-            print(f"{call:64}" + "".join(f"{ours:10.1f}{theirs:10.1f}{ours / theirs:7.1f}" for ours, theirs in times))
-
-
 if __name__ == "__main__":
-    main()
+    compare(CALLS, {size: [scope(each, *at) for each in (opscript, torch)] for size, at in SIZES.items()}, __doc__)

@@ -2,16 +2,19 @@
 
 import argparse
 import os
+import sys
 import time
 import timeit
+from statistics import geometric_mean
 from typing import Any
 
-os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OPSCRIPT_NUM_THREADS"] = "1"
 
 import numpy as np
 import torch
 
 import opscript
+from opscript.ops.eager import handover
 
 SIDES = {"small": 4, "large": 1024}
 
@@ -52,22 +55,32 @@ def scope(library: Any, side: int) -> dict[str, Any]:
 
 def microseconds(call: str, names: dict[str, Any]) -> float:
     timer = timeit.Timer(call, globals=names, timer=time.process_time)
-    number = max(1, min(2000, int(0.01 / min(timer.repeat(2, 1)))))
-    return min(timer.repeat(3, number)) / number * 1e6
+    timer.timeit(1)
+    timer.timeit(max(1, min(6000, int(0.3 / min(timer.repeat(5, 1))))))  # enough to make it hot
+    number = max(1, min(2000, int(0.005 / min(timer.repeat(3, 1)))))
+    return min(timer.repeat(5, number)) / number * 1e6
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def compare(calls: str, scopes: dict[str, list[dict[str, Any]]], description: str) -> None:
+    """`scopes` has the names for opscript and for torch, at each size."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("only", nargs="*", help="time only the calls that contain one of these words")
-    only = parser.parse_args().only
+    parser.add_argument("--cold", action="store_true", help="time calls as they run before they have become hot")
+    options = parser.parse_args()
     torch.set_num_threads(1)
-    scopes = [(scope(opscript, side), scope(torch, side)) for side in SIDES.values()]
-    print(f"{'microseconds':38}" + "".join(f"{size:>11}{'torch':>11}{'ratio':>7}" for size in SIDES))
-    for call in CALLS.strip().replace("\n", "; ").split("; "):
-        if not only or any(word in call for word in only):
-            times = [(microseconds(call, ours), microseconds(call, theirs)) for ours, theirs in scopes]
-            print(f"{call:38}" + "".join(f"{ours:11.2f}{theirs:11.2f}{ours / theirs:7.2f}" for ours, theirs in times))
+    handover.Handover.is_compiler_loaded = True  # so that the first line needs no more calls than the rest
+    if options.cold:
+        handover.HOT = sys.maxsize
+    lines = calls.strip().replace("\n", "; ").split("; ")
+    width, ratios = max(map(len, lines)) + 1, []
+    print("microseconds".ljust(width) + "".join(f"{size:>11}{'torch':>11}{'ratio':>7}" for size in scopes))
+    for call in lines:
+        if not options.only or any(word in call for word in options.only):
+            times = [[microseconds(call, names) for names in pair] for pair in scopes.values()]
+            ratios.append([ours / theirs for ours, theirs in times])
+            print(call.ljust(width) + "".join(f"{a:11.2f}{b:11.2f}{a / b:7.2f}" for a, b in times))
+    print("geometric mean".ljust(width) + "".join(f"{geometric_mean(column):29.2f}" for column in zip(*ratios)))
 
 
 if __name__ == "__main__":
-    main()
+    compare(CALLS, {size: [scope(each, side) for each in (opscript, torch)] for size, side in SIDES.items()}, __doc__)

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opscript
-from opscript.ops import aten
+from opscript.ops import aten, registry
 from opscript.types import dtypes
 
 inf, nan = math.inf, math.nan
@@ -137,7 +137,7 @@ LARGE = {
     "where": lambda x, y: aten.where(aten.gt(x, 0), x, y),
     "hardshrink": lambda x, y: aten.hardshrink(x),
     "nan_to_num": lambda x, y: aten.nan_to_num(x),
-    "gelu": lambda x, y: aten.gelu(x),
+    "gelu": lambda x, y: np.errstate(all="ignore")(registry.aten.gelu)(x),  # eagerly it would be native
     "lerp": lambda x, y: aten.lerp(x, y, 0.7),
     "mixed": lambda x, y: aten.add(x, aten.gt(y, 0), alpha=2),
     "remainder": aten.remainder,

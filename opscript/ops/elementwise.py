@@ -7,23 +7,19 @@ time, so that its temporaries stay in the cache.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
-from types import FunctionType
 from typing import Any
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from opscript import types
-from opscript.ops.math import MANY, NUMPY, NumpyMath, cast_number
+from opscript.ops.generated import define
+from opscript.ops.math import NUMPY, cast_number
 from opscript.ops.pointwise import Dtypes, Pointwise, Promotion, Role
-from opscript.ops.rules import fitted, limits
+from opscript.ops.rules import fitted
 from opscript.ops.shapes import broadcast_shapes
+from opscript.ops.tracing import Kernel, traced_kernel
 from opscript.types import Array
-from opscript.types.dtypes import DType
-
-Kernel = Callable[..., Any]
 
 _BLOCK_BYTES = 1 << 17
 _MANY_BLOCKS = 2  # with fewer, the temporaries fit in the cache as they are
@@ -35,15 +31,6 @@ def kernel({names}):
     except KeyError:
         runner = runners[{key}] = prepare({names})
     return runner({names})
-"""
-_SHORTCUT = """
-def kernel({names}):
-    if {guard}:
-        try:
-            return ufunc({operands})
-        except ValueError:
-            pass  # nothing is written yet, and the long way says what is wrong
-    return otherwise({names})
 """
 
 
@@ -62,24 +49,11 @@ def elementwise_kernel(family: Pointwise, in_place: Kernel | None = None) -> Ker
     def prepare(*example: Any) -> Kernel:
         dtypes = family.dtypes(example)
         general = in_place or _general(family, dtypes, example)
-        return _shortcut(family, dtypes, example, general, in_place is not None) or general
+        return traced_kernel(family, dtypes, example, general, in_place is not None) or general
 
     runners: dict[Hashable, Kernel] = {}
-    return _define(_DISPATCH.format(names=_names(family), key=key), runners=runners, prepare=prepare)
-
-
-def _names(family: Pointwise) -> str:
-    return ", ".join(f"v{index}" for index in range(len(family.arguments)))
-
-
-@functools.cache
-def _compile(source: str) -> Any:
-    return compile(source, "<pointwise kernel>", "exec").co_consts[0]
-
-
-def _define(source: str, **scope: Any) -> Kernel:
-    # Each gets its own copy of the code, because CPython specialises code for the globals that it runs with.
-    return FunctionType(_compile(source).replace(), scope)
+    names = ", ".join(f"v{index}" for index in range(len(family.arguments)))
+    return define(_DISPATCH.format(names=names, key=key), runners=runners, prepare=prepare)
 
 
 def _general(family: Pointwise, dtypes: Dtypes, example: Sequence[Any]) -> Kernel:
@@ -137,73 +111,3 @@ def _general(family: Pointwise, dtypes: Dtypes, example: Sequence[Any]) -> Kerne
         return out
 
     return run
-
-
-class _Symbol(NDArrayOperatorsMixin):
-    """Stands for a value in a formula, to learn whether that does nothing but hand its arguments to one ufunc."""
-
-    def __init__(self, dtype: DType, index: int | None = None, default: Any = None) -> None:
-        self.dtype, self.index, self.default = dtype, index, default
-        self.ufunc: np.ufunc | None = None
-        self.operands: Sequence[Any] = ()
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any) -> _Symbol:
-        if any(isinstance(operand, _Symbol) and operand.ufunc for operand in operands):
-            raise _NotOneUfunc
-        applied = _Symbol(self.dtype)
-        applied.ufunc, applied.operands = ufunc, operands
-        return applied
-
-
-class _NotOneUfunc(Exception):
-    pass
-
-
-class _Probe:
-    """A `Math` that has only NumPy's ufuncs, and to which each parameter has its default."""
-
-    def known(self, x: _Symbol, number: float) -> bool:
-        if x.default is None:
-            raise _NotOneUfunc
-        return bool(x.default == number)
-
-    def __getattr__(self, name: str) -> np.ufunc:
-        function = getattr(np, name, None)
-        if not isinstance(function, np.ufunc) or function.nout != 1:
-            raise _NotOneUfunc
-        return function
-
-
-def _shortcut(family: Pointwise, dtypes: Dtypes, example: Sequence[Any], otherwise: Kernel, in_place: bool) -> Any:
-    """A kernel that goes straight to a ufunc, if the formula is one and NumPy would choose the same dtypes."""
-    dtype, tensors = dtypes.arithmetic, [value for value in example if type(value) is np.ndarray]
-    plain = all(x.dtype == dtype for x in tensors) and dtype.kind != "V" and Role.OPTION not in family.roles
-    if not plain or not any(x.ndim for x in tensors) or (in_place and dtypes.result != dtype):
-        return None
-    symbols, guards = [], ["0 not in v0.strides" if in_place else "True"]
-    for index, (value, argument) in enumerate(zip(example, family.arguments)):
-        symbols.append(None if value is None else _Symbol(dtype, index, argument.default_value))
-        if argument.default_value is not None:
-            guards.append(f"v{index} == {argument.default_value!r}")
-        elif type(value) is float and Promotion.NO_OVERFLOW in family.promotion:
-            guards.append(f"abs(v{index}) <= {limits(dtype).max}")
-        elif type(value) is int:  # NumPy refuses what torch wraps
-            span = np.iinfo(dtype if dtype.kind in "iu" else np.int64)
-            guards.append(f"{span.min} <= v{index} <= {span.max}")
-    try:
-        found = family.formula(_Probe(), *symbols)
-    except _NotOneUfunc:
-        return None
-    if found.ufunc is None or any(getattr(operand, "default", None) is not None for operand in found.operands):
-        return None
-    scope, operands = {"ufunc": found.ufunc, "otherwise": otherwise}, []
-    for position, operand in enumerate(found.operands):
-        operands.append(f"v{operand.index}" if isinstance(operand, _Symbol) else f"constant{position}")
-        if not isinstance(operand, _Symbol):
-            scope[operands[-1]] = np.array(operand, dtype)  # which NumPy takes twice as fast as a number
-    if in_place:
-        operands.append("out=v0")
-    elif hasattr(NumpyMath, found.ufunc.__name__):
-        guards += [f"v{index}.size < {MANY}" for index, value in enumerate(example) if type(value) is np.ndarray]
-    source = _SHORTCUT.format(names=_names(family), guard=" and ".join(guards), operands=", ".join(operands))
-    return _define(source, **scope)

@@ -6,6 +6,7 @@ The native backend has the other version. A formula's operands all have one dtyp
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -17,6 +18,7 @@ from opscript.types.dtypes import DType
 Function = Callable[..., Any]
 
 MANY = 4096  # from this many elements on, a detour can pay for its calls
+_FEW = 256  # up to this many, a call of libm for each beats NumPy's 30 passes over them all
 
 
 class Math(Protocol):
@@ -37,6 +39,7 @@ class Math(Protocol):
         """A function by its name in NumPy (`where`, `exp`, `maximum`, `floor_divide`...) or in `scipy.special`.
 
         An operator whose formula asks for one that native code lacks runs in NumPy.
+        Of 0.0 and -0.0, `maximum` and `minimum` give the second, so a bound goes first.
         """
 
 
@@ -67,10 +70,10 @@ class NumpyMath:
         return chosen.view(dtype)
 
     def maximum(self, x: Any, y: Any) -> Any:
-        return x.clip(y, np.inf) if _clips(x, y) else np.maximum(x, y)
+        return y.clip(x, np.inf) if _clips(y, x) else np.maximum(x, y)
 
     def minimum(self, x: Any, y: Any) -> Any:
-        return x.clip(-np.inf, y) if _clips(x, y) else np.minimum(x, y)
+        return y.clip(-np.inf, x) if _clips(y, x) else np.minimum(x, y)
 
     def remainder(self, x: Any, y: Any) -> Any:
         if (quotient := _exact_quotient(x, y)) is None:
@@ -82,6 +85,8 @@ class NumpyMath:
         return np.floor_divide(x, y) if quotient is None else np.floor(quotient).astype(x.dtype)
 
     def erf(self, x: Any) -> Any:
+        if x.size <= _FEW:
+            return np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
         from opscript.ops.elementary import erf
 
         return erf(self, x)

@@ -130,7 +130,7 @@ class Overloads:
         return self._stage(stage, values, names)
 
     def _stage(self, stage: Stage, values: Sequence[Any], names: tuple[str, ...]) -> Any:
-        operator, found = self._match_values(values, names)
+        operator, found = self.match_values(values, names)
         return _caller(found, len(values), lambda *arguments: stage.call(operator, arguments))(*values)
 
     def caller(self, values: Sequence[Any], names: tuple[str, ...]) -> Callable[..., Any]:
@@ -145,14 +145,14 @@ class Overloads:
         return caller
 
     def _new_caller(self, values: Sequence[Any], names: tuple[str, ...]) -> Callable[..., Any]:
-        operator, found = self._match_values(values, names)
+        operator, found = self.match_values(values, names)
         node = self._callers
         for value in values:
             node = node.setdefault(_class_key(value), {})
         caller = node[names] = _caller(found, len(values), operator.eager_kernel)
         return caller
 
-    def _match_values(self, values: Sequence[Any], names: tuple[str, ...]) -> tuple[Operator, Match]:
+    def match_values(self, values: Sequence[Any], names: tuple[str, ...]) -> tuple[Operator, Match]:
         types = [type_of(value) for value in values]
         split = len(types) - len(names)
         return self.match(types[:split], list(zip(names, types[split:])))

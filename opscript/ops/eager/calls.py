@@ -5,119 +5,129 @@ The first call with values of certain classes goes the long way, and leaves a sh
 
 from __future__ import annotations
 
-import contextvars
 import functools
+import itertools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from opscript.ops.eager import handover
 from opscript.ops.eager.tensor import PLAIN, Size, Tensor, unwrap, wrap
+from opscript.ops.generated import QUIET, code_of, define
 from opscript.ops.overloads import Overloads
 from opscript.ops.registry import BUILTIN_NAMESPACES
 from opscript.ops.staged import CURRENT
 from opscript.schema import NoMatch
 
-# torch is silent about overflow and 0 / 0. Entering a copy of this costs a tenth of what `np.errstate` does.
-_QUIET = contextvars.Context()
-_QUIET.run(np.seterr, all="ignore")
+Function = Callable[..., Any]
 
 _FLAT = PLAIN | {Tensor, slice}  # a Tensor in a slice serves as it is, through `__index__`
 _SEQUENCES = frozenset({list, tuple, Size})
-_MAX_ITEMS = 8
-_MAX_SHORTCUTS = 256
-_staging = CURRENT.get
+_MAX_ITEMS = 16
+_MAX_SHORTCUTS = 64
+
+_CLASS_NAMES = {cls: f"class{index}" for index, cls in enumerate(sorted(_FLAT | _SEQUENCES, key=repr))}
+_SCOPE = {name: cls for cls, name in _CLASS_NAMES.items()} | {"staging": CURRENT.get}
+_CHOOSE = """
+def call(*values, **keywords):
+ form = None if staging() else (len(values), *keywords) if keywords else len(values)
+{branches} return the_long_way(values, keywords)
+"""
+_serials = itertools.count()
 
 
 class Calls:
-    """The eager calls of one operator. Given no tensor of any kind, `makes_tensors` decides what they return."""
+    """The eager calls of one operator. Given no tensor of any kind, `makes_tensors` decides what they return.
 
-    def __init__(self, overloads: Overloads, makes_tensors: bool) -> None:
+    `function` takes them. Its code is written afresh for each new shortcut, to test the values' classes in line.
+    """
+
+    def __init__(self, overloads: Overloads, makes_tensors: bool, declines: bool) -> None:
         name = overloads.name.partition(".")[0]
-        self.overloads, self.makes_tensors = overloads, makes_tensors
+        self.overloads, self.makes_tensors, self.declines = overloads, makes_tensors, declines
         self.built_in = name.partition("::")[0] in BUILTIN_NAMESPACES  # a user's kernel runs in the user's context
-        self.shortcuts: dict[Any, Any] = {}  # a tree: each step of `_path` leads to a dict, and None to the shortcut
-        self.count = 0
-        _CALLS.setdefault(name, []).append(self)
+        self.shortcuts: dict[tuple[int, tuple[str, ...], str], str] = {}  # by count, keywords and test
+        self.function = define(_CHOOSE.format(branches=""), the_long_way=self.the_long_way, **_SCOPE)
+        _CALLS.setdefault(name, weakref.WeakSet()).add(self)
 
-    def function(self) -> Callable[..., Any]:
-        root, the_long_way = self.shortcuts, self.the_long_way
-
-        def call(*values: Any, **keywords: Any) -> Any:
-            node = root
-            if keywords:
-                values = (*values, *keywords.values())
-            try:
-                for value in values:
-                    node = node[type(value)]
-                    if type(value) in _SEQUENCES:
-                        for item in value:
-                            node = node[type(item)]
-                        node = node[...]
-                for name in keywords:
-                    node = node[name]
-                shortcut = node[None]
-            except KeyError:
-                shortcut = None
-            return shortcut(*values) if shortcut and not _staging() else the_long_way(values, tuple(keywords))
-
-        return call
-
-    def binary_method(self, reflected: bool) -> Callable[[Tensor, Any], Any]:
-        """`__add__` or `__radd__`, which can find their shortcut with less work."""
-        root, call = self.shortcuts, self.function()
-
-        def method(tensor: Tensor, other: Any) -> Any:
-            left, right = (other, tensor) if reflected else (tensor, other)
-            try:
-                shortcut = root[type(left)][type(right)][None]
-            except KeyError:
-                shortcut = call
-            try:
-                return call(left, right) if _staging() else shortcut(left, right)
-            except NoMatch:
-                return NotImplemented
-
-        return method
-
-    def the_long_way(self, given: tuple[Any, ...], names: tuple[str, ...]) -> Any:
+    def the_long_way(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        given, names = (*positional, *keywords.values()), tuple(keywords)
         seen: list[Any] = []
         values = [unwrap(value, seen) for value in given]
         wraps = any(isinstance(each, Tensor) for each in seen) if seen else self.makes_tensors
-        if _staging():
-            split = len(values) - len(names)
-            result = self.overloads(*values[:split], **dict(zip(names, values[split:])))
-        else:
+        try:
+            if CURRENT.get():
+                result = self.overloads(*values[: len(positional)], **dict(zip(names, values[len(positional) :])))
+                return _wrap_result(result, seen) if wraps else result
             run = self.overloads.caller(values, names)
-            if self.count < _MAX_SHORTCUTS and all(map(_is_flat, given)):
-                self._remember(given, names, run, wraps)
-            result = _QUIET.copy().run(run, *values) if self.built_in else run(*values)
+        except NoMatch:
+            if self.declines:
+                return NotImplemented
+            raise
+        if len(self.shortcuts) < _MAX_SHORTCUTS and all(map(_is_flat, given)):
+            return self._remember(given, names, self._shortcut(given, values, names, run, wraps))(*given)
+        result = QUIET.copy().run(run, *values) if self.built_in else run(*values)
         return _wrap_result(result, seen) if wraps else result
 
-    def _remember(self, given: Sequence[Any], names: Sequence[str], run: Callable[..., Any], wraps: bool) -> None:
-        self.count += 1
-        node = self.shortcuts
-        for step in (*_path(given), *names):
-            node = node.setdefault(step, {})
-        if self.built_in or wraps:
-            run = _compile(_shortcut_source(given, self.built_in, wraps))(run)
-        node[None] = run
+    def _shortcut(
+        self, given: Sequence[Any], values: Sequence[Any], names: tuple[str, ...], run: Function, wraps: bool
+    ) -> Function:
+        """What `the_long_way` does for values of these classes, with no loop left in it."""
+        if not self.built_in and not wraps:
+            return run
+        operator, _ = self.overloads.match_values(values, names)
+        is_exact = self.built_in and handover.is_exact(operator)
+        sizes = [f"{array}.size >= {handover.LARGE}" for _, array in _tensors(given)]
+        call = "quiet().run(run, {0})" if self.built_in else "run({0})"
+        if is_exact:
+            call = "native({0})"
+        elif self.built_in and sizes and handover.is_slow_when_large(operator):
+            call = f"native({{0}}) if {' or '.join(sizes)} else {call}"
+        shortcut = define(_shortcut_source(given, call, wraps), run=run, **_SHORTCUT_SCOPE)
+        if call.startswith("native"):
+            install = functools.partial(shortcut.__globals__.__setitem__, "native")
+            way = handover.Handover(self.overloads, names, run, install)
+            install(way.when_hot(operator) if is_exact else way.at_once())
+        return shortcut
+
+    def _remember(self, given: Sequence[Any], names: tuple[str, ...], shortcut: Function) -> Function:
+        tests = [f"type({name}) is {_CLASS_NAMES[type(value)]}{_length(name, value)}" for name, value in _parts(given)]
+        self.function.__globals__[name := f"shortcut{next(_serials)}"] = shortcut
+        name = self.shortcuts.setdefault((len(given), names, " and ".join(tests) or "True"), name)
+        self.rewrite()
+        remembered: Function = self.function.__globals__[name]
+        return remembered
+
+    def rewrite(self) -> None:
+        branches: dict[tuple[int, tuple[str, ...]], str] = {}
+        for (count, names, test), shortcut in self.shortcuts.copy().items():
+            variables = ", ".join(f"v{index}" for index in range(count))
+            form, source = (
+                ((count - len(names), *names), "*values, *keywords.values(),") if names else (count, "values")
+            )
+            branches.setdefault((count, names), f" if form == {form!r}:\n  [{variables}] = {source}\n")
+            branches[count, names] += f"  if {test}: return {shortcut}({variables})\n"
+        self.function.__code__ = code_of(_CHOOSE.format(branches="".join(branches.values())))
 
 
-_CALLS: dict[str, list[Calls]] = {}
-calls_of = functools.cache(Calls)
+_CALLS: dict[str, weakref.WeakSet[Calls]] = {}
 
 
 def forget(name: str) -> None:
     """Call this when an operator's overloads or kernels change."""
-    for calls in _CALLS.get(name, ()):
+    for calls in list(_CALLS.get(name, ())):
         calls.shortcuts.clear()
-        calls.count = 0
+        calls.rewrite()
 
 
-def eager(overloads: Overloads, *, makes_tensors: bool = False) -> Callable[..., Any]:
-    """A function that gives Tensors for Tensors, and arrays for arrays."""
-    call = calls_of(overloads, makes_tensors).function()
+def eager(overloads: Overloads, *, makes_tensors: bool = False, declines: bool = False) -> Function:
+    """A function that gives Tensors for Tensors, and arrays for arrays.
+
+    One that `declines` gives `NotImplemented` for values that fit no overload, as `__add__` should.
+    """
+    call = Calls(overloads, makes_tensors, declines).function
     call.__name__ = call.__qualname__ = overloads.name.partition("::")[2]
     vars(call)["__opscript_overloads__"] = overloads
     return call
@@ -136,41 +146,40 @@ def _is_flat(value: Any) -> bool:
     return type(value) in _FLAT
 
 
-def _path(values: Sequence[Any]) -> Iterator[Any]:
-    for value in values:
-        yield type(value)
+def _parts(given: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """Each value, and after a sequence its items, as generated code spells them."""
+    for index, value in enumerate(given):
+        yield f"v{index}", value
         if type(value) in _SEQUENCES:
-            yield from (*map(type, value), ...)
+            yield from ((f"v{index}[{position}]", item) for position, item in enumerate(value))
 
 
-def _shortcut_source(given: Sequence[Any], quiet: bool, wraps: bool) -> str:
-    """What `the_long_way` does for values of these classes, with no loop left in it."""
-    tensors: list[str] = []
+def _length(name: str, value: Any) -> str:
+    return f" and len({name}) == {len(value)}" if type(value) in _SEQUENCES else ""
 
-    def unwrapped(name: str, value: Any) -> str:
-        if type(value) is Tensor:
-            tensors.append(name)
-            return f"{name}._array"
-        if type(value) not in _SEQUENCES or Tensor not in map(type, value):
-            return f"tuple({name})" if type(value) is Size else name
-        items = "".join(f"{unwrapped(f'{name}[{index}]', item)}, " for index, item in enumerate(value))
-        return f"[{items}]" if type(value) is list else f"({items})"
 
+def _unwrapped(name: str, value: Any) -> str:
+    if type(value) is Tensor:
+        return f"{name}._array"
+    if type(value) not in _SEQUENCES or Tensor not in map(type, value):
+        return f"tuple({name})" if type(value) is Size else name
+    items = "".join(f"{_unwrapped(f'{name}[{index}]', item)}, " for index, item in enumerate(value))
+    return f"[{items}]" if type(value) is list else f"({items})"
+
+
+def _tensors(given: Sequence[Any]) -> list[tuple[str, str]]:
+    """How generated code spells each tensor, and its array."""
+    return [(name, _unwrapped(name, value)) for name, value in _parts(given) if type(value) in (Tensor, np.ndarray)]
+
+
+_SHORTCUT_SCOPE = {"quiet": QUIET.copy, "ndarray": np.ndarray, "Tensor": Tensor, "new": object.__new__, "wrap": wrap}
+
+
+def _shortcut_source(given: Sequence[Any], call: str, wraps: bool) -> str:
     names = [f"v{index}" for index in range(len(given))]
-    arguments = ", ".join(map(unwrapped, names, given))
-    lines = [f"result = quiet().run(run, {arguments})" if quiet else f"result = run({arguments})"]
+    lines = [f"result = {call.format(', '.join(map(_unwrapped, names, given)))}"]
     if wraps:
-        lines += [f"if result is {name}._array: return {name}" for name in tensors]
+        lines += [f"if result is {array}: return {name}" for name, array in _tensors(given) if name != array]
         lines += ["if type(result) is ndarray:", " t = new(Tensor); t._array = result; return t"]
     lines.append("return wrap(result)" if wraps else "return result")
-    body = "".join(f"  {line}\n" for line in lines)
-    return f"def make(run):\n def shortcut({', '.join(names)}):\n{body} return shortcut"
-
-
-@functools.cache
-def _compile(source: str) -> Callable[..., Callable[..., Any]]:
-    scope: dict[str, Any] = {"quiet": _QUIET.copy, "ndarray": np.ndarray, "Tensor": Tensor, "new": object.__new__}
-    scope["wrap"] = wrap
-    exec(compile(source, "<eager call>", "exec"), scope)
-    make: Callable[..., Callable[..., Any]] = scope["make"]
-    return make
+    return f"def shortcut({', '.join(names)}):\n " + "\n ".join(lines)

@@ -17,11 +17,11 @@ SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 @pointwise("aten::relu(Tensor self) -> Tensor", promotion=Promotion.REAL_ONLY, variants=UNARY)
 def relu(m: Math, x: Any) -> Any:
-    return m.maximum(x, 0)
+    return m.maximum(0, x)
 
 
 def _between(m: Math, x: Any, low: Any, high: Any) -> Any:
-    return m.minimum(m.maximum(x, low), high)
+    return m.minimum(high, m.maximum(low, x))
 
 
 @composite(
@@ -146,7 +146,7 @@ def softplus(m: Math, x: Any, beta: Any, threshold: Any) -> Any:
 
 @pointwise("aten::log_sigmoid(Tensor self) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=OUT)
 def log_sigmoid(m: Math, x: Any) -> Any:
-    return m.minimum(x, 0) - m.log1p(m.exp(-m.abs(x)))
+    return m.minimum(0, x) - m.log1p(m.exp(-m.abs(x)))
 
 
 @composite("aten::log_sigmoid_forward(Tensor self) -> (Tensor output, Tensor buffer)")

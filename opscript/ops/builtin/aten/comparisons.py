@@ -107,12 +107,12 @@ def isclose(x: Any, y: Any, rtol: float, atol: float, equal_nan: bool) -> Any:
 
 @pointwise("aten::maximum(Tensor self, Tensor other) -> Tensor", promotion=Promotion.NO_COMPLEX, variants=OUT)
 def maximum(m: Math, x: Any, y: Any) -> Any:
-    return x | y if x.dtype == BOOL else m.maximum(x, y)
+    return x | y if x.dtype == BOOL else m.maximum(y, x)
 
 
 @pointwise("aten::minimum(Tensor self, Tensor other) -> Tensor", promotion=Promotion.NO_COMPLEX, variants=OUT)
 def minimum(m: Math, x: Any, y: Any) -> Any:
-    return x & y if x.dtype == BOOL else m.minimum(x, y)
+    return x & y if x.dtype == BOOL else m.minimum(y, x)
 
 
 @pointwise("aten::fmax(Tensor self, Tensor other) -> Tensor", promotion=Promotion.NO_COMPLEX, variants=OUT)

@@ -11,7 +11,7 @@ PEERS = ["torchscript", "eager", "inductor", "onnxruntime", "numba", "jax"]
 
 def to_numpy(value):
     if isinstance(value, tuple | list):
-        return tuple(map(to_numpy, value))
+        return (list if isinstance(value, list) else tuple)(map(to_numpy, value))
     return value.numpy() if isinstance(value, torch.Tensor) else value
 
 

@@ -20,7 +20,7 @@ from engines import PEERS, prepare, to_numpy
 
 
 def check(got, want):
-    if isinstance(want, tuple):
+    if isinstance(want, tuple | list):
         for pair in zip(got, want, strict=True):
             check(*pair)
     else:

@@ -213,10 +213,10 @@ def test_defaults_and_keywords():
 
 
 def test_explain_names_what_stays_in_python():
-    function = script("def f(x):\n    y = (x * 2).sort().values\n    return y + 1\n")
-    lines = function.explain(floats(5)).splitlines()
+    function = script("def f(x):\n    y = torch.linalg.inv(x * 2)\n    return y + 1\n")
+    lines = function.explain(floats(5, 5)).splitlines()
     assert [line.split()[0] for line in lines[1:]] == ["native", "python", "native"]
-    assert ":2: aten::sort: it has no native form" in lines[2]
+    assert ":2: aten::linalg_inv" in lines[2] and "it has no native form" in lines[2]
 
 
 def test_a_select_on_a_constant_does_not_abort_llvm():
@@ -236,3 +236,36 @@ def test_a_list_that_an_early_return_gives_back():
             return -x, seen
     """
     agree(source, (whole(5) + 1,), (-whole(5),))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "uint8", "uint32", "int64", "bool"])
+def test_sorts_are_stable_with_nan_last(dtype):
+    source = "def f(x): return x.sort(), x.sort(0, True), x.median(1), x.kthvalue(2), x.topk(2, 1, False), x.cummax(1)"
+    calls = [RANDOM.integers(-20, 20, shape).astype(dtype) for shape in [(3, 70), (130, 5), (2, 1000)]]
+    for x in calls if dtype.startswith("float") else ():
+        x.flat[::97], x.flat[1::5] = np.nan, -0.0
+    native = agree(source, *zip(calls))
+    assert (np.signbit(native(calls[0])[0].values) == np.signbit(np.sort(calls[0], kind="stable"))).all()
+
+
+def test_a_loop_over_what_a_mask_leaves():
+    source = """
+        def f(x):
+            order, kept = x.argsort(descending=True), []
+            while order.numel() > 0:
+                kept.append(int(order[0]))
+                order = order[1:][x[order[0]] - x[order[1:]] > 0.3]
+            return torch.tensor(kept), x.nonzero(), x.masked_select(x > 9)
+    """
+    agree(source, (floats(40),), (floats(7),))
+
+
+@pytest.mark.parametrize("items", [[3, -1, 4, 1, 5, 9, 2, 6, 5, 3], [0.1, 1e16, 0.3, -1e16, 0.7] * 2])
+@pytest.mark.parametrize(
+    "body",
+    ["return xs[k:], xs[:k], xs[k::-2], xs[1:-1:3] + xs", "return sum(xs), min(xs), max(xs), k in xs, 3 ** abs(k)",
+     "ys = xs[:]; ys.insert(k, xs[0]); ys.reverse(); ys += ys; return ys.pop(k), ys",
+     "return torch.tensor(xs), torch.tensor(xs, dtype=torch.float64).tolist()"],
+)  # fmt: skip
+def test_operators_on_lists_of_numbers(body, items):
+    agree(f"def f(xs: List[{type(items[0]).__name__}], k: int): {body}", *((items, k) for k in (0, 3, -4, 12, -20)))

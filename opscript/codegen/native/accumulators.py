@@ -11,17 +11,19 @@ import numpy as np
 from opscript.codegen.native import llvm
 from opscript.codegen.native.expressions import Expr
 from opscript.codegen.native.llvm import Function, Val
+from opscript.codegen.native.plan import Nest
 
 State = tuple[Val, ...]  # the value, and for argmax and argmin its position
 
 
 class Reducer:
-    def __init__(self, f: Function, expr: Expr, ranks: bool = False) -> None:
-        """A NaN is the maximum and the minimum alike, unless this `ranks` items: there it is the largest."""
+    def __init__(self, f: Function, expr: Expr, nest: Nest) -> None:
         self.f, self.expr, self.dtype = f, expr, expr.args[0].dtype
         self.kind: str = expr.data.removeprefix("arg")
         self.has_position = self.kind != expr.data
-        self.shuns_nan = ranks and self.kind == "min"
+        # A NaN is the maximum and the minimum alike, except among ranked items: there it is the largest.
+        self.shuns_nan = nest.top != 0 and self.kind == "min"
+        self.prefers_later = nest.is_scan and self.kind in ("max", "min")
         self.is_float = self.dtype.kind == "f"
 
     def identity(self, lanes: int) -> State:
@@ -42,9 +44,14 @@ class Reducer:
         number = x if self.shuns_nan else best
         return f.binary("and", f.compare(f"u{relation}", x, best), f.compare("ord", number, number))
 
+    def _matches(self, x: Val, best: Val) -> Val:
+        """Whether `x` is at least as good as `best`, or a NaN."""
+        return self.f.binary("xor", self.beats(best, x), self.f.splat(llvm.TRUE, x.lanes))
+
     def step(self, state: State, operands: Sequence[Val], position: Val) -> State:
-        if self.has_position:
-            wins = self.beats(operands[0], state[0])
+        if self.has_position or self.prefers_later:
+            x, best = operands[0], state[0]
+            wins = self._matches(x, best) if self.prefers_later else self.beats(x, best)
             return tuple(self.f.select(wins, new, old) for new, old in zip((operands[0], position), state))
         if self.kind != "dot":
             return (self._join(state[0], operands[0]),)
@@ -67,11 +74,7 @@ class Reducer:
         f = self.f
         if not self.has_position:
             return (self._join(left[0], right[0]),)
-        is_earlier = f.binary(
-            "and",
-            f.compare("slt", right[1], left[1]),
-            f.binary("xor", self.beats(left[0], right[0]), f.splat(llvm.TRUE, left[0].lanes)),
-        )
+        is_earlier = f.binary("and", f.compare("slt", right[1], left[1]), self._matches(right[0], left[0]))
         wins = f.binary("or", self.beats(right[0], left[0]), is_earlier)
         return tuple(f.select(wins, new, old) for new, old in zip(right, left))
 

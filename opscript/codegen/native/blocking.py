@@ -16,6 +16,7 @@ from opscript.types.sizes import Size, Symbol
 
 SMALL_STRIDES = (2, 3, 4)  # one wide load and a shuffle serve these
 MIN_REUSE = 4
+_STEP_COSTS = {"argmax": 3, "argmin": 3, "sort": 100}
 _HORIZONTAL = 16  # instructions to fold a vector into one number
 
 
@@ -117,7 +118,7 @@ class Analysis:
         """Roughly the instructions of the whole nest, with this loop in the lanes."""
         length = max(self.context.example(self.runs[vector]), 1)
         share = math.ceil(length / self.lanes) / length
-        each = self.instructions - len(self.loads) + sum(3 if r.data.startswith("arg") else 1 for r in self.reductions)
+        each = self.instructions - len(self.loads) + sum(_STEP_COSTS.get(r.data, 1) for r in self.reductions)
         total = 0.0
         for load in self.loads:
             price, reuse = self.load_cost(load, vector), self.reuse(load)

@@ -9,13 +9,19 @@ from typing import Any, NamedTuple
 
 from opscript.codegen.native import expressions, views
 from opscript.codegen.native.expressions import Access, Expr, Unsupported, cast, of_size, select
-from opscript.codegen.native.plan import Nest, Store
+from opscript.codegen.native.plan import Loop, Nest, Store, as_size, index_symbol
 from opscript.codegen.native.recorder import Recorder
+from opscript.codegen.native.reductions import reduction
 from opscript.codegen.native.tensors import RULES, Result, lowers, reshaped, spread
 from opscript.codegen.native.views import Index, View
 from opscript.ops.shapes import wrap_dim
 from opscript.types import dtypes, sizes
 from opscript.types.sizes import Size
+
+# These rules are not told their result's shape, which inference may not know: they work it out.
+SIZED_BY_DATA = {
+    f"aten::{name}" for name in ("index_select", "gather", "index.Tensor", "masked_select", "nonzero", "argwhere")
+}
 
 
 class Selection(NamedTuple):
@@ -23,6 +29,7 @@ class Selection(NamedTuple):
 
     shape: tuple[Size, ...]
     places: Callable[[Index], list[Any]]
+    picks: Size  # how many indices are read
     wraps: bool = False
 
 
@@ -44,7 +51,7 @@ def _check_not_empty(r: Recorder, x: View, chosen: Selection) -> None:
         raise Unsupported("it indexes an empty tensor, or with one")
     for size in (*x.shape, *chosen.shape):
         if sizes.bounds(size)[0] < 1:
-            r.check(of_size(size) > 0)
+            r.check((of_size(size) > 0) | (of_size(chosen.picks) == 0))
 
 
 def _slices(r: Recorder, x: View, dim: int, index: View) -> Selection:
@@ -52,24 +59,62 @@ def _slices(r: Recorder, x: View, dim: int, index: View) -> Selection:
         raise Unsupported("it indexes a tensor of rank 0")
     dim, flat = wrap_dim(dim, len(x.shape)), reshaped(r, index, [sizes.product(index.shape)])
     shape = (*x.shape[:dim], *flat.shape, *x.shape[dim + 1 :])
-    return Selection(shape, lambda i: [*i[:dim], r.read(flat, [i[dim]]), *i[dim + 1 :]])
+    return Selection(shape, lambda i: [*i[:dim], r.read(flat, [i[dim]]), *i[dim + 1 :]], flat.shape[0])
 
 
 def _elements(r: Recorder, x: View, dim: int, index: View) -> Selection:
     if len(x.shape) != len(index.shape) or not x.shape:
         raise Unsupported("it indexes a tensor of rank 0")
     dim = wrap_dim(dim, len(x.shape))
-    return Selection(index.shape, lambda i: [*i[:dim], r.read(index, i), *i[dim + 1 :]])
+    return Selection(index.shape, lambda i: [*i[:dim], r.read(index, i), *i[dim + 1 :]], sizes.product(index.shape))
+
+
+@lowers("nonzero", "argwhere")
+def _nonzero(r: Recorder, x: View) -> View:
+    """Every position is written at the end of those kept so far, and stays only if the count then moves on."""
+    if not x.shape or 0 in x.shape:
+        raise Unsupported("it looks into a tensor that is empty or of rank 0")
+    mask = r.allocate(dtypes.BOOL, x.shape)
+    r.fill(mask, functools.partial(r.read, x))
+    inner, at = r.loops_over(x.shape, None, "r")
+    inner = inner or [Loop(index_symbol("r", 0), 1)]
+    is_kept = cast(r.read(mask, at), dtypes.INT64)
+    so_far, total, count = reduction("sum", is_kept), r.allocate(dtypes.INT64, ()), r.symbol(0)
+    r.fill(total, lambda _: so_far, inner=inner)
+    r.assign(r.read(total, ()), count)
+    r.examples[count] = r.example(mask.storage.count) // 2
+    found = r.allocate(dtypes.INT64, [len(x.shape), as_size(count) + 1])
+    places = [Access(found.storage, found.address([dim, 0])) for dim in range(len(x.shape))]
+    values = [Expr("placed", dtypes.INT64, of_size(position), so_far - is_kept) for position in at]
+    r.add_nest(Nest([], list(map(Store, places, values)), inner, is_scan=True))
+    return views.permute(views.narrow(found, 1, 0, as_size(count)), [1, 0])
+
+
+def _common_shape(tensors: Sequence[View]) -> list[Size]:
+    return [
+        next((x.shape[dim] for x in tensors if len(x.shape) >= -dim and x.shape[dim] != 1), 1)
+        for dim in range(-max(len(x.shape) for x in tensors), 0)
+    ]
+
+
+def _without_masks(r: Recorder, x: View, indices: list[View | None]) -> list[View | None]:
+    found: list[View | None] = []
+    for index in indices:
+        if index is None or index.dtype not in (dtypes.BOOL, dtypes.UINT8):
+            found.append(index)
+            continue
+        for have, want in zip(index.shape, x.shape[len(found) :]):
+            r.check_equal(have, want)
+        positions = _nonzero(r, index)
+        found += [views.select(positions, 1, dim) for dim in range(len(index.shape))]
+    return found
 
 
 def _advanced(r: Recorder, x: View, indices: list[View | None]) -> Selection:
-    given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    if not given or any(index.dtype in (dtypes.BOOL, dtypes.UINT8) for index in given.values()):
-        raise Unsupported("how many elements it picks depends on the data")
-    common = [
-        next((i.shape[dim] for i in given.values() if len(i.shape) >= -dim and i.shape[dim] != 1), 1)
-        for dim in range(-max(len(index.shape) for index in given.values()), 0)
-    ]
+    given = {dim: index for dim, index in enumerate(_without_masks(r, x, indices)) if index is not None}
+    if not given:
+        raise Unsupported("it has no index")
+    common = _common_shape(list(given.values()))
     start = min(given) if max(given) - min(given) < len(given) else 0  # indices that stand apart go first
     given = {dim: spread(r, index, common) for dim, index in given.items()}
     others = [size for dim, size in enumerate(x.shape) if dim not in given]
@@ -78,22 +123,31 @@ def _advanced(r: Recorder, x: View, indices: list[View | None]) -> Selection:
         picked, rest = index[start : start + len(common)], iter([*index[:start], *index[start + len(common) :]])
         return [r.read(given[dim], picked) if dim in given else next(rest) for dim in range(len(x.shape))]
 
-    return Selection((*others[:start], *common, *others[start:]), places, wraps=True)
+    return Selection((*others[:start], *common, *others[start:]), places, sizes.product(common), wraps=True)
 
 
-def _gather(r: Recorder, result: Result, x: View, chosen: Selection) -> View:
+def _gather(r: Recorder, x: View, chosen: Selection) -> View:
     _check_not_empty(r, x, chosen)
-    for have, want in zip(chosen.shape, result.shape):
-        r.check_equal(have, want)
     conditions: list[Expr] = []
     return r.compute(
-        *result, lambda i: expressions.load(x.storage, *_locate(x, chosen, i, conditions)), None, conditions
+        x.dtype,
+        chosen.shape,
+        lambda i: expressions.load(x.storage, *_locate(x, chosen, i, conditions)),
+        None,
+        conditions,
     )
 
 
-lowers("index_select")(lambda r, result, x, dim, index: _gather(r, result, x, _slices(r, x, dim, index)))
-lowers("gather")(lambda r, result, x, dim, index, _: _gather(r, result, x, _elements(r, x, dim, index)))
-lowers("index.Tensor")(lambda r, result, x, indices: _gather(r, result, x, _advanced(r, x, indices)))
+@lowers("masked_select")
+def _masked_select(r: Recorder, x: View, mask: View) -> View:
+    shape = _common_shape([x, mask])
+    x = spread(r, x, shape)
+    return _gather(r, x, _advanced(r, x, [spread(r, mask, shape)]))
+
+
+lowers("index_select")(lambda r, x, dim, index: _gather(r, x, _slices(r, x, dim, index)))
+lowers("gather")(lambda r, x, dim, index, _: _gather(r, x, _elements(r, x, dim, index)))
+lowers("index.Tensor")(lambda r, x, indices: _gather(r, x, _advanced(r, x, indices)))
 
 
 def _scatter(r: Recorder, x: View, chosen: Selection, source: Callable[[Index], Expr], accumulates: bool) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from opscript.codegen.native import llvm
+from opscript.codegen.native import bitonic, llvm
 from opscript.codegen.native.accumulators import Reducer, State
 from opscript.codegen.native.emitter import Emitter, Point
 from opscript.codegen.native.expressions import Expr, walk
@@ -55,7 +55,7 @@ class _KernelWriter:
         found = [expr for expr in walk(nest.roots) if expr.op == "reduce"]
         # A maximum comes free with its position.
         leaders = {(e.data.removeprefix("arg"), *map(id, e.args)): e for e in sorted(found, key=lambda e: len(e.data))}
-        self.reducers = {expr: Reducer(self.f, expr, nest.top != 0) for expr in leaders.values()}
+        self.reducers = {expr: Reducer(self.f, expr, nest) for expr in leaders.values()}
         self.leader = {expr: leaders[expr.data.removeprefix("arg"), *map(id, expr.args)] for expr in found}
 
     def symbol(self, symbol: Symbol, type_: str) -> Val:
@@ -133,7 +133,7 @@ class _KernelWriter:
         points = [point for row in block for point in row]
         if self.nest.top:
             for point in points:
-                self._top(point)
+                (self._sort if next(iter(self.reducers)).data == "sort" else self._top)(point)
             return
         emitter = self.emitter()
         if self.nest.inner:
@@ -230,6 +230,11 @@ class _KernelWriter:
         if self.is_across or point.is_full:
             return updated
         return tuple(f.select(emitter.mask(point), new, old) for new, old in zip(updated, state))
+
+    def _sort(self, row: Point) -> None:
+        emitter, (loop,), ((place, sort),) = self.emitter(), self.nest.inner, self.nest.stores
+        start, (_, words, block) = emitter.address(place, row.at(loop.index, 0)), sort.args
+        bitonic.emit_sort(self.f, self.target, start, emitter.size(loop.extent), words.data, block.data)
 
     def _top(self, row: Point) -> None:
         """Keep the best items so far in order. A vector is looked into only if a lane beats the worst of them."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opscript import types
-from opscript.codegen.native import expressions, foreign, indexing, numbers, reductions, tensors
+from opscript.codegen.native import expressions, foreign, indexing, numbers, reductions, sorting, tensors
 from opscript.codegen.native.expressions import Expr, Unsupported, of_size
 from opscript.codegen.native.lists import RULES as LIST_RULES
 from opscript.codegen.native.lists import Items, Range
@@ -21,7 +21,7 @@ from opscript.ops.staged import Staged, StagedTensor
 from opscript.types import TensorType, Type, sizes
 from opscript.types.sizes import Size, Symbol
 
-assert indexing and reductions  # imported for the rules that they register
+assert indexing and reductions and sorting  # imported for the rules that they register
 
 _STRUCTURAL = {
     *("prim::Constant", "prim::Uninitialized", "prim::Refine", "prim::TupleConstruct", "prim::ListConstruct"),
@@ -104,9 +104,14 @@ class Lowering(Recorder):
             return foreign.lower_call(self, node, operator)
         if not has_native_form(node) or not node.outputs:
             raise Unsupported("it has no native form")
-        result, arguments = self.result_of(node.outputs[0].type), [self.argument(value) for value in node.inputs]
+        type_, arguments = node.outputs[0].type, [self.argument(value) for value in node.inputs]
         self.times_read = self._times_read(node.outputs[0])
         try:
+            if node.full_name in indexing.SIZED_BY_DATA:
+                made = tensors.RULES[node.full_name](self, *arguments)
+                self.bind_shape(type_, made.shape)
+                return made.mapped(self.result_of(type_).shape, tuple)
+            result = self.result_of(type_)
             if node.full_name in tensors.RULES:
                 return tensors.RULES[node.full_name](self, result, *arguments)
             if operator is None or (family := operator.pointwise) is None:

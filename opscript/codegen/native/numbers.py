@@ -75,8 +75,6 @@ def _divide(wants_rest: bool, r: Recorder, *operands: Expr) -> Expr:
 def _power(r: Recorder, x: Expr, y: Expr, *modulus: Expr) -> Expr:
     if _is_float(x, y) or (y.op == "const" and y.data < 0):
         return _libm("pow", r, x, y)
-    if x.op == "const" and x.data == 2 and not modulus:
-        return _shift_left(r, constant(1, INT64), y)
     if modulus or y.op != "const" or y.data > 16:
         raise Unsupported("native code raises ints only to small constant powers")
     return functools.reduce(functools.partial(_arithmetic, "mul", r), [x] * y.data, constant(1, INT64))

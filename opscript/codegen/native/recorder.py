@@ -47,6 +47,7 @@ class Recorder:
         self.aliasing = Aliasing()
         self.steps: list[Step] = []
         self.guards: list[Expr] = []
+        self.inputs: frozenset[Symbol] = frozenset()  # the symbols that the arguments fix
         self.times_read = 1.0  # of the elements that the current node computes
         self._formulas: dict[Storage, Formula] = {}
         self._constants: dict[int, View] = {}
@@ -86,6 +87,13 @@ class Recorder:
     def check(self, condition: Expr) -> None:
         if condition.op != "const" or not condition.data:
             self.add_early(Check(condition), condition)
+
+    def require(self, condition: Expr) -> None:
+        """A limit of this version of the code. Where the arguments settle it, a call past it gets another version."""
+        if condition.symbols and condition.symbols <= self.inputs:
+            self.guards.append(condition)
+        else:
+            self.check(condition)
 
     def check_equal(self, left: Size, right: Size) -> None:
         if left != right:

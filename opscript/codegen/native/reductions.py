@@ -1,4 +1,4 @@
-"""The primitives that have an inner loop: reductions, scans, top-k, matrix products and convolutions."""
+"""The primitives that have an inner loop: reductions, scans, matrix products and convolutions."""
 
 from __future__ import annotations
 
@@ -8,23 +8,27 @@ from typing import Any
 
 from opscript.codegen.native import expressions, views
 from opscript.codegen.native.expressions import Access, Expr, Unsupported, cast, of_size
-from opscript.codegen.native.plan import MAX_TOP, Nest, Store
+from opscript.codegen.native.plan import Loop, Nest, Store, index_symbol
 from opscript.codegen.native.recorder import Recorder
 from opscript.codegen.native.tensors import Result, lowers, padded, reshaped, spread
 from opscript.codegen.native.views import Index, View
-from opscript.ops.shapes import wrap_dim, wrap_dims
+from opscript.ops.shapes import wrap_dims
 from opscript.types import dtypes, sizes
 from opscript.types.dtypes import DType
 from opscript.types.sizes import Size
 
 
 def reduction(kind: str, *operands: Expr) -> Expr:
-    """`kind` is sum, prod, max, min, argmax, argmin, or dot, which sums the products of two operands."""
+    """`kind` is sum, prod, max, min, argmax, argmin, sort, or dot, which sums the products of two operands."""
     return Expr("reduce", dtypes.INT64 if kind.startswith("arg") else operands[0].dtype, *operands, data=kind)
 
 
 def _widened(value: Expr) -> Expr:
     return cast(value, dtypes.for_arithmetic(value.dtype))
+
+
+def _comparable(value: Expr) -> Expr:
+    return cast(value, dtypes.UINT8) if value.dtype == dtypes.BOOL else _widened(value)
 
 
 def _reduce(r: Recorder, x: View, dims: Sequence[int], result: Result, kind: str, dtype: DType | None = None) -> View:
@@ -37,12 +41,23 @@ def _reduce(r: Recorder, x: View, dims: Sequence[int], result: Result, kind: str
         at = [index[kept.index(dim)] if dim in kept else along[dim] for dim in range(len(x.shape))]
         value = _widened(cast(r.read(x, at), x.dtype if dtype is None else dtype))
         if kind.startswith("arg"):
-            value = cast(value, dtypes.UINT8) if value.dtype == dtypes.BOOL else value
-            return reduction(kind, value) if inner else of_size(0)
+            return reduction(kind, _comparable(value)) if inner else of_size(0)
         return reduction(kind, value) if inner else value
 
     r.fill(out, formula, order=[kept.index(dim) for dim in order if dim in kept], inner=inner)
     return reshaped(r, out, result.shape)
+
+
+def _scan(r: Recorder, x: View, dim: int, *outputs: tuple[DType, Callable[[Expr], Expr]]) -> list[View]:
+    """For each of `outputs`, a tensor of that dtype: what that function makes of the elements so far."""
+    dims = wrap_dims([dim], len(x.shape))
+    loops, index = r.loops_over(x.shape, [each for each in range(len(x.shape)) if each not in dims])
+    inner, along = r.loops_over(x.shape, dims, "r")
+    at, outs = [a + b for a, b in zip(index, along)], [r.allocate(dtype, x.shape) for dtype, _ in outputs]
+    values = [cast(running(r.read(x, at)), dtype) for dtype, running in outputs]
+    stores = [Store(Access(out.storage, out.address(at)), value) for out, value in zip(outs, values)]
+    r.add_nest(Nest(loops, stores, inner or [Loop(index_symbol("r", 0), 1)], is_scan=True))
+    return outs
 
 
 def _declare_totals(kind: str, whole: str, running: str) -> None:
@@ -53,17 +68,8 @@ def _declare_totals(kind: str, whole: str, running: str) -> None:
 
     @lowers(running)
     def scan(r: Recorder, result: Result, x: View, dim: int, *_: Any) -> View:
-        dim = wrap_dim(dim, len(x.shape))
-        if not x.shape or x.shape[dim] == 1:
-            return r.copy(x, None, result.dtype)
-        out = r.allocate(*result)
-        loops, index = r.loops_over(x.shape, [each for each in range(len(x.shape)) if each != dim])
-        inner, along = r.loops_over(x.shape, [dim], "r")
-        at = [a + b for a, b in zip(index, along)]
         wide = dtypes.FLOAT64 if result.dtype == dtypes.FLOAT32 else dtypes.for_arithmetic(result.dtype)  # as torch
-        value = cast(reduction(kind, cast(cast(r.read(x, at), result.dtype), wide)), result.dtype)
-        r.add_nest(Nest(loops, [Store(Access(out.storage, out.address(at)), value)], inner, is_scan=True))
-        return out
+        return _scan(r, x, dim, (result.dtype, lambda each: reduction(kind, cast(cast(each, result.dtype), wide))))[0]
 
 
 _declare_totals("sum", "sum.dim_IntList", "cumsum")
@@ -88,26 +94,16 @@ def _declare_extremes(kind: str) -> None:
     def both(r: Recorder, result: Result, x: View, dim: int, *_: Any) -> tuple[View, View]:
         return values(r, result, x, [dim]), indices(r, result, x, dim)
 
+    @lowers(f"cum{kind}")
+    def scan(r: Recorder, result: Result, x: View, dim: int) -> list[View]:
+        for each in wrap_dims([dim], len(x.shape)):
+            r.check(of_size(x.shape[each]) < 2**31)
+        value = x.dtype, lambda element: reduction(kind, _comparable(element))
+        return _scan(r, x, dim, value, (dtypes.INT64, lambda element: reduction(f"arg{kind}", _comparable(element))))
+
 
 _declare_extremes("max")
 _declare_extremes("min")
-
-
-@lowers("topk")
-def _topk(r: Recorder, result: Result, x: View, k: Size, dim: int, largest: bool, *_: Any) -> tuple[View, View]:
-    dim = wrap_dim(dim, len(x.shape))
-    if not x.shape or x.shape[dim] == 1 or x.dtype == dtypes.BOOL or k == 0 or r.example(k) > MAX_TOP:
-        raise Unsupported(f"native code picks 1 to {MAX_TOP} of several numbers")
-    r.check((of_size(k) > 0) & (of_size(k) <= MAX_TOP))
-    loops, index = r.loops_over(x.shape, [each for each in range(len(x.shape)) if each != dim])
-    inner, along = r.loops_over(x.shape, [dim], "r")
-    at = [a + b for a, b in zip(index, along)]
-    kind, value = "max" if largest else "min", _widened(r.read(x, at))
-    outs = r.allocate(*result), r.allocate(dtypes.INT64, result.shape)
-    found = cast(reduction(kind, value), x.dtype), reduction(f"arg{kind}", value)
-    stores = [Store(Access(out.storage, out.address(at)), each) for out, each in zip(outs, found)]
-    r.add_nest(Nest(loops, stores, inner, top=k))
-    return outs
 
 
 def _contract(

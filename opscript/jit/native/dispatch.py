@@ -17,6 +17,7 @@ from opscript.codegen.native import cpython
 from opscript.codegen.native.expressions import Unsupported
 from opscript.codegen.python import compile_graph
 from opscript.ir import Graph, Node
+from opscript.jit.boundary import may_hold_tensors
 from opscript.jit.function import Retargetable
 from opscript.jit.native.compilation import AlwaysRaises, Compiled, Obstacles, compile_native
 from opscript.jit.native.partition import MAX_NODES, Partitioner, Splitter, size
@@ -141,7 +142,10 @@ class Dispatcher(Retargetable):
             self._skips = min(2**self._raised // 16, _MAX_SKIPS)
             return False
         except Obstacles as obstacles:
-            self.splits[kind] = Split(self.graph, self._with_culprits(obstacles.reasons))
+            split = self.splits[kind] = Split(self.graph, self._with_culprits(obstacles.reasons))
+            # Without tensors other arguments would meet the same obstacles, so calls need not be told apart.
+            if not self.versions and not any(may_hold_tensors(value.type) for value in self.graph.inputs):
+                self.retarget(split.run)
         except Exception as error:  # a fault of ours is no reason for the call to fail
             reason = f"opscript failed to compile it ({error!r})"
             warnings.warn(f"{self.graph.name} runs in Python: {reason}", NativeFault, stacklevel=2)

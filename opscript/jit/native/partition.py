@@ -26,7 +26,7 @@ _PYTHON = {
     *(f"py::{name}" for name in ("getitem", "setitem", "len", "list", "tuple", "range", "slice", "enumerate", "zip")),
     *(f"py::{name}" for name in ("reversed", "is_", "is_not", "isinstance", "divmod", "sum", "contains", "iadd")),
     *(f"list::{name}" for name in ("append", "extend", "insert", "pop", "reverse", "copy")),
-    *("math::prod", "py::finfo", "py::iinfo", "dtype::get_is_floating_point"),
+    *("aten::tolist", "math::prod", "py::finfo", "py::iinfo", "dtype::get_is_floating_point"),
 }
 _ON_STRINGS = {"py::eq", "py::ne", "py::contains", "py::is_", "py::is_not"}
 
@@ -87,7 +87,7 @@ class Partitioner:
             return f"native code has no {foreign}"
         if node.kind in _STRUCTURAL:
             return None
-        if BUILTIN_NAMESPACES.get(node.kind.partition("::")[0]) == "python":
+        if BUILTIN_NAMESPACES.get(node.kind.partition("::")[0]) == "python" or node.kind in _PYTHON:
             has_text = any(types.contains(value.type, lambda each: each is types.STR) for value in values)
             is_native = node.kind in _PYTHON and (not has_text or node.kind in _ON_STRINGS)
             return None if is_native else "it has no native form"

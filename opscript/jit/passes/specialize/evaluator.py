@@ -12,6 +12,7 @@ from opscript.ir import Block, Exit, Graph, Node, Value
 from opscript.jit.passes.specialize.merging import MergeStage
 from opscript.jit.passes.specialize.operators import REFUSALS
 from opscript.jit.passes.specialize.sequences import ITERATORS
+from opscript.jit.passes.specialize.spelled_out import spelled_out
 from opscript.jit.passes.specialize.values import Rows, StagedList, Unset, is_constant, known_type
 from opscript.ops.registry import BUILTIN_NAMESPACES, find_operator
 from opscript.ops.staged import Staged, StagedTensor, Undecided
@@ -97,6 +98,8 @@ class Evaluator(MergeStage):
         has_rule = operator.decomposition or operator.shape_rule
         if BUILTIN_NAMESPACES.get(node.kind.partition("::")[0]) == "python" or not has_rule or not self.infers:
             result = self.python(operator, arguments, declared)
+        elif self.is_exact and (found := spelled_out(operator, arguments)):
+            result = self.inline(*found)
         else:
             result = self.stage(operator, arguments, declared)
         results = list(result) if len(declared) > 1 else [result][: len(declared)]

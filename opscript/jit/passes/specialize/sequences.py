@@ -7,8 +7,18 @@ from functools import reduce
 from typing import Any
 
 from opscript import types
+from opscript.ir import Graph
 from opscript.jit.passes.specialize.operators import OperatorStage
-from opscript.jit.passes.specialize.values import Rows, StagedList, StagedRange, is_constant, is_number, known_type
+from opscript.jit.passes.specialize.spelled_out import spelled_out
+from opscript.jit.passes.specialize.values import (
+    Rows,
+    StagedList,
+    StagedRange,
+    is_constant,
+    is_number,
+    is_same,
+    known_type,
+)
 from opscript.ops.operator import Operator
 from opscript.ops.registry import aten, get_overloads
 from opscript.ops.staged import Staged, StagedTensor, Undecided, greatest, least, proved, require
@@ -45,8 +55,13 @@ class SequenceStage(OperatorStage):
                 return self._with_known_parts(operator, arguments, result_type)
             except (Unfoldable, Undecided):
                 pass
+        if self.is_exact and (found := spelled_out(operator, arguments)):
+            return self.inline(*found)
         outputs = [self.lift(output) for output in self.emit_operator(operator, arguments, declared).outputs]
         return tuple(outputs) if len(outputs) > 1 else outputs[0] if outputs else None
+
+    def inline(self, callee: Graph, arguments: Sequence[Any]) -> Any:
+        raise NotImplementedError
 
     def _folds(self, operator: Operator, arguments: Sequence[Any], result: Type) -> bool:
         mutable = types.contains(result, lambda t: isinstance(t, types.GenericType) and t.name != "Tuple")
@@ -66,6 +81,8 @@ class SequenceStage(OperatorStage):
             return slice(*arguments)
         if name == "py::range":
             return self._range(operator, arguments)
+        if self.is_exact and name == "py::pow" and spelled_out(operator, arguments):
+            raise Unfoldable
         if operator.is_pure and arguments and all(map(is_number, arguments)) and _is_numeric(result):
             return self.on_numbers(operator, arguments, result)
         if name == "py::sum" and operator.overload_name.endswith("Tensor") and (items := self.items_of(arguments[0])):
@@ -187,6 +204,8 @@ class SequenceStage(OperatorStage):
             "list::append",
             "list::pop",
         ):
+            raise Unfoldable
+        if name == "list::pop" and self.is_exact and not is_same(rest[0], -1):
             raise Unfoldable
         if name == "py::bool":
             return self._length(target) > 0

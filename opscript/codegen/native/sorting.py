@@ -1,0 +1,158 @@
+"""Sorting and order statistics: one nest encodes the rows as keys, one sorts those, and readers decode them.
+
+A key is an integer that orders as its element does, then the element's position, then a bit for -0.0. So keys are
+distinct, and any sort of them is stable.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opscript.codegen.native import expressions, views
+from opscript.codegen.native.expressions import Access, Expr, Unsupported, cast, of_size, select
+from opscript.codegen.native.functions import NativeMath
+from opscript.codegen.native.plan import MAX_TOP, Nest, Store
+from opscript.codegen.native.recorder import Recorder
+from opscript.codegen.native.reductions import reduction
+from opscript.codegen.native.tensors import Result, lowers, reshaped
+from opscript.codegen.native.views import Index, View
+from opscript.ops.shapes import wrap_dim
+from opscript.types import dtypes, sizes
+from opscript.types.dtypes import INT32, INT64, DType
+from opscript.types.sizes import Size
+
+_BLOCK_WORDS = 64  # what the registers hold
+_FEW = 24  # picking one item in this many, or fewer, is quicker than sorting
+
+
+def _encode(x: Expr) -> tuple[Expr, Expr]:
+    """A signed integer of 32 or 64 bits in the order of `x`, with NaN last; and whether `x` is -0.0."""
+    info = np.iinfo(INT64 if x.dtype.itemsize == 8 else INT32)
+    if x.dtype.kind != "f":
+        return cast(x, info.dtype) ^ _bias(x.dtype), expressions.constant(False, dtypes.BOOL)
+    x = cast(x, dtypes.for_arithmetic(x.dtype))
+    ordered = _mirror_negatives(Expr("bitcast", info.dtype, x + 0.0))
+    return select(x != x, info.max, ordered), (x == 0) & NativeMath().signbit(x)
+
+
+def _decode(ordered: Expr, is_negative_zero: Expr, dtype: DType) -> Expr:
+    if dtype.kind != "f":
+        return cast(ordered ^ _bias(dtype), dtype)
+    return select(is_negative_zero, -0.0, Expr("bitcast", dtypes.for_arithmetic(dtype), _mirror_negatives(ordered)))
+
+
+def _bias(dtype: DType) -> int:
+    return -(1 << dtype.itemsize * 8 - 1) if dtype.kind == "u" and dtype.itemsize >= 4 else 0
+
+
+def _mirror_negatives(bits: Expr) -> Expr:
+    info = np.iinfo(bits.dtype)
+    return bits ^ ((bits >> info.bits - 1) & info.max)
+
+
+class _Ranking:
+    """A tensor, sorted along one dimension."""
+
+    def __init__(self, r: Recorder, x: View, dim: int, descending: bool = False, nan_first: bool = False) -> None:
+        self.r, self.x = r, x if x.shape else reshaped(r, x, [1])
+        self.dim, self.descending = wrap_dim(dim, len(x.shape)), descending
+        # Adding 1 wraps NaN, and nothing else, round to the front.
+        self.shift = int(nan_first and x.dtype.kind == "f")
+        others = [each for each in range(len(self.x.shape)) if each != self.dim]
+        rows = views.permute(self.x, [*others, self.dim])
+        *outer, length = rows.shape
+        self.length = length
+        r.check(of_size(length) < 2**31 - 1)
+        self.words = 2 if x.dtype.itemsize == 8 else 1
+        block = min(max(1 << (r.example(length) - 1).bit_length(), 8), _BLOCK_WORDS // self.words)
+        self.keys = r.allocate(INT64, [*outer, self.words, (length + block - 1) // block * block])
+        loops, (*row, at) = r.loops_over(rows.shape)
+        key = self._key(r.read(rows, [*row, at]), at)
+        r.add_nest(Nest(loops, [Store(self._place(row, word, at), part) for word, part in enumerate(key)]))
+        (loops, row_index), (inner, (at,)) = r.loops_over(outer), r.loops_over([length], None, "r")
+        place = self._place(row_index, 0, at)
+        if inner:
+            sort = reduction("sort", expressions.load(*place), of_size(self.words), of_size(block))
+            r.add_nest(Nest(loops, [Store(place, sort)], inner, top=length))
+
+    def _place(self, row: Index, word: int, rank: Size) -> Access:
+        return Access(self.keys.storage, self.keys.address([*row, word, rank]))
+
+    def _key(self, element: Expr, position: Size) -> list[Expr]:
+        ordered, is_negative_zero = _encode(element)
+        high = cast(~ordered if self.descending else ordered + self.shift, INT64)
+        low = of_size(2 * position) | cast(is_negative_zero, INT64)
+        return [high, low] if self.words == 2 else [high << 32 | low]
+
+    def item(self, row: Index, rank: Size) -> tuple[Expr, Expr]:
+        """The value and the position of the item that has this rank."""
+        words = [expressions.load(*self._place(row, word, rank)) for word in range(self.words)]
+        high, low = words if self.words == 2 else (cast(words[0] >> 32, INT32), words[0] & 0xFFFFFFFF)
+        return _decode(~high if self.descending else high - self.shift, (low & 1) != 0, self.x.dtype), low >> 1
+
+    def results(self, shape: Sequence[Size], count: Size, pick: Callable[[Index, Size], Sequence[Expr]]) -> Any:
+        """Values and indices of this `shape`: `count` for each row, which `pick` gives from the row and a number."""
+        dim, r = self.dim, self.r
+        kept = [*self.x.shape[:dim], count, *self.x.shape[dim + 1 :]]
+
+        def part(which: int, dtype: DType) -> View:
+            return reshaped(r, r.compute(dtype, kept, lambda i: pick([*i[:dim], *i[dim + 1 :]], i[dim])[which]), shape)
+
+        return part(0, self.x.dtype), part(1, INT64)
+
+
+@lowers("sort")
+def _sort(r: Recorder, result: Result, x: View, dim: int, descending: bool) -> Any:
+    if isinstance(descending, Expr):
+        raise Unsupported("its direction is known only at run time")
+    ranking = _Ranking(r, x, dim, descending)
+    return ranking.results(result.shape, ranking.length, ranking.item)
+
+
+lowers("argsort")(lambda *arguments: _sort(*arguments)[1])
+
+
+@lowers("kthvalue")
+def _kthvalue(r: Recorder, result: Result, x: View, k: Size, dim: int, *_: Any) -> Any:
+    ranking = _Ranking(r, x, dim)
+    r.check((of_size(k) > 0) & (of_size(k) <= of_size(ranking.length)))
+    return ranking.results(result.shape, 1, lambda row, _: ranking.item(row, k - 1))
+
+
+@lowers("median.dim")
+def _median(r: Recorder, result: Result, x: View, dim: int, *_: Any) -> Any:
+    ranking = _Ranking(r, x, dim, nan_first=True)
+    r.check(of_size(ranking.length) > 0)
+
+    def pick(row: Index, _: Size) -> list[Expr]:
+        first, middle = ranking.item(row, 0), ranking.item(row, (ranking.length - 1) // 2)
+        return [select(first[0] != first[0], *pair) for pair in zip(first, middle)]
+
+    return ranking.results(result.shape, 1, pick)
+
+
+lowers("median")(lambda r, result, x: _median(r, result, reshaped(r, x, [sizes.product(x.shape)]), 0)[0])
+
+
+@lowers("topk")
+def _topk(r: Recorder, result: Result, x: View, k: Size, dim: int, largest: bool, *_: Any) -> Any:
+    if isinstance(largest, Expr):
+        raise Unsupported("its direction is known only at run time")
+    dim = wrap_dim(dim, len(x.shape))
+    wanted, length = r.example(k), r.example(x.shape[dim]) if x.shape else 1
+    if x.dtype == dtypes.BOOL or not 0 < wanted <= min(MAX_TOP, length // _FEW):
+        ranking = _Ranking(r, x, dim, largest)
+        return ranking.results(result.shape, k if x.shape else 1, ranking.item)
+    r.require((of_size(k) > 0) & (of_size(k) <= MAX_TOP))
+    loops, index = r.loops_over(x.shape, [each for each in range(len(x.shape)) if each != dim])
+    inner, along = r.loops_over(x.shape, [dim], "r")
+    at = [a + b for a, b in zip(index, along)]
+    kind, value = "max" if largest else "min", cast(r.read(x, at), dtypes.for_arithmetic(x.dtype))
+    outs = r.allocate(*result), r.allocate(INT64, result.shape)
+    found = cast(reduction(kind, value), x.dtype), reduction(f"arg{kind}", value)
+    stores = [Store(Access(out.storage, out.address(at)), each) for out, each in zip(outs, found)]
+    r.add_nest(Nest(loops, stores, inner, top=k))
+    return outs

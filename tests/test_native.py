@@ -269,3 +269,7 @@ def test_a_loop_over_what_a_mask_leaves():
 )  # fmt: skip
 def test_operators_on_lists_of_numbers(body, items):
     agree(f"def f(xs: List[{type(items[0]).__name__}], k: int): {body}", *((items, k) for k in (0, 3, -4, 12, -20)))
+
+
+def test_a_private_panel_whose_last_part_is_padding():
+    agree("def f(x, w): return F.conv2d(x, w, None, 2, 1)", (whole(1, 16, 160, 160), whole(32, 16, 3, 3)))

@@ -51,19 +51,19 @@ def _row_step(address: Size, loop: Loop) -> tuple[Size, Size]:
     return stride_along(address, loop.index), loop.extent
 
 
-def row_size(storage: Storage, nests: Sequence[Nest], loops: Sequence[Loop]) -> Size | None:
-    """If each index of `loops` has its own stretch of the storage, in order and with no gaps: that stretch's size."""
+def row_sizes(storage: Storage, nests: Sequence[Nest], loops: Sequence[Loop]) -> tuple[Size, ...] | None:
+    """If each index of `loops` has its own stretch of the storage, in order and with no gaps: each loop's step."""
     loads = [load for nest in nests for load in nest.loads() if load.data.storage is storage]
     addresses = {store.target.address for nest in nests for store in nest.stores if store.target.storage is storage}
     found = set()
     for address in addresses | {load.data.address for load in loads}:
-        remaining = storage.count
+        steps = [storage.count]
         for loop in loops:
             step, extent = _row_step(address, loop)
-            if step * extent != remaining:
+            if step * extent != steps[-1]:
                 return None
-            remaining = step
-        found.add(remaining)
+            steps.append(step)
+        found.add(tuple(steps[1:]))
     is_dense = not storage.is_external and storage.shape and not any(load.args for load in loads)
     return found.pop() if is_dense and len(found) == 1 else None
 
@@ -71,7 +71,7 @@ def row_size(storage: Storage, nests: Sequence[Nest], loops: Sequence[Loop]) -> 
 def _is_independent(storage: Storage, nests: Sequence[Nest], loops: Sequence[Loop]) -> bool:
     """Whether tiles can run in any order, as far as a storage that the nests write is concerned."""
     users = [nest for nest in nests if storage in nest.reads() | nest.writes()]
-    return len(users) == 1 or row_size(storage, users, loops) is not None
+    return len(users) == 1 or row_sizes(storage, users, loops) is not None
 
 
 def _shared_depth(nests: Sequence[Nest], limit: int, changed: Nest) -> int:

@@ -162,8 +162,7 @@ class Host:
             product = f.op("i64", f"extractvalue {pair}, 0")
         return product
 
-    def _create(self, storage: Storage, rows: Size | None = None) -> None:
-        """`rows` is the elements of one thread's tile, for a storage that is private to a tile."""
+    def _create(self, storage: Storage, group: Group | None = None) -> None:
         itemsize = storage.dtype.itemsize
         if storage.home is Home.RESULT:
             self.hold_gil()
@@ -172,9 +171,9 @@ class Host:
             strides = None if is_plain else [emitter.size(stride * itemsize) for stride in storage.strides]
             array = self.frame.new_array(storage.dtype, list(map(emitter.size, storage.shape)), strides)
             self.adopt(storage, self.frame.own(array))
-        elif rows is not None:
+        elif group is not None and storage in group.private:
             threads = self.f.load("i64", self.f.module.external("opscript.threads"))
-            self.reserve(storage, self.f.binary("mul", self.emitter().size(tasks.tile_bytes(storage, rows)), threads))
+            self.reserve(storage, self.f.binary("mul", self.emitter().size(tasks.tile_bytes(group, storage)), threads))
         elif storage in self.layout.block:
             self.reserve(storage, self._byte_count([*storage.shape, itemsize]))
 
@@ -269,7 +268,7 @@ class Host:
         for group in compute.groups:
             for storage in memory.storages_of(group):
                 if waiting.pop(storage, False) is None:
-                    self._create(storage, group.private[storage] * group.tile if storage in group.private else None)
+                    self._create(storage, group)
             for nest in group.nests:
                 if nest in self._undoable:
                     self._record(nest)

@@ -162,7 +162,7 @@ class Group:
     loops: list[Loop] = Factory(list)  # shared by all the nests; none if the work is too small to divide
     tile: Size = 1
     cycles: Size = 0  # an estimate for the whole
-    private: dict[Storage, Size] = Factory(dict)  # needed only within a tile -> its elements for one index
+    private: dict[Storage, tuple[Size, ...]] = Factory(dict)  # needed only within a tile -> each loop's step in it
     scales: list[Size] = Factory(list)  # for each nest, the indices of its own loop that one of the tiled loop covers
     unjoined: list[Nest] = Factory(list)  # the nests before their loops were coalesced
 

@@ -155,8 +155,8 @@ def _find_private_storages(plan: Plan) -> None:
     for group in groups:
         for storage in _used(group.nests) if group.loops else ():
             if users[storage] == 1 and storage.home is Home.TEMPORARY and storage in fresh[group]:
-                if (size := grouping.row_size(storage, group.unjoined, group.loops)) is not None:
-                    group.private[storage] = size
+                if (steps := grouping.row_sizes(storage, group.unjoined, group.loops)) is not None:
+                    group.private[storage] = steps
 
 
 def _used(nests: Iterable[Nest]) -> list[Storage]:

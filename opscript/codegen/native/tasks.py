@@ -21,8 +21,8 @@ def task_count(group: Group) -> Size:
     return sizes.product(loop.extent for loop in group.loops[:-1]) * _tiles(group)
 
 
-def tile_bytes(storage: Storage, count: Size) -> Size:
-    return (count * storage.dtype.itemsize + 127) // 128 * 128
+def tile_bytes(group: Group, storage: Storage) -> Size:
+    return (group.private[storage][-1] * group.tile * storage.dtype.itemsize + 127) // 128 * 128
 
 
 class _Shared:
@@ -55,13 +55,14 @@ def emit_task(module: Module, group: Group, target: Target) -> Kernel:
     rest, begin = as_size(_TASK) // _tiles(group), as_size(_TASK) % _tiles(group) * group.tile
     if not outer:
         begin = as_size(_TASK) * group.tile
-    first_row = rest * tiled.extent + begin if outer else begin
     for position, loop in reversed(list(enumerate(outer))):
         shared.known[loop.index] = emitter.size(rest % loop.extent if position else rest)
         rest = rest // loop.extent
-    for storage, row in group.private.items():
+    corner = [*(as_size(loop.index) for loop in outer), begin]
+    for storage, steps in group.private.items():
         # Kernels index the whole tensor, so they get the place where it would start.
-        own = as_size(_THREAD) * tile_bytes(storage, row * group.tile) - first_row * row * storage.dtype.itemsize
+        first = sum(index * step for index, step in zip(corner, steps))
+        own = as_size(_THREAD) * tile_bytes(group, storage) - first * storage.dtype.itemsize
         shared.known[storage] = f.offset(shared.pointer(storage), emitter.size(own))
     for nest, scale in zip(group.nests, group.scales):
         kernel = emit_kernel(module, nest, len(group.loops), target)

@@ -273,3 +273,32 @@ def test_operators_on_lists_of_numbers(body, items):
 
 def test_a_private_panel_whose_last_part_is_padding():
     agree("def f(x, w): return F.conv2d(x, w, None, 2, 1)", (whole(1, 16, 160, 160), whole(32, 16, 3, 3)))
+
+
+@pytest.mark.parametrize(
+    "options", ["2, 1, 1", "(3, 1), (0, 2), (2, 0), 2", "4, 0, 0, 1, 2", "1, 4", "(2, 5), 1, 0, 4, 3"]
+)
+def test_transposed_convolutions_touch_only_what_they_should(options):
+    x = whole(2, 8, 9, 20)
+    x[0, 1, 3, 4] = np.nan
+    agree(
+        f"def f(x, w): return F.conv_transpose2d(x, w, None, {options})",
+        (x, whole(8, 5, 3, 4)),
+        (x[..., 1:8], whole(8, 5, 3, 4)),
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8", "float64"])
+def test_strided_stores_that_lie_side_by_side(dtype):
+    source = "def f(x): return torch.stack([x[:, 2], x[:, 0] + 1, x[:, 1]], -1), x * x[:, :1], torch.cat([x, x], 1)"
+    agree(source, *[(whole(rows, 3, dtype=dtype, high=9),) for rows in (5001, 70, 16)])
+
+
+def test_a_tall_product():
+    agree("def f(x, v): return x.t() @ x, x.t() @ v", (whole(3001, 37), whole(3001)), (whole(1500, 37), whole(1500)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_powers_in_halves(dtype):
+    x = np.array([0, -0.0, 1e-30, 1e30, -2, 3, np.inf, -np.inf, np.nan], dtype)
+    agree("def f(x): return x**1.5, x**-1.5, x**-3, x**3.5", (x,), tolerance=1e-6)

@@ -15,6 +15,7 @@ from opscript.types import sizes
 from opscript.types.sizes import Size, Symbol
 
 SMALL_STRIDES = (2, 3, 4)  # one wide load and a shuffle serve these
+SHORT_RUNS = range(2, 9)  # this many vectors can be woven together in registers
 MIN_REUSE = 4
 _STEP_COSTS = {"argmax": 3, "argmin": 3, "sort": 100}
 _HORIZONTAL = 16  # instructions to fold a vector into one number
@@ -107,6 +108,15 @@ class Analysis:
         fitting = (index for index in self.runs if self.context.example(self.runs[index]) >= self.lanes)
         return next((index for index in fitting if stride_along(access.address, index) == 1), None)
 
+    def interleaving_loop(self, vector: Symbol) -> Symbol | None:
+        """A short loop whose passes together fill the gaps that the vector axis leaves in every store."""
+        stores = [store.target.address for store in self.nest.stores]
+        for index, extent in self.nest.loops:
+            if stores and index != vector and self.runs.get(index) == extent and extent in SHORT_RUNS:
+                if all((stride_along(at, index), stride_along(at, vector)) == (1, extent) for at in stores):
+                    return index if self.counts[index] * self.instructions < 400 else None
+        return None
+
     def load_cost(self, load: Expr, vector: Symbol) -> float:
         return self.access_cost(load.data, vector, any(vector in arg.symbols for arg in load.args))
 
@@ -119,14 +129,15 @@ class Analysis:
         length = max(self.context.example(self.runs[vector]), 1)
         share = math.ceil(length / self.lanes) / length
         each = self.instructions - len(self.loads) + sum(_STEP_COSTS.get(r.data, 1) for r in self.reductions)
-        total = 0.0
+        total, is_inner = 0.0, any(vector == loop.index for loop in self.nest.inner)
+        shares = [0.25] * (1 if is_inner else len(self.loads))  # along an inner loop, a block has only rows
         for load in self.loads:
             price, reuse = self.load_cost(load, vector), self.reuse(load)
             if price > 1 and (reuse >= MIN_REUSE or (self.nest.inner and self.is_settled(load))):
                 price = 1 + (0 if self.is_settled(load) else 8 / reuse)
-            total += price * (0.25 if self.nest.inner and reuse >= MIN_REUSE and price < 2 else 1)
+            total += price * (shares.pop() if shares and self.nest.inner and reuse >= MIN_REUSE and price < 2 else 1)
         total = (total + each) * self.total * share
-        if any(vector == loop.index for loop in self.nest.inner):
+        if is_inner:
             return total + self.outputs * _HORIZONTAL * len(self.reductions)
         stores = sum(self.access_cost(store.target, vector) * 1.25 for store in self.nest.stores)
         return total + stores * share * (self.total if self.nest.is_scan else self.outputs)
@@ -156,6 +167,8 @@ class Analysis:
             turning = (self.transposing_loop(access, vector) for access in self.nest.accesses())
             if jam := next((index for index in turning if index in others and self.instructions < 40), None):
                 return Blocking(vector, lanes, 1, jam, lanes)
+            if jam := self.interleaving_loop(vector):
+                return Blocking(vector, lanes, 1, jam, self.counts[jam])
             return Blocking(vector, lanes, 2 if vectors >= 8 and self.instructions <= 6 else 1)
         if self.nest.top:
             return Blocking(vector, lanes, 4 if vectors >= 16 else 1)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from attrs import evolve
 
 from opscript.codegen.native import expressions
-from opscript.codegen.native.plan import Compute, Nest, Plan, Storage, all_steps, touched
+from opscript.codegen.native.plan import Compute, Nest, Plan, Storage, all_steps, stride_along, touched
 from opscript.types.sizes import Size
 
 _LOOK_BACK = 12
 _MAX_EPILOGUE = 8  # instructions after a reduction, where they are repeated for every accumulator
-_MAX_MERGED_STORES = 6
+_MAX_MERGED_STORES = 8
 _MAX_MERGED_COST = 300
 
 
@@ -75,13 +75,14 @@ def _merged(first: Nest, second: Nest) -> Nest | None:
         return None
     if second.inner and (is_contraction(first) or is_contraction(second) or first.writes() & second.reads()):
         return None
-    places: dict[Storage, Size] = {}
+    places: dict[Storage, set[Size]] = {}
     for store in (*first.stores, *second.stores):
-        if places.setdefault(store.target.storage, store.target.address) != store.target.address:
-            return None
+        places.setdefault(store.target.storage, set()).add(store.target.address)
+    if not all(_interleave(addresses, first) for addresses in places.values()):
+        return None
     loads = second.loads()
     for load in (*first.loads(), *loads):
-        if load.data.storage in places and (load.args or load.data.address != places[load.data.storage]):
+        if load.data.storage in places and (load.args or load.data.address not in places[load.data.storage]):
             return None
     stored = {store.target: store.value for store in first.stores}
     second = second.with_roots(
@@ -93,6 +94,17 @@ def _merged(first: Nest, second: Nest) -> Nest | None:
         epilogue = expressions.walk(both.roots, lambda each: each.op != "reduce")
         return both if sum(expr.op not in ("const", "reduce") for expr in epilogue) <= _MAX_EPILOGUE else None
     return both if len(stores) <= _MAX_MERGED_STORES and expressions.cost(both.roots) <= _MAX_MERGED_COST else None
+
+
+def _interleave(addresses: set[Size], nest: Nest) -> bool:
+    """Whether stores are so close that none reaches the place of another at any index."""
+    first, *rest = addresses
+    gaps = [0, *(address - first for address in rest)]
+    if not rest or not all(isinstance(gap, int) for gap in gaps):
+        return not rest
+    strides = [stride_along(first, loop.index) for loop in nest.loops]
+    unit = min((stride for stride in strides if isinstance(stride, int) and stride > 0), default=0)
+    return max(gaps) - min(gaps) < unit <= _MAX_MERGED_STORES and all(stride % unit == 0 for stride in strides)  # type: ignore[type-var,operator]
 
 
 def is_contraction(nest: Nest) -> bool:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from opscript.codegen.native.blocking import Analysis, Context, can_coalesce, index_formulas
-from opscript.codegen.native.plan import Group, Loop, Nest, Storage, as_size, stride_along
+from opscript.codegen.native.plan import Group, Loop, Nest, Storage, panels_along, stride_along
 from opscript.types import sizes
 from opscript.types.sizes import Size
 
@@ -43,11 +43,9 @@ def _divisible_depth(nest: Nest) -> int:
 
 def _row_step(address: Size, loop: Loop) -> tuple[Size, Size]:
     """The elements that one index of a loop spans, and the loop's extent. Panels count whole."""
-    for monomial in sizes.terms(address):
-        for atom in monomial:
-            if isinstance(atom, sizes.Apply) and atom.name == "floordiv" and atom.left == as_size(loop.index):
-                others = {tuple(a for a in m if a != atom): f for m, f in sizes.terms(address).items() if atom in m}
-                return sizes.from_terms(others) // atom.right, (loop.extent + atom.right - 1) // atom.right * atom.right
+    if panels := panels_along(address, loop.index):
+        width, step = panels
+        return step // width, (loop.extent + width - 1) // width * width
     return stride_along(address, loop.index), loop.extent
 
 
@@ -116,16 +114,22 @@ def _choose_tile(group: Group, most: int, context: Context) -> None:
         group.cycles // sizes.maximum(sizes.product(loop.extent for loop in loops[:d]), 1) for d in range(most + 1)
     ]
     depth = next((d for d in range(1, most) if context.example(per_index[d]) <= _TILE_CYCLES), most)
-    group.loops, granule = loops[:depth], 1
+    group.loops, granule, aligned = loops[:depth], 1, 1
     group.unjoined = group.nests
     group.nests, group.scales = map(list, zip(*(coalesced(nest, depth) for nest in group.nests)))
     for nest, scale in zip(group.nests, group.scales):
         step = nest.blocking.step(nest.loops[depth - 1].index)
-        granule = math.lcm(granule, step // math.gcd(step, scale) if isinstance(scale, int) else step)
+        whole = step // math.gcd(step, scale) if isinstance(scale, int) else step
+        aligned = math.lcm(aligned, whole)
+        if scale == 1 or nest.blocking.jam:  # a ragged end would waste most of a block of registers
+            granule = math.lcm(granule, whole)
         for address in (access.address for access in nest.accesses()):
             padded = _row_step(address, Loop(nest.loops[depth - 1].index, 1))[1]
             granule = math.lcm(granule, padded if isinstance(padded, int) else 1)
     wanted = _TILE_CYCLES // sizes.maximum(per_index[depth], 1)
+    aligned = math.lcm(aligned, granule)
+    if aligned <= max(context.example(wanted), granule):  # then no tile needs a ragged end of its own
+        granule = aligned
     group.tile = sizes.maximum(wanted // granule, 1) * granule
 
 

@@ -290,7 +290,7 @@ class Host:
                 f.jump_if(f.compare("eq", is_done, 0), self.out_of_memory)
 
     def _call_kernel(self, nest: Nest) -> None:
-        kernel = emit_kernel(self.f.module, nest, 0, self.target)
+        kernel = emit_kernel(self.f.module, nest, self.target)
         arguments = [
             self.pointer(each) if isinstance(each, Storage) else self.symbol(*each) for each in kernel.parameters
         ]

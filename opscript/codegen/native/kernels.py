@@ -8,15 +8,17 @@ from typing import NamedTuple
 from opscript.codegen.native import bitonic, llvm
 from opscript.codegen.native.accumulators import Reducer, State
 from opscript.codegen.native.emitter import Emitter, Point
-from opscript.codegen.native.expressions import Expr, walk
+from opscript.codegen.native.expressions import Access, Expr, walk
 from opscript.codegen.native.llvm import UNLIKELY, Function, Module, Val, Variable, i64, vector_of
-from opscript.codegen.native.plan import MAX_TOP, Loop, Nest, Storage, as_size, stride_along
+from opscript.codegen.native.plan import MAX_TOP, Home, Loop, Nest, Storage, as_size, panels_along, stride_along
+from opscript.codegen.native.stores import Write, store_all
 from opscript.codegen.native.target import Target
 from opscript.types import sizes
 from opscript.types.sizes import Size, Symbol
 
-BEGIN, END = Symbol("$begin"), Symbol("$end")
+BEGIN, END = Symbol("$begin", 0), Symbol("$end", 0)
 _INLINE_ELEMENTS = 2048
+_FAR = 1 << 16  # this many weights are unlikely to stay in a near cache from call to call
 
 
 class Kernel(NamedTuple):
@@ -33,23 +35,30 @@ class Piece(NamedTuple):
     active: int | Val = 1
 
 
-def emit_kernel(module: Module, nest: Nest, depth: int, target: Target) -> Kernel:
-    """With a `depth`, the loops before that one are parameters, and that one runs from BEGIN to END."""
-    writer = _KernelWriter(module, nest, depth, target)
+def emit_kernel(module: Module, nest: Nest, target: Target, depth: int = 0, is_aligned: bool = True) -> Kernel:
+    """With a `depth`, the loops before that one are parameters, and that one runs from BEGIN to END.
+
+    If it `is_aligned`, BEGIN is a whole number of the loop's steps, and so is END unless the loop ends there.
+    """
+    count, loops = sizes.product(loop.extent for loop in (*nest.loops, *nest.inner)), nest.loops[max(depth - 1, 0) :]
+    if not is_aligned:
+        index = loops[0].index
+        loops[0] = Loop(index, as_size(END) - as_size(BEGIN))
+        nest = nest.reindexed({index: as_size(index) + as_size(BEGIN)}, loops, nest.inner)
+    writer = _KernelWriter(module, nest, loops, bool(depth) and is_aligned, target)
     writer.write()
-    count = sizes.product(loop.extent for loop in (*nest.loops, *nest.inner))
     is_small = isinstance(count, int) and count <= _INLINE_ELEMENTS
     return Kernel(module.add(writer.f, None, "alwaysinline" if is_small else "noinline"), writer.parameters)
 
 
 class _KernelWriter:
-    def __init__(self, module: Module, nest: Nest, depth: int, target: Target) -> None:
+    def __init__(self, module: Module, nest: Nest, loops: list[Loop], is_tiled: bool, target: Target) -> None:
         self.f, self.nest, self.target = Function(module, "i1"), nest, target
         self.axis, self.lanes, self.unroll, self.jam, self.rows = nest.blocking
-        self.loops = nest.loops[max(depth - 1, 0) :]
-        self.tiled = self.loops[0].index if depth else None
+        self.loops, self.tiled = loops, loops[0].index if is_tiled else None
         self.parameters: list[Storage | tuple[Symbol, str]] = []
         self.known: dict[Storage | Symbol, Val] = {}
+        self.targets = [store.target for store in nest.stores]
         self.failed = self.f.variable(llvm.FALSE)
         self.is_across = self.axis in [loop.index for loop in self.loops]
         found = [expr for expr in walk(nest.roots) if expr.op == "reduce"]
@@ -154,10 +163,11 @@ class _KernelWriter:
         # Every load comes before any store, since a nest may update memory in place.
         values = [[emitter.value(store.value, point) for store in self.nest.stores] for point in points]
         self._test_conditions(emitter, points)
-        offset = self.nest.placement
-        for point, row in zip(points, values):
-            for store, value in zip(self.nest.stores, row):
-                emitter.store(store.target, value, point, None if offset is None else emitter.value(offset, point))
+        writes = [Write(*each, point) for point, row in zip(points, values) for each in zip(self.targets, row)]
+        if (offset := self.nest.placement) is None:
+            return store_all(emitter, writes)
+        for write in writes:
+            emitter.store(*write, emitter.value(offset, write.point))
 
     def _test_conditions(self, emitter: Emitter, points: Sequence[Point]) -> None:
         f = self.f
@@ -202,6 +212,7 @@ class _KernelWriter:
 
         def accumulate(inner: list[list[Point]]) -> None:
             emitter = self.emitter()
+            self._fetch_ahead(emitter, inner[0][0])
             for points, cells in zip(inner, registers):
                 for point, cell in zip(points, cells):
                     for expr, state in read(cell).items():
@@ -217,6 +228,20 @@ class _KernelWriter:
         if self.is_across or not self.axis:
             return [cell for cells in states for cell in cells]
         return [{e: r.fold([cell[e] for cell in cells]) for e, r in self.reducers.items()} for cells in states]
+
+    def _fetch_ahead(self, emitter: Emitter, point: Point) -> None:
+        """While the blocks of rows work through one panel of weights, each brings in a share of the next."""
+        if not (self.is_across and self.axis and self.jam):
+            return
+        for storage, address in (load.data for load in self.nest.loads()):
+            panels = panels_along(address, self.axis)
+            if panels and storage.home is Home.FROZEN and sizes.bounds(storage.count)[0] > _FAR:
+                step = panels[1]
+                within = sum(stride_along(address, r) // self.unroll * as_size(r) for r, _ in self.nest.inner)
+                share = as_size(self.jam) // self.rows % self.unroll * (step // self.unroll)
+                start = sizes.substitute(address, {r: 0 for r, _ in self.nest.inner})
+                pointer = emitter.address(Access(storage, start + step + share + within), point)
+                self.f.call("void", "llvm.prefetch.p0", pointer, llvm.i32(0), llvm.i32(2), llvm.i32(1))
 
     def _step(self, emitter: Emitter, reducer: Reducer, state: State, point: Point) -> State:
         f, lanes = self.f, state[0].lanes

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opscript import types
-from opscript.codegen.native import expressions, foreign, indexing, numbers, reductions, sorting, tensors
+from opscript.codegen.native import expressions, foreign, indexing, numbers, products, reductions, sorting, tensors
 from opscript.codegen.native.expressions import Expr, Unsupported, of_size
 from opscript.codegen.native.lists import RULES as LIST_RULES
 from opscript.codegen.native.lists import Items, Range
@@ -21,7 +21,7 @@ from opscript.ops.staged import Staged, StagedTensor
 from opscript.types import TensorType, Type, sizes
 from opscript.types.sizes import Size, Symbol
 
-assert indexing and reductions and sorting  # imported for the rules that they register
+assert products and reductions and sorting  # imported for the rules that they register
 
 _STRUCTURAL = {
     *("prim::Constant", "prim::Uninitialized", "prim::Refine", "prim::TupleConstruct", "prim::ListConstruct"),

@@ -63,7 +63,9 @@ def split_reduction(nest: Nest, context: Context, may_be_long: bool) -> list[Nes
     chunk = _CHUNK // 16 if is_across else _CHUNK
     rounds = kinds == {"sum"} and any(each.dtype.kind == "f" for each in analysis.reductions)
     is_long = length >= 4 * chunk or (may_be_long and rounds)
-    if not is_long or not (rounds or analysis.outputs < 4 * analysis.lanes):
+    if is_across and _is_tall_product(analysis) and not any(map(analysis.is_settled, analysis.loads)):
+        chunk = _CHUNK // 64
+    elif not is_long or not (rounds or analysis.outputs < 4 * analysis.lanes):
         return [nest]
     (first, extent), *rest = nest.inner
     step = max(chunk // (length // analysis.counts[first]), 1)
@@ -81,6 +83,20 @@ def split_reduction(nest: Nest, context: Context, may_be_long: bool) -> list[Nes
         totals[each] = Expr("reduce", each.dtype, piece, data="sum" if each.data == "dot" else each.data)
     final = evolve(nest.with_roots(expressions.replace(nest.roots, totals)), inner=[Loop(first, part.extent)])
     return [renumbered(partial, order, partial.inner), final]
+
+
+def _is_tall_product(analysis: Analysis) -> bool:
+    """Whether a small product runs down the long columns of both operands, which a chunk of rows keeps in cache."""
+    (first, _), *rest = analysis.nest.inner
+    if rest or analysis.counts[first] < _CHUNK // 16 or analysis.outputs > 4 * _CHUNK:
+        return False
+    factors = [factor for each in analysis.reductions if each.data == "dot" for factor in each.args]
+    loads = [each for each in expressions.walk(factors) if each.op == "load" and each.symbols != {first}]
+    vector = analysis.choose().vector
+    assert vector is not None
+    return bool(loads) and all(
+        stride_along(load.data.address, first) != 1 and analysis.load_cost(load, vector) <= 1 for load in loads
+    )
 
 
 def _worth_packing(analysis: Analysis) -> Iterator[Expr]:

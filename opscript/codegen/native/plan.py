@@ -85,6 +85,16 @@ def stride_along(address: Size, index: Symbol) -> Size:
     return sizes.from_terms(found)
 
 
+def panels_along(address: Size, index: Symbol) -> tuple[Size, Size] | None:
+    """If an index is cut into panels: their width, and how far the address moves from one to the next."""
+    terms = sizes.terms(address)
+    for atom in (atom for monomial in terms for atom in monomial):
+        if isinstance(atom, sizes.Apply) and atom.name == "floordiv" and atom.left == as_size(index):
+            rest = {tuple(a for a in m if a != atom): factor for m, factor in terms.items() if atom in m}
+            return atom.right, sizes.from_terms(rest)
+    return None
+
+
 class Store(NamedTuple):
     target: Access
     value: Expr

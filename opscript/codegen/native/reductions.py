@@ -1,21 +1,18 @@
-"""The primitives that have an inner loop: reductions, scans, matrix products and convolutions."""
+"""The primitives that have an inner loop: reductions and scans."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opscript.codegen.native import expressions, views
-from opscript.codegen.native.expressions import Access, Expr, Unsupported, cast, of_size
+from opscript.codegen.native.expressions import Access, Expr, cast, of_size
 from opscript.codegen.native.plan import Loop, Nest, Store, index_symbol
 from opscript.codegen.native.recorder import Recorder
-from opscript.codegen.native.tensors import Result, lowers, padded, reshaped, spread
+from opscript.codegen.native.tensors import Result, lowers, reshaped
 from opscript.codegen.native.views import Index, View
 from opscript.ops.shapes import wrap_dims
 from opscript.types import dtypes, sizes
 from opscript.types.dtypes import DType
-from opscript.types.sizes import Size
 
 
 def reduction(kind: str, *operands: Expr) -> Expr:
@@ -23,12 +20,12 @@ def reduction(kind: str, *operands: Expr) -> Expr:
     return Expr("reduce", dtypes.INT64 if kind.startswith("arg") else operands[0].dtype, *operands, data=kind)
 
 
-def _widened(value: Expr) -> Expr:
+def widened(value: Expr) -> Expr:
     return cast(value, dtypes.for_arithmetic(value.dtype))
 
 
 def _comparable(value: Expr) -> Expr:
-    return cast(value, dtypes.UINT8) if value.dtype == dtypes.BOOL else _widened(value)
+    return cast(value, dtypes.UINT8) if value.dtype == dtypes.BOOL else widened(value)
 
 
 def _reduce(r: Recorder, x: View, dims: Sequence[int], result: Result, kind: str, dtype: DType | None = None) -> View:
@@ -39,7 +36,7 @@ def _reduce(r: Recorder, x: View, dims: Sequence[int], result: Result, kind: str
 
     def formula(index: Index) -> Expr:
         at = [index[kept.index(dim)] if dim in kept else along[dim] for dim in range(len(x.shape))]
-        value = _widened(cast(r.read(x, at), x.dtype if dtype is None else dtype))
+        value = widened(cast(r.read(x, at), x.dtype if dtype is None else dtype))
         if kind.startswith("arg"):
             return reduction(kind, _comparable(value)) if inner else of_size(0)
         return reduction(kind, value) if inner else value
@@ -104,79 +101,3 @@ def _declare_extremes(kind: str) -> None:
 
 _declare_extremes("max")
 _declare_extremes("min")
-
-
-def _contract(
-    r: Recorder, out: View, extents: Sequence[Size], factors: Callable[[Index, Index], Sequence[tuple[View, Index]]]
-) -> None:
-    """Fill `out` with sums of products. The factors are read from memory, since each is read many times."""
-    if out.dtype == dtypes.BOOL:
-        raise Unsupported("native code does not multiply matrices of bools")
-    inner, along = r.loops_over(extents, None, "r")
-
-    def formula(index: Index) -> Expr:
-        left, right = (_widened(expressions.load(x.storage, x.address(at))) for x, at in factors(index, along))
-        return reduction("dot", left, right) if inner else left * right
-
-    r.fill(out, formula, inner=inner)
-
-
-@lowers("matmul")
-def _matmul(r: Recorder, result: Result, a: View, b: View) -> View:
-    a = a if len(a.shape) > 1 else reshaped(r, a, (1, *a.shape))
-    b = b if len(b.shape) > 1 else reshaped(r, b, (*b.shape, 1))
-    batch = result.shape[: max(len(a.shape), len(b.shape)) - 2]
-    (rows, depth), columns = a.shape[-2:], b.shape[-1]
-    r.check_equal(depth, b.shape[-2])
-    a, b = spread(r, a, (*batch, rows, depth)), spread(r, b, (*batch, *b.shape[-2:]))
-    out = r.allocate(result.dtype, (*batch, rows, columns))
-    _contract(r, out, [depth], lambda i, k: [(a, [*i[:-1], *k]), (b, [*i[:-2], *k, i[-1]])])
-    return reshaped(r, out, result.shape)
-
-
-@lowers("convolution")
-def _convolution(r: Recorder, result: Result, x: View, weight: View, bias: View | None, *options: Any) -> View:
-    strides, paddings, dilations, is_transposed, _, groups = options
-    rank = len(weight.shape) - 2
-    if len(x.shape) != rank + 2:
-        raise Unsupported("its input has no batch dimension")
-    strides, paddings, dilations = (list(each) * (rank // len(each)) for each in (strides, paddings, dilations))
-    if is_transposed:
-        x, weight = _as_direct(r, x, weight, result.shape, strides, paddings, dilations, groups)
-        strides = [1] * rank
-    elif any(amount != 0 for amount in paddings):
-        x = padded(r, x, {dim: (amount, amount) for dim, amount in enumerate(paddings, 2)}, 0)
-    batch, channels, *spatial = result.shape
-    width, depth = channels // groups, weight.shape[1]
-    out = r.allocate(result.dtype, (batch, groups, width, *spatial))
-
-    def factors(index: Index, along: Index) -> list[tuple[View, Index]]:
-        item, group, channel, *position = index
-        taps = [at * stride + tap * gap for at, stride, tap, gap in zip(position, strides, along[1:], dilations)]
-        return [(weight, [group * width + channel, *along]), (x, [item, group * depth + along[0], *taps])]
-
-    _contract(r, out, weight.shape[1:], factors)
-    if bias is not None:
-        sums, shifts = out, spread(r, reshaped(r, bias, (groups, width, *[1] * rank)), out.shape)
-        out = r.compute(out.dtype, out.shape, lambda i: _widened(r.read(sums, i)) + _widened(r.read(shifts, i)))
-    return reshaped(r, out, result.shape)
-
-
-def _as_direct(
-    r: Recorder, x: View, weight: View, shape: Sequence[Size], strides: Any, paddings: Any, dilations: Any, groups: Size
-) -> tuple[View, View]:
-    """The input and weight of the direct convolution that equals a transposed one."""
-    if functools.reduce(lambda a, b: a * b, map(r.example, strides)) > 4:
-        raise Unsupported("at this stride most of its products would be of zeros")
-    reaches = [gap * (size - 1) for gap, size in zip(dilations, weight.shape[2:])]
-    if any(sizes.bounds(reach - amount)[0] < 0 for reach, amount in zip(reaches, paddings)):
-        raise Unsupported("its padding is wider than its kernel")
-    whole = inside = r.allocate(x.dtype, [*x.shape[:2], *(size + reach for size, reach in zip(shape[2:], reaches))])
-    r.fill(whole, lambda _: expressions.constant(0, x.dtype))
-    for dim, (reach, amount, stride) in enumerate(zip(reaches, paddings, strides), 2):
-        inside = views.narrow(inside, dim, reach - amount, x.shape[dim], stride)
-    r.fill(inside, functools.partial(r.read, x))
-    depth, width, *taps = weight.shape
-    split = views.flip(reshaped(r, weight, (groups, depth // groups, width, *taps)), range(3, 3 + len(taps)))
-    swapped = views.permute(split, [0, 2, 1, *range(3, 3 + len(taps))])
-    return whole, reshaped(r, swapped, (groups * width, depth // groups, *taps))

@@ -16,7 +16,7 @@ from opscript.codegen.native.expressions import Access, Expr, Unsupported, cast,
 from opscript.codegen.native.functions import NativeMath
 from opscript.codegen.native.plan import MAX_TOP, Nest, Store
 from opscript.codegen.native.recorder import Recorder
-from opscript.codegen.native.reductions import reduction
+from opscript.codegen.native.reductions import reduction, widened
 from opscript.codegen.native.tensors import Result, lowers, reshaped
 from opscript.codegen.native.views import Index, View
 from opscript.ops.shapes import wrap_dim
@@ -33,7 +33,7 @@ def _encode(x: Expr) -> tuple[Expr, Expr]:
     info = np.iinfo(INT64 if x.dtype.itemsize == 8 else INT32)
     if x.dtype.kind != "f":
         return cast(x, info.dtype) ^ _bias(x.dtype), expressions.constant(False, dtypes.BOOL)
-    x = cast(x, dtypes.for_arithmetic(x.dtype))
+    x = widened(x)
     ordered = _mirror_negatives(Expr("bitcast", info.dtype, x + 0.0))
     return select(x != x, info.max, ordered), (x == 0) & NativeMath().signbit(x)
 
@@ -150,7 +150,7 @@ def _topk(r: Recorder, result: Result, x: View, k: Size, dim: int, largest: bool
     loops, index = r.loops_over(x.shape, [each for each in range(len(x.shape)) if each != dim])
     inner, along = r.loops_over(x.shape, [dim], "r")
     at = [a + b for a, b in zip(index, along)]
-    kind, value = "max" if largest else "min", cast(r.read(x, at), dtypes.for_arithmetic(x.dtype))
+    kind, value = "max" if largest else "min", widened(r.read(x, at))
     outs = r.allocate(*result), r.allocate(INT64, result.shape)
     found = cast(reduction(kind, value), x.dtype), reduction(f"arg{kind}", value)
     stores = [Store(Access(out.storage, out.address(at)), each) for out, each in zip(outs, found)]

@@ -65,7 +65,8 @@ def emit_task(module: Module, group: Group, target: Target) -> Kernel:
         own = as_size(_THREAD) * tile_bytes(group, storage) - first * storage.dtype.itemsize
         shared.known[storage] = f.offset(shared.pointer(storage), emitter.size(own))
     for nest, scale in zip(group.nests, group.scales):
-        kernel = emit_kernel(module, nest, len(group.loops), target)
+        step = nest.blocking.step(nest.loops[len(outer)].index)
+        kernel = emit_kernel(module, nest, target, len(group.loops), scale == 1 or group.tile * scale % step == 0)
         shared.known[BEGIN] = emitter.size(begin * scale)
         shared.known[END] = emitter.size(sizes.minimum(begin + group.tile, tiled.extent) * scale)
         arguments = [

@@ -177,3 +177,12 @@ def test_promotion_does_not_depend_on_order():
 def test_result_type(ranked, rank_zero, numbers, expected):
     found = dtypes.result_type(map(dtypes.named, ranked.split()), map(dtypes.named, rank_zero.split()), numbers)
     assert found.name == expected
+
+
+def test_many_extremes_in_one_size():
+    n = sizes.symbol("n")
+    total = sum(sizes.minimum(n, sizes.symbol(f"m{i}")) for i in range(40))
+    assert sizes.bounds(total)[0] == 0
+    for i in range(12):
+        n = sizes.maximum(n // (i + 2), sizes.symbol(f"m{i}")) + 1
+    assert str(n).count("max") == 12

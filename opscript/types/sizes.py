@@ -32,11 +32,12 @@ Monomial: TypeAlias = tuple[Atom, ...]
 class Sym:
     """A polynomial that is not a constant. Arithmetic returns a plain `int` wherever it can."""
 
-    __slots__ = ("_hash", "symbols", "terms")
+    __slots__ = ("_hash", "_text", "symbols", "terms")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
         self._hash = hash(frozenset(terms.items()))
+        self._text = ""  # kept, because atoms are sorted by their text at every level of nesting
         found: set[Symbol] = set()
         for monomial in terms:
             for atom in monomial:
@@ -95,11 +96,13 @@ class Sym:
         return mod(other, self)
 
     def __repr__(self) -> str:
-        text = ""
-        for monomial, factor in ordered_terms(self):
-            factors = [str(abs(factor))] * (abs(factor) != 1 or not monomial) + [_atom_text(a) for a in monomial]
-            text += (" - " if factor < 0 else " + ") + "*".join(factors)
-        return text[3:] if text.startswith(" +") else "-" + text[3:]
+        if not self._text:
+            text = ""
+            for monomial, factor in ordered_terms(self):
+                factors = [str(abs(factor))] * (abs(factor) != 1 or not monomial) + [_atom_text(a) for a in monomial]
+                text += (" - " if factor < 0 else " + ") + "*".join(factors)
+            self._text = text[3:] if text.startswith(" +") else "-" + text[3:]
+        return self._text
 
 
 Size: TypeAlias = int | Sym
@@ -216,8 +219,11 @@ def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
 
 
 @functools.lru_cache(maxsize=4096)
-def bounds(size: Size) -> tuple[float, float]:
-    """The least and the greatest value that `size` can take, as far as can be proved."""
+def bounds(size: Size, splits: int = 6) -> tuple[float, float]:
+    """The least and the greatest value that `size` can take, as far as can be proved.
+
+    Trying both sides of a min or a max doubles the work, so only `splits` of them are tried.
+    """
     low: float = 0
     high: float = 0
     for monomial, factor in terms(size).items():
@@ -227,11 +233,11 @@ def bounds(size: Size) -> tuple[float, float]:
             span = min(corners), max(corners)
         low, high = low + span[0], high + span[1]
         # Intervals forget that min(a, b) <= a, which is what clamped slices need.
-        if len(monomial) == 1 and isinstance(atom := monomial[0], Apply) and atom.name in ("min", "max"):
+        if splits and len(monomial) == 1 and isinstance(atom := monomial[0], Apply) and atom.name in ("min", "max"):
             rest = size - Sym({monomial: factor})
             if not symbols(rest).isdisjoint(symbols(atom.left) | symbols(atom.right)):
                 pick = min if (atom.name == "min") == (factor > 0) else max
-                one, other = (bounds(rest + side * factor) for side in (atom.left, atom.right))
+                one, other = (bounds(rest + side * factor, splits - 1) for side in (atom.left, atom.right))
                 return pick(one[0], other[0]), pick(one[1], other[1])
     return low, high
 

@@ -12,6 +12,7 @@ import numpy as np
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedInput, UnexpectedToken
 
 from opscript.errors import SchemaError, Span, VerifyError, did_you_mean
+from opscript.ir.collector import collector_paused
 from opscript.ir.graph import Block, Exit, Graph, Node, Value
 from opscript.ir.literals import CONSTRUCTORS, MAX_DEPTH, WORDS, Missing, with_classes
 from opscript.schema import parse_type
@@ -31,6 +32,7 @@ _TERMINALS = {
 }
 
 
+@collector_paused()
 def parse_ir(text: str, objects: Sequence[Any] = ()) -> Graph:
     """Read what `str(graph)` or `print_graph(graph, objects)` wrote, importing nothing. Raises `VerifyError`."""
     try:

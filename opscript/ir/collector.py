@@ -1,0 +1,33 @@
+"""Pausing the cycle collector, which would walk a growing graph again and again, and find nothing to free."""
+
+import contextlib
+import gc
+import os
+from collections.abc import Iterator
+
+_is_paused = False
+
+
+def _resume() -> None:
+    global _is_paused
+    if _is_paused:
+        _is_paused = False
+        gc.enable()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_resume)  # the thread that paused it may not exist in the child
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    global _is_paused
+    if not gc.isenabled():
+        yield
+        return
+    try:
+        _is_paused = True
+        gc.disable()
+        yield
+    finally:
+        _resume()

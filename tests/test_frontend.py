@@ -6,6 +6,7 @@ import linecache
 import runpy
 import sys
 import traceback
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -178,6 +179,12 @@ def test_print(capsys):
     assert capsys.readouterr().out == "n|3|[3]!"
 
 
+@backends
+def test_warn(backend):
+    with pytest.warns(FutureWarning, match="3 is odd"):
+        script(lambda n=3: warnings.warn(f"{n} is odd", FutureWarning, stacklevel=2), backend=backend)()
+
+
 def test_a_source_string_has_classes_constants_and_imports():
     unit = CompilationUnit("""
         import torch.nn.functional as G
@@ -271,6 +278,7 @@ REFUSED = [
     ("n: int", "return math", "cannot be used as a value"),
     ("n: int", "a, b = n", "cannot be iterated"),
     ("n: int", "return len(n)", "len"),
+    ("x", "return x.item()[0]", "cannot take .Scalar"),
     ("n: int", "return getattr(n, str(n))", "constant"),
     ("n: int", "return f(**{str(n): 1})", "keys that are known"),
     ("n: int", "d = {'n': 1}; d['n'] = 2; return f(**d)", "keys that are known"),

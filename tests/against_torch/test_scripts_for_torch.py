@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, float64, linalg, nn
 from torch.linalg import norm
 from torch.nn.functional import gelu, logsigmoid, relu
+from torch.nn.utils.rnn import pad_sequence
 
 import opscript
 
@@ -81,8 +82,17 @@ def torch_jit_names(x):
     return torch.cat(parts).view([x.argmin() + 1, -1])
 
 
+def asks_how_it_runs(x):
+    if torch._C._get_tracing_state() or torch.onnx.is_in_onnx_export() or torch.compiler.is_compiling():
+        return x
+    with torch.profiler.record_function("padding"):
+        padded = nn.utils.rnn.pad_sequence([x[0], x[1, :1]], batch_first=True) + pad_sequence([x[0]]).t()
+    return padded * torch.is_autocast_enabled() + padded
+
+
 @pytest.mark.parametrize(
-    "f", [imported_functions, qualified_names, global_data, global_options, decorated, torch_jit_names]
+    "f",
+    [asks_how_it_runs, imported_functions, qualified_names, global_data, global_options, decorated, torch_jit_names],
 )
 def test_same_as_eager_torch(f):
     np.testing.assert_allclose(opscript.script(f)(X.numpy()), f(X).detach().numpy(), rtol=1e-5, strict=True)

@@ -52,6 +52,7 @@ class Builder:
         self.aliases: dict[Value, Value] = {}  # values that are known to be an earlier one
         self.fields: dict[tuple[Value, Hashable], Value] = {}  # the first read of each part that cannot change
         self.doubtful: set[Value] = set()  # tests that fail only for an int that stands in for a float
+        self.unsure: dict[Value, Variable] = {}  # merged values that only some paths have assigned
         self.paths: dict[str, set[Path]] = {}
         self._span: tuple[ast.AST | None, Span | None] = (None, None)
 

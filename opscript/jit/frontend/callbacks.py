@@ -42,7 +42,10 @@ def static_for(function: Any) -> Static | None:
 def _bind(b: Builder, name: str, signature: inspect.Signature, arguments: Arguments) -> inspect.BoundArguments:
     positional = arguments.positional
     if any(isinstance(item, Spread) for item in positional):
-        positional = sequences.spread_over(b, positional, len(signature.parameters) - len(arguments.keywords))
+        free = [each for each in signature.parameters.values() if each.name not in arguments.keywords]
+        if any(each.default is not each.empty or each.kind is each.VAR_POSITIONAL for each in free):
+            raise b.error(f"cannot tell which parameters of '{name}' a starred list fills", "unpack it first")
+        positional = sequences.spread_over(b, positional, len(free))
     try:
         return signature.bind(*positional, **arguments.keywords)
     except TypeError as error:

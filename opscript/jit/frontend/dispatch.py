@@ -23,7 +23,7 @@ from opscript.jit.frontend.inference import (
 from opscript.jit.frontend.items import Arguments, Group, Item, Spread, Static
 from opscript.ops.operator import Operator
 from opscript.ops.overloads import Overloads
-from opscript.ops.registry import get_overloads
+from opscript.ops.registry import find_overloads, get_overloads
 from opscript.schema import Argument, Conversion, Match, NoMatch
 from opscript.types import (
     FLOAT,
@@ -48,6 +48,8 @@ from opscript.types import (
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import Builder
+
+_MAX_VARARGS = 8  # that a starred list may give to a schema's `...`
 
 # These read all of an iterable at once, so a generator expression may as well be a list.
 EXHAUSTING = {
@@ -75,6 +77,8 @@ class OperatorName(Static):
 
 def call_operator(b: Builder, overloads: Overloads | str, arguments: Arguments) -> Value:
     overloads = get_overloads(overloads) if isinstance(overloads, str) else overloads
+    if any(isinstance(item, Spread) for item in arguments.positional):
+        return _call_starred(b, overloads, arguments)
     names = tuple(arguments.keywords)
     values: list[Any] = [*arguments.positional, *arguments.keywords.values()]
     for value in values:
@@ -160,6 +164,8 @@ def _convert(b: Builder, conversion: Conversion, values: list[Value], argument: 
             return b.operator("py::numbers" if conversion is Conversion.ITEMS else "py::list", sequence)
     if conversion is Conversion.ITEMS:
         values = [_number(b, value, *wanted.children) for value in values]
+    if wanted.children[0] in (INT, FLOAT):  # which number a Scalar is shows only at run time
+        values = [b.refine(value, *wanted.children) if value.type == SCALAR else value for value in values]
     is_generic_list = contains(wanted, lambda part: isinstance(part, TypeVariable))
     return b.emit("prim::ListConstruct", values, list_of(unify(v.type for v in values)) if is_generic_list else wanted)
 
@@ -191,7 +197,7 @@ def _wanted_at(overloads: Overloads, position: int) -> list[Type]:
 
 def _as_values(b: Builder, overloads: Overloads, arguments: Arguments) -> list[Value]:
     """Turn statics into values. A function is compiled for the items of the iterables that come with it."""
-    items = [*_gather(b, overloads, arguments.positional), *arguments.keywords.values()]
+    items = [*arguments.positional, *arguments.keywords.values()]
     functions = [index for index, item in enumerate(items) if closures.is_function(item)]
     for index, item in enumerate(items):
         if isinstance(item, comprehensions.Generator) and overloads.name in EXHAUSTING:
@@ -202,7 +208,8 @@ def _as_values(b: Builder, overloads: Overloads, arguments: Arguments) -> list[V
     if functions and any(
         contains(a.type, closures.is_callable) for o in overloads.operators for a in o.schema.arguments
     ):
-        found = {index: sequences.iterable(b, items[index]) for index in range(count) if index not in functions}
+        others = [index for index in range(count) if index not in functions and _wanted_at(overloads, index) != [INT]]
+        found = {index: sequences.iterable(b, items[index]) for index in others}
         for index, (iterable, _) in found.items():
             items[index] = iterable
         for index in functions:
@@ -213,19 +220,33 @@ def _as_values(b: Builder, overloads: Overloads, arguments: Arguments) -> list[V
     return [b.value(item) for item in items]
 
 
-_AT_ONCE = {*EXHAUSTING, "list::sort"}  # they are done with a function when they return
+_AT_ONCE = {
+    *EXHAUSTING,
+    "list::sort",
+    "py::nlargest",
+    "py::nsmallest",
+}  # they are done with a function when they return
 
 
-def _gather(b: Builder, overloads: Overloads, positional: list[Item]) -> list[Item]:
-    """`x.view(2, *rest)` is `x.view([2, *rest])`."""
-    first = next((index for index, item in enumerate(positional) if isinstance(item, Spread)), None)
-    if first is None:
-        return positional
-    start = next((i for i in range(first + 1) if any(is_generic(t, "List") for t in _wanted_at(overloads, i))), None)
-    if start is None:
-        counts = {sum(not a.has_default for a in each.schema.arguments) for each in overloads.operators}
-        return sequences.spread_over(b, positional, max(counts))
-    return [*positional[:start], sequences.concatenate(b, positional[start:])]
+def _call_starred(b: Builder, overloads: Overloads, arguments: Arguments) -> Value:
+    def call(positional: list[Item], target: Overloads = overloads) -> Value:
+        return call_operator(b, target, Arguments(positional, arguments.keywords))
+
+    positional = arguments.positional
+    if variadic := find_overloads(f"{overloads.name}_starred"):
+        return call([sequences.concatenate(b, positional)], variadic)
+    for index, item in enumerate(positional):
+        if any(is_generic(type_, "List") for type_ in _wanted_at(overloads, index)):
+            return call([*positional[:index], sequences.concatenate(b, positional[index:])])  # `x.view(2, *rest)`
+        if isinstance(item, Spread):
+            break
+    counts: set[int] = set()
+    for schema in (operator.schema for operator in overloads.operators):
+        free = [each for each in schema.arguments if not each.kwarg_only and each.name not in arguments.keywords]
+        counts.update(
+            range(sum(not each.has_default for each in free), len(free) + 1 + _MAX_VARARGS * schema.is_vararg)
+        )
+    return b.value(sequences.call_with_each_count(b, positional, sorted(counts), call))
 
 
 def _make_room(b: Builder, overloads: Overloads, values: list[Value], names: tuple[str, ...]) -> None:

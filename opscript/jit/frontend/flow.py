@@ -111,7 +111,10 @@ class Merge:
         inputs = [found.get(arm) or self._in_arm(arm, b.placeholder, merged.type) for arm in self.arms]
         self.columns[variable], self.stand_ins[merged] = Column(merged, inputs), entries
         b.session.sources[merged] = list(found.values())
-        return Unset(unset.problem, unset.help, merged) if missing else merged
+        if not missing:
+            return merged
+        b.unsure[merged] = variable
+        return Unset(unset.problem, unset.help, merged)
 
     def _in_arm(self, arm: Arm, step: Callable[[Any], Value], argument: Any) -> Value:
         b, outside = self.b, (self.b.block, self.b.env)
@@ -135,7 +138,14 @@ class Merge:
                     facts[merged] = b.known_type(value, env)
             known.append(facts)
         shared = [key for key in known[0] if all(key in facts for facts in known)] if known else []
-        return {key: unify(facts[key] for facts in known) for key in shared}
+        found = {key: unify(facts[key] for facts in known) for key in shared}
+        return {key: type_ for key, type_ in found.items() if type_ != key.type or not self._is_idle(key)}
+
+    def _is_idle(self, value: Value) -> bool:
+        """Whether nothing waits for proof that this value exists. Such facts would pile up along a chain."""
+        variable = self.b.unsure.get(value)
+        entry = variable and self.entries.get(variable, self.b.env.get(variable))
+        return value.node is not None and not (isinstance(entry, Unset) and entry.value is value)
 
     def finish(self, node: Node) -> Any:
         """Make the merged values the node's outputs, and go on after it. Returns the arms' result."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import builtins
+import collections
 import copy
 import dataclasses
 import functools
@@ -13,6 +14,7 @@ import itertools
 import math
 import operator
 import typing
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -58,7 +60,7 @@ TORCH: dict[str, Static] = {}  # by the name under `torch.`
 METHODS: dict[str, Static] = {}  # by "namespace::name"
 
 # The modules whose other functions are operators of the same name, and the namespace of those.
-_NAMESPACES = {math: "math", **dict.fromkeys((builtins, itertools, heapq, bisect, copy), "py")}
+_NAMESPACES = {math: "math", **dict.fromkeys((builtins, itertools, heapq, bisect, copy, warnings), "py")}
 
 
 def builtin(thing: Any) -> Static | None:
@@ -196,6 +198,21 @@ def _dict(b: Builder, items: Item | None = None, /, **keywords: Item) -> Value:
     if items is None:
         return named
     return b.operator("py::or_", b.operator("py::dict", items), named) if keywords else b.operator("py::dict", items)
+
+
+@_form(collections.OrderedDict)
+def _ordered_dict(b: Builder, /, *items: Item, **keywords: Item) -> Value:
+    return b.operator("py::ordered", _dict.call(b, Arguments([*items], keywords)))
+
+
+@_form("dict::update", table=METHODS)
+def _update(b: Builder, owner: Item, /, *items: Item, **keywords: Item) -> Value:
+    for other in [*items, *([_dict.call(b, Arguments([], keywords))] if keywords else [])]:
+        b.operator("dict::update", owner, other)
+    return b.constant(None)
+
+
+_form(itertools.chain.from_iterable)(lambda b, items, /: b.operator("py::flatten", items))
 
 
 def _extreme(name: str) -> Callable[..., Value]:
@@ -349,9 +366,17 @@ def annotate(b: Builder, the_type: Item, the_value: Item) -> Value:
     return b.refine(b.coerce(value, declared, "this value"), declared)
 
 
+def _false(b: Builder) -> Value:
+    return b.constant(False)
+
+
 ANNOTATE = annotate
 _form("jit.is_scripting", table=TORCH)(lambda b: b.constant(True))
-_form("jit.is_tracing", "is_grad_enabled", table=TORCH)(lambda b: b.constant(False))
+_form("jit.is_tracing", "is_grad_enabled", "is_autocast_enabled", "cuda.is_available", table=TORCH)(_false)
+_form("onnx.is_in_onnx_export", "compiler.is_compiling", "compiler.is_exporting", table=TORCH)(_false)
+_form("_C._get_tracing_state", table=TORCH)(lambda b: b.constant(None))
+_form("nn.utils.rnn.pad_sequence", table=TORCH)(lambda b, *a, **k: b.operator("aten::pad_sequence", *a, **k))
+_form("profiler.record_function", table=TORCH)(lambda b, name: handlers.Inert())
 _form("jit.isinstance", table=TORCH)(
     lambda b, obj, target_type: narrowing.has_type(b, b.value(obj), b.type_named(target_type))
 )
@@ -369,14 +394,19 @@ def _assert(b: Builder, condition: Item, message: Item) -> Value:
 
 
 def _tolist(b: Builder, arguments: Arguments) -> Value:
-    """The result has the type declared for it, wherever that is. With none, it is taken for a flat list."""
+    """The result has the type declared for it, wherever that is. With none, it is as deep as it is used."""
     result, key = dispatch.call_operator(b, "aten::tolist", arguments), b.key("tolist")
     result = b.refine(result, arguments.expected or b.session.notes.get(key, list_of(SCALAR)))
-    if arguments.expected is None and key not in b.session.notes:
-        b.session.guesses[b.root(result)] = key
+    if arguments.expected is None:
+        b.session.listed[result] = key
+        if key not in b.session.notes:
+            b.session.guesses[b.root(result)] = key
     return result
 
 
+_form("list::__getitem__", "dict::__getitem__", table=METHODS)(
+    lambda b, items, key, /: sequences.subscript(b, items, key)
+)
 METHODS["tensor::tolist"] = Form(_tolist)
 _form("tuple::numel", table=METHODS)(lambda b, sizes: b.operator("math::prod", sizes))
 

@@ -16,6 +16,7 @@ from opscript.types import (
     NEVER,
     NONE,
     SCALAR,
+    TENSOR,
     ClassType,
     GenericType,
     TupleType,
@@ -26,6 +27,7 @@ from opscript.types import (
     is_assignable,
     item_type,
     join,
+    list_of,
     members,
     tuple_of,
 )
@@ -124,7 +126,7 @@ def is_gentle(old: Type, new: Type) -> bool:
 
     def families(type_: Type) -> int:
         kinds = {ClassType if isinstance(option, ClassType) else option for option in members(type_)}
-        return len({INT if kind in _TOWER else kind for kind in kinds} - {NONE})
+        return len({INT if kind in (*_TOWER, TENSOR) else kind for kind in kinds} - {NONE})
 
     return families(new) <= max(1, families(old))
 
@@ -218,6 +220,18 @@ def widen(session: Session, value: Value, wanted: Type, freely: bool = True) -> 
         if site := session.sites.get(value):
             session.note(site.key, new, value.node.span if value.node else None)
     return True
+
+
+def deepen(session: Session, value: Value) -> None:
+    """A value is used as a sequence. If it is a number from `tolist()`, that list has one more level."""
+    pending, seen = [value] if value.type == SCALAR else [], set()
+    while pending:
+        if (value := pending.pop()) in session.listed:
+            session.note(session.listed[value], list_of(value.type))
+            return
+        if value not in seen and contains(value.type, lambda part: part == SCALAR):
+            seen.add(value)
+            pending += session.sources.get(value, value.node.inputs if value.node else [])
 
 
 def _tuple_position(value: Value) -> int | None:

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from opscript.ir import Block, Exit, Value
+from opscript.ir import Block, Exit, Node, Value
 from opscript.jit.frontend import flow, sequences, variables
 from opscript.jit.frontend.environment import Environment, Unset
 from opscript.jit.frontend.flow import RESULT, Arm, Body, Merge
 from opscript.jit.frontend.inference import unify_growing, widen
 from opscript.jit.frontend.items import Group, Item
 from opscript.jit.frontend.scopes import Variable
-from opscript.types import TupleType, Type, is_assignable
+from opscript.types import TupleType, Type, UnionType, is_assignable
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import Builder
@@ -98,6 +98,19 @@ class Loop:
         b.session.sources[parameter].append(value)
         return value
 
+    def parameter_for(self, variable: Variable, result: Type, block: Block) -> Value:
+        """The parameter that carries a variable and also takes it out. What only a `break` gives never comes round."""
+        carried = self.carried[variable]
+        if is_assignable(result, carried.type) or not isinstance(
+            wider := unify_growing([carried.type, result]), UnionType
+        ):
+            self.make_room(variable, result)
+            return carried
+        parameter = Value(wider, carried.name)
+        carried.node = Node("prim::Refine", [parameter], [carried], self.b.span)
+        block.body.insert(0, carried.node)
+        return parameter
+
     def make_room(self, variable: Variable, type_: Type) -> None:
         parameter = self.carried[variable]
         if not is_assignable(type_, parameter.type):
@@ -138,10 +151,10 @@ def for_each(
     # One list of values serves as the block's parameters, as what its exits pass and as the outputs.
     inputs = [iterable]
     for variable, (merged, passed) in merge.columns.items():
-        if variable in loop.carried:
-            loop.make_room(variable, merged.type)
-            merged.type = loop.carried[variable].type
-        block.parameters.append(loop.carried.get(variable) or Value(merged.type, merged.name))
+        is_carried = variable in loop.carried
+        parameter = loop.parameter_for(variable, merged.type, block) if is_carried else Value(merged.type, merged.name)
+        merged.type = parameter.type
+        block.parameters.append(parameter)
         inputs.append(
             loop.initial.get(variable) or (passed[-1] if skipped in merge.arms else b.placeholder(merged.type))
         )

@@ -49,7 +49,10 @@ def _make(b: Builder, cls: type | None, fields: tuple[str, ...], items: list[Ite
 def construct(b: Builder, cls: Any, arguments: Arguments) -> Value:
     positional = arguments.positional
     if any(isinstance(item, Spread) for item in positional):
-        positional = sequences.spread_over(b, positional, len(cls._fields) - len(arguments.keywords))
+        free = [name for name in cls._fields if name not in arguments.keywords]
+        counts = range(len({*free} - {*cls._field_defaults}), len(free) + 1)
+        again = lambda items: construct(b, cls, Arguments(items, arguments.keywords))  # noqa: E731
+        return b.value(sequences.call_with_each_count(b, positional, counts, again))
     if not any("_fields" in vars(base) and base.__new__ is cls.__new__ for base in cls.__mro__):
         raise b.error(f"{cls.__name__} has a __new__ of its own, which cannot be scripted", "use a plain function")
     try:

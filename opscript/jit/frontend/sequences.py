@@ -5,15 +5,31 @@ from __future__ import annotations
 import ast
 import enum
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from opscript.errors import ScriptError
 from opscript.ir import Value
-from opscript.jit.frontend import classes, narrowing, statics
+from opscript.jit.frontend import classes, flow, narrowing, statics
 from opscript.jit.frontend.environment import Path
-from opscript.jit.frontend.inference import describe, is_generic, unify
+from opscript.jit.frontend.inference import deepen, describe, is_generic, unify
 from opscript.jit.frontend.items import Group, Item, Spread, Static
-from opscript.types import INT, NEVER, NONE, SLICE, TensorType, TupleType, Type, UnionType, item_type, list_of, members
+from opscript.types import (
+    INT,
+    NEVER,
+    NONE,
+    SCALAR,
+    SLICE,
+    TensorType,
+    TupleType,
+    Type,
+    UnionType,
+    is_subtype,
+    item_type,
+    list_of,
+    members,
+)
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import Builder
@@ -71,7 +87,7 @@ def iterable(b: Builder, item: Item) -> tuple[Value, Type]:
     """Something that Python can iterate over, and the type of its items."""
     if isinstance(item, statics.Known) and isinstance(item.object, enum.EnumType):
         item = b.make_list([b.constant(member) for member in item.object])  # type: ignore[var-annotated]
-    value = b.value(item)
+    deepen(b.session, value := b.value(item))
     if isinstance(value.type, TensorType):
         value = b.operator("aten::unbind", _with_rows(b, value))
     elif method := classes.special_method(b, value, "__iter__"):
@@ -134,13 +150,14 @@ def subscript(b: Builder, owner: Item, index: Item) -> Item:
         return statics.subscript(b, owner, index)
     container, key = b.value(owner), b.value(index)
     type_ = container.type
+    deepen(b.session, container)
     if isinstance(type_, TensorType):
         return b.operator("aten::getitem", container, classes.as_plain(b, key))
     if method := classes.special_method(b, container, "__getitem__"):
         return method(key)
     if isinstance(type_, TupleType):
         return _index_tuple(b, container, key)
-    if isinstance(type_, UnionType):
+    if isinstance(type_, UnionType) and not is_subtype(type_, SCALAR):
         return narrowing.distribute(b, container, lambda option: subscript(b, option, key))  # type: ignore[no-any-return]
     found = b.operator("py::getitem", container, classes.as_plain(b, key) if not is_generic(type_, "Dict") else key)
     return found if key.type is SLICE else b.recall(_path(b, container, key), found)
@@ -195,6 +212,7 @@ def length(b: Builder, item: Item) -> Value:
     if isinstance(item, Group):
         return b.constant(len(item.items))
     value = iterable(b, item)[0] if isinstance(item, Static) else item
+    deepen(b.session, value)
     if isinstance(value.type, TupleType):
         return b.constant(len(value.type.items), INT)
     if method := classes.special_method(b, value, "__len__"):
@@ -225,6 +243,33 @@ def concatenate(b: Builder, items: Sequence[Item]) -> Value:
         for part in parts:
             result = part if result is None else b.operator("py::add", result, part)
     return result or b.make_list([])
+
+
+def call_with_each_count(
+    b: Builder, items: Sequence[Item], counts: Sequence[int], call: Callable[[list[Item]], Item]
+) -> Item:
+    """A call with starred arguments, compiled for each number of arguments that it can take."""
+    spreads = [index for index, item in enumerate(items) if isinstance(item, Spread)]
+    before, after = items[: spreads[0]], items[spreads[-1] + 1 :]
+    starred = concatenate(b, items[spreads[0] : spreads[-1] + 1])
+
+    def attempt(count: int) -> Item:
+        return flow.each_round(b, count, lambda: call(spread_over(b, [*before, Spread(starred), *after], count)))  # type: ignore[no-any-return]
+
+    def compiles(count: int) -> bool:
+        try:
+            flow.compile_arm(b, partial(attempt, count))
+        except ScriptError:
+            return False
+        return True
+
+    def has(count: int) -> Value:
+        return b.operator("py::eq", length(b, starred), b.constant(count - len(before) - len(after)))
+
+    possible = [count for count in counts if count >= len(before) + len(after)] or [len(before) + len(after)]
+    *others, last = (possible[1:] and list(filter(compiles, possible))) or possible[:1]
+    cases = [(partial(has, count), partial(attempt, count)) for count in others]
+    return flow.choose(b, cases, partial(attempt, last))  # type: ignore[no-any-return]
 
 
 def spread_over(b: Builder, items: Sequence[Item], count: int) -> list[Item]:

@@ -15,6 +15,7 @@ from attrs import Factory, define
 
 from opscript.errors import ScriptError, Span
 from opscript.ir import Graph, Value
+from opscript.ir.collector import collector_paused
 from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.pruning import prune
 from opscript.jit.frontend.source import on_fresh_stack
@@ -71,6 +72,7 @@ class Session:
         self.sources: dict[Value, list[Value]] = {}  # where a block's parameter or a merged value comes from
         self.consulted: set[Hashable] = set()  # notes that this pass has relied on, and classes that it has studied
         self.guesses: dict[Value, Hashable] = {}  # values whose type is a guess, with the note that would correct it
+        self.listed: dict[Value, Hashable] = {}  # results of `tolist()`, with the note that has their type
         self.at_end: list[Callable[[], None]] = []
 
     def note(self, key: Hashable, learnt: Any, span: Span | None = None) -> None:
@@ -94,6 +96,7 @@ class Session:
             self.definitions[function] = Definition.of(function, owner)
         return self.definitions[function]
 
+    @collector_paused()
     def run(self, work: Callable[[], T]) -> T:
         """Do the work again and again, until a pass has learnt nothing."""
         for _ in range(MAX_PASSES):

@@ -19,6 +19,7 @@ from opscript.errors import ScriptError, Span
 from opscript.ir import Value
 from opscript.jit.frontend import named_tuples, narrowing, statics, torch_names
 from opscript.jit.frontend.definitions import Definition, Resolver
+from opscript.jit.frontend.inference import unify
 from opscript.jit.frontend.items import Group, Item, Static
 from opscript.jit.frontend.session import Session
 from opscript.types import (
@@ -27,11 +28,13 @@ from opscript.types import (
     NEVER,
     NONE,
     SCALAR,
+    STR,
     TENSOR,
     GenericType,
     TupleType,
     Type,
     class_type,
+    dict_of,
     join,
     list_of,
     tuple_of,
@@ -201,6 +204,8 @@ def _is_open(cls: type) -> bool:
 
 
 def type_of_class(session: Session, cls: Any) -> Type:
+    if typing.is_typeddict(cls):
+        return dict_of(STR, unify(field_types(session, cls).values()))
     if not named_tuples.is_named_tuple(cls):
         return class_type(cls)
     declared = field_types(session, cls)

@@ -1,6 +1,7 @@
 """The builtins that take an iterable, and their relatives in `itertools`, `functools`, `heapq` and `bisect`."""
 
 import bisect
+import collections
 import functools
 import heapq
 import itertools
@@ -24,7 +25,9 @@ declare(
     SHARES,
     default="(Dict(k, v) items) -> Dict(k, v)",
     pairs="(Iterable((k, v)) items) -> Dict(k, v)",
+    rows="(Iterable(t[]) items) -> Dict(t, t)",
 )
+declare("py::ordered", collections.OrderedDict, None, SHARES, default="(Dict(k, v) items) -> Dict(k, v)")
 declare("py::any", any, default="(Iterable(Any) items) -> bool")
 declare("py::all", all, default="(Iterable(Any) items) -> bool")
 
@@ -169,6 +172,37 @@ declare(
     three="(Iterable(a) a, Iterable(b) b, Iterable(c) c) -> Iterator(Union(a, b, c))",
 )
 declare("py::product", itertools.product, None, SHARES, **_over_each_arity())
+declare(
+    "py::product",
+    lambda items, repeat: itertools.product(items, repeat=repeat),
+    None,
+    SHARES,
+    repeat="(Iterable(t) items, *, int repeat) -> Iterator((t, ...))",
+)
+declare(
+    "py::zip_longest",
+    lambda first, second, fill: itertools.zip_longest(first, second, fillvalue=fill),
+    None,
+    SHARES,
+    default="(Iterable(a) a, Iterable(b) b, *, None fillvalue=None) -> Iterator((a?, b?))",
+    filled="(Iterable(a) a, Iterable(b) b, *, u fillvalue) -> Iterator((Union(a, u), Union(b, u)))",
+)
+declare(
+    "py::groupby",
+    itertools.groupby,
+    None,
+    CALLS,
+    default="(Iterable(t) items) -> Iterator((t, Iterator(t)))",
+    key="(Iterable(t) items, Callable(t, k) key) -> Iterator((k, Iterator(t)))",
+)
+declare(
+    "py::repeat",
+    itertools.repeat,
+    None,
+    SHARES,
+    default="(t object) -> Iterator(t)",
+    times="(t object, int times) -> Iterator(t)",
+)
 declare("py::pairwise", itertools.pairwise, None, SHARES, default="(Iterable(t) items) -> Iterator((t, t))")
 declare("py::count", itertools.count, default="(int start=0, int step=1) -> Iterator(int)")
 declare("py::cycle", itertools.cycle, None, SHARES, default="(Iterable(t) items) -> Iterator(t)")
@@ -193,6 +227,16 @@ for _function in (itertools.combinations, itertools.permutations):
 
 declare("py::heappush", heapq.heappush, None, SHARES, default="(t[](a!) heap, t item) -> ()")
 declare("py::heappop", heapq.heappop, None, SHARES, default="(t[](a!) heap) -> t")
+for _name in ("heappushpop", "heapreplace"):
+    declare(f"py::{_name}", getattr(heapq, _name), None, SHARES, default="(t[](a!) heap, t item) -> t")
+for _name in ("nlargest", "nsmallest"):
+    declare(
+        f"py::{_name}",
+        getattr(heapq, _name),
+        None,
+        CALLS,
+        default="(int n, Iterable(t) iterable, Callable(t, Any)? key=None) -> t[]",
+    )
 declare("py::heapify", heapq.heapify, default="(t[](a!) heap) -> ()")
 for _name in ("bisect_left", "bisect_right"):
     declare(f"py::{_name}", getattr(bisect, _name), default="(t[] a, Any x, int lo=0, int? hi=None) -> int")
@@ -216,6 +260,18 @@ def _first_to_reduce(items: Iterable[Any]) -> Any:
         return item
     raise TypeError("reduce() of empty iterable with no initial value")
 
+
+# `name_starred` stands for `name(*items)`, where that takes any number of arguments.
+_ROWS = "(Iterable(t)[] rows) -> Iterator((t, ...))"
+declare("py::zip_starred", lambda rows: zip(*rows), None, SHARES, default=_ROWS)
+declare("py::product_starred", lambda rows: itertools.product(*rows), None, SHARES, default=_ROWS)
+declare(
+    "py::chain_starred",
+    lambda rows: itertools.chain(*rows),
+    None,
+    SHARES,
+    default="(Iterable(t)[] rows) -> Iterator(t)",
+)
 
 # What unpacking, starred arguments and `functools.reduce` are compiled to.
 declare(

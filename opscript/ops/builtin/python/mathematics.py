@@ -27,6 +27,9 @@ declare("math::log", math.log, base="(float x, float base) -> float")
 declare("math::hypot", math.hypot, many="(float x, float y, float z, ...) -> float")
 declare("math::gcd", math.gcd, many="(int a, int b, int c, ...) -> int")
 declare("math::lcm", math.lcm, many="(int a, int b, int c, ...) -> int")
+declare("math::hypot_starred", lambda items: math.hypot(*items), default="(float[] items) -> float")
+declare("math::gcd_starred", lambda items: math.gcd(*items), default="(int[] items) -> int")
+declare("math::lcm_starred", lambda items: math.lcm(*items), default="(int[] items) -> int")
 declare(
     "math::isclose",
     lambda a, b, rel_tol, abs_tol: math.isclose(a, b, rel_tol=rel_tol, abs_tol=abs_tol),

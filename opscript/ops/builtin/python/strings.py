@@ -1,5 +1,6 @@
 """The methods of `str`, and turning values into text."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,9 @@ _SIGNATURES = {
     "(str self, int width) -> str": "zfill",
 }
 declare_methods("str", str, **{name: text for text, names in _SIGNATURES.items() for name in names.split()})
+declare(
+    "py::warn", warnings.warn, None, Effect.EXTERNAL, default="(str message, Any category=None, int stacklevel=1) -> ()"
+)
 declare("py::ord", ord, "ord({0})", default="(str c) -> int")
 
 

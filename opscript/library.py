@@ -119,6 +119,9 @@ def _definition(op: Any) -> Definition:
 class CustomOp(Function):
     """What `op` returns: the operator, under the name and docstring of its kernel."""
 
+    def __get__(self, instance: object, owner: type | None = None) -> CustomOp:
+        return self  # this makes `help` show it as a function
+
     def register_fake(self, function: Body) -> Body:
         """Decorate a shape rule."""
         register_fake(self, function)
@@ -156,6 +159,7 @@ def op(schema: Any = "", /, *, mutates_args: Iterable[str] = (), composite: bool
         library.impl(name, function, "Composite" if composite else "CPU")
         custom = CustomOp(get_overloads(f"{namespace}::{name}" + ".default" * ("." not in name)))
         functools.update_wrapper(custom, function, updated=())
+        custom.__doc__ = function.__doc__ or str(parsed)
         vars(custom)["__signature__"] = _signature(parsed)
         if inspect.isfunction(function) and function.__globals__.get(function.__qualname__) is not function:
             function.__qualname__ += ".__wrapped__"  # where pickle will find it once the operator has its name

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
 from opscript.errors import did_you_mean
 from opscript.jit import frontend
@@ -14,14 +14,39 @@ from opscript.jit.function import ScriptFunction
 
 T = TypeVar("T")
 Class = TypeVar("Class", bound=type)
+P = ParamSpec("P")
+
+if TYPE_CHECKING:
+    from opscript.types import Array
+
+    Arrays: TypeAlias = Array | list[Any] | tuple[Any, ...] | dict[Any, Any]
+
+    class Scripted(ScriptFunction, Generic[P, T]):
+        """What a type checker sees: the function's own signature, or arrays in place of its Tensors."""
+
+        @overload
+        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T: ...
+        @overload
+        def __call__(self, first: Arrays, /, *args: Any, **kwargs: Any) -> Any: ...
+        @overload
+        def __call__(self, first: Any, second: Arrays, /, *args: Any, **kwargs: Any) -> Any: ...
+        @overload
+        def __call__(self, **kwargs: Any) -> Any: ...
+        def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    class Decorator(Protocol):
+        @overload
+        def __call__(self, target: Class, /) -> Class: ...  # type: ignore[overload-overlap]
+        @overload
+        def __call__(self, target: Callable[P, T], /) -> Scripted[P, T]: ...
 
 
 @overload
 def script(target: Class, *, backend: str = ...) -> Class: ...  # type: ignore[overload-overlap]
 @overload
-def script(target: Callable[..., Any], *, backend: str = ...) -> ScriptFunction: ...
+def script(target: Callable[P, T], *, backend: str = ...) -> Scripted[P, T]: ...
 @overload
-def script(*, backend: str = ...) -> Callable[[Callable[..., Any]], ScriptFunction]: ...
+def script(*, backend: str = ...) -> Decorator: ...
 
 
 def script(target: Any = None, *, backend: str = "native") -> Any:
@@ -73,6 +98,10 @@ def _marking(mark: str, function: T) -> T:
     return function
 
 
+@overload
+def ignore(function: Callable[P, T], *, drop: bool = ...) -> Callable[P, T]: ...
+@overload
+def ignore(function: bool | None = ..., *, drop: bool = ...) -> Callable[[T], T]: ...
 def ignore(function: Any = None, *, drop: bool = False) -> Any:
     """Leave a function to Python: scripts call it as it is. Annotate its result, or it must be a Tensor."""
     if not callable(function):

@@ -56,8 +56,9 @@ class ScriptFunction(Retargetable):
         self: ScriptFunction = super().__new__(cls, lambda *args, **kwargs: self._adapter(*args, **kwargs))
         self.graph, self.backend, self.__name__ = graph, backend, graph.name
         self.signature = signature or _signature_of(graph)
-        vars(self)["__signature__"] = self.signature
-        if wrapped is not None:
+        if wrapped is None:
+            vars(self)["__signature__"] = self.signature
+        else:  # `inspect` finds the signature there, with its annotations
             functools.update_wrapper(self, wrapped, updated=())
         return self
 

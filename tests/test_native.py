@@ -302,3 +302,21 @@ def test_a_tall_product():
 def test_powers_in_halves(dtype):
     x = np.array([0, -0.0, 1e-30, 1e30, -2, 3, np.inf, -np.inf, np.nan], dtype)
     agree("def f(x): return x**1.5, x**-1.5, x**-3, x**3.5", (x,), tolerance=1e-6)
+
+
+def test_a_few_picks_are_computed_and_the_rest_is_not():
+    source = "def f(x, at): return (x * 2 + torch.arange(x.size(1)) - x[:, :1]).gather(1, at), (x + 1)[at[:2], at[3]]"
+    function = agree(source, (whole(40, 99), whole(40, 1, dtype="int64", high=40)))
+    assert "2 loop nests" in story(function)
+
+
+def test_large_results_own_their_memory():
+    function = script("def f(x): return x + 1")
+    results = [function(np.full(50_000 + step, step, "f")) for step in range(40)]
+    del results[::2]
+    results += [function(np.full(50_000, step, "f")) for step in range(20)]
+    assert [set(each.tolist()) for each in results] == [{step + 1} for step in [*range(1, 40, 2), *range(20)]]
+    grown = results.pop()
+    grown.resize(900_000, refcheck=False)
+    assert grown.flags.owndata and grown[49_999] == 20 and grown[-1] == 0
+    assert np._core.multiarray.get_handler_name() == "default_allocator"

@@ -18,6 +18,8 @@ SMALL_STRIDES = (2, 3, 4)  # one wide load and a shuffle serve these
 SHORT_RUNS = range(2, 9)  # this many vectors can be woven together in registers
 MIN_REUSE = 4
 _STEP_COSTS = {"argmax": 3, "argmin": 3, "sort": 100}
+_LONG_CHAIN = 48  # instructions: past this, the processor cannot overlap one pass with the next by itself
+_WORTH_UNROLLING = 1 << 13  # elements
 _HORIZONTAL = 16  # instructions to fold a vector into one number
 
 
@@ -169,6 +171,8 @@ class Analysis:
                 return Blocking(vector, lanes, 1, jam, lanes)
             if jam := self.interleaving_loop(vector):
                 return Blocking(vector, lanes, 1, jam, self.counts[jam])
+            if self.instructions >= _LONG_CHAIN and vectors >= 8 and self.total >= _WORTH_UNROLLING:
+                return Blocking(vector, lanes, 4 if self.instructions <= 256 else 2)
             return Blocking(vector, lanes, 2 if vectors >= 8 and self.instructions <= 6 else 1)
         if self.nest.top:
             return Blocking(vector, lanes, 4 if vectors >= 16 else 1)
@@ -177,7 +181,8 @@ class Analysis:
         shared = [load for load in self.loads if vector in load.symbols and self.reuse(load) > 1]
         sharing = [index for index in others if any(index not in load.symbols for load in shared)]
         if self.instructions > 12 or not sharing or self.nest.is_scan:
-            unroll = 1 if self.instructions > 24 else 4 if is_inner or self.instructions > 3 else 8
+            is_slow_to_compile = self.instructions > (24 if self.total < _WORTH_UNROLLING else 256)
+            unroll = 1 if is_slow_to_compile else 4 if is_inner or self.instructions > 3 else 8
             return Blocking(vector, lanes, _evenly(vectors // 2 if is_inner else vectors, min(unroll, room)))
         jam = max(reversed(sharing), key=lambda index: min(self.context.example(self.runs[index]), 8))
         rows = max(self.context.example(self.runs[jam]), 1)

@@ -77,6 +77,12 @@ class Emitter:
                 values[key] = self._compute(expr, [values[self._key(arg, point)] for arg in expr.args], point)
         return values[self._key(root, point)]
 
+    def prepare(self, roots: Sequence[Expr], points: Sequence[Point]) -> None:
+        """Compute at all the points in step, so that the processor has several chains of work within reach."""
+        for expr in walk(roots, lambda each: self._key(each, points[0]) not in self._values):
+            for point in points:
+                self.value(expr, point)
+
     def size(self, size: Size) -> Val:
         if isinstance(size, int):
             if not -(2**63) <= size < 2**63:

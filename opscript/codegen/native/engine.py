@@ -14,12 +14,13 @@ import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
 
-from opscript.codegen.native import cache, runtime
+from opscript.codegen.native import allocator, cache, runtime
 from opscript.codegen.native.expressions import Unsupported
 from opscript.codegen.native.llvm import Module
 from opscript.codegen.native.target import Target, thread_count
 
-_NUMPY_API = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}  # places in NumPy's table, which never move
+# Places in NumPy's table, which never move.
+_NUMPY_API = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282, "PyDataMem_SetHandler": 304}
 _FASTCALL_WITH_KEYWORDS = 0x80 | 0x02
 _process = ctypes.CDLL(None)
 _lock = threading.RLock()
@@ -89,7 +90,7 @@ def _link(module: Module, target: Target, exports: list[str]) -> Any:
     jit = _initialise()
     builder = llvm.JITLibraryBuilder().add_object_img(_object_code(str(module), target)).add_current_process()
     for name, line in module.declarations.items():
-        if name.startswith(("opscript.", "PyArray_")) and (line.startswith("declare") or "external" in line[:60]):
+        if name.startswith(("opscript.", *_NUMPY_API)) and (line.startswith("declare") or "external" in line[:60]):
             builder.import_symbol(name, _address(name, target))
     for name in exports:
         builder.export_symbol(name)
@@ -106,6 +107,8 @@ def _address(name: str, target: Target) -> int:
         return int(ctypes.cast(table, ctypes.POINTER(ctypes.c_void_p))[_NUMPY_API[name]])
     if name in _shared_data():
         return ctypes.addressof(_shared_data()[name])
+    if name == "opscript.allocator":
+        return _allocator(target)
     if name in _RUNTIME_FUNCTIONS:
         return int(_runtime(target)[name])
     return ctypes.cast(getattr(_process, name.removeprefix("opscript.")), ctypes.c_void_p).value or 0
@@ -130,10 +133,18 @@ def _shared_data() -> dict[str, Any]:
 
 @functools.cache
 def _runtime(target: Target) -> Any:
-    library = _link(runtime.build(target), target, _RUNTIME_FUNCTIONS)
+    library = _link(runtime.build(target), target, [*_RUNTIME_FUNCTIONS, allocator.HANDLER])
     for immortal in (library, _initialise()):  # the pool's threads run this code until the process ends
         _api("Py_IncRef", None, ctypes.py_object)(immortal)
     return library
+
+
+@functools.cache
+def _allocator(target: Target) -> int:
+    """The capsule in which NumPy takes a memory handler. It is never freed."""
+    make = _api("PyCapsule_New", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+    name = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(("strdup", _process))(b"mem_handler")
+    return int(make(_runtime(target)[allocator.HANDLER], name, None))
 
 
 # A child must not begin life with a compilation half done.

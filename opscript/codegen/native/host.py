@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from opscript.codegen.native import cpython as py
 from opscript.codegen.native import foreign, llvm, memory, runtime, tasks
+from opscript.codegen.native.allocator import LARGE_BYTES
 from opscript.codegen.native.emitter import Emitter, Point
 from opscript.codegen.native.expressions import Refused
 from opscript.codegen.native.grouping import PARALLEL_CYCLES
@@ -162,6 +164,20 @@ class Host:
             product = f.op("i64", f"extractvalue {pair}, 0")
         return product
 
+    @contextlib.contextmanager
+    def _allocating(self, size: Size) -> Iterator[None]:
+        """Have NumPy use our memory handler, if this many bytes are worth it."""
+        if sizes.bounds(size)[1] < LARGE_BYTES:
+            yield
+            return
+        f, is_large = self.f, self.f.compare("sge", self.emitter().size(sizes.minimum(size, 2**62)), LARGE_BYTES)
+        usual = self.frame.slot()
+        with f.when(is_large):
+            self.frame.own(f.call("ptr", "PyDataMem_SetHandler", f.module.external("opscript.allocator")), usual)
+        yield
+        with f.when(is_large):
+            f.call("void", "Py_DecRef", f.call("ptr", "PyDataMem_SetHandler", f.load("ptr", usual)))
+
     def _create(self, storage: Storage, group: Group | None = None) -> None:
         itemsize = storage.dtype.itemsize
         if storage.home is Home.RESULT:
@@ -169,7 +185,8 @@ class Host:
             emitter = self.emitter()
             is_plain = storage.strides == dense_strides(storage.shape)
             strides = None if is_plain else [emitter.size(stride * itemsize) for stride in storage.strides]
-            array = self.frame.new_array(storage.dtype, list(map(emitter.size, storage.shape)), strides)
+            with self._allocating(storage.count * itemsize):
+                array = self.frame.new_array(storage.dtype, list(map(emitter.size, storage.shape)), strides)
             self.adopt(storage, self.frame.own(array))
         elif group is not None and storage in group.private:
             threads = self.f.load("i64", self.f.module.external("opscript.threads"))

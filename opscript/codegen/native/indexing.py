@@ -18,6 +18,8 @@ from opscript.ops.shapes import wrap_dim
 from opscript.types import dtypes, sizes
 from opscript.types.sizes import Size
 
+_SPARSE = 16  # picking one element in this many costs less than computing them all
+
 # These rules are not told their result's shape, which inference may not know: they work it out.
 SIZED_BY_DATA = {
     f"aten::{name}" for name in ("index_select", "gather", "index.Tensor", "masked_select", "nonzero", "argwhere")
@@ -33,17 +35,16 @@ class Selection(NamedTuple):
     wraps: bool = False
 
 
-def _locate(x: View, chosen: Selection, index: Index, conditions: list[Expr]) -> tuple[Size, Expr]:
-    """An address, and the offset from it that the data decide. A bad index counts as 0, and fails a condition."""
-    places, offsets = chosen.places(index), []
-    for place, size, stride in zip(places, x.shape, x.strides):
+def _places(x: View, chosen: Selection, index: Index, conditions: list[Expr]) -> list[Any]:
+    """A bad index counts as 0, and fails a condition."""
+    places = chosen.places(index)
+    for dim, (place, size) in enumerate(zip(places, x.shape)):
         if isinstance(place, Expr):
             place = cast(place, dtypes.INT64)
             place = select(place < 0, place + of_size(size), place) if chosen.wraps else place
             conditions.append(Expr("within", dtypes.BOOL, place, of_size(size)))
-            offsets.append(select(conditions[-1], place, 0) * of_size(stride))
-    address = x.address([0 if isinstance(place, Expr) else place for place in places])
-    return address, functools.reduce(operator.add, offsets)
+            places[dim] = select(conditions[-1], place, 0)
+    return places
 
 
 def _check_not_empty(r: Recorder, x: View, chosen: Selection) -> None:
@@ -129,13 +130,12 @@ def _advanced(r: Recorder, x: View, indices: list[View | None]) -> Selection:
 def _gather(r: Recorder, x: View, chosen: Selection) -> View:
     _check_not_empty(r, x, chosen)
     conditions: list[Expr] = []
-    return r.compute(
-        x.dtype,
-        chosen.shape,
-        lambda i: expressions.load(x.storage, *_locate(x, chosen, i, conditions)),
-        None,
-        conditions,
-    )
+    is_rare = r.example(sizes.product(chosen.shape)) * _SPARSE <= r.example(sizes.product(x.shape))
+
+    def formula(index: Index) -> Expr:
+        return r.pick(x, _places(x, chosen, index, conditions), is_rare)
+
+    return r.compute(x.dtype, chosen.shape, formula, None, conditions)
 
 
 @lowers("masked_select")
@@ -155,7 +155,10 @@ def _scatter(r: Recorder, x: View, chosen: Selection, source: Callable[[Index], 
     r.check_writable(x)
     loops, index = r.loops_over(chosen.shape)
     conditions: list[Expr] = []
-    (address, offset), value = _locate(x, chosen, index, conditions), source(index)
+    places, value = _places(x, chosen, index, conditions), source(index)
+    address = x.address([0 if isinstance(place, Expr) else place for place in places])
+    steps = [place * of_size(stride) for place, stride in zip(places, x.strides) if isinstance(place, Expr)]
+    offset = functools.reduce(operator.add, steps)
     if any(each.op == "load" and each.data.storage is x.storage for each in expressions.walk([offset, value])):
         raise Unsupported("it reads the tensor that it writes to")
     # Every index is checked before the first write.

@@ -161,6 +161,8 @@ class _KernelWriter:
 
     def _finish(self, emitter: Emitter, points: Sequence[Point]) -> None:
         # Every load comes before any store, since a nest may update memory in place.
+        if not self.nest.inner and not self.jam:
+            emitter.prepare(self.nest.roots, points)
         values = [[emitter.value(store.value, point) for store in self.nest.stores] for point in points]
         self._test_conditions(emitter, points)
         writes = [Write(*each, point) for point, row in zip(points, values) for each in zip(self.targets, row)]
@@ -213,6 +215,8 @@ class _KernelWriter:
         def accumulate(inner: list[list[Point]]) -> None:
             emitter = self.emitter()
             self._fetch_ahead(emitter, inner[0][0])
+            if not self.jam and not self.nest.is_scan:
+                emitter.prepare([arg for each in self.reducers for arg in each.args], inner[0])
             for points, cells in zip(inner, registers):
                 for point, cell in zip(points, cells):
                     for expr, state in read(cell).items():

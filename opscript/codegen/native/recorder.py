@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ from opscript.codegen.native.plan import (
     as_size,
     dense_strides,
     index_symbol,
+    stride_along,
 )
 from opscript.codegen.native.views import Index, View
 from opscript.types import BOOL, FLOAT, INT, Type, dtypes, sizes
@@ -128,6 +130,25 @@ class Recorder:
     def read(self, x: View, index: Index) -> Expr:
         formula = self._formulas.get(x.storage) if x.is_exact else None
         return formula(tuple(x.locate(index))) if formula else expressions.load(x.storage, x.address(index))
+
+    def pick(self, x: View, places: Sequence[Size | Expr], is_rare: bool) -> Expr:
+        """An element at places that the data may choose. If few are picked, only those need be computed."""
+        chosen = {index_symbol("g", dim): place for dim, place in enumerate(places) if isinstance(place, Expr)}
+        index = [as_size(index_symbol("g", dim)) if isinstance(p, Expr) else p for dim, p in enumerate(places)]
+        found = self.read(x, index) if is_rare else expressions.load(x.storage, x.address(index))
+
+        def moved(formula: Any) -> tuple[Size, Expr]:
+            steps = [place * of_size(stride_along(formula, s)) for s, place in chosen.items() if s in formula.symbols]
+            return sizes.substitute(formula, dict.fromkeys(chosen, 0)), functools.reduce(operator.add, steps)
+
+        replacements = {}
+        for expr in expressions.walk([found]):
+            if expr.op == "size" and not expr.symbols.isdisjoint(chosen):
+                rest, offset = moved(expr.data)
+                replacements[expr] = of_size(rest) + offset
+            elif expr.op == "load" and not expr.symbols.isdisjoint(chosen):
+                replacements[expr] = expressions.load(expr.data.storage, *moved(expr.data.address))
+        return expressions.replace([found], replacements)[0]
 
     def order_like(self, shape: Sequence[Size], *operands: View) -> list[int]:
         """The dimensions, outermost first, as the operands lay them out. The first operand with an opinion wins."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+from opscript.codegen.native.allocator import define_handler
 from opscript.codegen.native.llvm import NULL, Function, Module, Val, i32, i64
 from opscript.codegen.native.memory import ARENA_BLOCKS
 from opscript.codegen.native.target import Target
@@ -35,6 +36,7 @@ def build(target: Target) -> Module:
     module.declarations["opscript.spare"] = "@opscript.spare = internal global ptr null"
     _arena(module)
     _journal(module)
+    define_handler(module)
     _Pool(module, target).build()
     return module
 

@@ -98,11 +98,11 @@ class ContentStage(NumberStage):
     def _run_on_formulas(self, operator: Operator, values: list[Any], result: TensorType) -> Array:
         if operator.name == "aten::full" and formula(values[1]) is not None:
             return _boxed([values[1]]).reshape(()).repeat(math.prod(values[0])).reshape(values[0])
-        if (
-            operator.name in _MOVES
-            and operator.overload_name != "dtype"
-            and (operator.name != "aten::_to_copy" or proved(result.dtype == dtypes.INT64))
-        ):
+        if operator.name == "aten::_to_copy" and result.dtype != dtypes.INT64:
+            is_kept = bool if self.is_exact else proved  # native code may settle it with a guard
+            if result.dtype != dtypes.INT32 or not all(is_kept((n >= -(2**31)) & (n < 2**31)) for n in values[0].flat):
+                raise _Unknown
+        if operator.name in _MOVES and operator.overload_name != "dtype":
             table: list[Any] = []
 
             def numbered(array: Array) -> Array:

@@ -213,10 +213,10 @@ def test_defaults_and_keywords():
 
 
 def test_explain_names_what_stays_in_python():
-    function = script("def f(x):\n    y = torch.linalg.inv(x * 2)\n    return y + 1\n")
+    function = script("def f(x):\n    y = torch.linalg.svdvals(x * 2)\n    return y + 1\n")
     lines = function.explain(floats(5, 5)).splitlines()
     assert [line.split()[0] for line in lines[1:]] == ["native", "python", "native"]
-    assert ":2: aten::linalg_inv" in lines[2] and "it has no native form" in lines[2]
+    assert ":2: aten::linalg_svdvals: it has no native form" in lines[2]
 
 
 def test_a_select_on_a_constant_does_not_abort_llvm():
@@ -320,3 +320,16 @@ def test_large_results_own_their_memory():
     grown.resize(900_000, refcheck=False)
     assert grown.flags.owndata and grown[49_999] == 20 and grown[-1] == 0
     assert np._core.multiarray.get_handler_name() == "default_allocator"
+
+
+@pytest.mark.parametrize("order", [1, 3, 17])
+def test_small_linear_systems(order):
+    source = """
+        def f(a, b):
+            solved = torch.linalg.solve(a, b), torch.linalg.solve(a, b[:, 0])
+            return solved, a.inverse(), a.det(), torch.linalg.cholesky(a @ a.T)
+    """
+    a, b = floats(order, order, dtype="float64"), floats(order, 2, dtype="float64")
+    function = agree(source, (a, b), tolerance=1e-8)
+    with pytest.raises(RuntimeError, match="singular"):
+        function(a * np.arange(order), b)

@@ -15,7 +15,6 @@ import numpy as np
 
 from opscript.codegen.native import cpython
 from opscript.codegen.native.expressions import Unsupported
-from opscript.codegen.python import compile_graph
 from opscript.ir import Graph, Node
 from opscript.jit.boundary import may_hold_tensors
 from opscript.jit.function import Retargetable
@@ -35,6 +34,12 @@ os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.releas
 
 class NativeFault(RuntimeWarning):
     """The native compiler has a bug. The function still runs, in Python."""
+
+
+def _as_python(graph: Graph) -> Function:
+    from opscript.codegen.python import compile_graph  # most functions never need it
+
+    return compile_graph(graph)
 
 
 class Chain:
@@ -69,7 +74,7 @@ class Split:
             divided, self.parts = splitter.split(graph), splitter.parts
             if any(isinstance(part, Dispatcher) for part in self.parts):
                 graph = divided
-        self.run = compile_graph(graph)
+        self.run = _as_python(graph)
 
 
 class Dispatcher(Retargetable):
@@ -109,7 +114,7 @@ class Dispatcher(Retargetable):
 
     @functools.cached_property
     def _python(self) -> Callable[..., Any]:
-        return compile_graph(self.graph)
+        return _as_python(self.graph)
 
     def _fail(self, *arguments: Any) -> Any:
         """Native code met an error or an overflow, and has undone its writes."""

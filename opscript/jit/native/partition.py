@@ -10,6 +10,7 @@ from opscript import types
 from opscript.codegen.native import numbers
 from opscript.codegen.native.lowering import has_native_form
 from opscript.ir import Block, Exit, Graph, Node, Value
+from opscript.jit.passes.specialize.spelled_out import ON_MATRICES
 from opscript.ops.registry import BUILTIN_NAMESPACES, find_operator
 from opscript.types import GenericType, TensorType, TupleType, Type, UnionType
 
@@ -85,7 +86,7 @@ class Partitioner:
                 return "it has no native form"
         if foreign := next((v.type for v in values if not v.is_constant and not _is_native_type(v.type)), None):
             return f"native code has no {foreign}"
-        if node.kind in _STRUCTURAL:
+        if node.kind in _STRUCTURAL or node.full_name in ON_MATRICES:
             return None
         if BUILTIN_NAMESPACES.get(node.kind.partition("::")[0]) == "python" or node.kind in _PYTHON:
             has_text = any(types.contains(value.type, lambda each: each is types.STR) for value in values)

@@ -78,6 +78,22 @@ def test_writes_keep_the_object_and_reach_the_array(x):
 def test_a_tensor_may_change_shape_but_its_array_may_not(x):
     array = x.numpy()
     assert x.unsqueeze_(0) is x and x.shape == (1, 2, 3) and array.shape == (2, 3)
+    assert x.squeeze_().t_().swapaxes_(0, 1).shape == (2, 3)
+    assert x.resize_(2, 2).tolist() == [[0, 1], [2, 3]] and np.shares_memory(x.numpy(), array)
+    assert x.resize_as_(torch.ones(9))[:4].tolist() == [0, 1, 2, 3] and array.shape == (2, 3)
+
+
+def test_out_resizes_a_tensor_but_not_an_array(x):
+    for _ in range(2):
+        out, places = torch.empty(0, dtype=torch.float64), torch.empty(0, dtype=torch.int64)
+        assert torch.neg(x, out=out) is out and out.tolist() == (-x).tolist() and out.dtype == torch.float64
+        assert torch.max(x, 1, out=(out, places)).indices is places and out.tolist() == [2, 5]
+    assert torch.cat([x] * 20, out=out).shape == (40, 3)
+    with pytest.raises(RuntimeError, match="never resized"):
+        torch.neg(x, out=np.ones(0))
+    with pytest.raises(RuntimeError, match="dtype"):
+        torch.neg(x, out=places)
+    assert places.shape == (2,)
 
 
 def test_python_protocols(x):

@@ -27,8 +27,8 @@ CALLS = {
     "x, i": "add",
     "x, y, z": "addcmul addcdiv lerp",
     "x, 0.0, 2": "clamp clip threshold",
-    "x, 1": "max min amax amin argmax argmin any all roll",
-    "x, 3": "topk",
+    "x, 1": "max min amax amin argmax argmin any all cummax cummin roll sort argsort median",
+    "x, 3": "topk kthvalue",
     "x, [1]": "flip",
     "x, [2, 1]": "repeat tile pad new_zeros new_ones",
     "x, [2, 1], 3": "new_full",
@@ -54,6 +54,12 @@ CALLS = {
     "image, (4, 5), None, 'area'": "interpolate",
     "image, x.reshape(1, 6, 3, 2) / 4, 'bilinear', 'reflection', False": "grid_sample",
     "image, 2, 2, 0, 1, False, True": "max_pool2d",
+    "i, 7": "one_hot",
+    "np.sort(x), y": "searchsorted",
+    "np.sort(x[0]), y": "searchsorted",
+    "x, np.sort(y[0])": "bucketize isin",
+    "x, 1, i[0] - 3, 2": "index_fill index_fill_",
+    "x, y > 0, z": "masked_scatter",
     "2, 3": "zeros ones eye",
     "[2, 3], 0.1": "full",
 }
@@ -91,7 +97,7 @@ def operands(dtype, order):
 
 def outcome(function, arguments, dtype, order):
     try:
-        found = function(*eval(arguments, operands(dtype, order)))
+        found = function(*eval(arguments, globals(), operands(dtype, order)))
     except (RuntimeError, NotImplementedError) as error:
         return repr(error)
     arrays = map(np.asarray, found if isinstance(found, tuple) else [found])
@@ -138,10 +144,10 @@ def test_only_the_size_decides_for_an_inexact_operator(compiled):
 
 
 def test_large_calls_that_native_code_cannot_make_run_in_numpy(compiled):
-    x, total = torch.ones(handover.LARGE, dtype=torch.complex64), fresh("sum")
-    assert total(x).item() == total(x).item() == handover.LARGE
+    x, product = torch.ones(handover.LARGE, dtype=torch.complex64), fresh("prod")
+    assert product(x).item() == product(x).item() == 1
     with pytest.raises(IndexError, match="out of range"):
-        total(x.real, 3)
+        product(x.real, 3)
     assert not compiled
 
 

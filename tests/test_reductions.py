@@ -166,3 +166,8 @@ def test_scripted_reductions_of_nothing(backend):
 def test_shapes(call, given, expected):
     graph = opscript.CompilationUnit(f"def f(x):\n    return {call}").f.graph
     assert str(opscript.jit.infer_shapes(graph, [given]).outputs[0].type) == expected
+
+
+def test_a_complex_logcumsumexp_takes_the_branches_of_a_sum_in_order():
+    terms = np.random.default_rng(0).uniform(-9, 9, (40, 3, 2)).view(complex)[..., 0]
+    assert_allclose(aten.logcumsumexp(terms, 0), list(itertools.accumulate(terms, aten.logaddexp)))

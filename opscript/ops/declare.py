@@ -201,20 +201,31 @@ def _functional(operator: Operator, *arguments: Any) -> Any:
 
 
 def _in_place(operator: Operator, target: Any, *rest: Any) -> Any:
-    return _write(target, _functional(operator, target, *rest), f"{operator.name}_")
+    return write(target, _functional(operator, target, *rest), f"{operator.name}_")
+
+
+class WrongShapeOfOut(RuntimeError):
+    """It holds the results, for the eager API, whose Tensors can take new arrays."""
+
+    results: Sequence[Any]
 
 
 def _with_out(operator: Operator, *arguments: Any) -> Any:
     out, result = arguments[-1], _functional(operator, *arguments[:-1])
-    if not isinstance(result, tuple):
-        return _write(out, result, operator.name)
-    return tuple(_write(target, each, operator.name) for target, each in zip(out, result))
+    targets, results = (out, result) if isinstance(result, tuple) else ([out], [result])
+    try:
+        written = [write(target, each, operator.name, WrongShapeOfOut) for target, each in zip(targets, results)]
+    except WrongShapeOfOut as error:
+        error.results = results
+        raise
+    return tuple(written) if isinstance(result, tuple) else written[0]
 
 
-def _write(target: Any, result: Any, name: str) -> Any:
+def write(target: Any, result: Any, name: str, error: type[Exception] = RuntimeError) -> Any:
     if result.dtype != target.dtype and not dtypes.can_cast(result.dtype, target.dtype):
         raise RuntimeError(f"{name}: a result of dtype {result.dtype} cannot be written to {target.dtype}")
-    if type(result) is not np.ndarray or type(target) is not np.ndarray or result.shape != target.shape:
-        message = f"{name}: a result of shape {{}} cannot be written to a tensor of shape {{}}, which is never resized"
-        require_same_shape(result.shape, target.shape, message)
+    are_arrays = type(result) is np.ndarray and type(target) is np.ndarray
+    if not are_arrays or result.shape != target.shape:
+        message = f"{name}: a result of shape {{}} cannot be written to an array of shape {{}}, which is never resized"
+        require_same_shape(result.shape, target.shape, message, error=error if are_arrays else RuntimeError)
     return aten.copy_(target, result)

@@ -27,7 +27,7 @@ PROPERTY_PREFIX = "get_"
 
 # Methods that would change the shape of the caller's array, each with the one to use in a script.
 SHAPE_WRITES = {f"{name}_": name for name in ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "as_strided")}
-SHAPE_WRITES["resize_"] = "reshape"
+SHAPE_WRITES |= {"swapdims_": "swapdims", "resize_": "reshape", "resize_as_": "reshape_as"}
 
 # Python's operators on tensors, by their name in the `operator` module. Each takes a number on either
 # side, and the augmented form (`+=`) is the in-place variant, whose name ends in `_`.

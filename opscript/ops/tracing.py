@@ -74,6 +74,12 @@ class _Trace(NumpyMath):
     def erf(self, x: Any) -> Any:
         return self.step(NUMPY.erf, x)
 
+    def __getattr__(self, name: str) -> np.ufunc:
+        function = super().__getattr__(name)
+        if not isinstance(function, np.ufunc) or function.nout != 1:
+            raise _Untraceable
+        return function
+
     def cast(self, *_: Any) -> Any:
         raise _Untraceable
 

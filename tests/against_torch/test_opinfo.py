@@ -16,6 +16,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 import opscript
 from opscript import types
 from opscript.ops import naming
+from opscript.ops.eager import handover
+from opscript.ops.eager.tensor import unwrap
 from opscript.types import sizes
 
 FULL = os.environ.get("OPSCRIPT_OPINFO") == "full"
@@ -145,6 +147,19 @@ def descriptions(arrays):
     symbols = {sizes.as_symbol(s): size for names, a in zip(symbolic, arrays) for s, size in zip(names, a.shape)}
     for shapes in ([array.shape for array in arrays], list(map(tuple, symbolic)), [None] * len(arrays)):
         yield [str(types.TensorType(array.dtype, shape)) for array, shape in zip(arrays, shapes)], symbols
+
+
+@pytest.mark.skipif(not FULL, reason="it compiles every operator")
+@pytest.mark.parametrize("info", INFOS, ids=lambda info: info.full_name)
+def test_eager_calls_in_native_code(info, monkeypatch):
+    monkeypatch.setattr(handover, "HOT", 0)
+    monkeypatch.setattr(handover, "LARGE", 0)
+    for case in cases(info):
+        scope = {"torch": opscript}
+        exec(case.source, scope)
+        for _ in range(2):
+            result = scope["f"](*map(opscript.from_numpy, case.arrays()))
+            assert_same(unwrap(result, []), case.expected, info.name not in NOT_UNIQUE)
 
 
 def test_nearly_all_of_the_database_is_covered():

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from opscript.ops.declare import WrongShapeOfOut, write
 from opscript.ops.eager import handover
 from opscript.ops.eager.tensor import PLAIN, Size, Tensor, unwrap, wrap
 from opscript.ops.generated import QUIET, code_of, define
@@ -20,6 +21,7 @@ from opscript.ops.overloads import Overloads
 from opscript.ops.registry import BUILTIN_NAMESPACES
 from opscript.ops.staged import CURRENT
 from opscript.schema import NoMatch
+from opscript.types import named_tuple_class
 
 Function = Callable[..., Any]
 
@@ -67,9 +69,33 @@ class Calls:
                 return NotImplemented
             raise
         if len(self.shortcuts) < _MAX_SHORTCUTS and all(map(_is_flat, given)):
-            return self._remember(given, names, self._shortcut(given, values, names, run, wraps))(*given)
-        result = QUIET.copy().run(run, *values) if self.built_in else run(*values)
-        return _wrap_result(result, seen) if wraps else result
+            shortcut = self._shortcut(given, values, names, run, wraps)
+            return self._remember(given, names, self._resizing(shortcut, values, names))(*given)
+
+        def once(*_: Any) -> Any:
+            result = QUIET.copy().run(run, *values) if self.built_in else run(*values)
+            return _wrap_result(result, seen) if wraps else result
+
+        return self._resizing(once, values, names)(*given)
+
+    def _resizing(self, call: Function, values: Sequence[Any], names: tuple[str, ...]) -> Function:
+        """The call, made to give the Tensors in `out=` the shapes of its results."""
+        if "out" not in names:
+            return call
+        position, fields = names.index("out") - len(names), self.overloads.match_values(values, names)[1].schema.fields
+
+        def resize_and_call(*given: Any) -> Any:
+            try:
+                return call(*given)
+            except WrongShapeOfOut as error:
+                targets = out if isinstance(out := given[position], list | tuple) else [out]
+                if not self.built_in or not all(isinstance(target, Tensor) for target in targets):
+                    raise
+                for target, result in zip(targets, error.results):
+                    QUIET.copy().run(write, target.resize_(result.shape)._array, result, self.overloads.name)
+                return named_tuple_class(fields)(*targets) if fields else out
+
+        return resize_and_call
 
     def _shortcut(
         self, given: Sequence[Any], values: Sequence[Any], names: tuple[str, ...], run: Function, wraps: bool

@@ -39,17 +39,19 @@ EXACT = frozenset(
     embedding take_along_dim scatter cat concat stack hstack vstack flip roll repeat tile tril triu pad
     pixel_shuffle pixel_unshuffle max_pool1d max_pool2d max_pool3d adaptive_max_pool1d adaptive_max_pool2d outer
     cross linalg_cross unfold interpolate grid_sample channel_shuffle repeat_interleave
+    one_hot cummax cummin searchsorted bucketize isin index_fill masked_scatter sort argsort median kthvalue
     zeros ones full eye zeros_like ones_like full_like new_zeros new_ones new_full
     """.split()  # noqa: SIM905
 )
-# The families, and the other operators, that take NumPy several passes over a large tensor.
+# The families, and the other operators, that take NumPy several passes over a large tensor. `sum` and `mean` take one,
+# and are the more accurate there.
 _SLOW_FAMILIES = frozenset(
     """
     activations attention convolution distances grids images layers losses moments normalization pooling recurrent
-    reductions resizing scans softmax
+    resizing scans softmax
     """.split()  # noqa: SIM905
 )
-_SLOW = frozenset({"sum", "prod", "cumsum", "cumprod", "convolution", "norm", "cdist", "scatter_add"}) | {
+_SLOW = frozenset({"prod", "cumsum", "cumprod", "convolution", "norm", "cdist", "scatter_add"}) | {
     *("sigmoid", "special_expit", "erf", "special_erf", "logit", "logaddexp", "xlogy")
 }
 

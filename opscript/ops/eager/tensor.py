@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -133,6 +133,26 @@ class Tensor(_Methods, metaclass=_Members):
 
     def t_(self) -> Self:
         return self._become(self.t())
+
+    swapaxes_ = swapdims_ = transpose_
+
+    def as_strided_(self, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Self:
+        return self._become(self.as_strided(size, stride, storage_offset))
+
+    def resize_(self, *size: Any) -> Self:
+        """Keep the elements in their order. To grow, or if it is not contiguous, a Tensor moves to new memory."""
+        resized = self.new_empty(*size)._array
+        if resized.shape != self._array.shape:
+            kept = self.numpy().ravel()[: resized.size]
+            if kept.size == resized.size:
+                resized = kept.reshape(resized.shape)
+            else:
+                resized.ravel()[: kept.size] = kept
+            self._array = resized
+        return self
+
+    def resize_as_(self, other: Tensor) -> Self:
+        return self.resize_(other.shape)
 
     def tolist(self) -> Any:
         return self.numpy().tolist()

@@ -1,8 +1,13 @@
 """The factorisations that NumPy uses but does not offer, on stacks of matrices and with LAPACK's conventions."""
 
+from typing import Any
+
 import numpy as np
 
 from opscript.types import Array
+
+_BLOCK = 32  # up to this many rows, the number of calls counts for more than the arithmetic
+_EYE, _ABOVE = np.eye(_BLOCK + 1, dtype=bool), ~np.tri(_BLOCK + 1, dtype=bool)
 
 
 def adjoint(a: Array) -> Array:
@@ -22,6 +27,8 @@ def first_failure(failed: Array) -> Array:
 def substitute(a: Array, b: Array, upper: bool, unit: bool) -> None:
     """Overwrite `b` with the solution of a triangular system. Halving leaves the work to matrix products."""
     half = a.shape[-1] // 2
+    if 1 < half <= _BLOCK // 2 and _substitute_in_lapack(a, b, upper, unit):
+        return
     if half:
         first, second = (slice(half, None), slice(half))[:: 1 if upper else -1]
         substitute(a[..., first, first], b[..., first, :], upper, unit)
@@ -31,13 +38,26 @@ def substitute(a: Array, b: Array, upper: bool, unit: bool) -> None:
         b /= a
 
 
+def _substitute_in_lapack(a: Array, b: Array, upper: bool, unit: bool) -> bool:
+    """`solve` swaps no rows of an upper triangle, and a lower one is that backwards. It refuses a zero pivot."""
+    if not upper:
+        a, b = a[..., ::-1, ::-1], b[..., ::-1, :]
+    size = a.shape[-1]
+    triangle = np.where(_ABOVE[:size, :size], a, _EYE[:size, :size] if unit else a * _EYE[:size, :size])
+    if not (np.isfinite(triangle).all() and triangle.diagonal(0, -2, -1).all()):
+        return False
+    b[...] = np.linalg.solve(triangle, b)
+    return True
+
+
 def _magnitude(a: Array) -> Array:
     return abs(a.real) + abs(a.imag) if a.dtype.kind == "c" else abs(a)
 
 
 def _swap(stack: Array, row: int, others: Array) -> None:
-    each = np.arange(len(stack))
-    stack[each, others], stack[:, row] = stack[:, row].copy(), stack[each, others]
+    each: Any = np.arange(len(stack)) if len(stack) != 1 else 0
+    others = others if len(stack) != 1 else others[0]  # plain ints index ten times faster
+    stack[each, others], stack[each, row] = stack[each, row].copy(), stack[each, others].copy()
 
 
 def lu_factor(a: Array) -> tuple[Array, Array]:
@@ -48,18 +68,22 @@ def lu_factor(a: Array) -> tuple[Array, Array]:
     pivots = np.empty((len(lu), steps), np.int32)
 
     def eliminate(start: int, end: int) -> None:
-        if end - start > 1:
+        if end - start > _BLOCK:
             middle = (start + end) // 2
             eliminate(start, middle)
             left, right = slice(start, middle), slice(middle, end)
             substitute(lu[:, left, left], lu[:, left, right], upper=False, unit=True)
             lu[:, middle:, right] -= lu[:, middle:, left] @ lu[:, left, right]
             eliminate(middle, end)
-        elif end > start:
-            pivots[:, start] = start + _magnitude(lu[:, start:, start]).argmax(1)
-            _swap(lu, start, pivots[:, start])
-            pivot = lu[:, start, start, None]
-            lu[:, end:, start] /= np.where(pivot == 0, 1, pivot)
+            return
+        for at in range(start, end):  # Crout's order: each column, and then its row, is brought up to date at once
+            column, row = lu[:, at:, at], lu[:, at, at + 1 : end]
+            column -= (lu[:, at:, start:at] @ lu[:, start:at, at, None])[..., 0]
+            pivots[:, at] = others = _magnitude(column).argmax(1) + at
+            _swap(lu, at, others)
+            row -= (lu[:, at, None, start:at] @ lu[:, start:at, at + 1 : end])[:, 0]
+            pivot, below = column[:, :1], column[:, 1:]
+            below /= pivot if np.count_nonzero(pivot) == len(lu) else np.where(pivot == 0, 1, pivot)
 
     eliminate(0, steps)
     if columns > rows:

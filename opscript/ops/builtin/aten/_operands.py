@@ -6,7 +6,7 @@ from typing import Any
 
 from opscript.ops.registry import aten
 from opscript.ops.rules import require_same_shape
-from opscript.ops.staged import CURRENT, require
+from opscript.ops.staged import CURRENT, Undecided, require
 from opscript.types import dtypes
 
 
@@ -35,6 +35,12 @@ def require_shape(name: str, x: Any, shape: Any, error: type[Exception] = Runtim
 def require_all(holds: Any, message: str, error: type[Exception] = RuntimeError) -> None:
     """A check on values: `holds` is a bool tensor."""
     require(aten.item(aten.all(holds)), message, error=error)
+
+
+def decompose_only_if(condition: Any, otherwise: str) -> None:
+    """For a composite whose `fast` kernel takes cases that its body does not. `otherwise` says what those depend on."""
+    if not condition:
+        raise Undecided(otherwise)
 
 
 def along(vector: Any, dim: int, rank: int) -> Any:

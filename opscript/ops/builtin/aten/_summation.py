@@ -39,7 +39,10 @@ def _reduce_rows(function: np.ufunc, rows: Array) -> Array:
     """NumPy's `reduce` pays dearly for each row, so it is left with the long ones."""
     length = rows.shape[1]
     found: Array
-    if rows.size <= _FEW or length > _LONG_ROW:
+    if function is np.add and rows.dtype.kind == "f" and length >= _LONG_ROW * _SHORT_ROW:
+        whole = length - length % _LONG_ROW  # einsum is four times faster than a pairwise sum
+        found = np.einsum("ijk->ij", rows[:, :whole].reshape(len(rows), -1, _LONG_ROW)).sum(1) + rows[:, whole:].sum(1)
+    elif rows.size <= _FEW or length > _LONG_ROW:
         found = function.reduce(rows, 1, rows.dtype)
     elif length <= _SHORT_ROW and (function is not np.add or length < 8):
         found = function.reduce(np.ascontiguousarray(rows.T), 0, rows.dtype)

@@ -4,9 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.builtin.aten._common import widened
-from opscript.ops.builtin.aten._operands import require_dtype, require_rank, require_same_dtype, require_shape
-from opscript.ops.declare import kernel
+from opscript.ops.builtin.aten._common import cast, widened
+from opscript.ops.builtin.aten._operands import (
+    decompose_only_if,
+    require_all,
+    require_dtype,
+    require_rank,
+    require_same_dtype,
+    require_shape,
+)
+from opscript.ops.declare import composite, kernel
+from opscript.ops.registry import aten
 from opscript.ops.staged import meta, require
 from opscript.types import Array
 
@@ -37,13 +45,13 @@ def _bag_rule(weight: Any, indices: Any, offsets: Any, *options: Any) -> tuple[A
     return meta(weight.dtype, shape), meta(dtype, indices.shape), meta(dtype, (bags,)), meta(dtype, chosen)
 
 
-@kernel(
-    f"aten::embedding_bag({_TABLE}, {_OPTIONS}) -> {_RESULTS}",
-    f"aten::embedding_bag.padding_idx({_TABLE}, bool scale_grad_by_freq, int mode, bool sparse,"
-    f" Tensor? per_sample_weights, bool include_last_offset, int? padding_idx) -> {_RESULTS}",
-    shape=_bag_rule,
-)
-def embedding_bag(weight: Array, indices: Array, offsets: Array, *options: Any) -> tuple[Array, ...]:
+def _check_factors(weight: Any, indices: Any, factors: Any, mode: Any) -> None:
+    require(mode == _SUM, "per_sample_weights need the mode 'sum'")
+    require_same_dtype("embedding_bag", weight, factors)
+    require_shape("per_sample_weights", factors, indices.shape)
+
+
+def _embedding_bag(weight: Array, indices: Array, offsets: Array, *options: Any) -> tuple[Array, ...]:
     """Returns the bags; the bag of each index; the size of each bag; and the rows that the maxima came from."""
     _, mode, _, factors, has_end, padding = (*options, None)[:6]
     results = [np.zeros(each.shape, each.dtype) for each in _bag_rule(weight, indices, offsets, *options)]
@@ -61,9 +69,7 @@ def embedding_bag(weight: Array, indices: Array, offsets: Array, *options: Any) 
         kept = kept[indices[kept] != padding % len(weight)]
     owners, rows = owners[kept], widened(weight.take(indices[kept], 0))
     if factors is not None:
-        require(mode == _SUM, "per_sample_weights need the mode 'sum'")
-        require_same_dtype("embedding_bag", weight, factors)
-        require_shape("per_sample_weights", factors, indices.shape)
+        _check_factors(weight, indices, factors, mode)
         rows *= factors[kept, None]
     sizes[:] = np.bincount(owners, minlength=len(out))
     filled = sizes > 0
@@ -76,13 +82,40 @@ def embedding_bag(weight: Array, indices: Array, offsets: Array, *options: Any) 
     return tuple(results)
 
 
-@kernel(
+@composite(
+    f"aten::embedding_bag({_TABLE}, {_OPTIONS}) -> {_RESULTS}",
+    f"aten::embedding_bag.padding_idx({_TABLE}, bool scale_grad_by_freq, int mode, bool sparse,"
+    f" Tensor? per_sample_weights, bool include_last_offset, int? padding_idx) -> {_RESULTS}",
+    fast=_embedding_bag,
+    shape=_bag_rule,
+)
+def embedding_bag(weight: Any, indices: Any, offsets: Any, *options: Any) -> Any:
+    _, mode, _, factors, has_end, padding = (*options, None)[:6]
+    dtype, bags, count = _bag_rule(weight, indices, offsets, *options)[1].dtype, offsets.shape[0], indices.shape[0]
+    is_plain = mode in (_SUM, _MEAN) and padding is None and not has_end and bags > 0
+    decompose_only_if(is_plain, "maxima, padding or a last offset")
+    lengths = aten.diff(cast(offsets, dtype), append=aten.full([1], count, dtype=dtype))
+    require_all(
+        aten.bitwise_and(aten.ge(lengths, 0), aten.eq(aten.select(offsets, 0, 0), 0)), "offsets must rise from 0"
+    )
+    starts = aten.index_add(aten.zeros([count + 1], dtype=dtype), 0, offsets, aten.ones([bags], dtype=dtype))
+    owners = aten.sub(aten.cumsum(aten.narrow(starts, 0, 0, count), 0, dtype=dtype), 1)
+    rows = widened(aten.embedding(weight, indices))
+    if factors is not None:
+        _check_factors(weight, indices, factors, mode)
+        rows = aten.mul(rows, aten.unsqueeze(factors, 1))
+    out = aten.index_add(aten.new_zeros(rows, [bags, weight.shape[1]]), 0, owners, rows)
+    out = aten.div(out, aten.unsqueeze(aten.clamp_min(lengths, 1), 1)) if mode == _MEAN else out
+    return cast(out, weight.dtype), owners, lengths, aten.zeros([bags], dtype=dtype)
+
+
+@composite(
     f"aten::_embedding_bag({_TABLE}, {_OPTIONS}, int padding_idx=-1) -> {_RESULTS}",
     aliases=["_embedding_bag_forward_only"],
     shape=_bag_rule,
 )
-def core_embedding_bag(*arguments: Any) -> tuple[Array, ...]:
-    return embedding_bag(*arguments[:-1], None if arguments[-1] < 0 else arguments[-1])
+def core_embedding_bag(*arguments: Any) -> Any:
+    return aten.embedding_bag(*arguments[:-1], None if arguments[-1] < 0 else arguments[-1])
 
 
 @kernel(

@@ -202,7 +202,22 @@ def _col2im_rule(x: Any, *options: Any) -> TensorType:
     return meta(x.dtype, [*leading, *sizes])
 
 
-@kernel(f"aten::col2im(Tensor self, SymInt[2] output_size, {_WINDOW}) -> Tensor", shape=_col2im_rule)
-def col2im(x: Array, *options: Any) -> Array:
+def _col2im(x: Array, *options: Any) -> Array:
     steps, leading, counts, sizes = _col2im_plan(x, *options)
     return overlap_add(x.reshape(*leading, *(step.taps for step in steps), *counts), steps, sizes)
+
+
+@composite(f"aten::col2im(Tensor self, SymInt[2] output_size, {_WINDOW}) -> Tensor", fast=_col2im, shape=_col2im_rule)
+def col2im(x: Any, *options: Any) -> Any:
+    steps, leading, counts, sizes = _col2im_plan(x, *options)
+    area, places = math.prod(sizes), []
+    for step, count, size in zip(steps, counts, sizes):
+        starts = aten.sub(aten.mul(aten.arange(step.taps), step.dilation), step.padding)
+        place = aten.add(aten.unsqueeze(starts, 1), aten.arange(count), alpha=step.stride)
+        places.append(aten.where(aten.eq(aten.clamp(place, 0, size - 1), place), place, area))
+    rows, columns = aten.reshape(places[0], [-1, 1, counts[0], 1]), aten.unsqueeze(places[1], 1)
+    # What falls in the padding goes to one spare element at the end.
+    targets = aten.flatten(aten.clamp_max(aten.add(columns, rows, alpha=sizes[1]), area))
+    parts = aten.reshape(x, [*leading, targets.size])
+    sums = aten.index_add(aten.new_zeros(x, [*leading, area + 1]), -1, targets, parts)
+    return aten.reshape(aten.contiguous(aten.narrow(sums, -1, 0, area)), [*leading, *sizes])

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opscript.ops.builtin.aten._operands import decompose_only_if, require_all
 from opscript.ops.declare import OUT, composite, kernel
 from opscript.ops.memory import ALL
 from opscript.ops.registry import aten
@@ -272,8 +273,7 @@ def _one_hot_type(x: Any, classes: Any) -> TensorType:
     return meta(INT64, [*x.shape, None if classes == -1 else classes])
 
 
-@kernel("aten::one_hot(Tensor self, int num_classes=-1) -> Tensor", shape=_one_hot_type)
-def one_hot(x: Array, classes: int) -> Array:
+def _one_hot(x: Array, classes: int) -> Array:
     _one_hot_type(x, classes)
     require(x.size > 0 or classes > 0, "one_hot cannot tell the number of classes from an empty tensor")
     classes = int(x.max()) + 1 if classes == -1 else classes
@@ -281,3 +281,11 @@ def one_hot(x: Array, classes: int) -> Array:
     result = np.zeros((x.size, classes), INT64)
     result[np.arange(x.size), x.ravel()] = 1
     return result.reshape((*x.shape, classes))
+
+
+@composite("aten::one_hot(Tensor self, int num_classes=-1) -> Tensor", fast=_one_hot, shape=_one_hot_type)
+def one_hot(x: Any, classes: Any) -> Any:
+    _one_hot_type(x, classes)
+    decompose_only_if(classes > 0, "the largest class")
+    require_all(aten.eq(aten.clamp(x, 0, classes - 1), x), "one_hot has a class that is out of range")
+    return aten.to(aten.eq(aten.unsqueeze(x, -1), aten.arange(classes)), INT64)

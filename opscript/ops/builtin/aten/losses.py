@@ -97,7 +97,15 @@ def _reduce_weighted(losses: Any, weights: Any, reduction: int) -> Any:
 _CLASSES = "Tensor self, Tensor target, Tensor? weight=None, int reduction=Mean, SymInt ignore_index=-100"
 
 
-@composite(f"aten::nll_loss({_CLASSES}) -> Tensor", aliases=["nll_loss_nd", "nll_loss2d"])
+def _nll_loss_of_arrays(x: Array, target: Array, weight: Any, reduction: int, ignored: int) -> Any:
+    is_usual = x.ndim == 2 and x.size and x.dtype.char in "fd" and target.dtype == dtypes.INT64 and weight is None
+    is_usual = is_usual and target.shape == x.shape[:1] and ignored < 0
+    if not is_usual or target.view(np.uint64).max() >= x.shape[1]:  # which finds negative classes too
+        return nll_loss(x, target, weight, reduction, ignored)
+    return reduce_loss(-x[np.arange(len(x)), target], reduction)
+
+
+@composite(f"aten::nll_loss({_CLASSES}) -> Tensor", aliases=["nll_loss_nd", "nll_loss2d"], fast=_nll_loss_of_arrays)
 def nll_loss(x: Any, target: Any, weight: Any, reduction: int, ignored: int) -> Any:
     losses, _, weights = _class_losses(x, target, weight, ignored)
     return _reduce_weighted(losses, weights, reduction)
@@ -130,10 +138,11 @@ def cross_entropy_loss(x: Any, target: Any, weight: Any, reduction: int, ignored
         require(ignored < 0, "ignore_index does not go with a target of probabilities")
         target = aten.add(aten.mul(target, 1 - smoothing), smoothing / classes) if smoothing > 0 else target
         return reduce_loss(cross_entropies(aten.mul(logs, target)), reduction)
+    if smoothing <= 0:
+        return aten.nll_loss(logs, target, weight, reduction, ignored)
     losses, counts, weights = _class_losses(logs, target, weight, ignored)
-    if smoothing > 0:
-        uniform = aten.where(counts, cross_entropies(logs), 0.0)
-        losses = aten.add(aten.mul(losses, 1 - smoothing), uniform, alpha=smoothing / classes)
+    uniform = aten.where(counts, cross_entropies(logs), 0.0)
+    losses = aten.add(aten.mul(losses, 1 - smoothing), uniform, alpha=smoothing / classes)
     return _reduce_weighted(losses, weights, reduction)
 
 

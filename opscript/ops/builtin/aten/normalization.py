@@ -29,11 +29,17 @@ def _check(name: str, x: Any, shape: Sequence[Any], **parameters: Any) -> DType:
     return dtype
 
 
-def _moments(x: Any, dims: Sequence[int]) -> tuple[Any, Any, Any]:
-    """The mean, the deviations from it, and the biased variance."""
-    mean = aten.mean(x, dims, True)
+def _moments(x: Any, *stages: Sequence[int]) -> tuple[Any, Any, Any]:
+    """The mean, the deviations from it, and the biased variance, over the dimensions of each stage in turn."""
+
+    def average(values: Any) -> Any:
+        for dims in stages:
+            values = aten.mean(values, dims, True)
+        return values
+
+    mean = average(x)
     centred = aten.sub(x, mean)
-    return mean, centred, aten.mean(aten.mul(centred, centred), dims, True)
+    return mean, centred, average(aten.mul(centred, centred))
 
 
 def _inverse_deviation(variance: Any, eps: float) -> Any:
@@ -117,13 +123,12 @@ def _group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float) -> tupl
     require(groups > 0, "num_groups must be positive, not {}", groups)
     require(channels % groups == 0, "{} channels do not divide into {} groups", channels, groups)
     dtype = _check("group_norm", x, (channels,), weight=weight, bias=bias)
-    grouped = aten.reshape(widened(x), [batch, groups, channels // groups * math.prod(x.shape[2:])])
-    mean, centred, variance = _moments(grouped, [2])
+    grouped = aten.reshape(widened(x), [batch, groups, channels // groups, math.prod(x.shape[2:])])
+    mean, centred, variance = _moments(grouped, [3], [2])  # many short sums suit native code better than a few long
     scale = _inverse_deviation(variance, eps)
-    factors = aten.reshape(aten.expand(scale, [batch, groups, channels // groups]), [batch, channels])
-    factors = aten.reshape(_affine(factors, weight, None), [batch, channels, *[1] * (x.ndim - 2)])
-    out = _affine(aten.mul(aten.reshape(centred, x.shape), factors), None, bias, 1)
-    return cast(out, x.dtype), cast(aten.select(mean, 2, 0), dtype), cast(aten.select(scale, 2, 0), dtype)
+    weight, bias = (p if p is None else aten.reshape(p, [groups, channels // groups, 1]) for p in (weight, bias))
+    out = aten.reshape(_affine(aten.mul(centred, _affine(scale, weight, None)), None, bias), x.shape)
+    return cast(out, x.dtype), *(cast(aten.reshape(each, [batch, groups]), dtype) for each in (mean, scale))
 
 
 @composite(

@@ -16,6 +16,7 @@ from opscript.ops.staged import meta, proved, require
 from opscript.types import Array, dtypes
 
 _BLAS_DTYPES = frozenset(map(np.dtype, "fdFD"))
+_FEW = 1024
 
 
 def _product_shape(a: Any, b: Any) -> list[Any]:
@@ -44,6 +45,8 @@ def matmul(a: Array, b: Array) -> Any:
 
 
 def _blas_product(a: Array, b: Array) -> Any:
+    if a.ndim == b.ndim == 2 and len(b) > 1 and a.size + b.size <= _FEW:  # half the cost of a call of `matmul`
+        return a.dot(b)
     if a.ndim > 2 and b.ndim == 2 and a.size:  # one large product beats a stack of small ones
         return np.matmul(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], b.shape[1])
     return np.matmul(a, b)

@@ -1,11 +1,12 @@
 """Running totals, differences and integrals along a dimension."""
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
 
-from opscript.ops.builtin.aten._common import cast, require_floating, require_ordered, size_along, total_dtype
+from opscript.ops.builtin.aten._common import cast, require_floating, require_ordered, size_along, total_dtype, widened
 from opscript.ops.builtin.aten._operands import along
 from opscript.ops.declare import OUT, UNARY, composite, kernel
 from opscript.ops.registry import aten
@@ -64,10 +65,23 @@ def logcumsumexp(x: Array, dim: int) -> Array:
         require_floating(x.dtype, "logcumsumexp")
         return _accumulate(np.logaddexp, x, dim, x.dtype)
     # NumPy has no complex logaddexp to accumulate, so the span that each total covers doubles in steps.
-    totals = np.moveaxis(np.array(x, ndmin=1), wrap_dim(dim, x.ndim), 0)
+    terms = np.moveaxis(np.atleast_1d(x), wrap_dim(dim, x.ndim), 0)
+    totals = terms.copy("K")
     for power in range(max(len(totals) - 1, 0).bit_length()):
         totals[2**power :] = aten.logaddexp(totals[2**power :], totals[: -(2**power)])
+    _turn_as_if_in_order(totals, terms)
     return np.moveaxis(totals, 0, dim).reshape(x.shape)
+
+
+def _turn_as_if_in_order(totals: Array, terms: Array) -> None:
+    """Give each logarithm the branch that adding one term at a time does: that of the larger of its two operands."""
+    restarts = terms[1:].real > totals[:-1].real
+    turns = np.zeros(totals.shape)  # how far each total is off, if the one before it is not
+    turns[1:] = np.nan_to_num(np.rint((aten.logaddexp(totals[:-1], terms[1:]) - totals[1:]).imag / math.tau))
+    steps = np.arange(len(totals)).reshape(-1, *[1] * (totals.ndim - 1))
+    starts = np.maximum.accumulate(np.concatenate([np.zeros_like(turns[:1], bool), restarts]) * steps)
+    running = turns.cumsum(0)
+    totals.imag += math.tau * (running - np.take_along_axis(running - turns, starts, 0))
 
 
 def _extremes_shape(x: Any, dim: int) -> tuple[TensorType, TensorType]:
@@ -184,7 +198,13 @@ def gradient(y: Any, spacing: Any, dim: Any, edge_order: int) -> Any:
     require(len(spacings) == len(dims), "gradient has {} spacings for {} dimensions", len(spacings), len(dims))
     require(len(wrap_dims(dims, y.ndim)) == len(dims), "gradient needs at least one dimension")
     y = cast(y, dtypes.to_inexact(y.dtype))
-    return [_derivative(y, step, each, edge_order) for step, each in zip(spacings, dims)]
+    slopes = []
+    for step, each in zip(spacings, dims):
+        dtype = aten.result_type(y, step)
+        slopes.append(
+            cast(_derivative(widened(y), widened(step) if is_tensor(step) else step, each, edge_order), dtype)
+        )
+    return slopes
 
 
 @composite("aten::gradient.array(Tensor self, *, int[] dim, int edge_order=1) -> Tensor[]")

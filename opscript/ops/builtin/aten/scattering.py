@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.builtin.aten import gathering
+from opscript.ops.builtin.aten._operands import decompose_only_if
 from opscript.ops.builtin.aten.gathering import along, check_along, require_in_range, require_integers
-from opscript.ops.declare import OUT, kernel
+from opscript.ops.declare import OUT, composite, kernel
 from opscript.ops.memory import ALL, assign, castable, copy_of, require_writable
+from opscript.ops.registry import aten
 from opscript.ops.rules import fitted, known, limits, require_broadcasts, require_fits, require_same_shape, same_dtype
 from opscript.ops.shapes import broadcast_shapes, with_size, wrap_dim
 from opscript.ops.staged import is_tensor, proved, require
@@ -31,8 +33,10 @@ _REDUCTIONS: dict[str, np.ufunc] = {
 _WORTH_FLATTENING = 200  # elements
 
 
-def updating(*schemas: str, check: Callable[..., Any], checks_itself: bool = False) -> Callable[[Write], Write]:
-    """Declare a write twice: as `name_`, and as `name`, which writes to a copy.
+def updating(
+    *schemas: str, check: Callable[..., Any], checks_itself: bool = False, staged: Write | None = None
+) -> Callable[[Write], Write]:
+    """Declare a write twice: as `name_`, and as `name`, which writes to a copy. `staged` is its decomposition.
 
     The derived in-place variant would copy the whole tensor twice, however little is written.
     """
@@ -52,11 +56,23 @@ def updating(*schemas: str, check: Callable[..., Any], checks_itself: bool = Fal
         def on_copy(x: Array, *arguments: Any) -> Array:
             return in_place(copy_of(x, x.dtype), *arguments)
 
-        in_place.__module__ = on_copy.__module__ = write.__module__
+        def decomposed(x: Any, *arguments: Any) -> Any:
+            assert staged is not None
+            check(x, *arguments)
+            decompose_only_if(x.ndim > 0, "a tensor of rank 0")
+            staged(x, *arguments)
+            return x
+
+        def add(text: str, run: Any, body: Any, **how: Any) -> None:
+            run.__module__ = body.__module__ = write.__module__
+            if staged:
+                composite(text, fast=run, shape=same_dtype(shape), **how)(body)
+            else:
+                kernel(text, shape=same_dtype(shape), **how)(run)
+
         for text in schemas:
-            kernel(text, shape=same_dtype(shape), variants=OUT)(on_copy)
-            marked = re.sub(r"([\w:]+)(\S*)\(Tensor ", r"\1_\2(Tensor(a!) ", text, count=1) + "(a!)"
-            kernel(marked, shape=same_dtype(shape))(in_place)
+            add(text, on_copy, lambda x, *rest: decomposed(aten.clone(x), *rest), variants=OUT)
+            add(re.sub(r"([\w:]+)(\S*)\(Tensor ", r"\1_\2(Tensor(a!) ", text, count=1) + "(a!)", in_place, decomposed)
         return write
 
     return declare
@@ -166,6 +182,16 @@ def _checking_reduction(check: Callable[..., None], *choices: str) -> Callable[.
     return check_both
 
 
+def _scatter_sums(x: Any, dim: int, index: Any, source: Any, reduce: str, include_self: bool) -> None:
+    decompose_only_if(reduce in ("sum", "mean"), f"a scatter that takes the {reduce}")
+    if not include_self:
+        aten.scatter_(x, dim, index, 0)
+    aten.scatter_add_(x, dim, index, source)
+    if reduce == "mean":
+        counts = aten.scatter_add(aten.full(x.shape, int(include_self)), dim, index, aten.ones_like(index, dtype=INT64))
+        aten.div_(x, aten.clamp_min(counts, 1), rounding_mode=None if dtypes.is_inexact(x.dtype) else "floor")
+
+
 updating(
     "aten::scatter.reduce(Tensor self, int dim, Tensor index, Tensor src, *, str reduce) -> Tensor",
     "aten::scatter.value_reduce(Tensor self, int dim, Tensor index, Scalar value, *, str reduce) -> Tensor",
@@ -175,6 +201,7 @@ updating(
     "aten::scatter_reduce.two(Tensor self, int dim, Tensor index, Tensor src, str reduce, *, bool include_self=True)"
     " -> Tensor",
     check=_checking_reduction(_check_scatter, "sum", "prod", "mean", "amax", "amin"),
+    staged=_scatter_sums,
 )(scatter)
 
 
@@ -230,10 +257,16 @@ def _check_index_fill(x: Any, dim: int, index: Any, value: Any) -> None:
     require(not is_tensor(value) or value.ndim == 0, "index_fill needs a value of rank 0")
 
 
+def _fill_by_index_put(x: Any, dim: int, index: Any, value: Any) -> None:
+    value = aten.to(value, x.dtype) if is_tensor(value) else aten.full([], value, dtype=x.dtype)
+    aten.index_put_(x, [*[None] * wrap_dim(dim, x.ndim), aten.flatten(index)], value)
+
+
 @updating(
     "aten::index_fill.int_Tensor(Tensor self, int dim, Tensor index, Tensor value) -> Tensor",
     "aten::index_fill.int_Scalar(Tensor self, int dim, Tensor index, Scalar value) -> Tensor",
     check=_check_index_fill,
+    staged=_fill_by_index_put,
 )
 def index_fill(x: Array, dim: int, index: Array, value: Any) -> None:
     x, where = _slices(x, dim, index, from_end=True)
@@ -276,10 +309,19 @@ def masked_scatter_(x: Array, mask: Array, source: Array) -> Array:
     return x
 
 
-@kernel(
-    "aten::masked_scatter(Tensor self, Tensor mask, Tensor source) -> Tensor",
-    shape=same_dtype(lambda x, mask, source: broadcast_shapes(x.shape, mask.shape)),
-)
-def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
+def _masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     whole = x if x.shape == mask.shape else np.broadcast_to(x, broadcast_shapes(x.shape, mask.shape))
     return masked_scatter_(whole.copy(), mask, source)
+
+
+@composite(
+    "aten::masked_scatter(Tensor self, Tensor mask, Tensor source) -> Tensor",
+    fast=_masked_scatter,
+    shape=same_dtype(lambda x, mask, source: broadcast_shapes(x.shape, mask.shape)),
+)
+def masked_scatter(x: Any, mask: Any, source: Any) -> Any:
+    x, mask = aten.broadcast_tensors([x, mask])
+    _check_masked_scatter(x, mask, source)
+    decompose_only_if(source.size > 0, "an empty source")
+    places = aten.clamp_min(aten.sub(aten.cumsum(aten.flatten(mask), 0), 1), 0)
+    return aten.where(mask, aten.reshape(aten.gather(aten.flatten(source), 0, places), x.shape), x)

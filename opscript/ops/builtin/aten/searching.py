@@ -4,16 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.builtin.aten._common import require_ordered
+from opscript.ops.builtin.aten._common import cast, require_ordered, widened
+from opscript.ops.builtin.aten._operands import decompose_only_if, require_shape
 from opscript.ops.declare import OUT, composite, kernel
-from opscript.ops.math import cast_number
 from opscript.ops.registry import aten
+from opscript.ops.rules import number_class, require_same_shape
 from opscript.ops.shapes import with_size, wrap_dim
 from opscript.ops.staged import is_tensor, meta, require, tensor_type
 from opscript.types import Array, TensorType, dtypes
-from opscript.types.dtypes import INT64
+from opscript.types.dtypes import INT64, DType
 
 Triple = tuple[Array, Array, Array]
+
+_FEW_CANDIDATES = 256  # up to here, comparing with each beats sorting them
 
 
 def _distinct(x: Array, dim: int | None, consecutive: bool, with_inverse: bool, with_counts: bool) -> Triple:
@@ -96,67 +99,83 @@ def unique_dim_consecutive(x: Any, dim: int, with_inverse: bool, with_counts: bo
     return aten.unique_consecutive(x, with_inverse, with_counts, dim)
 
 
-def _in_one_dtype(*values: Any) -> list[Array]:
-    """Tensors and numbers as arrays of their promoted dtype."""
-    arrays = [value for value in values if is_tensor(value)]
-    dtype = dtypes.result_type(
-        [array.dtype for array in arrays if array.ndim],
-        [array.dtype for array in arrays if not array.ndim],
-        [type(value) for value in values if not is_tensor(value)],
+def _common_dtype(*values: Any) -> DType:
+    tensors = [value for value in values if is_tensor(value)]
+    return dtypes.result_type(
+        [tensor.dtype for tensor in tensors if tensor.ndim],
+        [tensor.dtype for tensor in tensors if not tensor.ndim],
+        [number_class(value) for value in values if not is_tensor(value)],
     )
-    rounded = [
-        np.asarray(value, dtype) if is_tensor(value) else np.asarray(cast_number(value, dtype)) for value in values
-    ]
-    return [array.astype(dtypes.for_arithmetic(dtype), copy=False) for array in rounded]
+
+
+def _in_one_dtype(*values: Any) -> list[Any]:
+    """Tensors and numbers as tensors of their promoted dtype, widened."""
+    dtype = _common_dtype(*values)
+    return [widened(cast(value if is_tensor(value) else _of_number(value), dtype)) for value in values]
+
+
+def _of_number(number: Any) -> Any:
+    return aten.full([], number, dtype=dtypes.FLOAT64 if number_class(number) is float else None)
 
 
 def _shape_of(value: Any) -> Any:
     return tensor_type(value).shape if is_tensor(value) else ()
 
 
-def _search_rows(rows: Array, values: Array, right: bool) -> Array:
-    """A binary search in every row at once."""
-    length = rows.shape[-1]
-    starts = np.arange(0, rows.size, length).reshape(*rows.shape[:-1], 1)
-    found = np.zeros(values.shape, INT64)
-    for power in reversed(range(length.bit_length())):
-        tried = np.minimum(found + 2**power, length)
-        last = rows.take(starts + tried - 1)
-        found = np.where(last > values if right else last >= values, found, tried)
+def _search_operands(sequence: Any, values: Any, right: bool, side: str | None, sorter: Any) -> tuple[Any, Any, bool]:
+    require(side in (None, "left", "right"), "side must be 'left' or 'right', not {!r}", side)
+    require(not (right and side == "left"), "side='left' contradicts right=True")
+    require(sequence.ndim > 0, "the sorted sequence must have rank 1 or more")
+    if sorter is not None:
+        require(sorter.dtype == INT64, "sorter must be int64, not {}", sorter.dtype)
+        require_shape("sorter", sorter, sequence.shape)
+        sequence = aten.gather(sequence, -1, sorter)
+    sequence, values = _in_one_dtype(sequence, values)
+    require_ordered(sequence.dtype, "searchsorted")
+    if sequence.ndim > 1:
+        message = "the sequence has the leading sizes {}, and the values {}"
+        require_same_shape(sequence.shape[:-1], values.shape[:-1], message)
+    return sequence, values, bool(right) or side == "right"
+
+
+def _bisect(rows: Any, values: Any, right: bool) -> Any:
+    """A binary search for every value at once. NaN is the largest."""
+    length, found, step = rows.shape[-1], aten.zeros(values.shape, dtype=INT64), 1
+    while step <= length:
+        step *= 2
+    while step := step // 2:
+        tried = aten.clamp_max(aten.add(found, step), length)
+        at = aten.sub(tried, 1)
+        last = aten.gather(rows, -1, at) if rows.ndim > 1 else aten.index(rows, [at])
+        if right:
+            is_past = aten.bitwise_or(aten.le(last, values), aten.isnan(values))
+        else:
+            is_past = aten.gt(aten.eq(last, last), aten.ge(last, values))
+        found = aten.where(is_past, tried, found)
     return found
 
 
-@kernel(
+def _searchsorted(sequence: Array, values: Any, narrow: bool, *options: Any) -> Array:
+    sequence, values, right = _search_operands(sequence, values, *options)
+    if sequence.ndim == 1:
+        found = sequence.searchsorted(values, "right" if right else "left")
+    else:
+        found = _bisect(sequence, values, right)
+    return np.asarray(found, dtypes.INT32 if narrow else INT64)
+
+
+@composite(
     *(
         f"aten::searchsorted.{kind}(Tensor sorted_sequence, {kind} self, *, bool out_int32=False, bool right=False, "
         "str? side=None, Tensor? sorter=None) -> Tensor"
         for kind in ("Tensor", "Scalar")
     ),
+    fast=_searchsorted,
     shape=lambda sequence, values, narrow, *_: TensorType(dtypes.INT32 if narrow else INT64, _shape_of(values)),
     variants=OUT,
 )
-def searchsorted(
-    sequence: Array, values: Any, narrow: bool, right: bool, side: str | None, sorter: Array | None
-) -> Array:
-    require(side in (None, "left", "right"), "side must be 'left' or 'right', not {!r}", side)
-    require(not (right and side == "left"), "side='left' contradicts right=True")
-    require(sequence.ndim > 0, "the sorted sequence must have rank 1 or more")
-    right = right or side == "right"
-    if sorter is not None:
-        require(
-            sorter.shape == sequence.shape and sorter.dtype == INT64, "sorter must be int64, in the sequence's shape"
-        )
-        require(((sorter >= 0) & (sorter < sequence.shape[-1])).all(), "sorter has an index that is out of range")
-        sequence = np.take_along_axis(sequence, sorter, -1)
-    sequence, values = _in_one_dtype(sequence, values)
-    require_ordered(sequence.dtype, "searchsorted")
-    if sequence.ndim == 1:
-        found = sequence.searchsorted(values, "right" if right else "left")
-    else:
-        message = "a sequence of shape {} and values of shape {} may differ only in their last dimension"
-        require(sequence.shape[:-1] == values.shape[:-1], message, list(sequence.shape), list(values.shape))
-        found = _search_rows(sequence, values, right) if sequence.size else np.zeros(values.shape, INT64)
-    return np.asarray(found, dtypes.INT32 if narrow else INT64)
+def searchsorted(sequence: Any, values: Any, narrow: bool, *options: Any) -> Any:
+    return cast(_bisect(*_search_operands(sequence, values, *options)), dtypes.INT32 if narrow else INT64)
 
 
 @composite(
@@ -172,13 +191,21 @@ def bucketize(values: Any, boundaries: Any, narrow: bool, right: bool) -> Any:
 _ISIN_OPTIONS = "*, bool assume_unique=False, bool invert=False"
 
 
-@kernel(
+def _isin(elements: Any, among: Any, assume_unique: bool, invert: bool) -> Array:
+    elements, among = _in_one_dtype(elements, among)
+    return np.isin(elements, among, invert=invert)
+
+
+@composite(
     f"aten::isin.Tensor_Tensor(Tensor elements, Tensor test_elements, {_ISIN_OPTIONS}) -> Tensor",
     f"aten::isin.Tensor_Scalar(Tensor elements, Scalar test_element, {_ISIN_OPTIONS}) -> Tensor",
     f"aten::isin.Scalar_Tensor(Scalar element, Tensor test_elements, {_ISIN_OPTIONS}) -> Tensor",
+    fast=_isin,
     shape=lambda elements, *_: TensorType(dtypes.BOOL, _shape_of(elements)),
     variants=OUT,
 )
-def isin(elements: Any, among: Any, assume_unique: bool, invert: bool) -> Array:
+def isin(elements: Any, among: Any, assume_unique: bool, invert: bool) -> Any:
     elements, among = _in_one_dtype(elements, among)
-    return np.isin(elements, among, invert=invert)
+    decompose_only_if(among.size <= _FEW_CANDIDATES, f"sorting more than {_FEW_CANDIDATES} test elements")
+    found = aten.any(aten.eq(aten.unsqueeze(elements, -1), aten.flatten(among)), -1)
+    return aten.logical_not(found) if invert else found

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.aten.factories import OPTIONS, chosen, factory, with_requires_grad
 from opscript.ops.declare import OUT, composite, kernel
 from opscript.ops.registry import aten
 from opscript.ops.rules import number_class
-from opscript.ops.staged import Staged, current, is_tensor, meta, require
+from opscript.ops.staged import CURRENT, Staged, current, greatest, is_tensor, meta, require
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import FLOAT32, INT64, DType
 
@@ -90,10 +91,10 @@ def _spaced_type(start: Any, end: Any, steps: Any, *options: Any) -> TensorType:
 
 def _spaced(start: Any, end: Any, steps: int) -> Any:
     """Counted from the nearer end, so that both ends are exact."""
-    if steps == 1:
-        return np.array([start])
-    counts, step = np.arange(steps), (end - start) / (steps - 1)
-    return np.where(counts < steps // 2, start + step * counts, end - step * counts[::-1])
+    f: Any = np if CURRENT.get() is None else aten  # they share these names, and NumPy's cost less
+    counts, step = f.arange(steps, dtype=dtypes.FLOAT64), 0.0 if steps == 1 else (end - start) / (steps - 1)
+    rising, falling = f.multiply(counts, step), f.multiply(f.subtract(counts, steps - 1), step)
+    return f.where(f.less(counts, greatest(steps // 2, 1)), f.add(rising, start), f.add(falling, end))
 
 
 def _spaced_schemas(name: str, rest: str) -> list[str]:
@@ -109,26 +110,22 @@ def _spaced_schemas(name: str, rest: str) -> list[str]:
     )
 
 
-def _numbers(*ends: Any) -> list[Any]:
-    return [x.item() if is_tensor(x) else x for x in ends]
+def _ends(start: Any, end: Any, truncates: bool) -> tuple[Any, Any]:
+    start, end = (aten.item(x) if is_tensor(x) else x for x in (start, end))
+    return (truncated(start), truncated(end)) if truncates else (start, end)
 
 
-@kernel(*_spaced_schemas("linspace", "int steps"), shape=_spaced_type)
+@composite(*_spaced_schemas("linspace", "int steps"), shape=_spaced_type)
 def linspace(start: Any, end: Any, steps: int, *options: Any) -> Any:
     dtype: Any = _spaced_type(start, end, steps, *options).dtype
-    start, end = _numbers(start, end)
-    if not dtypes.is_inexact(dtype):
-        start, end = int(start), int(end)
-    return _spaced(start, end, steps).astype(dtype)
+    return cast(_spaced(*_ends(start, end, not dtypes.is_inexact(dtype)), steps), dtype)
 
 
-@kernel(
+@composite(
     *_spaced_schemas("logspace", "int steps, float base=10."),
     shape=lambda start, end, steps, base, *options: _spaced_type(start, end, steps, *options),
 )
 def logspace(start: Any, end: Any, steps: int, base: float, *options: Any) -> Any:
     dtype: Any = _spaced_type(start, end, steps, *options).dtype
-    start, end = _numbers(start, end)
-    if not dtypes.is_inexact(dtype) and steps > 1:
-        start, end = int(start), int(end)
-    return np.power(complex(base) if dtype.kind == "c" else float(base), _spaced(start, end, steps)).astype(dtype)
+    powers = _spaced(*_ends(start, end, not dtypes.is_inexact(dtype) and steps > 1), steps)
+    return cast(aten.pow(base, cast(powers, dtypes.COMPLEX128) if dtype.kind == "c" else powers), dtype)

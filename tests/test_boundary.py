@@ -128,6 +128,29 @@ def test_instances_stay_shared(backend):
 
 
 @backends
+def test_an_override_that_comes_after_scripting_is_refused(backend):
+    class Shape:
+        def sides(self):
+            return 0
+
+    def count(shapes: list[Shape]):
+        return sum(shape.sides() for shape in shapes)
+
+    early = opscript.script(count, backend=backend)
+
+    class Circle(Shape):
+        pass
+
+    class Square(Shape):
+        def sides(self):
+            return 4
+
+    assert early([Circle()]) == 0 and opscript.script(count, backend=backend)([Circle(), Square()]) == 4
+    with pytest.raises(TypeError, match="scripted before Square.sides was defined"):
+        early([Circle(), Square()])
+
+
+@backends
 def test_big_endian_arrays_keep_their_writes_and_their_overlap(backend):
     function, data = scripted("x, y", "x.add_(10); return y.sum()", backend), np.arange(4, dtype=">f4")
     assert function(data[:2], data[:0:-1]) == 16

@@ -148,6 +148,8 @@ class Graph(Block):
 
     exit: Exit = Exit.RETURN
     name: str = "graph"
+    # For each member that is looked up on instances of a class, the classes whose versions of it were compiled.
+    providers: dict[tuple[type, str], frozenset[type]] = Factory(dict)
 
     @property
     def inputs(self) -> list[Value]:

@@ -163,6 +163,7 @@ class Boundary:
                 if isinstance(size, sizes.Sym):
                     places.setdefault(size, []).append((index, dim))
         self.shared_sizes = {size: found for size, found in places.items() if len(found) > 1}
+        self.providers = [entry for callee in graph.callees() for entry in callee.providers.items()]
         self.test = functools.cache(self._test)
 
     def size_conflict(self, *arguments: Any) -> str | None:
@@ -191,7 +192,18 @@ class Boundary:
                 pending += fields_of(value).values()
 
     def is_plain(self, value: object) -> bool:
-        return not any(map(needs_conversion, self.reachable(value)))
+        return not any(needs_conversion(part) or self.late_override(part) for part in self.reachable(value))
+
+    def late_override(self, value: object) -> str | None:
+        """The member, if any, that the value's class overrides in a way that the graph has never seen."""
+        if not isinstance(value, self.classes):
+            return None
+        for (cls, name), compiled in self.providers:
+            if type(value) is not cls and isinstance(value, cls):
+                provider = next((base for base in type(value).__mro__ if name in vars(base)), None)
+                if provider is not None and provider not in compiled:
+                    return f"{provider.__name__}.{name}"
+        return None
 
     def _test(self, type_: Type) -> Test:
         """A test that passes only values which have the type and need no conversion."""

@@ -52,6 +52,8 @@ class Crossing:
     def call(self, run: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         boundary = self.boundary
         self.given = list(boundary.reachable(*arguments))
+        if late := next(filter(None, map(boundary.late_override, self.given)), None):
+            raise TypeError(f"{boundary.name}() was scripted before {late} was defined; script it after that class")
         self.wraps = any(isinstance(value, Tensor) for value in self.given)
         try:
             plain = list(map(self.enter, arguments, boundary.types, boundary.names))

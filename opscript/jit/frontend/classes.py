@@ -137,6 +137,8 @@ def _dispatched(b: Builder, owner: Value, name: str) -> Item:
     is_exact = owner.node is not None and owner.node.kind in ("py::new", "prim::Constant")
     subclasses = () if is_exact or not isinstance(owner.type, ClassType) else _subclasses(cls)
     overriding = tuple(dict.fromkeys(each for each in subclasses if _find(each, name)[1] is not found))
+    if found is not _MISSING and not is_exact and isinstance(owner.type, ClassType):
+        b.instance.graph.providers[cls, name] = frozenset(_find(each, name)[0] for each in (cls, *overriding))
     if found is _MISSING or not overriding or name == "__init__":
         return member(b, cls, name, owner)
     if _is_written(found) or isinstance(found, staticmethod | classmethod):

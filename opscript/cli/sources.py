@@ -17,10 +17,14 @@ import opscript
 from opscript.errors import Error, did_you_mean
 
 
+def split_source(source: str) -> tuple[Path, str]:
+    file, colon, name = source.rpartition(":")
+    return (Path(file), name) if colon and not os.path.exists(source) else (Path(source), "")
+
+
 def open_function(source: str, backend: str = "native") -> Any:
     """A function of a Python file, a graph in text form, or a model or one of its methods."""
-    file, colon, name = source.rpartition(":")
-    path, name = (Path(file), name) if colon and not os.path.exists(source) else (Path(source), "")
+    path, name = split_source(source)
     if path.suffix == ".py":
         return _script(_import_file(path), name, path, backend)
     with path.open("rb") as stream:

@@ -98,7 +98,7 @@ class Builder(Transformer[Token, Any]):
         if name in _OTHER_SPELLINGS:
             raise Mistake(f"unknown type '{name}'", name, f"write {_OTHER_SPELLINGS[name]}")
         if not name[0].islower() or name in ("list", "tuple", "dict"):
-            raise Mistake(f"unknown type '{name}'", name, did_you_mean(name, _NAMED_TYPES))
+            raise Mistake(f"unknown type '{name}'", name, did_you_mean(name, [*_NAMED_TYPES, *_DTYPE_NAMES]))
         return Declared(TypeVariable(str(name)), str(name))
 
     def tensor(self) -> Declared:

@@ -25,10 +25,12 @@ _PYTHON_SPELLINGS = [
     (r"\b[Dd]ict\[([^\]]*)\]", r"write Dict(\1)"),
     (r"\bUnion\[([^\]]*)\]", r"write Union(\1)"),
     (r"[(,]\s*(\w+)\s*:\s*(\w+)", r"the type comes first: write \2 \1"),
+]
+_SCHEMA_MISTAKES = [
     (r"^\s*(\w+):(\w+)", r"write \1::\2"),
     (r"^\s*\w+::\w+::", "namespaces do not nest"),
     (r"->\s*(\w[^()]*,[^()]*)$", r"several returns need parentheses: write -> (\1)"),
-    (r"^(?!.*->).*\)", "a schema ends with '->' and what it returns; write '-> ()' for nothing"),
+    (r"(?s)^(?!.*->).*\)", "a schema ends with '->' and what it returns; write '-> ()' for nothing"),
 ]
 
 
@@ -57,7 +59,8 @@ def _parse(text: str, start: str) -> Any:
         fault = mistake
     except UnexpectedInput as error:
         fault = _describe(error, text)
-    hints = (found.expand(hint) for pattern, hint in _PYTHON_SPELLINGS if (found := re.search(pattern, text[:999])))
+    usual = _PYTHON_SPELLINGS + (_SCHEMA_MISTAKES if start == "schema" else [])
+    hints = (found.expand(hint) for pattern, hint in usual if (found := re.search(pattern, text[:999])))
     span = Span.at_offset(f"<{start}>", text, fault.offset, fault.length)
     raise SchemaError(fault.message, span, next(hints, None) or fault.help)
 

@@ -42,10 +42,13 @@ def read(key: str) -> bytes | None:
 def write(key: str, code: bytes) -> None:
     if (home := folder()) is None:
         return
+    partial = home / f"{key}.{os.getpid()}{_SUFFIX}"
     with contextlib.suppress(OSError):
-        partial = home / f"{key}.{os.getpid()}{_SUFFIX}"
-        partial.write_bytes(_seal(key, code) + code)
-        partial.replace(home / f"{key}{_SUFFIX}")
+        try:
+            partial.write_bytes(_seal(key, code) + code)
+            partial.replace(home / f"{key}{_SUFFIX}")
+        finally:
+            partial.unlink(missing_ok=True)  # on a full disk, half an entry would only take the last of the room
         if key.startswith("0") or len(code) > MAX_BYTES // 256:  # listing the folder on every write would be quadratic
             trim(home)
 

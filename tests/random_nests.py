@@ -31,7 +31,8 @@ STEPS = [
     "{a}.index_select({d}, torch.arange({a}.size({d})).flip(0))", "{a}.gather({d}, {a}.argmax({d}, True))",
     "{a}[{b}.abs().long().flatten()[:5] % {a}.size(0)]", "F.conv1d({a}, {b}[:, :, :2], padding=1, stride={s}) % 5",
     "F.max_pool1d({a}, 2, {s})", "{a}.clone().add_({b})", "{a}.mul_(-1)", "{a}[0].copy_({b}[-1])",
-    "{a}.copy_({a}.flip({d}))",
+    "{a}.copy_({a}.flip({d}))", "{a}.scatter_add({d}, {a}.argsort({d}) // 2, {a})",
+    "{a}.abs().long().flatten().bincount()",
 ]  # fmt: skip
 SHAPES = ["abc", "abc", "bc", "bc", "cb", "c", "ab1", "a1c", "cc", "acb"]
 SIZES = [1, 2, 3, 4, 5, 7, 12, 16, 17, 31, 33, 48, 64, 70, 130]

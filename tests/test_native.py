@@ -333,3 +333,11 @@ def test_small_linear_systems(order):
     function = agree(source, (a, b), tolerance=1e-8)
     with pytest.raises(RuntimeError, match="singular"):
         function(a * np.arange(order), b)
+    batch = "def f(a): return a.inverse(), a.det(), torch.linalg.cholesky(a @ a.mT), torch.linalg.solve(a, a * a)"
+    agree(batch, (floats(2, 9, order, order, dtype="float64") + 4 * np.eye(order),), tolerance=1e-8)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_frexp_is_exact(dtype):
+    with np.errstate(over="ignore"):
+        agree("def f(x): return x.frexp()", (np.array([*FLOATS, 1e-7, -1e-40, 1e-310], dtype),))

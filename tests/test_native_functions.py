@@ -1,10 +1,13 @@
 """The vectorised elementary functions, against NumPy in a wider dtype."""
 
+import ctypes
 import math
 
 import numpy as np
 import pytest
 from native_programs import script, story
+
+lgamma = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(("lgamma", ctypes.CDLL(None)))
 
 # torch's name -> (NumPy's function, the greatest error in units of the last place)
 UNARY = {
@@ -12,8 +15,10 @@ UNARY = {
     "log10": (np.log10, 3), "log1p": (np.log1p, 4), "sin": (np.sin, 3), "cos": (np.cos, 3), "tan": (np.tan, 5),
     "tanh": (np.tanh, 6), "sinh": (np.sinh, 6), "cosh": (np.cosh, 3), "asin": (np.arcsin, 5), "acos": (np.arccos, 5),
     "atan": (np.arctan, 4), "atanh": (np.arctanh, 5), "erf": (np.vectorize(math.erf), 8),
+    "erfc": (np.vectorize(math.erfc), 8), "asinh": (np.arcsinh, 5), "acosh": (np.arccosh, 5),
+    "lgamma": (np.vectorize(lgamma), 32),
 }  # fmt: skip
-BINARY = {"atan2": (np.arctan2, 4), "hypot": (np.hypot, 2), "pow": (np.power, 64)}
+BINARY = {"atan2": (np.arctan2, 4), "hypot": (np.hypot, 2), "pow": (np.power, 64), "fmod": (np.fmod, 0)}
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, 0.5, 1e3, -1e3, 88.7, -103.0, 709.7, 1e-40, 1e-310, 1e30, np.inf, -np.inf, np.nan]
 dtypes = pytest.mark.parametrize("dtype", ["float32", "float64"])
 

@@ -67,8 +67,9 @@ class Reducer:
         if not self.is_float:
             return f.select(self.beats(x, total), x, total)
         # One instruction, which keeps a NaN in `total`; the test of `x` does not wait for it.
+        # Were `x` itself chosen below, LLVM would merge the two choices into a slower one.
         best = f.select(f.compare("ogt" if self.kind == "max" else "olt", x, total), x, total)
-        return f.select(f.compare("uno", x, x), x, best)
+        return f.select(f.compare("uno", x, x), f.splat(llvm.literal(math.nan, self.dtype), x.lanes), best)
 
     def combine(self, left: State, right: State) -> State:
         f = self.f

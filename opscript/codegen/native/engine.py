@@ -56,6 +56,9 @@ def _initialise() -> Any:
     llvm.initialize_native_asmparser()
     # LLVM 22's VectorCombine aborts on a shuffle of a select whose condition is scalar, and we have no need of it.
     llvm.set_option("opscript", "-disable-vector-combine")
+    # Loops are blocked already. Only those that vanish when unrolled are worth the time to compile.
+    for option in ("-unroll-runtime=false", "-unroll-allow-partial=false"):
+        llvm.set_option("opscript", option)
     return llvm.create_lljit_compiler(use_jit_link=False, suppress_errors=True)
 
 

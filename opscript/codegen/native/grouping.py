@@ -12,6 +12,7 @@ from opscript.types.sizes import Size
 
 PARALLEL_CYCLES = 24_000  # below this, waking another thread costs more than it saves
 _TILE_CYCLES = 6_000
+_BYTES_AN_INSTRUCTION = 16  # what the second-level cache delivers
 _MAX_NESTS = 24
 
 
@@ -20,6 +21,9 @@ def cycles(nest: Nest, context: Context) -> Size:
     instructions = (
         analysis.cost(vector) if vector in analysis.runs and vector else analysis.total * analysis.instructions
     )
+    moved = sum(each.dtype.itemsize * analysis.total / analysis.reuse(each) for each in analysis.loads)
+    moved += sum(store.value.dtype.itemsize * analysis.outputs for store in nest.stores)
+    instructions = max(instructions, moved / _BYTES_AN_INSTRUCTION)
     count = sizes.product(loop.extent for loop in nest.loops)
     for loop in nest.inner:
         is_ragged = not sizes.symbols(loop.extent).isdisjoint(analysis.counts)
@@ -29,8 +33,10 @@ def cycles(nest: Nest, context: Context) -> Size:
 
 def _divisible_depth(nest: Nest) -> int:
     """How many of the outer loops a tile may cut: all but the last of them are then taken one index at a time."""
-    if nest.placement is not None:
-        return 0
+    if nest.placement is not None:  # passes cannot meet where they differ in a loop that is part of the address
+        address = nest.stores[0].target.address
+        is_apart = nest.loops and nest.loops[0].index in sizes.symbols(address) and not nest.is_scan
+        return int(bool(is_apart))
     blocked = [at for at, loop in enumerate(nest.loops) if loop.index in (nest.blocking.vector, nest.blocking.jam)]
     depth = min(blocked, default=len(nest.loops) - 1) + 1
     formulas = index_formulas(nest)

@@ -42,6 +42,11 @@ _MAX_DEPTH = 120
 _GUESS = 32  # for a size that has no example
 
 
+def _guess(symbol: Symbol) -> int:
+    """Where a size depends on a loop's index, it is the last pass that differs, so the first is typical."""
+    return 0 if symbol.name.startswith("$i") else int(min(max(_GUESS, symbol.low), symbol.high))
+
+
 class Recorder:
     def __init__(self, examples: Mapping[Symbol, int]) -> None:
         self.examples = dict(examples)
@@ -58,7 +63,7 @@ class Recorder:
     def example(self, size: Size) -> int:
         if isinstance(size, int):
             return size
-        guesses = {each: self.examples.get(each, int(min(max(_GUESS, each.low), each.high))) for each in size.symbols}
+        guesses = {each: self.examples.get(each, _guess(each)) for each in size.symbols}
         try:
             found = sizes.substitute(size, guesses)
         except ZeroDivisionError:

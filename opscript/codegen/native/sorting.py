@@ -25,6 +25,7 @@ from opscript.types.dtypes import INT32, INT64, DType
 from opscript.types.sizes import Size
 
 _BLOCK_WORDS = 64  # what the registers hold
+_LONG = 1 << 14
 _FEW = 24  # picking one item in this many, or fewer, is quicker than sorting
 
 
@@ -115,8 +116,14 @@ def _sort(r: Recorder, result: Result, x: View, dim: int, descending: bool) -> A
 lowers("argsort")(lambda *arguments: _sort(*arguments)[1])
 
 
+def _refuse_long_rows(r: Recorder, x: View, dim: int) -> None:
+    if x.shape and x.dtype.itemsize < 8 and r.example(x.shape[dim]) > _LONG:
+        raise Unsupported("on rows this long NumPy's selection is quicker than a sort")
+
+
 @lowers("kthvalue")
 def _kthvalue(r: Recorder, result: Result, x: View, k: Size, dim: int, *_: Any) -> Any:
+    _refuse_long_rows(r, x, dim)
     ranking = _Ranking(r, x, dim)
     r.check((of_size(k) > 0) & (of_size(k) <= of_size(ranking.length)))
     return ranking.results(result.shape, 1, lambda row, _: ranking.item(row, k - 1))
@@ -124,6 +131,7 @@ def _kthvalue(r: Recorder, result: Result, x: View, k: Size, dim: int, *_: Any) 
 
 @lowers("median.dim")
 def _median(r: Recorder, result: Result, x: View, dim: int, *_: Any) -> Any:
+    _refuse_long_rows(r, x, dim)
     ranking = _Ranking(r, x, dim, nan_first=True)
     r.check(of_size(ranking.length) > 0)
 

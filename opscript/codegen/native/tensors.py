@@ -211,6 +211,14 @@ def padded(r: Recorder, x: View, amounts: dict[int, tuple[Size, Size]], value: A
     return whole
 
 
+@lowers("frexp.Tensor")
+def _frexp(r: Recorder, result: Result, x: View) -> tuple[View, ...]:
+    def part(which: int, dtype: DType) -> View:
+        return r.compute(dtype, x.shape, lambda i: NativeMath().frexp(r.read(x, i))[which], r.order_like(x.shape, x))
+
+    return part(0, x.dtype), part(1, dtypes.INT32)
+
+
 @lowers("full")
 def _full(r: Recorder, result: Result, shape: Any, value: Any, *_: Any) -> View:
     element = r.number(value, result.dtype)

@@ -10,7 +10,7 @@ from opscript import types
 from opscript.codegen.native import numbers
 from opscript.codegen.native.lowering import has_native_form
 from opscript.ir import Block, Exit, Graph, Node, Value
-from opscript.jit.passes.specialize.spelled_out import ON_MATRICES
+from opscript.jit.passes.specialize.spelled_out import KERNELS
 from opscript.ops.registry import BUILTIN_NAMESPACES, find_operator
 from opscript.types import GenericType, TensorType, TupleType, Type, UnionType
 
@@ -27,7 +27,7 @@ _PYTHON = {
     *(f"py::{name}" for name in ("getitem", "setitem", "len", "list", "tuple", "range", "slice", "enumerate", "zip")),
     *(f"py::{name}" for name in ("reversed", "is_", "is_not", "isinstance", "divmod", "sum", "contains", "iadd")),
     *(f"list::{name}" for name in ("append", "extend", "insert", "pop", "reverse", "copy")),
-    *("aten::tolist", "math::prod", "py::finfo", "py::iinfo", "dtype::get_is_floating_point"),
+    *("math::prod", "py::finfo", "py::iinfo", "dtype::get_is_floating_point"),
 }
 _ON_STRINGS = {"py::eq", "py::ne", "py::contains", "py::is_", "py::is_not"}
 
@@ -86,9 +86,9 @@ class Partitioner:
                 return "it has no native form"
         if foreign := next((v.type for v in values if not v.is_constant and not _is_native_type(v.type)), None):
             return f"native code has no {foreign}"
-        if node.kind in _STRUCTURAL or node.full_name in ON_MATRICES:
+        if node.kind in _STRUCTURAL or node.full_name in KERNELS:
             return None
-        if BUILTIN_NAMESPACES.get(node.kind.partition("::")[0]) == "python" or node.kind in _PYTHON:
+        if BUILTIN_NAMESPACES.get(node.kind.partition("::")[0]) == "python":
             has_text = any(types.contains(value.type, lambda each: each is types.STR) for value in values)
             is_native = node.kind in _PYTHON and (not has_text or node.kind in _ON_STRINGS)
             return None if is_native else "it has no native form"

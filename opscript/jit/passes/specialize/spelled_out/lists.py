@@ -1,22 +1,17 @@
-"""Operators that hide a loop, spelled out as scripts: those of lists, and linear algebra on one small matrix.
-
-Where Python would raise, or might differ, a script only has to fail: the call then goes back to Python.
-"""
+"""Python's loops over lists of numbers. `T` stands for the type of the items."""
 
 from __future__ import annotations
 
-import functools
 import re
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 from opscript import types
-from opscript.ir import Graph
-from opscript.jit.passes.specialize.values import StagedList, is_number, is_same, known_type
+from opscript.jit.passes.specialize.values import StagedList, is_number, known_type
 from opscript.ops.operator import Operator
 from opscript.ops.staged import Staged, StagedTensor
-from opscript.types import TensorType, Type, dtypes
+from opscript.types import Type, dtypes
 
 _SLICE = """
 def f(items: List[T], start: Optional[int], stop: Optional[int], step: Optional[int]):
@@ -116,44 +111,6 @@ _TO_LIST = """
 def f(x: Tensor):
     return [T(x[at].item()) for at in range(x.size(0))]
 """
-_ELIMINATION = """
-def eliminate(a: Tensor, b: Tensor):
-    rows, m, determinant = torch.arange(a.size(0)), torch.cat([a, b], 1), a.new_ones([])
-    floor = a.abs().amax() * (1e-3 if a.dtype == torch.float32 else 1e-6)  # LAPACK decides the nearly singular
-    for k in range(a.size(0)):
-        best = int(torch.where(rows >= k, m[:, k].abs(), -1).argmax())
-        pivot = m[best, k].clone()
-        assert bool(pivot.abs() > floor)
-        lead = m[best] / pivot
-        m[best] = m[k]
-        m -= m[:, k, None].clone() * lead
-        m[k] = lead
-        determinant = determinant * pivot * (1 if best == k else -1)
-    return m[:, a.size(0) :].clone(), determinant
-
-def f(a: Tensor, b: Tensor):
-    return """
-_CHOLESKY = """
-def f(a: Tensor):
-    rows, rest, factor = torch.arange(a.size(0)), a.clone(), torch.zeros_like(a)
-    for k in range(a.size(0)):
-        assert bool(rest[k, k] > a[k, k].abs() * (1e-3 if a.dtype == torch.float32 else 1e-6))
-        column = torch.where(rows >= k, rest[:, k] / rest[k, k].sqrt(), 0)
-        factor[:, k] = column
-        rest -= column[:, None] * column
-    return factor
-"""
-_SOLVE = _ELIMINATION + "eliminate(a, b[:, None])[0][:, 0] if b.dim() == 1 else eliminate(a, b)[0]"
-_INVERSE = _ELIMINATION + "eliminate(a, torch.eye(a.size(0), dtype=a.dtype))[0]"
-_DETERMINANT = _ELIMINATION + "eliminate(a, a[:, :0])[1]"
-# name -> the script, and the options that it stands for
-ON_MATRICES: dict[str, tuple[str, list[bool]]] = {
-    "aten::linalg_solve": (_SOLVE, [True]),
-    **dict.fromkeys(["aten::linalg_inv", "aten::inverse"], (_INVERSE, [])),
-    **dict.fromkeys(["aten::linalg_det", "aten::det"], (_DETERMINANT, [])),
-    **dict.fromkeys(["aten::linalg_cholesky", "aten::cholesky"], (_CHOLESKY, [False])),
-}
-_MAX_ORDER = 32
 _ON_LISTS = {
     "py::add.list": _ADD,
     "py::iadd.list": _EXTEND,
@@ -171,45 +128,26 @@ _DTYPES: dict[Type, Any] = {types.BOOL: dtypes.BOOL, types.INT: dtypes.INT64, ty
 _ITEM_TYPES: dict[str, Type] = {"b": types.BOOL, "i": types.INT, "u": types.INT, "f": types.FLOAT}
 
 
-def spelled_out(operator: Operator, arguments: Sequence[Any]) -> tuple[Graph, Sequence[Any]] | None:
-    """A graph to inline in place of a call, and its arguments."""
+def find(operator: Operator, arguments: Sequence[Any]) -> tuple[str, Sequence[Any]] | None:
     name, first = operator.full_name, arguments[0] if arguments else None
     if name == "py::pow.int" and isinstance(arguments[1], Staged) and {*map(known_type, arguments)} == {types.INT}:
-        return _script(_POWER, types.INT), arguments
+        return _typed(_POWER, types.INT), arguments
     if name == "aten::tolist" and isinstance(first, StagedTensor) and len(first.type.shape or ()) == 1:
         kind = _ITEM_TYPES.get(getattr(first.type.dtype, "kind", ""))
-        return (_script(_TO_LIST, kind), arguments) if kind else None
-    if name in ON_MATRICES:
-        source, options = ON_MATRICES[name]
-        tensors = arguments[: len(arguments) - len(options)]
-        fits = all(map(is_same, arguments[len(tensors) :], options)) and _is_small_system(*map(known_type, tensors))
-        return (_script(source, types.FLOAT), [tensors[0], tensors[-1]]) if fits else None
+        return (_typed(_TO_LIST, kind), arguments) if kind else None
     if not isinstance(first, StagedList) or (item := first.type.arguments[0]) not in _DTYPES:
         return None
     if operator.name in ("aten::tensor", "aten::as_tensor") and first.items is None and arguments[2] in (None, "cpu"):
         dtype = _DTYPES[item] if arguments[1] is None else arguments[1]
         if first.item_type is item and dtype in (_DTYPES[item], dtypes.FLOAT32, dtypes.FLOAT64):
-            return _script(_TENSOR, item), [first, dtype]
+            return _typed(_TENSOR, item), [first, dtype]
     if name == "py::getitem.list_slice" and isinstance(part := arguments[1], slice):
-        return _script(_SLICE, item), [first, part.start, part.stop, part.step]
+        return _typed(_SLICE, item), [first, part.start, part.stop, part.step]
     if name in _ON_LISTS and all(isinstance(each, StagedList) or is_number(each) for each in arguments):
         is_compensated = name == "py::sum.float" and sys.version_info >= (3, 12)
-        return _script(_COMPENSATED_SUM if is_compensated else _ON_LISTS[name], item), arguments
+        return _typed(_COMPENSATED_SUM if is_compensated else _ON_LISTS[name], item), arguments
     return None
 
 
-def _is_small_system(*operands: Any) -> bool:
-    matrix, sides = operands[0], operands[-1]
-    if not all(isinstance(each, TensorType) and each.shape and each.dtype == matrix.dtype for each in operands):
-        return False
-    order, is_real = matrix.shape[0], matrix.dtype in (dtypes.FLOAT32, dtypes.FLOAT64)
-    is_square = matrix.shape == (order, order) and sides.shape[:-1] in ((), (order,)) and sides.shape[0] == order
-    return is_real and is_square and order in range(1, _MAX_ORDER + 1)
-
-
-@functools.cache
-def _script(source: str, item: Type) -> Graph:
-    from opscript.jit.api import CompilationUnit
-
-    graph: Graph = CompilationUnit(re.sub(r"\bT\b", str(item), source)).f.graph
-    return graph
+def _typed(source: str, item: Type) -> str:
+    return re.sub(r"\bT\b", str(item), source)

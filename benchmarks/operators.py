@@ -32,6 +32,7 @@ T.sort(x); T.argsort(x); T.topk(x, 3); T.median(x, 1); T.mode(i, 1); T.quantile(
 T.searchsorted(v, x); T.bincount(i[0]); T.histc(x)
 T.transpose(x, 0, 1); T.reshape(x, [-1]); x[1:, 2]; x[i[0]]; x[mask]; T.gather(x, 1, i); T.index_select(x, 0, i[0])
 T.cat([x, y]); T.stack([x, y]); T.flip(x, [1]); T.tril(x); T.scatter_add(x, 1, i, y); T.zeros_like(x); x.double()
+x + y; 1 - x; x @ y; x.view(-1); x.shape; x.size(0); x.t(); x.unsqueeze(0); x.clone(); T.zeros(x.shape); x[0, 0].item()
 T.matmul(x, y); F.linear(x, y, v); F.layer_norm(x, v.shape); F.conv2d(image, kernel, padding=1); F.max_pool2d(image, 2)
 """
 

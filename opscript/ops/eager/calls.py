@@ -104,12 +104,12 @@ class Calls:
         if not self.built_in and not wraps:
             return run
         operator, _ = self.overloads.match_values(values, names)
-        is_exact = self.built_in and handover.is_exact(operator)
+        is_exact = handover.is_exact(operator)
         sizes = [f"{array}.size >= {handover.LARGE}" for _, array in _tensors(given)]
         call = "quiet().run(run, {0})" if self.built_in else "run({0})"
         if is_exact:
             call = "native({0})"
-        elif self.built_in and sizes and handover.is_slow_when_large(operator):
+        elif sizes and handover.is_slow_when_large(operator):
             call = f"native({{0}}) if {' or '.join(sizes)} else {call}"
         shortcut = define(_shortcut_source(given, call, wraps), run=run, **_SHORTCUT_SCOPE)
         if call.startswith("native"):

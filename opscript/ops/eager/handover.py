@@ -61,6 +61,8 @@ def _base_name(operator: Operator) -> str:
 
 
 def _may_be_native(operator: Operator) -> bool:
+    if operator.name.partition("::")[0] not in ("aten", "torch", "tensor", "functional"):
+        return False
     is_view = any(each.alias_info and not each.is_write for each in operator.schema.returns)
     return not is_view and not operator.is_out_form and os.name == "posix" and object.__basicsize__ == 16
 
@@ -138,7 +140,7 @@ class Handover:
             self._heat = 0
             self._compile(values)
             return 1
-        weight = cost + max(array.size for array in arrays) // _ELEMENTS_PER_CALL
+        weight = cost + max((array.size for array in arrays), default=0) // _ELEMENTS_PER_CALL
         count = max(_MAX_UNSEEN // weight, 1)
         self._heat += weight * count
         return count

@@ -341,3 +341,27 @@ def test_small_linear_systems(order):
 def test_frexp_is_exact(dtype):
     with np.errstate(over="ignore"):
         agree("def f(x): return x.frexp()", (np.array([*FLOATS, 1e-7, -1e-40, 1e-310], dtype),))
+
+
+@pytest.mark.parametrize(
+    "change, stays_native",
+    [("row = table[1]; row[0] = 7", True), ("table.append([k] * n); table[-1][0] += table[0][1]", True),
+     ("table.append([1] * (n + 1))", False), ("table[0] = table[1]; table[0][0] = 7", False),
+     ("row = [k] * n; table.append(row); row[0] = 7", False), ("table[0].append(3)", False),
+     ("table.append(table[0]); table[0][0] = 7", False),
+     ("row = table.pop(); table.append([9] * n); k = row[1]", False)],
+)  # fmt: skip
+def test_a_table_of_lists(change, stays_native):
+    source = f"""
+        def f(n: int, k: int):
+            table = [[i * j for j in range(n)] for i in range(n)]
+            {change}
+            return [item + k for row in table for item in row], sum(table[1]), table[1][1:], table[k][k]
+    """
+    agree(source, (4, 1), (40, -2), stays_native=stays_native)
+
+
+def test_a_table_that_the_caller_has():
+    table = [[1, 2, 3], [4, 5, 6]]
+    agree("def f(table: List[List[int]], k: int): return table[k][k]", (table, 1), (table, 0))
+    agree("def f(table: List[List[int]], k: int): table[k][k] = 9", (table, 1), stays_native=False)

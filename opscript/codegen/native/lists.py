@@ -1,4 +1,4 @@
-"""Lists that change at run time. The items are numbers of one kind, or tensors of one shape, laid end to end."""
+"""Lists that change at run time. The items lie end to end: numbers of one kind, or tensors or lists of one shape."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from opscript.codegen.native.plan import Assign, Grow, Home, Put, Storage, Store
 from opscript.codegen.native.recorder import NUMBER_DTYPES, Formula
 from opscript.codegen.native.views import View
 from opscript.ir import Node, Value
-from opscript.types import INT, TensorType, Type, dtypes, sizes
+from opscript.types import INT, GenericType, TensorType, Type, dtypes, sizes
 from opscript.types.sizes import Size
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ class Items:
         self.item_type: Type | None = None
         self.item_shape: tuple[Size, ...] = ()
         self.is_argument = is_argument
+        self.start: Size | None = None  # for a row of another list: where it lies in that one's storage
         if length is not None:
             r.add(Assign({self.length: of_size(length)}))
             r.add(Grow(self.storage, 0))
@@ -41,6 +42,8 @@ class Items:
         if isinstance(type_, TensorType) and type_.dtype is not None and type_.shape is not None:
             kind: Type = TensorType(type_.dtype, tuple(s if isinstance(s, int) else None for s in type_.shape))
             dtype, shape = type_.dtype, type_.shape
+        elif isinstance(type_, GenericType) and type_.name == "List" and type_.arguments[0] in NUMBER_DTYPES:
+            kind, dtype, shape = type_, NUMBER_DTYPES[type_.arguments[0]], (None,)
         elif type_ in NUMBER_DTYPES:
             kind, dtype, shape = type_, NUMBER_DTYPES[type_], ()
         else:
@@ -60,9 +63,14 @@ class Items:
     def count(self) -> Expr:
         return expressions.variable(self.length, dtypes.INT64)
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether it has its storage to itself, and no other list lies in it."""
+        return self.start is None and not isinstance(self.item_type, GenericType)
+
     def rows(self, first: Size, shape: tuple[Size, ...], count: Size) -> View:
         """A view of `count` items."""
-        strides = dense_strides((count, *shape))
+        strides, first = dense_strides((count, *shape)), first + (self.start or 0)
         self.storage.strides = (1,)
         flat = lambda i: [(first + i[0]) * strides[0] + sum(a * b for a, b in zip(i[1:], strides[1:]))]  # noqa: E731
         return View(self.storage, (count, *shape), flat)
@@ -73,11 +81,11 @@ class Items:
         r.check(Expr("within", dtypes.BOOL, of_size(place), self.count))
         return place
 
-    def put(self, r: Lowering, place: Size, item: Value) -> None:
+    def put(self, r: Lowering, place: Size, item: Value, tensor: Any) -> None:
         if self.is_argument:
             raise Unsupported("it changes a list that the caller has")
-        if not isinstance(tensor := r.values[item], View):
-            r.add(Put(Store(Access(self.storage, place), r.scalar(item))))
+        if not isinstance(tensor, View):
+            r.add(Put(Store(Access(self.storage, place + (self.start or 0)), r.scalar(item))))
             return
         for have, want in zip(tensor.shape, self.item_shape):
             r.check_equal(have, want)
@@ -85,9 +93,16 @@ class Items:
         r.fill(views.select(self.rows(place, tensor.shape, 1), 0, 0), lambda index: r.read(tensor, index))
         r.forget_formulas()
 
-    def append(self, r: Lowering, item: Value) -> None:
+    def append(self, r: Lowering, item: Value, for_caller: bool = False) -> None:
         self.hold(r, item.type)
-        place, shape = self.snapshot(r, self.count), getattr(r.values[item], "shape", ()) if self.item_shape else ()
+        if self.start is not None:
+            raise Unsupported("it changes the length of a list within a list")
+        if isinstance(contents := r.values[item], Items):
+            contents.hold(r, item.type.children[0])
+            if not contents.is_flat or not r.hands_over(item) or contents.is_argument != for_caller:
+                raise Unsupported("it puts a list that has another name into a list")
+            contents = contents.rows(0, (), self.snapshot(r, contents.count))
+        place, shape = self.snapshot(r, self.count), getattr(contents, "shape", ()) if self.item_shape else ()
         varying = {
             sizes.as_symbol(slot): size for slot, size in zip(self.item_shape, shape) if not isinstance(slot, int)
         }
@@ -96,13 +111,15 @@ class Items:
             r.add(Assign({s: select(is_first, of_size(size), of_size(as_size(s))) for s, size in varying.items() if s}))
         r.add(Grow(self.storage, (place + 1) * sizes.product(shape)))
         r.add(Assign({self.length: of_size(place + 1)}))
-        self.put(r, place, item)
+        self.put(r, place, item, contents)
 
     def take(self, r: Lowering, place: Size, count: Size | None, output: Value) -> Any:
         """One item, or a copy of `count` of them."""
         if not isinstance(type_ := output.type, TensorType):
             self.hold(r, type_)
-            return r.define(output, expressions.load(self.storage, place))
+            if isinstance(type_, GenericType):
+                return self._row(r, place, type_.arguments[0])
+            return r.define(output, expressions.load(self.storage, place + (self.start or 0)))
         self.hold(r, type_ if count is None else TensorType(type_.dtype, type_.shape and type_.shape[1:]))
         r.bind_shape(type_, self.item_shape if count is None else (count, *self.item_shape))
         shape = r.result_of(type_).shape
@@ -111,6 +128,13 @@ class Items:
         copy = r.copy(views.select(self.rows(place, shape, 1), 0, 0))
         r.aliasing.copied(self.storage, copy.storage)
         return copy
+
+    def _row(self, r: Lowering, place: Size, item_type: Type) -> Items:
+        row = Items(r, None, self.is_argument)
+        row.storage, row.item_type = self.storage, item_type
+        row.start = self.snapshot(r, of_size(place * self.item_shape[0]))
+        r.add(Assign({row.length: of_size(self.item_shape[0])}))
+        return row
 
 
 def _append(r: Lowering, node: Node, items: Items, _: Any) -> tuple[()]:
@@ -124,12 +148,15 @@ def _get(r: Lowering, node: Node, items: Items, _: Any) -> Any:
 
 def _set(r: Lowering, node: Node, items: Items, *_: Any) -> tuple[()]:
     items.hold(r, node.inputs[2].type)
-    items.put(r, items.position(r, r.scalar(node.inputs[1])), node.inputs[2])
+    if isinstance(items.item_type, GenericType):
+        raise Unsupported("it replaces a list within a list")
+    items.put(r, items.position(r, r.scalar(node.inputs[1])), node.inputs[2], r.values[node.inputs[2]])
     return ()
 
 
 def _pop(r: Lowering, node: Node, items: Items, index: Any) -> Any:
-    if items.is_argument or isinstance(index, Expr) or index != -1:
+    items.hold(r, node.output.type)
+    if items.is_argument or not items.is_flat or isinstance(index, Expr) or index != -1:
         raise Unsupported("native code pops only the last item of its own lists")
     place = items.position(r, of_size(-1))
     r.add(Assign({items.length: of_size(place)}))
@@ -154,7 +181,7 @@ def _listed(r: Lowering, node: Node, source: Items | Range) -> Items:
         if source.item_type not in NUMBER_DTYPES:
             raise Unsupported("native code copies only lists of numbers")
         count = source.snapshot(r, source.count)
-        return _filled(r, source.item_type, count, lambda index: expressions.load(source.storage, index[0]))
+        return _filled(r, source.item_type, count, lambda index: r.read(source.rows(0, (), count), index))
     start, stop, step = source
     distance, stride = (start - stop, -step) if sizes.bounds(step)[1] < 0 else (stop - start, step)
     return _filled(r, INT, (distance + stride - 1) // stride, lambda index: of_size(start + index[0] * step))

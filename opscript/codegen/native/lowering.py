@@ -14,7 +14,7 @@ from opscript.codegen.native.lists import Items, Range
 from opscript.codegen.native.plan import Storage
 from opscript.codegen.native.recorder import NUMBER_DTYPES, Recorder
 from opscript.codegen.native.views import View
-from opscript.ir import Block, Graph, Node, Value
+from opscript.ir import Block, Exit, Graph, Node, Value
 from opscript.ops.operator import Operator
 from opscript.ops.registry import find_operator
 from opscript.ops.staged import Staged, StagedTensor
@@ -60,6 +60,8 @@ def _operator(node: Node) -> Operator | None:
 
 
 class Lowering(Recorder):
+    position: Node | Block  # being lowered; a block stands for its exit
+
     def __init__(self, graph: Graph, formulas: Mapping[Value, Size], examples: Mapping[Symbol, int]) -> None:
         super().__init__(examples)
         self.formulas = formulas
@@ -189,6 +191,14 @@ class Lowering(Recorder):
         is_view = node is not None and (node.full_name in tensors.VIEWS or node.kind.endswith("_"))
         return len(self.users[value]) == 1 and not is_view
 
+    def hands_over(self, value: Value) -> bool:
+        """Whether a list is never used again under its present name, nor twice where it is used now."""
+        place = self.position
+        names = place.results if isinstance(place, Block) else place.inputs
+        leaves_loop = isinstance(place, Block) and place.exit in (Exit.CONTINUE, Exit.BREAK)
+        is_local = self.loop_of.get(value) is self.loop_of.get(place)
+        return names.count(value) == 1 and is_local and (leaves_loop or self.last_use[value] is place)
+
     def _constant(self, node: Node) -> Any:
         value, is_frozen = node.attributes["value"], node.attributes.get("frozen", False)
         if isinstance(node.output.type, TensorType):
@@ -207,10 +217,10 @@ class Lowering(Recorder):
             and not (travels and len({v.type for v in node.inputs}) < 2)
         ):
             return Packed(list, items)
-        made = Items(self)
+        made, is_argument = Items(self), node.kind == "prim::ListArgument"
         for item in node.inputs:
-            made.append(self, item)
-        made.is_argument = node.kind == "prim::ListArgument"
+            made.append(self, item, is_argument)
+        made.is_argument = is_argument
         return made
 
     def _range(self, node: Node, *bounds: Any) -> Range:

@@ -69,6 +69,16 @@ def test_shapes_are_inferred_through_arithmetic_on_sizes(opset):
 
 
 @backends
+@pytest.mark.parametrize("end", [10**9, 2**31 - 1])
+def test_a_slice_to_a_far_end_keeps_the_size(backend, end):
+    text = f"g (float[n, 3] x) => (float[] y) <int64[1] a = {{0}}, int64[1] b = {{{end}}}> {{ y = Slice(x, a, b) }}"
+    model = load(text, backend=backend)
+    assert model.graph.outputs[0].type == opscript.parse_type("Float(n, 3)")
+    assert model(X).tolist() == X.tolist()
+    assert load(text.replace("n, 3", "n, m"), backend=backend)(np.empty((end + 1, 0), np.float32)).shape == (end, 0)
+
+
+@backends
 @pytest.mark.parametrize(("opset", "share"), [(11, 1 / 6), (13, 1 / 3)])
 def test_an_operator_means_what_it_did_at_the_opset(backend, opset, share):
     model = load("g (float[1, 2, 3] x) => (float[] y) { y = Softmax(x) }", opset, backend)

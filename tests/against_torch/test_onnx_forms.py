@@ -86,6 +86,8 @@ def shaping_cases():
     for mode in ("constant", "reflect", "edge"):
         yield case("Pad", [9], x(3, 4), pads=[1, 0, 2, 3], mode=mode)
         yield case("Pad", [11, 13], x(3, 5), ints(1, -1, 0, 2), mode=mode)
+        yield case("Pad", [13], x(4, 2, 3, 2, 5), ints(3, 0, 1, 0, 0, 1, 0, 2, 0, 4), mode=mode)
+    yield case("Pad", [19], x(3, 5), ints(2, 1, 0, 4), mode="wrap")
     yield case("Gather", [9, 11], x(4, 3), ints(0, -1, 2), axis=1)
     yield case("Gather", [11], x(4, 3), Given(ints(0, -1, 2, 1).reshape(2, 2)))
     yield case("GatherND", [12], x(2, 3, 4), Given(ints(1, -1).reshape(2, 1)), batch_dims=1)
@@ -136,6 +138,11 @@ def resize_cases():
             yield case("Resize", [11], x(1, 1, 10, 6), floats(), floats(1, 1, 0.65, 1.7), **options)
             yield case("Resize", [13], x(1, 1, 4, 6), None, None, ints(1, 1, 1, 14), **options)
     yield case("Resize", [11], x(4, 6), floats(), floats(2, 1.5), coordinate_transformation_mode="tf_half_pixel_for_nn")
+    for transform in ("half_pixel", "pytorch_half_pixel", "asymmetric"):
+        for rounding in ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil"):
+            options = {"coordinate_transformation_mode": transform, "nearest_mode": rounding}
+            yield case("Resize", [13], x(1, 2, 3, 4), None, floats(1, 1, 2, 3), **options)
+    yield case("Resize", [13], x(1, 2, 3, 4), None, None, ints(1, 2, 12, 7))
     yield case("Resize", [13], x(1, 1, 4, 6, dtype=np.uint8), None, floats(1, 1, 2, 2), mode="linear")
     yield case("GridSample", [16], x(1, 2, 4, 5), x(1, 3, 3, 2), mode="bicubic", padding_mode="border")
     boxes = Given(floats(0, 1, 5, 4, 2, 2, 2.5, 9).reshape(2, 4))

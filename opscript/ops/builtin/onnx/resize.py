@@ -11,11 +11,13 @@ from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import along, extremes, item, items, positions, same_rank, scalar, wrap_axes
 from opscript.ops.registry import aten
+from opscript.ops.shapes import with_size
 from opscript.ops.staged import Staged, Undecided, greatest, proved, require
 from opscript.types import dtypes
 from opscript.types.dtypes import FLOAT32, INT64
 
 _MAX_STAGED_REACH = 32
+_MAX_SOUGHT_RATIO = 16
 _ROUNDINGS: dict[str, Callable[[Any], Any]] = {
     "round_prefer_floor": lambda x: aten.ceil(aten.sub(x, 0.5)),
     "round_prefer_ceil": lambda x: aten.floor(aten.add(x, 0.5)),
@@ -37,12 +39,20 @@ class _Method(NamedTuple):
     extrapolation: float = 0.0
     antialias: bool = False
 
+    @property
+    def only_repeats(self) -> bool:
+        """Whether to enlarge by a whole number is to repeat each element so often."""
+        if self.transform in ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"):
+            return self.mode == "nearest" and self.rounding in ("round_prefer_floor", "round_prefer_ceil")
+        return self.mode == "nearest" and self.transform == "asymmetric" and self.rounding in ("floor", None)
+
 
 class _Axis(NamedTuple):
     number: int
     old: Any
     new: Any
     scale: Any  # a float32 tensor of rank 0, since models rely on how coordinates round in that dtype
+    repeats: int = 0  # the scale, where it is known to be a whole number
     start: Any = 0.0  # of the region of interest
     end: Any = 1.0
 
@@ -92,7 +102,9 @@ def _by_scales(x: Any, numbers: list[int], scales: list[Any]) -> list[_Axis]:
             new = old * int(scale * 64) // 64
         else:
             new = greatest(item(cast(aten.mul(factor, old), INT64)), 0)
-        axes.append(_Axis(number, old, new, factor))
+        axes.append(
+            _Axis(number, old, new, factor, int(scale) if isinstance(scale, float) and scale.is_integer() else 0)
+        )
     return axes
 
 
@@ -102,7 +114,12 @@ def _by_sizes(x: Any, numbers: list[int], sizes: list[Any], policy: str) -> list
     if policy != "stretch":
         scales = [functools.reduce(aten.minimum if policy == "not_larger" else aten.maximum, scales)] * len(olds)
         sizes = [item(cast(aten.add(aten.mul(scales[0], old), 0.5), INT64)) for old in olds]
-    return list(map(_Axis, numbers, olds, sizes, scales))
+        return list(map(_Axis, numbers, olds, sizes, scales))
+    return list(map(_Axis, numbers, olds, sizes, scales, map(_whole_ratio, sizes, olds)))
+
+
+def _whole_ratio(new: Any, old: Any) -> int:
+    return next((times for times in range(2, _MAX_SOUGHT_RATIO + 1) if proved(new == old * times)), 0)
 
 
 def _ratio(numerator: Any, denominator: Any) -> Any:
@@ -117,6 +134,9 @@ def _resample(x: Any, axes: list[_Axis], method: _Method) -> Any:
     for axis in reversed(axes):  # gathering single elements costs most, so do it before the tensor has grown
         is_same = proved(axis.old == axis.new) and proved(item(axis.scale) == 1)
         if is_same and proved(axis.start == 0) and proved(axis.end == 1):
+            continue
+        if axis.repeats and method.only_repeats:
+            x = _repeated(x, axis)
             continue
         source = _source_coordinates(axis, method.transform)
         x = (_nearest if method.mode == "nearest" else _interpolate)(x, axis, source, method)
@@ -149,6 +169,12 @@ def _source_coordinates(axis: _Axis, transform: str) -> Any:
         centres = aten.add(centres, aten.div(aten.sub(axis.old, aten.div(axis.new, axis.scale)), 2))
     source = aten.sub(centres, 0.5)
     return aten.where(several, source, 0) if transform == "pytorch_half_pixel" else source
+
+
+def _repeated(x: Any, axis: _Axis) -> Any:
+    spread = aten.unsqueeze(x, axis.number + 1)
+    spread = aten.expand(spread, with_size(spread.shape, axis.number + 1, axis.repeats))
+    return aten.reshape(aten.contiguous(spread), with_size(x.shape, axis.number, axis.new))
 
 
 def _take(x: Any, axis: _Axis, source: Any) -> Any:

@@ -18,11 +18,12 @@ from opscript.ops.builtin.onnx.helpers import (
     wrap_axes,
 )
 from opscript.ops.registry import aten
-from opscript.ops.shapes import broadcast_shapes, wrap_dim
+from opscript.ops.shapes import broadcast_shapes, with_size, wrap_dim
 from opscript.ops.staged import Undecided, greatest, least, proved, require
 
 _MAX_OUTPUTS = 4096
-_PAD_MODES = ("constant", "reflect", "edge", "wrap")
+_FAR = 10**9  # exporters write this, or the largest int32 or int64, for "to the end"
+_PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}  # to ATen's
 
 
 @onnx_op("Shape(Tensor data, *, int start=0, int? end=None) -> Tensor")
@@ -140,6 +141,10 @@ def slice_by_attributes(x: Any, starts: Any, ends: Any, axes: Any, steps: Any = 
             # Unlike in Python, a start before the beginning still takes the first element.
             start = start if proved(start >= -1) else greatest(start, -x.shape[axis])
             x, start, end, step = aten.flip(x, [axis]), -1 - start, -1 - end, least(-step, 2**62)
+        if isinstance(end, int) and _FAR <= end < 2**62 and not isinstance(x.shape[axis], int):
+            # Taken to mean the end, which keeps formulas short. Where it does not, the kernel gets the call.
+            require(x.shape[axis] <= end, "a slice ends at {}", end)
+            end = None
         x = aten.slice(x, axis, start, end, step)
     return x
 
@@ -164,7 +169,14 @@ def pad_by_attributes(x: Any, pads: list[Any], value: Any, mode: str, axes: list
     if mode == "constant":
         return _pad_with(value, x, before, after)
     for axis, (size, first, last) in enumerate(zip(x.shape, before, after)):
-        if not (proved(first == 0) and proved(last == 0)):
+        if proved(first == 0) and proved(last == 0):
+            continue
+        if known_to_hold((first >= 0) & (last >= 0) & (first < size) & (last < size)):
+            # Slices of the tensor itself will do, and they cost far less than a gather.
+            planes = aten.reshape(x, [product(x.shape[:axis]), size, product(x.shape[axis + 1 :])])
+            padded = aten.pad(planes, [0, 0, first, last], _PAD_MODES[mode])
+            x = aten.reshape(padded, with_size(x.shape, axis, size + first + last))
+        else:
             # Cropping comes first: only the elements that it keeps are repeated.
             kept, length = size + least(first, 0) + least(last, 0), size + first + last
             require((kept > 0) | ((kept == 0) & (length == 0)), "axis {} has no elements to pad with", axis)

@@ -365,3 +365,9 @@ def test_a_table_that_the_caller_has():
     table = [[1, 2, 3], [4, 5, 6]]
     agree("def f(table: List[List[int]], k: int): return table[k][k]", (table, 1), (table, 0))
     agree("def f(table: List[List[int]], k: int): table[k][k] = 9", (table, 1), stays_native=False)
+
+
+@pytest.mark.parametrize("shape, order", [((3, 2**18, 2), "F"), ((2, 3, 2**18), "C"), ((2**19, 3), "C")])
+def test_long_sums_stay_accurate_in_every_layout(shape, order):
+    function = script("def f(x): return x.mean(), x.max(), x.flatten().mean(0), x.flatten().argmax(0), x[1:].mean()")
+    np.testing.assert_allclose(function(np.full(shape, 0.1, "f", order))[::2], 0.1, rtol=2e-5)

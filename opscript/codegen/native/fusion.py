@@ -75,6 +75,9 @@ def _merged(first: Nest, second: Nest) -> Nest | None:
         return None
     if second.inner and (is_contraction(first) or is_contraction(second) or first.writes() & second.reads()):
         return None
+    kinds = _reductions(first) | _reductions(second)
+    if "sum" in kinds and not kinds.isdisjoint({"argmax", "argmin"}):  # a sum may have to be cut into chunks
+        return None
     places: dict[Storage, set[Size]] = {}
     for store in (*first.stores, *second.stores):
         places.setdefault(store.target.storage, set()).add(store.target.address)
@@ -107,5 +110,9 @@ def _interleave(addresses: set[Size], nest: Nest) -> bool:
     return max(gaps) - min(gaps) < unit <= _MAX_MERGED_STORES and all(stride % unit == 0 for stride in strides)  # type: ignore[type-var,operator]
 
 
+def _reductions(nest: Nest) -> set[str]:
+    return {expr.data for expr in expressions.walk(nest.roots) if expr.op == "reduce"}
+
+
 def is_contraction(nest: Nest) -> bool:
-    return any(expr.op == "reduce" and expr.data == "dot" for expr in expressions.walk(nest.roots))
+    return "dot" in _reductions(nest)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from attrs import evolve
@@ -61,27 +62,31 @@ def split_reduction(nest: Nest, context: Context, may_be_long: bool) -> list[Nes
     length = analysis.total // analysis.outputs
     is_across = analysis.choose().vector in [loop.index for loop in nest.loops]
     chunk = _CHUNK // 16 if is_across else _CHUNK
-    rounds = kinds == {"sum"} and any(each.dtype.kind == "f" for each in analysis.reductions)
+    rounds = any(each.data == "sum" and each.dtype.kind == "f" for each in analysis.reductions)
     is_long = length >= 4 * chunk or (may_be_long and rounds)
     if is_across and _is_tall_product(analysis) and not any(map(analysis.is_settled, analysis.loads)):
         chunk = _CHUNK // 64
     elif not is_long or not (rounds or analysis.outputs < 4 * analysis.lanes):
         return [nest]
-    (first, extent), *rest = nest.inner
-    step = max(chunk // (length // analysis.counts[first]), 1)
-    part = Loop(index_symbol("i", len(nest.loops)), (extent + step - 1) // step)
-    begin = as_size(part.index) * step
-    ragged = Loop(first, step if extent % step == 0 else sizes.minimum(extent - begin, step))
-    order = [part, *nest.loops] if is_across else [*nest.loops, part]
+    # The loop to cut is the outermost whose passes fit in a chunk. Those around it are taken an index at a time.
+    spans = [math.prod(analysis.counts[each.index] for each in nest.inner[at + 1 :]) for at in range(len(nest.inner))]
+    at = next(at for at, span in enumerate(spans) if span <= chunk)
+    (cut, extent), step = nest.inner[at], chunk // spans[at]
+    remaining = [*nest.inner[:at], Loop(cut, (extent + step - 1) // step)]
+    parts = [Loop(index_symbol("i", len(nest.loops) + n), loop.extent) for n, loop in enumerate(remaining)]
+    begin = as_size(parts[-1].index) * step
+    ragged = Loop(cut, step if extent % step == 0 else sizes.minimum(extent - begin, step))
+    order = [*parts, *nest.loops] if is_across else [*nest.loops, *parts]
     shape, index = [loop.extent for loop in order], [as_size(loop.index) for loop in order]
     places = [_temporary(each, shape, index) for each in analysis.reductions]
-    values = expressions.substitute(analysis.reductions, {first: as_size(first) + begin})
-    partial = Nest(order, list(map(Store, places, values)), [ragged, *rest])
-    totals = {}
+    to_parts = {loop.index: as_size(part.index) for loop, part in zip(remaining, parts)} | {cut: as_size(cut) + begin}
+    values = expressions.substitute(analysis.reductions, to_parts)
+    partial = Nest(order, list(map(Store, places, values)), [ragged, *nest.inner[at + 1 :]])
+    totals, from_parts = {}, {part.index: as_size(loop.index) for loop, part in zip(remaining, parts)}
     for each, place in zip(analysis.reductions, places):
-        piece = expressions.load(place.storage, sizes.substitute(place.address, {part.index: as_size(first)}))
+        piece = expressions.load(place.storage, sizes.substitute(place.address, from_parts))
         totals[each] = Expr("reduce", each.dtype, piece, data="sum" if each.data == "dot" else each.data)
-    final = evolve(nest.with_roots(expressions.replace(nest.roots, totals)), inner=[Loop(first, part.extent)])
+    final = evolve(nest.with_roots(expressions.replace(nest.roots, totals)), inner=remaining)
     return [renumbered(partial, order, partial.inner), final]
 
 

@@ -28,8 +28,8 @@ _MAX_SKIPS = 10_000
 
 Function = Callable[..., Any]
 
-_compiling = threading.RLock()
-os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
+COMPILING = threading.RLock()
+os.register_at_fork(before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release)
 
 
 class NativeFault(RuntimeWarning):
@@ -107,7 +107,7 @@ class Dispatcher(Retargetable):
         def fail(*arguments: Any) -> Any:
             return self._fail(*arguments, *defaults[len(arguments) :])
 
-        with _compiling:
+        with COMPILING:
             self._chains.append(chain := Chain(adapter, fail, install, defaults))
             for compiled in self.versions:
                 chain.append(compiled)
@@ -126,7 +126,7 @@ class Dispatcher(Retargetable):
         if (split := self.splits.get(kind)) is not None:
             return split.run(*arguments)
         known = len(self.versions)
-        with _compiling:
+        with COMPILING:
             is_new = len(self.versions) > known or kind in self.splits or self._compile(kind, arguments)
         return self(*arguments) if is_new else self._python(*arguments)
 

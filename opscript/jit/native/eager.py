@@ -13,7 +13,7 @@ from opscript.codegen.native.signature import FixedSpec, Spec
 from opscript.formats.building import Builder
 from opscript.ir import Exit, Graph, Value
 from opscript.jit.native.compilation import AlwaysRaises, Obstacles, compile_native
-from opscript.jit.native.dispatch import MAX_VERSIONS, Chain, NativeFault, _compiling
+from opscript.jit.native.dispatch import COMPILING, MAX_VERSIONS, Chain, NativeFault
 from opscript.jit.native.signatures import Description, History, kind_of
 from opscript.ops.overloads import Overloads
 
@@ -25,10 +25,10 @@ _INTERNED = range(-5, 257)  # CPython has one object for each, so the entry can 
 class _Description(Description):
     """Small ints are constants until they vary, as dimensions, strides and paddings would be in a script."""
 
-    def _describe(self, value: Any, place: tuple[int, ...]) -> Spec:
+    def describe(self, value: Any, place: tuple[int, ...]) -> Spec:
         if type(value) is int and value in _INTERNED and not self._history.varies((place, "value"), value):
             return FixedSpec(value)
-        return super()._describe(value, place)
+        return super().describe(value, place)
 
 
 class Versions:
@@ -43,7 +43,7 @@ class Versions:
     def add(self, values: Sequence[Any]) -> bool:
         """Whether there is now something new to call. Values that are refused once are refused for good."""
         kind, known = tuple(map(kind_of, values)), self.count
-        with _compiling:
+        with COMPILING:
             if self.count == known < MAX_VERSIONS and kind not in self._refused:
                 self._compile(kind, values)
         return self.count > known

@@ -56,11 +56,11 @@ class Description:
         self._symbols: dict[int, Size] = {}
         self._leaves = 0
         self.examples: dict[Any, Any] = {}
-        self.specs = [self._describe(argument, (position,)) for position, argument in enumerate(arguments)]
+        self.specs = [self.describe(argument, (position,)) for position, argument in enumerate(arguments)]
         self.speculates = history.count < _MAX_SPECULATIONS
         history.count += 1
 
-    def _describe(self, value: Any, place: tuple[int, ...]) -> Spec:
+    def describe(self, value: Any, place: tuple[int, ...]) -> Spec:
         if isinstance(value, _FIXED):
             return FixedSpec(value)
         if isinstance(value, tuple) or type(value) is list:
@@ -71,7 +71,7 @@ class Description:
                     return ListSpec(classes.pop())
             if len(value) > _MAX_ITEMS:
                 raise Unsupported(f"an argument has more than {_MAX_ITEMS} items")
-            return SequenceSpec(type(value), tuple(self._describe(item, (*place, at)) for at, item in enumerate(value)))
+            return SequenceSpec(type(value), tuple(self.describe(item, (*place, at)) for at, item in enumerate(value)))
         self._leaves += 1
         if type(value) is float or (type(value) is int and -(2**63) <= value < 2**63):
             self.examples[self._leaves - 1] = value

@@ -120,7 +120,10 @@ class CustomOp(Function):
     """What `op` returns: the operator, under the name and docstring of its kernel."""
 
     def __get__(self, instance: object, owner: type | None = None) -> CustomOp:
-        return self  # this makes `help` show it as a function
+        return self  # this makes `help` show it as a function; from Python 3.13 on it shows the `repr`
+
+    def __repr__(self) -> str:
+        return f"<operator {self.__opscript_overloads__.operators[0].schema}>"
 
     def register_fake(self, function: Body) -> Body:
         """Decorate a shape rule."""

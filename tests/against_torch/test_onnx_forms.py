@@ -184,10 +184,11 @@ def quantised_cases():
     yield case("QLinearConv", [10], *operands, signed_zero, scale, zero, w(2, dtype=np.int32), pads=[1] * 4)
 
 
-def microsoft_cases():
-    def contributed(name, *inputs, **attributes):
-        return case(name, [17], *inputs, domain="com.microsoft", **attributes)
+def contributed(name, *inputs, **attributes):
+    return case(name, [17], *inputs, domain="com.microsoft", **attributes)
 
+
+def microsoft_cases():
     scale, zero = np.array(0.02, np.float32), np.array(120, np.uint8)
     yield case("SimplifiedLayerNormalization", [14], x(2, 3, 4), w(4))
     yield contributed("BiasGelu", x(2, 3), w(3))
@@ -202,15 +203,63 @@ def microsoft_cases():
     yield contributed("MatMulNBits", x(3, 40), packed, w(6), w(4, dtype=np.uint8), None, w(2), **sizes)
     yield contributed("QLinearAdd", x(5, dtype=np.uint8), scale, zero, w(5, dtype=np.uint8), scale, zero, scale, zero)
     yield contributed("QLinearGlobalAveragePool", x(1, 2, 3, 3, dtype=np.uint8), scale, zero, scale, zero)
+    image, levels = x(1, 2, 3, 5, dtype=np.uint8), (scale, zero, np.array(0.013, np.float32), zero)
+    yield contributed("QLinearSigmoid", image, *levels)
+    yield contributed("QLinearLeakyRelu", image, *levels, alpha=0.3)
+    yield contributed("QLinearAveragePool", image, *levels, kernel_shape=[3, 3], pads=[0, 1, 0, 1])
+    for opset in (12, 13):
+        shares = np.array(1 / 256, np.float32), np.array(0, np.uint8)
+        yield contributed("QLinearSoftmax", image, scale, zero, *shares, axis=2, opset=opset)
+    yield contributed("QLinearConcat", *levels[2:], image, *levels[:2], image, *levels[2:], axis=1)
+    operands = x(2, 3, dtype=np.uint8), scale, zero, w(4, 3, dtype=np.uint8), scale, zero, w(4, dtype=np.int32)
+    yield contributed("QGemm", *operands, transB=1, alpha=0.5)
+    yield contributed("QGemm", *operands, np.array(0.13, np.float32), zero, transB=1)
+    yield contributed("FusedGemm", x(2, 3), w(3, 4), w(4), activation="LeakyRelu", activation_alpha=0.2)
+    operands = x(1, 2, 5, 5), w(3, 2, 3, 3), w(3), x(1, 3, 3, 3)
+    yield contributed("FusedConv", *operands, activation="Clip", activation_params=[0.0, 2.0])
     weights = w(2, 5, 8, dtype=np.uint8), w(2, 2, 8, dtype=np.uint8), w(2, 16), None, None, None, None
     levels = [floats(0.01, 0.02), np.array([60, 70], np.uint8)] * 2
     options = {"outputs": 3, "hidden_size": 2, "direction": "bidirectional"}
     yield contributed("DynamicQuantizeLSTM", x(4, 1, 5), *weights, *levels, **options)
 
 
+def attention_cases():
+    def given(values):
+        return Given(np.array(values, np.int32))
+
+    flags, projection = [[1, 1, 1], [1, 1, 0]], (x(2, 3, 4), w(4, 12), w(12))
+    for mask in (None, given([3, 2]), given([3, 2, 1, 0]), given(flags), given(np.tri(3) * np.ones((2, 1, 1)))):
+        yield contributed("Attention", *projection, mask, num_heads=2)
+    yield contributed("Attention", *projection, None, x(2, 2, 2, 5, 2), outputs=2, num_heads=2, unidirectional=1)
+    yield contributed("Attention", *projection, None, None, x(1, 2, 3, 3), num_heads=2, qkv_hidden_sizes=[2, 2, 8])
+    operands = x(2, 3, 4), x(2, 3, 4), x(2, 3, 4)
+    yield contributed("MultiHeadAttention", *operands, w(12), given(flags), num_heads=2, scale=0.3)
+    yield contributed("MultiHeadAttention", x(2, 3, 4), x(2, 2, 5, 2), x(2, 2, 5, 2), w(12), num_heads=2)
+    past = x(2, 2, 4, 2), x(2, 2, 4, 2)
+    yield contributed(
+        "MultiHeadAttention", *operands, None, None, None, *past, outputs=3, num_heads=2, unidirectional=1
+    )
+
+    tables = w(9, 8), w(9, 8)
+    yield contributed("RotaryEmbedding", x(2, 3, 32), Given(ints(4)), *tables)
+    yield contributed("RotaryEmbedding", x(1, 2, 3, 16), Given(ints(5, 0, 2)[None]), *tables, interleaved=1)
+    yield contributed("RotaryEmbedding", x(1, 3, 40), ints(1), *tables, num_heads=2, rotary_embedding_dim=16)
+    heads = {"outputs": 3, "num_heads": 4, "kv_num_heads": 2}
+    prompt = x(2, 3, 64), x(2, 3, 32), x(2, 3, 32), x(2, 2, 0, 16), x(2, 2, 0, 16), given([2, 2]), given(3)
+    yield contributed("GroupQueryAttention", *prompt, softcap=1.5, local_window_size=2, **heads)
+    step = x(2, 1, 128), None, None, x(2, 2, 4, 16), x(2, 2, 4, 16), given([4, 2]), given(5), *tables
+    yield contributed("GroupQueryAttention", *step, do_rotary=1, **heads)
+    more = x(1, 2, 128), None, None, x(1, 2, 4, 16), x(1, 2, 4, 16), given([5]), given(6), *tables
+    yield contributed("GroupQueryAttention", *more, do_rotary=1, rotary_interleaved=1, scale=0.1, **heads)
+
+    words, tables = given([[4, 0, 2], [1, 1, 3]]), (w(5, 4), w(6, 4), w(2, 4), w(4), w(4))
+    yield contributed("EmbedLayerNormalization", words, given(flags), *tables, given(flags), outputs=3)
+    yield contributed("EmbedLayerNormalization", words, None, *tables[:2], None, *tables[3:], None, words, outputs=2)
+
+
 FAMILIES = (
     *(softmax_cases, reduction_cases, shaping_cases, pointwise_cases),
-    *(window_cases, resize_cases, layer_cases, quantised_cases, microsoft_cases),
+    *(window_cases, resize_cases, layer_cases, quantised_cases, microsoft_cases, attention_cases),
 )
 CASES = [each for family in FAMILIES for cases in family() for each in cases]
 

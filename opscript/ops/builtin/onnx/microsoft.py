@@ -1,11 +1,13 @@
 """The operators that onnxruntime's optimiser and quantiser most often leave in published models."""
 
+from collections.abc import Callable
 from typing import Any
 
 from opscript.ops.builtin.aten._common import cast, widened
-from opscript.ops.builtin.onnx import normalisation, quantisation, recurrent
+from opscript.ops.builtin.onnx import activations, convolution, linear, normalisation, pooling, quantisation, recurrent
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import add_optional, positions, scalar
+from opscript.ops.builtin.onnx.windows import AUTO_PADS, WINDOW
 from opscript.ops.registry import aten
 from opscript.ops.staged import require
 from opscript.types.dtypes import FLOAT32, UINT8
@@ -41,6 +43,39 @@ def fused_matmul(a: Any, b: Any, alpha: float, flip_a: bool, flip_b: bool, batch
         return aten.transpose(x, -1, -2) if flip and x.ndim > 1 else x
 
     return aten.mul(aten.matmul(arranged(a, flip_a, batch_a), arranged(b, flip_b, batch_b)), alpha)
+
+
+_FUSED_ACTIVATIONS: dict[str, Callable[..., Any]] = {
+    "Relu": lambda x, *_: aten.relu(x),
+    "Tanh": lambda x, *_: aten.tanh(x),
+    "Sigmoid": lambda x, *_: aten.sigmoid(x),
+    "LeakyRelu": lambda x, alpha, _: activations.leaky_relu(x, alpha),
+    "HardSigmoid": activations.hard_sigmoid,
+    "Clip": lambda x, low, high: aten.clamp(x, low, high),
+}
+
+
+@onnx_op(
+    "microsoft_FusedConv(Tensor X, Tensor W, Tensor? B=None, Tensor? Z=None, *, str? activation=None, "
+    f"float[]? activation_params=None, {convolution.CONVOLUTION}) -> Tensor",
+    activation=_FUSED_ACTIVATIONS,
+    auto_pad=AUTO_PADS,
+)
+def fused_convolution(x: Any, weight: Any, bias: Any, skip: Any, name: str | None, numbers: Any, *options: Any) -> Any:
+    result = add_optional(convolution.convolve(x, weight, bias, *options), skip)
+    return result if name is None else _FUSED_ACTIVATIONS[name](result, *[*(numbers or ()), 0.0, 0.0][:2])
+
+
+@onnx_op(
+    "microsoft_FusedGemm(Tensor A, Tensor B, Tensor? C=None, *, float alpha=1.0, float beta=1.0, bool transA=False, "
+    "bool transB=False, str activation, float? activation_alpha=None, float? activation_beta=None) -> Tensor",
+    activation=_FUSED_ACTIVATIONS,
+)
+def fused_gemm(*arguments: Any) -> Any:
+    name, alpha, beta = arguments[-3:]
+    is_complete = {"LeakyRelu": alpha is not None, "HardSigmoid": None not in (alpha, beta), "Clip": False}
+    require(is_complete.get(name, True), "the activation {} lacks its parameters", name)
+    return _FUSED_ACTIVATIONS[name](linear.gemm(*arguments[:-3]), alpha, beta)
 
 
 _SKIP_RESULTS = "(Tensor output, Tensor mean, Tensor inv_std_var, Tensor input_skip_bias_sum)"
@@ -127,6 +162,50 @@ def _declare_quantised_binary(name: str) -> None:
 
 _declare_quantised_binary("Add")
 _declare_quantised_binary("Mul")
+
+
+def _declare_quantised_unary(name: str, attributes: str, function: Callable[..., Any], **choices: Any) -> None:
+    operands = "Tensor X, Tensor X_scale, Tensor? X_zero_point, Tensor Y_scale, Tensor? Y_zero_point=None"
+
+    @onnx_op(f"microsoft_QLinear{name}({operands}{attributes and ', *, '}{attributes}) -> Tensor", **choices)
+    def unary(x: Any, x_scale: Any, x_zero: Any, scale: Any, zero: Any, *options: Any) -> Any:
+        return _like(function(_real(x, x_scale, x_zero), *options), x, scale, zero)
+
+
+def _softmax(x: Any, axis: int, opset: int) -> Any:
+    return aten.softmax(x, axis) if opset > 12 else aten.reshape(aten.softmax(aten.flatten(x, axis), -1), x.shape)
+
+
+_declare_quantised_unary("Sigmoid", "", lambda x: aten.sigmoid(x))
+_declare_quantised_unary("LeakyRelu", "float alpha=0.01", activations.leaky_relu)
+_declare_quantised_unary("Softmax", "int axis=-1, int opset", _softmax)
+_declare_quantised_unary(
+    "AveragePool",
+    f"int channels_last=0, bool count_include_pad=False, bool ceil_mode=False, int[] kernel_shape, {WINDOW}",
+    lambda x, _, *options: pooling.average_pool(x, *options),
+    channels_last=(0,),
+    auto_pad=AUTO_PADS,
+)
+
+
+@onnx_op("microsoft_QLinearConcat(Tensor[] inputs, *, int axis) -> Tensor")
+def quantised_concatenate(inputs: Any, axis: int) -> Any:
+    scale, zero, *rest = inputs
+    require(len(rest) > 0 and len(rest) % 3 == 0, "each part needs a scale and a zero point")
+    parts = [_like(_real(*rest[first : first + 3]), rest[0], scale, zero) for first in range(0, len(rest), 3)]
+    return aten.cat(parts, axis)
+
+
+@onnx_op(
+    "microsoft_QGemm(Tensor A, Tensor a_scale, Tensor a_zero_point, Tensor B, Tensor b_scale, Tensor b_zero_point, "
+    "Tensor? C=None, Tensor? y_scale=None, Tensor? y_zero_point=None, *, float alpha=1.0, bool transA=False, "
+    "bool transB=False) -> Tensor"
+)
+def quantised_gemm(a: Any, a_scale: Any, a_zero: Any, b: Any, b_scale: Any, b_zero: Any, *rest: Any) -> Any:
+    bias, scale, zero, alpha, flip_a, flip_b = rest
+    sums = quantisation.integer_matmul(aten.t(a) if flip_a else a, aten.t(b) if flip_b else b, a_zero, b_zero)
+    result = aten.mul(cast(add_optional(sums, bias), FLOAT32), aten.mul(aten.mul(a_scale, alpha), b_scale))
+    return result if scale is None else _like(result, a, scale, zero)
 
 
 @onnx_op(

@@ -1,6 +1,6 @@
 """The operators that onnxruntime's optimiser and quantiser most often leave in published models."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opscript.ops.builtin.aten._common import cast, widened
@@ -45,14 +45,18 @@ def fused_matmul(a: Any, b: Any, alpha: float, flip_a: bool, flip_b: bool, batch
     return aten.mul(aten.matmul(arranged(a, flip_a, batch_a), arranged(b, flip_b, batch_b)), alpha)
 
 
-_FUSED_ACTIVATIONS: dict[str, Callable[..., Any]] = {
-    "Relu": lambda x, *_: aten.relu(x),
-    "Tanh": lambda x, *_: aten.tanh(x),
-    "Sigmoid": lambda x, *_: aten.sigmoid(x),
-    "LeakyRelu": lambda x, alpha, _: activations.leaky_relu(x, alpha),
-    "HardSigmoid": activations.hard_sigmoid,
-    "Clip": lambda x, low, high: aten.clamp(x, low, high),
+_FUSED_ACTIVATIONS: dict[str, Any] = {
+    **recurrent.ACTIVATIONS,
+    "Clip": (lambda x, low, high: aten.clamp(x, low, high), (None, None)),
 }
+
+
+def _activated(x: Any, name: str | None, parameters: Sequence[float | None]) -> Any:
+    if name is None:
+        return x
+    function, defaults = _FUSED_ACTIVATIONS[name]
+    supply = (each for each in parameters if each is not None)
+    return function(x, *(next(supply, default) for default in defaults))
 
 
 @onnx_op(
@@ -62,8 +66,7 @@ _FUSED_ACTIVATIONS: dict[str, Callable[..., Any]] = {
     auto_pad=AUTO_PADS,
 )
 def fused_convolution(x: Any, weight: Any, bias: Any, skip: Any, name: str | None, numbers: Any, *options: Any) -> Any:
-    result = add_optional(convolution.convolve(x, weight, bias, *options), skip)
-    return result if name is None else _FUSED_ACTIVATIONS[name](result, *[*(numbers or ()), 0.0, 0.0][:2])
+    return _activated(add_optional(convolution.convolve(x, weight, bias, *options), skip), name, numbers or ())
 
 
 @onnx_op(
@@ -72,10 +75,7 @@ def fused_convolution(x: Any, weight: Any, bias: Any, skip: Any, name: str | Non
     activation=_FUSED_ACTIVATIONS,
 )
 def fused_gemm(*arguments: Any) -> Any:
-    name, alpha, beta = arguments[-3:]
-    is_complete = {"LeakyRelu": alpha is not None, "HardSigmoid": None not in (alpha, beta), "Clip": False}
-    require(is_complete.get(name, True), "the activation {} lacks its parameters", name)
-    return _FUSED_ACTIVATIONS[name](linear.gemm(*arguments[:-3]), alpha, beta)
+    return _activated(linear.gemm(*arguments[:-3]), arguments[-3], arguments[-2:])
 
 
 _SKIP_RESULTS = "(Tensor output, Tensor mean, Tensor inv_std_var, Tensor input_skip_bias_sum)"

@@ -16,7 +16,7 @@ Activation = Callable[[Any], Any]
 State = Sequence[Any]  # the hidden state first
 
 # name -> the function, and the defaults of the alpha and beta that it takes
-_ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
+ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
     "Relu": (lambda x: aten.relu(x), ()),
     "Tanh": (lambda x: aten.tanh(x), ()),
     "Sigmoid": (lambda x: aten.sigmoid(x), ()),
@@ -29,10 +29,10 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
     "Affine": (lambda x, alpha, beta: aten.add(aten.mul(x, alpha), beta), (1.0, 0.0)),
     "ScaledTanh": (lambda x, alpha, beta: aten.mul(aten.tanh(aten.mul(x, beta)), alpha), (1.0, 1.0)),
 }
-_BY_LOWER_CASE = {name.lower(): entry for name, entry in _ACTIVATIONS.items()}
+_BY_LOWER_CASE = {name.lower(): entry for name, entry in ACTIVATIONS.items()}
 CHOICES: dict[str, Any] = {
     "direction": ("forward", "reverse", "bidirectional"),
-    "activations": (*_ACTIVATIONS, *_BY_LOWER_CASE),
+    "activations": (*ACTIVATIONS, *_BY_LOWER_CASE),
     "layout": (0, 1),
 }
 _INPUTS = "Tensor X, Tensor W, Tensor R, Tensor? B=None, Tensor? sequence_lens=None, Tensor? initial_h=None"

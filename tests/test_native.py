@@ -310,6 +310,11 @@ def test_a_few_picks_are_computed_and_the_rest_is_not():
     assert "2 loop nests" in story(function)
 
 
+def test_cheap_elements_are_computed_again_rather_than_stored():
+    source = "def f(x):\n  centred = x - x.mean(1, True)\n  return centred * (centred * centred).amax(1, True)"
+    assert "3 loop nests" in story(agree(source, (whole(40, 64),)))
+
+
 def test_large_results_own_their_memory():
     function = script("def f(x): return x + 1")
     results = [function(np.full(50_000 + step, step, "f")) for step in range(40)]

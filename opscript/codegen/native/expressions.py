@@ -170,9 +170,13 @@ def walk(roots: Iterable[Expr], into: Callable[[Expr], bool] = lambda _: True) -
                 pending += [(arg, False) for arg in reversed(expr.args) if arg not in seen]
 
 
+def own_cost(expr: Expr) -> int:
+    return _COSTS.get(expr.op, 1)
+
+
 def cost(roots: Iterable[Expr]) -> int:
     """Roughly the instructions that computing them takes."""
-    return sum(_COSTS.get(expr.op, 1) for expr in walk(roots))
+    return sum(map(own_cost, walk(roots)))
 
 
 def replace(roots: list[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:

@@ -217,11 +217,21 @@ class Recorder:
         result = self.allocate(dtype, shape, order)
         remembered = functools.cache(lambda index: expressions.cast(formula(index), dtype))
         value = self.fill(result, remembered, conditions)
-        is_worthwhile = self.times_read <= 1 or (value.depth <= _CHEAP + 1 and expressions.cost([value]) <= _CHEAP)
+        is_worthwhile = self.times_read <= 1 or self._is_cheap(value, result)
         if is_worthwhile and value.depth < _MAX_DEPTH and not conditions:
             # The operands' formulas may be forgotten by the time of the next read, but then so is this one.
             self._formulas[result.storage] = remembered
         return result
+
+    def _is_cheap(self, value: Expr, result: View) -> bool:
+        """Arithmetic that a whole row shares counts for its share alone."""
+        loops = self.loops_over(result.shape, self.order_like(result.shape, result))[0]
+
+        def cost(part: Expr) -> float:
+            sharing = sizes.product(loop.extent for loop in loops if loop.index not in part.symbols)
+            return 1 if part.op == "load" else expressions.own_cost(part) / max(self.example(sharing), 1)
+
+        return value.depth <= _CHEAP + 1 and sum(map(cost, expressions.walk([value]))) <= _CHEAP
 
     def copy(self, x: View, order: Sequence[int] | None = None, dtype: DType | None = None) -> View:
         return self.compute(x.dtype if dtype is None else dtype, x.shape, lambda index: self.read(x, index), order)

@@ -13,7 +13,8 @@ from unittest import mock
 import numpy as np
 
 import opscript
-from opscript.codegen.native import grouping, host, packing
+from opscript.codegen.native.emit import host
+from opscript.codegen.native.schedule import grouping, packing
 
 STEPS = [
     "{a} + {b}", "{a} - {b} * 2", "torch.maximum({a}, {b})", "torch.where({a} > {b}, {a}, 1 - {b})", "{a}.abs() % 3",

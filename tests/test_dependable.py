@@ -162,7 +162,7 @@ def test_the_cycle_collector_is_left_as_it_was(was_on):
 
 
 def test_a_cache_that_cannot_be_written_is_still_read(tmp_path, monkeypatch):
-    from opscript.codegen.native import cache
+    from opscript.codegen.native.runtime import cache
 
     def refuse(*_):
         raise PermissionError

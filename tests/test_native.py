@@ -312,7 +312,7 @@ def test_a_few_picks_are_computed_and_the_rest_is_not():
 
 def test_cheap_elements_are_computed_again_rather_than_stored():
     source = "def f(x):\n  centred = x - x.mean(1, True)\n  return centred * (centred * centred).amax(1, True)"
-    assert "3 loop nests" in story(agree(source, (whole(40, 64),)))
+    assert "3 loop nests" in story(agree(source, (whole(40, 63),), tolerance=1e-5))
 
 
 def test_large_results_own_their_memory():

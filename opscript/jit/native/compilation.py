@@ -9,15 +9,15 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from opscript.codegen.native import signature, target
-from opscript.codegen.native.control import lower_graph
-from opscript.codegen.native.engine import Code
-from opscript.codegen.native.entry import emit_module
+from opscript.codegen.native.emit.entry import emit_module
 from opscript.codegen.native.expressions import Refused, Unsupported
-from opscript.codegen.native.fusion import computes
 from opscript.codegen.native.llvm import Module
-from opscript.codegen.native.lowering import has_native_form
+from opscript.codegen.native.lower.control import lower_graph
+from opscript.codegen.native.lower.lowering import has_native_form
 from opscript.codegen.native.plan import Plan
-from opscript.codegen.native.schedule import schedule
+from opscript.codegen.native.runtime.engine import Code
+from opscript.codegen.native.schedule.fusion import computes
+from opscript.codegen.native.schedule.scheduler import schedule
 from opscript.ir import Exit, Graph, Node, Value
 from opscript.jit.native.signatures import Description, as_input
 from opscript.jit.passes.specialize import Specialization, specialize_exactly

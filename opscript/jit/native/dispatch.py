@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from opscript.codegen.native import cpython
+from opscript.codegen.native.emit import cpython
 from opscript.codegen.native.expressions import Unsupported
 from opscript.ir import Graph, Node
 from opscript.jit.boundary import may_hold_tensors

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from opscript import types
-from opscript.codegen.native import numbers
-from opscript.codegen.native.lowering import has_native_form
+from opscript.codegen.native.lower import numbers
+from opscript.codegen.native.lower.lowering import has_native_form
 from opscript.ir import Block, Exit, Graph, Node, Value
 from opscript.jit.passes.specialize.spelled_out import KERNELS
 from opscript.ops.registry import BUILTIN_NAMESPACES, find_operator

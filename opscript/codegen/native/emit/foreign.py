@@ -7,65 +7,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opscript import types
-from opscript.codegen.native import cpython as py
-from opscript.codegen.native import llvm, views
-from opscript.codegen.native.expressions import Expr, Unsupported, cast, variable
+from opscript.codegen.native import llvm
+from opscript.codegen.native.emit import cpython as py
+from opscript.codegen.native.expressions import Expr
 from opscript.codegen.native.llvm import NULL, Function, Module, Val, i64
-from opscript.codegen.native.plan import ArrayResult, Foreign, dense_strides
-from opscript.codegen.native.recorder import NUMBER_DTYPES
-from opscript.codegen.native.views import View
-from opscript.ir import Node
-from opscript.ops.operator import Operator
-from opscript.types import sizes
+from opscript.codegen.native.plan import ArrayResult, Foreign
 from opscript.types.dtypes import DType
 
 if TYPE_CHECKING:
-    from opscript.codegen.native.host import Host
-    from opscript.codegen.native.lowering import Lowering
+    from opscript.codegen.native.emit.host import Host
 
 # A DLTensor, in words: data; device; rank and dtype; shape; strides; offset.
 _DATA, _RANK_AND_DTYPE, _SHAPE, _TENSOR_BYTES = 0, 16, 24, 48
 _CPU = 1
 # A call: allocate; the message; then our own list of what was allocated.
 _MESSAGE, _ALLOCATIONS = 8, 264
-
-
-def lower_call(r: Lowering, node: Node, operator: Operator) -> Any:
-    schema = operator.schema
-    arguments: list[Any] = []
-    if any(item.alias_info for item in schema.returns):
-        raise Unsupported("it may return one of its arguments")
-    for formal, value in zip(schema.arguments, node.inputs):
-        given, type_ = r.values[value], types.without(formal.type, types.NONE)
-        if isinstance(given, View):
-            is_plain = views.is_contiguous(given)
-            if formal.is_write and not is_plain:
-                raise Unsupported("it writes to a tensor that is not contiguous")
-            arguments.append(_array(given if is_plain else r.copy(given)))
-        elif given is None or type_ in NUMBER_DTYPES:
-            arguments.append(None if given is None else cast(r.scalar(value), NUMBER_DTYPES[type_]))
-        else:
-            raise Unsupported(f"native code does not pass a {type_} to C")
-    results: list[Any] = []
-    for value in node.outputs:
-        if value.type in NUMBER_DTYPES:
-            r.bound.add(symbol := sizes.as_symbol(r.formulas.get(value)) or r.symbol())
-            results.append(variable(symbol, NUMBER_DTYPES[value.type]))
-        else:
-            results.append(r.allocate(*r.result_of(value.type)))
-    assert operator.address is not None
-    slots = [each if isinstance(each, Expr) else _array(each) for each in results]
-    r.add(Foreign(node, operator.address, arguments, slots, operator.is_pure))
-    for formal, value in zip(schema.arguments, node.inputs):
-        if formal.is_write and r.values[value] is not None:
-            r.check_writable(r.values[value])
-            r.note_write(r.values[value].storage)
-    return results[0] if len(results) == 1 else results
-
-
-def _array(x: View) -> ArrayResult:
-    return ArrayResult(x.storage, x.shape, dense_strides(x.shape), x.address([0] * len(x.shape)))
 
 
 def _rank_and_dtype(rank: int, dtype: DType) -> int:

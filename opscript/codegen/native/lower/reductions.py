@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opscript.codegen.native.expressions import Access, Expr, cast, of_size
+from opscript.codegen.native.lower.recorder import Recorder
+from opscript.codegen.native.lower.tensors import Result, lowers, reshaped
+from opscript.codegen.native.lower.views import Index, View
 from opscript.codegen.native.plan import Loop, Nest, Store, index_symbol
-from opscript.codegen.native.recorder import Recorder
-from opscript.codegen.native.tensors import Result, lowers, reshaped
-from opscript.codegen.native.views import Index, View
 from opscript.ops.shapes import wrap_dims
 from opscript.types import dtypes, sizes
 from opscript.types.dtypes import DType

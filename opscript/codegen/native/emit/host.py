@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from opscript.codegen.native import cpython as py
-from opscript.codegen.native import foreign, llvm, memory, runtime, tasks
-from opscript.codegen.native.allocator import LARGE_BYTES
-from opscript.codegen.native.emitter import Emitter, Point
+from opscript.codegen.native import llvm
+from opscript.codegen.native.emit import cpython as py
+from opscript.codegen.native.emit import foreign, tasks
+from opscript.codegen.native.emit.emitter import Emitter, Point
+from opscript.codegen.native.emit.kernels import emit_kernel
 from opscript.codegen.native.expressions import Refused
-from opscript.codegen.native.grouping import PARALLEL_CYCLES
-from opscript.codegen.native.kernels import emit_kernel
 from opscript.codegen.native.llvm import NULL, UNLIKELY, Function, Module, Val, i64
 from opscript.codegen.native.plan import (
     Assign,
@@ -41,6 +40,10 @@ from opscript.codegen.native.plan import (
     dense_strides,
     stride_along,
 )
+from opscript.codegen.native.runtime import support
+from opscript.codegen.native.runtime.allocator import LARGE_BYTES
+from opscript.codegen.native.schedule import memory
+from opscript.codegen.native.schedule.grouping import PARALLEL_CYCLES
 from opscript.codegen.native.target import Target
 from opscript.types import sizes
 from opscript.types.sizes import Size, Symbol
@@ -91,7 +94,7 @@ class Host:
         return self.f.load("ptr", self._slot(("array", storage), "ptr"))
 
     def _block(self, storage: Storage) -> Val:
-        return self.f.offset(self.f.load("ptr", self._arena), runtime.block_offset(self.layout.block[storage]))
+        return self.f.offset(self.f.load("ptr", self._arena), support.block_offset(self.layout.block[storage]))
 
     def pointer(self, storage: Storage) -> Val:
         if storage.home is Home.FROZEN:

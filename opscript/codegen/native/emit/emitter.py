@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from opscript.codegen.native import llvm
-from opscript.codegen.native.blocking import SMALL_STRIDES
 from opscript.codegen.native.expressions import Access, Expr, Unsupported, walk
 from opscript.codegen.native.llvm import UNLIKELY, Function, Val, i32, i64, vector, vector_of
 from opscript.codegen.native.plan import Storage, stride_along
+from opscript.codegen.native.schedule.blocking import SMALL_STRIDES
 from opscript.codegen.native.target import Target
 from opscript.types import dtypes, sizes
 from opscript.types.dtypes import DType

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from attrs import evolve
 
 from opscript.codegen.native import expressions
-from opscript.codegen.native.blocking import MIN_REUSE, Analysis, Context
 from opscript.codegen.native.expressions import Access, Expr
 from opscript.codegen.native.plan import (
     Loop,
@@ -20,6 +19,7 @@ from opscript.codegen.native.plan import (
     index_symbol,
     stride_along,
 )
+from opscript.codegen.native.schedule.blocking import MIN_REUSE, Analysis, Context
 from opscript.types import sizes
 from opscript.types.sizes import Size
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from opscript.codegen.native.allocator import define_handler
 from opscript.codegen.native.llvm import NULL, Function, Module, Val, i32, i64
-from opscript.codegen.native.memory import ARENA_BLOCKS
+from opscript.codegen.native.runtime.allocator import define_handler
+from opscript.codegen.native.schedule.memory import ARENA_BLOCKS
 from opscript.codegen.native.target import Target
 
 MAX_THREADS = 256

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from opscript.codegen.native.blocking import Analysis, Context, can_coalesce, index_formulas
 from opscript.codegen.native.plan import Group, Loop, Nest, Storage, panels_along, stride_along
+from opscript.codegen.native.schedule.blocking import Analysis, Context, can_coalesce, index_formulas
 from opscript.types import sizes
 from opscript.types.sizes import Size
 

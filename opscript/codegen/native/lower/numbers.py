@@ -8,8 +8,8 @@ import operator
 from collections.abc import Callable
 
 from opscript.codegen.native.expressions import Expr, Unsupported, binary, call, cast, constant, select
-from opscript.codegen.native.functions import NativeMath
-from opscript.codegen.native.recorder import Recorder
+from opscript.codegen.native.lower.functions import NativeMath
+from opscript.codegen.native.lower.recorder import Recorder
 from opscript.types.dtypes import BOOL, FLOAT64, INT64
 
 _EXACT_IN_FLOAT = 2**53

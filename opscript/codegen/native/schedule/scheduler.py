@@ -5,8 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable
 
-from opscript.codegen.native import expressions, fusion, grouping, packing
-from opscript.codegen.native.blocking import Analysis, Context
+from opscript.codegen.native import expressions
 from opscript.codegen.native.expressions import Access, of_size
 from opscript.codegen.native.plan import (
     Compute,
@@ -22,6 +21,8 @@ from opscript.codegen.native.plan import (
     bodies,
     touched,
 )
+from opscript.codegen.native.schedule import fusion, grouping, packing
+from opscript.codegen.native.schedule.blocking import Analysis, Context
 from opscript.codegen.native.target import Target
 from opscript.types import sizes
 

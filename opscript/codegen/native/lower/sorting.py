@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from opscript.codegen.native import expressions, views
+from opscript.codegen.native import expressions
 from opscript.codegen.native.expressions import Access, Expr, Unsupported, cast, of_size, select
-from opscript.codegen.native.functions import NativeMath
+from opscript.codegen.native.lower import views
+from opscript.codegen.native.lower.functions import NativeMath
+from opscript.codegen.native.lower.recorder import Recorder
+from opscript.codegen.native.lower.reductions import reduction, widened
+from opscript.codegen.native.lower.tensors import Result, lowers, reshaped
+from opscript.codegen.native.lower.views import Index, View
 from opscript.codegen.native.plan import MAX_TOP, Nest, Store
-from opscript.codegen.native.recorder import Recorder
-from opscript.codegen.native.reductions import reduction, widened
-from opscript.codegen.native.tensors import Result, lowers, reshaped
-from opscript.codegen.native.views import Index, View
 from opscript.ops.shapes import wrap_dim
 from opscript.types import dtypes, sizes
 from opscript.types.dtypes import INT32, INT64, DType

@@ -8,12 +8,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opscript.codegen.native import expressions, views
+from opscript.codegen.native import expressions
 from opscript.codegen.native.expressions import Expr, Unsupported
-from opscript.codegen.native.recorder import Recorder
-from opscript.codegen.native.reductions import reduction, widened
-from opscript.codegen.native.tensors import Result, lowers, padded, reshaped, spread
-from opscript.codegen.native.views import Index, View
+from opscript.codegen.native.lower import views
+from opscript.codegen.native.lower.recorder import Recorder
+from opscript.codegen.native.lower.reductions import reduction, widened
+from opscript.codegen.native.lower.tensors import Result, lowers, padded, reshaped, spread
+from opscript.codegen.native.lower.views import Index, View
 from opscript.types import dtypes, sizes
 from opscript.types.sizes import Size
 

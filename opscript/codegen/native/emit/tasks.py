@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from opscript.codegen.native.emitter import Emitter
-from opscript.codegen.native.kernels import BEGIN, END, Kernel, emit_kernel
+from opscript.codegen.native.emit.emitter import Emitter
+from opscript.codegen.native.emit.kernels import BEGIN, END, Kernel, emit_kernel
 from opscript.codegen.native.llvm import UNLIKELY, Function, Module, Val
 from opscript.codegen.native.plan import Group, Storage, as_size
 from opscript.codegen.native.target import Target

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from opscript.codegen.native import llvm
-from opscript.codegen.native.emitter import Emitter, Point
+from opscript.codegen.native.emit.emitter import Emitter, Point
 from opscript.codegen.native.expressions import Access
 from opscript.codegen.native.llvm import Val
 from opscript.codegen.native.plan import stride_along

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opscript.codegen.native import expressions, views
+from opscript.codegen.native import expressions
 from opscript.codegen.native.expressions import Access, Expr, Unsupported, of_size, select
+from opscript.codegen.native.lower import views
+from opscript.codegen.native.lower.recorder import NUMBER_DTYPES, Formula
+from opscript.codegen.native.lower.views import View
 from opscript.codegen.native.plan import Assign, Grow, Home, Put, Storage, Store, as_size, dense_strides
-from opscript.codegen.native.recorder import NUMBER_DTYPES, Formula
-from opscript.codegen.native.views import View
 from opscript.ir import Node, Value
 from opscript.types import INT, GenericType, TensorType, Type, dtypes, sizes
 from opscript.types.sizes import Size
 
 if TYPE_CHECKING:
-    from opscript.codegen.native.lowering import Lowering
+    from opscript.codegen.native.lower.lowering import Lowering
 
 
 class Range(NamedTuple):

@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opscript import types
-from opscript.codegen.native import expressions, foreign, indexing, numbers, products, reductions, sorting, tensors
+from opscript.codegen.native import expressions
 from opscript.codegen.native.expressions import Expr, Unsupported, of_size
-from opscript.codegen.native.lists import RULES as LIST_RULES
-from opscript.codegen.native.lists import Items, Range
+from opscript.codegen.native.lower import foreign, indexing, numbers, products, reductions, sorting, tensors
+from opscript.codegen.native.lower.lists import RULES as LIST_RULES
+from opscript.codegen.native.lower.lists import Items, Range
+from opscript.codegen.native.lower.recorder import NUMBER_DTYPES, Recorder
+from opscript.codegen.native.lower.views import View
 from opscript.codegen.native.plan import Storage
-from opscript.codegen.native.recorder import NUMBER_DTYPES, Recorder
-from opscript.codegen.native.views import View
 from opscript.ir import Block, Exit, Graph, Node, Value
 from opscript.ops.operator import Operator
 from opscript.ops.registry import find_operator

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from opscript.codegen.native import bitonic, llvm
-from opscript.codegen.native.accumulators import Reducer, State
-from opscript.codegen.native.emitter import Emitter, Point
+from opscript.codegen.native import llvm
+from opscript.codegen.native.emit import bitonic
+from opscript.codegen.native.emit.accumulators import Reducer, State
+from opscript.codegen.native.emit.emitter import Emitter, Point
+from opscript.codegen.native.emit.stores import Write, store_all
 from opscript.codegen.native.expressions import Access, Expr, walk
 from opscript.codegen.native.llvm import UNLIKELY, Function, Module, Val, Variable, i64, vector_of
 from opscript.codegen.native.plan import MAX_TOP, Home, Loop, Nest, Storage, as_size, panels_along, stride_along
-from opscript.codegen.native.stores import Write, store_all
 from opscript.codegen.native.target import Target
 from opscript.types import sizes
 from opscript.types.sizes import Size, Symbol

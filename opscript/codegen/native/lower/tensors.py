@@ -6,11 +6,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from opscript.codegen.native import expressions, views
+from opscript.codegen.native import expressions
 from opscript.codegen.native.expressions import Expr, Unsupported, cast, of_size
-from opscript.codegen.native.functions import NativeMath
-from opscript.codegen.native.recorder import Recorder
-from opscript.codegen.native.views import Index, View
+from opscript.codegen.native.lower import views
+from opscript.codegen.native.lower.functions import NativeMath
+from opscript.codegen.native.lower.recorder import Recorder
+from opscript.codegen.native.lower.views import Index, View
 from opscript.ops.memory import memory_order
 from opscript.ops.pointwise import Dtypes, Pointwise, Role
 from opscript.ops.shapes import wrap_dim, wrap_dims

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from opscript.codegen.native import cpython as py
 from opscript.codegen.native import llvm
+from opscript.codegen.native.emit import cpython as py
+from opscript.codegen.native.emit.host import Host
 from opscript.codegen.native.expressions import Expr
-from opscript.codegen.native.host import Host
 from opscript.codegen.native.llvm import NULL, Module, Val, i32, i64
 from opscript.codegen.native.plan import ArrayResult, Home, ListResult, Plan, SequenceResult, Storage, dense_strides
 from opscript.codegen.native.signature import ArraySpec, FixedSpec, ListSpec, NumberSpec, Spec

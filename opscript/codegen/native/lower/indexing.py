@@ -7,13 +7,14 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from opscript.codegen.native import expressions, views
+from opscript.codegen.native import expressions
 from opscript.codegen.native.expressions import Access, Expr, Unsupported, cast, of_size, select
+from opscript.codegen.native.lower import views
+from opscript.codegen.native.lower.recorder import Recorder
+from opscript.codegen.native.lower.reductions import reduction
+from opscript.codegen.native.lower.tensors import RULES, Result, lowers, reshaped, spread
+from opscript.codegen.native.lower.views import Index, View
 from opscript.codegen.native.plan import Loop, Nest, Store, as_size, index_symbol
-from opscript.codegen.native.recorder import Recorder
-from opscript.codegen.native.reductions import reduction
-from opscript.codegen.native.tensors import RULES, Result, lowers, reshaped, spread
-from opscript.codegen.native.views import Index, View
 from opscript.ops.shapes import wrap_dim
 from opscript.types import dtypes, sizes
 from opscript.types.sizes import Size

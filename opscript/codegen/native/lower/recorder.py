@@ -10,9 +10,11 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from opscript.codegen.native import expressions, views
-from opscript.codegen.native.aliasing import Aliasing
+from opscript.codegen.native import expressions
 from opscript.codegen.native.expressions import Access, Expr, Unsupported, of_size
+from opscript.codegen.native.lower import views
+from opscript.codegen.native.lower.aliasing import Aliasing
+from opscript.codegen.native.lower.views import Index, View
 from opscript.codegen.native.plan import (
     Assign,
     Check,
@@ -28,7 +30,6 @@ from opscript.codegen.native.plan import (
     index_symbol,
     stride_along,
 )
-from opscript.codegen.native.views import Index, View
 from opscript.types import BOOL, FLOAT, INT, Type, dtypes, sizes
 from opscript.types.dtypes import DType
 from opscript.types.sizes import Size, Symbol

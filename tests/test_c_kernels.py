@@ -16,6 +16,7 @@ mix(Scalar s, int? n, float[] weights, bool[2] flags, str text, ScalarType t) ->
 sizes(Tensor[] parts, Tensor? extra=None, *, int from=0) -> (int total, Tensor? extra, float mean)
 count_(Tensor(a!) self) -> Tensor(a!)
 misbehave(int how) -> Tensor
+tally(int count, float step, Tensor? start=None) -> (Tensor marks, float last)
 """
 KERNELS = """\
 #include "in_c.h"
@@ -43,6 +44,14 @@ int in_c_misbehave(opscript_call *call, int64_t how, const DLTensor **result) {
     if (how == 0) return opscript_fail(call, "reason %d", 7);
     if (how == 1) *result = &stranger;
     if (how == 2) *result = opscript_empty(call, (DLDataType){kDLFloat, 32, 1}, 1, &size);
+    return 0;
+}
+int in_c_tally(opscript_call *call, int64_t count, double step, const DLTensor *start, in_c_tally_result *result) {
+    if (step < 0) return opscript_fail(call, "backwards");
+    int64_t size = count + (step == 0);
+    result->marks = opscript_empty(call, (DLDataType){kDLFloat, 32, 1}, 1, &size);
+    for (int i = 0; i < size; i++)
+        result->last = ((float *)result->marks->data)[i] = i * step + (start ? ((float *)start->data)[1] : 0);
     return 0;
 }
 """
@@ -86,6 +95,20 @@ def test_a_write_reaches_an_array_of_any_layout(in_c, backend):
         assert f(x).tolist() == [2, 4, 6] and x.tolist() == [1, 2, 3]
     with pytest.raises((ValueError, RuntimeError), match="read-only"):
         f(np.broadcast_to(np.int32(1), 3))
+
+
+def test_native_code_calls_a_kernel_that_has_a_shape_rule(in_c):
+    opscript.library.register_fake("in_c::tally", lambda count, step, start=None: (opscript.empty([count]), 0.0))
+    source = """def f(x, step: float):
+        first = torch.ops.in_c.tally(4, step)
+        return torch.ops.in_c.tally(4, first.last, x[::2]).marks + first.marks"""
+    f, x = opscript.CompilationUnit(source).f, np.arange(6, dtype="f")
+    assert f(x, 0.5).tolist() == [2, 4, 6, 8]
+    assert "native" in f.explain(x, 0.5) and "python" not in f.explain(x, 0.5)
+    with pytest.raises(RuntimeError, match="in_c::tally: backwards"):
+        f(x, -1.0)
+    with pytest.raises(KernelError, match="not what its shape rule says"):
+        f(x, 0.0)
 
 
 @pytest.mark.parametrize(

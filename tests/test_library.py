@@ -243,3 +243,15 @@ def test_op_with_no_schema():
 
     assert pair(X).count == opscript.ops.inferred.pair(X, extra=1).count == 7
     assert (pair.__name__, pair.__doc__) == ("pair", "The least, and the count.")
+
+
+def test_a_number_in_a_shape_rule_is_only_a_stand_in():
+    library = opscript.library.Library("stand_in")
+    library.define("scaled(Tensor x) -> (Tensor y, float top, int[] sizes)")
+    library.impl("scaled", lambda x: (x / x.max(), float(x.max()), list(x.shape)))
+    library.register_fake("scaled", lambda x: (opscript.empty_like(x), 0.0, []))
+    f = opscript.CompilationUnit("def f(x):\n  r = torch.ops.stand_in.scaled(x)\n  return r.y + r.top + len(r.sizes)").f
+    assert f(np.array([1, 2], "f")).tolist() == [3.5, 4]
+    inferred = opscript.jit.infer_shapes(f.graph, ["Float(n)"])
+    opscript.jit.verify(inferred)
+    assert str(inferred.outputs[0].type) == "Float(n)"

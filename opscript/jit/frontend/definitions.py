@@ -8,7 +8,7 @@ import inspect
 import types
 from collections.abc import Callable, Iterator
 from inspect import Parameter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from opscript.errors import ScriptError
 from opscript.jit.frontend.items import Arguments, Item, Static
@@ -132,10 +132,11 @@ class Definition(Static):
 
 def resolver(function: types.FunctionType, owner: type | None = None) -> Resolver:
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+    builtins = cast(Any, function).__builtins__  # mypy's cache loses this attribute
 
     def find(name: str) -> Any:
         if name not in cells:
-            return function.__globals__[name] if name in function.__globals__ else function.__builtins__[name]
+            return function.__globals__[name] if name in function.__globals__ else builtins[name]
         try:
             return cells[name].cell_contents
         except ValueError:

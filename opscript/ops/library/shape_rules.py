@@ -11,7 +11,7 @@ import numpy as np
 from opscript.ops.library.contract import KernelError, joined, read_only, require_plain, slot_name, split_returns
 from opscript.ops.staged import Staged, Undecided, is_tensor, tensor_type
 from opscript.schema import FunctionSchema
-from opscript.types import TensorType
+from opscript.types import TensorType, Type, contains
 
 _MAX_REMEMBERED = 1024
 
@@ -20,7 +20,17 @@ def predicted(schema: FunctionSchema, rule: Callable[..., Any], *arguments: Any)
     """What an `Operator.shape_rule` returns, from a rule that returns tensors such as `x.new_empty(...)`."""
     require_plain(arguments)
     returns = split_returns(schema, rule(*arguments), "shape rule")
-    return joined([_description(value, item.type) for item, value in zip(schema.returns, returns)])
+    # A number in a rule's result is a stand-in, not the value that the kernel will give.
+    return joined(
+        [
+            _description(value, item.type) if contains(item.type, _is_tensor_type) else item.type
+            for item, value in zip(schema.returns, returns)
+        ]
+    )
+
+
+def _is_tensor_type(type_: Type) -> bool:
+    return isinstance(type_, TensorType)
 
 
 def _description(value: Any, declared: Any) -> Any:
@@ -31,7 +41,6 @@ def _description(value: Any, declared: Any) -> Any:
     if isinstance(value, list | tuple) and declared.children:
         items = [_description(item, declared) for item in value]
         return list(items) if getattr(declared, "name", None) == "List" else tuple(items)
-    # A number in a rule's result is a stand-in, not the value that the kernel will give.
     raise Undecided("a result that is not a tensor")
 
 
@@ -76,8 +85,10 @@ _shape_key.register(dict, lambda table: _shape_key(list(table.items())))
 
 
 def _agrees(expected: Any, value: Any) -> bool:
-    if not isinstance(expected, TensorType):
+    if isinstance(expected, list | tuple):
         return isinstance(value, list | tuple) and len(value) == len(expected) and all(map(_agrees, expected, value))
+    if not isinstance(expected, TensorType):
+        return True  # the schema says as much, and the kernel is held to that
     if not isinstance(value, np.ndarray) or (expected.dtype is not None and expected.dtype != value.dtype):
         return False
     shape = expected.shape

@@ -13,7 +13,7 @@ from opscript.ops.library.bindings import Bindings, Overload
 from opscript.ops.library.definitions import Definition, UserOperator, implementations_of
 from opscript.ops.overloads import Overloads
 from opscript.schema import Argument, FunctionSchema
-from opscript.types import TensorType, dtypes
+from opscript.types import TensorType, Type, dtypes
 from opscript.types.values import python_name
 
 
@@ -105,6 +105,8 @@ class TorchBindings(Bindings):
     def _to_torch(self, value: Any, to_tensor: Callable[[Any], Any]) -> Any:
         if isinstance(value, np.ndarray | TensorType):
             return to_tensor(value)
+        if isinstance(value, Type):
+            raise NotImplementedError(f"a result of type {value} has no value until the kernel runs on real tensors")
         if isinstance(value, np.dtype):
             return getattr(self.torch, value.name)
         return _map_items(lambda item: self._to_torch(item, to_tensor), value)

@@ -52,7 +52,9 @@ def test_a_file_that_is_loaded_again_is_read_again(tmp_path):
     assert script(load(tmp_path, "def f(n: int):\n    return n + 100\n")["f"])(1) == 101
 
 
-def test_a_function_with_no_source_points_to_strings():
+@pytest.mark.parametrize("lines", [[], ["print('the text of python -c')\n"]])
+def test_a_function_with_no_source_points_to_strings(monkeypatch, lines):
+    monkeypatch.setitem(linecache.cache, "<string>", (0, None, lines, "<string>"))
     namespace = {}
     exec("def f(x): return x", namespace)
     with pytest.raises(ScriptError, match="CompilationUnit"):

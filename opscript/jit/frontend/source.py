@@ -124,12 +124,12 @@ def locate(function: types.FunctionType) -> tuple[Function, Source]:
     code = function.__code__
     for _ in range(2):
         text = "".join(linecache.getlines(code.co_filename, function.__globals__))
-        if not text:
-            raise ScriptError(f"the source of '{function.__qualname__}' is not available", help=_USE_A_STRING)
         source = _source(code.co_filename, text)
         if node := _find(code, source):
             return node, source
         linecache.checkcache(code.co_filename)
+    if not text or code.co_filename.startswith("<"):  # `python -c` and every `exec` share the name <string>
+        raise ScriptError(f"the source of '{function.__qualname__}' is not available", help=_USE_A_STRING)
     message = f"{code.co_filename} has changed since '{function.__qualname__}' was defined"
     raise ScriptError(message, help="import the file again")
 

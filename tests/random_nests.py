@@ -102,7 +102,7 @@ def _small_tiles():
     with (
         mock.patch.multiple(grouping, PARALLEL_CYCLES=50, _TILE_CYCLES=40),
         mock.patch.multiple(host, PARALLEL_CYCLES=50),
-        mock.patch.multiple(packing, _CHUNK=32, _CACHE_BYTES=256, _MIN_PANEL_REUSE=4),
+        mock.patch.multiple(packing, _CHUNK=64, _CACHE_BYTES=256, _MIN_PANEL_REUSE=4),
     ):
         yield
 

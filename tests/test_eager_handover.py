@@ -109,6 +109,7 @@ def test_every_exact_operator_is_checked():
 
 
 @pytest.mark.parametrize(("name", "arguments"), CASES)
+@pytest.mark.filterwarnings("ignore:invalid value")  # some operands are inf * 0
 def test_a_hot_operator_gives_what_it_gave_before(name, arguments, compiled, monkeypatch):
     monkeypatch.setattr(handover, "HOT", 0)
     for kind in [("float32", "C"), ("float32", "F"), ("float16", "C"), ("int32", "C")]:

@@ -294,6 +294,12 @@ def test_strided_stores_that_lie_side_by_side(dtype):
     agree(source, *[(whole(rows, 3, dtype=dtype, high=9),) for rows in (5001, 70, 16)])
 
 
+@pytest.mark.parametrize("expression", ["x % 0", "x // 0", "x.fmod(0)", "x.div(y, rounding_mode='trunc')"])
+def test_no_elements_may_be_divided_by_zero(expression):
+    arguments = np.zeros((0, 2), "int64"), np.zeros(2, "int64")
+    assert agree(f"def f(x, y): return {expression}", arguments)(*arguments).shape == (0, 2)
+
+
 def test_a_tall_product():
     agree("def f(x, v): return x.t() @ x, x.t() @ v", (whole(3001, 37), whole(3001)), (whole(1500, 37), whole(1500)))
 

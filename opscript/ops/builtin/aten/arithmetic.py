@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from opscript.ops.declare import BINARY, OUT, UNARY, composite, pointwise
 from opscript.ops.math import Math
 from opscript.ops.pointwise import Promotion
@@ -62,13 +64,16 @@ def div(m: Math, x: Any, y: Any) -> Any:
     return x / y
 
 
-def _divisor(m: Math, y: Any) -> Any:
-    return y if is_inexact(y.dtype) else m.checked(y, y != 0, "ZeroDivisionError: integer division by zero")
+def _divisor(m: Math, x: Any, y: Any) -> Any:
+    divides_nothing = isinstance(x, np.ndarray) and x.size == 0  # only NumPy runs a formula on no elements
+    if is_inexact(y.dtype) or divides_nothing:
+        return y
+    return m.checked(y, y != 0, "ZeroDivisionError: integer division by zero")
 
 
 @pointwise("aten::floor_divide(Tensor self, Tensor other) -> Tensor", promotion=Promotion.REAL_ONLY, variants=BINARY)
 def floor_divide(m: Math, x: Any, y: Any) -> Any:
-    return m.floor_divide(x, _divisor(m, y))
+    return m.floor_divide(x, _divisor(m, x, y))
 
 
 @pointwise(
@@ -79,7 +84,7 @@ def floor_divide(m: Math, x: Any, y: Any) -> Any:
 def trunc_divide(m: Math, x: Any, y: Any) -> Any:
     if is_inexact(x.dtype):
         return m.trunc(x / y)
-    y = _divisor(m, y)
+    y = _divisor(m, x, y)
     return m.floor_divide(x - m.fmod(x, y), y)
 
 
@@ -110,12 +115,12 @@ for _names in ("add", "sub subtract", "mul multiply", "div divide true_divide", 
     "aten::remainder.Tensor(Tensor self, Tensor other) -> Tensor", promotion=Promotion.REAL_ONLY, variants=BINARY
 )
 def remainder(m: Math, x: Any, y: Any) -> Any:
-    return m.remainder(x, _divisor(m, y))
+    return m.remainder(x, _divisor(m, x, y))
 
 
 @pointwise("aten::fmod.Tensor(Tensor self, Tensor other) -> Tensor", promotion=Promotion.REAL_ONLY, variants=BINARY)
 def fmod(m: Math, x: Any, y: Any) -> Any:
-    return m.fmod(x, _divisor(m, y))
+    return m.fmod(x, _divisor(m, x, y))
 
 
 @pointwise(

@@ -7,6 +7,8 @@ import pytest
 import random_nests
 from native_programs import agree, script, story
 
+import opscript
+
 RANDOM = np.random.default_rng(0)
 INTS = [0, 1, -1, 2, 7, -7, 63, 2**31, 2**53 + 1, 2**62, 2**63 - 1, -(2**63)]
 FLOATS = [0.0, -0.0, 0.5, -2.5, 3.0, 1e308, 2.0**53, float("inf"), float("nan")]
@@ -298,6 +300,15 @@ def test_strided_stores_that_lie_side_by_side(dtype):
 def test_no_elements_may_be_divided_by_zero(expression):
     arguments = np.zeros((0, 2), "int64"), np.zeros(2, "int64")
     assert agree(f"def f(x, y): return {expression}", arguments)(*arguments).shape == (0, 2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32", "float64", "int64"])
+def test_negating_a_column_in_place(dtype):
+    width = np.dtype(dtype).itemsize  # the stride that NumPy's own `negative` gets wrong
+    for backend in ("interpreter", "python", "native"):
+        x = np.arange(3 * width, dtype=dtype).reshape(3, width)
+        opscript.CompilationUnit("def f(x): x[:, 1].neg_()", backend=backend).f(x)
+        assert x[:, 1].tolist() == [-1, -1 - width, -1 - 2 * width]
 
 
 def test_a_tall_product():

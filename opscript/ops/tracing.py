@@ -129,7 +129,8 @@ def traced_kernel(
     if in_place:
         if not isinstance(last, np.ufunc):
             return None
-        trace.guards.append("0 not in v0.strides")
+        # NumPy 2.4 and older misread an input of some strides when `negative` has a strided `out`.
+        trace.guards.append("v0.flags.forc" if last is np.negative else "0 not in v0.strides")
         operands.append("out=v0")
     read = {name for _, names in trace.steps for name in names}
     lines = [f"n{index} = array(v{index}, dtype)" for index in range(len(example)) if f"n{index}" in read]

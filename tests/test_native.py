@@ -1,6 +1,7 @@
 """The native backend against the interpreter: numbers, control flow, lists, writes and errors."""
 
 import itertools
+import textwrap
 
 import numpy as np
 import pytest
@@ -309,6 +310,40 @@ def test_negating_a_column_in_place(dtype):
         x = np.arange(3 * width, dtype=dtype).reshape(3, width)
         opscript.CompilationUnit("def f(x): x[:, 1].neg_()", backend=backend).f(x)
         assert x[:, 1].tolist() == [-1, -1 - width, -1 - 2 * width]
+
+
+@pytest.mark.parametrize(
+    ("body", "apart_at"),
+    [
+        ("seen = [y]\nif n: seen.append(z)\nreturn [y, *seen[:1]], seen", None),
+        ("seen = [z]\nfor i in range(n): seen.append(y)\nreturn seen", None),
+        ("seen = [y]\nfor i in range(n): seen.append(seen[-1])\nreturn seen", None),
+        ("seen = [y]\nfor i in range(n): seen.append(z * i)\nreturn seen[n - n], y", None),
+        ("seen = [x]\nfor i in range(n): seen.append(z * i)\nreturn seen[n - n] if n > 1 else y", None),
+        ("seen = [y]\nfor i in range(n): seen.append(seen[-1] * 2)\nreturn seen, z", 4),
+        ("return (y if n else z), (y if n > 1 else x * 3)", 1),
+        ("a, b = y, y\nfor i in range(n): a, b = a + b, a\nreturn a, b", 4),
+        ("best = x\nfor i in range(n):\n  y = y * 2\n  if i < 2: best = y\nreturn y, best", 4),
+        ("a, b = z, x\nfor i in range(n):\n  t = a + 1\n  for j in range(i): a, b = t, a\nreturn a, b", 2),
+        ("for i in range(n):\n  if i == 2: return y, z\n  y = z = y + 1\nreturn y * 2, z", 1),
+        ("for i in range(n):\n  if i == 2: return y\n  y = x\nreturn z", 1),
+    ],
+)
+def test_results_share_memory_as_in_python(body, apart_at):
+    def sharing(function, n):
+        arrays, pending = [x := np.ones(3)], [function(x, n)]
+        while pending:
+            if isinstance(item := pending.pop(), np.ndarray):
+                arrays.append(item)
+            else:
+                pending += item
+        return [np.shares_memory(*pair) for pair in itertools.combinations(arrays, 2)]
+
+    source = "def f(x, n: int):\n" + textwrap.indent(f"y, z = x + 1, x + 2\n{body}", "  ")
+    native, reference = script(source), script(source, "interpreter")
+    assert [sharing(native, n) for n in range(5)] == [sharing(reference, n) for n in range(5)]
+    if apart_at:
+        agree(source, (np.ones(3), apart_at))
 
 
 def test_a_tall_product():

@@ -206,17 +206,10 @@ class Grow(NamedTuple):
 
 
 class Move(NamedTuple):
-    """`target` takes over the contents of `source`, which is a copy of a view of `origin`."""
+    """`target` takes over the contents of `source`."""
 
     target: Storage
     source: Storage
-    origin: Storage
-
-
-class CheckOwned(NamedTuple):
-    """The caller would see that a merged tensor is a copy, if what it copies is the caller's too."""
-
-    storage: Storage
 
 
 @define(eq=False)
@@ -259,7 +252,7 @@ class Scope:
     trips: Size | None = None
 
 
-Step: TypeAlias = Compute | Foreign | Assign | Check | Put | Grow | Move | CheckOwned | Jump | Return | Branch | Scope
+Step: TypeAlias = Compute | Foreign | Assign | Check | Put | Grow | Move | Jump | Return | Branch | Scope
 
 
 def bodies(step: Step) -> list[list[Step]]:

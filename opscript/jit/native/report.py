@@ -15,7 +15,7 @@ def describe(dispatcher: Dispatcher) -> Iterator[str]:
     for compiled in dispatcher.versions:
         yield f"native  {place}: {count} operation{'s' * (count != 1)} as {compiled.summary}"
     if dispatcher.failures:
-        yield f"python  {place}: run again, after an error, an overflow or arguments that overlap"
+        yield f"python  {place}: run again, after an error, an overflow or tensors that share memory"
     for split in dispatcher.splits.values():
         for part in split.parts:
             if isinstance(part, Dispatcher):

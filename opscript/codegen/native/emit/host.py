@@ -19,7 +19,6 @@ from opscript.codegen.native.plan import (
     Assign,
     Branch,
     Check,
-    CheckOwned,
     Compute,
     Foreign,
     Group,
@@ -220,8 +219,6 @@ class Host:
                     foreign.emit_call(self, step)
                 case Move():
                     self._move(step)
-                case CheckOwned(storage):
-                    f.jump_if(f.load("i1", self._slot(("borrowed", storage), "i1")), self.failure)
                 case Jump(label):
                     f.jump(self.failure if label is None else self._labels[label])
                 case Return(value):
@@ -267,11 +264,7 @@ class Host:
             f.jump_if(f.compare("slt", f.call("i32", "PyErr_CheckSignals"), 0), self.frame.error)
 
     def _move(self, move: Move) -> None:
-        f, (target, source, origin) = self.f, move
-        is_borrowed = llvm.TRUE if origin.is_external or origin.home is Home.RESULT else llvm.FALSE
-        if origin.home is Home.MERGED:
-            is_borrowed = f.load("i1", self._slot(("borrowed", origin), "i1"))
-        f.store(is_borrowed, self._slot(("borrowed", target), "i1"))
+        f, (target, source) = self.f, move
         if target in self.layout.on_stack:
             f.copy(self.pointer(target), self.pointer(source), self._byte_count([target.count, target.dtype.itemsize]))
             return
@@ -356,7 +349,7 @@ def _cycles(steps: Sequence[Step]) -> list[Size]:
 def _may_fail(step: Step) -> bool:
     if isinstance(step, Compute):
         return any(nest.conditions for nest in step.nests)
-    return isinstance(step, Check | CheckOwned) or (isinstance(step, Jump) and step.label is None)
+    return isinstance(step, Check) or (isinstance(step, Jump) and step.label is None)
 
 
 def _followed_by_failures(steps: Sequence[Step], fails_later: bool) -> tuple[set[Nest | Foreign], bool]:

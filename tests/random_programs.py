@@ -6,12 +6,15 @@ A disagreement is printed with the fewest statements that still show it.
 """
 
 import argparse
+import itertools
 import random
 import sys
+import warnings
 
 import numpy as np
 
 import opscript
+from opscript.jit.native.dispatch import NativeFault
 
 DTYPES = ("float32", "float32", "float64", "int64", "int32", "uint8")
 LAYOUTS = (
@@ -124,13 +127,24 @@ def plain(value):
     return (getattr(value, "_fields", None), list(map(plain, value))) if isinstance(value, list | tuple) else value
 
 
+def arrays(value):
+    if isinstance(value, list | tuple):
+        return [array for item in value for array in arrays(item)]
+    return [value] if isinstance(value, np.ndarray) else []
+
+
 def outcome(function, seed):
     given, bases = arguments(seed)
     try:
-        result = plain(function(*given))
+        result = function(*given)
     except Exception as error:
         result = type(error).__name__
-    return {"the result": result, "the arguments afterwards": plain([given, bases])}
+    pairs = itertools.combinations(enumerate(arrays([result, bases])[-40:]), 2)
+    return {
+        "the result": plain(result),
+        "the arguments afterwards": plain([given, bases]),
+        "shared memory": [(i, j) for (i, one), (j, other) in pairs if np.shares_memory(one, other)],
+    }
 
 
 def disagreement(statements, seed, backends):
@@ -171,6 +185,7 @@ def main():
     parser.add_argument("--start", type=int, default=0)
     parser.add_argument("--backends", nargs="+", default=["python", "native"])
     options = parser.parse_args()
+    warnings.simplefilter("error", NativeFault)  # then a fault of the compiler is a disagreement too
     failures = 0
     for seed in range(options.start, options.start + options.seeds):
         if report := check(seed, options.backends):

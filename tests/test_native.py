@@ -346,6 +346,11 @@ def test_results_share_memory_as_in_python(body, apart_at):
         agree(source, (np.ones(3), apart_at))
 
 
+def test_a_divisor_that_can_only_be_zero():
+    source = "def f(k: int):\n  for i in range(k):\n    for j in range(1):\n      if 1 // j < k: break\n  return k"
+    agree(source, (0,), (2,), stays_native=False)
+
+
 def test_a_tall_product():
     agree("def f(x, v): return x.t() @ x, x.t() @ v", (whole(3001, 37), whole(3001)), (whole(1500, 37), whole(1500)))
 

@@ -98,7 +98,8 @@ class NumberStage(Builder):
         example = sizes.substitute(divisor, self.hints)
         if isinstance(example, int):
             return example > 0 and self._guard("gt", divisor)
-        if sizes.bounds(divisor)[0] < 0:
+        low, high = sizes.bounds(divisor)
+        if low < 0 or high == 0:
             return False
         self.check(self.scalar("ne", staged_size(divisor), 0), "division by zero", ZeroDivisionError)
         return True

@@ -3,6 +3,7 @@
 Needs torch, onnxruntime and huggingface_hub. The files are downloaded to a folder outside the repository.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -75,5 +76,6 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_grad_enabled(False)
     print("| model | seconds to load and compile | opscript | its usual runtime | speed-up |\n| --- |" + " ---: |" * 4)
-    for model in models():
-        measure(*model)
+    with tempfile.TemporaryDirectory() as os.environ["OPSCRIPT_CACHE_DIR"]:  # so that compiling is timed in full
+        for model in models():
+            measure(*model)

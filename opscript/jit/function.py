@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from opscript.errors import did_you_mean
 from opscript.ir import Graph
 from opscript.jit.interpreter import interpret
+from opscript.platforms import HAS_NATIVE_CODE
 from opscript.schema import Argument, FunctionSchema
 from opscript.schema.model import Declared
 from opscript.types import Type
@@ -64,8 +64,7 @@ class ScriptFunction(Retargetable):
 
     @property
     def _is_native(self) -> bool:
-        # Native code needs pthreads, and reads objects as 64-bit builds with a GIL lay them out.
-        return self.backend == "native" and os.name == "posix" and object.__basicsize__ == 16
+        return self.backend == "native" and HAS_NATIVE_CODE
 
     @functools.cached_property
     def _adapter(self) -> Callable[..., Any]:

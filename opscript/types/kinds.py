@@ -183,5 +183,9 @@ def contains(type_: Type, test: Callable[[Type], bool]) -> bool:
     return test(type_) or any(contains(child, test) for child in type_.children)
 
 
+def contains_tensor(type_: Type) -> bool:
+    return contains(type_, lambda part: isinstance(part, TensorType))
+
+
 def erase_shapes(type_: Type) -> Type:
     return TENSOR if isinstance(type_, TensorType) else type_.map(erase_shapes)

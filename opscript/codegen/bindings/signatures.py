@@ -130,7 +130,7 @@ class PythonFile:
             stem = f"{words[:32] if words.isidentifier() else ''}Result"
             self._stems[stem] += 1
             self.results[key] = self.fresh(stem + str(self._stems[stem]) * (self._stems[stem] > 1))
-        generic = types.contains(type_, lambda inner: isinstance(inner, TensorType))
+        generic = types.contains_tensor(type_)
         return self.results[key] + (f"[{self.use('opscript.typing', tensor)}]" if generic else "")
 
     def result_classes(self) -> list[str]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from opscript.codegen.python.tree import Assign, Function, If, Leave, Loop, Move, Statement, Try, walk
 from opscript.ir import Value
 from opscript.ir.names import Names
-from opscript.types import TensorType, contains
+from opscript.types import contains_tensor
 
 
 def assign_variables(function: Function, taken: Set[str], frees: bool) -> Variables:
@@ -26,7 +26,7 @@ def assign_variables(function: Function, taken: Set[str], frees: bool) -> Variab
     groups = _Groups()
     if not function.has_cleanup:  # a cleanup runs between an exit and where it leads
         assigned = {value for each in statements for value in each.targets} - unshared if frees else set()
-        tensors = {value for value in assigned if contains(value.type, lambda part: isinstance(part, TensorType))}
+        tensors = {value for value in assigned if contains_tensor(value.type)}
         liveness = _Liveness(moves, tensors)
         live = liveness.before(function.body, set(), _Exits())
         liveness.define(function.parameters, live)

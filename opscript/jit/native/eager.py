@@ -32,7 +32,7 @@ class _Description(Description):
 
 
 class Versions:
-    """Calls that fit no version go to `miss`, and those that fail to `in_numpy`. `install` is given the first."""
+    """Calls that fit no version go to `miss`, and those that fail to `in_numpy`. `entry` is the way in."""
 
     def __init__(self, overloads: Overloads, names: tuple[str, ...], miss: Function, in_numpy: Function) -> None:
         self.overloads, self.names, self.entry, self.count = overloads, names, miss, 0

@@ -12,7 +12,7 @@ from opscript.codegen.native.lower.lowering import has_native_form
 from opscript.ir import Block, Exit, Graph, Node, Value
 from opscript.jit.passes.specialize.spelled_out import KERNELS
 from opscript.ops.registry import BUILTIN_NAMESPACES, find_operator
-from opscript.types import GenericType, TensorType, TupleType, Type, UnionType
+from opscript.types import GenericType, TupleType, Type, UnionType, contains_tensor
 
 MAX_NODES = 6_000
 _MAX_DEPTH = 24
@@ -130,15 +130,13 @@ def is_worthwhile(nodes: Sequence[Node]) -> bool:
         if node.kind in ("prim::Loop", "prim::For", "prim::CallFunction", "prim::Composite"):
             return True
         scalar_operations += node.kind in numbers.RULES
-        if not node.kind.startswith(("prim::", "py::", "list::")) and any(_has_tensor(v.type) for v in node.outputs):
+        if not node.kind.startswith(("prim::", "py::", "list::")) and any(
+            contains_tensor(v.type) for v in node.outputs
+        ):
             if not _is_plain_view(node):
                 return True
             scalar_operations += 4
     return scalar_operations >= 12
-
-
-def _has_tensor(type_: Type) -> bool:
-    return types.contains(type_, lambda each: isinstance(each, TensorType))
 
 
 def _is_plain_view(node: Node) -> bool:

@@ -7,7 +7,6 @@ hot. For any other the arguments alone decide: large ones are always native, and
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -17,6 +16,7 @@ import opscript
 from opscript.ops.generated import QUIET
 from opscript.ops.operator import Operator
 from opscript.ops.overloads import Overloads
+from opscript.platforms import HAS_NATIVE_CODE
 from opscript.types import Array
 
 Function = Callable[..., Any]
@@ -64,7 +64,7 @@ def _may_be_native(operator: Operator) -> bool:
     if operator.name.partition("::")[0] not in ("aten", "torch", "tensor", "functional"):
         return False
     is_view = any(each.alias_info and not each.is_write for each in operator.schema.returns)
-    return not is_view and not operator.is_out_form and os.name == "posix" and object.__basicsize__ == 16
+    return not is_view and not operator.is_out_form and HAS_NATIVE_CODE
 
 
 def is_exact(operator: Operator) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from opscript.ops.library.contract import KernelError, joined, read_only, require_plain, slot_name, split_returns
 from opscript.ops.staged import Staged, Undecided, is_tensor, tensor_type
 from opscript.schema import FunctionSchema
-from opscript.types import TensorType, Type, contains
+from opscript.types import TensorType, contains_tensor
 
 _MAX_REMEMBERED = 1024
 
@@ -23,14 +23,10 @@ def predicted(schema: FunctionSchema, rule: Callable[..., Any], *arguments: Any)
     # A number in a rule's result is a stand-in, not the value that the kernel will give.
     return joined(
         [
-            _description(value, item.type) if contains(item.type, _is_tensor_type) else item.type
+            _description(value, item.type) if contains_tensor(item.type) else item.type
             for item, value in zip(schema.returns, returns)
         ]
     )
-
-
-def _is_tensor_type(type_: Type) -> bool:
-    return isinstance(type_, TensorType)
 
 
 def _description(value: Any, declared: Any) -> Any:

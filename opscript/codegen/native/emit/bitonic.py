@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from opscript.codegen.native.llvm import Function, Module, Val, i64, vector, vector_of
+from opscript.codegen.native.llvm import TRUE, Function, Module, Val, i64, vector, vector_of
 from opscript.codegen.native.target import Target
 
 Keys = tuple[Val, ...]  # a vector for each word of the keys, the most significant first
@@ -64,7 +64,7 @@ class _Network:
     def _halves(self) -> tuple[Val, Val]:
         """The blocks of each. The lower has a power of two."""
         f = self.f
-        zeros = f.intrinsic("ctlz", f.binary("sub", self.blocks, 1), Val("i1", "true"))
+        zeros = f.intrinsic("ctlz", f.binary("sub", self.blocks, 1), TRUE)
         lower = f.binary("lshr", i64(-(2**63)), zeros)
         return lower, f.binary("sub", self.blocks, lower)
 

@@ -14,7 +14,6 @@ from opscript.codegen.native.lower.lists import RULES as LIST_RULES
 from opscript.codegen.native.lower.lists import Items, Range
 from opscript.codegen.native.lower.recorder import NUMBER_DTYPES, Recorder
 from opscript.codegen.native.lower.views import View
-from opscript.codegen.native.plan import Storage
 from opscript.ir import Block, Exit, Graph, Node, Value
 from opscript.ops.operator import Operator
 from opscript.ops.registry import find_operator
@@ -66,7 +65,6 @@ class Lowering(Recorder):
     def __init__(self, graph: Graph, formulas: Mapping[Value, Size], examples: Mapping[Symbol, int]) -> None:
         super().__init__(examples)
         self.formulas = formulas
-        self.open_sizes: dict[Storage, list[Symbol]] = {}  # of merged tensors: the sizes that each path sets
         self.values: dict[Value, Any] = {}
         self.users: dict[Value, list[Node | None]] = collections.defaultdict(list)
         self.last_use: dict[Value, Node | Block] = {}

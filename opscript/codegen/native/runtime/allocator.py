@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 
-from opscript.codegen.native.llvm import NULL, Function, Module, Val, i32, i64
+from opscript.codegen.native.llvm import NULL, TRUE, Function, Module, Val, i32, i64
 
 LARGE_BYTES = 1 << 16
 HANDLER = "opscript.handler"
@@ -30,7 +30,7 @@ def define_handler(module: Module) -> None:
 
 def _rounded(f: Function, size: Val) -> Val:
     """Up by at most an eighth, so that near sizes share blocks."""
-    slack = f.binary("lshr", i64(2**60 - 1), f.intrinsic("ctlz", f.binary("or", size, 64), Val("i1", "true")))
+    slack = f.binary("lshr", i64(2**60 - 1), f.intrinsic("ctlz", f.binary("or", size, 64), TRUE))
     return f.binary("or", size, slack)
 
 

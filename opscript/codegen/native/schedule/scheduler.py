@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
 
 from opscript.codegen.native import expressions
 from opscript.codegen.native.expressions import Access, of_size
@@ -23,6 +22,7 @@ from opscript.codegen.native.plan import (
 )
 from opscript.codegen.native.schedule import fusion, grouping, packing
 from opscript.codegen.native.schedule.blocking import Analysis, Context
+from opscript.codegen.native.schedule.memory import storages_of
 from opscript.codegen.native.target import Target
 from opscript.types import sizes
 
@@ -150,15 +150,11 @@ def _reordered(nest: Nest, context: Context) -> Nest:
 
 def _find_private_storages(plan: Plan) -> None:
     groups = [group for compute in fusion.computes(plan) for group in compute.groups]
-    users = collections.Counter(storage for group in groups for storage in _used(group.nests))
+    users = collections.Counter(storage for group in groups for storage in storages_of(group))
     users.update(storage for step in all_steps(plan.steps) for storage in touched(step))
     fresh = {group: set(compute.fresh) for compute in fusion.computes(plan) for group in compute.groups}
     for group in groups:
-        for storage in _used(group.nests) if group.loops else ():
+        for storage in storages_of(group) if group.loops else ():
             if users[storage] == 1 and storage.home is Home.TEMPORARY and storage in fresh[group]:
                 if (steps := grouping.row_sizes(storage, group.unjoined, group.loops)) is not None:
                     group.private[storage] = steps
-
-
-def _used(nests: Iterable[Nest]) -> list[Storage]:
-    return list(dict.fromkeys(access.storage for nest in nests for access in nest.accesses()))

@@ -9,7 +9,7 @@ from opscript.ir.verifier import STRUCTURAL_KINDS
 from opscript.jit.passes.contract.tidying import incoming
 from opscript.ops.operator import Effect
 from opscript.ops.registry import find_operator
-from opscript.types import TensorType, contains
+from opscript.types import contains_tensor
 
 _KEEP_DENSE = (
     "aten::alias",
@@ -25,7 +25,7 @@ _OVERLAPPING_VIEWS = ("aten::expand", "aten::unfold")
 
 
 def holds_tensors(value: Value) -> bool:
-    return contains(value.type, lambda part: isinstance(part, TensorType))
+    return contains_tensor(value.type)
 
 
 def written_by(node: Node) -> list[Value]:

@@ -215,7 +215,7 @@ def writes_tensors(operator: Operator) -> bool:
     if operator.effects & (Effect.WRITES | Effect.EXTERNAL):
         return True
     written = (argument.type for argument in operator.schema.arguments if argument.is_write)
-    return any(types.contains(type_, lambda each: isinstance(each, TensorType)) for type_ in written)
+    return any(map(types.contains_tensor, written))
 
 
 def _returns_self(operator: Operator) -> bool:

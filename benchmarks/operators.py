@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import opscript
-from opscript.ops.eager import handover
+from opscript.ops.eager import tiers as handover
 
 SIDES = {"small": 4, "large": 1024}
 

@@ -13,6 +13,8 @@ from attrs import evolve
 
 from opscript import ops
 from opscript.errors import SchemaError, did_you_mean
+from opscript.ops.core.registry import get_overloads
+from opscript.ops.core.staged import meta
 from opscript.ops.eager.functions import Function
 from opscript.ops.library import places
 from opscript.ops.library.contract import KernelError
@@ -26,8 +28,6 @@ from opscript.ops.library.definitions import (
 )
 from opscript.ops.library.inference import infer_schema
 from opscript.ops.library.opcheck import opcheck
-from opscript.ops.registry import get_overloads
-from opscript.ops.staged import meta
 from opscript.schema import FunctionSchema, parse_schema
 from opscript.types.values import python_name
 

@@ -6,7 +6,7 @@ import textwrap
 import numpy as np
 
 import opscript
-from opscript.jit.native.report import report
+from opscript.jit.runtime.native.report import report
 
 
 def script(source, backend="native"):

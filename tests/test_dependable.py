@@ -12,7 +12,7 @@ import pytest
 
 import opscript
 from opscript import CompilationUnit, ScriptError, script
-from opscript.jit.function import BACKENDS
+from opscript.jit.runtime.function import BACKENDS
 
 backends = pytest.mark.parametrize("backend", BACKENDS)
 

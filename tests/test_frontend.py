@@ -14,7 +14,7 @@ import pytest
 
 import opscript
 from opscript import CompilationUnit, ScriptError, Tensor, jit, script
-from opscript.jit.function import BACKENDS
+from opscript.jit.runtime.function import BACKENDS
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 backends = pytest.mark.parametrize("backend", BACKENDS)

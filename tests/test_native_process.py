@@ -170,8 +170,8 @@ def test_ragged_ends_stay_in_bounds_at_every_vector_width(disabled):
 def test_the_code_compiles_for_arm(monkeypatch):
     import llvmlite.binding as llvm
 
-    from opscript.jit.native import compilation
-    from opscript.jit.native.signatures import Description, History
+    from opscript.jit.runtime.native import compilation
+    from opscript.jit.runtime.native.signatures import Description, History
 
     llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
     try:

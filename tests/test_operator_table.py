@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from opscript.ops.registry import BUILTIN_NAMESPACES, aten, get_overloads, names_in
+from opscript.ops.core.registry import BUILTIN_NAMESPACES, aten, get_overloads, names_in
 from opscript.schema import NoMatch, parse_schema
 from opscript.types import STR, TENSOR
 
@@ -24,7 +24,7 @@ def declarations():
     """The full name of each overload, and the module that was being imported when it was declared."""
     script = """
 import inspect, traceback
-from opscript.ops import registry
+from opscript.ops.core import registry
 
 def put(self, operator, put=registry.Overloads.put):
     stack = traceback.walk_stack(inspect.currentframe())
@@ -64,7 +64,7 @@ def test_every_schema_parses_and_prints_back(namespace):
 
 def test_declaring_parses_no_schema():
     script = """
-from opscript.ops.registry import get_overloads, names_in
+from opscript.ops.core.registry import get_overloads, names_in
 operators = [each for name in names_in("aten") for each in get_overloads(f"aten::{name}").operators]
 print(sum("schema" in vars(each) or "arguments" in vars(each.pointwise or each) for each in operators))
 """

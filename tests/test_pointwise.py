@@ -7,7 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opscript
-from opscript.ops import aten, registry
+from opscript.ops import aten
+from opscript.ops.core import registry
 from opscript.types import dtypes
 
 inf, nan = math.inf, math.nan

@@ -11,7 +11,7 @@ import click
 from opscript.errors import SchemaError, did_you_mean
 
 if TYPE_CHECKING:
-    from opscript.ops.overloads import Overloads
+    from opscript.ops.core.overloads import Overloads
     from opscript.schema import Argument, FunctionSchema
 
 
@@ -81,7 +81,7 @@ def _notes(item: Argument, parsed: FunctionSchema, returned: bool) -> Iterator[s
 
 
 def _look_up(name: str) -> Iterator[str]:
-    from opscript.ops.registry import names_in
+    from opscript.ops.core.registry import names_in
 
     if name.endswith("::"):
         if not (names := names_in(name[:-2])):
@@ -94,8 +94,8 @@ def _look_up(name: str) -> Iterator[str]:
 
 def _find(name: str) -> Overloads:
     """`ns::name`, `ns.name`, or the name in torch's Python API, each with an overload or without."""
-    from opscript.ops import naming
-    from opscript.ops.registry import BUILTIN_NAMESPACES, get_overloads
+    from opscript.ops.core import naming
+    from opscript.ops.core.registry import BUILTIN_NAMESPACES, get_overloads
 
     if name.endswith((".yaml", ".yml", ".txt")) or os.sep in name:
         raise SchemaError(f"there is no file {name}")

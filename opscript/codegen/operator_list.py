@@ -6,8 +6,8 @@ import sys
 import textwrap
 from collections.abc import Iterator
 
-from opscript.ops.overloads import Overloads
-from opscript.ops.registry import BUILTIN_NAMESPACES, get_overloads, names_in
+from opscript.ops.core.overloads import Overloads
+from opscript.ops.core.registry import BUILTIN_NAMESPACES, get_overloads, names_in
 
 _INTRODUCTION = """\
 # Built-in operators

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opscript.errors import Span
-from opscript.ir import Block, Exit, Value
-from opscript.ops.operator import Operator
-from opscript.ops.overloads import Overloads
-from opscript.ops.registry import get_overloads
+from opscript.ir import Block, Exit, Kind, Value
+from opscript.ops.core.operator import Operator
+from opscript.ops.core.overloads import Overloads
+from opscript.ops.core.registry import get_overloads
 from opscript.schema import Argument, Conversion, Match
 from opscript.types import ANY, FLOAT, Type, class_type, join, list_of, members
 
@@ -38,7 +38,7 @@ class Builder:
             return item
         if isinstance(item, list):
             items = [self.value(each) for each in item]
-            return self.add("prim::ListConstruct", items, list_of(join(*{each.type for each in items})))[0]
+            return self.add(Kind.LIST_CONSTRUCT, items, list_of(join(*{each.type for each in items})))[0]
         return self.block.constant(item, type_, self.span)
 
     def call(self, name: str, *positional: Any) -> Value:
@@ -88,4 +88,4 @@ class Builder:
     def check(self, condition: Value, error: Exception) -> None:
         failing = Builder(Block(), self.span)
         failing.fail(error)
-        self.add("prim::If", [condition], blocks=[Block(), failing.block])
+        self.add(Kind.IF, [condition], blocks=[Block(), failing.block])

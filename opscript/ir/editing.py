@@ -9,8 +9,7 @@ from typing import TypeAlias
 from attrs import evolve
 
 from opscript.ir.graph import Block, Exit, Graph, Node, Value
-
-LOOPS = ("prim::Loop", "prim::For")
+from opscript.ir.kinds import LOOPS
 
 Steps: TypeAlias = Iterator["Steps"]
 

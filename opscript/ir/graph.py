@@ -1,28 +1,4 @@
-"""Structured SSA. A block is a list of nodes and one exit; control flow is nodes that hold blocks.
-
-Operators are nodes whose inputs are all the schema's arguments, in order, and whose outputs are its
-returns. The other kinds are structural:
-
-| kind | inputs | blocks, attributes |
-| --- | --- | --- |
-| `prim::Constant` | | `value`: any object; arrays, lists and instances are shared, never copied |
-| `prim::Uninitialized` | | a placeholder that is passed around but never used |
-| `prim::Refine` | value | the same value, under the type that control flow has proved |
-| `prim::TupleConstruct`, `ListConstruct` | items | the output's type gives a tuple its class |
-| `prim::DictConstruct` | key, value, ... | |
-| `prim::TupleIndex` | tuple, index | |
-| `prim::TupleUnpack`, `ListUnpack` | sequence | ValueError unless it has one item for each output |
-| `prim::GetAttr`, `SetAttr` | object[, value] | `name` |
-| `prim::If` | bool | two blocks, which `yield` the outputs |
-| `prim::Loop` | carried... | a block(carried...); `continue` passes new ones, `break` the outputs |
-| `prim::For` | iterable, carried... | a block(item, carried...); `continue`, `break` and outputs are the carried |
-| `prim::Try` | | body, handler(exception); both `yield` the outputs |
-| `prim::Finally` | | body, which `yield`s the outputs; cleanup, which runs however the body ends |
-| `prim::CallFunction` | arguments | `callee`: a Graph, which may be the caller |
-| `prim::Closure` | captured... | `callee`; makes a callable that passes the captured values first |
-| `prim::CallValue` | callable, arguments... | |
-| `prim::Composite` | arguments | `name`, `callee`: a subgraph that a pattern matched |
-"""
+"""Structured SSA. A block is a list of nodes and one exit; control flow is nodes that hold blocks."""
 
 from __future__ import annotations
 
@@ -33,6 +9,7 @@ from typing import Any
 from attrs import Factory, define
 
 from opscript.errors import Span
+from opscript.ir.kinds import FORMS, Kind
 from opscript.types import Type, join, type_of
 
 
@@ -56,7 +33,7 @@ class Value:
 
     @property
     def is_constant(self) -> bool:
-        return self.node is not None and self.node.kind == "prim::Constant"
+        return self.node is not None and self.node.kind == Kind.CONSTANT
 
     @property
     def constant(self) -> Any:
@@ -66,7 +43,7 @@ class Value:
 
 @define(eq=False, repr=False)
 class Node:
-    kind: str
+    kind: str  # a `Kind`, or an operator's name
     inputs: list[Value]
     outputs: list[Value]
     span: Span | None = None
@@ -80,6 +57,10 @@ class Node:
     @property
     def full_name(self) -> str:
         return f"{self.kind}.{self.overload}" if self.overload else self.kind
+
+    @property
+    def is_operator(self) -> bool:
+        return self.kind not in FORMS
 
     @property
     def output(self) -> Value:
@@ -121,7 +102,7 @@ class Block:
         return node
 
     def constant(self, value: Any, type_: Type | None = None, span: Span | None = None) -> Value:
-        return self.add("prim::Constant", (), [type_ or type_of(value)], span, value=value).outputs[0]
+        return self.add(Kind.CONSTANT, (), [type_ or type_of(value)], span, value=value).outputs[0]
 
     def close(self, exit: Exit, results: Sequence[Value] = (), span: Span | None = None) -> None:
         self.exit, self.results, self.exit_span = exit, list(results), span

@@ -15,15 +15,16 @@ from collections.abc import Sequence
 from opscript.errors import Error
 from opscript.ir.editing import Steps, descend
 from opscript.ir.graph import Block, Graph, Node, Value
+from opscript.ir.kinds import Kind
 from opscript.ir.literals import describe, write_literal
 from opscript.types import TupleType, Type
 
 MAX_INLINE_NODES = 400  # a larger graph takes `dot` too long for a notebook, and shows as text
 _LABEL_WIDTH = 64
-_BLOCK_TITLES = {
-    "prim::If": ("then", "else"),
-    "prim::Try": ("try", "except"),
-    "prim::Finally": ("try", "finally"),
+_BLOCK_TITLES: dict[str, tuple[str, ...]] = {
+    Kind.IF: ("then", "else"),
+    Kind.TRY: ("try", "except"),
+    Kind.FINALLY: ("try", "finally"),
 }
 _STYLE = """\
 graph [fontname="Helvetica" fontsize=11 labeljust=l style=rounded color="#9aa0a6" nodesep=0.3 ranksep=0.3]
@@ -35,7 +36,7 @@ _ENTRY, _EXIT, _CONTROL, _FUSED = "#e3f0ff", "#e4f6e4", "#f1e8fb", "#fff3d6"
 def to_dot(graph: Graph) -> str:
     """The graph and its callees in Graphviz's dot language."""
     drawing = _Drawing()
-    called = (n.attributes.get("callee") for g in graph.callees() for n in g.nodes() if n.kind != "prim::Composite")
+    called = (n.attributes.get("callee") for g in graph.callees() for n in g.nodes() if n.kind != Kind.COMPOSITE)
     for each in dict.fromkeys([graph, *filter(None, called)]):
         descend(drawing.frame(each, each.name))
     return "\n".join(["digraph {", _STYLE, *drawing.shapes, *drawing.arrows, "}", ""])
@@ -52,7 +53,7 @@ def to_svg(graph: Graph) -> str:
 
 
 def notebook_svg(graph: Graph) -> str | None:
-    nodes = (node for each in graph.callees() for node in each.nodes() if node.kind != "prim::Constant")
+    nodes = (node for each in graph.callees() for node in each.nodes() if node.kind != Kind.CONSTANT)
     return to_svg(graph) if shutil.which("dot") and sum(1 for _ in nodes) <= MAX_INLINE_NODES else None
 
 
@@ -66,14 +67,14 @@ def _literal(value: Value) -> str | None:
     """How a constant, or a list of constants, is shown inside the box that uses it."""
     if value.is_constant:
         return write_literal(value.constant, describe, shared=True)
-    if value.node and value.node.kind == "prim::ListConstruct" and value.node.inputs and not value.name:
+    if value.node and value.node.kind == Kind.LIST_CONSTRUCT and value.node.inputs and not value.name:
         items = [_literal(item) if item.is_constant else None for item in value.node.inputs]
         return f"[{', '.join(filter(None, items))}]" if all(items) else None
     return None
 
 
 def _title(node: Node) -> str:
-    if node.kind == "prim::TupleIndex" and node.inputs[1].is_constant:
+    if node.kind == Kind.TUPLE_INDEX and node.inputs[1].is_constant:
         type_, index = node.inputs[0].type, node.inputs[1].constant
         return f".{type_.fields[index]}" if isinstance(type_, TupleType) and type_.fields else f"[{index}]"
     if "callee" in node.attributes:
@@ -122,7 +123,7 @@ class _Drawing:
 
     def nodes(self, block: Block) -> Steps:
         for node in block.body:
-            if node.kind == "prim::Composite":
+            if node.kind == Kind.COMPOSITE:
                 yield self.fused(node)
             elif node.blocks:
                 name, ends = self.box(node.kind, node.inputs, f'fillcolor="{_CONTROL}"'), list[str]()

@@ -10,6 +10,7 @@ import numpy as np
 from opscript.errors import Span, VerifyError
 from opscript.ir.editing import Steps, descend
 from opscript.ir.graph import Block, Exit, Graph, Node, Value
+from opscript.ir.kinds import FORMS, LOOPS, UNPACKS, Form, Kind
 from opscript.types import (
     ANY,
     BOOL,
@@ -33,37 +34,6 @@ from opscript.types import (
     type_of,
 )
 from opscript.types.values import TYPE_OF_CLASS
-
-
-class _Form(NamedTuple):
-    inputs: int | None  # None for any number
-    outputs: int | None
-    blocks: int = 0
-    attributes: tuple[str, ...] = ()
-
-
-STRUCTURAL_KINDS = {
-    "prim::Constant": _Form(0, 1, 0, ("value",)),
-    "prim::Uninitialized": _Form(0, 1),
-    "prim::Refine": _Form(1, 1),
-    "prim::TupleConstruct": _Form(None, 1),
-    "prim::ListConstruct": _Form(None, 1),
-    "prim::DictConstruct": _Form(None, 1),
-    "prim::TupleIndex": _Form(2, 1),
-    "prim::TupleUnpack": _Form(1, None),
-    "prim::ListUnpack": _Form(1, None),
-    "prim::GetAttr": _Form(1, 1, 0, ("name",)),
-    "prim::SetAttr": _Form(2, 0, 0, ("name",)),
-    "prim::If": _Form(1, None, 2),
-    "prim::Loop": _Form(None, None, 1),
-    "prim::For": _Form(None, None, 1),
-    "prim::Try": _Form(0, None, 2),
-    "prim::Finally": _Form(0, None, 2),
-    "prim::CallFunction": _Form(None, None, 0, ("callee",)),
-    "prim::Closure": _Form(None, 1, 0, ("callee",)),
-    "prim::CallValue": _Form(None, None),
-    "prim::Composite": _Form(None, None, 0, ("name", "callee")),
-}
 
 
 def agrees(given: Type, declared: Type) -> bool:
@@ -147,7 +117,7 @@ class _Checker:
             if node.blocks:
                 for inner, leads_to in zip(node.blocks, _check_control(node, targets)):
                     yield self.block(inner, leads_to, node.span)
-            elif node.kind in STRUCTURAL_KINDS:
+            elif not node.is_operator:
                 self.check_types(node)
             self.define(node.outputs, node, node.span)
         self.exit(block, targets, block.exit_span or span)
@@ -181,39 +151,39 @@ class _Checker:
     def check_types(self, node: Node) -> None:
         given, declared, kind = _types(node.inputs), _types(node.outputs), node.kind
         found: Sequence[Type] | None = None
-        if kind == "prim::Constant":
+        if kind == Kind.CONSTANT:
             found = _constant_type(node)
-        elif kind == "prim::TupleConstruct":
+        elif kind == Kind.TUPLE_CONSTRUCT:
             found = [TupleType(tuple(given), getattr(declared[0], "fields", None))]
             if not isinstance(declared[0], TupleType):
                 raise VerifyError(f"{kind} makes a tuple, not {declared[0]}", node.span)
-        elif kind == "prim::ListConstruct":
+        elif kind == Kind.LIST_CONSTRUCT:
             found = [list_of(join(*given))]
-        elif kind == "prim::DictConstruct":
+        elif kind == Kind.DICT_CONSTRUCT:
             if len(given) % 2:
                 raise VerifyError(f"{kind} takes a value after each key", node.span)
             found = [dict_of(join(*given[::2]), join(*given[1::2]))]
-        elif kind == "prim::TupleIndex":
+        elif kind == Kind.TUPLE_INDEX:
             _match(f"inputs of {kind}", given, [GenericType("Tuple", (ANY,)), INT], node.span)
             found = _item_type(node)
-        elif kind in ("prim::TupleUnpack", "prim::ListUnpack"):
+        elif kind in UNPACKS:
             if isinstance(given[0], TupleType):
                 found = given[0].items
             elif any(isinstance(option, TensorType) or option in (INT, BOOL) for option in members(given[0])):
                 raise VerifyError(f"{kind} cannot unpack {given[0]}", node.span)
-        elif kind == "prim::CallValue" and not given:
+        elif kind == Kind.CALL_VALUE and not given:
             raise VerifyError(f"{kind} needs something to call", node.span)
-        elif "callee" in STRUCTURAL_KINDS[kind].attributes:
+        elif "callee" in FORMS[kind].attributes:
             callee = node.attributes["callee"]
-            expected = _types(callee.inputs)[: len(given) if kind == "prim::Closure" else None]
+            expected = _types(callee.inputs)[: len(given) if kind == Kind.CLOSURE else None]
             _match(f"arguments of {callee.name}", given, expected, node.span)
-            found = None if kind == "prim::Closure" else self.results[callee]
+            found = None if kind == Kind.CLOSURE else self.results[callee]
         if found is not None:
             _match(f"outputs of {kind}", found, declared, node.span)
 
 
 def _check_form(node: Node) -> None:
-    form = STRUCTURAL_KINDS.get(node.kind, _Form(None, None))
+    form = FORMS.get(node.kind, Form(None, None))
     counts = zip(("inputs", "outputs", "blocks"), form[:3], map(len, (node.inputs, node.outputs, node.blocks)))
     for what, expected, found in counts:
         if expected not in (None, found):
@@ -228,8 +198,8 @@ def _check_form(node: Node) -> None:
 def _check_control(node: Node, outer: _Targets) -> list[_Targets]:
     """Check a node that has blocks. Returns where the exits of each lead."""
     kind, first = node.kind, node.blocks[0]
-    if kind in ("prim::Loop", "prim::For"):
-        heads = int(kind == "prim::For")
+    if kind in LOOPS:
+        heads = int(kind == Kind.FOR)
         if len(node.inputs) < heads or len(first.parameters) < heads:
             raise VerifyError(f"{kind} needs an iterable, and a parameter for its item", node.span)
         carried = first.parameters[heads:]
@@ -238,11 +208,11 @@ def _check_control(node: Node, outer: _Targets) -> list[_Targets]:
             _match(f"outputs of {kind}", _types(carried), _types(node.outputs), node.span)
         return [_Targets(None, carried, node.outputs)]
     _match(f"the condition of {kind}", _types(node.inputs), [BOOL] * len(node.inputs), node.span)
-    if first.parameters or len(node.blocks[1].parameters) != (kind == "prim::Try"):
+    if first.parameters or len(node.blocks[1].parameters) != (kind == Kind.TRY):
         raise VerifyError(f"the blocks of {kind} have the wrong number of parameters", node.span)
     return [
         outer._replace(yielded=node.outputs),
-        outer._replace(yielded=() if kind == "prim::Finally" else node.outputs),
+        outer._replace(yielded=() if kind == Kind.FINALLY else node.outputs),
     ]
 
 

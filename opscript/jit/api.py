@@ -10,7 +10,7 @@ from opscript.errors import did_you_mean
 from opscript.jit import frontend
 from opscript.jit.frontend.callbacks import MARK
 from opscript.jit.frontend.unit import Unit
-from opscript.jit.function import ScriptFunction
+from opscript.jit.runtime.function import ScriptFunction
 
 T = TypeVar("T")
 Class = TypeVar("Class", bound=type)

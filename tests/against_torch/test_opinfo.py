@@ -15,8 +15,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 
 import opscript
 from opscript import types
-from opscript.ops import naming
-from opscript.ops.eager import handover
+from opscript.ops.core import naming
+from opscript.ops.eager import tiers as handover
 from opscript.ops.eager.tensor import unwrap
 from opscript.types import sizes
 

@@ -14,11 +14,11 @@ from opscript import types
 from opscript.codegen.bindings.output import write_changed
 from opscript.codegen.bindings.python import UNCHECKED_OVERLOADS
 from opscript.codegen.bindings.signatures import PythonFile
-from opscript.ops import naming
+from opscript.ops.core import naming
+from opscript.ops.core.registry import names_in
 from opscript.ops.eager import modules
 from opscript.ops.eager.functions import RESULT_CLASSES
 from opscript.ops.eager.tensor import SPECIAL_METHODS, Tensor
-from opscript.ops.registry import names_in
 from opscript.schema import FunctionSchema
 from opscript.types.values import python_name
 

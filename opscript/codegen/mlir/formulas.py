@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from opscript.codegen.mlir.text import Builder, Operand
-from opscript.ops.math import cast_number
-from opscript.ops.operator import Operator
-from opscript.ops.pointwise import Role
-from opscript.ops.staged import StagedNumber, StagedTensor
+from opscript.ops.core.math import cast_number
+from opscript.ops.core.operator import Operator
+from opscript.ops.core.pointwise import Role
+from opscript.ops.core.staged import StagedNumber, StagedTensor
 from opscript.types import BOOL, FLOAT, INT, TensorType, Type, dtypes
 from opscript.types.dtypes import DType
 

@@ -8,8 +8,8 @@ from typing import Any
 from opscript.codegen.mlir.formulas import DialectMath, trace
 from opscript.codegen.mlir.text import Builder, Operand
 from opscript.errors import VerifyError
-from opscript.ops.naming import TENSOR_OPERATORS
-from opscript.ops.registry import find_overloads
+from opscript.ops.core.naming import TENSOR_OPERATORS
+from opscript.ops.core.registry import find_overloads
 from opscript.schema import Conversion, NoMatch
 from opscript.types import BOOL, FLOAT, INT, TENSOR, TensorType, Type, dtypes
 

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opscript.ops.math import cast_number
+from opscript.ops.core.math import cast_number
 from opscript.types import dtypes, sizes
 from opscript.types.dtypes import DType
 from opscript.types.sizes import Size, Symbol

@@ -31,10 +31,11 @@ from opscript.codegen.python.tree import (
     separated,
 )
 from opscript.errors import Span
-from opscript.ir import Block, Exit, Graph, Node, Value
+from opscript.ir import Block, Exit, Graph, Kind, Node, Value
 from opscript.ir.editing import uses
+from opscript.ir.kinds import LOOPS, UNPACKS
 from opscript.ir.names import is_plain_name
-from opscript.ops.registry import find_operator
+from opscript.ops.core.registry import find_operator
 from opscript.types import ANY, TupleType, tuple_class
 
 _MAX_DEPTH = 40  # of an expression; CPython stops at 200 parentheses
@@ -62,8 +63,8 @@ class _Folder:
         self.uses = Counter(uses(graph))
         self.has_cleanup = False
         for node in graph.nodes():
-            self.has_cleanup |= node.kind == "prim::Finally"
-            if node.kind == "prim::Refine":
+            self.has_cleanup |= node.kind == Kind.FINALLY
+            if node.kind == Kind.REFINE:
                 source = self.same[node.output] = self.same.get(node.inputs[0], node.inputs[0])
                 self.uses[source] += self.uses[node.output] - 1
         self.cells = _local_cells(graph, self.uses)
@@ -71,13 +72,13 @@ class _Folder:
     def block(self, block: Block, targets: _Targets) -> list[Statement]:
         outer, self.body = self.body, []
         for node in block.body:
-            if node.kind == "prim::If":
+            if node.kind == Kind.IF:
                 self.branch(node, targets)
-            elif node.kind in ("prim::Loop", "prim::For"):
+            elif node.kind in LOOPS:
                 self.loop(node)
             elif node.blocks:
                 self.attempt(node, targets)
-            elif node.kind not in ("prim::Constant", "prim::Uninitialized", "prim::Refine"):
+            elif node.kind not in (Kind.CONSTANT, Kind.UNINITIALIZED, Kind.REFINE):
                 self.step(node)
         self.leave(block, targets)
         body, self.body = self.body, outer
@@ -87,7 +88,7 @@ class _Folder:
         value = self.same.get(value, value)
         if value.is_constant:
             return self.scope.constant(value.constant, value.name)
-        return Expression(["None" if value.node and value.node.kind == "prim::Uninitialized" else value])
+        return Expression(["None" if value.node and value.node.kind == Kind.UNINITIALIZED else value])
 
     def take(self, value: Value, body: list[Statement]) -> Expression:
         """The expression for a use of the value, which takes the last statement back if that computes it."""
@@ -104,52 +105,49 @@ class _Folder:
         return [taken.get(index) or self.plain(value) for index, value in enumerate(values)]
 
     def step(self, node: Node) -> None:
-        if (
-            node.kind in ("prim::ListConstruct", "py::store")
-            and (cell := (*node.outputs, *node.inputs)[0]) in self.cells
-        ):
+        if node.kind in (Kind.LIST_CONSTRUCT, "py::store") and (cell := (*node.outputs, *node.inputs)[0]) in self.cells:
             self.body.append(Assign(node.span, self.take(node.inputs[-1], self.body), [self.cells[cell]]))
             return
         expression = self.expression(node)
-        unpacks = len(node.outputs) > 1 or node.kind in ("prim::TupleUnpack", "prim::ListUnpack")
+        unpacks = len(node.outputs) > 1 or node.kind in UNPACKS
         targets = node.outputs if unpacks or any(self.uses[value] for value in node.outputs) else ()
         self.body.append(Assign(node.span, expression, targets, unpacks=unpacks))
 
     def expression(self, node: Node) -> Expression:
         name = node.attributes.get("name", "")
         match node.kind:
-            case "prim::TupleUnpack" | "prim::ListUnpack":
+            case Kind.TUPLE_UNPACK | Kind.LIST_UNPACK:
                 return self.take(node.inputs[0], self.body)
-            case "prim::TupleConstruct":
+            case Kind.TUPLE_CONSTRUCT:
                 return self.tuple(node)
-            case "prim::ListConstruct":
+            case Kind.LIST_CONSTRUCT:
                 items = self.operands(node.inputs)
                 return Expression(["[", *separated(items), "]"], Binding.ATOM, node.span, node.kind, items)
-            case "prim::DictConstruct":
+            case Kind.DICT_CONSTRUCT:
                 items = self.operands(node.inputs)
                 pairs = [Expression([key, ": ", item]) for key, item in zip(items[::2], items[1::2])]
                 return Expression(["{", *separated(pairs), "}"], span=node.span)
-            case "prim::TupleIndex":
+            case Kind.TUPLE_INDEX:
                 return self.inline(node, "{0}[{1}]")
-            case "prim::GetAttr" if is_plain_name(name):
+            case Kind.GET_ATTR if is_plain_name(name):
                 owner = self.take(node.inputs[0], self.body).within(Binding.ATOM)
                 return Expression([owner, f".{name}"], span=node.span)
-            case "prim::SetAttr" if is_plain_name(name):
+            case Kind.SET_ATTR if is_plain_name(name):
                 owner, value = self.operands(node.inputs, [1, 0])
                 return Expression([owner.within(Binding.ATOM), f".{name} = ", value], span=node.span)
-            case "prim::GetAttr" | "prim::SetAttr":
+            case Kind.GET_ATTR | Kind.SET_ATTR:
                 owner, *rest = self.operands(node.inputs)
                 self.scope.reserve(["getattr", "setattr"])
                 return _call("setattr" if rest else "getattr", [owner, repr(str(name)), *rest], node.span)
-            case "prim::CallFunction" | "prim::Composite":
+            case Kind.CALL_FUNCTION | Kind.COMPOSITE:
                 return _call(self.scope.function(node.attributes["callee"]), self.operands(node.inputs), node.span)
-            case "prim::Closure":
+            case Kind.CLOSURE:
                 callee, partial = self.scope.function(node.attributes["callee"]), functools.partial
                 captured = self.operands(node.inputs)
                 return (
                     _call(self.scope.reference(partial, "partial"), [callee, *captured]) if captured else _name(callee)
                 )
-            case "prim::CallValue":
+            case Kind.CALL_VALUE:
                 function, *arguments = self.operands(node.inputs)
                 return _call(function.within(Binding.ATOM), arguments, node.span)
         return self.operator(node)
@@ -252,7 +250,7 @@ class _Folder:
         return None
 
     def loop(self, node: Node) -> None:
-        (block,), heads = node.blocks, int(node.kind == "prim::For")
+        (block,), heads = node.blocks, int(node.kind == Kind.FOR)
         carried: Sequence[Value] = block.parameters[heads:]
         start = []
         if self.has_cleanup:  # a cleanup runs after `continue` has assigned, and may read the old values
@@ -284,7 +282,7 @@ class _Folder:
 
     def attempt(self, node: Node, targets: _Targets) -> None:
         body, second = node.blocks
-        outputs = node.outputs if node.kind == "prim::Try" else ()
+        outputs = node.outputs if node.kind == Kind.TRY else ()
         bodies = [self.block(body, targets._replace(yielded=node.outputs))]
         bodies.append(self.block(second, targets._replace(yielded=outputs)))
         self.body.append(Try(node.span, None, second.parameters, bodies))
@@ -296,7 +294,7 @@ def _local_cells(graph: Graph, uses: Counter[Value]) -> dict[Value, Value]:
     return {
         cell: Value(ANY, cell.name or cell.node.inputs[0].name)
         for cell, count in accesses.items()
-        if count == uses[cell] and cell.node and cell.node.kind == "prim::ListConstruct" and len(cell.node.inputs) == 1
+        if count == uses[cell] and cell.node and cell.node.kind == Kind.LIST_CONSTRUCT and len(cell.node.inputs) == 1
     }
 
 
@@ -310,5 +308,5 @@ def _call(function: Part, arguments: Sequence[Any], span: Span | None = None) ->
 
 def _display(items: Sequence[Expression]) -> Expression:
     return Expression(
-        ["(", *separated(items), ",)" if len(items) == 1 else ")"], kind="prim::TupleConstruct", operands=items
+        ["(", *separated(items), ",)" if len(items) == 1 else ")"], kind=Kind.TUPLE_CONSTRUCT, operands=items
     )

@@ -17,7 +17,7 @@ from opscript.codegen.python.tree import (
     negated,
     pattern,
 )
-from opscript.ir import Value
+from opscript.ir import Kind, Value
 
 
 def condition(expression: Expression) -> Expression:
@@ -49,7 +49,7 @@ def _connected(word: str, left: Expression, right: Expression) -> Expression:
 def is_empty_list(statement: Statement) -> bool:
     made = statement.expression
     is_assigned = isinstance(statement, Assign) and len(statement.targets) == 1 and not statement.unpacks
-    return is_assigned and made is not None and made.kind == "prim::ListConstruct" and not made.operands
+    return is_assigned and made is not None and made.kind == Kind.LIST_CONSTRUCT and not made.operands
 
 
 def comprehension(before: Statement, loop: Loop) -> Expression | None:

@@ -5,13 +5,13 @@ A graph can nest further than its source did: every `elif` is a level, and so is
 
 from __future__ import annotations
 
-from opscript.ir import Block, Exit, Graph, Node, Value
+from opscript.ir import Block, Exit, Graph, Kind, Node, Value
 from opscript.ir.editing import copy_graph, escaping_blocks, free_values
 from opscript.types import ANY, BOOL, STR, TupleType
 
 _MAX_LEVELS = 48  # CPython stops at 100 indents; this also bounds our own recursion
 _MAX_FRAMES = 16  # and at 20 loops and handlers
-_FRAMES = {"prim::If": 0, "prim::Loop": 1, "prim::For": 1, "prim::Try": 2, "prim::Finally": 2}
+_FRAMES: dict[str, int] = {Kind.IF: 0, Kind.LOOP: 1, Kind.FOR: 1, Kind.TRY: 2, Kind.FINALLY: 2}
 
 
 class _Part(Graph):
@@ -57,13 +57,13 @@ def _outline(node: Node, block: Block, name: str) -> None:
     exits = {}
     for leaving in [*escaping_blocks(node), callee]:
         exits[leaving.exit] = types = [value.type for value in leaving.results]
-        packed = leaving.add("prim::TupleConstruct", leaving.results, [TupleType(tuple(types))]).output
+        packed = leaving.add(Kind.TUPLE_CONSTRUCT, leaving.results, [TupleType(tuple(types))]).output
         leaving.close(Exit.RETURN, [leaving.constant(leaving.exit.value), packed], leaving.exit_span)
 
-    how, values = block.add("prim::CallFunction", arguments, [STR, ANY], node.span, callee=callee).outputs
+    how, values = block.add(Kind.CALL_FUNCTION, arguments, [STR, ANY], node.span, callee=callee).outputs
     for exit in sorted(exits.keys() - {Exit.YIELD}):
         taken = Block()
-        taken.close(exit, taken.add("prim::TupleUnpack", [values], exits[exit]).outputs)
-        condition: Value = block.add("prim::CallValue", [block.constant(exit.value.__eq__), how], [BOOL]).output
-        block.add("prim::If", [condition], blocks=[taken, Block()])
-    block.add("prim::TupleUnpack", [values]).outputs = node.outputs
+        taken.close(exit, taken.add(Kind.TUPLE_UNPACK, [values], exits[exit]).outputs)
+        condition: Value = block.add(Kind.CALL_VALUE, [block.constant(exit.value.__eq__), how], [BOOL]).output
+        block.add(Kind.IF, [condition], blocks=[taken, Block()])
+    block.add(Kind.TUPLE_UNPACK, [values]).outputs = node.outputs

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from opscript.codegen.python.tree import Binding, Expression, separated
-from opscript.ir import Exit, Graph, Node
+from opscript.ir import Exit, Graph, Kind, Node
 from opscript.ir.names import Names
 
 _LONGEST_LITERAL = 1000
@@ -65,7 +65,7 @@ class Scope:
 def _forwarded(graph: Graph) -> Graph:
     """The callee of a function that only passes its arguments on."""
     match graph.body:
-        case [Node("prim::CallFunction", inputs, outputs) as call] if (inputs, outputs) == (
+        case [Node(Kind.CALL_FUNCTION, inputs, outputs) as call] if (inputs, outputs) == (
             graph.inputs,
             graph.outputs,
         ):

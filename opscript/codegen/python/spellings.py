@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 from opscript.codegen.python.tree import Binding, Expression, Part
 from opscript.ir import Node, Value
-from opscript.ops.operator import Operator
+from opscript.ir.kinds import SEQUENCE_CONSTRUCTS
+from opscript.ops.core.operator import Operator
 from opscript.types import ANY, DTYPE, ClassType, TensorType, Type, contains
 
 _TEMPLATES = {
@@ -70,7 +71,7 @@ def subscript(index: Expression) -> Expression:
 def f_string(joined: Expression) -> Expression:
     """The f-string that `"".join([...])` stands for, where Python 3.11 can read it."""
     separator, pieces = joined.operands
-    if separator.text != "" or pieces.kind not in ("prim::ListConstruct", "prim::TupleConstruct"):
+    if separator.text != "" or pieces.kind not in SEQUENCE_CONSTRUCTS:
         return joined
     parts: list[Part] = ["f'"]
     for piece in pieces.operands:

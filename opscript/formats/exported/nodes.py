@@ -11,9 +11,9 @@ from opscript.errors import FormatError, Span
 from opscript.formats.building import RESHAPING_IN_PLACE, Builder, missing_operator
 from opscript.formats.exported.state import MEMORY_FORMATS, dtype_of, layout_of
 from opscript.formats.tensors import quantized
-from opscript.ir import Block, Exit, Value
-from opscript.ops.overloads import Overloads
-from opscript.ops.registry import find_overloads, get_overloads
+from opscript.ir import Block, Exit, Kind, Value
+from opscript.ops.core.overloads import Overloads
+from opscript.ops.core.registry import find_overloads, get_overloads
 from opscript.schema import NoMatch
 from opscript.types import BOOL, FLOAT, INT, NONE, TENSOR, Type, erase_shapes, is_subtype, join, list_of, members
 
@@ -87,12 +87,12 @@ class Scope(Builder):
     def bind(self, argument: Json, value: Any) -> None:
         kind, content = only(argument)
         if kind == "as_tensors":
-            items = self.add("prim::ListUnpack", [value], *[TENSOR] * len(content))
+            items = self.add(Kind.LIST_UNPACK, [value], *[TENSOR] * len(content))
             for tensor, item in zip(content, items):
                 self.bind({"as_tensor": tensor}, item)
         elif name := name_of(argument):
             if kind == "as_tensor" and NONE in members(value.type):
-                (value,) = self.add("prim::Refine", [value], TENSOR)
+                (value,) = self.add(Kind.REFINE, [value], TENSOR)
             value.name = value.name or name
             self.values[name] = value
 
@@ -153,7 +153,7 @@ class Scope(Builder):
         kind, content = only(output)
         if kind == "as_tensors":
             return [self._placeholder({"as_tensor": tensor}) for tensor in content]
-        return self.add("prim::Uninitialized", [], type_of_argument(output))[0]
+        return self.add(Kind.UNINITIALIZED, [], type_of_argument(output))[0]
 
     def truth(self, condition: Any) -> Value:
         value = self.value(condition)
@@ -206,7 +206,7 @@ def _branch(scope: Scope, condition: Any, *arms: Callable[[Block], list[Value]])
     for block, arm in zip(blocks, arms):
         block.close(Exit.YIELD, arm(block))
     types = [join(one.type, other.type) for one, other in zip(*(block.results for block in blocks), strict=True)]
-    return scope.add("prim::If", [scope.truth(condition)], *types, blocks=blocks)
+    return scope.add(Kind.IF, [scope.truth(condition)], *types, blocks=blocks)
 
 
 def _cond(scope: Scope, condition: Any, then: Subgraph, otherwise: Subgraph, operands: list[Any]) -> list[Value]:
@@ -225,15 +225,15 @@ def _while_loop(scope: Scope, test: Subgraph, step: Subgraph, carried: list[Any]
     body = Scope(Block([Value(type_) for type_ in types]), scope.missing)
     operands = [*body.block.parameters, *shared]
     going = body.truth(body.inline(test, operands)[0])
-    body.add("prim::If", [going], blocks=[Block(), Block(exit=Exit.BREAK, results=list(body.block.parameters))])
+    body.add(Kind.IF, [going], blocks=[Block(), Block(exit=Exit.BREAK, results=list(body.block.parameters))])
     body.block.close(Exit.CONTINUE, body.inline(step, operands))
-    return scope.add("prim::Loop", initial, *types, blocks=[body.block])
+    return scope.add(Kind.LOOP, initial, *types, blocks=[body.block])
 
 
 def _scan(scope: Scope, step: Subgraph, carried: list[Any], sequences: list[Any], shared: list[Any]) -> list[Value]:
     """Run `step` on each row of the sequences. Its first results are carried on, and the others are stacked."""
     count = len(carried)
-    stacks = [scope.add("prim::ListConstruct", [], list_of(TENSOR))[0] for _ in step.graph["outputs"][count:]]
+    stacks = [scope.add(Kind.LIST_CONSTRUCT, [], list_of(TENSOR))[0] for _ in step.graph["outputs"][count:]]
     body = Scope(Block([Value(INT), *(Value(TENSOR) for _ in carried)]), scope.missing)
     index, *current = body.block.parameters
     rows = [body.call("aten::select", sequence, 0, index) for sequence in sequences]
@@ -242,7 +242,7 @@ def _scan(scope: Scope, step: Subgraph, carried: list[Any], sequences: list[Any]
         body.call_overloads(get_overloads("list::append"), [stack, row], {})
     body.block.close(Exit.CONTINUE, results[:count])
     indices = scope.call("py::range", scope.call("aten::size", sequences[0], 0))
-    final = scope.add("prim::For", [indices, *carried], *[TENSOR] * count, blocks=[body.block])
+    final = scope.add(Kind.FOR, [indices, *carried], *[TENSOR] * count, blocks=[body.block])
     return [*final, *(scope.call("aten::stack", stack) for stack in stacks)]
 
 

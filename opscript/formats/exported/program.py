@@ -14,7 +14,7 @@ from opscript.errors import FormatError
 from opscript.formats.archive import Archive, expecting
 from opscript.formats.exported.nodes import Json, Scope, name_of, only, type_of_argument
 from opscript.formats.exported.state import layout_of, read_state
-from opscript.ir import Exit, Graph, Value
+from opscript.ir import Exit, Graph, Kind, Value
 from opscript.types import NONE, TENSOR, Array, TupleType, Type, dict_of, join, list_of, type_of
 
 _OLDEST_LAYOUT = "serialized_exported_program.json"
@@ -144,14 +144,14 @@ class _Reader:
         if not tree.kind:
             return self._bind_leaf(leaves.pop(), value, place)
         if isinstance(value.type, TupleType):
-            items = scope.add("prim::TupleUnpack", [value], *value.type.items)
+            items = scope.add(Kind.TUPLE_UNPACK, [value], *value.type.items)
         elif tree.kind == "list":
-            items = scope.add("prim::ListUnpack", [value], *value.type.children * len(tree.children))
+            items = scope.add(Kind.LIST_UNPACK, [value], *value.type.children * len(tree.children))
         else:
             items = [scope.call("py::getitem", value, key) for key in tree.keys or ()]
         for key, child, item in zip(tree.keys or range(len(items)), tree.children, items, strict=True):
             if (wanted := self._type(child, reversed(leaves))) != item.type:
-                (item,) = scope.add("prim::Refine", [item], wanted)
+                (item,) = scope.add(Kind.REFINE, [item], wanted)
             self._unpack(child, item, f"{place}[{key!r}]", leaves)
 
     def _bind_leaf(self, argument: Json, value: Value, place: str) -> None:

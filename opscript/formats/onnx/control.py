@@ -11,7 +11,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto, helper
 from opscript.errors import FormatError
 from opscript.formats.onnx.scope import Inputs, Scope
 from opscript.formats.onnx.tensors import declared_type
-from opscript.ir import Block, Exit, Value
+from opscript.ir import Block, Exit, Kind, Value
 from opscript.types import INT, TENSOR, TensorType, Type, dtypes, erase_shapes, is_subtype, join, list_of
 
 _ENDLESS = 2**63 - 1
@@ -45,7 +45,7 @@ def branch(scope: Scope, node: NodeProto, inputs: Inputs) -> Inputs:
         block.close(Exit.YIELD, _run(scope.nested(block), graphs[name], []))
         _expect(len(block.results) == len(node.output), f"the {name} of If must have {len(node.output)} outputs")
     types = [erase_shapes(join(one.type, other.type)) for one, other in zip(blocks[0].results, blocks[1].results)]
-    outputs = scope.add("prim::If", condition, types, *blocks)
+    outputs = scope.add(Kind.IF, condition, types, *blocks)
     scope.shared.types.record_alike(blocks[0].results, outputs)
     return outputs
 
@@ -61,7 +61,7 @@ def loop(scope: Scope, node: NodeProto, inputs: Inputs) -> Inputs:
     body, (proceed, *_) = repetition.body, repetition.carried
     if condition:
         stop = Block(exit=Exit.BREAK, results=repetition.carried)
-        body.add("prim::If", body.call("aten::Bool", proceed), [], Block(), stop)
+        body.add(Kind.IF, body.call("aten::Bool", proceed), [], Block(), stop)
     step = body.call("aten::full", body.constant([], list_of(INT)), repetition.step, dtype=dtypes.INT64)
     final = repetition.finish(count, _run(body, graph, [*step, *repetition.carried]))
     return [*final[1:], *(repetition.stacked(position) for position in range(len(repetition.collected)))]
@@ -83,7 +83,7 @@ def scan(scope: Scope, node: NodeProto, inputs: Inputs) -> Inputs:
     for position, (axis, backwards) in enumerate(layouts("input", scanned)):
         (moved,) = scope.call("aten::movedim", sequences[position], axis, 0)
         sequences[position] = scope.call("aten::flip", moved, [0])[0] if backwards else moved
-    (count,) = scope.call("onnx::scan_length", *scope.add("prim::ListConstruct", sequences, [list_of(TENSOR)]))
+    (count,) = scope.call("onnx::scan_length", *scope.add(Kind.LIST_CONSTRUCT, sequences, [list_of(TENSOR)]))
     repetition = _Repetition(scope, graph, state, graph.input)
     rows = [repetition.body.call("aten::select", sequence, 0, repetition.step)[0] for sequence in sequences]
     scope.shared.types.record_alike(values[-scanned:], rows)
@@ -105,7 +105,7 @@ class _Repetition:
         self.carried = [Value(_carried_type(value, port)) for value, port in zip(state, ports)]
         self.body = scope.nested(Block([self.step, *self.carried]))
         self.ports = graph.output[len(state) :]
-        self.collected = [scope.add("prim::ListConstruct", [], [list_of(TENSOR)])[0] for _ in self.ports]
+        self.collected = [scope.add(Kind.LIST_CONSTRUCT, [], [list_of(TENSOR)])[0] for _ in self.ports]
         self.results: list[Value] = []
         scope.shared.types.record_alike(state, self.carried)
 
@@ -117,7 +117,7 @@ class _Repetition:
             self.body.call("list::append", collected, result)
         self.body.block.close(Exit.CONTINUE, results[: len(self.state)])
         steps, types = self.scope.call("py::range", count), [value.type for value in self.carried]
-        outputs = self.scope.add("prim::For", [*steps, *self.state], types, self.body.block)
+        outputs = self.scope.add(Kind.FOR, [*steps, *self.state], types, self.body.block)
         self.scope.shared.types.record_alike(self.state, outputs)
         return list(outputs)
 

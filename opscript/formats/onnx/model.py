@@ -16,7 +16,7 @@ from opscript.formats.onnx.nodes import translate
 from opscript.formats.onnx.scope import Scope, Shared, imported_opsets
 from opscript.formats.onnx.tensors import Weights, declared_type
 from opscript.formats.onnx.wire import without_weights
-from opscript.ir import Exit, Graph, Value
+from opscript.ir import Exit, Graph, Kind, Value
 from opscript.types import TupleType
 
 
@@ -35,7 +35,7 @@ def read_model(data: bytes, folder: Path | None) -> tuple[Graph, inspect.Signatu
         fields = tuple(port.name for port in model.graph.output)
         named = all(map(_is_field_name, fields)) and len(set(fields)) == len(fields)
         packed = TupleType(tuple(result.type for result in results), fields if named else None)
-        results = graph.add("prim::TupleConstruct", results, [packed]).outputs
+        results = graph.add(Kind.TUPLE_CONSTRUCT, results, [packed]).outputs
     graph.body[:0] = scope.shared.prologue.body
     graph.close(Exit.RETURN, results)
     return graph, inspect.Signature([inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in names])

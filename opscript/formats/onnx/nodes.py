@@ -13,9 +13,9 @@ from opscript.formats.onnx import control
 from opscript.formats.onnx.functions import expand, standard_function
 from opscript.formats.onnx.scope import Inputs, Scope
 from opscript.formats.onnx.tensors import declared_type, dtype_of
-from opscript.ir import Value
+from opscript.ir import Kind, Value
 from opscript.ops.builtin.onnx.forms import check_choice, find_form
-from opscript.ops.operator import Operator
+from opscript.ops.core.operator import Operator
 from opscript.types import BOOL, DTYPE, FLOAT, INT, NONE, STR, TENSOR, Type, list_of, optional, without
 
 _STORED_AS: dict[Type, int] = {
@@ -69,14 +69,14 @@ def _call(scope: Scope, operator: Operator, node: NodeProto, inputs: Inputs) -> 
     except NotImplementedError as error:
         raise FormatError(str(error)) from None
     if arguments and arguments[0].name == "inputs":
-        inputs = scope.add("prim::ListConstruct", control.tensors(node, inputs), [list_of(TENSOR)])
+        inputs = scope.add(Kind.LIST_CONSTRUCT, control.tensors(node, inputs), [list_of(TENSOR)])
     if node.op_type == "Split":
         keywords.setdefault("num_outputs", len(node.output))
     outputs = scope.call(
         operator.full_name if operator.overload_name else f"{operator.name}.default", *inputs, **keywords
     )
     if node.op_type == "Split":
-        return scope.add("prim::ListUnpack", outputs, [TENSOR] * len(node.output))
+        return scope.add(Kind.LIST_UNPACK, outputs, [TENSOR] * len(node.output))
     return outputs
 
 

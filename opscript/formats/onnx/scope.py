@@ -12,8 +12,8 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorS
 from opscript.errors import FormatError, Span
 from opscript.formats.onnx.signatures import TypeLog
 from opscript.formats.onnx.tensors import Weights
-from opscript.ir import Block, Value
-from opscript.ops.registry import get_overloads
+from opscript.ir import Block, Kind, Value
+from opscript.ops.core.registry import get_overloads
 from opscript.schema import Conversion
 from opscript.types import Array, Type, type_of
 from opscript.types.values import tensor_type_of
@@ -116,13 +116,13 @@ class Scope:
 
     def weight(self, array: Array) -> Value:
         array.flags.writeable = False
-        return self.block.add("prim::Constant", (), [tensor_type_of(array)], value=array, frozen=True).output
+        return self.block.add(Kind.CONSTANT, (), [tensor_type_of(array)], value=array, frozen=True).output
 
     def constant(self, value: Any, type_: Type | None = None) -> Value:
         key = (repr(value), type_)
         if key not in self.shared.constants:
             marks: dict[str, Any] = {"frozen": True} if isinstance(value, list) else {}
-            node = self.shared.prologue.add("prim::Constant", (), [type_ or type_of(value)], value=value, **marks)
+            node = self.shared.prologue.add(Kind.CONSTANT, (), [type_ or type_of(value)], value=value, **marks)
             self.shared.constants[key] = node.output
         return self.shared.constants[key]
 

@@ -11,8 +11,8 @@ from opscript.ir import Value
 from opscript.jit.frontend import classes, dispatch, forms, named_tuples, narrowing
 from opscript.jit.frontend.inference import describe
 from opscript.jit.frontend.items import Arguments, Item, Partial, Static
-from opscript.ops import naming
-from opscript.ops.registry import find_overloads, names_in
+from opscript.ops.core import naming
+from opscript.ops.core.registry import find_overloads, names_in
 from opscript.types import SCALAR, ClassType, TensorType, TupleType, Type, UnionType, is_subtype
 
 if TYPE_CHECKING:

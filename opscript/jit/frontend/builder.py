@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NoReturn
 
 from opscript.errors import ScriptError, Span
-from opscript.ir import Block, Exit, Node, Value
+from opscript.ir import Block, Exit, Kind, Node, Value
 from opscript.jit.frontend import attributes, calls, coercion, dispatch, typing_forms
 from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.environment import Environment, Facts, Path
@@ -15,7 +15,7 @@ from opscript.jit.frontend.inference import is_container, noted_or, unify, widen
 from opscript.jit.frontend.items import Arguments, BlockEnded, Item
 from opscript.jit.frontend.scopes import Variable
 from opscript.jit.frontend.session import ANYTHING, Instance, Session, Site
-from opscript.ops.overloads import Overloads
+from opscript.ops.core.overloads import Overloads
 from opscript.types import (
     ANY,
     NEVER,
@@ -81,10 +81,10 @@ class Builder:
         return self.add(kind, inputs, [type_], **rest).outputs[0]
 
     def constant(self, value: Any, type_: Type | None = None) -> Value:
-        return self.emit("prim::Constant", (), type_ or type_of(value), value=value)
+        return self.emit(Kind.CONSTANT, (), type_ or type_of(value), value=value)
 
     def placeholder(self, type_: Type) -> Value:
-        return self.block.add("prim::Uninitialized", (), [type_], self.span).output
+        return self.block.add(Kind.UNINITIALIZED, (), [type_], self.span).output
 
     def jump(self, exit: Exit, results: Sequence[Value] = ()) -> NoReturn:
         self.block.close(exit, results, self.span)
@@ -99,7 +99,7 @@ class Builder:
         return self.emit("py::construct", [self.constant(cls, ANY), *arguments], class_type(cls))
 
     def make_tuple(self, items: Sequence[Value], type_: Type | None = None) -> Value:
-        return self.emit("prim::TupleConstruct", items, type_ or TupleType(tuple(item.type for item in items)))
+        return self.emit(Kind.TUPLE_CONSTRUCT, items, type_ or TupleType(tuple(item.type for item in items)))
 
     def make_list(self, items: Sequence[Value], expected: Type | None = None) -> Value:
         return self._container("List", [items], items, expected)
@@ -129,7 +129,7 @@ class Builder:
         if is_container(value.type):
             key = self.key("result", value.node and value.node.kind)
             if (type_ := noted_or(self.session.notes.get(key), value.type)) != value.type:
-                value = self.emit("prim::Refine", [value], type_)
+                value = self.emit(Kind.REFINE, [value], type_)
             self.session.sites[value] = Site(key)
         return value
 
@@ -141,7 +141,7 @@ class Builder:
     def refine(self, value: Value, type_: Type) -> Value:
         if type_ == value.type:
             return value
-        refined = self.emit("prim::Refine", [value], type_)
+        refined = self.emit(Kind.REFINE, [value], type_)
         refined.name, self.aliases[refined] = value.name, self.root(value)
         return refined
 

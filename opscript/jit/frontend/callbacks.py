@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from attrs import field, frozen
 
+from opscript.ir import Kind
 from opscript.jit.frontend import entry, sequences, statics, typing_forms
 from opscript.jit.frontend.definitions import Definition, Resolver, resolver
 from opscript.jit.frontend.items import Arguments, Item, Spread, Static
 from opscript.jit.frontend.session import ANYTHING
 from opscript.jit.frontend.source import Source
-from opscript.jit.interpreter import interpret
+from opscript.jit.runtime.interpreter import interpret
 from opscript.ops.builtin.python.objects import conforms
 from opscript.types import ANY, TENSOR, Type, optional, type_of
 
@@ -69,7 +70,7 @@ class Scripted(Static):
                 item = given.get(name) or statics.lift(b, parameter.default)
             values.append(b.coerce(item, declared.type, f"the argument '{name}' of {self}"))
         b.forget(ANYTHING)
-        outputs = b.add("prim::CallFunction", values, graph.result_types(), callee=graph).outputs
+        outputs = b.add(Kind.CALL_FUNCTION, values, graph.result_types(), callee=graph).outputs
         b.session.sources.update((output, []) for output in outputs)
         return outputs[0] if len(outputs) == 1 else b.make_tuple(outputs)
 

@@ -6,7 +6,7 @@ import ast
 from functools import partial
 from typing import TYPE_CHECKING
 
-from opscript.ir import Value
+from opscript.ir import Kind, Value
 from opscript.jit.frontend import classes, comprehensions, expressions, narrowing, sequences
 from opscript.jit.frontend.inference import describe, is_generic, widen
 from opscript.jit.frontend.items import Arguments, Group, Item, Spread
@@ -35,7 +35,7 @@ def _keywords_in(b: Builder, item: Item) -> list[tuple[str, Item]]:
     if isinstance(item, Group) and item.names is not None:
         return list(zip(item.names, item.items))
 
-    if isinstance(item, Value) and (node := item.node) is not None and node.kind == "prim::DictConstruct":
+    if isinstance(item, Value) and (node := item.node) is not None and node.kind == Kind.DICT_CONSTRUCT:
         names = [sequences.known(key) for key in node.inputs[::2]]
         if all(isinstance(name, str) for name in names):
             b.session.at_end.append(partial(_check_unchanged, b, item, b.error(_UNKNOWN_KEYS)))
@@ -73,4 +73,4 @@ def call_value(b: Builder, function: Value, arguments: Arguments) -> Item:
             raise b.error("the types of this function's parameters are not known", "annotate it as a Callable")
     values = [b.coerce(item, type_, f"argument {n + 1}") for n, (item, type_) in enumerate(zip(positional, parameters))]
     b.forget(ANYTHING)
-    return b.emit("prim::CallValue", [function, *values], result)
+    return b.emit(Kind.CALL_VALUE, [function, *values], result)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from attrs import frozen
 
 from opscript.errors import ScriptError, did_you_mean
-from opscript.ir import Value
+from opscript.ir import Kind, Value
 from opscript.jit.frontend import callbacks, flow, functions, named_tuples, narrowing, statics, typing_forms
 from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.environment import Path
@@ -134,7 +134,7 @@ class _Virtual(Static):
 def _dispatched(b: Builder, owner: Value, name: str) -> Item:
     cls = narrowing.python_class(owner.type)
     found = _find(cls, name)[1]
-    is_exact = owner.node is not None and owner.node.kind in ("py::new", "prim::Constant")
+    is_exact = owner.node is not None and owner.node.kind in ("py::new", Kind.CONSTANT)
     subclasses = () if is_exact or not isinstance(owner.type, ClassType) else _subclasses(cls)
     overriding = tuple(dict.fromkeys(each for each in subclasses if _find(each, name)[1] is not found))
     if found is not _MISSING and not is_exact and isinstance(owner.type, ClassType):
@@ -218,16 +218,16 @@ def instance_attribute(b: Builder, owner: Value, name: str) -> Item:
     if isinstance(cls, enum.EnumType) and name in ("name", "value"):
         if owner.is_constant:
             return statics.lift(b, getattr(owner.constant, name))
-        return b.emit("prim::GetAttr", [owner], unify(type_of(getattr(each, name)) for each in cls), name=name)  # type: ignore[var-annotated]
+        return b.emit(Kind.GET_ATTR, [owner], unify(type_of(getattr(each, name)) for each in cls), name=name)  # type: ignore[var-annotated]
     if name == "__class__":
         return b.operator("py::type", owner)
     if issubclass(cls, BaseException) and name == "args":
-        return b.emit("prim::GetAttr", [owner], tuple_of(ANY), name=name)
+        return b.emit(Kind.GET_ATTR, [owner], tuple_of(ANY), name=name)
     if _is_written(found) or isinstance(found, property | staticmethod | classmethod):
         return _dispatched(b, owner, name)
     if (type_ := _stored_type(b, cls, name)) is None:
         return _dispatched(b, owner, name)
-    loaded = b.emit("prim::GetAttr", [owner], type_, name=name)
+    loaded = b.emit(Kind.GET_ATTR, [owner], type_, name=name)
     if _declared(b.session, cls, name) is None:
         b.session.sites[loaded] = Site(_key(cls, name))
     return b.recall(Path(b.root(owner), name), loaded)
@@ -242,7 +242,7 @@ def store_attribute(b: Builder, owner: Value, name: str, item: Item, declared: T
         b.call(statics.function_of(b, found.fset, base), Arguments([owner, item]))
         return
     value = _fit_attribute(b, cls, name, item, declared)
-    b.add("prim::SetAttr", [owner, value], name=name)
+    b.add(Kind.SET_ATTR, [owner, value], name=name)
     b.forget(name)
     b.record(Path(b.root(owner), name), value)
 
@@ -276,7 +276,7 @@ def construct(b: Builder, cls: type, arguments: Arguments) -> Value:
 
 
 def _set_args(b: Builder, error: Value, items: list[Item]) -> None:
-    b.add("prim::SetAttr", [error, b.make_tuple(list(map(b.value, items)))], name="args")
+    b.add(Kind.SET_ATTR, [error, b.make_tuple(list(map(b.value, items)))], name="args")
 
 
 def _initialise(b: Builder, arguments: Arguments) -> Value:
@@ -310,7 +310,7 @@ def _initialise_fields(b: Builder, cls: Any, instance: Value, arguments: Argumen
         if cls.__dataclass_params__.frozen:
             b.operator("py::initialise", instance, b.constant(field.name), value)
         else:
-            b.add("prim::SetAttr", [instance, value], name=field.name)
+            b.add(Kind.SET_ATTR, [instance, value], name=field.name)
     if hasattr(cls, "__post_init__"):
         fields = {field.name for field in dataclasses.fields(cls)}
         extra = [item for name, item in given.items() if name not in fields][1:]

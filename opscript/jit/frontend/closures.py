@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import evolve, frozen
 
-from opscript.ir import Value
+from opscript.ir import Kind, Value
 from opscript.jit.frontend import dispatch, expressions, flow, functions, typing_forms
 from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.environment import InCell, Unset
@@ -166,7 +166,7 @@ def closure_for(
         b.session, b.definition, "closure", key, types, values, result, body
     )
     type_ = GenericType("Callable", (*parameters, instance.result))
-    return b.emit("prim::Closure", values, type_, callee=instance.graph)
+    return b.emit(Kind.CLOSURE, values, type_, callee=instance.graph)
 
 
 def _share_what_changes(b: Builder, function: Item) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import frozen
 
-from opscript.ir import Value
+from opscript.ir import Kind, Value
 from opscript.jit.frontend import classes, closures, comprehensions, narrowing, sequences
 from opscript.jit.frontend.inference import (
     bind,
@@ -21,9 +21,9 @@ from opscript.jit.frontend.inference import (
     widen,
 )
 from opscript.jit.frontend.items import Arguments, Group, Item, Spread, Static
-from opscript.ops.operator import Operator
-from opscript.ops.overloads import Overloads
-from opscript.ops.registry import find_overloads, get_overloads
+from opscript.ops.core.operator import Operator
+from opscript.ops.core.overloads import Overloads
+from opscript.ops.core.registry import find_overloads, get_overloads
 from opscript.schema import Argument, Conversion, Match, NoMatch
 from opscript.types import (
     FLOAT,
@@ -147,7 +147,7 @@ def _convert(b: Builder, conversion: Conversion, values: list[Value], argument: 
         type_ = type_of(argument.default_value)
         fitting = type_ if is_subtype(type_, argument.type) else argument.type
         if isinstance(argument.default_value, list):  # a constant list may change, so nothing could be read from it
-            return b.emit("prim::ListConstruct", list(map(b.constant, argument.default_value)), fitting)
+            return b.emit(Kind.LIST_CONSTRUCT, list(map(b.constant, argument.default_value)), fitting)
         return b.constant(argument.default_value, fitting)
     if conversion is Conversion.ITEM:
         return _number(b, values[0], argument.type)
@@ -167,16 +167,13 @@ def _convert(b: Builder, conversion: Conversion, values: list[Value], argument: 
     if wanted.children[0] in (INT, FLOAT):  # which number a Scalar is shows only at run time
         values = [b.refine(value, *wanted.children) if value.type == SCALAR else value for value in values]
     is_generic_list = contains(wanted, lambda part: isinstance(part, TypeVariable))
-    return b.emit("prim::ListConstruct", values, list_of(unify(v.type for v in values)) if is_generic_list else wanted)
+    return b.emit(Kind.LIST_CONSTRUCT, values, list_of(unify(v.type for v in values)) if is_generic_list else wanted)
 
 
 def _is_display(value: Value) -> bool:
     """Whether it is a list that is written out in the call itself."""
     return (
-        value.node is not None
-        and value.node.kind == "prim::ListConstruct"
-        and bool(value.node.inputs)
-        and not value.name
+        value.node is not None and value.node.kind == Kind.LIST_CONSTRUCT and bool(value.node.inputs) and not value.name
     )
 
 

@@ -13,7 +13,7 @@ from opscript.jit.frontend import classes, functions, statics, typing_forms
 from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.items import Arguments, Item, Spread
 from opscript.jit.frontend.session import Session
-from opscript.jit.function import ScriptFunction
+from opscript.jit.runtime.function import ScriptFunction
 from opscript.ops.builtin.python.objects import conforms
 from opscript.types import Type
 

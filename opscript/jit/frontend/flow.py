@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from attrs import define
 
 from opscript.errors import ScriptError
-from opscript.ir import Block, Exit, Node, Value
+from opscript.ir import Block, Exit, Kind, Node, Value
 from opscript.jit.frontend.environment import Environment, Facts, InCell, Path, Unset
 from opscript.jit.frontend.inference import unify, widen
 from opscript.jit.frontend.items import BlockEnded, Item, Static
@@ -207,10 +207,10 @@ def branch(b: Builder, condition: Value, then: Body, otherwise: Body = nothing) 
     elif first.is_open:
         second = compile_arm(b, otherwise, if_false)
     else:  # the rest goes on in this block, so early exits do not nest
-        b.add("prim::If", [condition], blocks=[first.block, Block()])
+        b.add(Kind.IF, [condition], blocks=[first.block, Block()])
         b.assume(if_false)
         return otherwise()
-    return join_arms(b, "prim::If", [condition], [first, second], [first, second])
+    return join_arms(b, Kind.IF, [condition], [first, second], [first, second])
 
 
 def choose(b: Builder, cases: Sequence[tuple[Test, Body]], otherwise: Body = nothing) -> Any:

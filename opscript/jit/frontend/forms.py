@@ -37,7 +37,7 @@ from opscript.jit.frontend import (
 from opscript.jit.frontend.inference import could_hold, is_container, is_generic
 from opscript.jit.frontend.items import Arguments, Form, Group, Item, Partial, Spread, Static
 from opscript.jit.frontend.scopes import Scope, Variable
-from opscript.ops.registry import find_overloads
+from opscript.ops.core.registry import find_overloads
 from opscript.types import (
     SCALAR,
     TENSOR,

@@ -6,7 +6,7 @@ import ast
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from opscript.ir import Exit, Value
+from opscript.ir import Exit, Kind, Value
 from opscript.jit.frontend import expressions, flow, narrowing, statements, variables
 from opscript.jit.frontend.environment import Unset
 from opscript.jit.frontend.flow import Arm, Body
@@ -53,7 +53,7 @@ def _guarded(b: Builder, names: list[str], body: Body, after: Body, parameters: 
     for variable in assigned:
         if isinstance(entry := flow.settled(b.env.get(variable), b.env), Value):
             value = b.narrow(entry)
-            cells[variable] = b.emit("prim::ListConstruct", [value], list_of(value.type))
+            cells[variable] = b.emit(Kind.LIST_CONSTRUCT, [value], list_of(value.type))
             b.session.sources[cells[variable]] = [value]
     b.mirrors.append(cells)
     try:
@@ -83,12 +83,12 @@ def _catch(b: Builder, names: list[str], body: Body, handler: Any) -> Any:
             b.handled = outer
 
     arms = _guarded(b, names, body, handle, [error])
-    return flow.join_arms(b, "prim::Try", [], arms, arms)
+    return flow.join_arms(b, Kind.TRY, [], arms, arms)
 
 
 def _finally(b: Builder, names: list[str], body: Body, cleanup: Body) -> None:
     first, second = _guarded(b, names, body, cleanup, [])
-    flow.join_arms(b, "prim::Finally", [], [first, second], [first] if second.is_open else [])
+    flow.join_arms(b, Kind.FINALLY, [], [first, second], [first] if second.is_open else [])
     b.forget(*b.instance.writes)
 
 
@@ -142,7 +142,7 @@ def with_(b: Builder, node: ast.With, start: int = 0) -> None:
     if isinstance(manager, Inert):
         return rest()
     b.at = node
-    failed = b.emit("prim::ListConstruct", [b.constant(False)], list_of(BOOL))
+    failed = b.emit(Kind.LIST_CONSTRUCT, [b.constant(False)], list_of(BOOL))
 
     def exit_with(error: Value) -> None:
         b.add("py::store", [failed, b.constant(True)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Iterator
 
-from opscript.ir import Value
+from opscript.ir import Kind, Value
 from opscript.jit.frontend.session import Session
 from opscript.types import (
     ANY,
@@ -204,7 +204,7 @@ def widen(session: Session, value: Value, wanted: Type, freely: bool = True) -> 
             if not (freely or site.is_free or is_gentle(value.type, new)):
                 return False
             changes = {old: other for old, other in changes.items() if old != value.type}
-        if node is not None and node.kind == "prim::TupleConstruct" and isinstance(wanted, TupleType):
+        if node is not None and node.kind == Kind.TUPLE_CONSTRUCT and isinstance(wanted, TupleType):
             pending += zip(node.inputs, wanted.items)
         elif node is not None and (index := _tuple_position(value)) is not None:
             items = list(node.inputs[0].type.children)
@@ -212,7 +212,7 @@ def widen(session: Session, value: Value, wanted: Type, freely: bool = True) -> 
             pending.append((node.inputs[0], TupleType(tuple(items))))
         else:
             sources = session.sources.get(value, node.inputs if node else [])
-            if site is None and not sources and not (node and node.kind == "prim::Uninitialized"):
+            if site is None and not sources and not (node and node.kind == Kind.UNINITIALIZED):
                 return False
             pending += [(source, substitute(source.type, changes)) for source in sources]
     for value, new in widened.items():
@@ -239,9 +239,9 @@ def _tuple_position(value: Value) -> int | None:
     assert node is not None
     if not node.inputs or not isinstance(node.inputs[0].type, TupleType):
         return None
-    if node.kind == "prim::TupleIndex" and node.inputs[1].is_constant:
+    if node.kind == Kind.TUPLE_INDEX and node.inputs[1].is_constant:
         return int(node.inputs[1].constant)
-    return node.outputs.index(value) if node.kind == "prim::TupleUnpack" else None
+    return node.outputs.index(value) if node.kind == Kind.TUPLE_UNPACK else None
 
 
 def noted_or(noted: Type | None, found: Type) -> Type:

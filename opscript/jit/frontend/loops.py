@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from opscript.ir import Block, Exit, Node, Value
+from opscript.ir import Block, Exit, Kind, Node, Value
 from opscript.jit.frontend import flow, sequences, variables
 from opscript.jit.frontend.environment import Environment, Unset
 from opscript.jit.frontend.flow import RESULT, Arm, Body, Merge
@@ -107,7 +107,7 @@ class Loop:
             self.make_room(variable, result)
             return carried
         parameter = Value(wider, carried.name)
-        carried.node = Node("prim::Refine", [parameter], [carried], self.b.span)
+        carried.node = Node(Kind.REFINE, [parameter], [carried], self.b.span)
         block.body.insert(0, carried.node)
         return parameter
 
@@ -127,7 +127,7 @@ def repeat(b: Builder, loop: Loop, body: Body) -> Any:
         arm.block.results = [loop.passed_on(arm, variable) for variable in loop.carried]
     merge = Merge(b, loop.breaks, loop.place)
     merge.pass_results()
-    return merge.finish(b.add("prim::Loop", list(loop.initial.values()), blocks=[block]))
+    return merge.finish(b.add(Kind.LOOP, list(loop.initial.values()), blocks=[block]))
 
 
 def for_each(
@@ -166,7 +166,7 @@ def for_each(
         inputs.append(loop.initial[variable])
         for arm in ends:
             arm.block.results.append(loop.carried[variable])
-    return merge.finish(b.add("prim::For", inputs, blocks=[block]))
+    return merge.finish(b.add(Kind.FOR, inputs, blocks=[block]))
 
 
 def _has_items(iterable: Value) -> bool:

@@ -12,8 +12,8 @@ from opscript.ir import Value
 from opscript.jit.frontend import classes, flow, narrowing, sequences, statics
 from opscript.jit.frontend.inference import describe, is_container, is_generic
 from opscript.jit.frontend.items import Group, Item, Static
-from opscript.ops.naming import TENSOR_OPERATORS
-from opscript.ops.registry import find_overloads
+from opscript.ops.core.naming import TENSOR_OPERATORS
+from opscript.ops.core.registry import find_overloads
 from opscript.types import BOOL, FLOAT, INT, NONE, SCALAR, TENSOR, TensorType, TupleType, is_subtype, members, without
 
 if TYPE_CHECKING:

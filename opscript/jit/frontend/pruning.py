@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from opscript.ir import Block, Exit, Graph, Node, Value
+from opscript.ir import Block, Exit, Graph, Kind, Node, Value
+from opscript.ir.kinds import LOOPS
 
 # These can neither raise nor be seen.
 _OPTIONAL = {
@@ -25,7 +26,7 @@ def _is_optional(node: Node) -> bool:
 
 def _is_mirror(cell: Value) -> bool:
     """Whether a cell starts out with a value, as those do that only keep a copy for an exception handler."""
-    return cell.node is not None and cell.node.kind == "prim::ListConstruct" and bool(cell.node.inputs)
+    return cell.node is not None and cell.node.kind == Kind.LIST_CONSTRUCT and bool(cell.node.inputs)
 
 
 def _receivers(block: Block, holder: Node | None, loop: Node | None) -> list[Value] | None:
@@ -34,7 +35,7 @@ def _receivers(block: Block, holder: Node | None, loop: Node | None) -> list[Val
         return holder.outputs
     if loop is None or block.exit not in (Exit.BREAK, Exit.CONTINUE):
         return None
-    is_carried = loop.kind == "prim::Loop" and block.exit is Exit.CONTINUE
+    is_carried = loop.kind == Kind.LOOP and block.exit is Exit.CONTINUE
     return loop.blocks[0].parameters if is_carried else loop.outputs
 
 
@@ -63,8 +64,8 @@ class _Pruner:
 
     def _trace_control(self, node: Node, loop: Node | None) -> None:
         fixed = len(node.inputs)
-        if node.kind in ("prim::Loop", "prim::For"):
-            loop, fixed = node, int(node.kind == "prim::For")
+        if node.kind in LOOPS:
+            loop, fixed = node, int(node.kind == Kind.FOR)
             carried = node.blocks[0].parameters[fixed:]
             for parameter, initial in zip(carried, node.inputs[fixed:]):
                 self.needs[parameter].append(initial)
@@ -93,12 +94,12 @@ class _Pruner:
         block.body = list(filter(self._is_needed, block.body))
         for node in block.body:
             if node.blocks:
-                is_loop = node.kind in ("prim::Loop", "prim::For")
+                is_loop = node.kind in LOOPS
                 for inner in node.blocks:
                     self.sweep(inner, node, node if is_loop else loop)
                 node.outputs = self._keep(node.outputs, node.outputs)
                 if is_loop:
-                    fixed, parameters = int(node.kind == "prim::For"), node.blocks[0].parameters
+                    fixed, parameters = int(node.kind == Kind.FOR), node.blocks[0].parameters
                     node.inputs[fixed:] = self._keep(node.inputs[fixed:], parameters[fixed:])
                     parameters[fixed:] = self._keep(parameters[fixed:], parameters[fixed:])
         if (receivers := _receivers(block, holder, loop)) is not None:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from opscript.errors import ScriptError
-from opscript.ir import Value
+from opscript.ir import Kind, Value
 from opscript.jit.frontend import classes, flow, narrowing, statics
 from opscript.jit.frontend.environment import Path
 from opscript.jit.frontend.inference import deepen, describe, is_generic, unify
@@ -41,7 +41,7 @@ _UNKNOWN = object()
 def known(value: Item) -> Any:
     """The int, string or slice that an index is, if that is known while compiling."""
     node = value.node if isinstance(value, Value) else None
-    if node is not None and node.kind == "prim::Constant" and isinstance(node.attributes["value"], int | str | slice):
+    if node is not None and node.kind == Kind.CONSTANT and isinstance(node.attributes["value"], int | str | slice):
         return node.attributes["value"]
     if node is not None and node.kind == "py::slice" and all(bound.is_constant for bound in node.inputs):
         found = slice(*(bound.constant for bound in node.inputs))
@@ -50,9 +50,7 @@ def known(value: Item) -> Any:
 
 
 def tuple_item(b: Builder, items: Value, index: int) -> Value:
-    return _as_field(
-        b, items, index, b.emit("prim::TupleIndex", [items, b.constant(index)], items.type.children[index])
-    )
+    return _as_field(b, items, index, b.emit(Kind.TUPLE_INDEX, [items, b.constant(index)], items.type.children[index]))
 
 
 def _as_field(b: Builder, items: Value, index: int, item: Value) -> Value:
@@ -63,11 +61,11 @@ def _as_field(b: Builder, items: Value, index: int, item: Value) -> Value:
 
 
 def unpack_tuple(b: Builder, items: Value) -> list[Value]:
-    if items.node is not None and items.node.kind == "prim::TupleConstruct":
+    if items.node is not None and items.node.kind == Kind.TUPLE_CONSTRUCT:
         return [b.narrow(item) for item in items.node.inputs]
     if items.is_constant:
         return list(map(b.constant, items.constant, items.type.children))
-    outputs = b.add("prim::TupleUnpack", [items], items.type.children).outputs if items.type.children else []
+    outputs = b.add(Kind.TUPLE_UNPACK, [items], items.type.children).outputs if items.type.children else []
     return [_as_field(b, items, index, item) for index, item in enumerate(outputs)]
 
 
@@ -124,7 +122,7 @@ def unpack(b: Builder, item: Item, count: int, star: int | None = None) -> list[
         return [*unpack(b, before, star), middle, *unpack(b, after, count - 1 - star)]
     if not is_generic(value.type, "List", "Tuple"):
         value = b.operator("py::list", value)
-    return list(b.add("prim::ListUnpack", [value], [type_] * count).outputs)
+    return list(b.add(Kind.LIST_UNPACK, [value], [type_] * count).outputs)
 
 
 def _unpack_columns(b: Builder, columns: Value, count: int) -> list[Value]:
@@ -239,7 +237,7 @@ def concatenate(b: Builder, items: Sequence[Item]) -> Value:
             parts = [b.operator("py::list", item.iterable) for item in run if isinstance(item, Spread)]
         else:
             values = [b.value(item) for item in run]
-            parts = [b.emit("prim::ListConstruct", values, list_of(unify(value.type for value in values)))]
+            parts = [b.emit(Kind.LIST_CONSTRUCT, values, list_of(unify(value.type for value in values)))]
         for part in parts:
             result = part if result is None else b.operator("py::add", result, part)
     return result or b.make_list([])

@@ -21,9 +21,9 @@ from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.inference import has_holes, is_container, noted_or, substitute, unify
 from opscript.jit.frontend.items import Arguments, Group, Item, Partial, Static
 from opscript.jit.frontend.session import Site
-from opscript.ops import naming
-from opscript.ops.overloads import Overloads
-from opscript.ops.registry import Namespace, find_overloads
+from opscript.ops.core import naming
+from opscript.ops.core.overloads import Overloads
+from opscript.ops.core.registry import Namespace, find_overloads
 from opscript.types import ANY, NEVER, TENSOR, GenericType, TupleType, Type, optional, type_of
 from opscript.types.values import TYPE_OF_CLASS
 

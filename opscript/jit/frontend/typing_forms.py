@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opscript.errors import ScriptError, Span
-from opscript.ir import Value
+from opscript.ir import Kind, Value
 from opscript.jit.frontend import named_tuples, narrowing, statics, torch_names
 from opscript.jit.frontend.definitions import Definition, Resolver
 from opscript.jit.frontend.inference import unify
@@ -270,7 +270,7 @@ def annotation_in(b: Builder, item: Item) -> Any:
     if isinstance(item, Group):
         return tuple(annotation_in(b, each) for each in item.items)
     if isinstance(item, Value):
-        if item.node is not None and item.node.kind == "prim::TupleConstruct":
+        if item.node is not None and item.node.kind == Kind.TUPLE_CONSTRUCT:
             return tuple(annotation_in(b, each) for each in item.node.inputs)
         if not item.is_constant:
             raise b.error(f"a type is needed here, not a value of type {item.type}")

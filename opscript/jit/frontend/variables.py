@@ -6,7 +6,7 @@ import builtins
 from typing import TYPE_CHECKING
 
 from opscript.errors import did_you_mean
-from opscript.ir import Exit, Value
+from opscript.ir import Exit, Kind, Value
 from opscript.jit.frontend import flow, statics
 from opscript.jit.frontend.environment import InCell, Path, Unset
 from opscript.jit.frontend.inference import unify_growing, widen
@@ -25,7 +25,7 @@ def open_scope(b: Builder, scope: Scope) -> None:
     for name, variable in scope.variables.items():
         if name in scope.shared or ("cell", variable) in notes:
             key, initial = (b.instance.key, b.round, variable), b.env.get(variable)
-            cell = b.emit("prim::ListConstruct", (), notes.get(key, list_of(NEVER)))
+            cell = b.emit(Kind.LIST_CONSTRUCT, (), notes.get(key, list_of(NEVER)))
             cell.name, b.session.sites[cell], b.env.entries[variable] = name, Site(key, is_free=True), InCell(cell)
             if initial is not None:
                 store(b, name, initial)

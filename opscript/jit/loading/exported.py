@@ -7,7 +7,7 @@ import itertools
 
 from opscript.formats.archive import expecting
 from opscript.formats.exported import ExportedProgram
-from opscript.ir import Value
+from opscript.ir import Kind, Value
 from opscript.jit.loading.freezing import Model
 from opscript.jit.loading.module import Compiled, Module, ScriptObject, complete_class, declare_class
 from opscript.types import TENSOR, Type
@@ -26,7 +26,7 @@ def build_exported(program: ExportedProgram, model: Model) -> ScriptObject:
         owner, owner_value = modules[path[:-1]]
         owner.__layout__.attributes[path[-1]] = type_
         vars(owner)[path[-1]] = content
-        value.node = graph.add("prim::GetAttr", [owner_value], name=path[-1])
+        value.node = graph.add(Kind.GET_ATTR, [owner_value], name=path[-1])
         value.node.outputs.append(value)
 
     modules: dict[tuple[str, ...], tuple[ScriptObject, Value]] = {(): new_module("exported.Program")}

@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from opscript.jit.function import ScriptFunction
 from opscript.jit.loading.writes import Writes
+from opscript.jit.runtime.function import ScriptFunction
 from opscript.types import Array
 
 

@@ -12,11 +12,11 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from attrs import Factory, define
 
-from opscript.ir import Exit, Graph, Value
+from opscript.ir import Exit, Graph, Kind, Value
 from opscript.ir.editing import copy_graph
-from opscript.jit.boundary import Boundary
-from opscript.jit.function import ScriptFunction
 from opscript.jit.loading.freezing import Model
+from opscript.jit.runtime.arguments import Boundary
+from opscript.jit.runtime.function import ScriptFunction
 from opscript.ops.eager.tensor import as_array, unwrap
 from opscript.types import Array, ClassType, Type
 
@@ -222,7 +222,7 @@ class _LazyMethod:
         graph, model = copy_graph(graph), module.__layout__.model
         this, rest = graph.inputs.pop(0), graph.body
         graph.body = []
-        this.node = graph.add("prim::Constant", value=module)
+        this.node = graph.add(Kind.CONSTANT, value=module)
         this.node.outputs.append(this)
         graph.body += rest
         method = Method(graph, signature.replace(parameters=list(signature.parameters.values())[1:]), model.backend)

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opscript.ir import Block, Exit, Graph, Node, Value
-from opscript.jit.boundary import may_hold_tensors
-from opscript.ops.operator import Effect, Operator
-from opscript.ops.registry import find_operator
+from opscript.jit.runtime.arguments import may_hold_tensors
+from opscript.ops.core.operator import Effect, Operator
+from opscript.ops.core.registry import find_operator
 from opscript.types import ClassType, GenericType, TensorType, Type, contains, members
 
 _FOLDED: dict[str, Callable[..., Any]] = {

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from opscript.ir import Exit, Graph, Node
 from opscript.ir.editing import escaping_blocks
-from opscript.ir.verifier import STRUCTURAL_KINDS
-from opscript.ops.registry import find_operator
+from opscript.ir.kinds import DIRECT_CALLS, FORMS
+from opscript.ops.core.registry import find_operator
 
 
 class Effects:
@@ -24,7 +24,7 @@ class Effects:
         return leaves or any(self._acts(inner) for block in blocks for inner in block.body)
 
     def _acts(self, node: Node) -> bool:
-        if node.kind not in ("prim::CallFunction", "prim::Composite"):
+        if node.kind not in DIRECT_CALLS:
             return self._acts_itself(node)
         if (callee := node.attributes["callee"]) not in self._of_graph:
             blocks = [block for graph in callee.callees() for block in graph.walk()]
@@ -32,8 +32,8 @@ class Effects:
         return self._of_graph[callee]
 
     def _acts_itself(self, node: Node) -> bool:
-        if node.kind in STRUCTURAL_KINDS:
-            return node.kind in ("prim::SetAttr", "prim::CallValue")
+        if not node.is_operator:
+            return FORMS[node.kind].acts
         if node.full_name not in self._of_operator:
             try:
                 self._of_operator[node.full_name] = not find_operator(node.kind, node.overload).is_pure

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.declare import WrongShapeOfOut, write
-from opscript.ops.eager import handover
+from opscript.ops.core.declare import WrongShapeOfOut, write
+from opscript.ops.core.generated import QUIET, code_of, define
+from opscript.ops.core.overloads import Overloads
+from opscript.ops.core.registry import BUILTIN_NAMESPACES
+from opscript.ops.core.staged import CURRENT
+from opscript.ops.eager import tiers as handover
 from opscript.ops.eager.tensor import PLAIN, Size, Tensor, unwrap, wrap
-from opscript.ops.generated import QUIET, code_of, define
-from opscript.ops.overloads import Overloads
-from opscript.ops.registry import BUILTIN_NAMESPACES
-from opscript.ops.staged import CURRENT
 from opscript.schema import NoMatch
 from opscript.types import named_tuple_class
 

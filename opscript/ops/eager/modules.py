@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from opscript.errors import did_you_mean
-from opscript.ops import naming
+from opscript.ops.core import naming
 from opscript.ops.eager.calls import eager
 from opscript.schema.defaults import MEMORY_FORMATS
 from opscript.types import dtypes

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from opscript.errors import did_you_mean
-from opscript.ops import naming
-from opscript.ops.staged import Staged, StagedTensor, Undecided
+from opscript.ops.core import naming
+from opscript.ops.core.staged import Staged, StagedTensor, Undecided
 from opscript.types import Array
 from opscript.types.dtypes import DType
 from opscript.types.values import TYPE_OF_CLASS

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from opscript.ops.core.registry import get_overloads
 from opscript.ops.eager.calls import eager
 from opscript.ops.library import places
 from opscript.ops.library.definitions import define_operator
-from opscript.ops.registry import get_overloads
 from opscript.schema import FunctionSchema, parse_schema
 from opscript.types import named_tuple_class
 

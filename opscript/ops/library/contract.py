@@ -10,9 +10,9 @@ import numpy as np
 
 from opscript import types
 from opscript.errors import Error
+from opscript.ops.core.operator import Operator
+from opscript.ops.core.staged import CURRENT, Stage, Staged, Undecided, current, is_tensor
 from opscript.ops.eager.tensor import as_array, unwrap
-from opscript.ops.operator import Operator
-from opscript.ops.staged import CURRENT, Stage, Staged, Undecided, current, is_tensor
 from opscript.schema import FunctionSchema
 from opscript.types import Array, GenericType, TensorType, TupleType, Type, TypeVariable, dtypes
 from opscript.types.values import python_name

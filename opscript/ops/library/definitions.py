@@ -14,13 +14,13 @@ from attrs import define, field
 
 from opscript import ops
 from opscript.errors import SchemaError, did_you_mean
+from opscript.ops.core.operator import Effect, Operator
+from opscript.ops.core.registry import BUILTIN_NAMESPACES, register
 from opscript.ops.eager.calls import forget
 from opscript.ops.eager.functions import add_method
 from opscript.ops.eager.tensor import unwrap, wrap
 from opscript.ops.library import contract, shape_rules
 from opscript.ops.library.places import Place
-from opscript.ops.operator import Effect, Operator
-from opscript.ops.registry import BUILTIN_NAMESPACES, register
 from opscript.schema import FunctionSchema
 from opscript.types.dtypes import DType
 from opscript.types.values import python_name

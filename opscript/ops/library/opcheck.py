@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from opscript.ops.core.overloads import Overloads
+from opscript.ops.core.registry import get_overloads
+from opscript.ops.core.staged import CURRENT
 from opscript.ops.eager.tensor import unwrap
 from opscript.ops.library import contract
 from opscript.ops.library.contract import KernelError, arrays_in, slot_name
 from opscript.ops.library.definitions import Key, UserOperator, call_by_schema
-from opscript.ops.overloads import Overloads
-from opscript.ops.registry import get_overloads
-from opscript.ops.staged import CURRENT
 from opscript.schema import FunctionSchema
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from opscript import types
+from opscript.ops.core.overloads import Overloads
 from opscript.ops.library.bindings import Bindings, Overload
 from opscript.ops.library.definitions import Definition, UserOperator, implementations_of
-from opscript.ops.overloads import Overloads
 from opscript.schema import Argument, FunctionSchema
 from opscript.types import TensorType, Type, dtypes
 from opscript.types.values import python_name

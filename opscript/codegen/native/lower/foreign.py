@@ -11,7 +11,7 @@ from opscript.codegen.native.lower.recorder import NUMBER_DTYPES
 from opscript.codegen.native.lower.views import View
 from opscript.codegen.native.plan import ArrayResult, Foreign, dense_strides
 from opscript.ir import Node
-from opscript.ops.operator import Operator
+from opscript.ops.core.operator import Operator
 from opscript.types import sizes
 
 if TYPE_CHECKING:

@@ -14,8 +14,8 @@ import numpy as np
 
 from opscript.codegen.native import expressions
 from opscript.codegen.native.expressions import Expr, Unsupported, alike, call, cast, select
-from opscript.ops import elementary
-from opscript.ops.elementary import polynomial, ratio
+from opscript.ops.core import elementary
+from opscript.ops.core.elementary import polynomial, ratio
 from opscript.types.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType
 
 # (exp(r) - 1 - r) / r**2 for |r| <= ln(2)/2

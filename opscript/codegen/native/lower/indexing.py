@@ -15,7 +15,7 @@ from opscript.codegen.native.lower.reductions import reduction
 from opscript.codegen.native.lower.tensors import RULES, Result, lowers, reshaped, spread
 from opscript.codegen.native.lower.views import Index, View
 from opscript.codegen.native.plan import Loop, Nest, Store, as_size, index_symbol
-from opscript.ops.shapes import wrap_dim
+from opscript.ops.core.shapes import wrap_dim
 from opscript.types import dtypes, sizes
 from opscript.types.sizes import Size
 

@@ -14,19 +14,20 @@ from opscript.codegen.native.lower.lists import RULES as LIST_RULES
 from opscript.codegen.native.lower.lists import Items, Range
 from opscript.codegen.native.lower.recorder import NUMBER_DTYPES, Recorder
 from opscript.codegen.native.lower.views import View
-from opscript.ir import Block, Exit, Graph, Node, Value
-from opscript.ops.operator import Operator
-from opscript.ops.registry import find_operator
-from opscript.ops.staged import Staged, StagedTensor
+from opscript.ir import Block, Exit, Graph, Kind, Node, Value
+from opscript.ir.kinds import LOOPS
+from opscript.ops.core.operator import Operator
+from opscript.ops.core.registry import find_operator
+from opscript.ops.core.staged import Staged, StagedTensor
 from opscript.types import TensorType, Type, sizes
 from opscript.types.sizes import Size, Symbol
 
 assert products and reductions and sorting  # imported for the rules that they register
 
 _STRUCTURAL = {
-    *("prim::Constant", "prim::Uninitialized", "prim::Refine", "prim::TupleConstruct", "prim::ListConstruct"),
+    *(Kind.CONSTANT, Kind.UNINITIALIZED, Kind.REFINE, Kind.TUPLE_CONSTRUCT, Kind.LIST_CONSTRUCT),
     "prim::ListArgument",
-    *("prim::If", "prim::Loop", "prim::For", "prim::Scope", "py::range", "aten::size", "aten::item"),
+    *(Kind.IF, Kind.LOOP, Kind.FOR, "prim::Scope", "py::range", "aten::size", "aten::item"),
 }
 
 
@@ -79,7 +80,7 @@ class Lowering(Recorder):
                 self.users[value].append(node)
                 self.last_use[value] = node
             for inner in node.blocks:
-                self._survey(inner, node if node.kind in ("prim::Loop", "prim::For") else loop)
+                self._survey(inner, node if node.kind in LOOPS else loop)
         for value in block.results:
             self.users[value].append(None)
             self.last_use[value] = block
@@ -211,7 +212,7 @@ class Lowering(Recorder):
         )
         travels = node.output.type.children[0] in NUMBER_DTYPES and any(not user or user.blocks for user in users)
         if (
-            node.kind == "prim::ListConstruct"
+            node.kind == Kind.LIST_CONSTRUCT
             and not is_indexed
             and not (travels and len({v.type for v in node.inputs}) < 2)
         ):
@@ -223,7 +224,7 @@ class Lowering(Recorder):
         return made
 
     def _range(self, node: Node, *bounds: Any) -> Range:
-        if any(user is None or user.kind not in ("prim::For", "py::list") for user in self.users[node.output]):
+        if any(user is None or user.kind not in (Kind.FOR, "py::list") for user in self.users[node.output]):
             raise Unsupported("native code only walks a range")
         return (
             Range(*map(self.argument, node.inputs)) if len(bounds) == 3 else Range(0, self.argument(node.inputs[0]), 1)
@@ -243,11 +244,11 @@ class Lowering(Recorder):
 
 
 _PLAIN: dict[str, Callable[..., Any]] = {
-    "prim::Constant": Lowering._constant,
-    "prim::Uninitialized": lambda *_: ...,
-    "prim::Refine": Lowering._refine,
-    "prim::TupleConstruct": lambda _, node, *items: Packed(types.tuple_class(node.output.type), items),
-    "prim::ListConstruct": Lowering._list,
+    Kind.CONSTANT: Lowering._constant,
+    Kind.UNINITIALIZED: lambda *_: ...,
+    Kind.REFINE: Lowering._refine,
+    Kind.TUPLE_CONSTRUCT: lambda _, node, *items: Packed(types.tuple_class(node.output.type), items),
+    Kind.LIST_CONSTRUCT: Lowering._list,
     "prim::ListArgument": Lowering._list,
     "py::range": Lowering._range,
     "aten::size": Lowering._size,

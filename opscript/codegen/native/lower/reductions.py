@@ -10,7 +10,7 @@ from opscript.codegen.native.lower.recorder import Recorder
 from opscript.codegen.native.lower.tensors import Result, lowers, reshaped
 from opscript.codegen.native.lower.views import Index, View
 from opscript.codegen.native.plan import Loop, Nest, Store, index_symbol
-from opscript.ops.shapes import wrap_dims
+from opscript.ops.core.shapes import wrap_dims
 from opscript.types import dtypes, sizes
 from opscript.types.dtypes import DType
 

@@ -20,7 +20,7 @@ from opscript.codegen.native.lower.reductions import reduction, widened
 from opscript.codegen.native.lower.tensors import Result, lowers, reshaped
 from opscript.codegen.native.lower.views import Index, View
 from opscript.codegen.native.plan import MAX_TOP, Nest, Store
-from opscript.ops.shapes import wrap_dim
+from opscript.ops.core.shapes import wrap_dim
 from opscript.types import dtypes, sizes
 from opscript.types.dtypes import INT32, INT64, DType
 from opscript.types.sizes import Size

@@ -12,9 +12,9 @@ from opscript.codegen.native.lower import views
 from opscript.codegen.native.lower.functions import NativeMath
 from opscript.codegen.native.lower.recorder import Recorder
 from opscript.codegen.native.lower.views import Index, View
-from opscript.ops.memory import memory_order
-from opscript.ops.pointwise import Dtypes, Pointwise, Role
-from opscript.ops.shapes import wrap_dim, wrap_dims
+from opscript.ops.core.memory import memory_order
+from opscript.ops.core.pointwise import Dtypes, Pointwise, Role
+from opscript.ops.core.shapes import wrap_dim, wrap_dims
 from opscript.types import dtypes, sizes
 from opscript.types.dtypes import DType
 from opscript.types.sizes import Size

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from opscript.codegen.native.plan import Storage, as_size, index_symbol, stride_along
-from opscript.ops.shapes import wrap_dim
+from opscript.ops.core.shapes import wrap_dim
 from opscript.types import sizes
 from opscript.types.dtypes import DType
 from opscript.types.sizes import Size

@@ -14,15 +14,14 @@ from opscript.formats.archive import Archive, expecting
 from opscript.formats.building import missing_operator
 from opscript.formats.container import read_container
 from opscript.formats.detect import MANIFEST
-from opscript.ir import Graph
+from opscript.ir import Graph, Kind
 from opscript.ir.parser import parse_ir
-from opscript.ir.verifier import STRUCTURAL_KINDS
-from opscript.jit.function import ScriptFunction
 from opscript.jit.loading import classes
 from opscript.jit.loading.freezing import Model
 from opscript.jit.loading.module import Compiled, Module, ScriptObject, complete_class, declare_class, is_special
-from opscript.jit.verifier import verify
-from opscript.ops.registry import find_overloads
+from opscript.jit.passes.verifier import verify
+from opscript.jit.runtime.function import ScriptFunction
+from opscript.ops.core.registry import find_overloads
 from opscript.types import dtypes, named_tuple_class
 
 CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -42,7 +41,7 @@ def read_saved(archive: Archive, model: Model, outside: Sequence[Any] = ()) -> A
 def check_attribute_names(graph: Graph) -> None:
     """Special attributes lead from any object to the whole interpreter."""
     for node in (node for callee in graph.callees() for node in callee.nodes()):
-        name = node.attributes["name"] if node.kind in ("prim::GetAttr", "prim::SetAttr") else ""
+        name = node.attributes["name"] if node.kind in (Kind.GET_ATTR, Kind.SET_ATTR) else ""
         if is_special(name) and name not in _HARMLESS_SPECIALS:
             raise FormatError(f"a saved function may not use the attribute {name}", node.span)
 
@@ -216,7 +215,7 @@ def _compiled(parse: Callable[[], Graph], signature: inspect.Signature, member: 
     with expecting(member):
         graph = parse()
         for node in (node for callee in graph.callees() for node in callee.nodes()):
-            if node.kind not in STRUCTURAL_KINDS and not find_overloads(node.kind):
+            if node.is_operator and not find_overloads(node.kind):
                 raise FormatError(str(missing_operator(node.kind)))
         verify(graph)
         check_attribute_names(graph)

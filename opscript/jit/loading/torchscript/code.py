@@ -13,7 +13,7 @@ from opscript.formats.archive import expecting
 from opscript.formats.building import RESHAPING_IN_PLACE
 from opscript.formats.building import Builder as Emitter
 from opscript.formats.torchscript import ClassSource, FunctionSource, TorchScriptArchive
-from opscript.ir import Block, Exit, Value
+from opscript.ir import Block, Exit, Kind, Value
 from opscript.jit.frontend import Arguments, Builder, Definition, Form, Source, compile_function, forms
 from opscript.jit.loading.freezing import Model
 from opscript.jit.loading.module import Compiled, ScriptObject, is_special
@@ -84,7 +84,7 @@ def _index(b: Builder, container: Value, index: Value) -> Value:
     if isinstance(container.type, TupleType):
         items = container.type.items
         type_ = items[index.constant] if index.is_constant else join(*items)
-        return b.emit("prim::TupleIndex", [container, index], type_)
+        return b.emit(Kind.TUPLE_INDEX, [container, index], type_)
     return b.operator("prim::ModuleContainerIndex" if _class_of(container) else "py::getitem", container, index)
 
 
@@ -100,12 +100,12 @@ def _get(b: Builder, owner: Value, name: Value) -> Any:
         return b.attribute(owner, name.constant)
     if name.constant in cls.__layout__.constants:
         return cls.__layout__.constants[name.constant]
-    return b.emit("prim::GetAttr", [owner], _attribute_type(b, owner, name.constant), name=name.constant)
+    return b.emit(Kind.GET_ATTR, [owner], _attribute_type(b, owner, name.constant), name=name.constant)
 
 
 def _set(b: Builder, owner: Value, name: Value, value: Value) -> None:
     _attribute_type(b, owner, name.constant)
-    b.add("prim::SetAttr", [owner, value], name=name.constant)
+    b.add(Kind.SET_ATTR, [owner, value], name=name.constant)
 
 
 def _attribute_type(b: Builder, owner: Value, name: str) -> Type:
@@ -211,7 +211,7 @@ class Code:
         bound = signature.bind(*values)
         bound.apply_defaults()
         returns = graph.result_types()
-        (result,) = emitter.add("prim::CallFunction", bound.args, *returns or [NEVER], callee=graph)
+        (result,) = emitter.add(Kind.CALL_FUNCTION, bound.args, *returns or [NEVER], callee=graph)
         if not returns:
             emitter.block.close(Exit.UNREACHABLE)
         return result if returns else None
@@ -233,13 +233,13 @@ class Code:
         body = Emitter(Block(), b.span)
         for each in self.definitions.implementations(interface):
             layout, arm = self.definitions.class_named(each).__layout__, Emitter(Block(), b.span)
-            this = arm.add("prim::Refine", [owner], layout.type)
+            this = arm.add(Kind.REFINE, [owner], layout.type)
             if returned := self._emit_call(arm, self.definitions.class_source(each).methods[name], [*this, *values]):
                 arm.block.close(Exit.BREAK, [returned])
             is_one = body.call("py::isinstance", owner, body.value(layout.type.cls, ANY))
-            body.add("prim::If", [is_one], blocks=[arm.block, Block()])
+            body.add(Kind.IF, [is_one], blocks=[arm.block, Block()])
         body.fail(TypeError(f"the object does not implement {interface.name}"))
-        return b.emit("prim::Loop", [], result, blocks=[body.block])
+        return b.emit(Kind.LOOP, [], result, blocks=[body.block])
 
     def _undefined_operators(self) -> set[str]:
         """Those of the whole archive, found without compiling it."""

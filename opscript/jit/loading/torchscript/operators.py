@@ -16,12 +16,12 @@ from attrs import evolve, frozen
 
 from opscript.formats.building import Builder as Emitter
 from opscript.formats.building import missing_operator
-from opscript.ir import Block, Exit, Value
+from opscript.ir import Block, Exit, Kind, Value
 from opscript.jit.frontend import Builder, Static
 from opscript.jit.loading.classes import builtin
 from opscript.jit.loading.freezing import Model
-from opscript.ops.overloads import Overloads
-from opscript.ops.registry import find_overloads, get_overloads
+from opscript.ops.core.overloads import Overloads
+from opscript.ops.core.registry import find_overloads, get_overloads
 from opscript.schema import FunctionSchema, NoMatch, match
 from opscript.types import (
     BOOL,
@@ -249,7 +249,7 @@ def _choose(b: Builder, condition: Value, usual: Callable[[Emitter], Any], rare:
     arms = [Emitter(Block(), b.span), Emitter(Block(), b.span)]
     for arm, compute in zip(arms, (usual, rare)):
         arm.block.close(Exit.YIELD, [arm.value(compute(arm))])
-    return b.emit("prim::If", [condition], arms[0].block.results[0].type, blocks=[arm.block for arm in arms])
+    return b.emit(Kind.IF, [condition], arms[0].block.results[0].type, blocks=[arm.block for arm in arms])
 
 
 def _divide(b: Builder, left: Value, right: Value) -> Value:

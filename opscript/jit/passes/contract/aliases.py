@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from opscript.ir import Block, Graph, Node, Value
-from opscript.ir.verifier import STRUCTURAL_KINDS
+from opscript.ir import Block, Graph, Kind, Node, Value
 from opscript.jit.passes.contract.tidying import incoming
-from opscript.ops.operator import Effect
-from opscript.ops.registry import find_operator
+from opscript.ops.core.operator import Effect
+from opscript.ops.core.registry import find_operator
 from opscript.types import contains_tensor
 
 _KEEP_DENSE = (
@@ -29,7 +28,7 @@ def holds_tensors(value: Value) -> bool:
 
 
 def written_by(node: Node) -> list[Value]:
-    if node.kind in STRUCTURAL_KINDS:
+    if not node.is_operator:
         return []
     arguments = find_operator(node.kind, node.overload).schema.arguments
     return [value for value, argument in zip(node.inputs, arguments) if argument.is_write]
@@ -95,14 +94,14 @@ class Aliases:
             if is_dense and (name in _KEEP_DENSE or _takes_rows(node)):
                 self._dense.add(node.output)
             return
-        if node.kind in STRUCTURAL_KINDS:
+        if not node.is_operator:
             may_alias = True
         else:
             operator = find_operator(node.kind, node.overload)
             may_alias = Effect.ALIASES in operator.effects or any(each.alias_info for each in operator.schema.returns)
         for value in node.outputs if may_alias and not written_by(node) else ():
             self._may_be(value, node.inputs)
-        if name == "aten::contiguous" or (is_dense and (not may_alias or node.kind == "prim::ListConstruct")):
+        if name == "aten::contiguous" or (is_dense and (not may_alias or node.kind == Kind.LIST_CONSTRUCT)):
             self._dense.update(node.outputs)
 
 

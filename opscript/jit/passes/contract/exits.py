@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opscript.errors import Span
-from opscript.ir import Block, Exit, Graph, Node, Value
+from opscript.ir import Block, Exit, Graph, Kind, Node, Value
 from opscript.ir.editing import escaping_blocks, replace_uses
 from opscript.types import ANY, BOOL, INT, Type, join
 
@@ -77,9 +77,9 @@ def _reads(block: Block) -> list[Value]:
 
 def _convert_node(node: Node, block: Block, broken: Exit) -> _Ending:
     """Append the node without its exits. The ending has values only for the exits that left it."""
-    if node.kind == "prim::For":
+    if node.kind == Kind.FOR:
         return _convert_for(node, block)
-    if node.kind == "prim::Loop":
+    if node.kind == Kind.LOOP:
         return _convert_loop(node, block)
     endings = [_convert(inner, broken) for inner in node.blocks]
     if any(ending.values.keys() - {Exit.YIELD} for ending in endings):
@@ -98,7 +98,7 @@ def _choose(
     yielded: Sequence[Value] | None = None,
 ) -> _Ending:
     """Append a `prim::If` whose outputs say how the branch that ran has ended."""
-    node = block.add("prim::If", [test], [], span, blocks=branches)
+    node = block.add(Kind.IF, [test], [], span, blocks=branches)
     values = {} if yielded is None else {Exit.YIELD: list(yielded)}
     for exit in _FLAGS:
         if exit not in values and (given := [ending.values[exit] for ending in endings if exit in ending.values]):
@@ -149,7 +149,7 @@ def _convert_loop(node: Node, block: Block) -> _Ending:
     leaving = [*values(Exit.BREAK, node.outputs), _flag_value(body, ending.flag), *values(Exit.RETURN, ())]
     staying, test = values(Exit.CONTINUE, body.parameters), _is(body, ending.flag, Exit.CONTINUE)
     if ending.flag is not None:
-        body.add("prim::If", [test], [], node.span, blocks=[Block(), Block(exit=Exit.BREAK, results=leaving)])
+        body.add(Kind.IF, [test], [], node.span, blocks=[Block(), Block(exit=Exit.BREAK, results=leaving)])
         body.close(Exit.CONTINUE, staying, body.exit_span)
     return _finish_loop(node, block, ending)
 
@@ -167,7 +167,7 @@ def _finish_loop(node: Node, block: Block, ending: _Ending) -> _Ending:
 
 
 def _stops(loop: Node) -> bool:
-    inside = Node("prim::If", [], [], blocks=loop.blocks)
+    inside = Node(Kind.IF, [], [], blocks=loop.blocks)
     return any(block.exit is not Exit.CONTINUE for block in escaping_blocks(inside))
 
 
@@ -188,7 +188,7 @@ def _is(block: Block, flag: Value | int | None, exit: Exit) -> Value:
 
 
 def _unset(block: Block, types: Sequence[Type]) -> list[Value]:
-    return [block.add("prim::Uninitialized", [], [type_]).output for type_ in types]
+    return [block.add(Kind.UNINITIALIZED, [], [type_]).output for type_ in types]
 
 
 def remove_raises(graph: Graph) -> None:
@@ -198,7 +198,7 @@ def remove_raises(graph: Graph) -> None:
         for node in nodes:
             exits = [inner.exit for inner in node.blocks if inner.body == [] or inner.exit is Exit.RAISE]
             if (
-                node.kind == "prim::If"
+                node.kind == Kind.IF
                 and not node.outputs
                 and exits in ([Exit.YIELD, Exit.RAISE], [Exit.RAISE, Exit.YIELD])
             ):
@@ -214,8 +214,8 @@ def remove_raises(graph: Graph) -> None:
                 if inner.exit in (Exit.RAISE, Exit.UNREACHABLE):
                     if inner.exit is Exit.RAISE:
                         _check(inner, inner.constant(False), inner)
-                    carried = inner.parameters[node.kind == "prim::For" :]
-                    exit, like = (Exit.YIELD, node.outputs) if node.kind == "prim::If" else (Exit.CONTINUE, carried)
+                    carried = inner.parameters[node.kind == Kind.FOR :]
+                    exit, like = (Exit.YIELD, node.outputs) if node.kind == Kind.IF else (Exit.CONTINUE, carried)
                     inner.close(exit, _unset(inner, [value.type for value in like]))
 
 

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from opscript.errors import VerifyError
-from opscript.ir import Graph, Node, Value
-from opscript.ir.verifier import STRUCTURAL_KINDS
+from opscript.ir import Graph, Kind, Node, Value
 from opscript.jit.passes.contract.signature import NUMBERS
-from opscript.ops.operator import Effect
-from opscript.ops.registry import BUILTIN_NAMESPACES, find_operator
+from opscript.ops.core.operator import Effect
+from opscript.ops.core.registry import BUILTIN_NAMESPACES, find_operator
 from opscript.types import RANGE, GenericType, TensorType, contains
 
 _SEE_STRIDES = ("as_strided", "stride", "sym_stride", "storage_offset", "sym_storage_offset", "is_contiguous")
-_UNSUPPORTED = {
-    **dict.fromkeys(("prim::Try", "prim::Finally"), "'try' and 'with' have no counterpart in the backend contract"),
-    "prim::CallFunction": "this call cannot be inlined, because it is recursive or returns from inside a 'try'",
-    "prim::CallValue": "this calls a function that is known only at run time",
-    "prim::SetAttr": "this changes an object, but the contract has only values",
+_UNSUPPORTED: dict[str, str] = {
+    **dict.fromkeys((Kind.TRY, Kind.FINALLY), "'try' and 'with' have no counterpart in the backend contract"),
+    Kind.CALL_FUNCTION: "this call cannot be inlined, because it is recursive or returns from inside a 'try'",
+    Kind.CALL_VALUE: "this calls a function that is known only at run time",
+    Kind.SET_ATTR: "this changes an object, but the contract has only values",
     **{f"aten::{name}": "this depends on strides, which the contract's tensors lack" for name in _SEE_STRIDES},
 }
-_STRUCTURAL = ("prim::Constant", "prim::Uninitialized", "prim::ListConstruct", "prim::If", "prim::Loop", "prim::For")
+_STRUCTURAL = (Kind.CONSTANT, Kind.UNINITIALIZED, Kind.LIST_CONSTRUCT, Kind.IF, Kind.LOOP, Kind.FOR)
 
 
 def refuse_unsupported(graph: Graph) -> None:
@@ -26,7 +25,7 @@ def refuse_unsupported(graph: Graph) -> None:
     for node in graph.nodes():
         if node.kind in _UNSUPPORTED:
             raise VerifyError(_UNSUPPORTED[node.kind], node.span)
-        if node.kind in STRUCTURAL_KINDS:
+        if not node.is_operator:
             continue
         try:
             operator = find_operator(node.kind, node.overload)
@@ -43,16 +42,16 @@ def refuse_unsupported(graph: Graph) -> None:
 
 def check_body(graph: Graph) -> None:
     for node in graph.nodes():
-        if node.kind in STRUCTURAL_KINDS and node.kind not in _STRUCTURAL:
-            what = f"the attribute '{node.attributes['name']}'" if node.kind == "prim::GetAttr" else "this container"
-            what = "the type of this value" if node.kind == "prim::Refine" else what
+        if not node.is_operator and node.kind not in _STRUCTURAL:
+            what = f"the attribute '{node.attributes['name']}'" if node.kind == Kind.GET_ATTR else "this container"
+            what = "the type of this value" if node.kind == Kind.REFINE else what
             raise VerifyError(f"{what} is known only at run time ({node.kind})", node.span)
         for value in node.inputs if _is_python(node) and node.kind != "py::check" else ():
             if value.type not in NUMBERS:
                 raise VerifyError(f"the backend contract has no {node.kind} on a {value.type}", node.span)
-        if node.kind == "prim::For" and not (node.inputs[0].node and node.inputs[0].node.kind == "py::range"):
+        if node.kind == Kind.FOR and not (node.inputs[0].node and node.inputs[0].node.kind == "py::range"):
             raise VerifyError(f"cannot count the passes of a loop over a {node.inputs[0].type}", node.span)
-        if node.kind not in ("prim::Constant", "prim::Uninitialized", "prim::ListConstruct", "py::range"):
+        if node.kind not in (Kind.CONSTANT, Kind.UNINITIALIZED, Kind.LIST_CONSTRUCT, "py::range"):
             for value in node.outputs:
                 _check_type(value, node)
     for node in graph.nodes():  # a merge is vague only if something before it is, which is the better thing to report
@@ -82,5 +81,5 @@ def _check_type(value: Value, node: Node) -> None:
 
 
 def _is_vague(value: Value) -> bool:
-    is_computed = value.node is not None and value.node.kind != "prim::Uninitialized"
+    is_computed = value.node is not None and value.node.kind != Kind.UNINITIALIZED
     return is_computed and isinstance(value.type, TensorType) and (value.type.dtype is None or value.type.shape is None)

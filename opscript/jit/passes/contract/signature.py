@@ -8,8 +8,9 @@ from typing import Any
 from attrs import frozen
 
 from opscript.errors import Span, VerifyError
-from opscript.ir import Block, Exit, Graph, Value
+from opscript.ir import Block, Exit, Graph, Kind, Value
 from opscript.ir.editing import copy_graph, replace_uses
+from opscript.ir.kinds import SEQUENCE_CONSTRUCTS
 from opscript.jit.passes.infer_shapes import read_input_types
 from opscript.types import (
     ANY,
@@ -83,9 +84,9 @@ def flatten_inputs(graph: Graph, input_types: Sequence[str | Type | None]) -> tu
         parts = [build(*pair, f"{path}[{i}]", f"{name}_{i}") for i, pair in enumerate(zip(type_.items, inner))]
         values, structures = [value for value, _ in parts], tuple(structure for _, structure in parts)
         if _is_list(container):
-            return start.add("prim::ListConstruct", values, [container]).output, Structure(list, structures)
+            return start.add(Kind.LIST_CONSTRUCT, values, [container]).output, Structure(list, structures)
         named = container if isinstance(container, TupleType) and container.fields else type_
-        return start.add("prim::TupleConstruct", values, [named]).output, Structure(tuple_class(named), structures)
+        return start.add(Kind.TUPLE_CONSTRUCT, values, [named]).output, Structure(tuple_class(named), structures)
 
     built = [build(type_, value.type, value.name, value.name) for type_, value in zip(types, flat.inputs)]
     replace_uses(flat, {old: new for old, (new, _) in zip(flat.inputs, built)})
@@ -134,7 +135,7 @@ def flatten_outputs(graph: Graph) -> Structure:
     """Make every `return` of a specialised graph give tensors and numbers."""
     _, *inner = graph.walk()
     returns = [block for block in (*inner, graph) if block.exit is Exit.RETURN]
-    if len(returns) > 1 and all(value.node and value.node.kind == "prim::Uninitialized" for value in graph.outputs):
+    if len(returns) > 1 and all(value.node and value.node.kind == Kind.UNINITIALIZED for value in graph.outputs):
         returns.pop().close(Exit.UNREACHABLE)  # every path has returned before the end
     structures = []
     for block in returns:
@@ -149,7 +150,7 @@ def flatten_outputs(graph: Graph) -> Structure:
 
 
 def _take_apart(value: Value, path: str, leaves: list[Value], span: Span | None) -> Structure:
-    if value.node and value.node.kind in ("prim::TupleConstruct", "prim::ListConstruct"):
+    if value.node and value.node.kind in SEQUENCE_CONSTRUCTS:
         cls = tuple_class(value.type) if isinstance(value.type, TupleType) else list
         items = (_take_apart(item, f"{path}[{i}]", leaves, span) for i, item in enumerate(value.node.inputs))
         return Structure(cls, tuple(items))

@@ -5,28 +5,28 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from opscript.ir import Block, Exit, Graph, Node, Value
+from opscript.ir import Block, Exit, Graph, Kind, Node, Value
 from opscript.ir.editing import replace_uses
 from opscript.jit.passes.effects import Effects
 
 
 def carried(loop: Node) -> list[tuple[Value, Value, Value]]:
     """For each value that a loop carries: its parameter, its first value and its next one."""
-    (body,), heads = loop.blocks, loop.kind == "prim::For"
+    (body,), heads = loop.blocks, loop.kind == Kind.FOR
     return list(zip(body.parameters[heads:], loop.inputs[heads:], body.results))
 
 
 def yielding_blocks(node: Node) -> Sequence[Block]:
     """The blocks whose results become the outputs of a `prim::If` or a `prim::Loop`."""
-    if node.kind == "prim::If":
+    if node.kind == Kind.IF:
         return node.blocks
     return [block for last in node.blocks[0].body[-1:] for block in last.blocks if block.exit is Exit.BREAK]
 
 
 def incoming(node: Node) -> list[tuple[Value, list[Value]]]:
     """Each value that control flow merges, with the values that it may be."""
-    merges = [] if node.kind == "prim::If" else [(value, [first, later]) for value, first, later in carried(node)]
-    if node.kind == "prim::For":
+    merges = [] if node.kind == Kind.IF else [(value, [first, later]) for value, first, later in carried(node)]
+    if node.kind == Kind.FOR:
         return merges + [(output, [value]) for output, (value, _) in zip(node.outputs, merges)]
     return merges + [
         (value, [block.results[i] for block in yielding_blocks(node)]) for i, value in enumerate(node.outputs)
@@ -53,7 +53,7 @@ def remove_trivial_merges(graph: Graph) -> None:
             for value, sources in incoming(node) if node.blocks else ():
                 value.name = value.name or next((each.name for each in sources if each.name), "")
                 found = {each for each in map(resolve, sources) if each is not value}
-                found = {each for each in found if not each.node or each.node.kind != "prim::Uninitialized"}
+                found = {each for each in found if not each.node or each.node.kind != Kind.UNINITIALIZED}
                 if len(found) == 1 and inside.isdisjoint(found):
                     same[value] = found.pop()
 
@@ -70,8 +70,8 @@ def remove_unused(graph: Graph) -> None:
     for block in graph.walk():
         for node in block.body:
             parents.update(dict.fromkeys(node.blocks, node))
-            needs[node] += [parents[block], *(node.inputs[: node.kind != "prim::Loop"] if node.blocks else node.inputs)]
-            if node.kind == "prim::Loop" and yielding_blocks(node):
+            needs[node] += [parents[block], *(node.inputs[: node.kind != Kind.LOOP] if node.blocks else node.inputs)]
+            if node.kind == Kind.LOOP and yielding_blocks(node):
                 needs[node].append(node.blocks[0].body[-1])
             for value in node.outputs:
                 needs[value].append(node)
@@ -88,7 +88,7 @@ def remove_unused(graph: Graph) -> None:
     for block in graph.walk():
         block.body = [node for node in block.body if node in needed]
     for node in graph.nodes():
-        if node.blocks and (node.outputs or node.kind != "prim::If"):
+        if node.blocks and (node.outputs or node.kind != Kind.IF):
             _drop_unused_merges(node, needed)
 
 
@@ -96,8 +96,8 @@ def _drop_unused_merges(node: Node, needed: Collection[object]) -> None:
     def kept(values: Sequence[Value], like: Sequence[Value]) -> list[Value]:
         return [value for value, model in zip(values, like) if model in needed]
 
-    if node.kind != "prim::If":
-        (body,), heads = node.blocks, node.kind == "prim::For"
+    if node.kind != Kind.IF:
+        (body,), heads = node.blocks, node.kind == Kind.FOR
         parameters = body.parameters[heads:]
         node.inputs[heads:], body.results = kept(node.inputs[heads:], parameters), kept(body.results, parameters)
         body.parameters[heads:] = kept(parameters, parameters)

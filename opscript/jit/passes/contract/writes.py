@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from opscript.errors import Span, VerifyError
-from opscript.ir import Block, Exit, Graph, Node, Value
+from opscript.ir import Block, Exit, Graph, Kind, Node, Value
 from opscript.ir.editing import copy_node
 from opscript.jit.passes.contract.aliases import Aliases, holds_tensors, written_by
 from opscript.jit.passes.contract.tidying import yielding_blocks
-from opscript.ops.registry import find_operator
+from opscript.ops.core.registry import find_operator
 from opscript.types import INT, TensorType, list_of
 
 _SCATTERS = {name: f"{name}_scatter" for name in ("aten::select", "aten::slice", "aten::diagonal")}
@@ -43,7 +43,7 @@ class _Versions:
         self.define(block.parameters)
         for node in nodes:
             self.span = node.span or self.span
-            if node.kind == "prim::If" and any(inner.exit is Exit.BREAK for inner in node.blocks):
+            if node.kind == Kind.IF and any(inner.exit is Exit.BREAK for inner in node.blocks):
                 for inner in node.blocks:
                     inner.results = self.passed_on(inner.results, versions or ()) if inner.exit is Exit.BREAK else []
                 block.body.append(node)
@@ -73,7 +73,7 @@ class _Versions:
             node.inputs = list(map(self.read, inputs))
         self.current.body.append(node)
         self.define(node.outputs)
-        if node.kind == "prim::ListConstruct" or (node.outputs and node.outputs[0] in self.aliases.roots):
+        if node.kind == Kind.LIST_CONSTRUCT or (node.outputs and node.outputs[0] in self.aliases.roots):
             self.sources[node.output] = inputs
             self.views[node.output] = self.version(node.output), node.output
 
@@ -111,7 +111,7 @@ class _Versions:
         roots = [root for root in dict.fromkeys(self.aliases.root(value) for _, value in writes) if root not in inside]
         node.inputs = list(map(self.read, node.inputs))
         versions = {root: self.version(root) for root in roots}
-        if node.kind != "prim::If":
+        if node.kind != Kind.IF:
             node.inputs += map(self.version, roots)
             versions = {root: Value(root.type, root.name) for root in roots}
             node.blocks[0].parameters += versions.values()
@@ -120,7 +120,7 @@ class _Versions:
         for block in node.blocks:
             self.block(block, versions)
         self.define(node.outputs)
-        if node.kind == "prim::For" or yielding_blocks(node):
+        if node.kind == Kind.FOR or yielding_blocks(node):
             node.outputs += (outputs := [Value(root.type, root.name, node) for root in roots])
             self.latest.update(zip(roots, outputs))
         self.current.body.append(node)
@@ -189,7 +189,7 @@ class _Versions:
         return self.current.add("aten::size", [tensor, self.current.constant(dim)], [INT], self.span, "int").output
 
     def list_of(self, items: list[Value]) -> Value:
-        return self.current.add("prim::ListConstruct", items, [list_of(INT)], self.span).output
+        return self.current.add(Kind.LIST_CONSTRUCT, items, [list_of(INT)], self.span).output
 
     def emit(self, kind: str, inputs: list[Value], like: Value, overload: str = "") -> Value:
         value = self.current.add(kind, inputs, [like.type], self.span, overload).output
@@ -203,7 +203,7 @@ def _defined_in(block: Block) -> list[Value]:
 
 def _constant_items(value: Value) -> list[int] | None:
     node = value.node
-    if node and node.kind == "prim::ListConstruct" and all(item.is_constant for item in node.inputs):
+    if node and node.kind == Kind.LIST_CONSTRUCT and all(item.is_constant for item in node.inputs):
         return [item.constant for item in node.inputs]
     return None
 

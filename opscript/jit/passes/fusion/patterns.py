@@ -8,12 +8,12 @@ from typing import Any
 from attrs import field, frozen
 
 from opscript.errors import ScriptError
-from opscript.ir import Graph, Value
+from opscript.ir import Graph, Kind, Value
 from opscript.ir.editing import count_uses
 from opscript.jit.passes.fusion.terms import is_literal, literal_key, terms_of
 from opscript.jit.passes.specialize import inline
-from opscript.ops.overloads import Overloads
-from opscript.ops.registry import get_overloads
+from opscript.ops.core.overloads import Overloads
+from opscript.ops.core.registry import get_overloads
 
 
 @frozen
@@ -75,7 +75,7 @@ def _graph_of(function: Callable[..., Any] | Graph) -> Graph:
 
 def _leaves(value: Value, packing: set[Value]) -> list[Value]:
     """The results inside the tuples that a pattern returns. The graph need not build those tuples."""
-    if value.node and value.node.kind == "prim::TupleConstruct":
+    if value.node and value.node.kind == Kind.TUPLE_CONSTRUCT:
         packing.add(value)
         return [leaf for item in value.node.inputs for leaf in _leaves(item, packing)]
     return [] if value.is_constant and value.constant is None else [value]

@@ -8,14 +8,14 @@ import math
 from collections import Counter, defaultdict
 
 from opscript.errors import VerifyError
-from opscript.ir import Block, Graph, Node, Value
+from opscript.ir import Block, Graph, Kind, Node, Value
 from opscript.ir.editing import copy_node
 from opscript.ir.verifier import agrees
 from opscript.jit.passes.effects import Effects
 from opscript.jit.passes.fusion.matching import Match, Matcher
 from opscript.jit.passes.fusion.patterns import Rule
 from opscript.jit.passes.fusion.terms import is_literal, literal_key
-from opscript.ops.overloads import Overloads
+from opscript.ops.core.overloads import Overloads
 from opscript.schema import Conversion, NoMatch
 from opscript.types import TupleType, erase_shapes
 
@@ -106,7 +106,7 @@ class BlockRewriter:
         if rule.operator is None:
             body = self._body(rule, nodes, inputs, results)
             types = [value.type for value in results]
-            outputs = added.add("prim::Composite", arguments, types, span, name=rule.name, callee=body).outputs
+            outputs = added.add(Kind.COMPOSITE, arguments, types, span, name=rule.name, callee=body).outputs
         else:
             outputs = _call(rule.operator, rule.name, arguments, results, added, nodes[-1])
         # The old values become the new outputs, so every use outside follows.
@@ -156,7 +156,7 @@ def _call(
     def leaves(value: Value) -> list[Value]:
         if not isinstance(value.type, TupleType) or any(agrees(value.type, result.type) for result in results):
             return [value]
-        items = block.add("prim::TupleUnpack", [value], value.type.items, span).outputs
+        items = block.add(Kind.TUPLE_UNPACK, [value], value.type.items, span).outputs
         return [leaf for item in items for leaf in leaves(item)]
 
     call = block.add(operator.name, inputs, found.returns, span, operator.overload_name)

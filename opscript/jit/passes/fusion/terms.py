@@ -7,12 +7,12 @@ from collections.abc import Hashable, Iterable
 
 from attrs import define
 
-from opscript.ir import Node, Value
+from opscript.ir import Kind, Node, Value
 from opscript.jit.passes.specialize.values import is_constant
 
-_UNPACKING = ("prim::TupleUnpack", "prim::ListUnpack")
-_INDEXING = ("prim::TupleIndex", "py::getitem.list", "py::getitem.tuple")
-_LISTING = ("prim::ListConstruct", "py::list")
+_UNPACKING = (Kind.TUPLE_UNPACK, Kind.LIST_UNPACK)
+_INDEXING = (Kind.TUPLE_INDEX, "py::getitem.list", "py::getitem.tuple")
+_LISTING = (Kind.LIST_CONSTRUCT, "py::list")
 
 
 @define(eq=False)
@@ -33,7 +33,7 @@ def terms_of(nodes: Iterable[Node]) -> list[Term]:
             terms += [Term(index, node.inputs, [value], node, True) for index, value in enumerate(node.outputs)]
         elif node.full_name in _INDEXING and node.inputs[1].is_constant:
             terms.append(Term(node.inputs[1].constant, node.inputs[:1], node.outputs, node, True))
-        elif node.kind != "prim::Constant" and not node.blocks and "callee" not in node.attributes:
+        elif node.kind != Kind.CONSTANT and not node.blocks and "callee" not in node.attributes:
             key = (node.full_name, len(node.inputs), node.attributes.get("name"))
             terms.append(Term(key, node.inputs, node.outputs, node))
     return terms
@@ -41,9 +41,9 @@ def terms_of(nodes: Iterable[Node]) -> list[Term]:
 
 def is_literal(node: Node) -> bool:
     """A constant, or a new list or tuple of constants."""
-    if node.kind in (*_LISTING, "prim::TupleConstruct"):
+    if node.kind in (*_LISTING, Kind.TUPLE_CONSTRUCT):
         return all(value.node and value.node.kind not in _LISTING and is_literal(value.node) for value in node.inputs)
-    return node.kind == "prim::Constant"
+    return node.kind == Kind.CONSTANT
 
 
 def literal_key(value: Value, uses: Counter[Value]) -> Hashable | None:
@@ -56,7 +56,7 @@ def literal_key(value: Value, uses: Counter[Value]) -> Hashable | None:
     items = tuple(literal_key(item, uses) for item in node.inputs)
     if node.kind == "py::list":
         return ("list", items[0]) if isinstance(items[0], tuple) else None
-    return ("list", items) if node.kind == "prim::ListConstruct" else items
+    return ("list", items) if node.kind == Kind.LIST_CONSTRUCT else items
 
 
 def _constant_key(constant: object) -> Hashable:

@@ -13,11 +13,11 @@ from attrs import Factory, define
 
 from opscript import types
 from opscript.errors import Span
-from opscript.ir import Block, Graph, Node, Value
+from opscript.ir import Block, Graph, Kind, Node, Value
 from opscript.jit.passes.specialize.values import Rows, StagedList, Unset, is_constant, known_type
-from opscript.ops.operator import Operator
-from opscript.ops.registry import get_overloads
-from opscript.ops.staged import Staged, StagedNumber, StagedTensor, Undecided, proved
+from opscript.ops.core.operator import Operator
+from opscript.ops.core.registry import get_overloads
+from opscript.ops.core.staged import Staged, StagedNumber, StagedTensor, Undecided, proved
 from opscript.types import Array, GenericType, TensorType, Type, sizes
 from opscript.types.sizes import Size, Sym, Symbol
 
@@ -186,7 +186,7 @@ class Builder:
         attributes = {"value": constant, "frozen": True} if frozen else {"value": constant}
         is_array = types.type_of(constant) == types.TENSOR if type_ is None else isinstance(type_, TensorType)
         type_ = types.values.tensor_type_of(constant) if is_array else type_ or types.type_of(constant)
-        staged = self.lift(self.emit_safe("prim::Constant", [], [type_], **attributes).output)
+        staged = self.lift(self.emit_safe(Kind.CONSTANT, [], [type_], **attributes).output)
         if frozen and isinstance(staged, StagedTensor):
             assert staged.value is not None
             self.frozen[staged.value] = constant
@@ -218,7 +218,7 @@ class Builder:
                     sequence.items = [rows.item(index) for index in range(length)]
             return list(sequence.items) if isinstance(sequence.items, list) else None
         if isinstance(sequence, Staged) and isinstance(sequence.type, types.TupleType):
-            node = self.emit_safe("prim::TupleUnpack", [self.materialize(sequence)], sequence.type.items)
+            node = self.emit_safe(Kind.TUPLE_UNPACK, [self.materialize(sequence)], sequence.type.items)
             return [self.lift(output) for output in node.outputs]
         return None
 
@@ -232,7 +232,7 @@ class Builder:
                     inputs = [self.materialize(item) for item in items]
                     staged.item_type = self.scoped(types.join(*map(known_type, items)))
                     if staged.value is None or not staged.value.is_constant:
-                        kind = "prim::ListArgument" if staged.is_argument else "prim::ListConstruct"
+                        kind = "prim::ListArgument" if staged.is_argument else Kind.LIST_CONSTRUCT
                         staged.value = self.emit_safe(kind, inputs, [staged.type]).output
             elif isinstance(staged.items, Rows):
                 with self.inside(Block()):
@@ -254,7 +254,7 @@ class Builder:
                 known.escaped, known.item_type = True, known.type.arguments[0]
             return value
         if isinstance(known, Unset):
-            return self.emit_safe("prim::Uninitialized", [], [type_ or known.type]).output
+            return self.emit_safe(Kind.UNINITIALIZED, [], [type_ or known.type]).output
         if isinstance(known, StagedNumber) and known.size is not None:
             size = self.settled(known.size)
             return known.value if known.value is not None and size == known.size else self._compute(size)
@@ -265,15 +265,15 @@ class Builder:
             lists = [t for t in types.members(type_ or types.NEVER) if isinstance(t, GenericType) and t.name == "List"]
             items = [self.materialize(item) for item in known]
             list_type = lists[0] if lists and not known else types.type_of(known)
-            return self.emit_safe("prim::ListConstruct", items, [list_type]).output
+            return self.emit_safe(Kind.LIST_CONSTRUCT, items, [list_type]).output
         if isinstance(known, tuple):
             items = [self.materialize(item) for item in known]
-            return self.emit_safe("prim::TupleConstruct", items, [known_type(known)]).output
+            return self.emit_safe(Kind.TUPLE_CONSTRUCT, items, [known_type(known)]).output
         if isinstance(known, slice) and not is_constant(known):
             return self.emit_call("py::slice", known.start, known.stop, known.step)
         if not is_constant(known):
             return self.materialize(self.constant(known))
-        return self.emit_safe("prim::Constant", [], [types.type_of(known)], value=known).output
+        return self.emit_safe(Kind.CONSTANT, [], [types.type_of(known)], value=known).output
 
     def settled(self, size: Size) -> Size:
         """A formula, given what the guards have fixed."""
@@ -284,7 +284,7 @@ class Builder:
         if isinstance(size, int):
             return self.materialize(size)
         if self.is_scratch:
-            return self.emit("prim::Uninitialized", [], [types.INT]).output
+            return self.emit(Kind.UNINITIALIZED, [], [types.INT]).output
         products: list[Any] = []
         for monomial, factor in sizes.ordered_terms(size):
             factors = [self._atom(atom) for atom in monomial] + [factor] * (factor != 1 or not monomial)

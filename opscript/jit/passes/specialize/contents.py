@@ -10,8 +10,8 @@ import numpy as np
 
 from opscript.jit.passes.specialize.numbers import NumberStage
 from opscript.jit.passes.specialize.values import formula, is_constant
-from opscript.ops.operator import Operator
-from opscript.ops.staged import CURRENT, Staged, StagedNumber, StagedTensor, proved
+from opscript.ops.core.operator import Operator
+from opscript.ops.core.staged import CURRENT, Staged, StagedNumber, StagedTensor, proved
 from opscript.types import Array, TensorType, dtypes
 
 SMALL = 64

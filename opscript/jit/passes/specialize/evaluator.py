@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 from opscript import types
 from opscript.errors import VerifyError
-from opscript.ir import Block, Exit, Graph, Node, Value
+from opscript.ir import Block, Exit, Graph, Kind, Node, Value
+from opscript.ir.kinds import DIRECT_CALLS
 from opscript.jit.passes.specialize.merging import MergeStage
 from opscript.jit.passes.specialize.operators import REFUSALS
 from opscript.jit.passes.specialize.sequences import ITERATORS
 from opscript.jit.passes.specialize.spelled_out import spelled_out
 from opscript.jit.passes.specialize.values import Rows, StagedList, Unset, is_constant, known_type
-from opscript.ops.registry import BUILTIN_NAMESPACES, find_operator
-from opscript.ops.staged import Staged, StagedTensor, Undecided
+from opscript.ops.core.registry import BUILTIN_NAMESPACES, find_operator
+from opscript.ops.core.staged import Staged, StagedTensor, Undecided
 from opscript.types import TupleType, tuple_class
 
 
@@ -43,7 +44,7 @@ class Evaluator(MergeStage):
             self.span = node.span or self.span
             if not self.calls:
                 self.origin = node
-            if node.blocks or node.kind in ("prim::CallFunction", "prim::Composite"):
+            if node.blocks or node.kind in DIRECT_CALLS:
                 outcome = self.control(node)
             else:
                 outcome = self._step(node, [known[value] for value in node.inputs])
@@ -115,7 +116,7 @@ class Evaluator(MergeStage):
         if narrowed is types.NEVER and self.infers:
             return [value]  # what was inferred outranks what was claimed
         type_ = narrowed if self.infers else node.output.type
-        return [self.lift(self.emit_safe("prim::Refine", [self.materialize(value)], [type_]).output)]
+        return [self.lift(self.emit_safe(Kind.REFINE, [self.materialize(value)], [type_]).output)]
 
     def _tuple(self, node: Node, *items: Any) -> list[Any]:
         assert isinstance(node.output.type, TupleType)
@@ -158,17 +159,17 @@ def _is_enum_field(node: Node, owner: Any) -> bool:
 
 
 _STRUCTURAL: dict[str, Callable[..., Sequence[Any] | None]] = {
-    "prim::Constant": Evaluator._constant,
-    "prim::Uninitialized": lambda _, node: [Unset(None, node.output.type)],
-    "prim::Refine": Evaluator._refine,
-    "prim::TupleConstruct": Evaluator._tuple,
-    "prim::ListConstruct": Evaluator._list,
-    "prim::TupleIndex": Evaluator._index,
-    "prim::TupleUnpack": Evaluator._unpack,
-    "prim::ListUnpack": Evaluator._unpack,
-    "prim::GetAttr": Evaluator._attribute,
-    "prim::SetAttr": lambda *_: None,
-    "prim::DictConstruct": lambda *_: None,
+    Kind.CONSTANT: Evaluator._constant,
+    Kind.UNINITIALIZED: lambda _, node: [Unset(None, node.output.type)],
+    Kind.REFINE: Evaluator._refine,
+    Kind.TUPLE_CONSTRUCT: Evaluator._tuple,
+    Kind.LIST_CONSTRUCT: Evaluator._list,
+    Kind.TUPLE_INDEX: Evaluator._index,
+    Kind.TUPLE_UNPACK: Evaluator._unpack,
+    Kind.LIST_UNPACK: Evaluator._unpack,
+    Kind.GET_ATTR: Evaluator._attribute,
+    Kind.SET_ATTR: lambda *_: None,
+    Kind.DICT_CONSTRUCT: lambda *_: None,
 }
 
 
@@ -181,7 +182,7 @@ def iterators_walked_once(graph: Graph) -> set[Value]:
         for block in callee.walk():
             made_here = {node.output for node in block.body if node.kind in ITERATORS}
             for node in reversed(block.body):
-                if node.kind == "prim::For" or (node.kind in ITERATORS and node.output in found):
-                    walked = node.inputs[:1] if node.kind == "prim::For" else node.inputs
+                if node.kind == Kind.FOR or (node.kind in ITERATORS and node.output in found):
+                    walked = node.inputs[:1] if node.kind == Kind.FOR else node.inputs
                     found.update(value for value in walked if value in made_here and uses[value] == 1)
     return found

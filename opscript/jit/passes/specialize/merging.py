@@ -9,7 +9,7 @@ from opscript import types
 from opscript.ir import Block, Value
 from opscript.jit.passes.specialize.sequences import SequenceStage
 from opscript.jit.passes.specialize.values import StagedList, Unset, formula, is_same, known_type
-from opscript.ops.staged import Staged
+from opscript.ops.core.staged import Staged
 from opscript.types import Type
 
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opscript import types
-from opscript.ir import Block, Exit, Value
+from opscript.ir import Block, Exit, Kind, Value
 from opscript.jit.passes.specialize.builder import Builder
 from opscript.jit.passes.specialize.values import formula, is_constant
-from opscript.ops.operator import Operator
-from opscript.ops.registry import find_operator, get_overloads
-from opscript.ops.staged import Staged, StagedNumber, Undecided, staged_size
+from opscript.ops.core.operator import Operator
+from opscript.ops.core.registry import find_operator, get_overloads
+from opscript.ops.core.staged import Staged, StagedNumber, Undecided, staged_size
 from opscript.types import Type, sizes
 from opscript.types.sizes import Size
 
@@ -155,7 +155,7 @@ class NumberStage(Builder):
         test = self.materialize(self.scalar("bool", condition))
         with self.inside(Block()) as failure:
             failure.close(Exit.RAISE, [] if self.is_exact else [self.materialize(error(message))], self.span)
-        self.emit("prim::If", [test], [], blocks=[Block(), failure])
+        self.emit(Kind.IF, [test], [], blocks=[Block(), failure])
 
 
 def _compare(relation: str, size: Size) -> bool | None:

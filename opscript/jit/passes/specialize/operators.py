@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from opscript import types
-from opscript.ir import Block, Node
+from opscript.ir import Block, Kind, Node
 from opscript.jit.passes.specialize.contents import ContentStage
 from opscript.jit.passes.specialize.values import Rows, StagedList, formula, is_constant, known_type
-from opscript.ops.operator import Effect, Operator
-from opscript.ops.registry import aten
-from opscript.ops.shapes import wrap_dim
-from opscript.ops.staged import InvalidValue, Staged, StagedTensor, Undecided, least, require, staged_size
+from opscript.ops.core.operator import Effect, Operator
+from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import wrap_dim
+from opscript.ops.core.staged import InvalidValue, Staged, StagedTensor, Undecided, least, require, staged_size
 from opscript.types import TensorType, Type, dtypes
 from opscript.types.dtypes import Category
 
@@ -136,7 +136,7 @@ class OperatorStage(ContentStage):
             declared = (
                 value.type.children if isinstance(value.type, types.TupleType) else value.type.children * len(result)
             )
-            kind = "prim::ListUnpack" if isinstance(result, list) else "prim::TupleUnpack"
+            kind = Kind.LIST_UNPACK if isinstance(result, list) else Kind.TUPLE_UNPACK
             node = self.emit_safe(kind, [value], list(map(self._result_type, result, declared)))
             result = type(result)(map(self._described, result, node.outputs))
             return self.adopt(result, value.type)
@@ -174,7 +174,7 @@ class OperatorStage(ContentStage):
         if self.keep and self.keep(operator) and isinstance(count, int) and count <= _MAX_UNPACKED:
             with self.inside(Block()):  # the operator stays, so its pieces come from it and not from new views
                 shapes = [piece(index).type for index in range(count)]
-            items = self.emit_safe("prim::ListUnpack", node.outputs, list(map(self.scoped, shapes))).outputs
+            items = self.emit_safe(Kind.LIST_UNPACK, node.outputs, list(map(self.scoped, shapes))).outputs
             return StagedList(None, node.output.type, self.block, list(map(self.lift, items)))
         return StagedList(node.output, node.output.type, self.block, Rows(lambda: count, piece))
 

@@ -19,9 +19,9 @@ from opscript.jit.passes.specialize.values import (
     is_same,
     known_type,
 )
-from opscript.ops.operator import Operator
-from opscript.ops.registry import aten, get_overloads
-from opscript.ops.staged import Staged, StagedTensor, Undecided, greatest, least, proved, require
+from opscript.ops.core.operator import Operator
+from opscript.ops.core.registry import aten, get_overloads
+from opscript.ops.core.staged import Staged, StagedTensor, Undecided, greatest, least, proved, require
 from opscript.types import Type
 from opscript.types.values import TYPE_OF_CLASS
 

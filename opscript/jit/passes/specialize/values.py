@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opscript.ir import Block, Value
-from opscript.ops.staged import Staged, StagedNumber
+from opscript.ops.core.staged import Staged, StagedNumber
 from opscript.types import NEVER, GenericType, TupleType, Type, type_of
 
 _IMMUTABLE = (bool, int, float, complex, str, type(None), type(...), range, np.dtype, Enum, type)

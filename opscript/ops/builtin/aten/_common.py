@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.registry import aten
-from opscript.ops.shapes import reduced_shape, wrap_dim, wrap_dims
-from opscript.ops.staged import CURRENT, meta, require, tensor_type
+from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import reduced_shape, wrap_dim, wrap_dims
+from opscript.ops.core.staged import CURRENT, meta, require, tensor_type
 from opscript.types import TensorType, dtypes
 from opscript.types.dtypes import DType
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from opscript.ops.builtin.aten._operands import require_same_dtype
-from opscript.ops.declare import OUT, Body, kernel
-from opscript.ops.staged import require
+from opscript.ops.core.declare import OUT, Body, kernel
+from opscript.ops.core.staged import require
 from opscript.types import dtypes
 
 

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from opscript.ops.registry import aten
-from opscript.ops.rules import require_same_shape
-from opscript.ops.staged import CURRENT, Undecided, require
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import require_same_shape
+from opscript.ops.core.staged import CURRENT, Undecided, require
 from opscript.types import dtypes
 
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from opscript.ops.registry import aten
-from opscript.ops.staged import greatest, least, proved, require
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import greatest, least, proved, require
 from opscript.types import Array
 
 

@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 from opscript.ops.builtin.aten._operands import require_dtype
-from opscript.ops.declare import OUT, UNARY, composite, pointwise
-from opscript.ops.math import Math
-from opscript.ops.pointwise import Promotion
-from opscript.ops.registry import aten
-from opscript.ops.shapes import wrap_dim
-from opscript.ops.staged import require, tensor_type
+from opscript.ops.core.declare import OUT, UNARY, composite, pointwise
+from opscript.ops.core.math import Math
+from opscript.ops.core.pointwise import Promotion
+from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import wrap_dim
+from opscript.ops.core.staged import require, tensor_type
 from opscript.types.dtypes import DType, is_inexact
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805

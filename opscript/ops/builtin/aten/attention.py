@@ -5,10 +5,10 @@ from typing import Any
 
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import require_rank, require_same_dtype, require_shape
-from opscript.ops.declare import composite
-from opscript.ops.operator import Effect
-from opscript.ops.registry import aten
-from opscript.ops.staged import proved, require
+from opscript.ops.core.declare import composite
+from opscript.ops.core.operator import Effect
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import proved, require
 from opscript.types import dtypes
 
 

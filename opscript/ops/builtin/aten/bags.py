@@ -13,9 +13,9 @@ from opscript.ops.builtin.aten._operands import (
     require_same_dtype,
     require_shape,
 )
-from opscript.ops.declare import composite, kernel
-from opscript.ops.registry import aten
-from opscript.ops.staged import meta, require
+from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import meta, require
 from opscript.types import Array
 
 _SUM, _MEAN, _MAX = range(3)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from opscript.ops.declare import BINARY, UNARY, pointwise
-from opscript.ops.math import Math
-from opscript.ops.pointwise import Promotion
+from opscript.ops.core.declare import BINARY, UNARY, pointwise
+from opscript.ops.core.math import Math
+from opscript.ops.core.pointwise import Promotion
 from opscript.types.dtypes import BOOL
 
 SHIFT = Promotion.INTEGER_ONLY | Promotion.NO_BOOL

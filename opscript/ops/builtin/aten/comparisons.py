@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.builtin.aten._common import cast
-from opscript.ops.declare import BINARY, OUT, UNARY, composite, pointwise
-from opscript.ops.math import Math
-from opscript.ops.pointwise import Promotion
-from opscript.ops.registry import aten
-from opscript.ops.rules import limits
-from opscript.ops.staged import require
+from opscript.ops.core.declare import BINARY, OUT, UNARY, composite, pointwise
+from opscript.ops.core.math import Math
+from opscript.ops.core.pointwise import Promotion
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import limits
+from opscript.ops.core.staged import require
 from opscript.types import dtypes
 from opscript.types.dtypes import BOOL, DType, is_inexact
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.declare import OUT, UNARY, composite, kernel, pointwise
-from opscript.ops.math import Math
-from opscript.ops.pointwise import Promotion
-from opscript.ops.registry import aten
-from opscript.ops.shapes import broadcast_shapes
-from opscript.ops.staged import meta, require
+from opscript.ops.core.declare import OUT, UNARY, composite, kernel, pointwise
+from opscript.ops.core.math import Math
+from opscript.ops.core.pointwise import Promotion
+from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import broadcast_shapes
+from opscript.ops.core.staged import meta, require
 from opscript.types import Array, TensorType, dtypes
 
 

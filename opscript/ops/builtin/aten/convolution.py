@@ -18,9 +18,9 @@ from opscript.ops.builtin.aten._sliding import (
     taps_view,
     windows,
 )
-from opscript.ops.declare import composite, kernel
-from opscript.ops.registry import aten
-from opscript.ops.staged import meta, require
+from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import meta, require
 from opscript.types import Array, TensorType
 
 _COLUMN_BYTES = 1 << 21  # how much of the unfolded input exists at a time: it should stay in the cache

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opscript.ops.declare import composite, kernel
-from opscript.ops.memory import castable, copy_of, has_format, memory_order, require_writable
-from opscript.ops.operator import Effect
-from opscript.ops.registry import aten
-from opscript.ops.rules import fitted, known, partly_known, require_broadcasts, require_cpu, same_dtype
-from opscript.ops.staged import meta, require, tensor_type
+from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.memory import castable, copy_of, has_format, memory_order, require_writable
+from opscript.ops.core.operator import Effect
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import fitted, known, partly_known, require_broadcasts, require_cpu, same_dtype
+from opscript.ops.core.staged import meta, require, tensor_type
 from opscript.types import Array, TensorType
 from opscript.types.dtypes import DType
 

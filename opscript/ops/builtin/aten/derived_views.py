@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from opscript.ops.builtin.aten import views
-from opscript.ops.declare import composite
-from opscript.ops.operator import Effect
-from opscript.ops.registry import aten
-from opscript.ops.rules import only_dtype, require_broadcasts
-from opscript.ops.shapes import broadcast_shapes, with_size, wrap_dim, wrap_dims, wrap_index
-from opscript.ops.staged import proved, require
+from opscript.ops.core.declare import composite
+from opscript.ops.core.operator import Effect
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import only_dtype, require_broadcasts
+from opscript.ops.core.shapes import broadcast_shapes, with_size, wrap_dim, wrap_dims, wrap_index
+from opscript.ops.core.staged import proved, require
 from opscript.types import Array
 
 

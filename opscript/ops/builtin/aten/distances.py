@@ -4,9 +4,9 @@ from typing import Any
 
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import require_rank, require_same_dtype
-from opscript.ops.declare import composite
-from opscript.ops.registry import aten
-from opscript.ops.staged import greatest, proved, require
+from opscript.ops.core.declare import composite
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import greatest, proved, require
 from opscript.types import dtypes
 
 _MANY_ROWS = 25  # above this, Euclidean distances go through a matrix product, as they do in torch

@@ -3,10 +3,10 @@
 from typing import Any
 
 from opscript.ops.builtin.aten._common import cast
-from opscript.ops.declare import composite
-from opscript.ops.operator import Effect
-from opscript.ops.registry import aten
-from opscript.ops.staged import require
+from opscript.ops.core.declare import composite
+from opscript.ops.core.operator import Effect
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import require
 from opscript.types import dtypes
 
 EFFECTS = Effect.RANDOM | Effect.ALIASES

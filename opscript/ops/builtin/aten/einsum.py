@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from opscript.ops.declare import composite
-from opscript.ops.operator import Effect
-from opscript.ops.registry import aten
-from opscript.ops.rules import known
-from opscript.ops.shapes import broadcast_shapes, wrap_dim
-from opscript.ops.staged import proved, require
+from opscript.ops.core.declare import composite
+from opscript.ops.core.operator import Effect
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import known
+from opscript.ops.core.shapes import broadcast_shapes, wrap_dim
+from opscript.ops.core.staged import proved, require
 
 Label = str | int  # a letter, or the place of a dimension under the ellipsis, counted from its end
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.declare import OUT, composite, kernel
-from opscript.ops.memory import copy_of, memory_order
-from opscript.ops.operator import Effect
-from opscript.ops.registry import aten
-from opscript.ops.rules import fitted, known, number_class, partly_known, require_cpu, require_fits, require_sizes
-from opscript.ops.staged import CURRENT, Staged, StagedNumber, StagedTensor, greatest, is_tensor, require
+from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.memory import copy_of, memory_order
+from opscript.ops.core.operator import Effect
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import fitted, known, number_class, partly_known, require_cpu, require_fits, require_sizes
+from opscript.ops.core.staged import CURRENT, Staged, StagedNumber, StagedTensor, greatest, is_tensor, require
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import FLOAT32, DType
 

@@ -8,9 +8,9 @@ from opscript.ops.builtin.aten import _elimination as elimination
 from opscript.ops.builtin.aten._matrices import matrices, matrix_kernel, squares
 from opscript.ops.builtin.aten._operands import require_shape
 from opscript.ops.builtin.aten.products import conjugated
-from opscript.ops.declare import OUT, composite
-from opscript.ops.registry import aten
-from opscript.ops.staged import least, meta, require
+from opscript.ops.core.declare import OUT, composite
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import least, meta, require
 from opscript.types import Array, dtypes
 from opscript.types.dtypes import INT32
 

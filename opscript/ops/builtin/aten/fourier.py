@@ -8,10 +8,10 @@ import numpy as np
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.aten._operands import require_all, require_rank, require_shape
 from opscript.ops.builtin.aten.products import conjugated
-from opscript.ops.declare import OUT, composite, kernel
-from opscript.ops.registry import aten
-from opscript.ops.shapes import with_size, wrap_dim
-from opscript.ops.staged import meta, proved, require
+from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import with_size, wrap_dim
+from opscript.ops.core.staged import meta, proved, require
 from opscript.types import Array, dtypes
 
 _UNSCALED, _BY_ROOT, _BY_SIZE = range(3)

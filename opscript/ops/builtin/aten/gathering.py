@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.builtin.aten._operands import decompose_only_if, require_all
-from opscript.ops.declare import OUT, composite, kernel
-from opscript.ops.memory import ALL
-from opscript.ops.registry import aten
-from opscript.ops.rules import only_dtype, partly_known, require_same_shape, same_dtype
-from opscript.ops.shapes import broadcast_shapes, with_size, wrap_dim
-from opscript.ops.staged import Staged, StagedTensor, Undecided, meta, proved, require
+from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.memory import ALL
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import only_dtype, partly_known, require_same_shape, same_dtype
+from opscript.ops.core.shapes import broadcast_shapes, with_size, wrap_dim
+from opscript.ops.core.staged import Staged, StagedTensor, Undecided, meta, proved, require
 from opscript.types import TENSOR, Array, TensorType, tuple_of
 from opscript.types.dtypes import BOOL, INT32, INT64, UINT8
 

@@ -7,9 +7,9 @@ from typing import Any
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import along, require_dtype, require_rank, require_same_dtype, require_shape
 from opscript.ops.builtin.aten.resizing import neighbours
-from opscript.ops.declare import composite
-from opscript.ops.registry import aten
-from opscript.ops.staged import greatest, require
+from opscript.ops.core.declare import composite
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import greatest, require
 from opscript.types import dtypes
 
 INTERPOLATIONS = ("bilinear", "nearest", "bicubic")  # in the order of their codes

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.declare import kernel
-from opscript.ops.shapes import reduced_shape, wrap_dims
-from opscript.ops.staged import meta, require
+from opscript.ops.core.declare import kernel
+from opscript.ops.core.shapes import reduced_shape, wrap_dims
+from opscript.ops.core.staged import meta, require
 from opscript.types import Array, TensorType, dtypes
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.builtin.aten._common import reduced, require_floating
-from opscript.ops.declare import OUT, composite, kernel
-from opscript.ops.registry import aten
-from opscript.ops.shapes import wrap_dim
-from opscript.ops.staged import is_tensor, meta, require, tensor_type
+from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import wrap_dim
+from opscript.ops.core.staged import is_tensor, meta, require, tensor_type
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
 

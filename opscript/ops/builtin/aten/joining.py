@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.builtin.aten.derived_views import with_rank
-from opscript.ops.declare import OUT, composite, kernel
-from opscript.ops.memory import ALL
-from opscript.ops.registry import aten
-from opscript.ops.rules import partly_known, require_same_shape
-from opscript.ops.shapes import with_size, wrap_dim
-from opscript.ops.staged import proved, require
+from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.memory import ALL
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import partly_known, require_same_shape
+from opscript.ops.core.shapes import with_size, wrap_dim
+from opscript.ops.core.staged import proved, require
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
 

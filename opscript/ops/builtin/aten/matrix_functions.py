@@ -8,11 +8,11 @@ import numpy as np
 from opscript.ops.builtin.aten._common import cast, require_inexact
 from opscript.ops.builtin.aten._matrices import matrices, matrix_kernel, squares
 from opscript.ops.builtin.aten._operands import fresh
-from opscript.ops.declare import OUT, composite
-from opscript.ops.registry import aten
-from opscript.ops.rules import known
-from opscript.ops.shapes import reduced_shape, wrap_dim
-from opscript.ops.staged import meta, proved, require
+from opscript.ops.core.declare import OUT, composite
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import known
+from opscript.ops.core.shapes import reduced_shape, wrap_dim
+from opscript.ops.core.staged import meta, proved, require
 from opscript.types import Array, dtypes
 
 _TAYLOR_TERMS = 18  # enough for float64, once the norm is at most 1

@@ -15,10 +15,10 @@ from opscript.ops.builtin.aten._common import (
     widened,
 )
 from opscript.ops.builtin.aten._summation import add_up
-from opscript.ops.declare import OUT, UNARY, composite
-from opscript.ops.registry import aten
-from opscript.ops.shapes import wrap_dim, wrap_dims
-from opscript.ops.staged import greatest, require, tensor_type
+from opscript.ops.core.declare import OUT, UNARY, composite
+from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import wrap_dim, wrap_dims
+from opscript.ops.core.staged import greatest, require, tensor_type
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
 

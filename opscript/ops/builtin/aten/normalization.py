@@ -8,11 +8,11 @@ import numpy as np
 
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import along, require_dtype, require_shape
-from opscript.ops.declare import composite
-from opscript.ops.operator import Effect
-from opscript.ops.registry import aten
-from opscript.ops.shapes import wrap_dim
-from opscript.ops.staged import proved, require
+from opscript.ops.core.declare import composite
+from opscript.ops.core.operator import Effect
+from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import wrap_dim
+from opscript.ops.core.staged import proved, require
 from opscript.types import Array, dtypes
 from opscript.types.dtypes import DType
 

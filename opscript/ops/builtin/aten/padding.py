@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opscript.ops.builtin.aten._operands import require_rank
-from opscript.ops.declare import composite
-from opscript.ops.registry import aten
-from opscript.ops.shapes import with_size
-from opscript.ops.staged import greatest, proved, require
+from opscript.ops.core.declare import composite
+from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import with_size
+from opscript.ops.core.staged import greatest, proved, require
 
 # (x, dim, amount, at_end) -> what to put at that end
 Margin = Callable[[Any, int, Any, bool], Any]

@@ -10,9 +10,9 @@ import numpy as np
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import along, remembered, require_dtype, require_rank, require_shape
 from opscript.ops.builtin.aten._sliding import Slide, padded_array, per_dim, slides, taps_view, windows
-from opscript.ops.declare import composite
-from opscript.ops.registry import aten
-from opscript.ops.staged import CURRENT, least, proved, require
+from opscript.ops.core.declare import composite
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import CURRENT, least, proved, require
 from opscript.types import Array, dtypes
 from opscript.types.dtypes import DType
 

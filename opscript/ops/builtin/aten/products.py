@@ -8,11 +8,11 @@ import numpy as np
 
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import require_dtype, require_rank, require_same_dtype
-from opscript.ops.declare import OUT, UNARY, composite, kernel
-from opscript.ops.registry import aten
-from opscript.ops.rules import number_class, require_broadcasts
-from opscript.ops.shapes import broadcast_shapes, wrap_dim
-from opscript.ops.staged import meta, proved, require
+from opscript.ops.core.declare import OUT, UNARY, composite, kernel
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import number_class, require_broadcasts
+from opscript.ops.core.shapes import broadcast_shapes, wrap_dim
+from opscript.ops.core.staged import meta, proved, require
 from opscript.types import Array, dtypes
 
 _BLAS_DTYPES = frozenset(map(np.dtype, "fdFD"))

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.declare import composite, kernel
-from opscript.ops.memory import has_format, storage_extent
-from opscript.ops.operator import Operator
-from opscript.ops.registry import aten, register
-from opscript.ops.rules import NUMBER_TYPES, known, number_class
-from opscript.ops.shapes import wrap_dim
-from opscript.ops.staged import Staged, current, is_tensor, require
+from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.memory import has_format, storage_extent
+from opscript.ops.core.operator import Operator
+from opscript.ops.core.registry import aten, register
+from opscript.ops.core.rules import NUMBER_TYPES, known, number_class
+from opscript.ops.core.shapes import wrap_dim
+from opscript.ops.core.staged import Staged, current, is_tensor, require
 from opscript.types import Array, Type, dtypes
 from opscript.types.dtypes import DType
 

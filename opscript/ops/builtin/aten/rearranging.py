@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.builtin.aten.gathering import require_integers
-from opscript.ops.declare import composite, kernel
-from opscript.ops.memory import ALL
-from opscript.ops.operator import Effect
-from opscript.ops.registry import aten
-from opscript.ops.rules import fitted, known, only_dtype, require_fits, require_sizes, same_dtype
-from opscript.ops.shapes import with_size, wrap_dim, wrap_dims
-from opscript.ops.staged import greatest, least, require
+from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.memory import ALL
+from opscript.ops.core.operator import Effect
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import fitted, known, only_dtype, require_fits, require_sizes, same_dtype
+from opscript.ops.core.shapes import with_size, wrap_dim, wrap_dims
+from opscript.ops.core.staged import greatest, least, require
 from opscript.types import Array
 
 _BACKWARDS = slice(None, None, -1)

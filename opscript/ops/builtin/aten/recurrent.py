@@ -14,10 +14,10 @@ import numpy as np
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import require_dtype, require_rank, require_same_dtype, require_shape
 from opscript.ops.builtin.aten.products import linear_on_arrays
-from opscript.ops.declare import composite, kernel
-from opscript.ops.operator import Effect
-from opscript.ops.registry import aten
-from opscript.ops.staged import greatest, meta, require, scan
+from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.operator import Effect
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import greatest, meta, require, scan
 from opscript.types import Array, dtypes
 
 _NUMPY = SimpleNamespace(

@@ -16,10 +16,10 @@ from opscript.ops.builtin.aten._common import (
     total_dtype,
 )
 from opscript.ops.builtin.aten._summation import add_up, reduce
-from opscript.ops.declare import OUT, composite, kernel
-from opscript.ops.registry import aten
-from opscript.ops.shapes import wrap_dim, wrap_dims
-from opscript.ops.staged import require, tensor_type
+from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import wrap_dim, wrap_dims
+from opscript.ops.core.staged import require, tensor_type
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import BOOL, INT64, UINT8, DType
 

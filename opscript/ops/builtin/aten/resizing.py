@@ -7,9 +7,9 @@ from typing import Any
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import along, fresh, remembered, require_rank
 from opscript.ops.builtin.aten._sliding import per_dim
-from opscript.ops.declare import composite
-from opscript.ops.registry import aten
-from opscript.ops.staged import StagedNumber, greatest, proved, require
+from opscript.ops.core.declare import composite
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import StagedNumber, greatest, proved, require
 from opscript.types import dtypes
 from opscript.types.dtypes import DType
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from opscript.ops.builtin.aten._common import cast, require_floating, require_ordered, size_along, total_dtype, widened
 from opscript.ops.builtin.aten._operands import along
-from opscript.ops.declare import OUT, UNARY, composite, kernel
-from opscript.ops.registry import aten
-from opscript.ops.shapes import wrap_dim, wrap_dims
-from opscript.ops.staged import greatest, is_tensor, require, tensor_type
+from opscript.ops.core.declare import OUT, UNARY, composite, kernel
+from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import wrap_dim, wrap_dims
+from opscript.ops.core.staged import greatest, is_tensor, require, tensor_type
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
 

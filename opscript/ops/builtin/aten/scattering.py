@@ -13,12 +13,20 @@ import numpy as np
 from opscript.ops.builtin.aten import gathering
 from opscript.ops.builtin.aten._operands import decompose_only_if
 from opscript.ops.builtin.aten.gathering import along, check_along, require_in_range, require_integers
-from opscript.ops.declare import OUT, composite, kernel
-from opscript.ops.memory import ALL, assign, castable, copy_of, require_writable
-from opscript.ops.registry import aten
-from opscript.ops.rules import fitted, known, limits, require_broadcasts, require_fits, require_same_shape, same_dtype
-from opscript.ops.shapes import broadcast_shapes, with_size, wrap_dim
-from opscript.ops.staged import is_tensor, proved, require
+from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.memory import ALL, assign, castable, copy_of, require_writable
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import (
+    fitted,
+    known,
+    limits,
+    require_broadcasts,
+    require_fits,
+    require_same_shape,
+    same_dtype,
+)
+from opscript.ops.core.shapes import broadcast_shapes, with_size, wrap_dim
+from opscript.ops.core.staged import is_tensor, proved, require
 from opscript.types import Array, dtypes
 from opscript.types.dtypes import BOOL, INT64, DType
 

@@ -6,11 +6,11 @@ import numpy as np
 
 from opscript.ops.builtin.aten._common import cast, require_ordered, widened
 from opscript.ops.builtin.aten._operands import decompose_only_if, require_shape
-from opscript.ops.declare import OUT, composite, kernel
-from opscript.ops.registry import aten
-from opscript.ops.rules import number_class, require_same_shape
-from opscript.ops.shapes import with_size, wrap_dim
-from opscript.ops.staged import is_tensor, meta, require, tensor_type
+from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import number_class, require_same_shape
+from opscript.ops.core.shapes import with_size, wrap_dim
+from opscript.ops.core.staged import is_tensor, meta, require, tensor_type
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import INT64, DType
 

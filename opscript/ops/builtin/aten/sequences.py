@@ -7,10 +7,10 @@ import numpy as np
 
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.aten.factories import OPTIONS, chosen, factory, with_requires_grad
-from opscript.ops.declare import OUT, composite, kernel
-from opscript.ops.registry import aten
-from opscript.ops.rules import number_class
-from opscript.ops.staged import CURRENT, Staged, current, greatest, is_tensor, meta, require
+from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import number_class
+from opscript.ops.core.staged import CURRENT, Staged, current, greatest, is_tensor, meta, require
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import FLOAT32, INT64, DType
 

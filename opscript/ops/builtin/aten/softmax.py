@@ -8,10 +8,10 @@ import numpy as np
 
 from opscript.ops.builtin.aten._common import Dims, cast, count_along, reduced, require_floating, size_along, widened
 from opscript.ops.builtin.aten._summation import add_up, reduce
-from opscript.ops.declare import OUT, composite
-from opscript.ops.registry import aten
-from opscript.ops.shapes import wrap_dims
-from opscript.ops.staged import require, tensor_type
+from opscript.ops.core.declare import OUT, composite
+from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import wrap_dims
+from opscript.ops.core.staged import require, tensor_type
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
 

@@ -9,10 +9,10 @@ from opscript.ops.builtin.aten import _elimination as elimination
 from opscript.ops.builtin.aten._matrices import is_stack_of_vectors, matrices, matrix_kernel, squares
 from opscript.ops.builtin.aten._operands import require_all
 from opscript.ops.builtin.aten.factorizations import adjoint, require_pivots, require_success, with_info
-from opscript.ops.declare import OUT, composite
-from opscript.ops.registry import aten
-from opscript.ops.shapes import broadcast_shapes, wrap_dim
-from opscript.ops.staged import greatest, is_tensor, meta, proved, require
+from opscript.ops.core.declare import OUT, composite
+from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import broadcast_shapes, wrap_dim
+from opscript.ops.core.staged import greatest, is_tensor, meta, proved, require
 from opscript.types import Array, dtypes
 from opscript.types.dtypes import INT32, INT64
 

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.builtin.aten._common import reduced, require_elements, require_ordered, size_along
-from opscript.ops.declare import OUT, composite, kernel
-from opscript.ops.registry import aten
-from opscript.ops.shapes import with_size, wrap_dim
-from opscript.ops.staged import meta, require, tensor_type
+from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import with_size, wrap_dim
+from opscript.ops.core.staged import meta, require, tensor_type
 from opscript.types import Array, TensorType, dtypes
 
 Pair = tuple[Array, Array]

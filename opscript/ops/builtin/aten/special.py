@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from opscript.ops.declare import OUT, UNARY, composite, pointwise
-from opscript.ops.math import Math
-from opscript.ops.pointwise import Promotion
-from opscript.ops.registry import aten
-from opscript.ops.staged import require
+from opscript.ops.core.declare import OUT, UNARY, composite, pointwise
+from opscript.ops.core.math import Math
+from opscript.ops.core.pointwise import Promotion
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import require
 from opscript.types.dtypes import FLOAT64, INT64
 
 # The function in `scipy.special` -> the operators that it is.

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opscript.ops.builtin.aten.derived_views import slice_within
-from opscript.ops.declare import composite, kernel
-from opscript.ops.memory import ALL
-from opscript.ops.operator import Effect
-from opscript.ops.registry import aten
-from opscript.ops.rules import require_sizes
-from opscript.ops.shapes import with_size, wrap_dim
-from opscript.ops.staged import CURRENT, greatest, least, meta, proved, require, tensor_type
+from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.memory import ALL
+from opscript.ops.core.operator import Effect
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import require_sizes
+from opscript.ops.core.shapes import with_size, wrap_dim
+from opscript.ops.core.staged import CURRENT, greatest, least, meta, proved, require, tensor_type
 from opscript.types import Array, TensorType, dtypes
 
 _SELF = "Tensor(a -> *) self"

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.builtin.aten import copies, gathering
-from opscript.ops.declare import composite
-from opscript.ops.memory import assign, require_writable
-from opscript.ops.registry import aten
-from opscript.ops.rules import fitted, known, number_class, only_dtype, require_same_shape
-from opscript.ops.staged import StagedNumber, is_tensor, require
+from opscript.ops.core.declare import composite
+from opscript.ops.core.memory import assign, require_writable
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import fitted, known, number_class, only_dtype, require_same_shape
+from opscript.ops.core.staged import StagedNumber, is_tensor, require
 from opscript.types import Array, dtypes
 
 _SEQUENCES = (list, tuple, range)

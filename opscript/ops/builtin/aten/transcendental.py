@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.builtin.aten._common import cast
-from opscript.ops.declare import OUT, UNARY, composite, kernel, pointwise
-from opscript.ops.math import Math
-from opscript.ops.pointwise import Promotion
-from opscript.ops.registry import aten
-from opscript.ops.staged import is_tensor, require, tensor_type
+from opscript.ops.core.declare import OUT, UNARY, composite, kernel, pointwise
+from opscript.ops.core.math import Math
+from opscript.ops.core.pointwise import Promotion
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import is_tensor, require, tensor_type
 from opscript.types import Array, TensorType, dtypes
 
 

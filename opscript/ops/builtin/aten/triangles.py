@@ -7,11 +7,11 @@ import numpy as np
 
 from opscript.ops.builtin.aten import views
 from opscript.ops.builtin.aten.factories import chosen
-from opscript.ops.declare import OUT, UNARY, composite
-from opscript.ops.registry import aten
-from opscript.ops.rules import only_dtype
-from opscript.ops.shapes import wrap_dim
-from opscript.ops.staged import greatest, least, require
+from opscript.ops.core.declare import OUT, UNARY, composite
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import only_dtype
+from opscript.ops.core.shapes import wrap_dim
+from opscript.ops.core.staged import greatest, least, require
 from opscript.types import Array
 from opscript.types.dtypes import INT64
 

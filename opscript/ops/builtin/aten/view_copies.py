@@ -5,12 +5,12 @@ from typing import Any
 
 from opscript.ops.builtin.aten import copies, properties, views
 from opscript.ops.builtin.aten.triangles import diagonal_numbers
-from opscript.ops.declare import composite, kernel
-from opscript.ops.memory import copy_of, storage_extent
-from opscript.ops.registry import aten
-from opscript.ops.rules import require_same_shape, same_dtype
-from opscript.ops.shapes import slice_bounds, with_size, wrap_dim, wrap_index
-from opscript.ops.staged import greatest, least, proved
+from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.memory import copy_of, storage_extent
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import require_same_shape, same_dtype
+from opscript.ops.core.shapes import slice_bounds, with_size, wrap_dim, wrap_index
+from opscript.ops.core.staged import greatest, least, proved
 from opscript.types import Array
 from opscript.types.dtypes import BOOL
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.declare import composite, kernel
-from opscript.ops.memory import ALL, restrided, storage_extent
-from opscript.ops.registry import aten
-from opscript.ops.rules import known, only_dtype, partly_known, require_sizes, same_dtype
-from opscript.ops.shapes import slice_bounds, with_size, wrap_dim, wrap_dims
-from opscript.ops.staged import greatest, least, meta, proved, require
+from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.memory import ALL, restrided, storage_extent
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import known, only_dtype, partly_known, require_sizes, same_dtype
+from opscript.ops.core.shapes import slice_bounds, with_size, wrap_dim, wrap_dims
+from opscript.ops.core.staged import greatest, least, meta, proved, require
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
 

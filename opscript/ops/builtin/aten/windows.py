@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from opscript.ops.builtin.aten.factories import OPTIONS, chosen, factory
-from opscript.ops.registry import aten
-from opscript.ops.staged import require
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import require
 from opscript.types import dtypes
 
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from opscript.ops.declare import composite
-from opscript.ops.operator import Effect
-from opscript.ops.registry import aten
-from opscript.ops.staged import require
+from opscript.ops.core.declare import composite
+from opscript.ops.core.operator import Effect
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import require
 
 
 def with_inplace_flag(name: str, parameters: str, body: Any, effects: Effect = Effect.NONE) -> None:

@@ -8,10 +8,10 @@ from opscript.ops.builtin.aten._sliding import per_dim
 from opscript.ops.builtin.aten.grids import INTERPOLATIONS, PADDINGS
 from opscript.ops.builtin.aten.pooling import adaptive_maxima
 from opscript.ops.builtin.aten.resizing import interpolate, scaled_size
-from opscript.ops.declare import composite
-from opscript.ops.operator import Effect
-from opscript.ops.registry import aten
-from opscript.ops.staged import require
+from opscript.ops.core.declare import composite
+from opscript.ops.core.operator import Effect
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import require
 from opscript.types import TENSOR, TupleType, Type, dtypes
 
 

@@ -6,10 +6,10 @@ from typing import Any
 from opscript.ops.builtin.aten._operands import require_rank, require_shape
 from opscript.ops.builtin.aten.dropout import EFFECTS
 from opscript.ops.builtin.functional.activations import with_inplace_flag
-from opscript.ops.declare import OUT, composite
-from opscript.ops.operator import Effect
-from opscript.ops.registry import aten
-from opscript.ops.staged import proved, require
+from opscript.ops.core.declare import OUT, composite
+from opscript.ops.core.operator import Effect
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import proved, require
 from opscript.types import dtypes
 
 _AFFINE = "Tensor? weight=None, Tensor? bias=None"

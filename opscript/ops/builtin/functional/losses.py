@@ -7,10 +7,10 @@ from typing import Any
 
 from opscript.ops.builtin.aten._operands import require_all, require_rank, require_shape
 from opscript.ops.builtin.aten.losses import MEAN, NONE, SUM, reduce_loss
-from opscript.ops.declare import Body, composite
-from opscript.ops.registry import aten
-from opscript.ops.rules import known
-from opscript.ops.staged import is_tensor, require
+from opscript.ops.core.declare import Body, composite
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import known
+from opscript.ops.core.staged import is_tensor, require
 
 _CODES = {"none": NONE, "mean": MEAN, "elementwise_mean": MEAN, "sum": SUM}
 _PAIR = "Tensor input, Tensor target"

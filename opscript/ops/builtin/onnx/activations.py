@@ -6,8 +6,8 @@ from typing import Any
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import along, positions, product
-from opscript.ops.registry import aten
-from opscript.ops.shapes import wrap_dim
+from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import wrap_dim
 
 
 @onnx_op("LeakyRelu(Tensor X, *, float alpha=0.01) -> Tensor")

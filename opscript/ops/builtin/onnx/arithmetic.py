@@ -8,9 +8,9 @@ import numpy as np
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import item
-from opscript.ops.declare import kernel
-from opscript.ops.registry import aten
-from opscript.ops.staged import meta, proved, require
+from opscript.ops.core.declare import kernel
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import meta, proved, require
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
 

@@ -5,8 +5,8 @@ from typing import Any
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import along, items, pad_constant, positions, product
 from opscript.ops.builtin.onnx.windows import AUTO_PADS, WINDOW, Windows, per_axis, share_padding
-from opscript.ops.registry import aten
-from opscript.ops.staged import greatest, proved, require
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import greatest, proved, require
 
 CONVOLUTION = f"int group=1, int[]? kernel_shape=None, {WINDOW}"
 

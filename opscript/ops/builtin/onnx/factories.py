@@ -7,10 +7,10 @@ import numpy as np
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import item, items, positions
-from opscript.ops.declare import kernel
-from opscript.ops.operator import Effect
-from opscript.ops.registry import Namespace, aten
-from opscript.ops.staged import greatest, meta, proved, require
+from opscript.ops.core.declare import kernel
+from opscript.ops.core.operator import Effect
+from opscript.ops.core.registry import Namespace, aten
+from opscript.ops.core.staged import greatest, meta, proved, require
 from opscript.types import Array, dtypes
 from opscript.types.dtypes import DType
 

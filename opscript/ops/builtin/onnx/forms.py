@@ -13,9 +13,9 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from opscript.ops.declare import Body, composite
-from opscript.ops.operator import Effect, Operator
-from opscript.ops.registry import find_overloads
+from opscript.ops.core.declare import Body, composite
+from opscript.ops.core.operator import Effect, Operator
+from opscript.ops.core.registry import find_overloads
 from opscript.schema import parse_schema
 
 _PREFIXES = {"": "", "com.microsoft": "microsoft_"}  # of the names in each domain

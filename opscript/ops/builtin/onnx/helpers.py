@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.registry import aten
-from opscript.ops.rules import partly_known
-from opscript.ops.shapes import wrap_dim
-from opscript.ops.staged import Undecided, require, tensor_type
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import partly_known
+from opscript.ops.core.shapes import wrap_dim
+from opscript.ops.core.staged import Undecided, require, tensor_type
 from opscript.types import TensorType, dtypes
 from opscript.types.dtypes import DType
 

@@ -7,10 +7,10 @@ import numpy as np
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import along, item, positions, product, wrap_axes
-from opscript.ops.declare import kernel
-from opscript.ops.registry import aten
-from opscript.ops.shapes import with_size, wrap_dim
-from opscript.ops.staged import meta, require
+from opscript.ops.core.declare import kernel
+from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import with_size, wrap_dim
+from opscript.ops.core.staged import meta, require
 from opscript.types import Array, TensorType, dtypes
 
 _REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}

@@ -4,8 +4,8 @@ from typing import Any
 
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
-from opscript.ops.registry import aten
-from opscript.ops.staged import require
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import require
 
 
 @onnx_op("MatMul(Tensor A, Tensor B) -> Tensor")

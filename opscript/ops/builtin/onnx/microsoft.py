@@ -8,8 +8,8 @@ from opscript.ops.builtin.onnx import activations, convolution, linear, normalis
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import add_optional, positions, scalar
 from opscript.ops.builtin.onnx.windows import AUTO_PADS, WINDOW
-from opscript.ops.registry import aten
-from opscript.ops.staged import require
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import require
 from opscript.types.dtypes import FLOAT32, UINT8
 
 # It sits in the standard domain, though the standard knows it only as RMSNormalization.

@@ -8,8 +8,8 @@ from typing import Any
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import add_optional, along, extremes, item, pad_constant, positions
-from opscript.ops.registry import aten
-from opscript.ops.staged import greatest, proved, require
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import greatest, proved, require
 from opscript.types.dtypes import INT32, INT64
 
 _MASKING = "int num_heads, float scale=0.0, float mask_filter_value=-10000.0, bool unidirectional=False"

@@ -6,9 +6,9 @@ from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import add_optional, along, pad_constant, product, wrap_axes
 from opscript.ops.builtin.onnx.pooling import norm
-from opscript.ops.registry import aten
-from opscript.ops.shapes import wrap_dim
-from opscript.ops.staged import require
+from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import wrap_dim
+from opscript.ops.core.staged import require
 from opscript.types import dtypes
 from opscript.types.dtypes import DType
 

@@ -6,8 +6,8 @@ from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import extremes, items, pad_constant, positions, product
 from opscript.ops.builtin.onnx.windows import AUTO_PADS, WINDOW, Windows, per_axis
-from opscript.ops.registry import aten
-from opscript.ops.staged import proved, require
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import proved, require
 from opscript.types import dtypes
 
 _POOL = f"bool ceil_mode=False, int[] kernel_shape, {WINDOW}"

@@ -8,9 +8,9 @@ from opscript.ops.builtin.onnx.convolution import CONVOLUTION, convolve
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import along, extremes, positions, product
 from opscript.ops.builtin.onnx.windows import AUTO_PADS
-from opscript.ops.registry import aten
-from opscript.ops.shapes import wrap_dim
-from opscript.ops.staged import proved, require
+from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import wrap_dim
+from opscript.ops.core.staged import proved, require
 from opscript.types import dtypes
 from opscript.types.dtypes import FLOAT32, FLOAT64, INT32, UINT8, DType
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from opscript.ops.builtin.onnx import activations
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import add_optional, known_to_hold, positions
-from opscript.ops.registry import aten
-from opscript.ops.rules import require_same_shape
-from opscript.ops.staged import require, scan
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import require_same_shape
+from opscript.ops.core.staged import require, scan
 
 Activation = Callable[[Any], Any]
 State = Sequence[Any]  # the hidden state first

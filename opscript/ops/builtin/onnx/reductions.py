@@ -6,8 +6,8 @@ from typing import Any
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import extremes, item, items, known_to_hold, pad_constant, product, wrap_axes
-from opscript.ops.registry import aten
-from opscript.ops.shapes import reduced_shape, wrap_dim
+from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import reduced_shape, wrap_dim
 from opscript.types import dtypes
 
 # (x, axes, keepdims). With no axes it reduces nothing, though it still squares or takes logarithms.

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import along, extremes, item, items, positions, same_rank, scalar, wrap_axes
-from opscript.ops.registry import aten
-from opscript.ops.shapes import with_size
-from opscript.ops.staged import Staged, Undecided, greatest, proved, require
+from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import with_size
+from opscript.ops.core.staged import Staged, Undecided, greatest, proved, require
 from opscript.types import dtypes
 from opscript.types.dtypes import FLOAT32, INT64
 

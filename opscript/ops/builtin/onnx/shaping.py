@@ -17,9 +17,9 @@ from opscript.ops.builtin.onnx.helpers import (
     vector,
     wrap_axes,
 )
-from opscript.ops.registry import aten
-from opscript.ops.shapes import broadcast_shapes, with_size, wrap_dim
-from opscript.ops.staged import Undecided, greatest, least, proved, require
+from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import broadcast_shapes, with_size, wrap_dim
+from opscript.ops.core.staged import Undecided, greatest, least, proved, require
 
 _MAX_OUTPUTS = 4096
 _FAR = 10**9  # exporters write this, or the largest int32 or int64, for "to the end"

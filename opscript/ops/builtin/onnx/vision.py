@@ -11,9 +11,9 @@ from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import along, item, positions, product, scalar
 from opscript.ops.builtin.onnx.windows import Windows
-from opscript.ops.declare import kernel
-from opscript.ops.registry import Namespace, aten
-from opscript.ops.staged import meta, require
+from opscript.ops.core.declare import kernel
+from opscript.ops.core.registry import Namespace, aten
+from opscript.ops.core.staged import meta, require
 from opscript.types import Array, TensorType, dtypes
 
 onnx = Namespace("onnx")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from opscript.ops.builtin.onnx.helpers import pad_constant
-from opscript.ops.registry import aten
-from opscript.ops.staged import greatest, least, require
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import greatest, least, require
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 # The attributes that `Windows.over` takes after the kernel's shape.

@@ -1,7 +1,7 @@
 """A check as one node, for graphs that must not have `raise` exits."""
 
 from opscript.ops.builtin.python.declaring import declare
-from opscript.ops.operator import Effect
+from opscript.ops.core.operator import Effect
 
 
 def _check(holds: bool, error: type[BaseException], message: str) -> None:

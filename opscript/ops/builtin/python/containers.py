@@ -3,7 +3,7 @@
 import sys
 
 from opscript.ops.builtin.python.declaring import SHARES, declare, declare_methods
-from opscript.ops.operator import Effect
+from opscript.ops.core.operator import Effect
 
 _SEARCH = f"Any value, int start=0, int stop={sys.maxsize}) -> int"
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from opscript.ops.operator import Effect, Operator
-from opscript.ops.registry import register
+from opscript.ops.core.operator import Effect, Operator
+from opscript.ops.core.registry import register
 
 SHARES = Effect.ALIASES  # the result holds, or is, an item of an argument
 WHOLE = "Union(bool, int)"

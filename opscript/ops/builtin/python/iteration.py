@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from opscript.ops.builtin.python.declaring import REAL, SHARES, WHOLE, declare
-from opscript.ops.operator import Effect
-from opscript.ops.registry import aten
+from opscript.ops.core.operator import Effect
+from opscript.ops.core.registry import aten
 
 CALLS = Effect.EXTERNAL | SHARES  # runs a function that it is given
 

@@ -4,7 +4,7 @@ import operator
 from typing import Any
 
 from opscript.ops.builtin.python.declaring import REAL, WHOLE, declare, declare_methods
-from opscript.ops.overloads import numbers
+from opscript.ops.core.overloads import numbers
 
 _INTS = f"({WHOLE} a, {WHOLE} b) -> int"
 _FLOATS = f"({REAL} a, {REAL} b) -> float"

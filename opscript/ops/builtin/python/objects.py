@@ -5,7 +5,7 @@ import operator
 from typing import Any
 
 from opscript.ops.builtin.python.declaring import declare
-from opscript.ops.operator import Effect
+from opscript.ops.core.operator import Effect
 from opscript.types import Type, is_assignable, members
 from opscript.types.kinds import GenericType, TupleType
 from opscript.types.values import type_of

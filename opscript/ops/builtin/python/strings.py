@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.builtin.python.declaring import declare, declare_methods
-from opscript.ops.operator import Effect
+from opscript.ops.core.operator import Effect
 
 _WITHIN = "int? start=None, int? end=None)"
 _SIGNATURES = {

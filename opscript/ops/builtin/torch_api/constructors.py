@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from opscript.ops.declare import composite, kernel
-from opscript.ops.operator import Effect
-from opscript.ops.registry import aten
-from opscript.ops.rules import known, require_cpu, require_sizes
-from opscript.ops.shapes import broadcast_shapes
-from opscript.ops.staged import is_tensor, require
+from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.operator import Effect
+from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import known, require_cpu, require_sizes
+from opscript.ops.core.shapes import broadcast_shapes
+from opscript.ops.core.staged import is_tensor, require
 from opscript.types import dtypes
 
 composite("torch::from_numpy(Tensor(a) array) -> Tensor(a)")(lambda x: x)
@@ -25,7 +25,7 @@ def device(name: str) -> str:
 
 @kernel('torch::Generator(Device device="cpu") -> Generator', shape=None, effects=Effect.RANDOM)
 def generator(device: str) -> Any:
-    from opscript.ops.random_stream import Generator  # numpy.random is slow to import
+    from opscript.ops.core.random_stream import Generator  # numpy.random is slow to import
 
     require_cpu(device)
     return Generator()

@@ -4,10 +4,10 @@ import string
 from typing import Any
 
 from opscript.ops.builtin.aten.fourier import CENTRED_STFT, centred_stft
-from opscript.ops.declare import OUT, composite
-from opscript.ops.operator import Effect
-from opscript.ops.registry import aten
-from opscript.ops.staged import StagedNumber, is_tensor, require
+from opscript.ops.core.declare import OUT, composite
+from opscript.ops.core.operator import Effect
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import StagedNumber, is_tensor, require
 from opscript.types import TENSOR, TupleType, Type
 
 

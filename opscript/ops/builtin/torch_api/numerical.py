@@ -3,9 +3,9 @@
 from typing import Any
 
 from opscript.ops.builtin.aten._common import cast
-from opscript.ops.declare import OUT, composite
-from opscript.ops.registry import aten
-from opscript.ops.staged import require
+from opscript.ops.core.declare import OUT, composite
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import require
 from opscript.types import TENSOR, TupleType, Type
 from opscript.types.dtypes import DType
 

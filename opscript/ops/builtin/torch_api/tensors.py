@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from opscript.ops.builtin.aten.copies import converted
-from opscript.ops.declare import composite
-from opscript.ops.naming import PROPERTY_PREFIX
-from opscript.ops.registry import aten, find_operator, get_overloads
+from opscript.ops.core.declare import composite
+from opscript.ops.core.naming import PROPERTY_PREFIX
+from opscript.ops.core.registry import aten, find_operator, get_overloads
 from opscript.types import dtypes
 
 _VIEW = "Tensor(a)"

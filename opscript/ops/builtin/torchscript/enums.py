@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from opscript.ops.builtin.python.declaring import declare
-from opscript.ops.declare import composite
-from opscript.ops.rules import known
+from opscript.ops.core.declare import composite
+from opscript.ops.core.rules import known
 from opscript.types import dtypes
 from opscript.types.dtypes import DType
 

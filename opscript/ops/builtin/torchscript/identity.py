@@ -3,10 +3,10 @@
 from typing import Any
 
 from opscript.ir import Value
-from opscript.ops.declare import composite
-from opscript.ops.operator import Effect
-from opscript.ops.registry import find_operator
-from opscript.ops.staged import Staged, Undecided, current
+from opscript.ops.core.declare import composite
+from opscript.ops.core.operator import Effect
+from opscript.ops.core.registry import find_operator
+from opscript.ops.core.staged import Staged, Undecided, current
 
 
 def _is_new(value: Value) -> bool:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from opscript.ops.declare import composite
-from opscript.ops.registry import aten
-from opscript.ops.staged import is_tensor
+from opscript.ops.core.declare import composite
+from opscript.ops.core.registry import aten
+from opscript.ops.core.staged import is_tensor
 from opscript.types import BOOL, INT, dtypes, type_of
 
 

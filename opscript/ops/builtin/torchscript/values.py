@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.builtin.python.declaring import declare
-from opscript.ops.declare import composite
-from opscript.ops.registry import find_operator
-from opscript.ops.rules import known
-from opscript.ops.shapes import broadcast_shapes
-from opscript.ops.staged import Staged, Undecided
+from opscript.ops.core.declare import composite
+from opscript.ops.core.registry import find_operator
+from opscript.ops.core.rules import known
+from opscript.ops.core.shapes import broadcast_shapes
+from opscript.ops.core.staged import Staged, Undecided
 from opscript.schema import parse_type
 from opscript.types import GenericType, TupleType, Type, UnionType, dtypes, is_subtype, type_of
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from opscript.ir import Graph
 from opscript.jit.passes.specialize.spelled_out import lists, tensors
-from opscript.ops.operator import Operator
+from opscript.ops.core.operator import Operator
 
 KERNELS = {"aten::tolist", *tensors.NAMES}  # these have neither a decomposition nor a native form of their own
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from opscript import types
 from opscript.jit.passes.specialize.values import StagedList, is_number, known_type
-from opscript.ops.operator import Operator
-from opscript.ops.staged import Staged, StagedTensor
+from opscript.ops.core.operator import Operator
+from opscript.ops.core.staged import Staged, StagedTensor
 from opscript.types import Type, dtypes
 
 _SLICE = """

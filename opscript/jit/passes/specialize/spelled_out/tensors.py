@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opscript.jit.passes.specialize.values import is_same, known_type
-from opscript.ops.operator import Operator
+from opscript.ops.core.operator import Operator
 from opscript.types import TensorType, dtypes
 
 _MAX_ORDER = 32

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from opscript.ir import Graph, Node
-from opscript.jit.native.dispatch import Dispatcher
-from opscript.jit.native.partition import size
+from opscript.ir import Graph, Kind, Node
+from opscript.jit.runtime.native.dispatch import Dispatcher
+from opscript.jit.runtime.native.partition import size
 
 
 def describe(dispatcher: Dispatcher) -> Iterator[str]:
@@ -27,7 +27,7 @@ def describe(dispatcher: Dispatcher) -> Iterator[str]:
 
 
 def _lines(nodes: Sequence[Node]) -> str:
-    spans = [node.span for node in Graph(body=list(nodes)).nodes() if node.span and node.kind != "prim::Constant"]
+    spans = [node.span for node in Graph(body=list(nodes)).nodes() if node.span and node.kind != Kind.CONSTANT]
     if not spans:
         return "graph"
     lines = [span.line for span in spans if span.filename == spans[0].filename]

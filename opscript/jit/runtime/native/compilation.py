@@ -18,9 +18,9 @@ from opscript.codegen.native.plan import Plan
 from opscript.codegen.native.runtime.engine import Code
 from opscript.codegen.native.schedule.fusion import computes
 from opscript.codegen.native.schedule.scheduler import schedule
-from opscript.ir import Exit, Graph, Node, Value
-from opscript.jit.native.signatures import Description, as_input
+from opscript.ir import Exit, Graph, Kind, Node, Value
 from opscript.jit.passes.specialize import Specialization, specialize_exactly
+from opscript.jit.runtime.native.signatures import Description, as_input
 from opscript.types import ANY, SCALAR, TensorType, contains
 from opscript.types.sizes import Symbol
 
@@ -68,7 +68,7 @@ def compile_native(graph: Graph, description: Description) -> Compiled:
 
 def _find_obstacles(found: Specialization) -> None:
     """All at once, where lowering would stop at the first."""
-    nodes = [node for node in found.graph.nodes() if node.kind != "prim::Constant"]
+    nodes = [node for node in found.graph.nodes() if node.kind != Kind.CONSTANT]
     if found.graph.exit is Exit.RAISE:
         raise AlwaysRaises
     if len(nodes) > MAX_NODES:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Concatenate
 
 from opscript.errors import Span
-from opscript.ir import Block, Exit, Graph, Node, Value
-from opscript.ops.registry import find_operator
+from opscript.ir import Block, Exit, Graph, Kind, Node, Value
+from opscript.ops.core.registry import find_operator
 from opscript.types import TupleType, tuple_class
 
 Outcome = tuple[Exit, Sequence[Any]]
@@ -44,21 +44,21 @@ def _call(node: Node, *arguments: Any) -> Sequence[Any]:
 
 
 STRUCTURAL: dict[str, Callable[..., Sequence[Any]]] = {
-    "prim::Constant": lambda node: [node.attributes["value"]],
-    "prim::Uninitialized": lambda node: [None],
-    "prim::Refine": lambda node, value: [value],
-    "prim::TupleConstruct": _construct_tuple,
-    "prim::ListConstruct": lambda node, *items: [list(items)],
-    "prim::DictConstruct": lambda node, *items: [dict(zip(items[::2], items[1::2]))],
-    "prim::TupleIndex": lambda node, items, index: [items[index]],
-    "prim::TupleUnpack": lambda node, items: unpack(items, len(node.outputs)),
-    "prim::ListUnpack": lambda node, items: unpack(items, len(node.outputs)),
-    "prim::GetAttr": lambda node, owner: [getattr(owner, node.attributes["name"])],
-    "prim::SetAttr": _set_attribute,
-    "prim::CallFunction": _call,
-    "prim::Composite": _call,
-    "prim::Closure": lambda node, *captured: [functools.partial(interpret, node.attributes["callee"], *captured)],
-    "prim::CallValue": lambda node, function, *arguments: [function(*arguments)],
+    Kind.CONSTANT: lambda node: [node.attributes["value"]],
+    Kind.UNINITIALIZED: lambda node: [None],
+    Kind.REFINE: lambda node, value: [value],
+    Kind.TUPLE_CONSTRUCT: _construct_tuple,
+    Kind.LIST_CONSTRUCT: lambda node, *items: [list(items)],
+    Kind.DICT_CONSTRUCT: lambda node, *items: [dict(zip(items[::2], items[1::2]))],
+    Kind.TUPLE_INDEX: lambda node, items, index: [items[index]],
+    Kind.TUPLE_UNPACK: lambda node, items: unpack(items, len(node.outputs)),
+    Kind.LIST_UNPACK: lambda node, items: unpack(items, len(node.outputs)),
+    Kind.GET_ATTR: lambda node, owner: [getattr(owner, node.attributes["name"])],
+    Kind.SET_ATTR: _set_attribute,
+    Kind.CALL_FUNCTION: _call,
+    Kind.COMPOSITE: _call,
+    Kind.CLOSURE: lambda node, *captured: [functools.partial(interpret, node.attributes["callee"], *captured)],
+    Kind.CALL_VALUE: lambda node, function, *arguments: [function(*arguments)],
 }
 
 
@@ -131,11 +131,11 @@ class _Frame:
 
 _Handler = Callable[Concatenate[_Frame, Node, ...], Outcome]
 _CONTROL: dict[str, _Handler] = {
-    "prim::If": _Frame.branch,
-    "prim::Loop": _Frame.loop,
-    "prim::For": _Frame.for_each,
-    "prim::Try": _Frame.attempt,
-    "prim::Finally": _Frame.finish,
+    Kind.IF: _Frame.branch,
+    Kind.LOOP: _Frame.loop,
+    Kind.FOR: _Frame.for_each,
+    Kind.TRY: _Frame.attempt,
+    Kind.FINALLY: _Frame.finish,
 }
 
 

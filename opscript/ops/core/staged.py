@@ -19,7 +19,7 @@ from opscript.types.sizes import Size, Sym
 from opscript.types.values import Typed
 
 if TYPE_CHECKING:
-    from opscript.ops.operator import Operator
+    from opscript.ops.core.operator import Operator
 
 
 class Undecided(Exception):

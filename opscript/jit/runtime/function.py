@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from opscript.errors import did_you_mean
 from opscript.ir import Graph
-from opscript.jit.interpreter import interpret
+from opscript.jit.runtime.interpreter import interpret
 from opscript.platforms import HAS_NATIVE_CODE
 from opscript.schema import Argument, FunctionSchema
 from opscript.schema.model import Declared
 from opscript.types import Type
 
 if TYPE_CHECKING:
-    from opscript.jit.native import Dispatcher
+    from opscript.jit.runtime.native import Dispatcher
 
 BACKENDS = ("interpreter", "python", "native")
 
@@ -68,7 +68,7 @@ class ScriptFunction(Retargetable):
 
     @functools.cached_property
     def _adapter(self) -> Callable[..., Any]:
-        from opscript.jit.boundary import make_adapter
+        from opscript.jit.runtime.arguments import make_adapter
 
         run: Callable[..., Any]
         if self.backend == "interpreter":
@@ -87,7 +87,7 @@ class ScriptFunction(Retargetable):
 
     @functools.cached_property
     def _dispatcher(self) -> Dispatcher:
-        from opscript.jit.native import dispatcher_for
+        from opscript.jit.runtime.native import dispatcher_for
 
         return dispatcher_for(self.graph)
 
@@ -117,8 +117,8 @@ class ScriptFunction(Retargetable):
                 "this platform has no native code" if self.backend == "native" else f"the backend is {self.backend!r}"
             )
             return f"{self.__name__}: nothing runs natively, because {cause}"
-        from opscript.jit.boundary import make_adapter
-        from opscript.jit.native import explain
+        from opscript.jit.runtime.arguments import make_adapter
+        from opscript.jit.runtime.native import explain
 
         reports: list[str] = []
         run = lambda *arguments: reports.append(explain(self.graph, arguments))  # noqa: E731

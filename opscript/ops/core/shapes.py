@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from opscript.ops.staged import Undecided, greatest, least, proved, require, size_of
+from opscript.ops.core.staged import Undecided, greatest, least, proved, require, size_of
 from opscript.types import sizes
 from opscript.types.sizes import Size
 

@@ -1,4 +1,4 @@
-"""Native code for one kind of eager call. `ops/eager/handover.py` decides when to ask for it."""
+"""Native code for one kind of eager call. `ops/eager/tiers.py` decides when to ask for it."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from opscript import types
 from opscript.codegen.native.expressions import Unsupported
 from opscript.codegen.native.signature import FixedSpec, Spec
 from opscript.formats.building import Builder
-from opscript.ir import Exit, Graph, Value
-from opscript.jit.native.compilation import AlwaysRaises, Obstacles, compile_native
-from opscript.jit.native.dispatch import COMPILING, MAX_VERSIONS, Chain, NativeFault
-from opscript.jit.native.signatures import Description, History, kind_of
-from opscript.ops.overloads import Overloads
+from opscript.ir import Exit, Graph, Kind, Value
+from opscript.jit.runtime.native.compilation import AlwaysRaises, Obstacles, compile_native
+from opscript.jit.runtime.native.dispatch import COMPILING, MAX_VERSIONS, Chain, NativeFault
+from opscript.jit.runtime.native.signatures import Description, History, kind_of
+from opscript.ops.core.overloads import Overloads
 
 Function = Callable[..., Any]
 
@@ -71,6 +71,6 @@ class Versions:
         builder = Builder(graph)
         results = builder.follow(operator, plan, graph.inputs)
         if len(results) != 1:
-            results = builder.add("prim::TupleConstruct", results, plan.result)
+            results = builder.add(Kind.TUPLE_CONSTRUCT, results, plan.result)
         graph.close(Exit.RETURN, results)
         return graph

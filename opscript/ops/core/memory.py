@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from opscript.ops.staged import require
+from opscript.ops.core.staged import require
 from opscript.types import Array
 from opscript.types.dtypes import DType
 

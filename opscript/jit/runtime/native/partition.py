@@ -9,9 +9,10 @@ from typing import Any
 from opscript import types
 from opscript.codegen.native.lower import numbers
 from opscript.codegen.native.lower.lowering import has_native_form
-from opscript.ir import Block, Exit, Graph, Node, Value
+from opscript.ir import Block, Exit, Graph, Kind, Node, Value
+from opscript.ir.kinds import DIRECT_CALLS, LOOPS
 from opscript.jit.passes.specialize.spelled_out import KERNELS
-from opscript.ops.registry import BUILTIN_NAMESPACES, find_operator
+from opscript.ops.core.registry import BUILTIN_NAMESPACES, find_operator
 from opscript.types import GenericType, TupleType, Type, UnionType, contains_tensor
 
 MAX_NODES = 6_000
@@ -20,7 +21,7 @@ _MAX_DEPTH = 24
 _STRUCTURAL = {
     f"prim::{name}"
     for name in ("Constant", "Uninitialized", "Refine", "TupleConstruct", "TupleIndex", "TupleUnpack", "ListConstruct")
-} | {"prim::ListUnpack", "prim::If", "prim::Loop", "prim::For"}
+} | {Kind.LIST_UNPACK, Kind.IF, Kind.LOOP, Kind.FOR}
 # Python's operators that the partial evaluator or native code handles, at least for some arguments.
 _PYTHON = {
     *numbers.RULES,
@@ -63,9 +64,9 @@ class Partitioner:
         return self._obstacles[node]
 
     def _find_obstacle(self, node: Node, depth: int) -> str | None:
-        if node.kind == "prim::Constant":
+        if node.kind == Kind.CONSTANT:
             return None
-        if node.kind in ("prim::CallFunction", "prim::Composite"):
+        if node.kind in DIRECT_CALLS:
             if (callee := node.attributes["callee"]) in self._active:
                 return "it is recursive"
             self._active.add(callee)
@@ -114,20 +115,20 @@ def _jumps(block: Block) -> bool:
 
 def _leaves(node: Node, in_loop: bool = False) -> bool:
     """Whether control can go from inside a node to anywhere but the next one."""
-    in_loop = in_loop or node.kind in ("prim::Loop", "prim::For")
+    in_loop = in_loop or node.kind in LOOPS
     exits = (Exit.RETURN,) if in_loop else (Exit.RETURN, Exit.BREAK, Exit.CONTINUE)
     return any(block.exit in exits or any(_leaves(each, in_loop) for each in block.body) for block in node.blocks)
 
 
 def size(nodes: Sequence[Node]) -> int:
-    return sum(each.kind != "prim::Constant" for each in Block(body=list(nodes)).nodes())
+    return sum(each.kind != Kind.CONSTANT for each in Block(body=list(nodes)).nodes())
 
 
 def is_worthwhile(nodes: Sequence[Node]) -> bool:
     """Whether a native call would save more than it costs."""
     scalar_operations = 0
     for node in Block(body=list(nodes)).nodes():
-        if node.kind in ("prim::Loop", "prim::For", "prim::CallFunction", "prim::Composite"):
+        if node.kind in (Kind.LOOP, Kind.FOR, Kind.CALL_FUNCTION, Kind.COMPOSITE):
             return True
         scalar_operations += node.kind in numbers.RULES
         if not node.kind.startswith(("prim::", "py::", "list::")) and any(
@@ -174,7 +175,7 @@ class Splitter(Partitioner):
         run: list[Node] = []
         for node in source.body:
             reason = self.obstacle(node)
-            if node.kind == "prim::Constant":
+            if node.kind == Kind.CONSTANT:
                 target.body.append(node)
             elif reason is None and not _leaves(node):
                 run.append(node)
@@ -228,4 +229,4 @@ class Splitter(Partitioner):
         self.parts.append(callable_ := self.make_region(region))
         call = Block()
         function = call.constant(callable_, types.ANY)
-        return [*call.body, Node("prim::CallValue", [function, *inputs], outputs, nodes[0].span)]
+        return [*call.body, Node(Kind.CALL_VALUE, [function, *inputs], outputs, nodes[0].span)]

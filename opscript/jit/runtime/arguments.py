@@ -65,7 +65,7 @@ def make_adapter(graph: Graph, signature: inspect.Signature | None, run: Callabl
         return f"{bind(boundary.test(type_))}({name})"
 
     def slow_way(*arguments: Any) -> Any:
-        from opscript.jit.crossing import Crossing
+        from opscript.jit.runtime.conversion import Crossing
 
         return Crossing(boundary).call(run, arguments)
 

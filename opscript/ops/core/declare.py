@@ -14,12 +14,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from opscript.ops.elementwise import elementwise_kernel
-from opscript.ops.operator import Effect, Operator
-from opscript.ops.pointwise import Pointwise, Promotion
-from opscript.ops.registry import aten, register
-from opscript.ops.rules import require_same_shape
-from opscript.ops.staged import CURRENT, InvalidValue
+from opscript.ops.core.elementwise import elementwise_kernel
+from opscript.ops.core.operator import Effect, Operator
+from opscript.ops.core.pointwise import Pointwise, Promotion
+from opscript.ops.core.registry import aten, register
+from opscript.ops.core.rules import require_same_shape
+from opscript.ops.core.staged import CURRENT, InvalidValue
 from opscript.types import Type, dtypes
 
 Body = TypeVar("Body", bound=Callable[..., Any])

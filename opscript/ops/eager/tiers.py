@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 import opscript
-from opscript.ops.generated import QUIET
-from opscript.ops.operator import Operator
-from opscript.ops.overloads import Overloads
+from opscript.ops.core.generated import QUIET
+from opscript.ops.core.operator import Operator
+from opscript.ops.core.overloads import Overloads
 from opscript.platforms import HAS_NATIVE_CODE
 from opscript.types import Array
 

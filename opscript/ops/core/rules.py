@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.staged import Staged, Undecided, meta, require, tensor_type
+from opscript.ops.core.staged import Staged, Undecided, meta, require, tensor_type
 from opscript.types import BOOL, COMPLEX, FLOAT, INT, TensorType, Type, dtypes
 from opscript.types.dtypes import Category, DType
 

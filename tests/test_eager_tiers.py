@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import opscript as torch
-from opscript.jit.native.eager import Versions
-from opscript.ops import naming
-from opscript.ops.eager import handover
+from opscript.jit.runtime.native.eager import Versions
+from opscript.ops.core import naming
+from opscript.ops.eager import tiers as handover
 from opscript.ops.eager.calls import eager
 
-pytestmark = pytest.mark.filterwarnings("error::opscript.jit.native.dispatch.NativeFault")
+pytestmark = pytest.mark.filterwarnings("error::opscript.jit.runtime.native.dispatch.NativeFault")
 
 # Arguments, and the operators that take them. x, y and z are matrices, i holds indices, and image has rank 4.
 CALLS = {

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from opscript.jit.boundary import CONTAINERS, Boundary, fields_of, fits_tensor, leaf_classes, may_hold_tensors
+from opscript.jit.runtime.arguments import CONTAINERS, Boundary, fields_of, fits_tensor, leaf_classes, may_hold_tensors
 from opscript.ops.eager.tensor import Tensor, as_array, wrap
 from opscript.types import (
     ANY,

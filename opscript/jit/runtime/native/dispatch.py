@@ -16,11 +16,11 @@ import numpy as np
 from opscript.codegen.native.emit import cpython
 from opscript.codegen.native.expressions import Unsupported
 from opscript.ir import Graph, Node
-from opscript.jit.boundary import may_hold_tensors
-from opscript.jit.function import Retargetable
-from opscript.jit.native.compilation import AlwaysRaises, Compiled, Obstacles, compile_native
-from opscript.jit.native.partition import MAX_NODES, Partitioner, Splitter, size
-from opscript.jit.native.signatures import Description, History, kind_of
+from opscript.jit.runtime.arguments import may_hold_tensors
+from opscript.jit.runtime.function import Retargetable
+from opscript.jit.runtime.native.compilation import AlwaysRaises, Compiled, Obstacles, compile_native
+from opscript.jit.runtime.native.partition import MAX_NODES, Partitioner, Splitter, size
+from opscript.jit.runtime.native.signatures import Description, History, kind_of
 
 MAX_VERSIONS = 24  # of one graph; further kinds of call run in Python
 _MAX_VERSIONS_OF_A_KIND = 10

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from opscript.ir import Graph
-from opscript.jit.native.dispatch import Dispatcher
-from opscript.jit.native.report import report
+from opscript.ir import Graph, Kind
 from opscript.jit.passes.specialize import inline
+from opscript.jit.runtime.native.dispatch import Dispatcher
+from opscript.jit.runtime.native.report import report
 
 __all__ = ["Dispatcher", "dispatcher_for", "explain"]
 
 
 def dispatcher_for(graph: Graph) -> Dispatcher:
     # Inlining lets a region reach across calls, and turns a model's weights into constants.
-    needs_inlining = any(node.kind in ("prim::CallFunction", "prim::GetAttr") for node in graph.nodes())
+    needs_inlining = any(node.kind in (Kind.CALL_FUNCTION, Kind.GET_ATTR) for node in graph.nodes())
     return Dispatcher(inline(graph) if needs_inlining else graph)
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from opscript.ops.generated import define
-from opscript.ops.math import MANY, NUMPY, NumpyMath
-from opscript.ops.pointwise import Dtypes, Pointwise, Promotion, Role
-from opscript.ops.rules import limits
+from opscript.ops.core.generated import define
+from opscript.ops.core.math import MANY, NUMPY, NumpyMath
+from opscript.ops.core.pointwise import Dtypes, Pointwise, Promotion, Role
+from opscript.ops.core.rules import limits
 from opscript.types.dtypes import DType
 
 Kernel = Callable[..., Any]

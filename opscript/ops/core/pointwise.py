@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from attrs import define
 
 from opscript import types
-from opscript.ops.rules import number_class, require_fits
-from opscript.ops.shapes import broadcast_shapes
-from opscript.ops.staged import Undecided, is_tensor, meta, tensor_type
+from opscript.ops.core.rules import number_class, require_fits
+from opscript.ops.core.shapes import broadcast_shapes
+from opscript.ops.core.staged import Undecided, is_tensor, meta, tensor_type
 from opscript.schema import Argument, parse_schema
 from opscript.types import TensorType, dtypes
 from opscript.types.dtypes import Category, DType

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Hashable
 
 from opscript.errors import VerifyError
-from opscript.ir import Graph, Node, Value
+from opscript.ir import Graph, Kind, Node, Value
 from opscript.ir.editing import copy_node, count_uses
-from opscript.ir.verifier import STRUCTURAL_KINDS, agrees, verify_structure
+from opscript.ir.verifier import agrees, verify_structure
 from opscript.jit.passes.specialize import specialize
 from opscript.jit.passes.specialize.values import is_constant
-from opscript.ops.operator import Operator
-from opscript.ops.registry import find_operator
+from opscript.ops.core.operator import Operator
+from opscript.ops.core.registry import find_operator
 from opscript.schema import Conversion, NoMatch, match
 from opscript.types import TENSOR, TensorType, Type, contains, erase_shapes
 
@@ -26,7 +26,7 @@ def verify(graph: Graph) -> None:
         uses = count_uses(each)
         always_run = set(itertools.takewhile(lambda node: not node.blocks, each.body)) if each is graph else set()
         for node in each.nodes():
-            if node.kind not in STRUCTURAL_KINDS:
+            if node.is_operator:
                 key = (node.full_name, *(_key(value, uses) for value in node.inputs), *(v.type for v in node.outputs))
                 if (key, len(node.inputs)) not in passed:
                     operator = _operator(node)
@@ -78,8 +78,8 @@ def _source(value: Value, uses: Counter[Value]) -> Node | None:
     node = value.node
     if node is None or (value.is_constant and not is_constant(value.constant)):
         return None
-    is_private = node.kind == "prim::ListConstruct" and uses[value] == 1
-    return node if is_private or node.kind in ("prim::Constant", "prim::TupleConstruct") else None
+    is_private = node.kind == Kind.LIST_CONSTRUCT and uses[value] == 1
+    return node if is_private or node.kind in (Kind.CONSTANT, Kind.TUPLE_CONSTRUCT) else None
 
 
 def _key(value: Value, uses: Counter[Value], depth: int = 0) -> Hashable:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from opscript.ops.math import Math
+from opscript.ops.core.math import Math
 
 # erf(x)/x as a ratio of polynomials in x*x, for |x| <= 3.92, past which erf rounds to 1 in float32.
 _ERF_SINGLE = (

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from opscript.ops.staged import require
+from opscript.ops.core.staged import require
 from opscript.types.dtypes import DType
 
 Function = Callable[..., Any]
@@ -87,7 +87,7 @@ class NumpyMath:
     def erf(self, x: Any) -> Any:
         if x.size <= _FEW:
             return np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
-        from opscript.ops.elementary import erf
+        from opscript.ops.core.elementary import erf
 
         return erf(self, x)
 

@@ -6,8 +6,8 @@ their ATen one. Every other name falls through to `aten::`.
 
 from __future__ import annotations
 
-from opscript.ops.overloads import Overloads
-from opscript.ops.registry import find_overloads, names_in
+from opscript.ops.core.overloads import Overloads
+from opscript.ops.core.registry import find_overloads, names_in
 
 # Where to look for the members of each module under `torch`, in order: (namespace, prefix).
 MODULES: dict[str, list[tuple[str, str]]] = {

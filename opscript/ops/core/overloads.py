@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from opscript.errors import did_you_mean
-from opscript.ops.operator import Operator
-from opscript.ops.staged import CURRENT, Stage, Staged, current, is_tensor
+from opscript.ops.core.operator import Operator
+from opscript.ops.core.staged import CURRENT, Stage, Staged, current, is_tensor
 from opscript.schema import Conversion, Match, match
 from opscript.types import NONE, Type, named_tuple_class, type_of
 from opscript.types.values import TYPE_OF_CLASS
@@ -33,7 +33,7 @@ def number(value: Any) -> Any:
     if not is_tensor(value):
         return value
     if isinstance(value, Staged):
-        from opscript.ops.registry import find_operator
+        from opscript.ops.core.registry import find_operator
 
         return current().call(find_operator("aten::item"), [value])
     if value.size != 1:
@@ -73,7 +73,7 @@ class Overloads:
         return f"<operator {self.name}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from opscript.ops.registry import get_overloads
+        from opscript.ops.core.registry import get_overloads
 
         return get_overloads, (self.name,)
 

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from opscript import types
-from opscript.ops.generated import define
-from opscript.ops.math import NUMPY, cast_number
-from opscript.ops.pointwise import Dtypes, Pointwise, Promotion, Role
-from opscript.ops.rules import fitted
-from opscript.ops.shapes import broadcast_shapes
-from opscript.ops.tracing import Kernel, traced_kernel
+from opscript.ops.core.generated import define
+from opscript.ops.core.math import NUMPY, cast_number
+from opscript.ops.core.pointwise import Dtypes, Pointwise, Promotion, Role
+from opscript.ops.core.rules import fitted
+from opscript.ops.core.shapes import broadcast_shapes
+from opscript.ops.core.tracing import Kernel, traced_kernel
 from opscript.types import Array
 
 _BLOCK_BYTES = 1 << 17

@@ -13,7 +13,7 @@ from opscript.schema import FunctionSchema, parse_schema
 from opscript.types import Type
 
 if TYPE_CHECKING:
-    from opscript.ops.pointwise import Pointwise
+    from opscript.ops.core.pointwise import Pointwise
 
 
 class Effect(Flag):

@@ -1,0 +1,77 @@
+"""The kinds of node that are not operators, each with the facts that the verifier and the passes ask of it.
+
+An operator's node has the operator's name as its kind, all the schema's arguments as inputs and its returns as outputs.
+"""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Form(NamedTuple):
+    inputs: int | None  # None for any number
+    outputs: int | None
+    blocks: int = 0
+    attributes: tuple[str, ...] = ()
+    acts: bool = False  # it may write, or run code that the graph does not show
+
+
+class Kind(StrEnum):
+    form: Form
+
+    def __new__(cls, name: str, form: Form | None = None) -> Kind:
+        member = str.__new__(cls, name)
+        member._value_, member.form = name, form or Form(None, None)
+        return member
+
+    __repr__ = str.__repr__
+
+    # Any object. Arrays, lists and instances are shared, never copied.
+    CONSTANT = "prim::Constant", Form(0, 1, attributes=("value",))
+    # A placeholder that is passed around but never used.
+    UNINITIALIZED = "prim::Uninitialized", Form(0, 1)
+    # The same value, under the type that control flow has proved.
+    REFINE = "prim::Refine", Form(1, 1)
+
+    # (items...). The output's type gives a tuple its class.
+    TUPLE_CONSTRUCT = "prim::TupleConstruct", Form(None, 1)
+    LIST_CONSTRUCT = "prim::ListConstruct", Form(None, 1)
+    # (key, value, ...)
+    DICT_CONSTRUCT = "prim::DictConstruct", Form(None, 1)
+    # (tuple, index)
+    TUPLE_INDEX = "prim::TupleIndex", Form(2, 1)
+    # A ValueError unless the sequence has one item for each output.
+    TUPLE_UNPACK = "prim::TupleUnpack", Form(1, None)
+    LIST_UNPACK = "prim::ListUnpack", Form(1, None)
+    # (object) and (object, value)
+    GET_ATTR = "prim::GetAttr", Form(1, 1, attributes=("name",))
+    SET_ATTR = "prim::SetAttr", Form(2, 0, attributes=("name",), acts=True)
+
+    # (bool). Both blocks `yield` the outputs.
+    IF = "prim::If", Form(1, None, blocks=2)
+    # (carried...) and a block(carried...), where `continue` passes new ones and `break` the outputs.
+    LOOP = "prim::Loop", Form(None, None, blocks=1)
+    # (iterable, carried...) and a block(item, carried...). `continue`, `break` and the outputs are the carried.
+    FOR = "prim::For", Form(None, None, blocks=1)
+    # A body and a handler(exception). Both `yield` the outputs.
+    TRY = "prim::Try", Form(0, None, blocks=2)
+    # A body, which `yield`s the outputs, and a cleanup, which runs however the body ends.
+    FINALLY = "prim::Finally", Form(0, None, blocks=2)
+
+    # (arguments...). The callee is a Graph, which may be the caller.
+    CALL_FUNCTION = "prim::CallFunction", Form(None, None, attributes=("callee",))
+    # (captured...). Makes a callable that passes the captured values first.
+    CLOSURE = "prim::Closure", Form(None, 1, attributes=("callee",))
+    # (callable, arguments...)
+    CALL_VALUE = "prim::CallValue", Form(None, None, acts=True)
+    # (arguments...). The callee is a subgraph that a pattern matched.
+    COMPOSITE = "prim::Composite", Form(None, None, attributes=("name", "callee"))
+
+
+FORMS: dict[str, Form] = {kind: kind.form for kind in Kind}
+
+LOOPS = frozenset({Kind.LOOP, Kind.FOR})
+DIRECT_CALLS = frozenset({Kind.CALL_FUNCTION, Kind.COMPOSITE})
+SEQUENCE_CONSTRUCTS = frozenset({Kind.TUPLE_CONSTRUCT, Kind.LIST_CONSTRUCT})
+UNPACKS = frozenset({Kind.TUPLE_UNPACK, Kind.LIST_UNPACK})

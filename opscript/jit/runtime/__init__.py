@@ -1,0 +1,1 @@
+"""The callable: checking and converting its arguments, choosing a version, and running it."""

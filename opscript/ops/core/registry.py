@@ -1,0 +1,107 @@
+"""The table of operators. Built-in families load on first use, so all overloads of a name share a module."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Iterator
+from typing import Any
+
+from opscript.errors import did_you_mean
+from opscript.ops.core.operator import Operator
+from opscript.ops.core.overloads import Overloads
+
+# namespace -> the package under `ops/builtin` that declares it
+BUILTIN_NAMESPACES = {
+    "aten": "aten",
+    "torch": "torch_api",
+    "tensor": "torch_api",
+    "generator": "torch_api",
+    "functional": "functional",
+    "onnx": "onnx",
+    "prim": "torchscript",
+    "torchscript": "torchscript",
+    **dict.fromkeys(("dtype", "device", "class"), "python"),
+    **dict.fromkeys(("py", "math", "str", "list", "dict", "set", "tuple", "number", "range"), "python"),
+}
+
+_TABLE: dict[str, Overloads] = {}
+
+
+def register(operator: Operator) -> None:
+    if operator.name not in _TABLE:
+        _TABLE[operator.name] = Overloads(operator.name)
+    _TABLE[operator.name].put(operator)
+
+
+def _load_families(namespace: str) -> Iterator[None]:
+    """Import the namespace's modules one at a time: those that its package lists in `FIRST`, then the rest."""
+    if namespace in BUILTIN_NAMESPACES:
+        package = importlib.import_module(f"opscript.ops.builtin.{BUILTIN_NAMESPACES[namespace]}")
+        if not hasattr(package, "MODULES"):
+            found = [module.name for module in pkgutil.iter_modules(package.__path__)]
+            vars(package)["MODULES"] = list(dict.fromkeys([*getattr(package, "FIRST", ()), *found]))
+        for name in package.MODULES:
+            importlib.import_module(f"{package.__name__}.{name}")
+            yield
+
+
+_FOUND: dict[str, Overloads] = {}
+
+
+def find_overloads(name: str) -> Overloads | None:
+    """The operator called `ns::name`, if there is one."""
+    if name not in _FOUND:
+        namespace = name.partition("::")[0]
+        # Importing waits for a module that another thread is half-way through; the table would not.
+        any(name in _TABLE and _is_complete(_TABLE[name]) for _ in _load_families(namespace))
+        if name not in _TABLE:
+            return None
+        _FOUND[name] = _TABLE[name]
+    return _FOUND[name]
+
+
+def _is_complete(overloads: Overloads) -> bool:
+    return bool(importlib.import_module(overloads.operators[0].module))
+
+
+def get_overloads(name: str) -> Overloads:
+    """The operator called `ns::name` or `ns::name.overload`. Raises AttributeError, with a suggestion."""
+    name, _, overload = name.partition(".")
+    if (found := find_overloads(name)) is None:
+        namespace, _, short = name.partition("::")
+        hint = did_you_mean(short, names_in(namespace))
+        raise AttributeError(f"there is no operator {name}" + (f"; {hint}" if hint else ""))
+    return found.narrow(overload) if overload else found
+
+
+def find_operator(kind: str, overload: str = "") -> Operator:
+    """The one overload that a node names."""
+    return get_overloads(kind).narrow(overload or "default").operators[0]
+
+
+def names_in(namespace: str) -> list[str]:
+    list(_load_families(namespace))
+    return sorted(name.partition("::")[2] for name in list(_TABLE) if name.startswith(f"{namespace}::"))
+
+
+class Namespace:
+    """`Namespace("aten").add` is the operator `aten::add`."""
+
+    def __init__(self, name: str) -> None:
+        self.__name = name
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_Namespace"):
+            raise AttributeError(name)
+        overloads = vars(self)[name] = get_overloads(f"{self.__name}::{name}")
+        return overloads
+
+    def __dir__(self) -> list[str]:
+        return names_in(self.__name)
+
+    def __repr__(self) -> str:
+        return f"<operator namespace {self.__name}>"
+
+
+aten = Namespace("aten")

@@ -25,7 +25,7 @@ _INTEGER_OPTIONS = OPTIONS.replace("dtype=None", "dtype=long")
 
 @functools.cache
 def _stream() -> Any:
-    from opscript.ops import random_stream  # numpy.random is slow to import
+    from opscript.ops.core import random_stream  # numpy.random is slow to import
 
     return random_stream
 

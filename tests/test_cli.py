@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -83,10 +84,14 @@ def test_graph_formats(cli):
     assert "Float(m)" in cli("graph", "functions.py:fails", "-i", "Float(n, m)")
     assert cli("graph", "functions.py:best", "--format", "dot").startswith("digraph")
     assert "def best(" in cli("graph", "functions.py:best", "--format", "python")
-    cli("graph", "functions.py:best", "-o", "best.svg")
-    assert "aten::max" in "".join(ElementTree.parse("best.svg").getroot().itertext())
     cli("graph", "functions.py:best", "-o", "best.ir")
     assert cli("run", "best.ir", "x.npy", "1") == cli("run", "functions.py:best", "x.npy", "1")
+
+
+@pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
+def test_graph_as_a_picture(cli):
+    cli("graph", "functions.py:best", "-o", "best.svg")
+    assert "aten::max" in "".join(ElementTree.parse("best.svg").getroot().itertext())
 
 
 def test_convert(cli):
@@ -107,7 +112,7 @@ def test_convert(cli):
         (["graph", "x.npy"], 1, "error: x.npy"),
         (["graph", "functions.py"], 1, "3 functions: best, nested, fails"),
         (["graph", "functions.py:bset"], 1, "did you mean 'best'"),
-        (["graph", "functions.py:best", "-o", "nowhere/best.svg"], 1, "nowhere: No such file"),
+        (["graph", "functions.py:best", "-o", "nowhere/best.dot"], 1, "nowhere: No such file"),
         (["graph", "functions.py:best", "-o", "best.png"], 2, "add --format"),
         (["graph", "functions.py:best", "-o", "functions.py"], 2, "would overwrite"),
         (["graph", "functions.py:best", "-i", "Flot(n, 3)"], 1, "did you mean 'Float'"),

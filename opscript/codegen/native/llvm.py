@@ -89,6 +89,14 @@ class Module:
             self.declarations[name] = f"define {function.result} @{name}{text}"
         return name
 
+    @contextlib.contextmanager
+    def define(self, name: str, result: str = "void") -> Iterator[Function]:
+        """Write a function that other modules can call. One with a result must return it by itself."""
+        function = Function(self, result)
+        yield function
+        function.do("ret void" if result == "void" else "unreachable")
+        self.add(function, name)
+
     def external(self, name: str) -> Val:
         """The address of an object that the process defines."""
         self.declarations.setdefault(name, f"@{name} = external global i8")

@@ -39,8 +39,8 @@ from opscript.codegen.native.plan import (
     dense_strides,
     stride_along,
 )
-from opscript.codegen.native.runtime import support
 from opscript.codegen.native.runtime.allocator import LARGE_BYTES
+from opscript.codegen.native.runtime.arena import block_offset
 from opscript.codegen.native.schedule import memory
 from opscript.codegen.native.schedule.grouping import PARALLEL_CYCLES
 from opscript.codegen.native.target import Target
@@ -93,7 +93,7 @@ class Host:
         return self.f.load("ptr", self._slot(("array", storage), "ptr"))
 
     def _block(self, storage: Storage) -> Val:
-        return self.f.offset(self.f.load("ptr", self._arena), support.block_offset(self.layout.block[storage]))
+        return self.f.offset(self.f.load("ptr", self._arena), block_offset(self.layout.block[storage]))
 
     def pointer(self, storage: Storage) -> Val:
         if storage.home is Home.FROZEN:

@@ -17,6 +17,7 @@ import numpy as np
 from opscript.codegen.native.expressions import Unsupported
 from opscript.codegen.native.llvm import Module
 from opscript.codegen.native.runtime import allocator, cache, support
+from opscript.codegen.native.runtime.threads import MAX_THREADS, POOL_BYTES
 from opscript.codegen.native.target import Target, thread_count
 
 # Places in NumPy's table, which never move.
@@ -127,10 +128,10 @@ _RUNTIME_FUNCTIONS = [
 def _shared_data() -> dict[str, Any]:
     """Memory that is never freed, because the pool's threads outlive the interpreter."""
     calloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("calloc", _process))
-    start = (calloc(1, support.POOL_BYTES + 256) + 127) // 128 * 128
-    threads, pool = ctypes.c_int64.from_address(start), (ctypes.c_char * support.POOL_BYTES).from_address(start + 128)
-    threads.value = min(thread_count(), support.MAX_THREADS)
-    os.register_at_fork(after_in_child=lambda: ctypes.memset(pool, 0, support.POOL_BYTES))
+    start = (calloc(1, POOL_BYTES + 256) + 127) // 128 * 128
+    threads, pool = ctypes.c_int64.from_address(start), (ctypes.c_char * POOL_BYTES).from_address(start + 128)
+    threads.value = min(thread_count(), MAX_THREADS)
+    os.register_at_fork(after_in_child=lambda: ctypes.memset(pool, 0, POOL_BYTES))
     return {"opscript.threads": threads, "opscript.pool": pool}
 
 

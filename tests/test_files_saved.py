@@ -152,7 +152,7 @@ def test_a_graph_that_reaches_for_the_interpreter_is_refused():
 
 
 def test_a_failure_at_any_write_leaves_the_old_file(tmp_path, monkeypatch):
-    from opscript.formats import container
+    from opscript.jit.loading.saved import container
 
     function, path = opscript.script(pick), tmp_path / "model.opscript"
     path.write_bytes(b"old")

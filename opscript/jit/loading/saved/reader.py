@@ -12,13 +12,13 @@ import numpy as np
 from opscript.errors import FormatError
 from opscript.formats.archive import Archive, expecting
 from opscript.formats.building import missing_operator
-from opscript.formats.container import read_container
 from opscript.formats.detect import MANIFEST
 from opscript.ir import Graph, Kind
 from opscript.ir.parser import parse_ir
 from opscript.jit.loading import classes
-from opscript.jit.loading.freezing import Model
-from opscript.jit.loading.module import Compiled, Module, ScriptObject, complete_class, declare_class, is_special
+from opscript.jit.loading.saved.container import read_container
+from opscript.jit.modules.freezing import Model
+from opscript.jit.modules.module import Compiled, Module, ScriptObject, complete_class, declare_class, is_special
 from opscript.jit.passes.verifier import verify
 from opscript.jit.runtime.function import ScriptFunction
 from opscript.ops.core.registry import find_overloads

@@ -11,13 +11,13 @@ from typing import IO, Any
 import numpy as np
 
 from opscript.errors import FormatError
-from opscript.formats.container import write_container
 from opscript.ir import Graph, Value
 from opscript.ir.literals import describe
 from opscript.ir.printer import print_graph
 from opscript.jit.loading import classes
-from opscript.jit.loading.module import Layout, Method, Module, ScriptObject
+from opscript.jit.loading.saved.container import write_container
 from opscript.jit.loading.saved.reader import CONTAINERS, check_attribute_names
+from opscript.jit.modules.module import Layout, Method, Module, ScriptObject
 from opscript.jit.runtime.arguments import fields_of
 from opscript.jit.runtime.function import ScriptFunction
 from opscript.types import Array, dtypes

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from opscript.formats.archive import expecting
-from opscript.formats.torchscript import TorchScriptArchive
-from opscript.jit.loading.freezing import Model
-from opscript.jit.loading.module import ScriptObject
+from opscript.jit.loading.torchscript.archive import TorchScriptArchive
 from opscript.jit.loading.torchscript.code import Code
+from opscript.jit.modules.freezing import Model
+from opscript.jit.modules.module import ScriptObject
 from opscript.types import ANY
 
 

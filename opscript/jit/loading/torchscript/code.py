@@ -12,14 +12,14 @@ from opscript.errors import FormatError, ScriptError
 from opscript.formats.archive import expecting
 from opscript.formats.building import RESHAPING_IN_PLACE
 from opscript.formats.building import Builder as Emitter
-from opscript.formats.torchscript import ClassSource, FunctionSource, TorchScriptArchive
 from opscript.ir import Block, Exit, Kind, Value
 from opscript.jit.frontend import Arguments, Builder, Definition, Form, Source, compile_function, forms
-from opscript.jit.loading.freezing import Model
-from opscript.jit.loading.module import Compiled, ScriptObject, is_special
 from opscript.jit.loading.torchscript import operators
+from opscript.jit.loading.torchscript.archive import ClassSource, FunctionSource, TorchScriptArchive
 from opscript.jit.loading.torchscript.definitions import ANY_CONTAINERS, Definitions
 from opscript.jit.loading.torchscript.rewriting import Rewriter
+from opscript.jit.modules.freezing import Model
+from opscript.jit.modules.module import Compiled, ScriptObject, is_special
 from opscript.types import (
     ANY,
     BOOL,

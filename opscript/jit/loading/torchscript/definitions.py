@@ -12,10 +12,10 @@ from opscript import types
 from opscript.errors import FormatError
 from opscript.formats.pickles import PickledEnum, PickledObject
 from opscript.formats.tensors import quantized
-from opscript.formats.torchscript import ClassSource, FunctionSource, TorchScriptArchive
 from opscript.jit.loading import classes
-from opscript.jit.loading.freezing import Model
-from opscript.jit.loading.module import Compiled, Module, ScriptObject, complete_class, declare_class
+from opscript.jit.loading.torchscript.archive import ClassSource, FunctionSource, TorchScriptArchive
+from opscript.jit.modules.freezing import Model
+from opscript.jit.modules.module import Compiled, Module, ScriptObject, complete_class, declare_class
 from opscript.jit.runtime.function import ScriptFunction
 from opscript.types import ClassType, GenericType, TupleType, Type
 

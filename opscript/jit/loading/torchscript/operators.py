@@ -19,7 +19,7 @@ from opscript.formats.building import missing_operator
 from opscript.ir import Block, Exit, Kind, Value
 from opscript.jit.frontend import Builder, Static
 from opscript.jit.loading.classes import builtin
-from opscript.jit.loading.freezing import Model
+from opscript.jit.modules.freezing import Model
 from opscript.ops.core.overloads import Overloads
 from opscript.ops.core.registry import find_overloads, get_overloads
 from opscript.schema import FunctionSchema, NoMatch, match

@@ -8,8 +8,8 @@ import itertools
 from opscript.formats.archive import expecting
 from opscript.formats.exported import ExportedProgram
 from opscript.ir import Kind, Value
-from opscript.jit.loading.freezing import Model
-from opscript.jit.loading.module import Compiled, Module, ScriptObject, complete_class, declare_class
+from opscript.jit.modules.freezing import Model
+from opscript.jit.modules.module import Compiled, Module, ScriptObject, complete_class, declare_class
 from opscript.types import TENSOR, Type
 
 

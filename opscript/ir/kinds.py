@@ -68,6 +68,12 @@ class Kind(StrEnum):
     # (arguments...). The callee is a subgraph that a pattern matched.
     COMPOSITE = "prim::Composite", Form(None, None, attributes=("name", "callee"))
 
+    # These two are only in graphs that are specialised for native code.
+    # An inlined function that returns early. The `return`s in its block give the outputs.
+    SCOPE = "prim::Scope", Form(0, None, blocks=1)
+    # (items...). A list that the caller holds, and so must not change.
+    LIST_ARGUMENT = "prim::ListArgument", Form(None, 1)
+
 
 FORMS: dict[str, Form] = {kind: kind.form for kind in Kind}
 

@@ -41,6 +41,8 @@ class Operator:
     # Narrows the result's type in a script. Its parameters name the arguments that must be constants there.
     result_rule: Callable[..., Type] | None = None
     module: str = __name__  # where it is declared
+    # Tried first for native code, so it may `assume`. It returns NotImplemented for arguments that it does not suit.
+    native_decomposition: Callable[..., Any] | None = None
 
     @functools.cached_property
     def full_name(self) -> str:

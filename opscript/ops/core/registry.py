@@ -34,6 +34,11 @@ def register(operator: Operator) -> None:
     _TABLE[operator.name].put(operator)
 
 
+def declared(full_name: str) -> Operator:
+    """An overload that is registered already. Unlike `find_operator` it loads nothing, so a family may call it."""
+    return next(each for each in _TABLE[full_name.partition(".")[0]].operators if each.full_name == full_name)
+
+
 def _load_families(namespace: str) -> Iterator[None]:
     """Import the namespace's modules one at a time: those that its package lists in `FIRST`, then the rest."""
     if namespace in BUILTIN_NAMESPACES:

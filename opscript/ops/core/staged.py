@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -26,6 +26,10 @@ class Undecided(Exception):
     """The answer shows only at run time. The operator that asked is left as it is."""
 
 
+class Bailout(Undecided):
+    """No error: native code relied on something that does not hold, and the call goes on in Python."""
+
+
 # (index, state) -> (a row of the result, the next state)
 Step = Callable[[Any, Sequence[Any]], tuple[Any, Sequence[Any]]]
 
@@ -36,7 +40,7 @@ class Stage(Protocol):
     def call(self, operator: Operator, arguments: Sequence[Any]) -> Any:
         """Stage a call; returns what the operator's kernel would."""
 
-    def scalar(self, name: str, *operands: Any) -> Any:
+    def scalar(self, name: str, *operands: object) -> Int:
         """Stage one of Python's operators on numbers, such as "add" or "lt"."""
 
     def decide(self, scalar: Staged) -> Any:
@@ -110,12 +114,12 @@ class StagedTensor(Staged):
         return staged_size(sizes.product(map(size_of, self.shape)))
 
 
-def _forward(name: str) -> Callable[..., Any]:
+def _forward(name: str) -> Callable[..., Int]:
     return lambda *operands: current().scalar(name, *operands)
 
 
-def _reflected(name: str) -> Callable[[Any, Any], Any]:
-    return lambda right, left: current().scalar(name, left, right)
+def _both_ways(name: str) -> tuple[Callable[..., Int], Callable[..., Int]]:
+    return _forward(name), lambda right, left: current().scalar(name, left, right)
 
 
 class StagedNumber(Staged):
@@ -138,14 +142,24 @@ class StagedNumber(Staged):
     def __float__(self) -> float:
         return float(current().decide(self))
 
+    __add__, __radd__ = _both_ways("add")
+    __sub__, __rsub__ = _both_ways("sub")
+    __mul__, __rmul__ = _both_ways("mul")
+    __truediv__, __rtruediv__ = _both_ways("truediv")
+    __floordiv__, __rfloordiv__ = _both_ways("floordiv")
+    __mod__, __rmod__ = _both_ways("mod")
+    __pow__, __rpow__ = _both_ways("pow")
+    __and__, __rand__ = _both_ways("and_")
+    __or__, __ror__ = _both_ways("or_")
+    __xor__, __rxor__ = _both_ways("xor")
+    __lt__, __le__, __gt__, __ge__ = _forward("lt"), _forward("le"), _forward("gt"), _forward("ge")
+    __eq__, __ne__ = _forward("eq"), _forward("ne")  # type: ignore[assignment]
+    __neg__, __abs__ = _forward("neg"), _forward("abs")
     __hash__ = object.__hash__
 
 
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and_", "or_", "xor"):
-    setattr(StagedNumber, f"__{_name.rstrip('_')}__", _forward(_name))
-    setattr(StagedNumber, f"__r{_name.rstrip('_')}__", _reflected(_name))
-for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs"):
-    setattr(StagedNumber, f"__{_name}__", _forward(_name))
+# An int or a condition, known or staged. Arithmetic on a staged float gives a staged number too.
+Int: TypeAlias = int | StagedNumber
 
 
 def staged_size(size: Size | None) -> Any:
@@ -191,6 +205,11 @@ def require(condition: Any, message: str, *details: object, error: type[Exceptio
         current().check(condition, message.format(*details), error)
     elif not condition:
         raise (InvalidValue if error is ValueError else error)(message.format(*details))
+
+
+def assume(condition: Int, assumption: str) -> None:
+    """Let native code rely on something that a call need not satisfy."""
+    require(condition, assumption, error=Bailout)
 
 
 def scan(count: Any, step: Step, state: Sequence[Any]) -> tuple[Any, Sequence[Any]]:

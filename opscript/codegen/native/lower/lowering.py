@@ -26,8 +26,8 @@ assert products and reductions and sorting  # imported for the rules that they r
 
 _STRUCTURAL = {
     *(Kind.CONSTANT, Kind.UNINITIALIZED, Kind.REFINE, Kind.TUPLE_CONSTRUCT, Kind.LIST_CONSTRUCT),
-    "prim::ListArgument",
-    *(Kind.IF, Kind.LOOP, Kind.FOR, "prim::Scope", "py::range", "aten::size", "aten::item"),
+    Kind.LIST_ARGUMENT,
+    *(Kind.IF, Kind.LOOP, Kind.FOR, Kind.SCOPE, "py::range", "aten::size", "aten::item"),
 }
 
 
@@ -217,7 +217,7 @@ class Lowering(Recorder):
             and not (travels and len({v.type for v in node.inputs}) < 2)
         ):
             return Packed(list, items)
-        made, is_argument = Items(self), node.kind == "prim::ListArgument"
+        made, is_argument = Items(self), node.kind == Kind.LIST_ARGUMENT
         for item in node.inputs:
             made.append(self, item, is_argument)
         made.is_argument = is_argument
@@ -249,7 +249,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     Kind.REFINE: Lowering._refine,
     Kind.TUPLE_CONSTRUCT: lambda _, node, *items: Packed(types.tuple_class(node.output.type), items),
     Kind.LIST_CONSTRUCT: Lowering._list,
-    "prim::ListArgument": Lowering._list,
+    Kind.LIST_ARGUMENT: Lowering._list,
     "py::range": Lowering._range,
     "aten::size": Lowering._size,
     "aten::item": Lowering._item,

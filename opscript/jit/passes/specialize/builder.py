@@ -232,7 +232,7 @@ class Builder:
                     inputs = [self.materialize(item) for item in items]
                     staged.item_type = self.scoped(types.join(*map(known_type, items)))
                     if staged.value is None or not staged.value.is_constant:
-                        kind = "prim::ListArgument" if staged.is_argument else Kind.LIST_CONSTRUCT
+                        kind = Kind.LIST_ARGUMENT if staged.is_argument else Kind.LIST_CONSTRUCT
                         staged.value = self.emit_safe(kind, inputs, [staged.type]).output
             elif isinstance(staged.items, Rows):
                 with self.inside(Block()):

@@ -16,7 +16,8 @@ import numpy as np
 import opscript
 from opscript import types
 from opscript.errors import Error, did_you_mean
-from opscript.types import GenericType, TensorType, TupleType, Type
+from opscript.types import TensorType, TupleType, Type
+from opscript.types.checking import Converter
 
 
 def read_arguments(function: Any, inputs: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
@@ -71,20 +72,25 @@ def _read_file(path: str) -> Any:
         raise Error(f"{path} is not a whole NumPy file of plain arrays", help=hint) from None
 
 
-def _as_declared(value: Any, type_: Type) -> Any:
-    """A literal becomes a tensor where one is wanted, and an array of rank 0 a number."""
-    match value, types.without(type_, types.NONE):
-        case np.ndarray(ndim=0), types.BOOL | types.INT | types.FLOAT | types.STR:
-            return value.item()
-        case int() | float() | complex() | list() | tuple(), TensorType(dtype):
-            return np.asarray(opscript.tensor(value, dtype=dtype))
-        case list() | tuple(), GenericType("List", (item,)):
-            return [_as_declared(each, item) for each in value]
-        case list() | tuple(), TupleType(items) if len(items) == len(value):
-            return tuple(map(_as_declared, value, items))
-        case dict(), GenericType("Dict", (_, item)):
-            return {key: _as_declared(each, item) for key, each in value.items()}
-    return value
+class _Literal(Converter):
+    """A literal becomes a tensor where one is wanted, and an array of rank 0 a number. The call checks the rest."""
+
+    def convert(self, value: object, type_: Type, path: str = "") -> Any:
+        type_ = types.without(type_, types.NONE)
+        return value if isinstance(type_, types.UnionType) else super().convert(value, type_, path)
+
+    def convert_leaf(self, value: object, type_: Type, path: str) -> object:
+        match value, type_:
+            case np.ndarray(ndim=0), types.BOOL | types.INT | types.FLOAT | types.STR:
+                return value.item()
+            case int() | float() | complex() | list() | tuple(), TensorType(dtype):
+                return np.asarray(opscript.tensor(value, dtype=dtype))
+            case list(), TupleType(items) if len(items) == len(value):
+                return self.convert(tuple(value), type_)
+        return value
+
+
+_as_declared = _Literal().convert
 
 
 def named_results(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:

@@ -18,57 +18,19 @@ from opscript.types import (
     INT,
     LAYOUT,
     MEMORY_FORMAT,
-    NEVER,
     STR,
-    ClassType,
     GenericType,
     TensorType,
     TupleType,
     Type,
-    UnionType,
     dict_of,
-    is_assignable,
+    is_consistent,
     join,
     list_of,
     members,
     type_of,
 )
 from opscript.types.values import TYPE_OF_CLASS
-
-
-def agrees(given: Type, declared: Type) -> bool:
-    """Whether a value of one type may be declared to have the other.
-
-    Two tensor types agree unless they contradict each other, since a declaration may hold what inference
-    proved from further away. Text does not carry classes, so a class that is only named agrees with any.
-    """
-    if given is declared or given is NEVER or declared is ANY:
-        return True
-    match given, declared:
-        case UnionType(options), _:
-            return all(agrees(option, declared) for option in options)
-        case _, UnionType(options):
-            return any(agrees(given, option) for option in options)
-        case TensorType(), TensorType():
-            return not _contradict(given, declared)
-        case TupleType(have), TupleType(want, fields):
-            return len(have) == len(want) and fields in (None, given.fields) and all(map(agrees, have, want))
-        case TupleType(have), GenericType("Tuple", (item,)):
-            return all(agrees(each, item) for each in have)
-        case GenericType(name, have), GenericType(other, want) if name == other:
-            return len(have) == len(want) and (name == "Callable" or all(map(agrees, have, want)))
-        case ClassType(_, child), ClassType(_, parent) if child is None or parent is None:
-            return True
-    return is_assignable(given, declared)
-
-
-def _contradict(one: TensorType, other: TensorType) -> bool:
-    if one.dtype is not None and other.dtype is not None and one.dtype != other.dtype:
-        return True
-    if one.shape is None or other.shape is None:
-        return False
-    gaps = (a - b for a, b in zip(one.shape, other.shape) if a is not None and b is not None)
-    return len(one.shape) != len(other.shape) or any(isinstance(gap, int) and gap for gap in gaps)
 
 
 def verify_structure(graph: Graph) -> None:
@@ -99,7 +61,7 @@ def _match(what: str, given: Sequence[Type], declared: Sequence[Type], span: Spa
     if len(given) != len(declared):
         raise VerifyError(f"{what}: expected {len(declared)} values, found {len(given)}", span)
     for index, (have, want) in enumerate(zip(given, declared)):
-        if not agrees(have, want):
+        if not is_consistent(have, want):
             raise VerifyError(f"{what}: value {index} is {have}, where {want} is declared", span)
 
 
@@ -221,7 +183,9 @@ def _constant_type(node: Node) -> list[Type] | None:
     value = node.attributes["value"]
     if isinstance(value, np.ndarray):
         return [TensorType(value.dtype, value.shape)]
-    if isinstance(value, str) and any(agrees(each, node.output.type) for each in (DEVICE, LAYOUT, MEMORY_FORMAT, STR)):
+    if isinstance(value, str) and any(
+        is_consistent(each, node.output.type) for each in (DEVICE, LAYOUT, MEMORY_FORMAT, STR)
+    ):
         return None
     return [type_of(value)] if type(value) in TYPE_OF_CLASS else None
 

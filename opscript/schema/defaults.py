@@ -6,11 +6,14 @@ import math
 import re
 from typing import Any, NamedTuple
 
+from attrs import frozen
+
 from opscript import types
 from opscript.schema.model import Declared
-from opscript.types import GenericType, TupleType, Type, TypeVariable, dtypes
+from opscript.types import Type, TypeVariable, dtypes
+from opscript.types.checking import Converter, WrongType
+from opscript.types.values import MEMORY_FORMATS
 
-MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
 _CONSTANTS = {"None": None, "True": True, "False": False, "inf": math.inf, "nan": math.nan, "Mean": 1}
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "f": "\f", "v": "\v", "a": "\a", "b": "\b"}
 
@@ -21,7 +24,8 @@ class Literal(NamedTuple):
     offset: int
 
 
-class Word(NamedTuple):
+@frozen
+class Word:
     """A bare name, such as `long`, whose meaning depends on the type."""
 
     name: str
@@ -51,19 +55,23 @@ def interpret(literal: Literal, declared: Declared) -> Any:
     if declared.size is not None and isinstance(value, int | float):
         value = [value] * declared.size
     try:
-        return _as_type(value, declared.type)
-    except TypeError:
+        return _Default().convert(value, declared.type)
+    except WrongType:
         raise ValueError(f"{literal.text} is not a value of type {declared.spelling}") from None
 
 
-def _as_type(value: Any, type_: Type) -> Any:
-    if type(value) is int and not -(2**63) <= value < 2**63:
-        raise ValueError("this integer does not fit in 64 bits")
-    options = types.members(type_)
-    if not isinstance(value, Word | list | tuple) and (types.type_of(value) in options or type_ is types.ANY):
-        return value
-    for option in options:
-        match value, option:
+class _Default(Converter):
+    def convert(self, value: object, type_: Type, path: str = "") -> Any:
+        if type(value) is int and not -(2**63) <= value < 2**63:
+            raise ValueError("this integer does not fit in 64 bits")
+        if not isinstance(value, Word | list | tuple) and (
+            types.type_of(value) in types.members(type_) or type_ is types.ANY
+        ):
+            return value
+        return super().convert(value, type_, path)
+
+    def convert_leaf(self, value: object, type_: Type, path: str) -> object:
+        match value, type_:
             case int(), types.FLOAT if type(value) is int:
                 return float(value)
             case ((int() | float()), types.COMPLEX):
@@ -80,10 +88,4 @@ def _as_type(value: Any, type_: Type) -> Any:
                 return "strided"
             case (str(), types.DEVICE) | (None, TypeVariable()):
                 return value
-            case list(), GenericType("List", (item,)):
-                return [_as_type(each, item) for each in value]
-            case tuple(), GenericType("Tuple", (item,)) if type(value) is tuple:
-                return tuple(_as_type(each, item) for each in value)
-            case tuple(), TupleType(items) if type(value) is tuple and len(value) == len(items):
-                return tuple(map(_as_type, value, items))
-    raise TypeError
+        raise WrongType(path, type_, value)

@@ -35,7 +35,7 @@ from opscript.types.kinds import (
     members,
     tuple_of,
 )
-from opscript.types.lattice import is_assignable, is_subtype, item_type, join, meet, optional, without
+from opscript.types.lattice import is_assignable, is_consistent, is_subtype, item_type, join, meet, optional, without
 from opscript.types.values import Array, class_type, named_tuple_class, tuple_class, type_of
 
 __all__ = [
@@ -72,6 +72,7 @@ __all__ = [
     "dict_of",
     "erase_shapes",
     "is_assignable",
+    "is_consistent",
     "is_subtype",
     "item_type",
     "join",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import TypeVar
 
 from opscript.types.kinds import (
     ANY,
@@ -28,6 +28,8 @@ from opscript.types.kinds import (
     tuple_of,
 )
 
+T = TypeVar("T")
+
 # What Python's annotations let through besides subtypes. The value is not converted: an int stays an int.
 _STANDS_IN_FOR: dict[Type, tuple[Type, ...]] = {
     BOOL: (INT, FLOAT, COMPLEX),
@@ -49,6 +51,33 @@ def is_assignable(given: Type, declared: Type) -> bool:
         case TupleType(), TupleType(items, fields, cls) if cls is not None and given.cls is None:
             return is_assignable(given, TupleType(items, fields))
     return declared in _STANDS_IN_FOR.get(given, ()) or _relates(given, declared, is_assignable)
+
+
+def is_consistent(given: Type, declared: Type) -> bool:
+    """Whether a value of one type may be declared to have the other.
+
+    Two tensor types are consistent unless they contradict each other, since a declaration may hold what inference
+    proved from further away. Text does not carry classes, so a class that is only named is consistent with any.
+    """
+    match given, declared:
+        case TensorType(), TensorType():
+            return not _contradict(given, declared)
+        case TupleType(), TupleType(items, fields, type()):
+            return is_consistent(given, TupleType(items, fields))
+        case GenericType(name, have), GenericType(other, want) if name == other:
+            return len(have) == len(want) and (name == "Callable" or all(map(is_consistent, have, want)))
+        case ClassType(_, child), ClassType(_, parent) if child is None or parent is None:
+            return True
+    return _relates(given, declared, is_consistent) or declared in _STANDS_IN_FOR.get(given, ())
+
+
+def _contradict(one: TensorType, other: TensorType) -> bool:
+    if one.dtype is not None and other.dtype is not None and one.dtype != other.dtype:
+        return True
+    if one.shape is None or other.shape is None:
+        return False
+    gaps = (a - b for a, b in zip(one.shape, other.shape) if a is not None and b is not None)
+    return len(one.shape) != len(other.shape) or any(isinstance(gap, int) and gap for gap in gaps)
 
 
 def _relates(sub: Type, sup: Type, inner: Callable[[Type, Type], bool]) -> bool:
@@ -124,7 +153,7 @@ def _family(type_: Type) -> Hashable:
     return "Tensor" if isinstance(type_, TensorType) else "Tuple" if _is_any_length(type_) else type_
 
 
-def _common(left: Any, right: Any) -> Any:
+def _common(left: T | None, right: T | None) -> T | None:
     return left if left is not None and right is not None and left == right else None
 
 
@@ -152,7 +181,7 @@ class _Conflict(Exception):
     pass
 
 
-def _either(left: Any, right: Any) -> Any:
+def _either(left: T | None, right: T | None) -> T | None:
     if left is not None and right is not None and left != right:
         raise _Conflict
     return right if left is None else left

@@ -16,6 +16,8 @@ from opscript.types.lattice import join
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
+MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
+
 TYPE_OF_CLASS: dict[type, Type] = {
     np.ndarray: kinds.TENSOR,
     bool: kinds.BOOL,

@@ -13,8 +13,8 @@ from opscript.codegen.bindings.listing import Entry
 from opscript.codegen.bindings.signatures import PythonFile, string
 from opscript.errors import SchemaError
 from opscript.schema import Argument
-from opscript.schema.defaults import MEMORY_FORMATS
 from opscript.types import GenericType, TensorType, TupleType, Type, UnionType
+from opscript.types.values import MEMORY_FORMATS
 
 _ATOMS: set[Type] = {
     types.BOOL,

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import ast
 import inspect
-import operator
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from attrs import field, frozen
 
 from opscript.ir import Kind
@@ -19,8 +17,9 @@ from opscript.jit.frontend.items import Arguments, Item, Spread, Static
 from opscript.jit.frontend.session import ANYTHING
 from opscript.jit.frontend.source import Source
 from opscript.jit.runtime.interpreter import interpret
-from opscript.ops.builtin.python.objects import conforms
 from opscript.types import ANY, TENSOR, Type, optional, type_of
+from opscript.types.checking import has_type
+from opscript.types.containers import map_arrays
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import Builder
@@ -104,7 +103,7 @@ class Callback:
 
     def __call__(self, *positional: Any, **keywords: Any) -> Any:
         given, wrap = [*positional, *keywords.values()], self._wrapper()
-        passed = [_map_arrays(wrap, value) for value in given]
+        passed = [map_arrays(wrap, value) for value in given]
         try:
             result = self.function(*passed[: len(positional)], **dict(zip(keywords, passed[len(positional) :])))
         finally:
@@ -113,7 +112,7 @@ class Callback:
                     original.clear()
                     (original.extend if isinstance(original, list) else original.update)(statics.as_data(copy))
         result = statics.as_data(result)
-        if not conforms(result, self.result or optional(TENSOR)):
+        if not has_type(result, self.result or optional(TENSOR)):
             message = f"'{self.function.__name__}' returned {type_of(result)}, but is declared to return"
             raise TypeError(f"{message} {self.result or 'a Tensor, since it has no annotation'}")
         return result
@@ -128,20 +127,6 @@ class Callback:
         from opscript.ops.eager.tensor import from_numpy
 
         return from_numpy
-
-
-def _map_arrays(wrap: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return wrap(value)
-    if not isinstance(value, list | tuple | dict):
-        return value
-    before = list(value.values() if isinstance(value, dict) else value)
-    after = [_map_arrays(wrap, item) for item in before]
-    if all(map(operator.is_, after, before)):
-        return value
-    if isinstance(value, tuple):
-        return tuple.__new__(type(value), after)
-    return dict(zip(value, after)) if isinstance(value, dict) else after
 
 
 def evaluate(source: Source, resolve: Resolver, node: ast.expr) -> Any:

@@ -14,8 +14,7 @@ from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.items import Arguments, Item, Spread
 from opscript.jit.frontend.session import Session
 from opscript.jit.runtime.function import ScriptFunction
-from opscript.ops.builtin.python.objects import conforms
-from opscript.types import Type
+from opscript.types import Type, checking
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import Builder
@@ -83,4 +82,4 @@ def check_class(cls: type) -> None:
 def has_type(value: Any, annotation: Any) -> bool:
     """`jit.isinstance` outside a script."""
     options = annotation if isinstance(annotation, tuple) else (annotation,)
-    return any(conforms(statics.as_data(value), typing_forms.standalone_type(option)) for option in options)
+    return any(checking.has_type(statics.as_data(value), typing_forms.standalone_type(option)) for option in options)

@@ -14,9 +14,9 @@ from opscript.jit.frontend import dispatch, forms
 from opscript.jit.frontend.items import Arguments, Item, Static
 from opscript.ops.core import naming
 from opscript.ops.core.registry import get_overloads
-from opscript.schema.defaults import MEMORY_FORMATS
 from opscript.types import DEVICE, DTYPE, GENERATOR, INT, LAYOUT, MEMORY_FORMAT, TENSOR, Type, dtypes, tuple_of
 from opscript.types.kinds import ATOMIC_TYPES
+from opscript.types.values import MEMORY_FORMATS
 
 if TYPE_CHECKING:
     from opscript.ir import Value

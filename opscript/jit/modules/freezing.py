@@ -15,6 +15,7 @@ import numpy as np
 from opscript.jit.modules.writes import Writes
 from opscript.jit.runtime.function import ScriptFunction
 from opscript.types import Array
+from opscript.types.containers import CONTAINER_CLASSES, items_of, reachable
 
 
 def _refuse(*_: object, **__: object) -> NoReturn:
@@ -67,20 +68,12 @@ def _own_copy(array: Array) -> Array:
 
 def parts_of(*values: Any, stop: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
     """Every array, container and loaded object that can be reached, once each, without going into `stop`."""
-    pending, seen = list(values)[::-1], set()
-    while pending:
-        value = pending.pop()
-        inner = _inside(value)
-        if inner is not None and id(value) not in seen:
-            seen.add(id(value))
-            yield value
-            if not stop(value):
-                pending += list(inner)[::-1]
+    return reachable(values, lambda value: () if stop(value) else _inside(value))
 
 
 def _inside(value: Any) -> Iterable[Any] | None:
-    if isinstance(value, list | tuple | dict):
-        return value.values() if isinstance(value, dict) else value
+    if isinstance(value, CONTAINER_CLASSES):
+        return items_of(value)
     if hasattr(type(value), "__layout__"):
         return [vars(value).get(name) for name in value.__layout__.attributes]
     return () if isinstance(value, np.ndarray) else None

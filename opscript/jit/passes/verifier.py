@@ -9,13 +9,13 @@ from collections.abc import Hashable
 from opscript.errors import VerifyError
 from opscript.ir import Graph, Kind, Node, Value
 from opscript.ir.editing import copy_node, count_uses
-from opscript.ir.verifier import agrees, verify_structure
+from opscript.ir.verifier import verify_structure
 from opscript.jit.passes.specialize import specialize
 from opscript.jit.passes.specialize.values import is_constant
 from opscript.ops.core.operator import Operator
 from opscript.ops.core.registry import find_operator
 from opscript.schema import Conversion, NoMatch, match
-from opscript.types import TENSOR, TensorType, Type, contains, erase_shapes
+from opscript.types import TENSOR, TensorType, Type, contains, erase_shapes, is_consistent
 
 
 def verify(graph: Graph) -> None:
@@ -70,7 +70,7 @@ def _check_schema(node: Node, operator: Operator) -> None:
 
 def _overlap(one: Type, other: Type) -> bool:
     """A declaration may know more than a schema does, or less."""
-    return agrees(one, other) or agrees(other, one)
+    return is_consistent(one, other) or is_consistent(other, one)
 
 
 def _source(value: Value, uses: Counter[Value]) -> Node | None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum
 from typing import Any
 
@@ -16,29 +16,16 @@ import numpy as np
 from opscript.ir import Graph
 from opscript.ir.literals import refuse_missing
 from opscript.ir.names import Names
-from opscript.schema.defaults import MEMORY_FORMATS
 from opscript.types import (
     ANY,
-    DEVICE,
-    DTYPE,
-    GENERATOR,
-    LAYOUT,
-    MEMORY_FORMAT,
     ClassType,
-    GenericType,
     TensorType,
-    TupleType,
     Type,
-    UnionType,
     contains,
-    is_assignable,
-    members,
     sizes,
 )
-from opscript.types.values import TYPE_OF_CLASS
-
-Test = Callable[[Any], bool]
-_LEAVES = frozenset(TYPE_OF_CLASS) - {np.ndarray}
+from opscript.types.checking import LEAF_CLASSES, leaf_classes, type_test
+from opscript.types.containers import fields_of, reachable
 
 
 def make_adapter(graph: Graph, signature: inspect.Signature | None, run: Callable[..., Any]) -> Callable[..., Any]:
@@ -96,34 +83,10 @@ def default_signature(graph: Graph) -> inspect.Signature:
     return inspect.Signature([inspect.Parameter(names.fresh(value.name or "input"), kind) for value in graph.inputs])
 
 
-@functools.lru_cache(maxsize=256)
-def leaf_classes(type_: Type) -> frozenset[type]:
-    """The classes of a type's values, where the class says all there is to check. Empty otherwise."""
-    if any(option not in map(TYPE_OF_CLASS.get, _LEAVES) for option in members(type_)):
-        return frozenset()
-    return frozenset(cls for cls in _LEAVES if is_assignable(TYPE_OF_CLASS[cls], type_))
-
-
-def fits_tensor(array: Any, type_: TensorType) -> bool:
-    if type_.dtype is not None and array.dtype != type_.dtype:
-        return False
-    return type_.shape is None or (
-        array.ndim == len(type_.shape)
-        and all(have == want for have, want in zip(array.shape, type_.shape) if isinstance(want, int))
-    )
-
-
 def needs_conversion(value: object) -> bool:
     if type(value) is np.ndarray:
         return not value.dtype.isnative
     return isinstance(value, np.generic) or hasattr(type(value), "__dlpack__")
-
-
-def fields_of(instance: object) -> dict[str, Any]:
-    """What an instance holds in its dict and its slots, found without running any of its code."""
-    state: Any = object.__getstate__(instance)
-    in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
-    return {**(in_dict or {}), **(in_slots or {})}
 
 
 def may_hold_tensors(type_: Type) -> bool:
@@ -164,7 +127,7 @@ class Boundary:
                     places.setdefault(size, []).append((index, dim))
         self.shared_sizes = {size: found for size, found in places.items() if len(found) > 1}
         self.providers = [entry for callee in graph.callees() for entry in callee.providers.items()]
-        self.test = functools.cache(self._test)
+        self.test = functools.cache(lambda type_: type_test(type_, self.is_plain))  # passes what needs no conversion
 
     def size_conflict(self, *arguments: Any) -> str | None:
         """Says where one symbolic size stands for two different sizes, if it does."""
@@ -177,19 +140,16 @@ class Boundary:
 
     def reachable(self, *roots: object) -> Iterator[Any]:
         """The roots and all that they hold, apart from plain numbers, strings and the like."""
-        pending, seen = list(roots), set()
-        while pending:
-            value = pending.pop()
-            if type(value) in _LEAVES or id(value) in seen:
-                continue
-            seen.add(id(value))
-            yield value
-            if isinstance(value, list | tuple | set):
-                pending += value
-            elif isinstance(value, dict):
-                pending += [*value, *value.values()]
-            elif isinstance(value, self.classes):
-                pending += fields_of(value).values()
+        return reachable(roots, self._inside)
+
+    def _inside(self, value: object) -> Iterable[object] | None:
+        if type(value) in LEAF_CLASSES:
+            return None
+        if isinstance(value, list | tuple | set):
+            return value
+        if isinstance(value, dict):
+            return [*value, *value.values()]
+        return fields_of(value).values() if isinstance(value, self.classes) else ()
 
     def is_plain(self, value: object) -> bool:
         return not any(needs_conversion(part) or self.late_override(part) for part in self.reachable(value))
@@ -204,55 +164,3 @@ class Boundary:
                 if provider is not None and provider not in compiled:
                     return f"{provider.__name__}.{name}"
         return None
-
-    def _test(self, type_: Type) -> Test:
-        """A test that passes only values which have the type and need no conversion."""
-        if classes := leaf_classes(type_):
-            return lambda value: type(value) in classes
-        match type_:
-            case TensorType():
-                return lambda value: type(value) is np.ndarray and value.dtype.isnative and fits_tensor(value, type_)
-            case UnionType():
-                options = list(map(self.test, type_.children))
-                return lambda value: any(option(value) for option in options)
-            case TupleType(items, fields, cls):
-                tests = list(map(self.test, items))
-                return lambda value: (
-                    isinstance(value, tuple)
-                    and (cls is None or issubclass(type(value), cls))
-                    and len(value) == len(tests)
-                    and fields in (None, getattr(value, "_fields", None))
-                    and all(test(item) for test, item in zip(tests, value))
-                )
-            case GenericType("List" | "Set" | "Tuple" as name, (item,)):
-                container, every = CONTAINERS[name], self._test_items(item)
-                return lambda value: isinstance(value, container) and every(value)
-            case GenericType("Dict", (key, item)):
-                keys, values = self._test_items(key), self._test_items(item)
-                return lambda value: isinstance(value, dict) and keys(value) and values(value.values())
-            case GenericType("Callable"):
-                return callable
-            case GenericType("Iterator" | "Iterable" as name):
-                protocol = Iterator if name == "Iterator" else Iterable
-                return lambda value: isinstance(value, protocol) and self.is_plain(value)
-            case ClassType(_, type() as cls):
-                return lambda value: isinstance(value, cls) and self.is_plain(value)
-        if type_ in OPAQUE:
-            return OPAQUE[type_]
-        return self.is_plain
-
-    def _test_items(self, item: Type) -> Callable[[Collection[Any]], bool]:
-        if classes := leaf_classes(item):
-            return lambda values: classes.issuperset(map(type, values))
-        test = self.test(item)
-        return lambda values: all(map(test, values))
-
-
-CONTAINERS: dict[str, Any] = {"List": list, "Set": set, "Tuple": tuple}
-OPAQUE: dict[Type, Test] = {
-    DTYPE: lambda value: isinstance(value, np.dtype),
-    DEVICE: lambda value: type(value) is str and value == "cpu",
-    LAYOUT: lambda value: type(value) is str and value == "strided",
-    MEMORY_FORMAT: lambda value: type(value) is str and value in MEMORY_FORMATS,
-    GENERATOR: lambda value: isinstance(value, np.random.Generator),
-}

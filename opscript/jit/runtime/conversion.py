@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from opscript.jit.runtime.arguments import CONTAINERS, Boundary, fields_of, fits_tensor, leaf_classes, may_hold_tensors
+from opscript.jit.runtime.arguments import Boundary, may_hold_tensors
 from opscript.ops.eager.tensor import Tensor, as_array, wrap
 from opscript.types import (
     ANY,
@@ -27,19 +27,15 @@ from opscript.types import (
     TensorType,
     TupleType,
     Type,
-    UnionType,
+    dict_of,
     dtypes,
-    members,
     tuple_class,
 )
+from opscript.types.checking import Converter, WrongType, fits_tensor, leaf_classes
+from opscript.types.containers import fields_of
 
 
-class _Refusal(Exception):
-    def __init__(self, path: str, reason: str) -> None:
-        self.path, self.reason = path, reason
-
-
-class Crossing:
+class Crossing(Converter):
     def __init__(self, boundary: Boundary) -> None:
         self.boundary = boundary
         self.given: list[Any] = []  # everything that the arguments hold
@@ -56,9 +52,9 @@ class Crossing:
             raise TypeError(f"{boundary.name}() was scripted before {late} was defined; script it after that class")
         self.wraps = any(isinstance(value, Tensor) for value in self.given)
         try:
-            plain = list(map(self.enter, arguments, boundary.types, boundary.names))
-        except _Refusal as refusal:
-            raise TypeError(f"{boundary.name}(): argument '{refusal.path}' {refusal.reason}") from None
+            plain = list(map(self.convert, arguments, boundary.types, boundary.names))
+        except WrongType as wrong:
+            raise TypeError(f"{boundary.name}(): argument '{wrong.path}' {wrong.reason or _mismatch(wrong)}") from None
         if conflict := boundary.size_conflict(*plain):
             raise TypeError(f"{boundary.name}(): argument {conflict}")
         try:
@@ -67,81 +63,64 @@ class Crossing:
             self.write_back()
         return self.leave(result)
 
-    def enter(self, value: Any, type_: Type, path: str) -> Any:
+    def convert(self, value: object, type_: Type, path: str = "") -> Any:
         """The value as the graph takes it."""
-        if not (self.wraps and may_hold_tensors(type_)) and self.boundary.test(type_)(value):
+        test = self.boundary.test(type_)
+        if not (self.wraps and may_hold_tensors(type_)) and test(value):
             return self.inner.get(id(value), value)
-        is_tensor = isinstance(value, np.ndarray) or hasattr(type(value), "__dlpack__")
-        if isinstance(value, np.generic) and not isinstance(type_, TensorType) and self._takes(type_, value.item()):
+        if isinstance(value, np.generic) and not isinstance(type_, TensorType) and test(value.item()):
             return value.item()
+        return super().convert(value, type_, path)
+
+    def convert_to_option(self, value: object, option: Type, path: str) -> object:
+        known = dict(self.inner), list(self.twins)
+        try:
+            return self.convert(value, option, path)
+        except WrongType:
+            self.inner, self.twins = known
+            raise
+
+    def class_for(self, value: tuple[object, ...], type_: TupleType, path: str) -> Any:
+        named = getattr(value, "_fields", None)
+        if type_.fields is not None and named not in (None, tuple_class(type_)._fields):
+            raise WrongType(path, type_, value)
+        return type(value) if named is not None and isinstance(value, type_.cls or tuple) else tuple_class(type_)
+
+    def convert_leaf(self, value: Any, type_: Type, path: str) -> object:
         match type_:
-            case UnionType():
-                refusals = []
-                for option in members(type_):
-                    known = dict(self.inner), list(self.twins)
-                    try:
-                        return self.enter(value, option, path)
-                    except _Refusal as refusal:
-                        self.inner, self.twins = known
-                        refusals.append(refusal)
-                if specific := [each for each in refusals if each.path != path or not each.reason.startswith("must")]:
-                    raise specific[0]
-            case TensorType() if is_tensor or isinstance(value, np.generic):
+            case TensorType() if _is_tensor(value) or isinstance(value, np.generic):
                 if fits_tensor(array := self._enter_tensor(value, path), type_):
                     return array
-                raise _Refusal(path, f"must be {type_}, not a {array.dtype} tensor of shape {list(array.shape)}")
-            case TupleType(items, fields) if isinstance(value, tuple) and len(value) == len(items):
-                named = getattr(value, "_fields", None)
-                if fields is None or named in (None, tuple_class(type_)._fields):
-                    kept = named is not None and isinstance(value, type_.cls or tuple)
-                    cls = type(value) if kept else tuple_class(type_)
-                    return tuple.__new__(cls, self._enter_items(value, items, path))
-            case GenericType("List" | "Tuple" as name, (item,)) if isinstance(value, tuple):
-                return CONTAINERS[name](self._enter_items(value, itertools.repeat(item), path))
-            case GenericType("List" | "Set" as name, (item,)) if isinstance(value, CONTAINERS[name]):
-                return self._twin(value, lambda: self._enter_items(value, itertools.repeat(item), path))
-            case GenericType("Dict", (key, item)) if isinstance(value, dict):
-                return self._twin(value, lambda: self._enter_entries(value, key, item, path))
+                raise WrongType(path, type_, array)
             case GenericType("Iterable" | "Iterator") if isinstance(value, Iterable):
-                return self._enter_any(value, is_tensor, path)
+                return self._enter_any(value, path)
             case ClassType(_, cls) if isinstance(value, cls or object):
-                return self._enter_any(value, is_tensor, path)
+                return self._enter_any(value, path)
             case _ if type_ is ANY:
-                return self._enter_any(value, is_tensor, path)
+                return self._enter_any(value, path)
             case _ if isinstance(value, tuple(leaf_classes(type_))):
                 return value  # of a subclass, such as an IntEnum
             case _ if self.boundary.test(type_)(setting := _torch_setting(value, type_)):
                 return setting
-        found = f"a tuple of {len(value)}" if type(value) is tuple else type(value).__name__
-        raise _Refusal(path, f"must be {type_}, not {found}")
+        raise WrongType(path, type_, value)
 
-    def _takes(self, type_: Type, number: Any) -> bool:
-        return self.boundary.test(type_)(number)
-
-    def _enter_items(self, items: Iterable[Any], types: Iterable[Type], path: str) -> list[Any]:
-        return [self.enter(item, type_, f"{path}[{index}]") for index, (item, type_) in enumerate(zip(items, types))]
-
-    def _enter_entries(self, entries: dict[Any, Any], key_type: Type, item_type: Type, path: str) -> dict[Any, Any]:
-        return {
-            self.enter(key, key_type, f"{path}.keys()"): self.enter(item, item_type, f"{path}[{key!r}]")
-            for key, item in entries.items()
-        }
-
-    def _enter_any(self, value: Any, is_tensor: bool, path: str) -> Any:
-        if is_tensor:
+    def _enter_any(self, value: object, path: str) -> object:
+        if _is_tensor(value):
             return self._enter_tensor(value, path)
         if isinstance(value, tuple):
-            return _like(value, self._enter_items(value, itertools.repeat(ANY), path))
+            return _like(value, self.convert_items(value, itertools.repeat(ANY), path))
         if isinstance(value, list | set):
-            return self._twin(value, lambda: self._enter_items(value, itertools.repeat(ANY), path))
+            return self.rebuild(value, lambda: self.convert_items(value, itertools.repeat(ANY), path))
         if isinstance(value, dict):
-            return self._twin(value, lambda: self._enter_entries(value, ANY, ANY, path))
+            return super().convert(value, dict_of(ANY, ANY), path)
         if isinstance(value, self.boundary.classes):
             fields = fields_of(value).items()
-            return self._twin(value, lambda: {name: self.enter(each, ANY, f"{path}.{name}") for name, each in fields})
+            return self.rebuild(
+                value, lambda: {name: self.convert(each, ANY, f"{path}.{name}") for name, each in fields}
+            )
         return value
 
-    def _twin(self, original: Any, contents: Callable[[], Any]) -> Any:
+    def rebuild(self, original: object, contents: Callable[[], Any]) -> object:
         if id(original) not in self.inner:
             twin = self.inner[id(original)] = _blank(original)
             self.outer[id(twin)] = twin, original
@@ -154,7 +133,7 @@ class Crossing:
             try:
                 array = np.asarray(value) if isinstance(value, np.generic) else as_array(value)
             except (TypeError, BufferError, RuntimeError) as error:
-                raise _Refusal(path, f"cannot be used: {error}") from None
+                raise WrongType(path, TensorType(), value, f"cannot be used: {error}") from None
             array = self.inner[id(value)] = array if array.dtype.isnative else self._native(array)
             self.outer[id(array)] = array, value
         found: Array = self.inner[id(value)]
@@ -211,6 +190,19 @@ class Crossing:
         )  # the value itself may be a global that the graph keeps
         _fill(copied, _map_contents(self.leave, value))
         return copied
+
+
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, np.ndarray) or hasattr(type(value), "__dlpack__")
+
+
+def _mismatch(wrong: WrongType) -> str:
+    found = wrong.found
+    if isinstance(found, np.ndarray) and isinstance(wrong.expected, TensorType):
+        return f"must be {wrong.expected}, not a {found.dtype} tensor of shape {list(found.shape)}"
+    return f"must be {wrong.expected}, not " + (
+        f"a tuple of {len(found)}" if type(found) is tuple else type(found).__name__
+    )
 
 
 def _torch_setting(value: Any, type_: Type) -> Any:

@@ -13,8 +13,8 @@ import numpy as np
 from opscript.errors import did_you_mean
 from opscript.ops.core import naming
 from opscript.ops.eager.calls import eager
-from opscript.schema.defaults import MEMORY_FORMATS
 from opscript.types import dtypes
+from opscript.types.values import MEMORY_FORMATS
 
 CONSTANTS: dict[str, Any] = {
     **{name: name for name in (*MEMORY_FORMATS, "strided")},

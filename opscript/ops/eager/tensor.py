@@ -12,6 +12,7 @@ from opscript.errors import did_you_mean
 from opscript.ops.core import naming
 from opscript.ops.core.staged import Staged, StagedTensor, Undecided
 from opscript.types import Array
+from opscript.types.containers import CONTAINER_CLASSES, map_items
 from opscript.types.dtypes import DType
 from opscript.types.values import TYPE_OF_CLASS
 
@@ -275,8 +276,10 @@ def unwrap(value: Any, seen: list[Any]) -> Any:
         if cls is np.ndarray:
             seen.append(value)
         return value
-    if isinstance(value, list | tuple | dict | slice):
-        return _map_items(lambda item: unwrap(item, seen), value)
+    if isinstance(value, CONTAINER_CLASSES):
+        return map_items(lambda item: unwrap(item, seen), value)
+    if cls is slice:
+        return slice(unwrap(value.start, seen), unwrap(value.stop, seen), unwrap(value.step, seen))
     if cls is device:
         return str(value)
     if isinstance(value, np.generic):
@@ -296,17 +299,4 @@ def wrap(value: Any) -> Any:
         tensor = object.__new__(Tensor)
         tensor._array = value
         return tensor
-    return _map_items(wrap, value) if isinstance(value, list | tuple | dict) else value
-
-
-def _map_items(change: Callable[[Any], Any], container: Any) -> Any:
-    """A container of the same kind. Where no item changes it is the same object, so writes to it are seen."""
-    if isinstance(container, slice):
-        return slice(change(container.start), change(container.stop), change(container.step))
-    before = container.values() if isinstance(container, dict) else container
-    items = list(map(change, before))
-    if isinstance(container, tuple):
-        return tuple.__new__(type(container) if hasattr(container, "_fields") else tuple, items)
-    if all(new is old for new, old in zip(items, before)):
-        return container
-    return dict(zip(container, items)) if isinstance(container, dict) else items
+    return map_items(wrap, value) if isinstance(value, CONTAINER_CLASSES) else value

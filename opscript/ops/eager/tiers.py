@@ -10,14 +10,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-import numpy as np
-
 import opscript
 from opscript.ops.core.generated import QUIET
 from opscript.ops.core.operator import Operator
 from opscript.ops.core.overloads import Overloads
 from opscript.platforms import HAS_NATIVE_CODE
 from opscript.types import Array
+from opscript.types.containers import arrays_in
 
 Function = Callable[..., Any]
 
@@ -77,12 +76,6 @@ def is_slow_when_large(operator: Operator) -> bool:
     return is_slow and _may_be_native(operator)
 
 
-def _arrays(value: Any) -> list[Array]:
-    if isinstance(value, list | tuple):
-        return [array for item in value for array in _arrays(item)]
-    return [value] if type(value) is np.ndarray else []
-
-
 class Handover:
     """The calls of an operator with values of certain classes. `install` is given the way into their native code."""
 
@@ -126,7 +119,7 @@ class Handover:
             result = quiet().run(run, *values)
             left -= 1
             if left <= 0:
-                left = self._weigh(values, _arrays([values, result]), cost)
+                left = self._weigh(values, arrays_in([values, result]), cost)
             return result
 
         self._miss = count_and_call

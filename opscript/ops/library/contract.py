@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from opscript.ops.core.operator import Operator
 from opscript.ops.core.staged import CURRENT, Stage, Staged, Undecided, current, is_tensor
 from opscript.ops.eager.tensor import as_array, unwrap
 from opscript.schema import FunctionSchema
-from opscript.types import Array, GenericType, TensorType, TupleType, Type, TypeVariable, dtypes
+from opscript.types import Array, GenericType, TensorType, Type, TypeVariable, dtypes
+from opscript.types.checking import Converter, WrongType
+from opscript.types.containers import arrays_in, leaves, map_arrays
 from opscript.types.values import python_name
 
 _USUAL_DTYPES = frozenset(np.dtype(name) for name in dtypes.SPELLINGS if name != "bfloat16")
@@ -133,38 +135,13 @@ def _usual_value(type_: Type, value: str) -> str:
 
 def read_only(value: Any) -> Any:
     """Read-only views of a value's arrays, in copies of its containers."""
-    return _map_arrays(_read_only_view, value)
+    return map_arrays(_read_only_view, value, copy=True)
 
 
 def _read_only_view(array: Array) -> Array:
     view = array.view()
     view.setflags(write=False)
     return view
-
-
-def _map_arrays(change: Callable[[Array], Array], value: Any) -> Any:
-    match value:
-        case np.ndarray():
-            return change(value)
-        case list():
-            return [_map_arrays(change, item) for item in value]
-        case tuple():
-            return tuple.__new__(type(value), [_map_arrays(change, item) for item in value])
-        case dict():
-            return {key: _map_arrays(change, item) for key, item in value.items()}
-    return value
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item)
-    else:
-        yield value
-
-
-def arrays_in(value: Any) -> list[Array]:
-    return [leaf for leaf in leaves(value) if isinstance(leaf, np.ndarray)]
 
 
 def _explain(schema: FunctionSchema, error: Exception) -> None:
@@ -189,7 +166,7 @@ def _check_and_settle(schema: FunctionSchema, may_alias: bool, result: Any, argu
         return array
 
     values = [
-        _map_arrays(functools.partial(settle, may_alias or item.alias_info is not None), value)
+        map_arrays(functools.partial(settle, may_alias or item.alias_info is not None), value)
         for item, value in zip(schema.returns, checked_returns(schema, result))
     ]
     return joined(values)
@@ -215,63 +192,43 @@ def checked_returns(schema: FunctionSchema, result: Any) -> list[Any]:
     values = []
     for index, (item, value) in enumerate(zip(schema.returns, split_returns(schema, result))):
         try:
-            values.append(_as_type(value, item.type, ""))
-        except _Wrong as wrong:
-            path, wanted, found = wrong.args
+            values.append(_Result().convert(value, item.type))
+        except WrongType as wrong:
+            path, wanted, found = wrong.path, wrong.expected, wrong.found
             where = f"item {path} of {slot_name(schema, index)}" if path else slot_name(schema, index)
             message = f"the kernel of {schema.full_name} must return {wanted} as {where}, not {_describe(found)}"
             raise KernelError(message) from None
     return values
 
 
-class _Wrong(Exception):
-    """Holds the path to a value, the type that it should have, and the value."""
+class _Result(Converter):
+    """A result as the rest of opscript expects one of its type: NumPy's scalars become arrays or numbers."""
 
+    def options(self, value: object, type_: types.UnionType) -> list[Type]:
+        exact = types.type_of(unwrap(value, []))
+        return sorted(types.members(type_), key=lambda option: option != exact)
 
-def _as_type(value: Any, type_: Type, path: str) -> Any:
-    """The value as the rest of opscript expects one of this type: NumPy's scalars become arrays or numbers."""
-    match type_:
-        case TensorType() if isinstance(value, np.generic) or hasattr(type(value), "__dlpack__"):
-            array = np.asarray(value) if isinstance(value, np.generic) else as_array(value)
-            known = array.dtype in _USUAL_DTYPES or array.dtype.name in dtypes.SPELLINGS
-            if known and (type_ == types.TENSOR or types.is_subtype(TensorType(array.dtype, array.shape), type_)):
-                return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
-        case GenericType("List" | "Tuple" as kind, (item,)) if isinstance(value, list | tuple):
-            items = [_as_type(each, item, f"{path}[{index}]") for index, each in enumerate(value)]
-            return items if kind == "List" else tuple(items)
-        case GenericType("Dict", (key, item)) if isinstance(value, dict):
-            return {_as_type(k, key, path): _as_type(v, item, f"{path}[{k!r}]") for k, v in value.items()}
-        case TupleType(wanted) if isinstance(value, tuple) and len(value) == len(wanted):
-            items = [_as_type(each, wanted[index], f"{path}[{index}]") for index, each in enumerate(value)]
-            return tuple.__new__(types.tuple_class(type_), items)
-        case types.UnionType():
-            return _as_union(value, type_, path)
-        case TypeVariable():
-            return value
-        case _:
-            plain = unwrap(value, [])
-            if type_ is types.FLOAT and type(plain) is int:
-                return float(plain)
-            if types.is_subtype(types.type_of(plain), type_) or (type(plain) is str and type_ in _NAMED_BY_STRINGS):
-                return plain
-    _refuse(value, type_, path)
+    def convert_leaf(self, value: object, type_: Type, path: str) -> object:
+        match type_:
+            case TensorType() if isinstance(value, np.generic) or hasattr(type(value), "__dlpack__"):
+                array = np.asarray(value) if isinstance(value, np.generic) else as_array(value)
+                known = array.dtype in _USUAL_DTYPES or array.dtype.name in dtypes.SPELLINGS
+                if known and (type_ == types.TENSOR or types.is_subtype(TensorType(array.dtype, array.shape), type_)):
+                    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+            case GenericType("Tuple") if isinstance(value, list):
+                return self.convert(tuple(value), type_, path)
+            case TypeVariable():
+                return value
+            case _:
+                plain = unwrap(value, [])
+                if type_ is types.FLOAT and type(plain) is int:
+                    return float(plain)
+                if types.is_subtype(types.type_of(plain), type_) or (type(plain) is str and type_ in _NAMED_BY_STRINGS):
+                    return plain
+        raise WrongType(path, type_, value)
 
 
 _NAMED_BY_STRINGS = (types.DEVICE, types.LAYOUT, types.MEMORY_FORMAT)
-
-
-def _as_union(value: Any, type_: Type, path: str) -> Any:
-    exact = types.type_of(unwrap(value, []))
-    for option in sorted(types.members(type_), key=lambda option: option != exact):
-        try:
-            return _as_type(value, option, path)
-        except _Wrong:
-            continue
-    _refuse(value, type_, path)
-
-
-def _refuse(value: Any, type_: Type, path: str) -> NoReturn:
-    raise _Wrong(path, type_, value)
 
 
 def _describe(value: Any) -> str:

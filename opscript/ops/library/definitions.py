@@ -22,6 +22,7 @@ from opscript.ops.eager.tensor import unwrap, wrap
 from opscript.ops.library import contract, shape_rules
 from opscript.ops.library.places import Place
 from opscript.schema import FunctionSchema
+from opscript.types.containers import leaves
 from opscript.types.dtypes import DType
 from opscript.types.values import python_name
 
@@ -201,7 +202,7 @@ def call_by_schema(schema: FunctionSchema, function: Callable[..., Any], argumen
 
 
 def _first_dtype(arguments: Sequence[Any]) -> str | None:
-    return next((leaf.dtype.name for leaf in contract.leaves(arguments) if isinstance(leaf, np.ndarray)), None)
+    return next((leaf.dtype.name for leaf in leaves(arguments) if isinstance(leaf, np.ndarray)), None)
 
 
 def _import_kernel(paths: str, key: Key, operator: str) -> Callable[..., Any]:

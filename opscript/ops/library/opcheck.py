@@ -14,9 +14,10 @@ from opscript.ops.core.registry import get_overloads
 from opscript.ops.core.staged import CURRENT
 from opscript.ops.eager.tensor import unwrap
 from opscript.ops.library import contract
-from opscript.ops.library.contract import KernelError, arrays_in, slot_name
+from opscript.ops.library.contract import KernelError, slot_name
 from opscript.ops.library.definitions import Key, UserOperator, call_by_schema
 from opscript.schema import FunctionSchema
+from opscript.types.containers import arrays_in, leaves
 
 
 def opcheck(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> dict[str, str]:
@@ -60,8 +61,9 @@ def _bound(overloads: Overloads, positional: Sequence[Any], keywords: Mapping[st
 
 def _same(left: Any, right: Any) -> bool:
     def facts(value: Any) -> list[Any]:
-        leaves = contract.leaves(value)
-        return [(x.dtype, x.shape, x.tobytes()) if isinstance(x, np.ndarray) else _fingerprint(x) for x in leaves]
+        return [
+            (x.dtype, x.shape, x.tobytes()) if isinstance(x, np.ndarray) else _fingerprint(x) for x in leaves(value)
+        ]
 
     return facts(left) == facts(right)
 

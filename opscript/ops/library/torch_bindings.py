@@ -14,6 +14,7 @@ from opscript.ops.library.bindings import Bindings, Overload
 from opscript.ops.library.definitions import Definition, UserOperator, implementations_of
 from opscript.schema import Argument, FunctionSchema
 from opscript.types import TensorType, Type, dtypes
+from opscript.types.containers import map_leaves
 from opscript.types.values import python_name
 
 
@@ -73,8 +74,10 @@ class TorchBindings(Bindings):
             raw = array.view(np.int16) if array.dtype.name == "bfloat16" else array
             return self.torch.from_numpy(raw).view(getattr(self.torch, array.dtype.name))
 
-        arguments = self._from_torch(_in_order(operator.schema, positional, keywords), to_array)
-        return self._to_torch(operator.kernel(*arguments), to_tensor)
+        arguments = map_leaves(
+            lambda leaf: self._from_torch(leaf, to_array), _in_order(operator.schema, positional, keywords), copy=True
+        )
+        return map_leaves(lambda leaf: self._to_torch(leaf, to_tensor), operator.kernel(*arguments))
 
     def _fake(self, operator: UserOperator, /, *positional: Any, **keywords: Any) -> Any:
         def to_array(tensor: Any) -> Any:
@@ -84,8 +87,10 @@ class TorchBindings(Bindings):
             return self.torch.empty(type_.shape, dtype=getattr(self.torch, type_.dtype.name), device="meta")
 
         assert operator.shape_rule is not None
-        arguments = self._from_torch(_in_order(operator.schema, positional, keywords), to_array)
-        return self._to_torch(operator.shape_rule(*arguments), to_tensor)
+        arguments = map_leaves(
+            lambda leaf: self._from_torch(leaf, to_array), _in_order(operator.schema, positional, keywords), copy=True
+        )
+        return map_leaves(lambda leaf: self._to_torch(leaf, to_tensor), operator.shape_rule(*arguments))
 
     def _dtype(self, dtype: Any) -> dtypes.DType:
         return dtypes.named(str(dtype).removeprefix("torch."))
@@ -100,7 +105,7 @@ class TorchBindings(Bindings):
             return str(value).removeprefix("torch.")
         if isinstance(value, torch.SymInt):
             return int(value)
-        return _map_items(lambda item: self._from_torch(item, to_array), value)
+        return value
 
     def _to_torch(self, value: Any, to_tensor: Callable[[Any], Any]) -> Any:
         if isinstance(value, np.ndarray | TensorType):
@@ -109,15 +114,7 @@ class TorchBindings(Bindings):
             raise NotImplementedError(f"a result of type {value} has no value until the kernel runs on real tensors")
         if isinstance(value, np.dtype):
             return getattr(self.torch, value.name)
-        return _map_items(lambda item: self._to_torch(item, to_tensor), value)
-
-
-def _map_items(change: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: change(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(change, value))
-    return value
+        return value
 
 
 def _in_order(schema: FunctionSchema, positional: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:

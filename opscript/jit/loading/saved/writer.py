@@ -18,9 +18,9 @@ from opscript.jit.loading import classes
 from opscript.jit.loading.saved.container import write_container
 from opscript.jit.loading.saved.reader import CONTAINERS, check_attribute_names
 from opscript.jit.modules.module import Layout, Method, Module, ScriptObject
-from opscript.jit.runtime.arguments import fields_of
 from opscript.jit.runtime.function import ScriptFunction
 from opscript.types import Array, dtypes
+from opscript.types.containers import fields_of
 from opscript.types.values import NamedResult
 
 Entry = dict[str, Any]

@@ -8,9 +8,9 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from opscript.ir import Block, Node, Value
-from opscript.ir.verifier import agrees
 from opscript.jit.passes.fusion.patterns import Rule
 from opscript.jit.passes.fusion.terms import Term, literal_key, terms_of
+from opscript.types import is_consistent
 
 # Some patterns have several results that only a wildcard connects. Trying just the nearest of that
 # wildcard's users keeps the search linear.
@@ -99,7 +99,7 @@ class Matcher:
             return literal is not None and literal == literal_key(expected, rule.uses)
         bound = match.values.setdefault(expected, value)
         same = bound is value or (literal is not None and literal == literal_key(bound, self.uses))
-        return same and agrees(value.type, expected.type)
+        return same and is_consistent(value.type, expected.type)
 
 
 def _index_keys(term: Term) -> list[Hashable]:

@@ -10,14 +10,13 @@ from collections import Counter, defaultdict
 from opscript.errors import VerifyError
 from opscript.ir import Block, Graph, Kind, Node, Value
 from opscript.ir.editing import copy_node
-from opscript.ir.verifier import agrees
 from opscript.jit.passes.effects import Effects
 from opscript.jit.passes.fusion.matching import Match, Matcher
 from opscript.jit.passes.fusion.patterns import Rule
 from opscript.jit.passes.fusion.terms import is_literal, literal_key
 from opscript.ops.core.overloads import Overloads
 from opscript.schema import Conversion, NoMatch
-from opscript.types import TupleType, erase_shapes
+from opscript.types import TupleType, erase_shapes, is_consistent
 
 
 class BlockRewriter:
@@ -154,14 +153,14 @@ def _call(
             raise VerifyError(f"{problem}: its '{argument.name}' is {argument.type}, unlike the wildcard", span)
 
     def leaves(value: Value) -> list[Value]:
-        if not isinstance(value.type, TupleType) or any(agrees(value.type, result.type) for result in results):
+        if not isinstance(value.type, TupleType) or any(is_consistent(value.type, result.type) for result in results):
             return [value]
         items = block.add(Kind.TUPLE_UNPACK, [value], value.type.items, span).outputs
         return [leaf for item in items for leaf in leaves(item)]
 
     call = block.add(operator.name, inputs, found.returns, span, operator.overload_name)
     outputs = [leaf for value in call.outputs for leaf in leaves(value)]
-    if len(outputs) != len(results) or not all(agrees(new.type, old.type) for new, old in zip(outputs, results)):
+    if len(outputs) != len(results) or not all(is_consistent(new.type, old.type) for new, old in zip(outputs, results)):
         expected = ", ".join(str(value.type) for value in results)
         raise VerifyError(f"{problem}: it returns {found.result}, and the pattern's results are {expected}", span)
     return outputs

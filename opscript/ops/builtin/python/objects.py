@@ -6,9 +6,7 @@ from typing import Any
 
 from opscript.ops.builtin.python.declaring import declare
 from opscript.ops.core.operator import Effect
-from opscript.types import Type, is_assignable, members
-from opscript.types.kinds import GenericType, TupleType
-from opscript.types.values import type_of
+from opscript.types.checking import has_type
 
 _TEST = "(Any a, Any b) -> bool"
 declare("py::eq", operator.eq, "{0} == {1}", default=_TEST)
@@ -24,25 +22,10 @@ declare("py::copy", copy.copy, None, Effect.ALIASES, default="(t x) -> t")
 declare("py::deepcopy", copy.deepcopy, default="(t x) -> t")
 
 
-def conforms(value: Any, type_: Type) -> bool:
-    """`isinstance` that looks inside containers."""
-    match type_:
-        case GenericType("Dict", (key, item)):
-            return isinstance(value, dict) and all(conforms(k, key) and conforms(v, item) for k, v in value.items())
-        case GenericType("List" | "Set" | "Tuple" as name, (item,)):
-            cls: Any = {"List": list, "Set": set, "Tuple": tuple}[name]
-            return isinstance(value, cls) and all(conforms(each, item) for each in value)
-        case TupleType(items, _, None):
-            return isinstance(value, tuple) and len(value) == len(items) and all(map(conforms, value, items))
-    if len(options := members(type_)) > 1:
-        return any(conforms(value, option) for option in options)
-    return is_assignable(type_of(value), type_)
-
-
 def _conforms_to_text(value: Any, text: str) -> bool:
     from opscript.schema import parse_type
 
-    return conforms(value, parse_type(text))
+    return has_type(value, parse_type(text))
 
 
 declare("py::conforms", _conforms_to_text, default="(Any value, str type) -> bool")

@@ -12,7 +12,7 @@ from opscript.errors import FormatError
 from opscript.formats.onnx.scope import Inputs, Scope
 from opscript.formats.onnx.tensors import declared_type
 from opscript.ir import Block, Exit, Kind, Value
-from opscript.types import INT, TENSOR, TensorType, Type, dtypes, erase_shapes, is_subtype, join, list_of
+from opscript.types import INT, NONE, TENSOR, TensorType, Type, dtypes, erase_shapes, is_subtype, join, list_of
 
 _ENDLESS = 2**63 - 1
 _SCAN_OPTIONS = ("scan_input_axes", "scan_input_directions", "scan_output_axes", "scan_output_directions")
@@ -52,19 +52,27 @@ def branch(scope: Scope, node: NodeProto, inputs: Inputs) -> Inputs:
 
 def loop(scope: Scope, node: NodeProto, inputs: Inputs) -> Inputs:
     graph = graph_attributes(node, "body", body=AttributeProto.GRAPH)["body"]
-    limit, condition, *rest = [*inputs, None, None][: max(2, len(inputs))]
+    given = [None if value and value.type is NONE else value for value in inputs]  # a function's caller left it out
+    limit, condition, *rest = [*given, None, None][: max(2, len(inputs))]
     state = [value for value in rest if value]
     _expect(len(state) == len(rest), "Loop needs a first value for everything that it carries")
     count = scope.call("aten::Int", limit)[0] if limit else scope.constant(_ENDLESS)
     always = scope.weight(np.array(True))
     repetition = _Repetition(scope, graph, [condition or always, *state], graph.input[1:])
     body, (proceed, *_) = repetition.body, repetition.carried
-    if condition:
-        stop = Block(exit=Exit.BREAK, results=repetition.carried)
-        body.add(Kind.IF, body.call("aten::Bool", proceed), [], Block(), stop)
     step = body.call("aten::full", body.constant([], list_of(INT)), repetition.step, dtype=dtypes.INT64)
-    final = repetition.finish(count, _run(body, graph, [*step, *repetition.carried]))
+    results = _run(body, graph, [*step, *repetition.carried])
+    # With no `cond` input the standard's table ignores the body's, but onnxruntime heeds it and exporters rely on that.
+    if condition or not (results[0] is proceed or _is_true(results[0])):
+        test, stop = scope.nested(Block()), Block(exit=Exit.BREAK, results=repetition.carried)
+        test.add(Kind.IF, test.call("aten::Bool", proceed), [], Block(), stop)
+        body.block.body[:0] = test.block.body
+    final = repetition.finish(count, results)
     return [*final[1:], *(repetition.stacked(position) for position in range(len(repetition.collected)))]
+
+
+def _is_true(value: Value) -> bool:
+    return value.is_constant and np.array_equal(value.constant, True)
 
 
 def scan(scope: Scope, node: NodeProto, inputs: Inputs) -> Inputs:

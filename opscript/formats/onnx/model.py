@@ -17,16 +17,22 @@ from opscript.formats.onnx.scope import Scope, Shared, imported_opsets
 from opscript.formats.onnx.tensors import Weights, declared_type
 from opscript.formats.onnx.wire import without_weights
 from opscript.ir import Exit, Graph, Kind, Value
-from opscript.types import TupleType
+from opscript.types import NONE, TupleType, is_subtype, optional
+
+# Until this IR version every weight had to be listed as an input. Since then, that makes it an input's default.
+_FIRST_WITH_DEFAULTS = 4
 
 
 def read_model(data: bytes, folder: Path | None) -> tuple[Graph, inspect.Signature]:
     model = _parse(data)
-    # An initializer that is also listed as an input is a weight all the same.
     weights = {tensor.name for tensor in model.graph.initializer}
     ports = [port for port in model.graph.input if port.name not in weights]
-    names = _parameter_names(port.name for port in ports)
-    graph = Graph([Value(declared_type(port.type), str(port.name)) for port in ports], name="main")
+    inputs = [Value(declared_type(port.type), str(port.name)) for port in ports]
+    if model.ir_version >= _FIRST_WITH_DEFAULTS:
+        replaceable = [port for port in model.graph.input if port.name in weights]
+        inputs += [Value(optional(declared_type(port.type)), str(port.name)) for port in replaceable]
+        ports += replaceable
+    graph = Graph(inputs, name="main")
 
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
     scope = Scope(Shared(Weights(data, folder), functions, translate), graph, imported_opsets(model.opset_import))
@@ -38,7 +44,17 @@ def read_model(data: bytes, folder: Path | None) -> tuple[Graph, inspect.Signatu
         results = graph.add(Kind.TUPLE_CONSTRUCT, results, [packed]).outputs
     graph.body[:0] = scope.shared.prologue.body
     graph.close(Exit.RETURN, results)
-    return graph, inspect.Signature([inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in names])
+    return graph, _signature(_parameter_names(port.name for port in ports), inputs)
+
+
+def _signature(names: list[str], inputs: list[Value]) -> inspect.Signature:
+    """Python wants a default for all that follows an optional input. Where None does not fit, the call is refused."""
+    kind, parameters = inspect.Parameter.POSITIONAL_OR_KEYWORD, []
+    has_default = False
+    for name, value in zip(names, inputs):
+        has_default = has_default or is_subtype(NONE, value.type)
+        parameters.append(inspect.Parameter(name, kind, default=None if has_default else inspect.Parameter.empty))
+    return inspect.Signature(parameters)
 
 
 def _parse(data: bytes) -> ModelProto:

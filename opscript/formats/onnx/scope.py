@@ -10,12 +10,13 @@ from attrs import Factory, define, evolve
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
 
 from opscript.errors import FormatError, Span
+from opscript.formats.onnx.ordering import when_ready
 from opscript.formats.onnx.signatures import TypeLog
 from opscript.formats.onnx.tensors import Weights
-from opscript.ir import Block, Kind, Value
+from opscript.ir import Block, Exit, Kind, Value
 from opscript.ops.core.registry import get_overloads
 from opscript.schema import Conversion
-from opscript.types import Array, Type, type_of
+from opscript.types import NONE, Array, Type, erase_shapes, join, type_of, without
 from opscript.types.values import tensor_type_of
 
 NEWEST_OPSET = 29
@@ -65,14 +66,27 @@ class Scope:
         """Translate a graph into this scope's block, and return its outputs."""
         if graph.sparse_initializer:
             raise FormatError("sparse initializers are not supported", help="export the model with dense weights")
+        defaults = {tensor.name for tensor in graph.initializer}
         for tensor in graph.initializer:
             self._define(tensor.name, self.weight(self.shared.weights.read(tensor)))
-        self.values.update(inputs)
+        for name, value in inputs.items():
+            self.values[name] = self._given_or(value, self.values[name]) if name in defaults else value
         self.run_nodes(graph.node)
         return [self.find(port.name) for port in graph.output]
 
+    def _given_or(self, given: Value, default: Value) -> Value:
+        """An input that has an initializer. Code compiled for calls that leave it out sees a constant."""
+        omitted, passed = Block(exit=Exit.YIELD, results=[default]), Block()
+        passed.close(Exit.YIELD, passed.add(Kind.REFINE, [given], [without(given.type, NONE)]).outputs)
+        is_omitted = self.call("py::is_", given, None)
+        chosen = self.add(
+            Kind.IF, is_omitted, [erase_shapes(join(default.type, passed.results[0].type))], omitted, passed
+        )
+        self.shared.types.record_alike([default], chosen)
+        return chosen[0]
+
     def run_nodes(self, nodes: Iterable[NodeProto]) -> None:
-        for node in nodes:
+        for node in when_ready(nodes, self.values):
             if self.arguments is None:
                 self.shared.numbered += 1
                 self.span = _span_of(node, self.shared.numbered)

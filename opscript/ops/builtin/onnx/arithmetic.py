@@ -15,7 +15,7 @@ from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
 
 _NAMED_AS_IN_ATEN = (
-    *("Abs", "Neg", "Sign", "Ceil", "Floor", "Round", "Reciprocal", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "IsNaN"),
+    *("Abs", "Neg", "Ceil", "Floor", "Round", "Reciprocal", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "IsNaN"),
     *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
     *("Relu", "Sigmoid", "Mish", "HardSwish"),
 )
@@ -90,6 +90,11 @@ def power(x: Any, y: Any) -> Any:
     return cast(aten.pow(cast(x, wide), cast(y, wide)), x.dtype)
 
 
+@onnx_op("Sign(Tensor X) -> Tensor")
+def sign(x: Any) -> Any:
+    return aten.where(aten.isnan(x), x, aten.sign(x)) if dtypes.is_floating(x.dtype) else aten.sign(x)
+
+
 @onnx_op("Erf(Tensor input) -> Tensor")
 def erf(x: Any) -> Any:
     return cast(aten.erf(x), x.dtype)
@@ -114,9 +119,10 @@ def where(condition: Any, x: Any, y: Any) -> Any:
 
 @onnx_op("Clip(Tensor input, Tensor? min=None, Tensor? max=None) -> Tensor")
 def clip(x: Any, low: Any, high: Any) -> Any:
-    for bound, limit in ((low, aten.maximum), (high, aten.minimum)):
+    for bound, exceeds in ((low, aten.lt), (high, aten.gt)):  # so a bound that is NaN bounds nothing
         if bound is not None:
-            x = limit(*same_dtype(x, aten.reshape(bound, [])))
+            bound = aten.reshape(bound, [])
+            x = aten.where(exceeds(*same_dtype(x, bound)), bound, x)
     return x
 
 

@@ -14,13 +14,13 @@ from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import with_size
 from opscript.ops.core.staged import Staged, Undecided, greatest, proved, require
 from opscript.types import dtypes
-from opscript.types.dtypes import FLOAT32, INT64
+from opscript.types.dtypes import FLOAT32, FLOAT64, INT64
 
 _MAX_STAGED_REACH = 32
 _MAX_SOUGHT_RATIO = 16
 _ROUNDINGS: dict[str, Callable[[Any], Any]] = {
-    "round_prefer_floor": lambda x: aten.ceil(aten.sub(x, 0.5)),
-    "round_prefer_ceil": lambda x: aten.floor(aten.add(x, 0.5)),
+    "round_prefer_floor": lambda x: aten.ceil(aten.sub(cast(x, FLOAT64), _half(x))),
+    "round_prefer_ceil": lambda x: aten.floor(aten.add(cast(x, FLOAT64), _half(x))),
     "floor": lambda x: aten.floor(x),
     "ceil": lambda x: aten.ceil(x),
 }
@@ -28,6 +28,11 @@ _TRANSFORMS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
     *("align_corners", "asymmetric", "tf_crop_and_resize"),
 )
+
+
+def _half(coordinates: Any) -> float:
+    """A float32 coordinate comes from a rounded scale, so one within 1e-6 of a tie is a tie, as in onnxruntime."""
+    return 0.5 + 1e-6 if coordinates.dtype == FLOAT32 else 0.5
 
 
 class _Method(NamedTuple):
@@ -40,10 +45,14 @@ class _Method(NamedTuple):
     antialias: bool = False
 
     @property
+    def breaks_ties(self) -> bool:
+        return self.mode == "nearest" and self.rounding in ("round_prefer_floor", "round_prefer_ceil")
+
+    @property
     def only_repeats(self) -> bool:
         """Whether to enlarge by a whole number is to repeat each element so often."""
         if self.transform in ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"):
-            return self.mode == "nearest" and self.rounding in ("round_prefer_floor", "round_prefer_ceil")
+            return self.breaks_ties
         return self.mode == "nearest" and self.transform == "asymmetric" and self.rounding in ("floor", None)
 
 
@@ -55,6 +64,12 @@ class _Axis(NamedTuple):
     repeats: int = 0  # the scale, where it is known to be a whole number
     start: Any = 0.0  # of the region of interest
     end: Any = 1.0
+    is_exact: bool = False  # the scale is new / old, and coordinates are to be found without rounding it
+
+    def unscaled(self, target: Any) -> Any:
+        if self.is_exact:
+            return aten.div(aten.mul(target, self.old), self.new)
+        return aten.div(target, self.scale)
 
 
 @onnx_op(
@@ -73,6 +88,8 @@ def resize(x: Any, region: Any, scales: Any, sizes: Any, chosen: Any, policy: st
     scales, sizes = items(scales), items(sizes)
     require(sorted([len(scales), len(sizes)]) == [0, len(numbers)], "Resize needs a scale or a size for each axis")
     axes = _by_scales(x, numbers, scales) if scales else _by_sizes(x, numbers, sizes, policy)
+    if sizes and policy == "stretch" and method.breaks_ties:
+        axes = [axis._replace(is_exact=True) for axis in axes]
     if method.transform == "tf_crop_and_resize":
         bounds = items(region)
         require(len(bounds) == 2 * len(axes), "tf_crop_and_resize needs a start and an end for each axis")
@@ -153,19 +170,19 @@ def _resample(x: Any, axes: list[_Axis], method: _Method) -> Any:
 
 def _source_coordinates(axis: _Axis, transform: str) -> Any:
     """Where in the input each position of the output lies."""
-    target, several = positions(axis.new, FLOAT32), aten.gt(scalar(axis.new), 1)
+    target, several = positions(axis.new, FLOAT64 if axis.is_exact else FLOAT32), aten.gt(scalar(axis.new), 1)
     if transform == "asymmetric":
-        return aten.div(target, axis.scale)
+        return axis.unscaled(target)
     if transform in ("align_corners", "tf_crop_and_resize"):
         last, gaps = axis.old - 1, greatest(axis.new - 1, 1)
         spread = aten.add(aten.div(aten.mul(aten.mul(target, axis.end - axis.start), last), gaps), axis.start * last)
         return (
             spread if transform == "align_corners" else aten.where(several, spread, (axis.start + axis.end) * last / 2)
         )
-    centres = aten.div(aten.add(target, 0.5), axis.scale)
+    centres = axis.unscaled(aten.add(target, 0.5))
     if transform == "tf_half_pixel_for_nn":
         return centres
-    if transform == "half_pixel_symmetric":
+    if transform == "half_pixel_symmetric" and not axis.is_exact:
         centres = aten.add(centres, aten.div(aten.sub(axis.old, aten.div(axis.new, axis.scale)), 2))
     source = aten.sub(centres, 0.5)
     return aten.where(several, source, 0) if transform == "pytorch_half_pixel" else source

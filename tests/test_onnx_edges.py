@@ -57,7 +57,8 @@ def test_an_optional_input_may_be_left_out(backend):
 
 @backends
 def test_an_initializer_is_the_default_of_its_input(backend):
-    text = """g (float[3] w, float[3] x, int64[2] shape) => (float[] y) <float[3] w = {1, 2, 3}, int64[2] shape = {3, 1}>
+    text = """g (float[3] w, float[3] x, int64[2] shape) => (float[] y)
+    <float[3] w = {1, 2, 3}, int64[2] shape = {3, 1}>
     { s = Add(x, w) y = Reshape(s, shape) }"""
     model = load(text, backend=backend)
     opscript.save(model, file := io.BytesIO())

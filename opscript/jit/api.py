@@ -65,7 +65,7 @@ class CompilationUnit:
     """The functions and classes of a source string, as attributes. `torch` and `typing`'s names are predeclared."""
 
     def __init__(self, source: str = "", backend: str = "native", filename: str = "<string>") -> None:
-        self._unit, self._backend = Unit(filename), backend
+        self._unit, self._backend = Unit(filename, ScriptFunction), backend
         self._functions: dict[str, ScriptFunction] = {}
         self.define(source)
 

@@ -8,7 +8,7 @@ from attrs import frozen
 
 from opscript.errors import ScriptError, did_you_mean
 from opscript.ir import Value
-from opscript.jit.frontend import classes, dispatch, forms, named_tuples, narrowing
+from opscript.jit.frontend import classes, dispatch, intrinsics, named_tuples, narrowing
 from opscript.jit.frontend.inference import describe
 from opscript.jit.frontend.items import Arguments, Item, Partial, Static
 from opscript.ops.core import naming
@@ -16,7 +16,7 @@ from opscript.ops.core.registry import find_overloads, names_in
 from opscript.types import SCALAR, ClassType, TensorType, TupleType, Type, UnionType, is_subtype
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 _NAMESPACES = {"List": "list", "Dict": "dict", "Set": "set", "Tuple": "tuple", "str": "str", "Range": "range"}
 _NAMESPACES |= {"ScalarType": "dtype", "Device": "device", "AnyClassType": "class", "Generator": "generator"}
@@ -28,7 +28,7 @@ def _namespace(type_: Type) -> str | None:
     return "number" if is_subtype(type_, SCALAR) else _NAMESPACES.get(getattr(type_, "name", ""))
 
 
-def attribute(b: Builder, owner: Value, name: str) -> Item:
+def attribute(b: FunctionBuilder, owner: Value, name: str) -> Item:
     type_ = owner.type
     if isinstance(type_, ClassType):
         return classes.instance_attribute(b, owner, name)
@@ -36,7 +36,7 @@ def attribute(b: Builder, owner: Value, name: str) -> Item:
         return found
     if (namespace := _namespace(type_)) is None and isinstance(type_, UnionType):
         return _of_union(b, owner, name)
-    if method := forms.METHODS.get(f"{namespace}::{name}"):
+    if method := intrinsics.METHODS.get(f"{namespace}::{name}"):
         return Partial(method, (owner,))
     if getter := find_overloads(f"{namespace}::{naming.PROPERTY_PREFIX}{name}"):
         return b.operator(getter, owner)
@@ -49,7 +49,7 @@ def attribute(b: Builder, owner: Value, name: str) -> Item:
     raise _no_such_attribute(b, type_, namespace, name)
 
 
-def _no_such_attribute(b: Builder, type_: Type, namespace: str | None, name: str) -> ScriptError:
+def _no_such_attribute(b: FunctionBuilder, type_: Type, namespace: str | None, name: str) -> ScriptError:
     if isinstance(type_, TupleType) and type_.fields is not None:
         message = f"Unknown attribute to named tuple: '{name}'; its fields are {', '.join(type_.fields)}"
         return b.error(message, did_you_mean(name, type_.fields))
@@ -66,7 +66,7 @@ def _no_such_attribute(b: Builder, type_: Type, namespace: str | None, name: str
 class _MethodOfUnion(Static):
     name: str
 
-    def call(self, b: Builder, arguments: Arguments) -> Item:
+    def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
         owner, *rest = arguments.positional
 
         def call_on(option: Value) -> Item:
@@ -77,13 +77,13 @@ class _MethodOfUnion(Static):
         return b.value(narrowing.distribute(b, b.value(owner), call_on, AttributeError))
 
 
-def _of_union(b: Builder, owner: Value, name: str) -> Item:
+def _of_union(b: FunctionBuilder, owner: Value, name: str) -> Item:
     if b.called is b.at:
         return Partial(_MethodOfUnion(name), (owner,))
     return b.value(narrowing.distribute(b, owner, lambda option: attribute(b, option, name), AttributeError))
 
 
-def store(b: Builder, owner: Item, name: str, item: Item, declared: Type | None = None) -> None:
+def store(b: FunctionBuilder, owner: Item, name: str, item: Item, declared: Type | None = None) -> None:
     if isinstance(owner, Static):
         raise b.error(f"a script cannot set the attribute '{name}' of {owner}")
     if isinstance(owner.type, ClassType):

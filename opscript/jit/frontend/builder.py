@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 
 from opscript.errors import ScriptError, Span
 from opscript.ir import Block, Exit, Kind, Node, Value
-from opscript.jit.frontend import attributes, calls, coercion, dispatch, typing_forms
+from opscript.jit.frontend import attributes, calls, closures, coercion, dispatch, functions, type_annotations
 from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.environment import Environment, Facts, Path
-from opscript.jit.frontend.inference import is_container, noted_or, unify, widen
-from opscript.jit.frontend.items import Arguments, BlockEnded, Item
+from opscript.jit.frontend.inference import CONSTRUCTORS, is_container, noted_or, unify, widen
+from opscript.jit.frontend.items import Arguments, BlockEnded, Item, Static
 from opscript.jit.frontend.scopes import Variable
 from opscript.jit.frontend.session import ANYTHING, Instance, Session, Site
 from opscript.ops.core.overloads import Overloads
@@ -33,7 +33,7 @@ from opscript.types import (
 )
 
 
-class Builder:
+class FunctionBuilder:
     def __init__(self, session: Session, definition: Definition, instance: Instance) -> None:
         self.session, self.instance = session, instance
         self.definition: Definition = definition
@@ -119,7 +119,7 @@ class Builder:
             for value in column:
                 if not is_assignable(value.type, wanted):
                     widen(self.session, value, wanted)
-        container = self.emit(f"prim::{name}Construct", inputs, type_)
+        container = self.emit(CONSTRUCTORS[name], inputs, type_)
         if expected is None:
             self.session.sites[container] = Site(key)
         return container
@@ -193,6 +193,12 @@ class Builder:
             return calls.call_value(self, function, arguments)
         return function.call(self, arguments)
 
+    def call_definition(self, definition: Definition, arguments: Arguments) -> Value:
+        return functions.call_definition(self, definition, arguments)
+
+    def closure(self, function: Static, expected: Type | None) -> Value:
+        return closures.closure_of(self, function, expected)
+
     def attribute(self, owner: Item, name: str) -> Item:
         return attributes.attribute(self, owner, name) if isinstance(owner, Value) else owner.attribute(self, name)
 
@@ -200,7 +206,7 @@ class Builder:
         return coercion.coerce(self, item, type_, what)
 
     def type_named(self, item: Item) -> Type:
-        return typing_forms.type_of_item(self, item)
+        return type_annotations.type_of_item(self, item)
 
 
 def _can_narrow(type_: Type) -> bool:

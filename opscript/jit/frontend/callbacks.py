@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import inspect
 import sys
 from collections.abc import Callable
@@ -11,18 +10,16 @@ from typing import TYPE_CHECKING, Any
 from attrs import field, frozen
 
 from opscript.ir import Kind
-from opscript.jit.frontend import entry, sequences, statics, typing_forms
-from opscript.jit.frontend.definitions import Definition, Resolver, resolver
+from opscript.jit.frontend import python_objects, sequences, type_annotations
+from opscript.jit.frontend.definitions import resolver
 from opscript.jit.frontend.items import Arguments, Item, Spread, Static
 from opscript.jit.frontend.session import ANYTHING
-from opscript.jit.frontend.source import Source
-from opscript.jit.runtime.interpreter import interpret
 from opscript.types import ANY, TENSOR, Type, optional, type_of
 from opscript.types.checking import has_type
 from opscript.types.containers import map_arrays
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 MARK = "__opscript_mark__"  # "ignore" or "unused"
 
@@ -39,7 +36,7 @@ def static_for(function: Any) -> Static | None:
     return LeftToPython(function) if marked(function) else None
 
 
-def _bind(b: Builder, name: str, signature: inspect.Signature, arguments: Arguments) -> inspect.BoundArguments:
+def _bind(b: FunctionBuilder, name: str, signature: inspect.Signature, arguments: Arguments) -> inspect.BoundArguments:
     positional = arguments.positional
     if any(isinstance(item, Spread) for item in positional):
         free = [each for each in signature.parameters.values() if each.name not in arguments.keywords]
@@ -59,14 +56,14 @@ class Scripted(Static):
     def __str__(self) -> str:
         return f"'{self.function.graph.name}'"
 
-    def call(self, b: Builder, arguments: Arguments) -> Item:
+    def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
         graph, signature = self.function.graph, self.function.signature
         given, values = _bind(b, graph.name, signature, arguments).arguments, []
         for (name, parameter), declared in zip(signature.parameters.items(), graph.inputs):
             if parameter.kind is parameter.VAR_POSITIONAL:
                 item: Item = b.make_tuple([b.value(each) for each in given.get(name, ())])
             else:
-                item = given.get(name) or statics.lift(b, parameter.default)
+                item = given.get(name) or python_objects.lift(b, parameter.default)
             values.append(b.coerce(item, declared.type, f"the argument '{name}' of {self}"))
         b.forget(ANYTHING)
         outputs = b.add(Kind.CALL_FUNCTION, values, graph.result_types(), callee=graph).outputs
@@ -81,13 +78,13 @@ class LeftToPython(Static):
     def __str__(self) -> str:
         return f"'{self.function.__name__}'"
 
-    def call(self, b: Builder, arguments: Arguments) -> Item:
+    def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
         function = self.function
         if marked(function) == "unused":
             b.fail(RuntimeError, f"{self} is marked as unused, and cannot be called from a script")
         signature = inspect.signature(function)
         bound = _bind(b, function.__name__, signature, arguments)
-        result = typing_forms.type_with(b, resolver(inspect.unwrap(function)), signature.return_annotation)
+        result = type_annotations.type_with(b, resolver(inspect.unwrap(function)), signature.return_annotation)
         callback = b.constant(Callback(function, result), ANY)
         values = [b.value(item) for item in (*bound.args, *bound.kwargs.values())]
         b.forget(ANYTHING)
@@ -110,8 +107,8 @@ class Callback:
             for original, copy in zip(given, passed):
                 if copy is not original and isinstance(original, list | dict):
                     original.clear()
-                    (original.extend if isinstance(original, list) else original.update)(statics.as_data(copy))
-        result = statics.as_data(result)
+                    (original.extend if isinstance(original, list) else original.update)(python_objects.as_data(copy))
+        result = python_objects.as_data(result)
         if not has_type(result, self.result or optional(TENSOR)):
             message = f"'{self.function.__name__}' returned {type_of(result)}, but is declared to return"
             raise TypeError(f"{message} {self.result or 'a Tensor, since it has no annotation'}")
@@ -127,10 +124,3 @@ class Callback:
         from opscript.ops.eager.tensor import from_numpy
 
         return from_numpy
-
-
-def evaluate(source: Source, resolve: Resolver, node: ast.expr) -> Any:
-    """The value of an expression outside any function, such as a default in a source string."""
-    nothing = ast.arguments([], [], None, [], [], None, [])
-    function = ast.copy_location(ast.Lambda(nothing, node), node)
-    return interpret(entry.compile_function(Definition(function, source, resolve))[0])

@@ -14,10 +14,10 @@ from opscript.jit.frontend.session import ANYTHING
 from opscript.types import NEVER, GenericType, Type, UnionType
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 
-def call(b: Builder, node: ast.Call, function: Item, expected: Type | None) -> Item:
+def call(b: FunctionBuilder, node: ast.Call, function: Item, expected: Type | None) -> Item:
     if node.args and isinstance(node.args[0], ast.GeneratorExp):
         positional = [comprehensions.Generator.of(b, node.args[0]), *expressions.spread(b, node.args[1:])]
     else:
@@ -31,7 +31,7 @@ def call(b: Builder, node: ast.Call, function: Item, expected: Type | None) -> I
     return b.call(function, Arguments(positional, keywords, expected))
 
 
-def _keywords_in(b: Builder, item: Item) -> list[tuple[str, Item]]:
+def _keywords_in(b: FunctionBuilder, item: Item) -> list[tuple[str, Item]]:
     if isinstance(item, Group) and item.names is not None:
         return list(zip(item.names, item.items))
 
@@ -46,14 +46,14 @@ def _keywords_in(b: Builder, item: Item) -> list[tuple[str, Item]]:
 _UNKNOWN_KEYS = "'**' needs keys that are known while scripting"
 
 
-def _check_unchanged(b: Builder, keywords: Value, error: Exception) -> None:
+def _check_unchanged(b: FunctionBuilder, keywords: Value, error: Exception) -> None:
     """A dict that anything else uses might have other items by the time of the call."""
     graph = b.instance.graph
     if any(keywords in node.reads() for node in graph.body):
         raise error
 
 
-def call_value(b: Builder, function: Value, arguments: Arguments) -> Item:
+def call_value(b: FunctionBuilder, function: Value, arguments: Arguments) -> Item:
     if classes.defines(function.type, "__call__"):
         return b.call(b.attribute(function, "__call__"), arguments)
     if isinstance(function.type, UnionType):

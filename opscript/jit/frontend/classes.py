@@ -16,16 +16,16 @@ from attrs import frozen
 
 from opscript.errors import ScriptError, did_you_mean
 from opscript.ir import Kind, Value
-from opscript.jit.frontend import callbacks, flow, functions, named_tuples, narrowing, statics, typing_forms
+from opscript.jit.frontend import callbacks, flow, functions, named_tuples, narrowing, python_objects, type_annotations
 from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.environment import Path
 from opscript.jit.frontend.inference import has_holes, unify, widen
-from opscript.jit.frontend.items import Arguments, Form, Item, Partial, Static
+from opscript.jit.frontend.items import Arguments, Intrinsic, Item, Partial, Static
 from opscript.jit.frontend.session import Session, Site
 from opscript.types import ANY, BOOL, NONE, ClassType, TupleType, Type, class_type, is_assignable, tuple_of, type_of
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 _MISSING = object()
 
@@ -49,14 +49,14 @@ def defines(type_: Type, name: str) -> bool:
     return cls is not None and _is_written(_find(cls, name)[1])
 
 
-def special_method(b: Builder, value: Value, name: str) -> Callable[..., Value] | None:
+def special_method(b: FunctionBuilder, value: Value, name: str) -> Callable[..., Value] | None:
     """`value.__add__` and the like, where the user has written one."""
     if not defines(value.type, name):
         return None
     return lambda *items: b.value(b.call(_dispatched(b, value, name), Arguments(list(items))))
 
 
-def generated_operator(b: Builder, name: str, left: Value, right: Value) -> Value | None:
+def generated_operator(b: FunctionBuilder, name: str, left: Value, right: Value) -> Value | None:
     """An operator that `dataclass`, `total_ordering` or `Flag` has given a class."""
     cls = left.type.cls if isinstance(left.type, ClassType) else None
     if cls is None or not isinstance(_find(cls, f"__{name.rstrip('_')}__")[1], types.FunctionType):
@@ -65,36 +65,36 @@ def generated_operator(b: Builder, name: str, left: Value, right: Value) -> Valu
     return b.emit("py::call", [function, b.constant(()), left, right], type_)
 
 
-def as_plain(b: Builder, value: Value) -> Value:
+def as_plain(b: FunctionBuilder, value: Value) -> Value:
     """The int or the string that a member of an `IntEnum` or a `StrEnum` also is."""
     cls = value.type.cls if isinstance(value.type, ClassType) else None
     is_mixed = isinstance(cls, enum.EnumType) and issubclass(cls, int | float | str)
     return b.value(instance_attribute(b, value, "value")) if is_mixed else value
 
 
-def member(b: Builder, cls: type, name: str, owner: Item | None, after: type | None = None) -> Item:
+def member(b: FunctionBuilder, cls: type, name: str, owner: Item | None, after: type | None = None) -> Item:
     """A method, a property or a constant of a class. `owner` is the instance, if it is read through one."""
     base, found = _find(cls, name, after)
     if name == "_make" and named_tuples.is_named_tuple(cls):
-        return Partial(Form(named_tuples.make_from_iterable), (statics.Known(cls),))
+        return Partial(Intrinsic(named_tuples.make_from_iterable), (python_objects.PythonObject(cls),))
     if isinstance(found, property | functools.cached_property) and owner is not None:
         if isinstance(found, functools.cached_property):
             raise b.error(f"'{name}' is a cached_property, which cannot be scripted", "use a plain property")
-        return b.call(statics.function_of(b, found.fget, base), Arguments([owner]))
+        return b.call(python_objects.function_of(b, found.fget, base), Arguments([owner]))
     if isinstance(found, staticmethod | classmethod):
-        function = statics.function_of(b, found.__func__, base)
-        return function if isinstance(found, staticmethod) else Partial(function, (statics.Known(cls),))
+        function = python_objects.function_of(b, found.__func__, base)
+        return function if isinstance(found, staticmethod) else Partial(function, (python_objects.PythonObject(cls),))
     if _is_written(found):
-        function = statics.function_of(b, found, base)
+        function = python_objects.function_of(b, found, base)
         return function if owner is None else Partial(function, (owner,))
     if name == "__init__" and found is not _MISSING:
-        initialise = Partial(Form(_initialise), (statics.Known(base),))
+        initialise = Partial(Intrinsic(_initialise), (python_objects.PythonObject(base),))
         return initialise if owner is None else Partial(initialise, (owner,))
     if found is _MISSING and not hasattr(cls, name):
-        known = [*getattr(cls, "__members__", dir(cls)), *typing_forms.field_types(b.session, cls)]
+        known = [*getattr(cls, "__members__", dir(cls)), *type_annotations.field_types(b.session, cls)]
         known += [key[2] for key in b.session.notes if isinstance(key, tuple) and key[:2] == _key(cls, "")[:2]]
         raise b.error(f"{cls.__name__} has no attribute '{name}'", did_you_mean(name, known))
-    return statics.lift(b, getattr(cls, name), name)
+    return python_objects.lift(b, getattr(cls, name), name)
 
 
 def _subclasses(cls: type) -> Iterator[type]:
@@ -112,7 +112,7 @@ class _Virtual(Static):
     overriding: tuple[type, ...]
     is_called: bool = True
 
-    def call(self, b: Builder, arguments: Arguments) -> Item:
+    def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
         owner, at = b.value(arguments.positional[0]), b.at
 
         def use(cls: type) -> Item:
@@ -131,7 +131,7 @@ class _Virtual(Static):
         return b.value(flow.choose(b, cases, lambda: use(base)))
 
 
-def _dispatched(b: Builder, owner: Value, name: str) -> Item:
+def _dispatched(b: FunctionBuilder, owner: Value, name: str) -> Item:
     cls = narrowing.python_class(owner.type)
     found = _find(cls, name)[1]
     is_exact = owner.node is not None and owner.node.kind in ("py::new", Kind.CONSTANT)
@@ -153,10 +153,10 @@ def _key(cls: type, name: str) -> tuple[str, type, str]:
 
 
 def _declared(session: Session, cls: type, name: str) -> Type | None:
-    return typing_forms.field_types(session, cls).get(name) or session.notes.get((*_key(cls, name), "declared"))
+    return type_annotations.field_types(session, cls).get(name) or session.notes.get((*_key(cls, name), "declared"))
 
 
-def learn(b: Builder, cls: type, name: str, value: Value | Type) -> None:
+def learn(b: FunctionBuilder, cls: type, name: str, value: Value | Type) -> None:
     """An attribute with no annotation has the type of all that is stored in it."""
     session, key = b.session, _key(cls, name)
     known, type_ = session.notes.get(key), value.type if isinstance(value, Value) else value
@@ -176,7 +176,7 @@ def study(session: Session, cls: type, strictly: bool = False) -> None:
     names = dict.fromkeys(["__init__", *(name for base in cls.__mro__ for name in vars(base))])
     for name in names:
         base, found = _find(cls, name)
-        self_type = None if isinstance(found, staticmethod) else typing_forms.type_of_class(session, cls)
+        self_type = None if isinstance(found, staticmethod) else type_annotations.type_of_class(session, cls)
         methods: list[Any] = [found.fget, found.fset] if isinstance(found, property) else [found]
         for method in [found.__func__] if isinstance(found, staticmethod) else methods:
             if isinstance(method, types.FunctionType | Definition) and _is_written(method):
@@ -191,7 +191,7 @@ def _compile_method(session: Session, method: Any, base: type, self_type: Type |
         )
 
 
-def _stored_type(b: Builder, cls: type, name: str) -> Type | None:
+def _stored_type(b: FunctionBuilder, cls: type, name: str) -> Type | None:
     session, key = b.session, _key(cls, name)
     if declared := _declared(session, cls, name):
         return declared
@@ -212,12 +212,12 @@ def _stored_type(b: Builder, cls: type, name: str) -> Type | None:
     return found
 
 
-def instance_attribute(b: Builder, owner: Value, name: str) -> Item:
+def instance_attribute(b: FunctionBuilder, owner: Value, name: str) -> Item:
     cls = narrowing.python_class(owner.type)
     found = _find(cls, name)[1]
     if isinstance(cls, enum.EnumType) and name in ("name", "value"):
         if owner.is_constant:
-            return statics.lift(b, getattr(owner.constant, name))
+            return python_objects.lift(b, getattr(owner.constant, name))
         return b.emit(Kind.GET_ATTR, [owner], unify(type_of(getattr(each, name)) for each in cls), name=name)  # type: ignore[var-annotated]
     if name == "__class__":
         return b.operator("py::type", owner)
@@ -233,13 +233,13 @@ def instance_attribute(b: Builder, owner: Value, name: str) -> Item:
     return b.recall(Path(b.root(owner), name), loaded)
 
 
-def store_attribute(b: Builder, owner: Value, name: str, item: Item, declared: Type | None = None) -> None:
+def store_attribute(b: FunctionBuilder, owner: Value, name: str, item: Item, declared: Type | None = None) -> None:
     cls = narrowing.python_class(owner.type)
     base, found = _find(cls, name)
     if isinstance(found, property):
         if found.fset is None:
             raise b.error(f"the property '{name}' of {cls.__name__} has no setter")
-        b.call(statics.function_of(b, found.fset, base), Arguments([owner, item]))
+        b.call(python_objects.function_of(b, found.fset, base), Arguments([owner, item]))
         return
     value = _fit_attribute(b, cls, name, item, declared)
     b.add(Kind.SET_ATTR, [owner, value], name=name)
@@ -247,7 +247,7 @@ def store_attribute(b: Builder, owner: Value, name: str, item: Item, declared: T
     b.record(Path(b.root(owner), name), value)
 
 
-def _fit_attribute(b: Builder, cls: type, name: str, item: Item, declared: Type | None = None) -> Value:
+def _fit_attribute(b: FunctionBuilder, cls: type, name: str, item: Item, declared: Type | None = None) -> Value:
     if declared is not None:
         b.session.notes[*_key(cls, name), "declared"] = declared
     if type_ := _declared(b.session, cls, name):
@@ -258,7 +258,7 @@ def _fit_attribute(b: Builder, cls: type, name: str, item: Item, declared: Type 
     return value
 
 
-def construct(b: Builder, cls: type, arguments: Arguments) -> Value:
+def construct(b: FunctionBuilder, cls: type, arguments: Arguments) -> Value:
     if named_tuples.is_named_tuple(cls):
         return named_tuples.construct(b, cls, arguments)
     if isinstance(cls, enum.EnumType) or (issubclass(cls, BaseException) and not defines(class_type(cls), "__init__")):
@@ -275,14 +275,14 @@ def construct(b: Builder, cls: type, arguments: Arguments) -> Value:
     return instance
 
 
-def _set_args(b: Builder, error: Value, items: list[Item]) -> None:
+def _set_args(b: FunctionBuilder, error: Value, items: list[Item]) -> None:
     b.add(Kind.SET_ATTR, [error, b.make_tuple(list(map(b.value, items)))], name="args")
 
 
-def _initialise(b: Builder, arguments: Arguments) -> Value:
+def _initialise(b: FunctionBuilder, arguments: Arguments) -> Value:
     """An `__init__` that the user did not write: that of `object`, of an exception or of a dataclass."""
     known, first, *positional = arguments.positional
-    assert isinstance(known, statics.Known)
+    assert isinstance(known, python_objects.PythonObject)
     cls, instance = known.object, b.value(first)
     if dataclasses.is_dataclass(cls):
         _initialise_fields(b, cls, instance, Arguments(positional, arguments.keywords))
@@ -293,16 +293,16 @@ def _initialise(b: Builder, arguments: Arguments) -> Value:
     return b.constant(None)
 
 
-def _initialise_fields(b: Builder, cls: Any, instance: Value, arguments: Arguments) -> None:
+def _initialise_fields(b: FunctionBuilder, cls: Any, instance: Value, arguments: Arguments) -> None:
     try:
         given = inspect.signature(cls.__init__).bind(instance, *arguments.positional, **arguments.keywords).arguments
     except TypeError as error:
         raise b.error(f"{cls.__name__} cannot take these arguments: {error}") from None
     for index, field in enumerate(dataclasses.fields(cls)):
         if field.name in given or field.default is not dataclasses.MISSING:
-            item = given.get(field.name) or statics.lift(b, field.default)
+            item = given.get(field.name) or python_objects.lift(b, field.default)
         elif field.default_factory is not dataclasses.MISSING:
-            make = functools.partial(b.call, statics.lift(b, field.default_factory), Arguments([]))
+            make = functools.partial(b.call, python_objects.lift(b, field.default_factory), Arguments([]))
             item = flow.each_round(b, index, make)
         else:
             continue
@@ -322,5 +322,5 @@ class Super(Static):
     owner: Value
     after: type
 
-    def attribute(self, b: Builder, name: str) -> Item:
+    def attribute(self, b: FunctionBuilder, name: str) -> Item:
         return member(b, narrowing.python_class(self.owner.type), name, self.owner, self.after)

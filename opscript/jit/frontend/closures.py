@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from attrs import evolve, frozen
 
 from opscript.ir import Kind, Value
-from opscript.jit.frontend import dispatch, expressions, flow, functions, typing_forms
+from opscript.jit.frontend import dispatch, expressions, flow, functions, type_annotations
 from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.environment import InCell, Unset
 from opscript.jit.frontend.inference import is_generic
@@ -24,7 +24,7 @@ from opscript.jit.frontend.source import Function
 from opscript.types import NEVER, GenericType, Type
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 _UNSET = Unset("may be unset when this function is called")
 
@@ -43,7 +43,7 @@ class Local(Static):
     def holds_values(self) -> bool:
         return bool(self.defaults or self.captured)
 
-    def capture(self, b: Builder) -> dict[Variable, Item]:
+    def capture(self, b: FunctionBuilder) -> dict[Variable, Item]:
         """The variables that it uses, and those that the nested functions among them use."""
         if self.captured is not None:
             return dict(self.captured)
@@ -59,10 +59,10 @@ class Local(Static):
                 found[variable] = _UNSET if is_unset else b.narrow(entry) if isinstance(entry, Value) else entry
         return found
 
-    def call(self, b: Builder, arguments: Arguments) -> Item:
+    def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
         return functions.call_definition(b, self.definition, arguments, self.capture(b), dict(self.defaults))
 
-    def parts(self, b: Builder) -> tuple[Hashable, Sequence[Item]]:
+    def parts(self, b: FunctionBuilder) -> tuple[Hashable, Sequence[Item]]:
         captured = self.capture(b)
         return (self.definition, *captured), [*(item for _, item in self.defaults), _Captured(captured)]
 
@@ -76,7 +76,7 @@ class Local(Static):
 class _Captured(Static):
     items: dict[Variable, Item]
 
-    def parts(self, b: Builder) -> tuple[Hashable, Sequence[Item]]:
+    def parts(self, b: FunctionBuilder) -> tuple[Hashable, Sequence[Item]]:
         return _Captured, list(self.items.values())
 
     def with_parts(self, parts: Sequence[Item]) -> Static:
@@ -89,14 +89,14 @@ class _Sibling(Static):
 
     function: Local
 
-    def parts(self, b: Builder) -> tuple[Hashable, Sequence[Item]]:
+    def parts(self, b: FunctionBuilder) -> tuple[Hashable, Sequence[Item]]:
         return self.function.definition, [item for _, item in self.function.defaults]
 
     def with_parts(self, parts: Sequence[Item]) -> Static:
         return evolve(self.function, defaults=tuple(zip(dict(self.function.defaults), parts)))
 
 
-def define(b: Builder, node: Function) -> Local:
+def define(b: FunctionBuilder, node: Function) -> Local:
     if node not in b.scope.children:
         outer = b.definition
         b.scope.children[node] = Definition(node, outer.source, outer.resolve, b.scope, None, outer.class_name)
@@ -119,7 +119,7 @@ def parameters_of(closure: Any) -> list[Value]:
     return list(closure.node.attributes["callee"].parameters[len(closure.node.inputs) :])
 
 
-def closure_of(b: Builder, function: Static, expected: Type | None) -> Value:
+def closure_of(b: FunctionBuilder, function: Static, expected: Type | None) -> Value:
     """A function as a value. Parameters that nothing gives a type take it from the first call."""
     if declared := expected and expressions.declared_as(expected, "Callable"):
         return closure_for(b, function, declared.children[:-1], declared.children[-1])
@@ -130,7 +130,7 @@ def closure_of(b: Builder, function: Static, expected: Type | None) -> Value:
     return closure
 
 
-def _own_parameters(b: Builder, function: Static) -> list[Type]:
+def _own_parameters(b: FunctionBuilder, function: Static) -> list[Type]:
     if isinstance(function, Partial) and isinstance(function.function, Static):
         return _own_parameters(b, function.function)[len(function.items) - len(function.names) :]
     if isinstance(function, dispatch.OperatorName):
@@ -141,11 +141,11 @@ def _own_parameters(b: Builder, function: Static) -> list[Type]:
     required = [
         p for p in definition.signature.parameters.values() if p.kind < p.VAR_POSITIONAL and p.default is p.empty
     ]
-    return [typing_forms.parameter_type(b.session, definition, p.name) or NEVER for p in required]
+    return [type_annotations.parameter_type(b.session, definition, p.name) or NEVER for p in required]
 
 
 def closure_for(
-    b: Builder, function: Any, parameters: Sequence[Type], result: Type | None = None, escapes: bool = True
+    b: FunctionBuilder, function: Any, parameters: Sequence[Type], result: Type | None = None, escapes: bool = True
 ) -> Value:
     values: list[Value] = []
     outline, rebuild = flatten(b, function, values)
@@ -153,7 +153,7 @@ def closure_for(
         _share_what_changes(b, function)
     at = b.at
 
-    def body(inner: Builder) -> None:
+    def body(inner: FunctionBuilder) -> None:
         inner.at, inputs = at, iter(inner.instance.graph.parameters)
         rebuilt = rebuild(inputs)
         if NEVER in parameters:
@@ -169,7 +169,7 @@ def closure_for(
     return b.emit(Kind.CLOSURE, values, type_, callee=instance.graph)
 
 
-def _share_what_changes(b: Builder, function: Item) -> None:
+def _share_what_changes(b: FunctionBuilder, function: Item) -> None:
     if isinstance(function, Local):
         for variable, item in function.capture(b).items():
             if not isinstance(item, InCell) and (variable.changes or item is _UNSET):

@@ -22,10 +22,10 @@ from opscript.types import (
 )
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 
-def coerce(b: Builder, item: Item, declared: Type, what: str) -> Value:
+def coerce(b: FunctionBuilder, item: Item, declared: Type, what: str) -> Value:
     """The value, under a type that fits the declared one. `what` names the place for an error."""
     value = b.value(item, declared)
     if (fitted := fit(b, value, declared)) is None:
@@ -34,7 +34,7 @@ def coerce(b: Builder, item: Item, declared: Type, what: str) -> Value:
     return fitted
 
 
-def fit(b: Builder, value: Value, declared: Type) -> Value | None:
+def fit(b: FunctionBuilder, value: Value, declared: Type) -> Value | None:
     if is_assignable(value.type, declared):
         return value
     if key := b.session.guesses.get(b.root(value)):
@@ -59,7 +59,7 @@ def _claimed(type_: Type, declared: Type) -> bool:
     return type_ == declared or (same_kind and all(map(_claimed, *parts)) and could_hold(type_, declared))
 
 
-def _convert(b: Builder, value: Value, declared: Type) -> Value | None:
+def _convert(b: FunctionBuilder, value: Value, declared: Type) -> Value | None:
     given = value.type
     if _claimed(given, declared) or (is_generic(given, "Callable", "Iterator") and could_hold(given, declared)):
         return b.refine(value, declared)

@@ -11,17 +11,17 @@ from attrs import frozen
 
 from opscript.ir import Exit, Value
 from opscript.jit.frontend import closures, expressions, flow, loops, narrowing, statements, variables
-from opscript.jit.frontend.inference import noted_or, unify, widen
+from opscript.jit.frontend.inference import CONSTRUCTORS, noted_or, unify, widen
 from opscript.jit.frontend.items import Item, Static
 from opscript.jit.frontend.scopes import Scope, Variable, assigned_names
 from opscript.jit.frontend.session import Site
 from opscript.types import NEVER, GenericType, Type, is_assignable
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 
-def _iterate(b: Builder, node: Any, first: Item, innermost: Callable[[], None], breaks: bool = False) -> Any:
+def _iterate(b: FunctionBuilder, node: Any, first: Item, innermost: Callable[[], None], breaks: bool = False) -> Any:
     """The loops and the filters of a comprehension, in a scope of their own."""
     outer, targets = b.scope, [clause.target for clause in node.generators]
     if node not in outer.children:
@@ -53,13 +53,13 @@ def _iterate(b: Builder, node: Any, first: Item, innermost: Callable[[], None], 
         b.scope = outer
 
 
-def build(b: Builder, node: Any, expected: Type | None, first: Item | None = None) -> Value:
+def build(b: FunctionBuilder, node: Any, expected: Type | None, first: Item | None = None) -> Value:
     """A list, set or dict. Nothing else can see it until it is complete, so its type may grow in place."""
     name, parts = ("Dict", [node.key, node.value]) if isinstance(node, ast.DictComp) else ("List", [node.elt])
     first = first or expressions.operand(b, node.generators[0].iter)
     expected, key = expressions.declared_as(expected, name), b.key("comprehension")
     noted = b.session.notes.get(key)
-    result = b.emit(f"prim::{name}Construct", (), expected or noted_or(noted, GenericType(name, (NEVER,) * len(parts))))
+    result = b.emit(CONSTRUCTORS[name], (), expected or noted_or(noted, GenericType(name, (NEVER,) * len(parts))))
     added = b.session.sources[result] = []
 
     def add() -> None:
@@ -91,15 +91,15 @@ class Generator(Static):
     first: Item  # the outermost iterable, which Python evaluates at once
 
     @classmethod
-    def of(cls, b: Builder, node: ast.GeneratorExp) -> Generator:
+    def of(cls, b: FunctionBuilder, node: ast.GeneratorExp) -> Generator:
         return cls(node, expressions.operand(b, node.generators[0].iter))
 
-    def as_list(self, b: Builder) -> Value:
+    def as_list(self, b: FunctionBuilder) -> Value:
         at, b.at = b.at, self.node
         result, b.at = build(b, self.node, None, self.first), at
         return result
 
-    def finds(self, b: Builder, wanted: bool) -> Value:
+    def finds(self, b: FunctionBuilder, wanted: bool) -> Value:
         """Whether any item has this truth. It stops at the first that has."""
 
         def check() -> None:
@@ -108,7 +108,7 @@ class Generator(Static):
 
         return narrowing.negate(b, _iterate(b, self.node, self.first, check, breaks=True))
 
-    def as_value(self, b: Builder, expected: Type | None) -> Value:
+    def as_value(self, b: FunctionBuilder, expected: Type | None) -> Value:
         """A lazy iterator: `flat_map(lambda item: [element for target in (item,) if ...], iterable)`."""
         head, *rest = self.node.generators
         if head not in b.scope.children:

@@ -16,7 +16,7 @@ from opscript.jit.frontend.scopes import Scope
 from opscript.jit.frontend.source import Function, Source, locate
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 Resolver = Callable[[str], Any]  # raises KeyError for a name that is not defined
 
@@ -36,7 +36,6 @@ class Definition(Static):
         self.node, self.source, self.resolve = node, source, resolve
         self.parent, self.function, self.class_name = parent, function, class_name
         self.name: str = getattr(node, "name", "anonymous")
-        self._methods: dict[type | None, Any] = {}
 
     def __str__(self) -> str:
         return f"'{self.name}'" if isinstance(self.node, ast.FunctionDef) else "the lambda"
@@ -48,24 +47,11 @@ class Definition(Static):
         class_name = function.__code__.co_qualname.rpartition(".")[0].rpartition(".")[2]
         return cls(*locate(function), resolver(function, owner), None, function, class_name.strip("<>"))
 
-    def call(self, b: Builder, arguments: Arguments) -> Item:
-        from opscript.jit.frontend.functions import call_definition
+    def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
+        return b.call_definition(self, arguments)
 
-        return call_definition(b, self, arguments)
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        """In a class that was made from syntax, Python can call a method too."""
-        return self if instance is None else functools.partial(self._scripted(type(instance)), instance)
-
-    def __call__(self, *arguments: Any) -> Any:
-        return self._scripted(type(arguments[0]) if self.class_name and arguments else None)(*arguments)
-
-    def _scripted(self, cls: type | None) -> Any:
-        from opscript.jit.frontend.entry import script_method
-
-        if cls not in self._methods:
-            self._methods[cls] = script_method(self, cls)
-        return self._methods[cls]
+    def default(self, name: str) -> object:
+        return self.signature.parameters[name].default
 
     @functools.cached_property
     def body(self) -> list[ast.stmt]:

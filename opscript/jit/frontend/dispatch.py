@@ -47,7 +47,7 @@ from opscript.types import (
 )
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 _MAX_VARARGS = 8  # that a starred list may give to a schema's `...`
 
@@ -65,17 +65,17 @@ class OperatorName(Static):
     def __str__(self) -> str:
         return self.overloads.name
 
-    def attribute(self, b: Builder, name: str) -> Item:
+    def attribute(self, b: FunctionBuilder, name: str) -> Item:
         try:
             return OperatorName(getattr(self.overloads, name))
         except AttributeError as error:
             raise b.error(str(error)) from None
 
-    def call(self, b: Builder, arguments: Arguments) -> Item:
+    def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
         return call_operator(b, self.overloads, arguments)
 
 
-def call_operator(b: Builder, overloads: Overloads | str, arguments: Arguments) -> Value:
+def call_operator(b: FunctionBuilder, overloads: Overloads | str, arguments: Arguments) -> Value:
     overloads = get_overloads(overloads) if isinstance(overloads, str) else overloads
     if any(isinstance(item, Spread) for item in arguments.positional):
         return _call_starred(b, overloads, arguments)
@@ -93,7 +93,7 @@ def _match(overloads: Overloads, types: Sequence[Type], names: tuple[str, ...]) 
     return overloads.match(types[:split], list(zip(names, types[split:])) if names else ())
 
 
-def _call(b: Builder, overloads: Overloads, values: list[Value], names: tuple[str, ...]) -> Value:
+def _call(b: FunctionBuilder, overloads: Overloads, values: list[Value], names: tuple[str, ...]) -> Value:
     if values and is_container(values[0].type):
         _make_room(b, overloads, values, names)
     try:
@@ -142,7 +142,7 @@ def _tidy(type_: Type) -> Type:
     return type_.map(_tidy)
 
 
-def _convert(b: Builder, conversion: Conversion, values: list[Value], argument: Argument) -> Value:
+def _convert(b: FunctionBuilder, conversion: Conversion, values: list[Value], argument: Argument) -> Value:
     if conversion is Conversion.DEFAULT:
         type_ = type_of(argument.default_value)
         fitting = type_ if is_subtype(type_, argument.type) else argument.type
@@ -177,7 +177,7 @@ def _is_display(value: Value) -> bool:
     )
 
 
-def _number(b: Builder, value: Value, wanted: Type) -> Value:
+def _number(b: FunctionBuilder, value: Value, wanted: Type) -> Value:
     if not isinstance(value.type, TensorType):
         return value
     if FLOAT not in members(wanted):
@@ -192,7 +192,7 @@ def _wanted_at(overloads: Overloads, position: int) -> list[Type]:
     ]
 
 
-def _as_values(b: Builder, overloads: Overloads, arguments: Arguments) -> list[Value]:
+def _as_values(b: FunctionBuilder, overloads: Overloads, arguments: Arguments) -> list[Value]:
     """Turn statics into values. A function is compiled for the items of the iterables that come with it."""
     items = [*arguments.positional, *arguments.keywords.values()]
     functions = [index for index, item in enumerate(items) if closures.is_function(item)]
@@ -225,7 +225,7 @@ _AT_ONCE = {
 }  # they are done with a function when they return
 
 
-def _call_starred(b: Builder, overloads: Overloads, arguments: Arguments) -> Value:
+def _call_starred(b: FunctionBuilder, overloads: Overloads, arguments: Arguments) -> Value:
     def call(positional: list[Item], target: Overloads = overloads) -> Value:
         return call_operator(b, target, Arguments(positional, arguments.keywords))
 
@@ -246,7 +246,7 @@ def _call_starred(b: Builder, overloads: Overloads, arguments: Arguments) -> Val
     return b.value(sequences.call_with_each_count(b, positional, sorted(counts), call))
 
 
-def _make_room(b: Builder, overloads: Overloads, values: list[Value], names: tuple[str, ...]) -> None:
+def _make_room(b: FunctionBuilder, overloads: Overloads, values: list[Value], names: tuple[str, ...]) -> None:
     """Before a write to a container, widen its type to fit what is written, or the type of that to fit it."""
     for operator in overloads.operators:
         patterns = [argument.type for argument in operator.schema.arguments]
@@ -286,7 +286,9 @@ def _is_shaped_for(values: list[Value], patterns: list[Type]) -> bool:
     return all(suits(value.type, pattern) for value, pattern in zip(values, patterns))
 
 
-def _adapt(b: Builder, overloads: Overloads, values: list[Value], names: tuple[str, ...], mismatch: NoMatch) -> Value:
+def _adapt(
+    b: FunctionBuilder, overloads: Overloads, values: list[Value], names: tuple[str, ...], mismatch: NoMatch
+) -> Value:
     """No overload takes the arguments as they are. Try them as Python would see them at run time."""
 
     def again(index: int, value: Value) -> Value:

@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from opscript.errors import ScriptError
 from opscript.ir import Graph
-from opscript.jit.frontend import classes, functions, statics, typing_forms
+from opscript.jit.frontend import classes, functions, python_objects, type_annotations
 from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.items import Arguments, Item, Spread
 from opscript.jit.frontend.session import Session
-from opscript.jit.runtime.function import ScriptFunction
 from opscript.types import Type, checking
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 Compiled = tuple[Graph, inspect.Signature]
 
@@ -34,7 +33,7 @@ def compile_function(definition: Definition, self_type: Type | None = None) -> C
 
 
 def compile_python_function(function: Any) -> Compiled:
-    function = statics.without_grad_modes(function)
+    function = python_objects.without_grad_modes(function)
     if not isinstance(function, types.FunctionType):
         hint = "script a plain function that calls it" if callable(function) else None
         raise ScriptError(f"only functions and classes can be scripted, not a {type(function).__name__}", help=hint)
@@ -53,7 +52,7 @@ def _forwards_anything(function: types.FunctionType) -> bool:
 def _through_wrapper(session: Session, wrapper: Definition, wrapped: Definition) -> Any:
     """A decorator's `wrapper(*args, **kwargs)` is compiled for the parameters of the function that it wraps."""
 
-    def body(b: Builder) -> None:
+    def body(b: FunctionBuilder) -> None:
         positional: list[Item] = []
         keywords: dict[str, Item] = {}
         for (name, parameter), value in zip(wrapped.signature.parameters.items(), b.instance.graph.parameters):
@@ -68,11 +67,6 @@ def _through_wrapper(session: Session, wrapper: Definition, wrapped: Definition)
     return functions.compile_graph(session, wrapped, wrapped.name, (wrapper, wrapped), types_, (), None, body)
 
 
-def script_method(definition: Definition, cls: type | None) -> ScriptFunction:
-    self_type = None if cls is None else typing_forms.type_of_class(Session(), cls)
-    return ScriptFunction(*compile_function(definition, self_type), backend="python")
-
-
 def check_class(cls: type) -> None:
     """Compile every method of a class, for the sake of the errors."""
     session = Session()
@@ -82,4 +76,6 @@ def check_class(cls: type) -> None:
 def has_type(value: Any, annotation: Any) -> bool:
     """`jit.isinstance` outside a script."""
     options = annotation if isinstance(annotation, tuple) else (annotation,)
-    return any(checking.has_type(statics.as_data(value), typing_forms.standalone_type(option)) for option in options)
+    return any(
+        checking.has_type(python_objects.as_data(value), type_annotations.standalone_type(option)) for option in options
+    )

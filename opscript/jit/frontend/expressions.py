@@ -16,10 +16,10 @@ from opscript.jit.frontend.unsupported import refuse
 from opscript.types import STR, TupleType, Type, members
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 
-def evaluate(b: Builder, node: Any, expected: Type | None = None) -> Item:
+def evaluate(b: FunctionBuilder, node: Any, expected: Type | None = None) -> Item:
     """`expected` is the type declared for the result. It gives a literal its type, and is not checked here."""
     links = []
     while (head := _HEADS.get(type(node))) is not None:  # `a + b + c` and `a.f().g()` may be very long
@@ -40,20 +40,20 @@ def evaluate(b: Builder, node: Any, expected: Type | None = None) -> Item:
     return item
 
 
-def operand(b: Builder, node: ast.expr, expected: Type | None = None) -> Item:
+def operand(b: FunctionBuilder, node: ast.expr, expected: Type | None = None) -> Item:
     """Evaluate a part of the current construct, and come back to that."""
     at = b.at
     item, b.at = evaluate(b, node, expected), at
     return item
 
 
-def value(b: Builder, node: ast.expr, expected: Type | None = None) -> Value:
+def value(b: FunctionBuilder, node: ast.expr, expected: Type | None = None) -> Value:
     at = b.at
     found, b.at = b.value(evaluate(b, node, expected), expected), at
     return found
 
 
-def test(b: Builder, node: ast.expr) -> Value:
+def test(b: FunctionBuilder, node: ast.expr) -> Value:
     """An expression of which only the truth matters, so the operands of `and` and `or` may be of any types."""
     at, b.at = b.at, node
     if isinstance(node, ast.BoolOp):
@@ -66,7 +66,7 @@ def test(b: Builder, node: ast.expr) -> Value:
     return found
 
 
-def spread(b: Builder, nodes: Sequence[ast.expr], expected: Sequence[Type | None] = ()) -> list[Item]:
+def spread(b: FunctionBuilder, nodes: Sequence[ast.expr], expected: Sequence[Type | None] = ()) -> list[Item]:
     """The items of a display or the arguments of a call. A starred tuple is taken apart here."""
     items: list[Item] = []
     for index, node in enumerate(nodes):
@@ -88,7 +88,7 @@ def declared_as(expected: Type | None, name: str) -> Type | None:
     return found[0] if len(found) == 1 else None
 
 
-def _list(b: Builder, node: ast.List | ast.Set, expected: Type | None) -> Value:
+def _list(b: FunctionBuilder, node: ast.List | ast.Set, expected: Type | None) -> Value:
     expected = declared_as(expected, "List")
     wanted = expected.children[0] if expected else None
     items = spread(b, node.elts, [wanted] * len(node.elts))
@@ -99,15 +99,15 @@ def _list(b: Builder, node: ast.List | ast.Set, expected: Type | None) -> Value:
     return b.make_list(as_values(b, items))
 
 
-def as_values(b: Builder, items: Sequence[Item]) -> list[Value]:
+def as_values(b: FunctionBuilder, items: Sequence[Item]) -> list[Value]:
     return [i if isinstance(i, Value) else flow.each_round(b, n, partial(b.value, i)) for n, i in enumerate(items)]
 
 
-def _set(b: Builder, node: ast.Set, expected: Type | None) -> Value:
+def _set(b: FunctionBuilder, node: ast.Set, expected: Type | None) -> Value:
     return b.operator("py::set", _list(b, node, None))
 
 
-def _tuple(b: Builder, node: ast.Tuple, expected: Type | None) -> Item:
+def _tuple(b: FunctionBuilder, node: ast.Tuple, expected: Type | None) -> Item:
     options = [option for option in members(expected) if isinstance(option, TupleType)] if expected else []
     is_plain = len(options) == 1 and not any(map(sequences.is_starred, node.elts))
     items = spread(b, node.elts, options[0].items if is_plain else ())
@@ -118,7 +118,7 @@ def _tuple(b: Builder, node: ast.Tuple, expected: Type | None) -> Item:
     return sequences.tuple_of_items(b, items)
 
 
-def _dict(b: Builder, node: ast.Dict, expected: Type | None) -> Value:
+def _dict(b: FunctionBuilder, node: ast.Dict, expected: Type | None) -> Value:
     expected = declared_as(expected, "Dict")
     parts: list[Value] = []
     keys: list[Item] = []
@@ -147,12 +147,12 @@ def _dict(b: Builder, node: ast.Dict, expected: Type | None) -> Value:
     return result
 
 
-def _slice(b: Builder, node: ast.Slice, expected: Type | None) -> Value:
+def _slice(b: FunctionBuilder, node: ast.Slice, expected: Type | None) -> Value:
     bounds = [b.constant(None) if each is None else operand(b, each) for each in (node.lower, node.upper, node.step)]
     return b.operator("py::slice", *bounds)
 
 
-def _conditional(b: Builder, node: ast.expr, expected: Type | None) -> Any:
+def _conditional(b: FunctionBuilder, node: ast.expr, expected: Type | None) -> Any:
     cases = []
     while isinstance(node, ast.IfExp):
         cases.append((partial(test, b, node.test), partial(operand, b, node.body, expected)))
@@ -160,14 +160,14 @@ def _conditional(b: Builder, node: ast.expr, expected: Type | None) -> Any:
     return flow.choose(b, cases, partial(operand, b, node, expected))
 
 
-def _boolean(b: Builder, node: ast.BoolOp, expected: Type | None) -> Item:
+def _boolean(b: FunctionBuilder, node: ast.BoolOp, expected: Type | None) -> Item:
     result = operand(b, node.values[0], expected)
     for each in node.values[1:]:
         result = operators.pick(b, result, partial(operand, b, each, expected), isinstance(node.op, ast.And))
     return result
 
 
-def _compare(b: Builder, node: ast.Compare, expected: Type | None) -> Item:
+def _compare(b: FunctionBuilder, node: ast.Compare, expected: Type | None) -> Item:
     previous = Variable("operand")  # each operand is evaluated once, and only if the comparisons before it hold
 
     def step(op: ast.cmpop, right: ast.expr, left: Item | None = None) -> Item:
@@ -182,13 +182,13 @@ def _compare(b: Builder, node: ast.Compare, expected: Type | None) -> Item:
     return result
 
 
-def _named(b: Builder, node: ast.NamedExpr, expected: Type | None) -> Item:
+def _named(b: FunctionBuilder, node: ast.NamedExpr, expected: Type | None) -> Item:
     item = operand(b, node.value, expected)
     variables.store(b, node.target.id, item)
     return item
 
 
-def _formatted(b: Builder, node: ast.FormattedValue, expected: Type | None) -> Value:
+def _formatted(b: FunctionBuilder, node: ast.FormattedValue, expected: Type | None) -> Value:
     shown = value(b, node.value)
     if node.conversion >= 0:
         shown = b.operator({"s": "py::str", "r": "py::repr", "a": "py::ascii"}[chr(node.conversion)], shown)
@@ -197,22 +197,22 @@ def _formatted(b: Builder, node: ast.FormattedValue, expected: Type | None) -> V
     return b.operator("py::format", shown, value(b, node.format_spec))
 
 
-def _joined(b: Builder, node: ast.JoinedStr, expected: Type | None) -> Value:
+def _joined(b: FunctionBuilder, node: ast.JoinedStr, expected: Type | None) -> Value:
     parts = [value(b, part) for part in node.values]
     return parts[0] if len(parts) == 1 else b.operator("str::join", b.constant(""), b.make_tuple(parts))
 
 
-def _unary(b: Builder, node: ast.UnaryOp, expected: Type | None) -> Value:
+def _unary(b: FunctionBuilder, node: ast.UnaryOp, expected: Type | None) -> Value:
     if isinstance(node.op, ast.Not):
         return test(b, node)
     return operators.unary(b, operators.OPERATORS[type(node.op)][0], operand(b, node.operand))
 
 
-def _binary(b: Builder, node: ast.BinOp, left: Item, expected: Type | None) -> Item:
+def _binary(b: FunctionBuilder, node: ast.BinOp, left: Item, expected: Type | None) -> Item:
     return operators.binary(b, operators.OPERATORS[type(node.op)][0], left, operand(b, node.right))
 
 
-def index(b: Builder, node: ast.Subscript, owner: Item) -> Item:
+def index(b: FunctionBuilder, node: ast.Subscript, owner: Item) -> Item:
     """What is between the brackets. In `Callable[[int], int]` a list holds types."""
     if isinstance(owner, Value) or not isinstance(node.slice, ast.Tuple):
         return operand(b, node.slice)
@@ -222,13 +222,13 @@ def index(b: Builder, node: ast.Subscript, owner: Item) -> Item:
 
 # Expressions that start with another: the field that holds it, and how to go on from its item.
 _HEADS: dict[type, str] = {ast.BinOp: "left", ast.Attribute: "value", ast.Subscript: "value", ast.Call: "func"}
-_LINKS: dict[type, Callable[[Builder, Any, Item, Type | None], Item]] = {
+_LINKS: dict[type, Callable[[FunctionBuilder, Any, Item, Type | None], Item]] = {
     ast.BinOp: _binary,
     ast.Attribute: lambda b, node, owner, _: b.attribute(owner, b.definition.mangle(node.attr)),
     ast.Subscript: lambda b, node, owner, _: sequences.subscript(b, owner, index(b, node, owner)),
     ast.Call: lambda b, node, function, expected: calls.call(b, node, function, expected),
 }
-_OTHERS: dict[type, Callable[[Builder, Any, Type | None], Item]] = {
+_OTHERS: dict[type, Callable[[FunctionBuilder, Any, Type | None], Item]] = {
     ast.List: _list,
     ast.Set: _set,
     ast.Tuple: _tuple,

@@ -17,7 +17,7 @@ from opscript.jit.frontend.scopes import Variable
 from opscript.types import ANY, BOOL, Type, is_assignable
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 Body: TypeAlias = Callable[[], Any]  # compiles some code, and returns its item or None
 Test: TypeAlias = Callable[[], Value]
@@ -37,7 +37,7 @@ class Arm:
 
 
 @contextlib.contextmanager
-def inside(b: Builder, arm: Arm) -> Iterator[None]:
+def inside(b: FunctionBuilder, arm: Arm) -> Iterator[None]:
     outside = b.block, b.env, b.at
     b.block, b.env = arm.block, arm.env
     try:
@@ -48,7 +48,7 @@ def inside(b: Builder, arm: Arm) -> Iterator[None]:
         b.block, b.env, b.at = outside
 
 
-def compile_arm(b: Builder, body: Body, facts: Facts | None = None, parameters: Sequence[Value] = ()) -> Arm:
+def compile_arm(b: FunctionBuilder, body: Body, facts: Facts | None = None, parameters: Sequence[Value] = ()) -> Arm:
     arm = Arm(Block(list(parameters)), Environment(b.env))
     with inside(b, arm):
         b.assume(facts or {})
@@ -65,7 +65,7 @@ class Column(NamedTuple):
 class Merge:
     """Works out what is known where some arms meet, and the values that have to be passed there."""
 
-    def __init__(self, b: Builder, arms: Sequence[Arm], place: str) -> None:
+    def __init__(self, b: FunctionBuilder, arms: Sequence[Arm], place: str) -> None:
         self.b, self.arms, self.place = b, arms, place
         self.columns: dict[Variable, Column] = {}
         self.entries: dict[Any, Any] = {}
@@ -175,14 +175,16 @@ def settled(entry: Any, env: Environment) -> Any:
     return entry.value if is_set else entry
 
 
-def join_arms(b: Builder, kind: str, inputs: Sequence[Value], arms: Sequence[Arm], yielding: Sequence[Arm]) -> Any:
+def join_arms(
+    b: FunctionBuilder, kind: str, inputs: Sequence[Value], arms: Sequence[Arm], yielding: Sequence[Arm]
+) -> Any:
     """Add a node whose blocks are `arms`; those of `yielding` that reach their end give its outputs."""
     merge = Merge(b, [arm for arm in yielding if arm.is_open], describe_place(b))
     merge.pass_results()
     return merge.finish(b.add(kind, inputs, blocks=[arm.block for arm in arms]))
 
 
-def describe_place(b: Builder) -> str:
+def describe_place(b: FunctionBuilder) -> str:
     word = type(b.at).__name__.lower()
     what = f"'{word}'" if word in ("if", "for", "while", "try", "with", "match") else "condition"
     return f"the {what} on line {getattr(b.at, 'lineno', '?')}"
@@ -192,7 +194,7 @@ def nothing() -> None:
     pass
 
 
-def branch(b: Builder, condition: Value, then: Body, otherwise: Body = nothing) -> Any:
+def branch(b: FunctionBuilder, condition: Value, then: Body, otherwise: Body = nothing) -> Any:
     """An `if`. An arm that cannot be taken is not compiled, so it need not be well typed."""
     if_true, if_false = b.tests.get(b.root(condition), NO_FACTS)
     if condition.is_constant:
@@ -213,7 +215,7 @@ def branch(b: Builder, condition: Value, then: Body, otherwise: Body = nothing) 
     return join_arms(b, Kind.IF, [condition], [first, second], [first, second])
 
 
-def choose(b: Builder, cases: Sequence[tuple[Test, Body]], otherwise: Body = nothing) -> Any:
+def choose(b: FunctionBuilder, cases: Sequence[tuple[Test, Body]], otherwise: Body = nothing) -> Any:
     """The first case whose test holds. A long chain becomes a row of short ones, joined by a flag."""
     at = b.at
 
@@ -242,7 +244,7 @@ def choose(b: Builder, cases: Sequence[tuple[Test, Body]], otherwise: Body = not
     return b.env.get(chosen)
 
 
-def short_circuit(b: Builder, tests: Sequence[Test], go_on_if: bool = True) -> Value:
+def short_circuit(b: FunctionBuilder, tests: Sequence[Test], go_on_if: bool = True) -> Value:
     """`and` of some bools, or `or` of them."""
     at, outcome = b.at, tests[0]()
     for test in tests[1:]:
@@ -251,7 +253,7 @@ def short_circuit(b: Builder, tests: Sequence[Test], go_on_if: bool = True) -> V
     return outcome
 
 
-def each_round(b: Builder, index: int, body: Body) -> Any:
+def each_round(b: FunctionBuilder, index: int, body: Body) -> Any:
     """Compile one of several copies of the same code, whose types may differ."""
     outer, b.round = b.round, (*b.round, index)
     try:
@@ -260,6 +262,6 @@ def each_round(b: Builder, index: int, body: Body) -> Any:
         b.round = outer
 
 
-def stand_in(b: Builder, owner: Value, part: Hashable, type_: Type) -> Value:
+def stand_in(b: FunctionBuilder, owner: Value, part: Hashable, type_: Type) -> Value:
     """A value that is not in the graph, to hang facts on."""
     return b.fields.setdefault((b.root(owner), part), Value(type_))

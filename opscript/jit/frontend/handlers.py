@@ -15,7 +15,7 @@ from opscript.jit.frontend.scopes import Variable, assigned_names
 from opscript.types import BOOL, NONE, class_type, is_subtype, list_of
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 EXCEPTION = class_type(BaseException)
 
@@ -24,7 +24,7 @@ class Inert(Static):
     """A context manager with nothing to do, such as `no_grad()`."""
 
 
-def raise_(b: Builder, node: ast.Raise) -> NoReturn:
+def raise_(b: FunctionBuilder, node: ast.Raise) -> NoReturn:
     if node.exc is None:
         if b.handled is None:
             raise b.error("there is no exception to raise again here")
@@ -38,12 +38,12 @@ def raise_(b: Builder, node: ast.Raise) -> NoReturn:
     b.jump(Exit.RAISE, [error])
 
 
-def _exception(b: Builder, node: ast.expr) -> Value:
+def _exception(b: FunctionBuilder, node: ast.expr) -> Value:
     item = expressions.evaluate(b, node)
     return b.value(b.call(item, Arguments([]))) if isinstance(item, Static) else item
 
 
-def _guarded(b: Builder, names: list[str], body: Body, after: Body, parameters: list[Value]) -> tuple[Arm, Arm]:
+def _guarded(b: FunctionBuilder, names: list[str], body: Body, after: Body, parameters: list[Value]) -> tuple[Arm, Arm]:
     """Compile a body, and the code that may take over from any point in it.
 
     That code cannot know which assignments have run, so the body also writes them to cells.
@@ -72,7 +72,7 @@ def _guarded(b: Builder, names: list[str], body: Body, after: Body, parameters: 
     return first, flow.compile_arm(b, take_over, parameters=parameters)
 
 
-def _catch(b: Builder, names: list[str], body: Body, handler: Any) -> Any:
+def _catch(b: FunctionBuilder, names: list[str], body: Body, handler: Any) -> Any:
     error = Value(EXCEPTION, "error")
 
     def handle() -> Any:
@@ -86,13 +86,13 @@ def _catch(b: Builder, names: list[str], body: Body, handler: Any) -> Any:
     return flow.join_arms(b, Kind.TRY, [], arms, arms)
 
 
-def _finally(b: Builder, names: list[str], body: Body, cleanup: Body) -> None:
+def _finally(b: FunctionBuilder, names: list[str], body: Body, cleanup: Body) -> None:
     first, second = _guarded(b, names, body, cleanup, [])
     flow.join_arms(b, Kind.FINALLY, [], [first, second], [first] if second.is_open else [])
     b.forget(*b.instance.writes)
 
 
-def try_(b: Builder, node: ast.Try) -> None:
+def try_(b: FunctionBuilder, node: ast.Try) -> None:
     def run(body: list[ast.stmt], completed: bool) -> Value | None:
         statements.run(b, body)
         return b.constant(completed) if node.orelse else None
@@ -126,7 +126,7 @@ def try_(b: Builder, node: ast.Try) -> None:
         attempt()
 
 
-def with_(b: Builder, node: ast.With, start: int = 0) -> None:
+def with_(b: FunctionBuilder, node: ast.With, start: int = 0) -> None:
     if start == len(node.items):
         return statements.run(b, node.body)
     clause, rest = node.items[start], partial(with_, b, node, start + 1)

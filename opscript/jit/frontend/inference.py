@@ -33,6 +33,7 @@ from opscript.types import (
 )
 
 _TOWER = (BOOL, INT, FLOAT, COMPLEX)
+CONSTRUCTORS = {"List": Kind.LIST_CONSTRUCT, "Dict": Kind.DICT_CONSTRUCT}
 _WRITABLE = ("List", "Dict", "Set")
 
 

@@ -11,7 +11,7 @@ from opscript.ir import Value
 from opscript.types import Type
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 
 class BlockEnded(Exception):
@@ -26,10 +26,10 @@ class Static:
     def __str__(self) -> str:
         return "this object"
 
-    def attribute(self, b: Builder, name: str) -> Item:
+    def attribute(self, b: FunctionBuilder, name: str) -> Item:
         raise b.error(f"{self} has no attribute '{name}' that a script can use")
 
-    def call(self, b: Builder, arguments: Arguments) -> Item:
+    def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
         raise b.error(f"{self} cannot be called in a script")
 
     def is_function(self) -> bool:
@@ -39,16 +39,14 @@ class Static:
         """What it means as an annotation."""
         return None
 
-    def as_value(self, b: Builder, expected: Type | None) -> Value:
+    def as_value(self, b: FunctionBuilder, expected: Type | None) -> Value:
         """Make it a value in the graph, as a function has to be when it is stored or chosen at run time."""
         if not self.is_function():
             raise b.error(f"{self} cannot be used as a value in a script")
-        from opscript.jit.frontend.closures import closure_of
+        return b.closure(self, expected)
 
-        return closure_of(b, self, expected)
-
-    def parts(self, b: Builder) -> tuple[Hashable, Sequence[Item]]:
-        """What tells it from other statics, and the items that it holds."""
+    def parts(self, b: FunctionBuilder) -> tuple[Hashable, Sequence[Item]]:
+        """What tells it from other python_objects, and the items that it holds."""
         return self, ()
 
     def with_parts(self, parts: Sequence[Item]) -> Static:
@@ -70,15 +68,15 @@ class Arguments:
 
 
 @frozen
-class Form(Static):
+class Intrinsic(Static):
     """A function that the compiler expands itself."""
 
-    expand: Callable[[Builder, Arguments], Item]
+    expand: Callable[[FunctionBuilder, Arguments], Item]
 
     def __str__(self) -> str:
         return f"the function '{self.expand.__name__.strip('_')}'"
 
-    def call(self, b: Builder, arguments: Arguments) -> Item:
+    def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
         return self.expand(b, arguments)
 
 
@@ -93,14 +91,14 @@ class Partial(Static):
     def __str__(self) -> str:
         return "a method that is not called"
 
-    def call(self, b: Builder, arguments: Arguments) -> Item:
+    def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
         split = len(self.items) - len(self.names)
         keywords = dict(zip(self.names, self.items[split:])) | arguments.keywords
         return b.call(
             self.function, Arguments([*self.items[:split], *arguments.positional], keywords, arguments.expected)
         )
 
-    def parts(self, b: Builder) -> tuple[Hashable, Sequence[Item]]:
+    def parts(self, b: FunctionBuilder) -> tuple[Hashable, Sequence[Item]]:
         return (Partial, self.names), (self.function, *self.items)
 
     def with_parts(self, parts: Sequence[Item]) -> Static:
@@ -117,16 +115,16 @@ class Group(Static):
     def __str__(self) -> str:
         return "this tuple" if self.names is None else "**kwargs"
 
-    def attribute(self, b: Builder, name: str) -> Item:
+    def attribute(self, b: FunctionBuilder, name: str) -> Item:
         return b.attribute(b.value(self), name)
 
-    def as_value(self, b: Builder, expected: Type | None) -> Value:
+    def as_value(self, b: FunctionBuilder, expected: Type | None) -> Value:
         values = [b.value(item) for item in self.items]
         if self.names is None:
             return b.make_tuple(values)
         return b.make_dict([b.constant(name) for name in self.names], values)
 
-    def parts(self, b: Builder) -> tuple[Hashable, Sequence[Item]]:
+    def parts(self, b: FunctionBuilder) -> tuple[Hashable, Sequence[Item]]:
         return (Group, self.names), self.items
 
     def with_parts(self, parts: Sequence[Item]) -> Static:
@@ -143,7 +141,7 @@ class Spread(Static):
         return "a starred argument of unknown length"
 
 
-def flatten(b: Builder, item: Item, values: list[Value]) -> tuple[Hashable, Callable[[Iterator[Value]], Item]]:
+def flatten(b: FunctionBuilder, item: Item, values: list[Value]) -> tuple[Hashable, Callable[[Iterator[Value]], Item]]:
     """Add the values in an item to `values`. Returns the item's outline, and a way to rebuild it from other values."""
     if isinstance(item, Value):
         values.append(item)

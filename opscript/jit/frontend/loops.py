@@ -16,13 +16,13 @@ from opscript.jit.frontend.scopes import Variable
 from opscript.types import TupleType, Type, UnionType, is_assignable
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 
 class Loop:
     """A loop being compiled. With `reports`, its result says whether it ended without a `break`."""
 
-    def __init__(self, b: Builder, names: list[str], reports: bool, repeats: bool = True) -> None:
+    def __init__(self, b: FunctionBuilder, names: list[str], reports: bool, repeats: bool = True) -> None:
         self.b, self.base, self.reports, self.repeats = b, b.env, reports, repeats
         self.key, self.place = b.key("loop"), flow.describe_place(b)
         self.breaks: list[Arm] = []
@@ -119,7 +119,7 @@ class Loop:
                 self.b.session.note((self.key, variable), wider, self.b.span)
 
 
-def repeat(b: Builder, loop: Loop, body: Body) -> Any:
+def repeat(b: FunctionBuilder, loop: Loop, body: Body) -> Any:
     """A loop that only a `break` ends."""
     block = loop.compile(body)
     block.parameters = list(loop.carried.values())
@@ -131,7 +131,7 @@ def repeat(b: Builder, loop: Loop, body: Body) -> Any:
 
 
 def for_each(
-    b: Builder, items: Item, body: Callable[[Item], None], names: list[str], reports: bool, jumps: bool
+    b: FunctionBuilder, items: Item, body: Callable[[Item], None], names: list[str], reports: bool, jumps: bool
 ) -> Any:
     """A `for`. `names` are those that it assigns; `jumps` tells whether the body may `break` or `continue`."""
     if isinstance(items, Value) and isinstance(items.type, TupleType) and len(set(items.type.items)) != 1:
@@ -177,7 +177,7 @@ def _has_items(iterable: Value) -> bool:
     return isinstance(iterable.type, TupleType)
 
 
-def _unroll(b: Builder, items: Sequence[Item], body: Callable[[Item], None], jumps: bool) -> Value:
+def _unroll(b: FunctionBuilder, items: Sequence[Item], body: Callable[[Item], None], jumps: bool) -> Value:
     """Compile the body once for each item of a tuple, since their types differ."""
 
     def once(item: Item) -> Value:

@@ -6,20 +6,20 @@ import inspect
 from typing import TYPE_CHECKING, Any
 
 from opscript.ir import Value
-from opscript.jit.frontend import classes, sequences, statics, typing_forms
-from opscript.jit.frontend.items import Arguments, Form, Item, Partial, Spread
+from opscript.jit.frontend import classes, python_objects, sequences, type_annotations
+from opscript.jit.frontend.items import Arguments, Intrinsic, Item, Partial, Spread
 from opscript.types import TupleType, Type
 from opscript.types.values import python_name
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 
 def is_named_tuple(cls: Any) -> bool:
     return isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_fields")
 
 
-def attribute(b: Builder, owner: Value, name: str) -> Item | None:
+def attribute(b: FunctionBuilder, owner: Value, name: str) -> Item | None:
     type_ = owner.type
     assert isinstance(type_, TupleType)
     if type_.fields is None:
@@ -35,9 +35,9 @@ def attribute(b: Builder, owner: Value, name: str) -> Item | None:
     return None
 
 
-def _make(b: Builder, cls: type | None, fields: tuple[str, ...], items: list[Item]) -> Value:
+def _make(b: FunctionBuilder, cls: type | None, fields: tuple[str, ...], items: list[Item]) -> Value:
     """A field with an annotation has that type, and any other the type of its value."""
-    declared: dict[str, Type] = typing_forms.field_types(b.session, cls) if cls else {}
+    declared: dict[str, Type] = type_annotations.field_types(b.session, cls) if cls else {}
     values = [
         b.coerce(item, declared[name], f"the field '{name}'") if name in declared else b.value(item)
         for name, item in zip(fields, items)
@@ -46,7 +46,7 @@ def _make(b: Builder, cls: type | None, fields: tuple[str, ...], items: list[Ite
     return b.make_tuple(values, TupleType(types, fields, cls))
 
 
-def construct(b: Builder, cls: Any, arguments: Arguments) -> Value:
+def construct(b: FunctionBuilder, cls: Any, arguments: Arguments) -> Value:
     positional = arguments.positional
     if any(isinstance(item, Spread) for item in positional):
         free = [name for name in cls._fields if name not in arguments.keywords]
@@ -59,10 +59,12 @@ def construct(b: Builder, cls: Any, arguments: Arguments) -> Value:
         given = inspect.signature(cls).bind(*positional, **arguments.keywords).arguments
     except TypeError as error:
         raise b.error(f"{cls.__name__} cannot take these arguments: {error}") from None
-    return _make(b, cls, cls._fields, [given.get(n) or statics.lift(b, cls._field_defaults[n]) for n in cls._fields])
+    return _make(
+        b, cls, cls._fields, [given.get(n) or python_objects.lift(b, cls._field_defaults[n]) for n in cls._fields]
+    )
 
 
-def _replace(b: Builder, arguments: Arguments) -> Value:
+def _replace(b: FunctionBuilder, arguments: Arguments) -> Value:
     owner = b.value(arguments.positional[0])
     assert isinstance(owner.type, TupleType) and owner.type.fields is not None
     fields = owner.type.fields
@@ -72,16 +74,16 @@ def _replace(b: Builder, arguments: Arguments) -> Value:
     return _make(b, owner.type.cls, fields, items)
 
 
-def _asdict(b: Builder, arguments: Arguments) -> Value:
+def _asdict(b: FunctionBuilder, arguments: Arguments) -> Value:
     owner = b.value(arguments.positional[0])
     assert isinstance(owner.type, TupleType) and owner.type.fields is not None
     return b.make_dict(list(map(b.constant, owner.type.fields)), sequences.unpack_tuple(b, owner))
 
 
-def make_from_iterable(b: Builder, arguments: Arguments) -> Item:
+def make_from_iterable(b: FunctionBuilder, arguments: Arguments) -> Item:
     cls, items = arguments.positional
     known = sequences.known_items(b, items)
     return b.call(cls, Arguments([Spread(sequences.iterable(b, items)[0])] if known is None else known))
 
 
-_METHODS = {"_replace": Form(_replace), "_asdict": Form(_asdict)}
+_METHODS = {"_replace": Intrinsic(_replace), "_asdict": Intrinsic(_asdict)}

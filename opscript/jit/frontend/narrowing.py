@@ -12,7 +12,7 @@ import numpy as np
 
 from opscript.errors import ScriptError
 from opscript.ir import Value
-from opscript.jit.frontend import classes, flow, typing_forms
+from opscript.jit.frontend import classes, flow, type_annotations
 from opscript.jit.frontend.inference import is_generic
 from opscript.jit.frontend.items import Item, Static
 from opscript.types import (
@@ -41,7 +41,7 @@ from opscript.types import (
 from opscript.types.values import TYPE_OF_CLASS
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 _CLASS_OF_TYPE: dict[Any, Any] = {type_: cls for cls, type_ in TYPE_OF_CLASS.items()}
 _CLASS_OF_NAME: dict[str, type] = {"List": list, "Dict": dict, "Set": set, "Tuple": tuple, "ScalarType": np.dtype}
@@ -61,21 +61,21 @@ def python_class(type_: Type) -> type:
     return _CLASS_OF_TYPE.get(type_) or _CLASS_OF_NAME.get(getattr(type_, "name", ""), object)
 
 
-def proving(b: Builder, test: Value, subject: Value, if_true: Type | None, if_false: Type | None) -> Value:
+def proving(b: FunctionBuilder, test: Value, subject: Value, if_true: Type | None, if_false: Type | None) -> Value:
     """Record what a test's outcomes prove."""
     root = b.root(subject)
     b.tests[test] = ({root: if_true} if if_true else {}, {root: if_false} if if_false else {})
     return test
 
 
-def negate(b: Builder, test: Value) -> Value:
+def negate(b: FunctionBuilder, test: Value) -> Value:
     result = b.constant(not test.constant) if test.is_constant else b.emit("py::not_", [test], BOOL)
     if facts := b.tests.get(b.root(test)):
         b.tests[result] = facts[1], facts[0]
     return result
 
 
-def is_none(b: Builder, value: Value, negated: bool = False) -> Value:
+def is_none(b: FunctionBuilder, value: Value, negated: bool = False) -> Value:
     if value.type is NONE or not is_subtype(NONE, value.type):
         return b.constant((value.type is NONE) != negated)
     test = b.emit("py::is_not" if negated else "py::is_", [value, b.constant(None)], BOOL)
@@ -83,7 +83,7 @@ def is_none(b: Builder, value: Value, negated: bool = False) -> Value:
     return proving(b, test, value, *(outcomes[::-1] if negated else outcomes))
 
 
-def is_member(b: Builder, test: Value, subject: Value, member: enum.Enum) -> Value:
+def is_member(b: FunctionBuilder, test: Value, subject: Value, member: enum.Enum) -> Value:
     """A comparison with an enum's member. It must hold once all the other members are ruled out."""
     if without(subject.type, NONE) != subject.type or isinstance(member, enum.Flag):
         return proving(b, test, subject, without(subject.type, NONE), None)
@@ -96,7 +96,7 @@ def is_member(b: Builder, test: Value, subject: Value, member: enum.Enum) -> Val
     return test
 
 
-def truth(b: Builder, item: Item) -> Value:
+def truth(b: FunctionBuilder, item: Item) -> Value:
     """`bool(item)`"""
     if isinstance(item, Static):
         return b.constant(bool(getattr(item, "items", True)))
@@ -118,7 +118,7 @@ def truth(b: Builder, item: Item) -> Value:
     return proving(b, b.emit("py::bool", [item], BOOL), item, without(type_, NONE), None)
 
 
-def needs_distributing(b: Builder, type_: Type, *methods: str) -> bool:
+def needs_distributing(b: FunctionBuilder, type_: Type, *methods: str) -> bool:
     """Whether it is a union with an alternative that Python's own operator would not serve."""
     return isinstance(type_, UnionType) and any(
         isinstance(option, TensorType) or any(classes.defines(option, name) for name in methods)
@@ -126,7 +126,7 @@ def needs_distributing(b: Builder, type_: Type, *methods: str) -> bool:
     )
 
 
-def is_accumulator(b: Builder, value: Value) -> bool:
+def is_accumulator(b: FunctionBuilder, value: Value) -> bool:
     """Whether it is like `total` after `total = 0` and a loop of `total += tensor`.
 
     Such a value may be used as a tensor. If it is still a number, that fails at run time, as in Python.
@@ -136,7 +136,9 @@ def is_accumulator(b: Builder, value: Value) -> bool:
     return is_mixed and b.root(value) not in b.instance.graph.parameters
 
 
-def distribute(b: Builder, value: Value, action: Callable[[Value], Item], error: type[Exception] = TypeError) -> Any:
+def distribute(
+    b: FunctionBuilder, value: Value, action: Callable[[Value], Item], error: type[Exception] = TypeError
+) -> Any:
     """Compile an operation once for each type that the value may have."""
     options = list(members(value.type))
     if len(numeric := [option for option in options if is_subtype(option, SCALAR)]) > 1:
@@ -169,7 +171,7 @@ def explain_union(value: Value) -> str:
     return f"{name} has the type {value.type} here: narrow it with isinstance first"
 
 
-def has_type(b: Builder, value: Value, type_: Type) -> Value:
+def has_type(b: FunctionBuilder, value: Value, type_: Type) -> Value:
     """`jit.isinstance`, which also tells `List[int]` from `List[str]`."""
     wanted = tuple(dict.fromkeys(map(python_class, members(type_))))
     rivals = [o for o in members(value.type) if issubclass(python_class(o), wanted) and not is_assignable(o, type_)]
@@ -185,12 +187,12 @@ def has_type(b: Builder, value: Value, type_: Type) -> Value:
     return proving(b, test, value, kept, without(value.type, kept))
 
 
-def is_instance(b: Builder, item: Item, wanted: Item) -> Value:
-    found = typing_forms.classes_named(b, wanted)
+def is_instance(b: FunctionBuilder, item: Item, wanted: Item) -> Value:
+    found = type_annotations.classes_named(b, wanted)
     return b.constant(False) if isinstance(item, Static) else _has_class(b, item, found)
 
 
-def _has_class(b: Builder, value: Value, wanted: Sequence[type], exact: bool = False) -> Value:
+def _has_class(b: FunctionBuilder, value: Value, wanted: Sequence[type], exact: bool = False) -> Value:
     wanted = (*wanted, frozenset) if exact and set in wanted else tuple(wanted)
     if value.is_constant and not is_generic(value.type, "Callable"):
         return b.constant(isinstance(value.constant, wanted))
@@ -216,7 +218,7 @@ def _has_class(b: Builder, value: Value, wanted: Sequence[type], exact: bool = F
     return proving(b, test, value, if_true, if_false)
 
 
-def _type_of_instances(b: Builder, cls: type) -> Type:
+def _type_of_instances(b: FunctionBuilder, cls: type) -> Type:
     if cls in (list, set, tuple, dict):
         return GenericType(cls.__name__.title(), (ANY,) * (2 if cls is dict else 1))
-    return SCALAR if cls.__module__ == numbers.__name__ else typing_forms.type_of_annotation(b, cls)
+    return SCALAR if cls.__module__ == numbers.__name__ else type_annotations.type_of_annotation(b, cls)

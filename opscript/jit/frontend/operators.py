@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from opscript.errors import ScriptError
 from opscript.ir import Value
-from opscript.jit.frontend import classes, flow, narrowing, sequences, statics
+from opscript.jit.frontend import classes, flow, narrowing, python_objects, sequences
 from opscript.jit.frontend.inference import describe, is_container, is_generic
 from opscript.jit.frontend.items import Group, Item, Static
 from opscript.ops.core.naming import TENSOR_OPERATORS
@@ -17,7 +17,7 @@ from opscript.ops.core.registry import find_overloads
 from opscript.types import BOOL, FLOAT, INT, NONE, SCALAR, TENSOR, TensorType, TupleType, is_subtype, members, without
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 # The name in the `operator` module, and the sign.
 OPERATORS: dict[type, tuple[str, str]] = {
@@ -54,7 +54,7 @@ def _is_literal(value: Value, *kinds: type) -> bool:
     return value.is_constant and type(value.constant) in (bool, int, float, *kinds)
 
 
-def unary(b: Builder, name: str, operand: Item) -> Value:
+def unary(b: FunctionBuilder, name: str, operand: Item) -> Value:
     value = b.value(operand)
     if isinstance(value.type, TensorType):
         return b.operator(f"aten::{TENSOR_OPERATORS[name]}", value)
@@ -67,7 +67,7 @@ def unary(b: Builder, name: str, operand: Item) -> Value:
     return b.operator(f"py::{name}", value)
 
 
-def binary(b: Builder, name: str, first: Item, second: Item, in_place: bool = False) -> Item:
+def binary(b: FunctionBuilder, name: str, first: Item, second: Item, in_place: bool = False) -> Item:
     if isinstance(first, Static) or isinstance(second, Static):
         if (result := _on_statics(b, name, first, second)) is not None:
             return result
@@ -97,9 +97,9 @@ def binary(b: Builder, name: str, first: Item, second: Item, in_place: bool = Fa
     return _on_python_values(b, name, left, right, in_place)
 
 
-def _on_statics(b: Builder, name: str, left: Item, right: Item) -> Item | None:
+def _on_statics(b: FunctionBuilder, name: str, left: Item, right: Item) -> Item | None:
     if name == "or_":
-        return statics.union_of(b, left, right)
+        return python_objects.union_of(b, left, right)
     if name == "add" and None not in (parts := [sequences.known_items(b, side) for side in (left, right)]):
         return Group(tuple(item for part in parts for item in part or ()))
     if name in ("eq", "ne") and isinstance(left, Static) and isinstance(right, Static):
@@ -107,7 +107,7 @@ def _on_statics(b: Builder, name: str, left: Item, right: Item) -> Item | None:
     return None
 
 
-def _on_tensors(b: Builder, name: str, left: Value, right: Value, in_place: bool) -> Value | None:
+def _on_tensors(b: FunctionBuilder, name: str, left: Value, right: Value, in_place: bool) -> Value | None:
     if not all(is_subtype(side.type, TENSOR) or is_subtype(side.type, SCALAR) for side in (left, right)):
         if name in ("eq", "ne") and not any(side.type.children for side in (left, right) if side.type != TENSOR):
             return b.constant(name == "ne")
@@ -116,7 +116,7 @@ def _on_tensors(b: Builder, name: str, left: Value, right: Value, in_place: bool
     return b.operator(f"aten::{TENSOR_OPERATORS[name]}{'_' * in_place}", left, right)
 
 
-def _on_python_values(b: Builder, name: str, left: Value, right: Value, in_place: bool) -> Value:
+def _on_python_values(b: FunctionBuilder, name: str, left: Value, right: Value, in_place: bool) -> Value:
     kinds = [str] if name in ("eq", "ne") else []
     if name in _FOLDED and _is_literal(left, *kinds) and _is_literal(right, *kinds):
         operands = left.constant, right.constant
@@ -148,14 +148,14 @@ def _may_be_negative(exponent: Value) -> bool:
     return exponent.node is not None and exponent.node.kind == "py::neg"
 
 
-def _as_same_sequence(b: Builder, value: Value, other: Value) -> Value:
+def _as_same_sequence(b: FunctionBuilder, value: Value, other: Value) -> Value:
     """A schema's list is a tuple in eager torch, where it can be added to another."""
     is_from_torch = is_generic(value.type, "List") and value.node is not None and value.node.kind.startswith("aten::")
     is_beside_tuple = isinstance(other.type, TupleType) or is_generic(other.type, "Tuple")
     return b.operator("py::tuple", value) if is_from_torch and is_beside_tuple else value
 
 
-def _with_proof(b: Builder, test: Value, left: Value, right: Value, negated: bool) -> Value:
+def _with_proof(b: FunctionBuilder, test: Value, left: Value, right: Value, negated: bool) -> Value:
     """What equals a value that is not None is not None either."""
     subject, other = (right, left) if left.is_constant else (left, right)
     if other.is_constant and isinstance(other.constant, enum.Enum):
@@ -167,7 +167,7 @@ def _with_proof(b: Builder, test: Value, left: Value, right: Value, negated: boo
     return test
 
 
-def identical(b: Builder, left: Item, right: Item, negated: bool) -> Value:
+def identical(b: FunctionBuilder, left: Item, right: Item, negated: bool) -> Value:
     for one, other in ((left, right), (right, left)):
         if isinstance(other, Value) and other.type is NONE:
             return b.constant(negated) if isinstance(one, Static) else narrowing.is_none(b, one, negated)
@@ -177,7 +177,7 @@ def identical(b: Builder, left: Item, right: Item, negated: bool) -> Value:
     return _with_proof(b, b.emit("py::is_not" if negated else "py::is_", values, BOOL), *values, negated)
 
 
-def contains(b: Builder, items: Item, item: Item) -> Value:
+def contains(b: FunctionBuilder, items: Item, item: Item) -> Value:
     if isinstance(items, Group) and items.names is not None:
         return b.constant(sequences.known(item) in items.names)
     container = items if isinstance(items, Value) else sequences.iterable(b, items)[0]
@@ -193,7 +193,7 @@ def contains(b: Builder, items: Item, item: Item) -> Value:
     return test
 
 
-def compare(b: Builder, op: ast.cmpop, left: Item, right: Item) -> Item:
+def compare(b: FunctionBuilder, op: ast.cmpop, left: Item, right: Item) -> Item:
     match op:
         case ast.Is() | ast.IsNot():
             return identical(b, left, right, isinstance(op, ast.IsNot))
@@ -204,7 +204,7 @@ def compare(b: Builder, op: ast.cmpop, left: Item, right: Item) -> Item:
     return binary(b, OPERATORS[type(op)][0], left, right)
 
 
-def pick(b: Builder, first: Item, rest: flow.Body, go_on_if: bool) -> Any:
+def pick(b: FunctionBuilder, first: Item, rest: flow.Body, go_on_if: bool) -> Any:
     """`first and rest`, or `first or rest`: the result is one of the operands."""
     test = narrowing.truth(b, first)
 

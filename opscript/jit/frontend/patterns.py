@@ -8,18 +8,27 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from opscript.ir import Value
-from opscript.jit.frontend import expressions, flow, narrowing, operators, sequences, statements, statics, variables
+from opscript.jit.frontend import (
+    expressions,
+    flow,
+    narrowing,
+    operators,
+    python_objects,
+    sequences,
+    statements,
+    variables,
+)
 from opscript.jit.frontend.items import Item
 from opscript.jit.frontend.scopes import Variable, assigned_names
 from opscript.types import BOOL, NONE, TupleType, UnionType, members
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 _MATCH_THEMSELVES = (bool, int, float, str, list, tuple, dict, set)
 
 
-def match_(b: Builder, node: ast.Match) -> None:
+def match_(b: FunctionBuilder, node: ast.Match) -> None:
     subject = expressions.value(b, node.subject)
 
     def applies(case: ast.match_case) -> Value:
@@ -33,7 +42,7 @@ def match_(b: Builder, node: ast.Match) -> None:
 class _Matcher:
     """One case's pattern. What it captures is held back until all of it has matched."""
 
-    def __init__(self, b: Builder, names: list[str]) -> None:
+    def __init__(self, b: FunctionBuilder, names: list[str]) -> None:
         self.b, self.captured = b, {name: Variable(name) for name in names}
 
     def bind(self) -> Value:
@@ -121,7 +130,7 @@ class _Matcher:
         return flow.short_circuit(b, [*(partial(operators.contains, b, subject, key) for key in keys), items_match])
 
     def _fields(self, pattern: ast.MatchClass, named: Item, subject: Value) -> Value:
-        b, cls = self.b, named.object if isinstance(named, statics.Known) else None
+        b, cls = self.b, named.object if isinstance(named, python_objects.PythonObject) else None
         if cls in _MATCH_THEMSELVES and len(pattern.patterns) == 1:
             return self.test(pattern.patterns[0], subject)
         positional = getattr(cls, "__match_args__", ())

@@ -8,9 +8,7 @@ from opscript.ir import Block, Exit, Graph, Kind, Node, Value
 from opscript.ir.kinds import LOOPS
 
 # These can neither raise nor be seen.
-_OPTIONAL = {
-    f"prim::{name}" for name in ("Constant", "Uninitialized", "Refine", "Closure", "ListConstruct", "TupleConstruct")
-}
+_OPTIONAL = {Kind.CONSTANT, Kind.UNINITIALIZED, Kind.REFINE, Kind.CLOSURE, Kind.LIST_CONSTRUCT, Kind.TUPLE_CONSTRUCT}
 
 
 def prune(graph: Graph) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from opscript.errors import ScriptError
 from opscript.ir import Kind, Value
-from opscript.jit.frontend import classes, flow, narrowing, statics
+from opscript.jit.frontend import classes, flow, narrowing, python_objects
 from opscript.jit.frontend.environment import Path
 from opscript.jit.frontend.inference import deepen, describe, is_generic, unify
 from opscript.jit.frontend.items import Group, Item, Spread, Static
@@ -32,7 +32,7 @@ from opscript.types import (
 )
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 ITEMS = "[]"  # the name of the paths to the items of lists and dicts
 _UNKNOWN = object()
@@ -49,18 +49,18 @@ def known(value: Item) -> Any:
     return _UNKNOWN
 
 
-def tuple_item(b: Builder, items: Value, index: int) -> Value:
+def tuple_item(b: FunctionBuilder, items: Value, index: int) -> Value:
     return _as_field(b, items, index, b.emit(Kind.TUPLE_INDEX, [items, b.constant(index)], items.type.children[index]))
 
 
-def _as_field(b: Builder, items: Value, index: int, item: Value) -> Value:
+def _as_field(b: FunctionBuilder, items: Value, index: int, item: Value) -> Value:
     """Every read of a tuple's item is the same value, so what is known of one holds for all."""
     if (first := b.fields.setdefault((b.root(items), index), item)) is not item:
         b.aliases[item] = first
     return b.narrow(item)
 
 
-def unpack_tuple(b: Builder, items: Value) -> list[Value]:
+def unpack_tuple(b: FunctionBuilder, items: Value) -> list[Value]:
     if items.node is not None and items.node.kind == Kind.TUPLE_CONSTRUCT:
         return [b.narrow(item) for item in items.node.inputs]
     if items.is_constant:
@@ -69,21 +69,21 @@ def unpack_tuple(b: Builder, items: Value) -> list[Value]:
     return [_as_field(b, items, index, item) for index, item in enumerate(outputs)]
 
 
-def known_items(b: Builder, item: Item) -> list[Item] | None:
+def known_items(b: FunctionBuilder, item: Item) -> list[Item] | None:
     """The items of a tuple whose length is known."""
     if isinstance(item, Group):
         return list(item.items) if item.names is None else list(map(b.constant, item.names))
     return [*unpack_tuple(b, item)] if isinstance(item, Value) and isinstance(item.type, TupleType) else None
 
 
-def tuple_of_items(b: Builder, items: list[Item]) -> Item:
+def tuple_of_items(b: FunctionBuilder, items: list[Item]) -> Item:
     values = [item for item in items if isinstance(item, Value)]
     return b.make_tuple(values) if len(values) == len(items) else Group(tuple(items))
 
 
-def iterable(b: Builder, item: Item) -> tuple[Value, Type]:
+def iterable(b: FunctionBuilder, item: Item) -> tuple[Value, Type]:
     """Something that Python can iterate over, and the type of its items."""
-    if isinstance(item, statics.Known) and isinstance(item.object, enum.EnumType):
+    if isinstance(item, python_objects.PythonObject) and isinstance(item.object, enum.EnumType):
         item = b.make_list([b.constant(member) for member in item.object])  # type: ignore[var-annotated]
     deepen(b.session, value := b.value(item))
     if isinstance(value.type, TensorType):
@@ -98,12 +98,12 @@ def iterable(b: Builder, item: Item) -> tuple[Value, Type]:
     return value, unify(value.type.children) if isinstance(value.type, TupleType) and found is not NEVER else found
 
 
-def _with_rows(b: Builder, tensor: Value) -> Value:
+def _with_rows(b: FunctionBuilder, tensor: Value) -> Value:
     b.operator("aten::len", tensor)  # raises Python's TypeError at rank 0
     return tensor
 
 
-def unpack(b: Builder, item: Item, count: int, star: int | None = None) -> list[Any]:
+def unpack(b: FunctionBuilder, item: Item, count: int, star: int | None = None) -> list[Any]:
     """Exactly `count` items. The one at position `star` is a list of all that are left over."""
     if (items := known_items(b, item)) is not None:
         if len(items) != count if star is None else len(items) < count - 1:
@@ -125,7 +125,7 @@ def unpack(b: Builder, item: Item, count: int, star: int | None = None) -> list[
     return list(b.add(Kind.LIST_UNPACK, [value], [type_] * count).outputs)
 
 
-def _unpack_columns(b: Builder, columns: Value, count: int) -> list[Value]:
+def _unpack_columns(b: FunctionBuilder, columns: Value, count: int) -> list[Value]:
     """`a, b = zip(*pairs)`, where each column has a type of its own."""
     assert columns.node is not None
     row, listed = item_type(columns.node.inputs[0].type), b.operator("py::list", columns)
@@ -135,17 +135,17 @@ def _unpack_columns(b: Builder, columns: Value, count: int) -> list[Value]:
     return found
 
 
-def _path(b: Builder, container: Value, index: Value) -> Path:
+def _path(b: FunctionBuilder, container: Value, index: Value) -> Path:
     position = known(index)
     return Path(b.root(container), ITEMS, position if isinstance(position, int | str) else b.root(index))
 
 
-def subscript(b: Builder, owner: Item, index: Item) -> Item:
+def subscript(b: FunctionBuilder, owner: Item, index: Item) -> Item:
     position = known(index)
     if isinstance(owner, Group) and (owner.names or position is not _UNKNOWN):
         return _static_item(b, owner, position)
     if isinstance(owner, Static) and not isinstance(owner, Group):
-        return statics.subscript(b, owner, index)
+        return python_objects.subscript(b, owner, index)
     container, key = b.value(owner), b.value(index)
     type_ = container.type
     deepen(b.session, container)
@@ -161,7 +161,7 @@ def subscript(b: Builder, owner: Item, index: Item) -> Item:
     return found if key.type is SLICE else b.recall(_path(b, container, key), found)
 
 
-def _static_item(b: Builder, group: Group, position: Any) -> Item:
+def _static_item(b: FunctionBuilder, group: Group, position: Any) -> Item:
     if isinstance(position, slice):
         return Group(group.items[position])
     try:
@@ -170,7 +170,7 @@ def _static_item(b: Builder, group: Group, position: Any) -> Item:
         raise b.error(f"{group} has no such item") from None
 
 
-def _index_tuple(b: Builder, items: Value, index: Value) -> Value:
+def _index_tuple(b: FunctionBuilder, items: Value, index: Value) -> Value:
     position, types = known(index), items.type.children
     name = f"the tuple '{items.name}'" if items.name else "this tuple"
     if isinstance(position, slice):
@@ -184,7 +184,7 @@ def _index_tuple(b: Builder, items: Value, index: Value) -> Value:
     return b.operator("py::getitem", items, classes.as_plain(b, index))
 
 
-def store_item(b: Builder, owner: Item, index: Item, item: Item) -> None:
+def store_item(b: FunctionBuilder, owner: Item, index: Item, item: Item) -> None:
     container, key = b.value(owner), b.value(index)
     if isinstance(container.type, TensorType):
         b.operator("aten::setitem", container, classes.as_plain(b, key), item)
@@ -199,14 +199,14 @@ def store_item(b: Builder, owner: Item, index: Item, item: Item) -> None:
             b.record(_path(b, container, key), value)
 
 
-def delete_item(b: Builder, owner: Item, index: Item) -> None:
+def delete_item(b: FunctionBuilder, owner: Item, index: Item) -> None:
     if method := classes.special_method(b, b.value(owner), "__delitem__"):
         method(index)
     else:
         b.operator("py::delitem", owner, index)
 
 
-def length(b: Builder, item: Item) -> Value:
+def length(b: FunctionBuilder, item: Item) -> Value:
     if isinstance(item, Group):
         return b.constant(len(item.items))
     value = iterable(b, item)[0] if isinstance(item, Static) else item
@@ -224,12 +224,12 @@ def is_starred(node: ast.AST) -> bool:
     return isinstance(node, ast.Starred | ast.MatchStar)
 
 
-def iterable_or_value(b: Builder, item: Static) -> Value:
-    is_enum = isinstance(item, statics.Known) and isinstance(item.object, enum.EnumType)
+def iterable_or_value(b: FunctionBuilder, item: Static) -> Value:
+    is_enum = isinstance(item, python_objects.PythonObject) and isinstance(item.object, enum.EnumType)
     return iterable(b, item)[0] if is_enum else b.value(item)
 
 
-def concatenate(b: Builder, items: Sequence[Item]) -> Value:
+def concatenate(b: FunctionBuilder, items: Sequence[Item]) -> Value:
     """A new list of some items, among which are starred iterables."""
     result: Value | None = None
     for is_spread, run in itertools.groupby(items, lambda item: isinstance(item, Spread)):
@@ -244,7 +244,7 @@ def concatenate(b: Builder, items: Sequence[Item]) -> Value:
 
 
 def call_with_each_count(
-    b: Builder, items: Sequence[Item], counts: Sequence[int], call: Callable[[list[Item]], Item]
+    b: FunctionBuilder, items: Sequence[Item], counts: Sequence[int], call: Callable[[list[Item]], Item]
 ) -> Item:
     """A call with starred arguments, compiled for each number of arguments that it can take."""
     spreads = [index for index, item in enumerate(items) if isinstance(item, Spread)]
@@ -270,7 +270,7 @@ def call_with_each_count(
     return flow.choose(b, cases, partial(attempt, last))  # type: ignore[no-any-return]
 
 
-def spread_over(b: Builder, items: Sequence[Item], count: int) -> list[Item]:
+def spread_over(b: FunctionBuilder, items: Sequence[Item], count: int) -> list[Item]:
     """Arguments for `count` parameters, of which a starred iterable has to fill those that are left."""
     spreads = [index for index, item in enumerate(items) if isinstance(item, Spread)]
     start, end = spreads[0], spreads[-1] + 1

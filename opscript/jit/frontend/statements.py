@@ -19,7 +19,7 @@ from opscript.jit.frontend import (
     operators,
     patterns,
     sequences,
-    typing_forms,
+    type_annotations,
     variables,
 )
 from opscript.jit.frontend.items import Arguments, Item
@@ -28,19 +28,19 @@ from opscript.jit.frontend.unsupported import refuse
 from opscript.types import Type
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 
-def run(b: Builder, body: list[ast.stmt]) -> None:
+def run(b: FunctionBuilder, body: list[ast.stmt]) -> None:
     at = b.at
     for node in body:
         b.at = node
-        compile_statement: Callable[[Builder, Any], object] = _STATEMENTS.get(type(node), refuse)
+        compile_statement: Callable[[FunctionBuilder, Any], object] = _STATEMENTS.get(type(node), refuse)
         compile_statement(b, node)
     b.at = at
 
 
-def assign(b: Builder, target: ast.expr, item: Item, declared: Type | None = None) -> None:
+def assign(b: FunctionBuilder, target: ast.expr, item: Item, declared: Type | None = None) -> None:
     at, b.at = b.at, target
     match target:
         case ast.Name(name):
@@ -56,12 +56,12 @@ def assign(b: Builder, target: ast.expr, item: Item, declared: Type | None = Non
     b.at = at
 
 
-def _declared_type(b: Builder, target: ast.expr) -> Type | None:
+def _declared_type(b: FunctionBuilder, target: ast.expr) -> Type | None:
     variable = b.scope.find(target.id) if isinstance(target, ast.Name) else None
     return b.declared.get(variable) if variable else None
 
 
-def _assign(b: Builder, node: ast.Assign) -> None:
+def _assign(b: FunctionBuilder, node: ast.Assign) -> None:
     if node.type_comment and len(node.targets) == 1:
         return _declare(b, node.targets[0], node.type_comment, node.value)
     item = expressions.operand(b, node.value, _declared_type(b, node.targets[0]))
@@ -69,15 +69,15 @@ def _assign(b: Builder, node: ast.Assign) -> None:
         assign(b, target, item)
 
 
-def _declare(b: Builder, target: ast.expr, annotation: Any, initial: ast.expr | None) -> None:
-    declared = typing_forms.declared_type(b, annotation)
+def _declare(b: FunctionBuilder, target: ast.expr, annotation: Any, initial: ast.expr | None) -> None:
+    declared = type_annotations.declared_type(b, annotation)
     if declared and isinstance(target, ast.Name) and (variable := b.scope.find(target.id)):
         b.declared[variable] = declared
     if initial is not None:
         assign(b, target, expressions.operand(b, initial, declared), declared)
 
 
-def _augmented(b: Builder, node: ast.AugAssign) -> None:
+def _augmented(b: FunctionBuilder, node: ast.AugAssign) -> None:
     def updated(current: Item) -> Item:
         name = operators.OPERATORS[type(node.op)][0]
         return operators.binary(b, name, current, expressions.operand(b, node.value), in_place=True)
@@ -93,7 +93,7 @@ def _augmented(b: Builder, node: ast.AugAssign) -> None:
             sequences.store_item(b, owner, index, updated(sequences.subscript(b, owner, index)))
 
 
-def _delete(b: Builder, targets: list[ast.expr]) -> None:
+def _delete(b: FunctionBuilder, targets: list[ast.expr]) -> None:
     for target in targets:
         b.at = target
         match target:
@@ -107,7 +107,7 @@ def _delete(b: Builder, targets: list[ast.expr]) -> None:
                 raise b.error("an attribute cannot be deleted in a script", "set it to None")
 
 
-def _if(b: Builder, node: ast.If) -> None:
+def _if(b: FunctionBuilder, node: ast.If) -> None:
     cases: list[tuple[flow.Test, flow.Body]] = []
     rest: list[ast.stmt] = [node]
     while len(rest) == 1 and isinstance(clause := rest[0], ast.If):
@@ -116,7 +116,7 @@ def _if(b: Builder, node: ast.If) -> None:
     flow.choose(b, cases, partial(run, b, rest))
 
 
-def _while(b: Builder, node: ast.While) -> None:
+def _while(b: FunctionBuilder, node: ast.While) -> None:
     loop = loops.Loop(b, assigned_names([node.test, *node.body]), reports=bool(node.orelse))
 
     def iteration() -> None:
@@ -126,7 +126,7 @@ def _while(b: Builder, node: ast.While) -> None:
     _otherwise(b, loops.repeat(b, loop, iteration), node.orelse)
 
 
-def _for(b: Builder, node: ast.For) -> None:
+def _for(b: FunctionBuilder, node: ast.For) -> None:
     def iteration(item: Item) -> None:
         assign(b, node.target, item)
         run(b, node.body)
@@ -136,18 +136,18 @@ def _for(b: Builder, node: ast.For) -> None:
     _otherwise(b, loops.for_each(b, items, iteration, names, bool(node.orelse), jumps), node.orelse)
 
 
-def _otherwise(b: Builder, finished: Value, body: list[ast.stmt]) -> None:
+def _otherwise(b: FunctionBuilder, finished: Value, body: list[ast.stmt]) -> None:
     if body:
         flow.branch(b, finished, partial(run, b, body))
 
 
-def _leave(exit: Exit, b: Builder, node: ast.stmt) -> None:
+def _leave(exit: Exit, b: FunctionBuilder, node: ast.stmt) -> None:
     if b.loop is None:
         raise b.error(f"'{exit}' is not inside a loop")
     b.loop.leave(exit)
 
 
-def _assert(b: Builder, node: ast.Assert) -> None:
+def _assert(b: FunctionBuilder, node: ast.Assert) -> None:
     def fail() -> None:
         message = [] if node.msg is None else [expressions.value(b, node.msg)]
         b.jump(Exit.RAISE, [b.construct(AssertionError, *message)])
@@ -156,12 +156,12 @@ def _assert(b: Builder, node: ast.Assert) -> None:
         flow.branch(b, expressions.test(b, node.test), flow.nothing, fail)
 
 
-def _return(b: Builder, node: ast.Return) -> None:
+def _return(b: FunctionBuilder, node: ast.Return) -> None:
     item = b.constant(None) if node.value is None else expressions.evaluate(b, node.value, b.declared_result)
     functions.return_(b, item)
 
 
-def _define(b: Builder, node: ast.FunctionDef) -> None:
+def _define(b: FunctionBuilder, node: ast.FunctionDef) -> None:
     decorators = [expressions.operand(b, each) for each in node.decorator_list]
     function: Item = closures.define(b, node)
     for decorator in reversed(decorators):
@@ -169,12 +169,12 @@ def _define(b: Builder, node: ast.FunctionDef) -> None:
     variables.store(b, node.name, function)
 
 
-def _expression(b: Builder, node: ast.Expr) -> None:
+def _expression(b: FunctionBuilder, node: ast.Expr) -> None:
     if not isinstance(node.value, ast.Constant):
         expressions.evaluate(b, node.value)
 
 
-_STATEMENTS: dict[type, Callable[[Builder, Any], object]] = {
+_STATEMENTS: dict[type, Callable[[FunctionBuilder, Any], object]] = {
     ast.Assign: _assign,
     ast.AnnAssign: lambda b, node: _declare(b, node.target, node.annotation, node.value),
     ast.AugAssign: _augmented,

@@ -10,7 +10,7 @@ import numpy as np
 from attrs import frozen
 
 from opscript.errors import did_you_mean
-from opscript.jit.frontend import dispatch, forms
+from opscript.jit.frontend import dispatch, intrinsics
 from opscript.jit.frontend.items import Arguments, Item, Static
 from opscript.ops.core import naming
 from opscript.ops.core.registry import get_overloads
@@ -20,7 +20,7 @@ from opscript.types.values import MEMORY_FORMATS
 
 if TYPE_CHECKING:
     from opscript.ir import Value
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 PACKAGES = ("torch", "opscript")
 _MODULES = (*naming.MODULES, "nn", "jit", "ops", "functional", "nn.utils", "nn.utils.rnn")
@@ -53,7 +53,7 @@ class TorchName(Static):
     def child(self, name: str) -> TorchName:
         return TorchName(f"{self.path}.{name}".lstrip("."))
 
-    def resolved(self, b: Builder) -> Item:
+    def resolved(self, b: FunctionBuilder) -> Item:
         """The operator, the constant or the module that has this name."""
         module, _, name = self.path.rpartition(".")
         return TorchName(module).attribute(b, name) if name else self
@@ -64,14 +64,14 @@ class TorchName(Static):
     def is_function(self) -> bool:
         return False
 
-    def as_value(self, b: Builder, expected: Type | None) -> Value:
+    def as_value(self, b: FunctionBuilder, expected: Type | None) -> Value:
         return (
             b.constant(np.ndarray, ATOMIC_TYPES["AnyClassType"])
             if self.path == "Tensor"
             else super().as_value(b, expected)
         )
 
-    def attribute(self, b: Builder, name: str) -> Item:
+    def attribute(self, b: FunctionBuilder, name: str) -> Item:
         child, parts = self.child(name), self.path.split(".")
         if parts[0] == "ops" and len(parts) == 2:
             try:
@@ -80,8 +80,8 @@ class TorchName(Static):
                 raise b.error(str(error)) from None
         if child.path in _MODULES or child.path in _TYPES or self.path == "ops":
             return child
-        if child.path in forms.TORCH:
-            return forms.TORCH[child.path]
+        if child.path in intrinsics.TORCH:
+            return intrinsics.TORCH[child.path]
         if child.path in _CONSTANTS:
             return b.constant(*_CONSTANTS[name])
         if child.path in dtypes.SPELLINGS or child.path in dtypes.ALIASES:
@@ -92,9 +92,9 @@ class TorchName(Static):
         hint = did_you_mean(name, naming.member_names(module)) if module in naming.MODULES else None
         raise b.error(f"{child} is not an operator that a script can use", hint)
 
-    def call(self, b: Builder, arguments: Arguments) -> Item:
-        if self.path in forms.TORCH:
-            return forms.TORCH[self.path].call(b, arguments)
+    def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
+        if self.path in intrinsics.TORCH:
+            return intrinsics.TORCH[self.path].call(b, arguments)
         constructor = self.path in _TYPES and naming.find_member(
             "", "FloatTensor" if self.path == "Tensor" else self.path
         )
@@ -127,7 +127,7 @@ def identify(thing: Any) -> TorchName | None:
     return None
 
 
-def lift(b: Builder, thing: Any) -> Item | None:
+def lift(b: FunctionBuilder, thing: Any) -> Item | None:
     """What an object from either package is in a script, unless it is data."""
     if qualified := _package_of(thing) == "torch" and getattr(thing, "_qualified_op_name", None):
         return TorchName(f"ops.{qualified.partition('::')[0]}").attribute(b, qualified.partition("::")[2])

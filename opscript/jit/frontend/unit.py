@@ -6,15 +6,20 @@ import ast
 import builtins
 import dataclasses
 import enum
+import functools
 import importlib
+import inspect
 import math
 import types
 import typing
+from collections.abc import Callable
 from typing import Any
 
 from opscript.errors import ScriptError
-from opscript.jit.frontend import callbacks
+from opscript.ir import Graph
+from opscript.jit.frontend import entry, type_annotations
 from opscript.jit.frontend.definitions import Definition
+from opscript.jit.frontend.session import Session
 from opscript.jit.frontend.source import Source
 from opscript.jit.frontend.torch_names import PACKAGES, TorchName
 
@@ -44,9 +49,34 @@ _PREDECLARED: dict[str, Any] = {
 }
 
 
+MakeFunction = Callable[[Graph, inspect.Signature, str], Callable[..., object]]  # the last argument is a backend
+
+
+class SourceFunction(Definition):
+    """A function that Python has never compiled. Where Python calls it, as it may a method, it is scripted."""
+
+    def __init__(self, node: ast.FunctionDef, source: Source, unit: Unit, class_name: str) -> None:
+        super().__init__(node, source, unit.resolve, class_name=class_name)
+        self.unit = unit
+        self._scripted = functools.cache(self._script)
+
+    def default(self, name: str) -> object:
+        return self.unit.evaluate(self.signature.parameters[name].default, self.source)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., object]:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __call__(self, *arguments: object, **keywords: object) -> object:
+        return self._scripted(type(arguments[0]) if self.class_name and arguments else None)(*arguments, **keywords)
+
+    def _script(self, cls: type | None) -> Callable[..., object]:
+        self_type = None if cls is None else type_annotations.type_of_class(Session(), cls)
+        return self.unit.make_function(*entry.compile_function(self, self_type), "python")
+
+
 class Unit:
-    def __init__(self, filename: str) -> None:
-        self.filename = filename
+    def __init__(self, filename: str, make_function: MakeFunction) -> None:
+        self.filename, self.make_function = filename, make_function
         self.names: dict[str, Any] = {}
 
     def resolve(self, name: str) -> Any:
@@ -64,7 +94,7 @@ class Unit:
                 case ast.Import() | ast.ImportFrom():
                     self._import(node, source)
                 case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-                    self.names[name] = self._evaluate(value, source)
+                    self.names[name] = self.evaluate(value, source)
                 case ast.Expr(ast.Constant()):
                     pass
                 case _:
@@ -72,15 +102,24 @@ class Unit:
                     raise ScriptError(message, source.span(node))
         return functions
 
-    def _evaluate(self, node: ast.expr, source: Source) -> Any:
-        return callbacks.evaluate(source, self.resolve, node)
+    def evaluate(self, node: ast.expr, source: Source) -> object:
+        """The value of an expression outside any function, such as a default."""
+        match node:
+            case ast.Constant(value):
+                return value
+            case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
+                return -number
+            case ast.Tuple(items) if not any(isinstance(item, ast.Starred) for item in items):
+                return tuple(self.evaluate(item, source) for item in items)
+        function = ast.copy_location(ast.Lambda(ast.arguments([], [], None, [], [], None, []), node), node)
+        return self.make_function(*entry.compile_function(Definition(function, source, self.resolve)), "interpreter")()
 
     def _function(self, node: ast.FunctionDef, source: Source, class_name: str = "") -> Definition:
         for decorator in node.decorator_list:
             name = ast.unparse(getattr(decorator, "func", decorator)).rpartition(".")[2]
             if name not in ("script", "export", "no_grad", *(_METHOD_KINDS if class_name else ())):
                 raise ScriptError("a source string cannot apply this decorator", source.span(decorator))
-        return Definition(node, source, self.resolve, class_name=class_name)
+        return SourceFunction(node, source, self, class_name)
 
     def _import(self, node: ast.Import | ast.ImportFrom, source: Source) -> None:
         def module(name: str) -> Any:
@@ -109,9 +148,9 @@ class Unit:
                     members[name] = kinds[0](method) if kinds else method
                 case ast.AnnAssign(ast.Name(name), annotation, value):
                     members["__annotations__"][name] = ast.unparse(annotation)
-                    members.update({} if value is None else {name: self._evaluate(value, source)})
+                    members.update({} if value is None else {name: self.evaluate(value, source)})
                 case ast.Assign([ast.Name(name)], value):
-                    members[name] = self._evaluate(value, source)
+                    members[name] = self.evaluate(value, source)
                 case ast.Pass() | ast.Expr(ast.Constant()):
                     pass
                 case _:

@@ -6,7 +6,7 @@ import ast
 from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 _IN_PYTHON = "move it to a function marked with @opscript.jit.ignore"
 _ADVICE: dict[type, tuple[str, str]] = {
@@ -23,6 +23,6 @@ _ADVICE: dict[type, tuple[str, str]] = {
 }
 
 
-def refuse(b: Builder, node: ast.AST, *_: Any) -> NoReturn:
+def refuse(b: FunctionBuilder, node: ast.AST, *_: Any) -> NoReturn:
     what, advice = _ADVICE.get(type(node), (f"the syntax '{type(node).__name__}'", _IN_PYTHON))
     raise b.error(f"{what} is not supported in a script", advice)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from opscript.errors import did_you_mean
 from opscript.ir import Exit, Kind, Value
-from opscript.jit.frontend import flow, statics
+from opscript.jit.frontend import flow, python_objects
 from opscript.jit.frontend.environment import InCell, Path, Unset
 from opscript.jit.frontend.inference import unify_growing, widen
 from opscript.jit.frontend.items import Item
@@ -16,10 +16,10 @@ from opscript.jit.frontend.session import Site
 from opscript.types import NEVER, is_assignable, list_of
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 
-def open_scope(b: Builder, scope: Scope) -> None:
+def open_scope(b: FunctionBuilder, scope: Scope) -> None:
     """Give a cell to each variable that needs one. Parameters already have their values."""
     b.scope, notes = scope, b.session.notes
     for name, variable in scope.variables.items():
@@ -31,7 +31,7 @@ def open_scope(b: Builder, scope: Scope) -> None:
                 store(b, name, initial)
 
 
-def load(b: Builder, name: str) -> Item:
+def load(b: FunctionBuilder, name: str) -> Item:
     if (variable := b.scope.find(name)) is None:
         return _load_global(b, name)
     entry = flow.settled(b.env.get(variable), b.env)
@@ -49,16 +49,16 @@ def load(b: Builder, name: str) -> Item:
     return static
 
 
-def _load_global(b: Builder, name: str) -> Item:
+def _load_global(b: FunctionBuilder, name: str) -> Item:
     try:
         found = b.definition.resolve(name)
     except KeyError:
         known = [*b.scope.variables, *getattr(b.definition.function, "__globals__", ()), *vars(builtins)]
         raise b.error(f"'{name}' is not defined", did_you_mean(name, known)) from None
-    return statics.lift(b, found, name)
+    return python_objects.lift(b, found, name)
 
 
-def store(b: Builder, name: str, item: Item) -> None:
+def store(b: FunctionBuilder, name: str, item: Item) -> None:
     if (variable := b.scope.find(name)) is None:
         raise b.error(f"a script cannot assign the global '{name}'", "keep the value in a global list or dict")
     if variable in b.declared:
@@ -77,7 +77,7 @@ def store(b: Builder, name: str, item: Item) -> None:
             b.add("py::store", [cell, value])
 
 
-def _store_in_cell(b: Builder, name: str, cell: Value, value: Value) -> None:
+def _store_in_cell(b: FunctionBuilder, name: str, cell: Value, value: Value) -> None:
     (held,) = cell.type.children
     if not is_assignable(value.type, held) and not widen(b.session, value, held):
         widen(b.session, cell, list_of(unify_growing([held, value.type])))
@@ -86,12 +86,12 @@ def _store_in_cell(b: Builder, name: str, cell: Value, value: Value) -> None:
     b.record(Path(cell, f"cell {name}"), value)
 
 
-def delete(b: Builder, name: str) -> None:
+def delete(b: FunctionBuilder, name: str) -> None:
     load(b, name)
     unbind(b, name, Unset("was deleted"))
 
 
-def unbind(b: Builder, name: str, reason: Unset) -> None:
+def unbind(b: FunctionBuilder, name: str, reason: Unset) -> None:
     if (variable := b.scope.find(name)) is None:
         raise b.error(f"a script cannot delete the global '{name}'")
     if isinstance(entry := b.env.get(variable), InCell):
@@ -100,7 +100,7 @@ def unbind(b: Builder, name: str, reason: Unset) -> None:
         b.env.entries[variable] = reason
 
 
-def named(b: Builder, names: list[str]) -> list[Variable]:
+def named(b: FunctionBuilder, names: list[str]) -> list[Variable]:
     """The variables of these names that are not in cells."""
     found = (b.scope.find(name) for name in names)
     return [variable for variable in found if variable and not isinstance(b.env.get(variable), InCell)]

@@ -13,7 +13,15 @@ from opscript.formats.archive import expecting
 from opscript.formats.building import RESHAPING_IN_PLACE
 from opscript.formats.building import Builder as Emitter
 from opscript.ir import Block, Exit, Kind, Value
-from opscript.jit.frontend import Arguments, Builder, Definition, Form, Source, compile_function, forms
+from opscript.jit.frontend import (
+    Arguments,
+    Definition,
+    FunctionBuilder,
+    Intrinsic,
+    Source,
+    compile_function,
+    intrinsics,
+)
 from opscript.jit.loading.torchscript import operators
 from opscript.jit.loading.torchscript.archive import ClassSource, FunctionSource, TorchScriptArchive
 from opscript.jit.loading.torchscript.definitions import ANY_CONTAINERS, Definitions
@@ -42,35 +50,35 @@ _CLASS_OF_TYPE = {type_: cls for cls, type_ in TYPE_OF_CLASS.items()}
 _CLASS_OF_TYPE |= {ANY_CONTAINERS[cls.__name__]: cls for cls in (list, tuple, dict)}
 
 
-def _on_values(expand: Callable[..., Any]) -> Form:
-    """A form whose arguments are all values, and that may return a constant in place of a value."""
+def _on_values(expand: Callable[..., Any]) -> Intrinsic:
+    """An intrinsic whose arguments are all values, and that may return a constant in place of a value."""
 
-    def run(b: Builder, arguments: Arguments) -> Value:
+    def run(b: FunctionBuilder, arguments: Arguments) -> Value:
         keywords = {name: b.value(item) for name, item in arguments.keywords.items()}
         result = expand(b, *map(b.value, arguments.positional), **keywords)
         return result if isinstance(result, Value) else b.constant(result)
 
-    return Form(run)
+    return Intrinsic(run)
 
 
-def _on_type(expand: Callable[..., Value], position: int = 0) -> Form:
-    """A form that takes a type, then values."""
+def _on_type(expand: Callable[..., Value], position: int = 0) -> Intrinsic:
+    """An intrinsic that takes a type, then values."""
 
-    def run(b: Builder, arguments: Arguments) -> Value:
+    def run(b: FunctionBuilder, arguments: Arguments) -> Value:
         items = list(arguments.positional)
         return expand(b, b.type_named(items.pop(position)), *map(b.value, items))
 
-    return Form(run)
+    return Intrinsic(run)
 
 
-def _annotate(b: Builder, type_: Type, value: Value) -> Value:
+def _annotate(b: FunctionBuilder, type_: Type, value: Value) -> Value:
     """It also spells TorchScript's implicit conversion of a tensor to a number."""
     if isinstance(value.type, TensorType) and type_ in (INT, FLOAT, SCALAR):
         return b.operator({INT: "aten::Int", FLOAT: "aten::Float", SCALAR: "aten::item"}[type_], value)
     return b.refine(value, type_)
 
 
-def _isinstance(b: Builder, type_: Type, value: Value) -> Value:
+def _isinstance(b: FunctionBuilder, type_: Type, value: Value) -> Value:
     """Unlike Python's, it looks inside containers, and a bool is not an int."""
     if is_subtype(value.type, type_):
         return b.constant(True)
@@ -80,7 +88,7 @@ def _isinstance(b: Builder, type_: Type, value: Value) -> Value:
     return b.operator("py::isinstance", value, b.constant(classes, ANY))
 
 
-def _index(b: Builder, container: Value, index: Value) -> Value:
+def _index(b: FunctionBuilder, container: Value, index: Value) -> Value:
     if isinstance(container.type, TupleType):
         items = container.type.items
         type_ = items[index.constant] if index.is_constant else join(*items)
@@ -93,7 +101,7 @@ def _class_of(value: Value) -> type[ScriptObject] | None:
     return cls if cls is not None and issubclass(cls, ScriptObject) else None
 
 
-def _get(b: Builder, owner: Value, name: Value) -> Any:
+def _get(b: FunctionBuilder, owner: Value, name: Value) -> Any:
     if (cls := _class_of(owner)) is None:
         if is_special(name.constant):
             raise b.error(f"{owner.type} has no attribute '{name.constant}'")
@@ -103,31 +111,31 @@ def _get(b: Builder, owner: Value, name: Value) -> Any:
     return b.emit(Kind.GET_ATTR, [owner], _attribute_type(b, owner, name.constant), name=name.constant)
 
 
-def _set(b: Builder, owner: Value, name: Value, value: Value) -> None:
+def _set(b: FunctionBuilder, owner: Value, name: Value, value: Value) -> None:
     _attribute_type(b, owner, name.constant)
     b.add(Kind.SET_ATTR, [owner, value], name=name.constant)
 
 
-def _attribute_type(b: Builder, owner: Value, name: str) -> Type:
+def _attribute_type(b: FunctionBuilder, owner: Value, name: str) -> Type:
     if (cls := _class_of(owner)) is None or name not in cls.__layout__.attributes:
         raise b.error(f"{owner.type} has no attribute '{name}'")
     return cls.__layout__.attributes[name]
 
 
-def _run_now(b: Builder, arguments: Arguments) -> Any:
+def _run_now(b: FunctionBuilder, arguments: Arguments) -> Any:
     return b.call(arguments.positional[0], Arguments(arguments.positional[1:]))
 
 
-_FORMS: dict[str, Any] = {
+_INTRINSICS: dict[str, Any] = {
     "range": range,
     "annotate": _on_type(_annotate),
     "unchecked_cast": _on_type(lambda b, type_, value: b.refine(value, type_)),
-    "uninitialized": _on_type(Builder.placeholder),
+    "uninitialized": _on_type(FunctionBuilder.placeholder),
     "isinstance": _on_type(_isinstance, 1),
     "getattr": _on_values(_get),
-    "fork": Form(_run_now),
-    "awaitable": Form(_run_now),
-    "<display>": forms.ANNOTATE,
+    "fork": Intrinsic(_run_now),
+    "awaitable": Intrinsic(_run_now),
+    "<display>": intrinsics.annotate,
     "<get>": _on_values(_get),
     "<set>": _on_values(_set),
     "<index>": _on_values(_index),
@@ -178,8 +186,8 @@ class Code:
         return Compiled(graph, inspect.Signature(parameters))
 
     def _global(self, name: str) -> Any:
-        if name in _FORMS:
-            return _FORMS[name]
+        if name in _INTRINSICS:
+            return _INTRINSICS[name]
         if name == "<call>":
             return _on_values(self._call_method)
         if name in _BUILTINS or name.startswith(("torch.", "ops.")):
@@ -187,7 +195,7 @@ class Code:
             return _on_values(functools.partial(operators.call, operator, self.archive.version, self.model))
         if name.startswith("__torch__.") and name.endswith(".__new__"):
             cls = self.definitions.class_named(name.removesuffix(".__new__"))
-            return Form(lambda b, _: b.refine(b.operator("py::new", b.constant(cls, ANY)), cls.__layout__.type))
+            return Intrinsic(lambda b, _: b.refine(b.operator("py::new", b.constant(cls, ANY)), cls.__layout__.type))
         match self.archive.definitions.get(name):
             case FunctionSource() as function:
                 return _on_values(lambda b, *values: self._call(b, function, values))
@@ -195,7 +203,7 @@ class Code:
                 return _on_values(lambda b, *items: b.make_tuple(items, self.definitions.type_named(name)))
         return operators.Constant(self.definitions.named_constant(name))
 
-    def _call(self, b: Builder, function: FunctionSource, values: Sequence[Value]) -> Value:
+    def _call(self, b: FunctionBuilder, function: FunctionSource, values: Sequence[Value]) -> Value:
         emitter = Emitter(b.block, b.span)
         if (result := self._emit_call(emitter, function, values)) is None:
             b.jump(emitter.block.exit, emitter.block.results)
@@ -216,7 +224,7 @@ class Code:
             emitter.block.close(Exit.UNREACHABLE)
         return result if returns else None
 
-    def _call_method(self, b: Builder, owner: Value, name: Value, *values: Value) -> Value:
+    def _call_method(self, b: FunctionBuilder, owner: Value, name: Value, *values: Value) -> Value:
         if isinstance(owner.type, TensorType) and name.constant == "tolist":
             return b.operator("aten::tolist", owner)
         source = self.definitions.class_source(getattr(owner.type, "name", str(owner.type)))
@@ -226,7 +234,9 @@ class Code:
             return self._call(b, source.methods[name.constant], [owner, *values])
         return self._dispatch(b, source, name.constant, owner, values)
 
-    def _dispatch(self, b: Builder, interface: ClassSource, name: str, owner: Value, values: Sequence[Value]) -> Value:
+    def _dispatch(
+        self, b: FunctionBuilder, interface: ClassSource, name: str, owner: Value, values: Sequence[Value]
+    ) -> Value:
         """Call a method of an interface: a loop that runs once, and tries each class that may stand behind it."""
         returns = interface.methods[name].tree.returns
         result = self.definitions.type_of(returns) if returns else ANY

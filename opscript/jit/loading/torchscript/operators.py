@@ -17,7 +17,7 @@ from attrs import evolve, frozen
 from opscript.formats.building import Builder as Emitter
 from opscript.formats.building import missing_operator
 from opscript.ir import Block, Exit, Kind, Value
-from opscript.jit.frontend import Builder, Static
+from opscript.jit.frontend import FunctionBuilder, Static
 from opscript.jit.loading.classes import builtin
 from opscript.jit.modules.freezing import Model
 from opscript.ops.core.overloads import Overloads
@@ -89,7 +89,7 @@ class Constant(Static):
 
     value: Any
 
-    def as_value(self, b: Builder, expected: Type | None) -> Value:
+    def as_value(self, b: FunctionBuilder, expected: Type | None) -> Value:
         constant = b.constant(self.value)
         if isinstance(self.value, np.ndarray) and constant.node:
             constant.node.attributes["frozen"] = False
@@ -106,7 +106,7 @@ def is_defined(name: str) -> bool:
     return known or any(map(find_overloads, _candidates(name, "str::", "list::", "dict::", "math::")))
 
 
-def call(name: str, version: int, model: Model, b: Builder, /, *positional: Value, **keywords: Value) -> Any:
+def call(name: str, version: int, model: Model, b: FunctionBuilder, /, *positional: Value, **keywords: Value) -> Any:
     """A value or a constant. A call that no operator takes fails when it is reached."""
     short, given = _short_name(name), [*positional, *keywords.values()]
     if short in _ANSWERS:
@@ -161,7 +161,7 @@ def _as_torchscript(schema: FunctionSchema) -> FunctionSchema:
     return evolve(schema, arguments=tuple(arguments))
 
 
-def _apply(b: Builder, overloads: Overloads, positional: Sequence[Value], keywords: dict[str, Value]) -> Any:
+def _apply(b: FunctionBuilder, overloads: Overloads, positional: Sequence[Value], keywords: dict[str, Value]) -> Any:
     schemas = [_as_torchscript(operator.schema) for operator in overloads.operators]
     plan = match(schemas, [value.type for value in positional], [(name, v.type) for name, v in keywords.items()])
     operator, given = overloads.operators[plan.overload], [*positional, *keywords.values()]
@@ -173,7 +173,7 @@ def _apply(b: Builder, overloads: Overloads, positional: Sequence[Value], keywor
     return b.make_tuple(results) if len(results) > 1 else results[0] if results else None
 
 
-def _fold(b: Builder, name: str, value: Value) -> Value:
+def _fold(b: FunctionBuilder, name: str, value: Value) -> Value:
     if not value.is_constant:
         return b.operator(name, value)
     operator, plan = get_overloads(name).match([value.type])
@@ -184,50 +184,50 @@ def _fold(b: Builder, name: str, value: Value) -> Value:
     return b.constant(result, NONE if result is None else without(plan.result, NONE))
 
 
-def _raise(b: Builder, message: Value, kind: Value | None = None) -> None:
+def _raise(b: FunctionBuilder, message: Value, kind: Value | None = None) -> None:
     name = kind.constant if kind is not None and kind.is_constant and kind.constant else ""
     is_assertion = message.is_constant and message.constant.startswith("AssertionError")
     cls = builtin(name.removeprefix("builtins.")) or (AssertionError if is_assertion else RuntimeError)
     b.jump(Exit.RAISE, [b.construct(cls if issubclass(cls, Exception) else RuntimeError, message)])
 
 
-def _to_tensor(b: Builder, number: Value) -> Value:
+def _to_tensor(b: FunctionBuilder, number: Value) -> Value:
     if (dtype := _DTYPE_OF_NUMBER.get(number.type)) is None:
         return b.operator("prim::NumToTensor", number)
     return b.operator("aten::full", b.make_list([], list_of(INT)), number, dtype=b.constant(dtype))
 
 
-def _unwrap(b: Builder, value: Value) -> Value:
+def _unwrap(b: FunctionBuilder, value: Value) -> Value:
     emitter = Emitter(b.block, b.span)
     emitter.check(emitter.call("py::is_not", value, None), RuntimeError("unwrapping an optional that is None"))
     return _unchecked_unwrap(b, value)
 
 
-def _unchecked_unwrap(b: Builder, value: Value) -> Value:
+def _unchecked_unwrap(b: FunctionBuilder, value: Value) -> Value:
     return b.refine(value, without(value.type, NONE))
 
 
-def _print(b: Builder, *values: Value) -> None:
+def _print(b: FunctionBuilder, *values: Value) -> None:
     texts = [b.operator("torchscript::str", value) for value in values]
     b.operator("py::print", b.constant(None), b.constant(None), b.constant(False), b.make_tuple(texts))
 
 
-def _interpolate(b: Builder, *values: Value) -> Value:
+def _interpolate(b: FunctionBuilder, *values: Value) -> Value:
     return b.operator("functional::interpolate", *values)
 
 
-def _is(b: Builder, left: Value, right: Value) -> Value:
+def _is(b: FunctionBuilder, left: Value, right: Value) -> Value:
     on_tensors = isinstance(left.type, TensorType) and isinstance(right.type, TensorType)
     return b.operator("torchscript::is_same" if on_tensors else "py::is_", left, right)
 
 
-def _is_not(b: Builder, left: Value, right: Value) -> Value:
+def _is_not(b: FunctionBuilder, left: Value, right: Value) -> Value:
     if NONE in (left.type, right.type):
         return b.operator("py::is_not", left, right)
     return b.operator("py::not_", _is(b, left, right))
 
 
-def _same(b: Builder, value: Value) -> Value:
+def _same(b: FunctionBuilder, value: Value) -> Value:
     return value
 
 
@@ -245,14 +245,16 @@ _ON_ANYTHING: dict[str, Callable[..., Any]] = {
 }
 
 
-def _choose(b: Builder, condition: Value, usual: Callable[[Emitter], Any], rare: Callable[[Emitter], Any]) -> Value:
+def _choose(
+    b: FunctionBuilder, condition: Value, usual: Callable[[Emitter], Any], rare: Callable[[Emitter], Any]
+) -> Value:
     arms = [Emitter(Block(), b.span), Emitter(Block(), b.span)]
     for arm, compute in zip(arms, (usual, rare)):
         arm.block.close(Exit.YIELD, [arm.value(compute(arm))])
     return b.emit(Kind.IF, [condition], arms[0].block.results[0].type, blocks=[arm.block for arm in arms])
 
 
-def _divide(b: Builder, left: Value, right: Value) -> Value:
+def _divide(b: FunctionBuilder, left: Value, right: Value) -> Value:
     """Dividing by zero gives an infinity or a NaN."""
     if right.is_constant and right.constant:
         return b.operator("py::truediv", left, right)
@@ -262,7 +264,7 @@ def _divide(b: Builder, left: Value, right: Value) -> Value:
     )
 
 
-def _square_root(b: Builder, number: Value) -> Value:
+def _square_root(b: FunctionBuilder, number: Value) -> Value:
     is_usual = b.operator("py::ge", number, b.constant(0))
     return _choose(b, is_usual, lambda e: e.call("math::sqrt", _real(e, number)), lambda _: math.nan)
 
@@ -271,7 +273,7 @@ def _real(emitter: Emitter, number: Value) -> Value:
     return number if number.type is FLOAT else emitter.call("py::float", number)
 
 
-def _power(b: Builder, base: Value, exponent: Value) -> Value:
+def _power(b: FunctionBuilder, base: Value, exponent: Value) -> Value:
     """Even `int ** int` is a float."""
     if is_assignable(exponent.type, INT) and is_assignable(base.type, FLOAT):
         return b.operator("py::pow", _real(Emitter(b.block, b.span), base), exponent)
@@ -279,7 +281,7 @@ def _power(b: Builder, base: Value, exponent: Value) -> Value:
     return b.operator("torchscript::pow" if is_real else "py::pow", base, exponent)
 
 
-def _slice(b: Builder, items: Value, *bounds: Value) -> Value:
+def _slice(b: FunctionBuilder, items: Value, *bounds: Value) -> Value:
     padded = [*bounds, *(b.constant(None) for _ in range(len(bounds), 3))]
     return b.operator("py::getitem", items, b.operator("py::slice", *padded))
 
@@ -287,7 +289,7 @@ def _slice(b: Builder, items: Value, *bounds: Value) -> Value:
 def _changing(name: str) -> Callable[..., Value]:
     """In TorchScript these return the container."""
 
-    def change(b: Builder, container: Value, *rest: Value) -> Value:
+    def change(b: FunctionBuilder, container: Value, *rest: Value) -> Value:
         b.operator(name, container, *rest)
         return container
 
@@ -316,18 +318,18 @@ _ON_PLAIN_VALUES: dict[str, Callable[..., Any]] = {
 Upgraded = tuple[str, tuple[Value, ...]]
 
 
-def _old_division(b: Builder, name: str, positional: tuple[Value, ...], keywords: dict[str, Value]) -> Upgraded:
+def _old_division(b: FunctionBuilder, name: str, positional: tuple[Value, ...], keywords: dict[str, Value]) -> Upgraded:
     return name if "rounding_mode" in keywords else name.replace("aten::", "torchscript::old_"), positional
 
 
-def _old_full(b: Builder, name: str, positional: tuple[Value, ...], keywords: dict[str, Value]) -> Upgraded:
+def _old_full(b: FunctionBuilder, name: str, positional: tuple[Value, ...], keywords: dict[str, Value]) -> Upgraded:
     """With no dtype, even an integer fill gives floats."""
     size, fill = positional
     is_given = "out" in keywords or ("dtype" in keywords and NONE not in members(keywords["dtype"].type))
     return name, (size, fill if is_given else b.operator("py::float", fill))
 
 
-def _old_steps(b: Builder, name: str, positional: tuple[Value, ...], keywords: dict[str, Value]) -> Upgraded:
+def _old_steps(b: FunctionBuilder, name: str, positional: tuple[Value, ...], keywords: dict[str, Value]) -> Upgraded:
     steps = b.operator("torchscript::old_steps", *positional[2:3])
     return name, (*positional[:2], steps, *positional[3:])
 

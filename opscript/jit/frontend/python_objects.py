@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import enum
 import functools
 import inspect
@@ -16,7 +15,16 @@ from attrs import field, frozen
 
 from opscript.errors import ScriptError, did_you_mean
 from opscript.ir import Value
-from opscript.jit.frontend import callbacks, classes, closures, dispatch, expressions, forms, torch_names, typing_forms
+from opscript.jit.frontend import (
+    callbacks,
+    classes,
+    closures,
+    dispatch,
+    expressions,
+    intrinsics,
+    torch_names,
+    type_annotations,
+)
 from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.inference import has_holes, is_container, noted_or, substitute, unify
 from opscript.jit.frontend.items import Arguments, Group, Item, Partial, Static
@@ -28,7 +36,7 @@ from opscript.types import ANY, NEVER, TENSOR, GenericType, TupleType, Type, opt
 from opscript.types.values import TYPE_OF_CLASS
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 _NUMPY_SPELLINGS = {"concatenate": "cat", "array": "tensor", "asarray": "as_tensor", "expand_dims": "unsqueeze"}
 _NUMPY_SPELLINGS |= {"power": "pow", "dot": "matmul"}
@@ -68,10 +76,10 @@ def _attributes(instance: Any) -> dict[str, Any]:
     return dict(getattr(instance, "__dict__", {}))
 
 
-def type_of_data(b: Builder, data: Any) -> Type:
+def type_of_data(b: FunctionBuilder, data: Any) -> Type:
     """`type_of`, with the types that classes declare, and with ints among floats as floats."""
     if isinstance(data, tuple):
-        declared = typing_forms.field_types(b.session, type(data))
+        declared = type_annotations.field_types(b.session, type(data))
         found = type_of(data)
         assert isinstance(found, TupleType)
         items = (
@@ -89,13 +97,13 @@ def type_of_data(b: Builder, data: Any) -> Type:
     return type_of(data)
 
 
-def lift(b: Builder, thing: Any, name: str = "") -> Item:
+def lift(b: FunctionBuilder, thing: Any, name: str = "") -> Item:
     if type(thing) in TYPE_OF_CLASS:
         return b.constant(thing)
     if isinstance(thing, Static):
         return thing.resolved(b) if isinstance(thing, torch_names.TorchName) else thing
     if isinstance(thing, types.ModuleType):
-        return torch_names.lift(b, thing) or Known(thing)
+        return torch_names.lift(b, thing) or PythonObject(thing)
     if converted := torch_names.as_data(thing):
         return b.constant(*converted)
     if not isinstance(thing, type) and (function := _as_function(b, thing)):
@@ -109,17 +117,17 @@ def lift(b: Builder, thing: Any, name: str = "") -> Item:
     if isinstance(thing, dict):
         keys, items = ([lift(b, each) for each in column] for column in (thing, thing.values()))
         return b.make_dict(expressions.as_values(b, keys), expressions.as_values(b, items))
-    return torch_names.lift(b, thing) or Known(thing)
+    return torch_names.lift(b, thing) or PythonObject(thing)
 
 
-def _shared(b: Builder, data: Any, name: str) -> Value:
+def _shared(b: FunctionBuilder, data: Any, name: str) -> Value:
     """A constant. An empty container takes its type from its annotation, or else from what scripts put in it."""
     type_, session = type_of_data(b, data), b.session
     if not is_container(type_):
         return b.constant(data, type_)
     names = getattr(b.definition.function, "__globals__", {})
     if names.get(name) is data and name in names.get("__annotations__", {}):
-        if declared := typing_forms.declared_type(b, names["__annotations__"][name]):
+        if declared := type_annotations.declared_type(b, names["__annotations__"][name]):
             return b.constant(data, declared)
     key = ("global", id(data))
     value = b.constant(data, noted_or(session.notes.get(key), type_))
@@ -129,14 +137,14 @@ def _shared(b: Builder, data: Any, name: str) -> Value:
     return value
 
 
-def _as_function(b: Builder, thing: Any) -> Item | None:
+def _as_function(b: FunctionBuilder, thing: Any) -> Item | None:
     if isinstance(overloads := getattr(thing, "__opscript_overloads__", thing), Overloads):
         return dispatch.OperatorName(overloads)
     if isinstance(thing, Namespace):
         return torch_names.TorchName(f"ops.{vars(thing)['_Namespace__name']}")
     if not callable(thing):
         return None
-    if found := forms.builtin(thing) or torch_names.lift(b, thing):
+    if found := intrinsics.builtin(thing) or torch_names.lift(b, thing):
         return found
     if isinstance(thing, types.FunctionType) or hasattr(thing, "graph"):
         return function_of(b, thing)
@@ -156,7 +164,7 @@ def without_grad_modes(function: Any) -> Any:
             == "context_decorator.<locals>.decorate_context"
         ):
             factory = inspect.getclosurevars(function).nonlocals.get("ctx_factory")
-            if type(getattr(factory, "__self__", None)).__name__ not in forms.GRAD_MODES:
+            if type(getattr(factory, "__self__", None)).__name__ not in intrinsics.GRAD_MODES:
                 return function
             function = function.__wrapped__
         elif original := type(function).__module__.startswith("torch") and getattr(
@@ -167,14 +175,14 @@ def without_grad_modes(function: Any) -> Any:
             return function
 
 
-def function_of(b: Builder, function: Any, owner: type | None = None) -> Static:
+def function_of(b: FunctionBuilder, function: Any, owner: type | None = None) -> Static:
     function = without_grad_modes(function)
     if isinstance(function, Static):
         return function
     if found := callbacks.static_for(function):
         return found
     if not isinstance(function, types.FunctionType) or function.__module__.partition(".")[0] in (*_LIBRARIES, "torch"):
-        return Known(function)
+        return PythonObject(function)
     try:
         return b.session.definition(function, owner)
     except ScriptError as error:
@@ -182,7 +190,7 @@ def function_of(b: Builder, function: Any, owner: type | None = None) -> Static:
 
 
 @frozen
-class Known(Static):
+class PythonObject(Static):
     """A module, a class or another object of which a script can only read attributes, when it is compiled."""
 
     object: Any = field(eq=id)
@@ -194,12 +202,12 @@ class Known(Static):
     def is_function(self) -> bool:
         return callable(self.object) and not isinstance(self.object, enum.EnumType)
 
-    def as_value(self, b: Builder, expected: Type | None) -> Value:
+    def as_value(self, b: FunctionBuilder, expected: Type | None) -> Value:
         if isinstance(self.object, type) and not (expected and closures.is_callable(expected)):
-            return b.constant(self.object, typing_forms.CLASS)
+            return b.constant(self.object, type_annotations.CLASS)
         return super().as_value(b, expected)
 
-    def attribute(self, b: Builder, name: str) -> Item:
+    def attribute(self, b: FunctionBuilder, name: str) -> Item:
         thing = self.object
         if isinstance(thing, type) and thing.__module__ == "builtins":
             if overloads := find_overloads(f"{thing.__name__}::{name}"):
@@ -212,10 +220,10 @@ class Known(Static):
             raise b.error(f"{self} has no attribute '{name}'", did_you_mean(name, dir(thing)))
         return lift(b, getattr(thing, name), name)
 
-    def call(self, b: Builder, arguments: Arguments) -> Item:
+    def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
         thing = self.object
-        if form := forms.builtin(thing):
-            return form.call(b, arguments)
+        if intrinsic := intrinsics.builtin(thing):
+            return intrinsic.call(b, arguments)
         module = (getattr(thing, "__module__", None) or type(thing).__module__).partition(".")[0]
         if module == "numpy":
             name = _NUMPY_SPELLINGS.get(own := getattr(thing, "__name__", ""), own)
@@ -227,44 +235,27 @@ class Known(Static):
         raise b.error(f"{self} cannot be called in a script", hint)
 
 
-def subscript(b: Builder, owner: Static, index: Item) -> Item:
-    if isinstance(owner, Known) and isinstance(owner.object, enum.EnumType):
+def subscript(b: FunctionBuilder, owner: Static, index: Item) -> Item:
+    if isinstance(owner, PythonObject) and isinstance(owner.object, enum.EnumType):
         members = dict(owner.object.__members__)  # type: ignore[var-annotated]
         return b.operator("py::getitem", b.constant(members), index)
-    arguments = typing_forms.annotation_in(b, index)
-    return typing_forms.Applied(owner, arguments if isinstance(arguments, tuple) else (arguments,))
+    arguments = type_annotations.annotation_in(b, index)
+    return type_annotations.Applied(owner, arguments if isinstance(arguments, tuple) else (arguments,))
 
 
-def union_of(b: Builder, left: Item, right: Item) -> Static:
-    return typing_forms.Applied(
-        typing.Union, (typing_forms.annotation_in(b, left), typing_forms.annotation_in(b, right))
+def union_of(b: FunctionBuilder, left: Item, right: Item) -> Static:
+    return type_annotations.Applied(
+        typing.Union, (type_annotations.annotation_in(b, left), type_annotations.annotation_in(b, right))
     )
 
 
-def _evaluate_default(definition: Definition, node: ast.expr) -> Any:
-    """A default that Python has not evaluated: a literal, a global, an attribute, or signs and brackets on those."""
-    match node:
-        case ast.Constant(value):
-            return value
-        case ast.UnaryOp(ast.USub(), operand):
-            return -_evaluate_default(definition, operand)
-        case ast.Tuple(items) | ast.List(items):
-            return (tuple if isinstance(node, ast.Tuple) else list)(_evaluate_default(definition, i) for i in items)
-    return callbacks.evaluate(definition.source, definition.resolve, node)
-
-
-def _default(definition: Definition, parameter: inspect.Parameter) -> Any:
-    default = parameter.default
-    return _evaluate_default(definition, default) if isinstance(default, ast.expr) else default
-
-
-def default_of(b: Builder, definition: Definition, parameter: inspect.Parameter) -> Item:
-    return lift(b, _default(definition, parameter))
+def default_of(b: FunctionBuilder, definition: Definition, parameter: inspect.Parameter) -> Item:
+    return lift(b, definition.default(parameter.name))
 
 
 def default_object(definition: Definition, parameter: inspect.Parameter) -> Any:
     try:
-        return as_data(default := _default(definition, parameter))
+        return as_data(default := definition.default(parameter.name))
     except _NotData:
         return default
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from opscript.errors import ScriptError, Span
 from opscript.ir import Kind, Value
-from opscript.jit.frontend import named_tuples, narrowing, statics, torch_names
+from opscript.jit.frontend import named_tuples, narrowing, python_objects, torch_names
 from opscript.jit.frontend.definitions import Definition, Resolver
 from opscript.jit.frontend.inference import unify
 from opscript.jit.frontend.items import Group, Item, Static
@@ -44,7 +44,7 @@ from opscript.types.kinds import ATOMIC_TYPES
 from opscript.types.values import TYPE_OF_CLASS
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
 CLASS = ATOMIC_TYPES["AnyClassType"]
 _PLAIN: dict[Any, Type] = {**TYPE_OF_CLASS, None: NONE, Any: ANY, object: ANY, type: CLASS, np.dtype: DTYPE}
@@ -92,7 +92,7 @@ class _Reader:
                 return self._apply(self._object(origin), list(index.elts) if isinstance(index, ast.Tuple) else [index])
             case ast.AST():
                 return self.read(self._object(annotation))
-            case statics.Known():
+            case python_objects.PythonObject():
                 return self.read(annotation.object)
             case Applied(origin, arguments):
                 return self._apply(origin, list(arguments))
@@ -126,7 +126,7 @@ class _Reader:
         raise ScriptError(f"{annotation} is not a type that a script can use", self.span)
 
     def _apply(self, origin: Any, arguments: list[Any]) -> Type:
-        origin = origin.object if isinstance(origin, statics.Known) else origin
+        origin = origin.object if isinstance(origin, python_objects.PythonObject) else origin
         origin = typing.get_origin(origin) or origin if origin is not typing.Annotated else origin
         if origin in (typing.Union, types.UnionType, typing.Optional):
             return join(*map(self.read, arguments), *[NONE] * (origin is typing.Optional))
@@ -249,7 +249,7 @@ def parameter_type(session: Session, definition: Definition, name: str, concrete
     return session.annotations[key]
 
 
-def type_with(b: Builder, resolve: Resolver, annotation: Any) -> Type | None:
+def type_with(b: FunctionBuilder, resolve: Resolver, annotation: Any) -> Type | None:
     return _Reader(b.session, resolve, b.span, concrete=True).declared(annotation)
 
 
@@ -257,15 +257,15 @@ def standalone_type(annotation: Any) -> Type:
     return _Reader(Session(), vars(builtins).__getitem__, None, concrete=True).declared(annotation) or ANY
 
 
-def declared_type(b: Builder, annotation: Any) -> Type | None:
+def declared_type(b: FunctionBuilder, annotation: Any) -> Type | None:
     return _Reader(b.session, b.definition.resolve, b.span).declared(annotation)
 
 
-def type_of_annotation(b: Builder, annotation: Any) -> Type:
+def type_of_annotation(b: FunctionBuilder, annotation: Any) -> Type:
     return _Reader(b.session, b.definition.resolve, b.span, concrete=True).declared(annotation) or ANY
 
 
-def annotation_in(b: Builder, item: Item) -> Any:
+def annotation_in(b: FunctionBuilder, item: Item) -> Any:
     """An evaluated expression, as the annotation that it would be."""
     if isinstance(item, Group):
         return tuple(annotation_in(b, each) for each in item.items)
@@ -278,19 +278,19 @@ def annotation_in(b: Builder, item: Item) -> Any:
     return item
 
 
-def type_of_item(b: Builder, item: Item) -> Type:
+def type_of_item(b: FunctionBuilder, item: Item) -> Type:
     annotation = annotation_in(b, item)
     return type_of_annotation(b, Applied(typing.Union, annotation) if isinstance(annotation, tuple) else annotation)
 
 
-def classes_named(b: Builder, item: Any) -> list[type]:
+def classes_named(b: FunctionBuilder, item: Any) -> list[type]:
     """The classes that the second argument of `isinstance` stands for."""
     match annotation_in(b, item) if isinstance(item, Value | Group) else item:
         case (tuple() as items) | Applied(typing.Union, items):
             return [cls for each in items for cls in classes_named(b, each)]
-        case statics.Known(types.UnionType() as union):
+        case python_objects.PythonObject(types.UnionType() as union):
             return classes_named(b, typing.get_args(union))
-        case statics.Known(found) | (type() | None as found):
+        case python_objects.PythonObject(found) | (type() | None as found):
             if name := torch_names.identify(found):
                 return classes_named(b, name)
             if isinstance(cls := type(None) if found is None else typing.get_origin(found) or found, type):

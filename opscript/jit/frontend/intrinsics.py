@@ -30,12 +30,12 @@ from opscript.jit.frontend import (
     loops,
     narrowing,
     operators,
+    python_objects,
     sequences,
-    statics,
     variables,
 )
-from opscript.jit.frontend.inference import could_hold, is_container, is_generic
-from opscript.jit.frontend.items import Arguments, Form, Group, Item, Partial, Spread, Static
+from opscript.jit.frontend.inference import CONSTRUCTORS, could_hold, is_container, is_generic
+from opscript.jit.frontend.items import Arguments, Group, Intrinsic, Item, Partial, Spread, Static
 from opscript.jit.frontend.scopes import Scope, Variable
 from opscript.ops.core.registry import find_overloads
 from opscript.types import (
@@ -50,9 +50,9 @@ from opscript.types import (
 )
 
 if TYPE_CHECKING:
-    from opscript.jit.frontend.builder import Builder
+    from opscript.jit.frontend.builder import FunctionBuilder
 
-Expand = Callable[["Builder", Arguments], Item]
+Expand = Callable[["FunctionBuilder", Arguments], Item]
 
 GRAD_MODES = ("no_grad", "enable_grad", "inference_mode", "set_grad_enabled")
 PYTHON: dict[Any, Static] = {}  # by the object
@@ -75,20 +75,20 @@ def builtin(thing: Any) -> Static | None:
     return None
 
 
-def _form(*names: Any, table: dict[Any, Static] = PYTHON) -> Callable[[Callable[..., Any]], Form]:
+def _intrinsic(*names: Any, table: dict[Any, Static] = PYTHON) -> Callable[[Callable[..., Any]], Intrinsic]:
     """Register `function(b, ...)`, whose other parameters are those of the call."""
 
-    def register(function: Callable[..., Any]) -> Form:
+    def register(function: Callable[..., Any]) -> Intrinsic:
         @functools.wraps(function)
-        def expand(b: Builder, arguments: Arguments) -> Any:
+        def expand(b: FunctionBuilder, arguments: Arguments) -> Any:
             try:
                 inspect.signature(function).bind(b, *arguments.positional, **arguments.keywords)
             except TypeError as error:
-                raise b.error(f"{form} cannot take these arguments: {error}") from None
+                raise b.error(f"{intrinsic} cannot take these arguments: {error}") from None
             return function(b, *arguments.positional, **arguments.keywords)
 
-        table.update(dict.fromkeys(names, form := Form(expand)))
-        return form
+        table.update(dict.fromkeys(names, intrinsic := Intrinsic(expand)))
+        return intrinsic
 
     return register
 
@@ -100,7 +100,7 @@ def _is_tensor(item: Item) -> bool:
 def _converter(name: str, on_tensor: str | None) -> Callable[..., Value]:
     """`int`, `float` and their like: an operator, unless the argument is a tensor or has a method for it."""
 
-    def convert(b: Builder, /, *items: Item, **keywords: Item) -> Value:
+    def convert(b: FunctionBuilder, /, *items: Item, **keywords: Item) -> Value:
         if len(items) == 1 and isinstance(value := items[0], Value) and not keywords:
             if method := classes.special_method(b, value, f"__{name}__"):
                 return method()
@@ -117,7 +117,7 @@ def _converter(name: str, on_tensor: str | None) -> Callable[..., Value]:
 
 
 for _class, _on_tensor in {int: "aten::Int", float: "aten::Float", str: None, repr: None, hash: None}.items():
-    _form(_class)(_converter(_class.__name__, _on_tensor))  # type: ignore[attr-defined]
+    _intrinsic(_class)(_converter(_class.__name__, _on_tensor))  # type: ignore[attr-defined]
 
 
 def _binary(name: str) -> Callable[..., Item]:
@@ -143,87 +143,87 @@ for _name in [
     "gt",
     "ge",
 ]:
-    _form(getattr(operator, _name))(_binary(_name))
-_form(abs, operator.abs)(lambda b, x, /: operators.unary(b, "abs", x))
-_form(operator.neg)(lambda b, x, /: operators.unary(b, "neg", x))
-_form(len)(lambda b, items, /: sequences.length(b, items))
-_form(bool)(lambda b, x=None, /: b.constant(False) if x is None else narrowing.truth(b, x))
-_form(isinstance)(lambda b, x, cls, /: narrowing.is_instance(b, x, cls))
-_form(callable)(lambda b, x, /: b.constant(isinstance(x, Static) or is_generic(x.type, "Callable")))
-_form(typing.cast)(lambda b, type_, x: b.refine(b.value(x), b.type_named(type_)))
-_form(functools.partial)(lambda b, f, /, *a, **k: Partial(f, (*a, *k.values()), tuple(k)))
+    _intrinsic(getattr(operator, _name))(_binary(_name))
+_intrinsic(abs, operator.abs)(lambda b, x, /: operators.unary(b, "abs", x))
+_intrinsic(operator.neg)(lambda b, x, /: operators.unary(b, "neg", x))
+_intrinsic(len)(lambda b, items, /: sequences.length(b, items))
+_intrinsic(bool)(lambda b, x=None, /: b.constant(False) if x is None else narrowing.truth(b, x))
+_intrinsic(isinstance)(lambda b, x, cls, /: narrowing.is_instance(b, x, cls))
+_intrinsic(callable)(lambda b, x, /: b.constant(isinstance(x, Static) or is_generic(x.type, "Callable")))
+_intrinsic(typing.cast)(lambda b, type_, x: b.refine(b.value(x), b.type_named(type_)))
+_intrinsic(functools.partial)(lambda b, f, /, *a, **k: Partial(f, (*a, *k.values()), tuple(k)))
 
 
 @functools.cache
-def _getter(key: int | str, is_item: bool) -> Form:
+def _getter(key: int | str, is_item: bool) -> Intrinsic:
     if is_item:
-        return _form()(lambda b, items, /: sequences.subscript(b, items, b.constant(key)))
-    return _form()(lambda b, owner, /: b.attribute(owner, key))
+        return _intrinsic()(lambda b, items, /: sequences.subscript(b, items, b.constant(key)))
+    return _intrinsic()(lambda b, owner, /: b.attribute(owner, key))
 
 
-@_form(operator.itemgetter)
-def _itemgetter(b: Builder, key: Item, /) -> Form:
+@_intrinsic(operator.itemgetter)
+def _itemgetter(b: FunctionBuilder, key: Item, /) -> Intrinsic:
     if not isinstance(position := sequences.known(key), int | str):
         raise b.error("itemgetter needs a constant in a script", "use a lambda")
     return _getter(position, True)
 
 
-_form(operator.attrgetter)(lambda b, name, /: _getter(_constant_name(b, name), False))
+_intrinsic(operator.attrgetter)(lambda b, name, /: _getter(_constant_name(b, name), False))
 
 
-@_form(pow)
-def _pow(b: Builder, base: Item, exp: Item, mod: Item | None = None) -> Item:
+@_intrinsic(pow)
+def _pow(b: FunctionBuilder, base: Item, exp: Item, mod: Item | None = None) -> Item:
     return operators.binary(b, "pow", base, exp) if mod is None else b.operator("py::pow", base, exp, mod)
 
 
-@_form(list)
-def _list(b: Builder, items: Item | None = None, /) -> Value:
+@_intrinsic(list)
+def _list(b: FunctionBuilder, items: Item | None = None, /) -> Value:
     return b.make_list([]) if items is None else b.operator("py::list", items)
 
 
-@_form(tuple)
-def _tuple(b: Builder, items: Item | None = None, /) -> Item:
+@_intrinsic(tuple)
+def _tuple(b: FunctionBuilder, items: Item | None = None, /) -> Item:
     known = [] if items is None else sequences.known_items(b, items)
     return b.operator("py::tuple", items) if known is None and items else sequences.tuple_of_items(b, known or [])
 
 
-@_form(set)
-def _set(b: Builder, items: Item | None = None, /) -> Value:
+@_intrinsic(set)
+def _set(b: FunctionBuilder, items: Item | None = None, /) -> Value:
     return b.operator("py::set", items or b.make_tuple([]))
 
 
-@_form(dict)
-def _dict(b: Builder, items: Item | None = None, /, **keywords: Item) -> Value:
+@_intrinsic(dict)
+def _dict(b: FunctionBuilder, items: Item | None = None, /, **keywords: Item) -> Value:
     named = b.make_dict(list(map(b.constant, keywords)), list(map(b.value, keywords.values())))
     if items is None:
         return named
     return b.operator("py::or_", b.operator("py::dict", items), named) if keywords else b.operator("py::dict", items)
 
 
-@_form(collections.OrderedDict)
-def _ordered_dict(b: Builder, /, *items: Item, **keywords: Item) -> Value:
+@_intrinsic(collections.OrderedDict)
+def _ordered_dict(b: FunctionBuilder, /, *items: Item, **keywords: Item) -> Value:
     return b.operator("py::ordered", _dict.call(b, Arguments([*items], keywords)))
 
 
-@_form("dict::update", table=METHODS)
-def _update(b: Builder, owner: Item, /, *items: Item, **keywords: Item) -> Value:
+@_intrinsic("dict::update", table=METHODS)
+def _update(b: FunctionBuilder, owner: Item, /, *items: Item, **keywords: Item) -> Value:
     for other in [*items, *([_dict.call(b, Arguments([], keywords))] if keywords else [])]:
         b.operator("dict::update", owner, other)
     return b.constant(None)
 
 
-_form(itertools.chain.from_iterable)(lambda b, items, /: b.operator("py::flatten", items))
+_intrinsic(itertools.chain.from_iterable)(lambda b, items, /: b.operator("py::flatten", items))
 
 
 def _extreme(name: str) -> Callable[..., Value]:
-    def pick(b: Builder, first: Item, /, *rest: Item, **keywords: Item) -> Value:
+    def pick(b: FunctionBuilder, first: Item, /, *rest: Item, **keywords: Item) -> Value:
         if any(isinstance(item, Spread) for item in (first, *rest)) or (rest and keywords):
             return b.operator(f"py::{name}", sequences.concatenate(b, [first, *rest]), **keywords)
         if not rest:
             return b.operator(f"py::{name}", first, **keywords)
         return b.value(functools.reduce(lambda best, item: better(b, best, item), rest, first))
 
-    def better(b: Builder, best: Item, item: Item) -> Item:
+    def better(b: FunctionBuilder, best: Item, item: Item) -> Item:
         left, right = b.value(best), b.value(item)
         if all(is_subtype(each.type, SCALAR) for each in (left, right)):
             return b.operator(f"py::{name}", left, right)
@@ -234,31 +234,31 @@ def _extreme(name: str) -> Callable[..., Value]:
     return pick
 
 
-_form(min)(_extreme("min"))
-_form(max)(_extreme("max"))
+_intrinsic(min)(_extreme("min"))
+_intrinsic(max)(_extreme("max"))
 
 
-@_form(any)
-def _any(b: Builder, items: Item, /) -> Value:
+@_intrinsic(any)
+def _any(b: FunctionBuilder, items: Item, /) -> Value:
     return items.finds(b, True) if isinstance(items, comprehensions.Generator) else b.operator("py::any", items)
 
 
-@_form(all)
-def _all(b: Builder, items: Item, /) -> Value:
+@_intrinsic(all)
+def _all(b: FunctionBuilder, items: Item, /) -> Value:
     if isinstance(items, comprehensions.Generator):
         return narrowing.negate(b, items.finds(b, False))
     return b.operator("py::all", items)
 
 
-@_form(zip)
-def _zip(b: Builder, *items: Item, **keywords: Item) -> Item:
+@_intrinsic(zip)
+def _zip(b: FunctionBuilder, *items: Item, **keywords: Item) -> Item:
     if len(items) == 1 and isinstance(items[0], Spread):
         return b.operator("py::unzip", items[0].iterable)
     return b.operator("py::zip", *items, **keywords)
 
 
-@_form(functools.reduce)
-def _reduce(b: Builder, function: Item, items: Item, initial: Item | None = None, /) -> Item:
+@_intrinsic(functools.reduce)
+def _reduce(b: FunctionBuilder, function: Item, items: Item, initial: Item | None = None, /) -> Item:
     if initial is None:
         items = b.operator("py::iter", items)
         initial = b.operator("py::first_to_reduce", items)
@@ -277,46 +277,46 @@ def _reduce(b: Builder, function: Item, items: Item, initial: Item | None = None
         b.scope = outer
 
 
-def _sequence(b: Builder, items: tuple[Item, ...]) -> Value:
+def _sequence(b: FunctionBuilder, items: tuple[Item, ...]) -> Value:
     if any(isinstance(item, Spread) for item in items):
         return sequences.concatenate(b, items)
     return b.make_tuple(list(map(b.value, items)))
 
 
-@_form(print)
+@_intrinsic(print)
 def _print(
-    b: Builder, *items: Item, sep: Item | None = None, end: Item | None = None, flush: Item | None = None
+    b: FunctionBuilder, *items: Item, sep: Item | None = None, end: Item | None = None, flush: Item | None = None
 ) -> Value:
     options = sep or b.constant(None), end or b.constant(None), flush or b.constant(False)
     return b.operator("py::print", *options, _sequence(b, items))
 
 
-@_form(type)
-def _type(b: Builder, item: Item, /) -> Item:
+@_intrinsic(type)
+def _type(b: FunctionBuilder, item: Item, /) -> Item:
     type_ = b.value(item).type
     if isinstance(type_, ClassType | TupleType) and type_.cls is not None and not type.__subclasses__(type_.cls):
         if not issubclass(type_.cls, BaseException):
-            return statics.Known(type_.cls)
+            return python_objects.PythonObject(type_.cls)
     return b.operator("py::type", item)
 
 
-@_form(super)
-def _super(b: Builder, cls: Item | None = None, owner: Item | None = None, /) -> Item:
+@_intrinsic(super)
+def _super(b: FunctionBuilder, cls: Item | None = None, owner: Item | None = None, /) -> Item:
     owner = owner or variables.load(b, next(iter(b.definition.signature.parameters), "self"))
     cls = cls or variables.load(b, "__class__")
-    if not isinstance(cls, statics.Known) or not isinstance(owner, Value):
+    if not isinstance(cls, python_objects.PythonObject) or not isinstance(owner, Value):
         raise b.error("super() needs a class and an instance")
     return classes.Super(owner, cls.object)
 
 
-def _constant_name(b: Builder, item: Item) -> str:
+def _constant_name(b: FunctionBuilder, item: Item) -> str:
     if not isinstance(name := sequences.known(item), str):
         raise b.error("the name of an attribute must be a constant in a script")
     return name
 
 
-@_form(hasattr)
-def _hasattr(b: Builder, owner: Item, name: Item, /) -> Value:
+@_intrinsic(hasattr)
+def _hasattr(b: FunctionBuilder, owner: Item, name: Item, /) -> Value:
     if isinstance(owner, Value) and isinstance(owner.type, ClassType):
         return b.operator("py::hasattr", owner, name)
     if isinstance(owner, Value) and isinstance(owner.type, UnionType):
@@ -329,8 +329,8 @@ def _hasattr(b: Builder, owner: Item, name: Item, /) -> Value:
     return b.constant(True)
 
 
-@_form(getattr)
-def _getattr(b: Builder, owner: Item, name: Item, default: Item | None = None, /) -> Any:
+@_intrinsic(getattr)
+def _getattr(b: FunctionBuilder, owner: Item, name: Item, default: Item | None = None, /) -> Any:
     spelling = _constant_name(b, name)
     if default is None:
         return b.attribute(owner, spelling)
@@ -341,14 +341,14 @@ def _getattr(b: Builder, owner: Item, name: Item, default: Item | None = None, /
         return default
 
 
-@_form(setattr)
-def _setattr(b: Builder, owner: Item, name: Item, item: Item, /) -> Value:
+@_intrinsic(setattr)
+def _setattr(b: FunctionBuilder, owner: Item, name: Item, item: Item, /) -> Value:
     attributes.store(b, owner, _constant_name(b, name), item)
     return b.constant(None)
 
 
-@_form(dataclasses.replace)
-def _replace(b: Builder, owner: Item, /, **changes: Item) -> Item:
+@_intrinsic(dataclasses.replace)
+def _replace(b: FunctionBuilder, owner: Item, /, **changes: Item) -> Item:
     cls = narrowing.python_class(b.value(owner).type)
     if not dataclasses.is_dataclass(cls):
         raise b.error("replace needs an instance of a dataclass")
@@ -356,44 +356,43 @@ def _replace(b: Builder, owner: Item, /, **changes: Item) -> Item:
     return classes.construct(b, cls, Arguments([], kept | changes))
 
 
-@_form("jit.annotate", table=TORCH)
-def annotate(b: Builder, the_type: Item, the_value: Item) -> Value:
+@_intrinsic("jit.annotate", table=TORCH)
+def annotate(b: FunctionBuilder, the_type: Item, the_value: Item) -> Value:
     declared, value = b.type_named(the_type), b.value(the_value)
-    is_new_and_empty = value.node is not None and value.node.kind.endswith("Construct") and not value.node.inputs
+    is_new_and_empty = value.node is not None and value.node.kind in CONSTRUCTORS.values() and not value.node.inputs
     if is_new_and_empty and not value.name and could_hold(value.type, declared) and is_container(declared):
         value.type = declared
         del b.session.sites[value]
     return b.refine(b.coerce(value, declared, "this value"), declared)
 
 
-def _false(b: Builder) -> Value:
+def _false(b: FunctionBuilder) -> Value:
     return b.constant(False)
 
 
-ANNOTATE = annotate
-_form("jit.is_scripting", table=TORCH)(lambda b: b.constant(True))
-_form("jit.is_tracing", "is_grad_enabled", "is_autocast_enabled", "cuda.is_available", table=TORCH)(_false)
-_form("onnx.is_in_onnx_export", "compiler.is_compiling", "compiler.is_exporting", table=TORCH)(_false)
-_form("_C._get_tracing_state", table=TORCH)(lambda b: b.constant(None))
-_form("nn.utils.rnn.pad_sequence", table=TORCH)(lambda b, *a, **k: b.operator("aten::pad_sequence", *a, **k))
-_form("profiler.record_function", table=TORCH)(lambda b, name: handlers.Inert())
-_form("jit.isinstance", table=TORCH)(
+_intrinsic("jit.is_scripting", table=TORCH)(lambda b: b.constant(True))
+_intrinsic("jit.is_tracing", "is_grad_enabled", "is_autocast_enabled", "cuda.is_available", table=TORCH)(_false)
+_intrinsic("onnx.is_in_onnx_export", "compiler.is_compiling", "compiler.is_exporting", table=TORCH)(_false)
+_intrinsic("_C._get_tracing_state", table=TORCH)(lambda b: b.constant(None))
+_intrinsic("nn.utils.rnn.pad_sequence", table=TORCH)(lambda b, *a, **k: b.operator("aten::pad_sequence", *a, **k))
+_intrinsic("profiler.record_function", table=TORCH)(lambda b, name: handlers.Inert())
+_intrinsic("jit.isinstance", table=TORCH)(
     lambda b, obj, target_type: narrowing.has_type(b, b.value(obj), b.type_named(target_type))
 )
-_form("is_tensor", table=TORCH)(lambda b, obj: narrowing.has_type(b, b.value(obj), TENSOR))
-_form(*GRAD_MODES, table=TORCH)(lambda b, mode=None: handlers.Inert())
-_form("finfo", table=TORCH)(lambda b, *items: b.operator("py::finfo", *items))
-_form("iinfo", table=TORCH)(lambda b, type: b.operator("py::iinfo", type))
+_intrinsic("is_tensor", table=TORCH)(lambda b, obj: narrowing.has_type(b, b.value(obj), TENSOR))
+_intrinsic(*GRAD_MODES, table=TORCH)(lambda b, mode=None: handlers.Inert())
+_intrinsic("finfo", table=TORCH)(lambda b, *items: b.operator("py::finfo", *items))
+_intrinsic("iinfo", table=TORCH)(lambda b, type: b.operator("py::iinfo", type))
 
 
-@_form("_assert", table=TORCH)
-def _assert(b: Builder, condition: Item, message: Item) -> Value:
+@_intrinsic("_assert", table=TORCH)
+def _assert(b: FunctionBuilder, condition: Item, message: Item) -> Value:
     fail = lambda: b.jump(Exit.RAISE, [b.construct(AssertionError, b.value(message))])  # noqa: E731
     flow.branch(b, narrowing.truth(b, condition), flow.nothing, fail)
     return b.constant(None)
 
 
-def _tolist(b: Builder, arguments: Arguments) -> Value:
+def _tolist(b: FunctionBuilder, arguments: Arguments) -> Value:
     """The result has the type declared for it, wherever that is. With none, it is as deep as it is used."""
     result, key = dispatch.call_operator(b, "aten::tolist", arguments), b.key("tolist")
     result = b.refine(result, arguments.expected or b.session.notes.get(key, list_of(SCALAR)))
@@ -404,13 +403,13 @@ def _tolist(b: Builder, arguments: Arguments) -> Value:
     return result
 
 
-_form("list::__getitem__", "dict::__getitem__", table=METHODS)(
+_intrinsic("list::__getitem__", "dict::__getitem__", table=METHODS)(
     lambda b, items, key, /: sequences.subscript(b, items, key)
 )
-METHODS["tensor::tolist"] = Form(_tolist)
-_form("tuple::numel", table=METHODS)(lambda b, sizes: b.operator("math::prod", sizes))
+METHODS["tensor::tolist"] = Intrinsic(_tolist)
+_intrinsic("tuple::numel", table=METHODS)(lambda b, sizes: b.operator("math::prod", sizes))
 
 
-@_form("str::format", table=METHODS)
-def _format(b: Builder, text: Item, /, *items: Item, **keywords: Item) -> Value:
+@_intrinsic("str::format", table=METHODS)
+def _format(b: FunctionBuilder, text: Item, /, *items: Item, **keywords: Item) -> Value:
     return b.operator("str::format", text, _sequence(b, items), Group(tuple(keywords.values()), tuple(keywords)))

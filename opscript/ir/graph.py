@@ -9,7 +9,7 @@ from typing import Any
 from attrs import Factory, define
 
 from opscript.errors import Span
-from opscript.ir.kinds import FORMS, Kind
+from opscript.ir.kinds import FORMS, OPERATOR_FORM, Form, Kind
 from opscript.types import Type, join, type_of
 
 
@@ -61,6 +61,10 @@ class Node:
     @property
     def is_operator(self) -> bool:
         return self.kind not in FORMS
+
+    @property
+    def form(self) -> Form:
+        return FORMS.get(self.kind, OPERATOR_FORM)
 
     @property
     def output(self) -> Value:

@@ -15,6 +15,10 @@ class Form(NamedTuple):
     blocks: int = 0
     attributes: tuple[str, ...] = ()
     acts: bool = False  # it may write, or run code that the graph does not show
+    is_inert: bool = False  # it can neither raise nor be seen, so it may go if its output is unused
+
+
+OPERATOR_FORM = Form(None, None)
 
 
 class Kind(StrEnum):
@@ -22,21 +26,21 @@ class Kind(StrEnum):
 
     def __new__(cls, name: str, form: Form | None = None) -> Kind:
         member = str.__new__(cls, name)
-        member._value_, member.form = name, form or Form(None, None)
+        member._value_, member.form = name, form or OPERATOR_FORM
         return member
 
     __repr__ = str.__repr__
 
     # Any object. Arrays, lists and instances are shared, never copied.
-    CONSTANT = "prim::Constant", Form(0, 1, attributes=("value",))
+    CONSTANT = "prim::Constant", Form(0, 1, attributes=("value",), is_inert=True)
     # A placeholder that is passed around but never used.
-    UNINITIALIZED = "prim::Uninitialized", Form(0, 1)
+    UNINITIALIZED = "prim::Uninitialized", Form(0, 1, is_inert=True)
     # The same value, under the type that control flow has proved.
-    REFINE = "prim::Refine", Form(1, 1)
+    REFINE = "prim::Refine", Form(1, 1, is_inert=True)
 
     # (items...). The output's type gives a tuple its class.
-    TUPLE_CONSTRUCT = "prim::TupleConstruct", Form(None, 1)
-    LIST_CONSTRUCT = "prim::ListConstruct", Form(None, 1)
+    TUPLE_CONSTRUCT = "prim::TupleConstruct", Form(None, 1, is_inert=True)
+    LIST_CONSTRUCT = "prim::ListConstruct", Form(None, 1, is_inert=True)
     # (key, value, ...)
     DICT_CONSTRUCT = "prim::DictConstruct", Form(None, 1)
     # (tuple, index)
@@ -62,7 +66,7 @@ class Kind(StrEnum):
     # (arguments...). The callee is a Graph, which may be the caller.
     CALL_FUNCTION = "prim::CallFunction", Form(None, None, attributes=("callee",))
     # (captured...). Makes a callable that passes the captured values first.
-    CLOSURE = "prim::Closure", Form(None, 1, attributes=("callee",))
+    CLOSURE = "prim::Closure", Form(None, 1, attributes=("callee",), is_inert=True)
     # (callable, arguments...)
     CALL_VALUE = "prim::CallValue", Form(None, None, acts=True)
     # (arguments...). The callee is a subgraph that a pattern matched.

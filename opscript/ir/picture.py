@@ -78,7 +78,7 @@ def _title(node: Node) -> str:
         type_, index = node.inputs[0].type, node.inputs[1].constant
         return f".{type_.fields[index]}" if isinstance(type_, TupleType) and type_.fields else f"[{index}]"
     if "callee" in node.attributes:
-        return f"{'closure' if node.kind == 'prim::Closure' else 'call'} {node.attributes['callee'].name}"
+        return f"{'closure' if node.kind == Kind.CLOSURE else 'call'} {node.attributes['callee'].name}"
     return f"{node.full_name} {node.attributes.get('name', '')}".strip()
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from opscript.errors import Span, VerifyError
 from opscript.ir.editing import Steps, descend
 from opscript.ir.graph import Block, Exit, Graph, Node, Value
-from opscript.ir.kinds import FORMS, LOOPS, UNPACKS, Form, Kind
+from opscript.ir.kinds import LOOPS, UNPACKS, Kind
 from opscript.types import (
     ANY,
     BOOL,
@@ -135,7 +135,7 @@ class _Checker:
                 raise VerifyError(f"{kind} cannot unpack {given[0]}", node.span)
         elif kind == Kind.CALL_VALUE and not given:
             raise VerifyError(f"{kind} needs something to call", node.span)
-        elif "callee" in FORMS[kind].attributes:
+        elif "callee" in node.form.attributes:
             callee = node.attributes["callee"]
             expected = _types(callee.inputs)[: len(given) if kind == Kind.CLOSURE else None]
             _match(f"arguments of {callee.name}", given, expected, node.span)
@@ -145,7 +145,7 @@ class _Checker:
 
 
 def _check_form(node: Node) -> None:
-    form = FORMS.get(node.kind, Form(None, None))
+    form = node.form
     counts = zip(("inputs", "outputs", "blocks"), form[:3], map(len, (node.inputs, node.outputs, node.blocks)))
     for what, expected, found in counts:
         if expected not in (None, found):

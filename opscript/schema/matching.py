@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import Enum, auto
-from typing import NamedTuple
 
 from opscript.errors import did_you_mean
 from opscript.schema.model import Argument, FunctionSchema
+from opscript.schema.plans import Conversion, Match, Source
 from opscript.types import (
     BOOL,
     FLOAT,
@@ -43,34 +43,6 @@ KEYWORD_ALIASES |= {"tensor": "self", "split_size_or_sections": "split_size", "d
 # torch's Python functions of these names take their tensors one by one, as well as in a list.
 _SPREADS_TENSORS = {f"aten::{name}" for name in ("block_diag", "broadcast_tensors", "cartesian_prod", "meshgrid")}
 _SPREADS_TENSORS |= {f"aten::atleast_{rank}d" for rank in (1, 2, 3)}
-
-
-class Conversion(Enum):
-    NONE = auto()  # pass the value as it is
-    DEFAULT = auto()  # nothing was given: pass the argument's default
-    TO_LIST = auto()  # list(value), from a tuple or a range
-    REPEAT = auto()  # [value] * size, for `int[2]`
-    GATHER = auto()  # a list of several given values, as in `x.view(2, 3)`
-    ITEM = auto()  # the number in a one-element tensor
-    ITEMS = auto()  # a list of numbers, from a sequence or from several values among which are tensors
-
-
-class Source(NamedTuple):
-    """Where one argument comes from. Positions count the positional values, then the keyword values."""
-
-    positions: tuple[int, ...]
-    conversion: Conversion
-
-
-class Match(NamedTuple):
-    overload: int  # an index into the schemas that were tried
-    schema: FunctionSchema
-    sources: tuple[Source, ...]  # one for each argument, then one for each value that `...` takes
-    returns: tuple[Type, ...]
-
-    @property
-    def result(self) -> Type:
-        return self.schema.pack(self.returns)
 
 
 class Mismatch(Exception):
@@ -177,11 +149,11 @@ class _Attempt:
             if isinstance(option, GenericType) and option.name == "List":
                 (item,) = option.arguments
                 if len(types) == 1 and (items := _sequence_items(given)) is not None:
-                    found = self._fit_all(items, item, Conversion.TO_LIST)
+                    found = self._fit_all(items, item, Conversion.TO_LIST, Conversion.TO_NUMBERS)
                 elif len(types) == 1 and argument.declared.size and self._fits(given, item):
                     found = Conversion.REPEAT
                 elif by_position and self._gathers(argument):
-                    found = self._fit_all(types, item, Conversion.GATHER)
+                    found = self._fit_all(types, item, Conversion.GATHER, Conversion.GATHER_NUMBERS)
                 else:
                     found = None
                 if found:
@@ -190,10 +162,12 @@ class _Attempt:
                 return Conversion.ITEM
         return None
 
-    def _fit_all(self, given: Sequence[Type], item: Type, conversion: Conversion) -> Conversion | None:
+    def _fit_all(
+        self, given: Sequence[Type], item: Type, plain: Conversion, unwrapping: Conversion
+    ) -> Conversion | None:
         if all(self._fits(each, item) for each in given):
-            return conversion
-        return Conversion.ITEMS if all(self._fits(t, item) or self._unwraps(t, item) for t in given) else None
+            return plain
+        return unwrapping if all(self._fits(t, item) or self._unwraps(t, item) for t in given) else None
 
     def _unwraps(self, given: Type, wanted: Type) -> bool:
         return self.level is _Level.UNWRAPPING and isinstance(given, TensorType) and wanted in (INT, FLOAT)

@@ -114,8 +114,8 @@ class Converter:
                 return tuple.__new__(self.class_for(value, type_, path), self.convert_items(value, items, path))
             case tuple(), GenericType("List" | "Tuple" as name, (item,)):
                 return _COLLECTIONS[name](self.convert_items(value, itertools.repeat(item), path))
-            case (list(), GenericType("List", (item,))) | (set(), GenericType("Set", (item,))):
-                return self.rebuild(value, lambda: self.convert_items(value, itertools.repeat(item), path))
+            case (list() as held, GenericType("List", (item,))) | (set() as held, GenericType("Set", (item,))):
+                return self.rebuild(value, lambda: self.convert_items(held, itertools.repeat(item), path))
             case dict(), GenericType("Dict", (key, item)):
                 return self.rebuild(value, lambda: self._convert_entries(value, key, item, path))
         return self.convert_leaf(value, type_, path)

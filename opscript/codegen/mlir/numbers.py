@@ -10,7 +10,7 @@ from opscript.codegen.mlir.text import Builder, Operand
 from opscript.errors import VerifyError
 from opscript.ops.core.naming import TENSOR_OPERATORS
 from opscript.ops.core.registry import find_overloads
-from opscript.schema import Conversion, NoMatch
+from opscript.schema import NoMatch
 from opscript.types import BOOL, FLOAT, INT, TENSOR, TensorType, Type, dtypes
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -48,14 +48,13 @@ def _through_tensors(out: Builder, kind: str, operands: Sequence[Operand], commo
     name = kind.partition("::")[2]
     overloads = find_overloads(f"aten::{_ON_TENSORS.get(name, name)}")
     try:
-        operator, found = overloads.match([TENSOR] * len(operands)) if overloads else (None, None)
+        operator = overloads.match([TENSOR] * len(operands))[0] if overloads else None
     except NoMatch:
-        operator = found = None
-    if operator is None or found is None or operator.pointwise is None:
+        operator = None
+    if operator is None or operator.pointwise is None:
         raise VerifyError(f"the torch dialect has no counterpart of {kind}", None, "compute it on tensors")
     tensors = [DialectMath(out).tensor(operand, _DTYPES[common]).operand for operand in operands]
-    plan = zip(found.sources, operator.schema.arguments)
-    arguments = [a.default_value if how is Conversion.DEFAULT else tensors[at[0]] for (at, how), a in plan]
+    arguments = [*tensors, *(argument.default_value for argument in operator.schema.arguments[len(tensors) :])]
     type_ = TensorType(_DTYPES[BOOL if result is BOOL and name != "xor" else common], ())
     traced = trace(out, operator, arguments, type_)
     return _item(out, traced or out.call(operator.full_name.replace("::", "."), *arguments, result=type_), result)

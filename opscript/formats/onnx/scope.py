@@ -13,9 +13,9 @@ from opscript.errors import FormatError, Span
 from opscript.formats.onnx.ordering import when_ready
 from opscript.formats.onnx.signatures import TypeLog
 from opscript.formats.onnx.tensors import Weights
-from opscript.ir import Block, Exit, Kind, Value
+from opscript.ir import Block, Builder, Exit, Kind, Value
 from opscript.ops.core.registry import get_overloads
-from opscript.schema import Conversion
+from opscript.schema import Argument
 from opscript.types import NONE, Array, Type, erase_shapes, join, type_of, without
 from opscript.types.values import tensor_type_of
 
@@ -148,18 +148,21 @@ class Scope:
         values = [each if isinstance(each, Value) else self.constant(each) for each in (*given, *keywords.values())]
         types = [value.type for value in values]
         try:
-            operator, plan = get_overloads(name).match(types[: len(given)], list(zip(keywords, types[len(given) :])))
+            _, plan = get_overloads(name).match(types[: len(given)], list(zip(keywords, types[len(given) :])))
         except TypeError as mismatch:
             raise FormatError(str(mismatch).partition("\n")[0]) from None
-        inputs = []
-        for argument, (positions, conversion) in zip(plan.schema.arguments, plan.sources):
-            if conversion is Conversion.DEFAULT:
-                inputs.append(self.constant(argument.default_value))
-            elif conversion is Conversion.NONE:
-                inputs.append(values[positions[0]])
-            else:
-                raise FormatError(f"{argument.name!r} of {operator.name} must be of type {argument.type}")
-        return self.block.add(operator.name, inputs, plan.returns, self.span, operator.overload_name).outputs
+        return _Calls(self).follow(plan, values)
+
+
+class _Calls(Builder):
+    """Takes defaults from the model's shared constants."""
+
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(scope.block, scope.span)
+        self.scope = scope
+
+    def default(self, argument: Argument) -> Value:
+        return self.scope.constant(argument.default_value)
 
 
 def _span_of(node: NodeProto, number: int) -> Span:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import frozen
 
-from opscript.ir import Kind, Value
+from opscript.ir import Builder, Kind, Value
 from opscript.jit.frontend import classes, closures, comprehensions, narrowing, sequences
 from opscript.jit.frontend.inference import (
     bind,
@@ -24,7 +24,7 @@ from opscript.jit.frontend.items import Arguments, Group, Item, Spread, Static
 from opscript.ops.core.operator import Operator
 from opscript.ops.core.overloads import Overloads
 from opscript.ops.core.registry import find_overloads, get_overloads
-from opscript.schema import Argument, Conversion, Match, NoMatch
+from opscript.schema import Match, NoMatch
 from opscript.types import (
     FLOAT,
     INT,
@@ -41,9 +41,7 @@ from opscript.types import (
     is_assignable,
     is_subtype,
     item_type,
-    list_of,
     members,
-    type_of,
 )
 
 if TYPE_CHECKING:
@@ -101,12 +99,7 @@ def _call(b: FunctionBuilder, overloads: Overloads, values: list[Value], names: 
     except NoMatch as mismatch:
         return _adapt(b, overloads, values, names, mismatch)
     schema = match.schema
-    inputs = [
-        values[positions[0]]
-        if conversion is Conversion.NONE
-        else _convert(b, conversion, [values[position] for position in positions], schema.arguments[index])
-        for index, (positions, conversion) in enumerate(match.sources)
-    ]
+    inputs = match.arguments(values, _Conversions(b))
     returns = _ruled_result(operator, inputs) or match.returns
     outputs = b.add(operator.name, inputs, returns, overload=operator.overload_name).outputs
     if inputs and schema.arguments and schema.arguments[0].is_write and is_container(inputs[0].type):
@@ -142,32 +135,22 @@ def _tidy(type_: Type) -> Type:
     return type_.map(_tidy)
 
 
-def _convert(b: FunctionBuilder, conversion: Conversion, values: list[Value], argument: Argument) -> Value:
-    if conversion is Conversion.DEFAULT:
-        type_ = type_of(argument.default_value)
-        fitting = type_ if is_subtype(type_, argument.type) else argument.type
-        if isinstance(argument.default_value, list):  # a constant list may change, so nothing could be read from it
-            return b.emit(Kind.LIST_CONSTRUCT, list(map(b.constant, argument.default_value)), fitting)
-        return b.constant(argument.default_value, fitting)
-    if conversion is Conversion.ITEM:
-        return _number(b, values[0], argument.type)
-    wanted = next(option for option in members(argument.type) if is_generic(option, "List"))
-    if conversion is Conversion.REPEAT:
-        values = values * (argument.declared.size or 1)
-    elif len(values) == 1 and item_type(values[0].type) is not None:
-        (sequence,) = values
+class _Conversions(Builder):
+    """Converts arguments with what the front end knows of its values."""
+
+    def __init__(self, b: FunctionBuilder) -> None:
+        self.b, self.block, self.span = b, b.block, b.span
+
+    def known_items(self, sequence: Value) -> list[Value] | None:
         if isinstance(sequence.type, TupleType):
-            values = sequences.unpack_tuple(b, sequence)
-        elif sequence.node is not None and _is_display(sequence):
-            values = sequence.node.inputs
-        else:
-            return b.operator("py::numbers" if conversion is Conversion.ITEMS else "py::list", sequence)
-    if conversion is Conversion.ITEMS:
-        values = [_number(b, value, *wanted.children) for value in values]
-    if wanted.children[0] in (INT, FLOAT):  # which number a Scalar is shows only at run time
-        values = [b.refine(value, *wanted.children) if value.type == SCALAR else value for value in values]
-    is_generic_list = contains(wanted, lambda part: isinstance(part, TypeVariable))
-    return b.emit(Kind.LIST_CONSTRUCT, values, list_of(unify(v.type for v in values)) if is_generic_list else wanted)
+            return sequences.unpack_tuple(self.b, sequence)
+        return sequence.node.inputs if sequence.node is not None and _is_display(sequence) else None
+
+    def refine(self, value: Value, type_: Type) -> Value:
+        return self.b.refine(value, type_)
+
+    def common_type(self, types: Sequence[Type]) -> Type:
+        return unify(types)
 
 
 def _is_display(value: Value) -> bool:
@@ -175,15 +158,6 @@ def _is_display(value: Value) -> bool:
     return (
         value.node is not None and value.node.kind == Kind.LIST_CONSTRUCT and bool(value.node.inputs) and not value.name
     )
-
-
-def _number(b: FunctionBuilder, value: Value, wanted: Type) -> Value:
-    if not isinstance(value.type, TensorType):
-        return value
-    if FLOAT not in members(wanted):
-        return b.operator("py::index", value)
-    item = b.operator("aten::item", value)
-    return item if is_subtype(SCALAR, wanted) else b.refine(item, FLOAT)
 
 
 def _wanted_at(overloads: Overloads, position: int) -> list[Type]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,25 +10,15 @@ import numpy as np
 from opscript.errors import did_you_mean
 from opscript.ops.core.operator import Operator
 from opscript.ops.core.staged import CURRENT, Stage, Staged, current, is_tensor
-from opscript.schema import Conversion, Match, match
-from opscript.types import NONE, Type, named_tuple_class, type_of
+from opscript.schema import Argument, Match, match
+from opscript.types import FLOAT, NONE, Type, members, named_tuple_class, type_of
 from opscript.types.values import TYPE_OF_CLASS
 
 _MAX_CACHED = 512
 _PLAIN = frozenset(TYPE_OF_CLASS) | {type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD"}
 
-# How a caller spells each conversion, given the source text of the values.
-_SPELLINGS = {
-    Conversion.NONE: "{values}",
-    Conversion.TO_LIST: "list({values})",
-    Conversion.REPEAT: "[{values}] * {size}",
-    Conversion.GATHER: "[{values}]",
-    Conversion.ITEM: "number({values})",
-    Conversion.ITEMS: "numbers({values})",
-}
 
-
-def number(value: Any) -> Any:
+def number(value: Any, is_integer: bool = False) -> Any:
     """The number in a one-element tensor; any other value as it is."""
     if not is_tensor(value):
         return value
@@ -38,12 +28,33 @@ def number(value: Any) -> Any:
         return current().call(find_operator("aten::item"), [value])
     if value.size != 1:
         raise TypeError(f"expected a number, not a tensor of shape {list(value.shape)}")
+    if is_integer and value.dtype.kind not in "biu":
+        raise TypeError(f"expected an integer, not a tensor of {value.dtype}")
     return value.item()
 
 
-def numbers(*values: Any) -> list[Any]:
-    spread = len(values) > 1 or is_tensor(values[0])
-    return [number(value) for value in (values if spread else values[0])]
+def numbers(values: Iterable[object], is_integer: bool = False) -> list[Any]:
+    return [number(value, is_integer) for value in values]
+
+
+class _SourceText:
+    """The steps of a plan as Python expressions."""
+
+    def __init__(self) -> None:
+        self.defaults: list[object] = []
+
+    def default(self, argument: Argument) -> str:
+        self.defaults.append(argument.default_value)
+        return f"defaults[{len(self.defaults) - 1}]"
+
+    def number(self, value: str, wanted: Type) -> str:
+        return f"number({value}, {FLOAT not in members(wanted)})"
+
+    def new_list(self, items: Sequence[str], wanted: Type) -> str:
+        return f"[{', '.join(items)}]"
+
+    def list_from(self, sequence: str, wanted: Type, as_numbers: bool) -> str:
+        return f"numbers({sequence}, {FLOAT not in members(wanted)})" if as_numbers else f"list({sequence})"
 
 
 def _class_key(value: Any) -> Any:
@@ -163,20 +174,15 @@ _FACTORIES: dict[str, Callable[..., Any]] = {}
 
 def _caller(found: Match, count: int, run: Callable[..., Any]) -> Callable[..., Any]:
     """A function of the given values that does what the plan says, with no loop left in it."""
-    arguments, pieces = found.schema.arguments, []
-    for index, (positions, conversion) in enumerate(found.sources):
-        if conversion is Conversion.DEFAULT:
-            pieces.append(f"defaults[{index}]")
-        else:
-            size = arguments[index].declared.size if conversion is Conversion.REPEAT else None
-            pieces.append(_SPELLINGS[conversion].format(values=", ".join(f"v{p}" for p in positions), size=size))
-    if pieces == [f"v{position}" for position in range(count)] and not found.schema.fields:
+    given, steps = [f"v{position}" for position in range(count)], _SourceText()
+    pieces = found.arguments(given, steps)
+    if pieces == given and not found.schema.fields:
         return run
     call = f"run({', '.join(pieces)})"
     body = f"pack(result, {call})" if found.schema.fields else call
-    source = f"lambda run, defaults, result: lambda {', '.join(f'v{p}' for p in range(count))}: {body}"
+    source = f"lambda run, defaults, result: lambda {', '.join(given)}: {body}"
     if source not in _FACTORIES:
         _FACTORIES[source] = eval(source, {"number": number, "numbers": numbers, "pack": tuple.__new__})
     result = found.schema.fields and named_tuple_class(found.schema.fields)
-    caller: Callable[..., Any] = _FACTORIES[source](run, [argument.default_value for argument in arguments], result)
+    caller: Callable[..., Any] = _FACTORIES[source](run, steps.defaults, result)
     return caller

@@ -168,7 +168,7 @@ def _apply(b: FunctionBuilder, overloads: Overloads, positional: Sequence[Value]
     for argument, source in zip(operator.schema.arguments, plan.sources):
         if source.positions and (decoder := _NUMBERED.get(without(argument.type, NONE))):
             given[source.positions[0]] = _fold(b, f"torchscript::{decoder}_of_code", given[source.positions[0]])
-    results = Emitter(b.block, b.span).follow(operator, plan, given)
+    results = Emitter(b.block, b.span).follow(plan._replace(schema=operator.schema), given)
     results = [_fold(b, "torchscript::code_of_dtype", each) if each.type is DTYPE else each for each in results]
     return b.make_tuple(results) if len(results) > 1 else results[0] if results else None
 

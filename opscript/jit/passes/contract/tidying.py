@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from opscript.ir import Block, Exit, Graph, Kind, Node, Value
+from opscript.ir.dead_code import remove_dead_code
 from opscript.ir.editing import replace_uses
 from opscript.jit.passes.effects import Effects
 
@@ -63,47 +63,5 @@ def remove_trivial_merges(graph: Graph) -> None:
 
 def remove_unused(graph: Graph) -> None:
     """Keep only what the results and the effects depend on."""
-    needs: dict[Node | Value | None, list[Node | Value | None]] = defaultdict(list)
-    pending: list[Node | Value | None] = [*graph.outputs]
-    parents: dict[Block, Node | None] = {graph: None}
     effects = Effects()
-    for block in graph.walk():
-        for node in block.body:
-            parents.update(dict.fromkeys(node.blocks, node))
-            needs[node] += [parents[block], *(node.inputs[: node.kind != Kind.LOOP] if node.blocks else node.inputs)]
-            if node.kind == Kind.LOOP and yielding_blocks(node):
-                needs[node].append(node.blocks[0].body[-1])
-            for value in node.outputs:
-                needs[value].append(node)
-            for value, sources in incoming(node) if node.blocks else ():
-                needs[value] += sources
-            if not node.blocks and effects(node):
-                pending.append(node)
-    needed: set[Node | Value | None] = set()
-    while pending:
-        if (item := pending.pop()) not in needed:
-            needed.add(item)
-            pending += needs[item]
-
-    for block in graph.walk():
-        block.body = [node for node in block.body if node in needed]
-    for node in graph.nodes():
-        if node.blocks and (node.outputs or node.kind != Kind.IF):
-            _drop_unused_merges(node, needed)
-
-
-def _drop_unused_merges(node: Node, needed: Collection[object]) -> None:
-    def kept(values: Sequence[Value], like: Sequence[Value]) -> list[Value]:
-        return [value for value, model in zip(values, like) if model in needed]
-
-    if node.kind != Kind.IF:
-        (body,), heads = node.blocks, node.kind == Kind.FOR
-        parameters = body.parameters[heads:]
-        node.inputs[heads:], body.results = kept(node.inputs[heads:], parameters), kept(body.results, parameters)
-        body.parameters[heads:] = kept(parameters, parameters)
-        if heads:
-            node.outputs = kept(node.outputs, parameters)
-            return
-    for block in yielding_blocks(node):
-        block.results = kept(block.results, node.outputs)
-    node.outputs = kept(node.outputs, node.outputs)
+    remove_dead_code(graph, lambda node: bool(node.blocks) or not effects(node))

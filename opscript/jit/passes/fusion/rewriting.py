@@ -8,14 +8,14 @@ import math
 from collections import Counter, defaultdict
 
 from opscript.errors import VerifyError
-from opscript.ir import Block, Graph, Kind, Node, Value
+from opscript.ir import Block, Builder, Graph, Kind, Node, Value
 from opscript.ir.editing import copy_node
 from opscript.jit.passes.effects import Effects
 from opscript.jit.passes.fusion.matching import Match, Matcher
 from opscript.jit.passes.fusion.patterns import Rule
 from opscript.jit.passes.fusion.terms import is_literal, literal_key
 from opscript.ops.core.overloads import Overloads
-from opscript.schema import Conversion, NoMatch
+from opscript.schema import NoMatch
 from opscript.types import TupleType, erase_shapes, is_consistent
 
 
@@ -140,17 +140,9 @@ def _call(
     """Call the user's operator, and unpack what it returns into one value for each of the pattern's results."""
     span, problem = origin.span, f"{overloads.name} cannot stand for the pattern '{name}'"
     try:
-        operator, found = overloads.match([erase_shapes(value.type) for value in arguments])
+        _, found = overloads.match([erase_shapes(value.type) for value in arguments])
     except NoMatch as error:
         raise VerifyError(f"{problem}: {error}", span) from None
-    inputs = []
-    for argument, (positions, conversion) in zip(operator.schema.arguments, found.sources):
-        if conversion is Conversion.DEFAULT:
-            inputs.append(block.constant(argument.default_value, argument.type, span))
-        elif conversion is Conversion.NONE:
-            inputs.append(arguments[positions[0]])
-        else:
-            raise VerifyError(f"{problem}: its '{argument.name}' is {argument.type}, unlike the wildcard", span)
 
     def leaves(value: Value) -> list[Value]:
         if not isinstance(value.type, TupleType) or any(is_consistent(value.type, result.type) for result in results):
@@ -158,8 +150,7 @@ def _call(
         items = block.add(Kind.TUPLE_UNPACK, [value], value.type.items, span).outputs
         return [leaf for item in items for leaf in leaves(item)]
 
-    call = block.add(operator.name, inputs, found.returns, span, operator.overload_name)
-    outputs = [leaf for value in call.outputs for leaf in leaves(value)]
+    outputs = [leaf for value in Builder(block, span).follow(found, arguments) for leaf in leaves(value)]
     if len(outputs) != len(results) or not all(is_consistent(new.type, old.type) for new, old in zip(outputs, results)):
         expected = ", ".join(str(value.type) for value in results)
         raise VerifyError(f"{problem}: it returns {found.result}, and the pattern's results are {expected}", span)

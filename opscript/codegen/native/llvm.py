@@ -11,6 +11,8 @@ from typing import NamedTuple
 from opscript.types.dtypes import DType
 
 UNLIKELY = ', !prof !{!"branch_weights", i32 1, i32 100000}'
+# Loops are blocked already, so unrolling one of unknown length would only take time to compile.
+_LOOP_METADATA = '!0 = distinct !{!0, !1}\n!1 = !{!"llvm.loop.unroll.runtime.disable"}'
 
 
 class Val(NamedTuple):
@@ -103,7 +105,7 @@ class Module:
         return Val("ptr", f"@{name}")
 
     def __str__(self) -> str:
-        return "\n".join(self.declarations.values())
+        return "\n".join([*self.declarations.values(), _LOOP_METADATA])
 
 
 class Function:
@@ -240,7 +242,7 @@ class Function:
         top, end = self.label(), self.label()
         self.place(top)
         yield end
-        self.do(f"br label %{top}\n{end}:")
+        self.do(f"br label %{top}, !llvm.loop !0\n{end}:")
 
     @contextlib.contextmanager
     def count(self, start: Val, stop: Val) -> Iterator[Val]:

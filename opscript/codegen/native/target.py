@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -30,7 +32,32 @@ class Target(NamedTuple):
 
 
 def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those in the affinity mask, or fewer where a container's quota pays for fewer."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(math.ceil(min(cores, cpu_quota())), 1)
+
+
+def cpu_quota(root: Path = Path("/")) -> float:
+    """The cores' worth of time that the process's control groups grant it, in version 1 or 2. Each parent counts."""
+    mount, quota = root / "sys/fs/cgroup", math.inf
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):  # a container sees its own group at the top of the mount
+            match " ".join(_read(mount / controllers / folder / file) for file in files).split():
+                case [time, period] if time.isdecimal():  # "max" and "-1" mean no limit
+                    quota = min(quota, int(time) / int(period))
+    return quota
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
 
 
 def thread_count() -> int:

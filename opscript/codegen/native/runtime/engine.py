@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import ctypes
 import functools
 import hashlib
 import os
 import threading
-from collections.abc import Callable
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -23,8 +26,11 @@ from opscript.codegen.native.target import Target, thread_count
 # Places in NumPy's table, which never move.
 _NUMPY_API = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282, "PyDataMem_SetHandler": 304}
 _FASTCALL_WITH_KEYWORDS = 0x80 | 0x02
+_Kept = TypeVar("_Kept")
 _process = ctypes.CDLL(None)
-_lock = threading.RLock()
+# llvmlite holds this during each call into LLVM, for us and for any other user in the process, such as numba.
+_lock: threading.RLock = llvm.ffi.lib._lock._lock
+_unused: collections.deque[llvm.ResourceTracker] = collections.deque()
 
 
 class _MethodDef(ctypes.Structure):
@@ -36,41 +42,83 @@ def _api(name: str, result: Any, *arguments: Any) -> Any:
 
 
 class Code:
-    """Linked machine code. It is unloaded when the last builtin made from it is gone."""
+    """Linked machine code. It is unloaded once every builtin made from it is gone, and no call is inside it."""
 
     def __init__(self, module: Module, target: Target) -> None:
-        with _lock:
-            self._library = _link(module, target, ["entry"])
-        self._method = _MethodDef(b"native", self._library["entry"], _FASTCALL_WITH_KEYWORDS, None)
+        library = _link(module, target, ["entry"])
+        self._address, self._target = bytes(ctypes.c_void_p(library["entry"])), target
+        weakref.finalize(self, _unload, library).atexit = False
 
-    def bind(self, context: list[Any]) -> Callable[..., Any]:
-        make = _api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)
-        # The third argument is the builtin's `__module__`, which it lets go of last.
-        builtin: Callable[..., Any] = make(ctypes.addressof(self._method), context, self)
+    def bind(self, context: list[object]) -> Callable[..., Any]:
+        make = _api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+        method = ctypes.addressof(_method(self._target))
+        builtin: Callable[..., Any] = make(method, (context, self._address, self), None)
         return builtin
 
 
+def _unload(*libraries: llvm.ResourceTracker) -> None:
+    """Any thread may drop a function, and must not wait for LLVM. If that is busy, the next link unloads."""
+    _unused.extend(libraries)
+    if _lock.acquire(blocking=False):
+        try:
+            while _unused:
+                _unused.pop().close()
+        finally:
+            _lock.release()
+
+
 @functools.cache
-def _initialise() -> Any:
+def _method(target: Target) -> _MethodDef:
+    """What every builtin runs: it calls an entry, and holds on to that code and its context until it returns."""
+    module = Module()
+    with module.define("call", "ptr") as f:
+        owner, *call = map(f.parameter, ("ptr", "ptr", "i64", "ptr"))
+        context, address = (f.load("ptr", owner, tuple.__basicsize__ + at) for at in (0, 8))
+        f.call("void", "Py_IncRef", owner)
+        result = f.call("ptr", f.load("ptr", address, bytes.__basicsize__ - 1), context, *call)
+        f.call("void", "Py_DecRef", owner)
+        f.finish(f"ret {result}")
+    library = _immortal(_link(module, target, ["call"]))
+    return _immortal(_MethodDef(b"native", library["call"], _FASTCALL_WITH_KEYWORDS, None))
+
+
+def _immortal(value: _Kept) -> _Kept:
+    """For what threads and builtins may still use while the interpreter shuts down."""
+    _api("Py_IncRef", None, ctypes.py_object)(value)
+    return value
+
+
+@functools.cache
+def _linker() -> llvm.orcjit.LLJIT:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
-    # LLVM 22's VectorCombine aborts on a shuffle of a select whose condition is scalar, and we have no need of it.
-    llvm.set_option("opscript", "-disable-vector-combine")
-    # Loops are blocked already. Only those that vanish when unrolled are worth the time to compile.
-    for option in ("-unroll-runtime=false", "-unroll-allow-partial=false"):
-        llvm.set_option("opscript", option)
-    return llvm.create_lljit_compiler(use_jit_link=False, suppress_errors=True)
+    # JITLink puts an object's code and constants side by side, as the small code model needs.
+    return _immortal(llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True))
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
-    _initialise()
+def _machine(target: Target) -> llvm.TargetMachine:
+    _linker()
     description = llvm.Target.from_triple(llvm.get_process_triple())
     return description.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
 
 
-def optimise(text: str, target: Target) -> Any:
+@contextlib.contextmanager
+def _without_vector_combine() -> Iterator[None]:
+    """LLVM 22's VectorCombine aborts on a shuffle of a select whose condition is scalar, and we have no need of it.
+
+    Options belong to the whole process, so the lock keeps everyone else out of LLVM while this one is set.
+    """
+    with _lock:
+        llvm.set_option("opscript", "-disable-vector-combine=true")
+        try:
+            yield
+        finally:
+            llvm.set_option("opscript", "-disable-vector-combine=false")
+
+
+def optimise(text: str, target: Target) -> llvm.ModuleRef:
     machine = _machine(target)
     parsed = llvm.parse_assembly(text, llvm.create_context())
     parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
@@ -78,7 +126,11 @@ def optimise(text: str, target: Target) -> Any:
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False  # done already
     builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(parsed, builder)
+    passes = builder.getModulePassManager()
+    with _without_vector_combine():
+        passes.run(parsed, builder)
+    llvm.newpassmanagers.NewPassManager._dispose(passes)  # `close` finds another base's method, which frees nothing
+    passes.detach()
     return parsed
 
 
@@ -90,18 +142,19 @@ def _object_code(text: str, target: Target) -> bytes:
     return code
 
 
-def _link(module: Module, target: Target, exports: list[str]) -> Any:
-    jit = _initialise()
+def _link(module: Module, target: Target, exports: list[str]) -> llvm.ResourceTracker:
     builder = llvm.JITLibraryBuilder().add_object_img(_object_code(str(module), target)).add_current_process()
-    for name, line in module.declarations.items():
-        if name.startswith(("opscript.", *_NUMPY_API)) and (line.startswith("declare") or "external" in line[:60]):
-            builder.import_symbol(name, _address(name, target))
     for name in exports:
         builder.export_symbol(name)
-    try:
-        return builder.link(jit, f"library{next(_serial)}")
-    except RuntimeError as error:
-        raise Unsupported(f"this process lacks a function that the code needs ({error})") from None
+    with _lock:  # which also keeps two threads from each making what all code must share
+        _unload()
+        for name, line in module.declarations.items():
+            if name.startswith(("opscript.", *_NUMPY_API)) and (line.startswith("declare") or "external" in line[:60]):
+                builder.import_symbol(name, _address(name, target))
+        try:
+            return builder.link(_linker(), f"library{next(_serial)}")
+        except RuntimeError as error:
+            raise Unsupported(f"this process lacks a function that the code needs ({error})") from None
 
 
 def _address(name: str, target: Target) -> int:
@@ -136,11 +189,8 @@ def _shared_data() -> dict[str, Any]:
 
 
 @functools.cache
-def _runtime(target: Target) -> Any:
-    library = _link(support.build(target), target, [*_RUNTIME_FUNCTIONS, allocator.HANDLER])
-    for immortal in (library, _initialise()):  # the pool's threads run this code until the process ends
-        _api("Py_IncRef", None, ctypes.py_object)(immortal)
-    return library
+def _runtime(target: Target) -> llvm.ResourceTracker:
+    return _immortal(_link(support.build(target), target, [*_RUNTIME_FUNCTIONS, allocator.HANDLER]))
 
 
 @functools.cache
@@ -151,5 +201,5 @@ def _allocator(target: Target) -> int:
     return int(make(_runtime(target)[allocator.HANDLER], name, None))
 
 
-# A child must not begin life with a compilation half done.
+# A child must not begin life in the middle of a call into LLVM.
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

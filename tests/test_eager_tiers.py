@@ -1,5 +1,6 @@
 """Eager calls that go to native code: when they do, and that nobody can tell."""
 
+import collections
 import subprocess
 import sys
 
@@ -9,6 +10,8 @@ import pytest
 import opscript as torch
 from opscript.jit.runtime.native.eager import Versions
 from opscript.ops.core import naming
+from opscript.ops.core.operator import Trait
+from opscript.ops.core.registry import get_overloads, names_in
 from opscript.ops.eager import tiers as handover
 from opscript.ops.eager.calls import eager
 
@@ -44,6 +47,7 @@ CALLS = {
     "x[0], y[0]": "outer",
     "[x, y],": "cat concat stack hstack vstack",
     "image, 2": "pixel_shuffle pixel_unshuffle max_pool2d max_pool3d adaptive_max_pool2d unfold channel_shuffle",
+    "image, 3": "adaptive_max_pool3d",
     "x, 2": "max_pool1d adaptive_max_pool1d repeat_interleave",
     "image, (1, 2, 0, 1), 'reflect'": "pad",
     "x[:, :3].copy(), y[:, :3].copy(), 1": "cross",
@@ -105,7 +109,14 @@ def outcome(function, arguments, dtype, order):
 
 
 def test_every_exact_operator_is_checked():
-    assert {name.rstrip("_") for name, _ in CASES} == handover.EXACT
+    names = [f"{space}::{name}" for space in ("aten", "torch", "tensor", "functional") for name in names_in(space)]
+    names_of_body = collections.defaultdict(set)  # aliases share a body
+    for operator in (operator for name in names for operator in get_overloads(name).operators):
+        if Trait.SAME_BITS in operator.traits and not operator.writes:
+            body = operator.pointwise.formula if operator.pointwise else operator.decomposition or operator.kernel
+            names_of_body[getattr(body, "__code__", body)].add(operator.name.partition("::")[2])
+    checked = {name for name, _ in CASES}
+    assert [names for names in names_of_body.values() if not names & checked] == []
 
 
 @pytest.mark.parametrize(("name", "arguments"), CASES)

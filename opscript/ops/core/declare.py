@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypedDict, TypeVar, Unpack
 
 import numpy as np
 
 from opscript.ops.core.elementwise import elementwise_kernel
-from opscript.ops.core.operator import Effect, Operator
+from opscript.ops.core.operator import Effect, Operator, Trait
 from opscript.ops.core.pointwise import Pointwise, Promotion
 from opscript.ops.core.registry import aten, register
 from opscript.ops.core.rules import require_same_shape
@@ -41,6 +41,14 @@ _IN_PLACE = re.compile(r"([\w:]+)([\w.]*)\(Tensor (.*) -> Tensor")
 _WITH_OUT = re.compile(r"([\w:]+)(?:\.(\w+))?\((.*)\) -> (Tensor|\((?:Tensor(?: \w+)?(?:, )?)+\))")
 
 
+class Facts(TypedDict, total=False):
+    """What a declaration says besides its schema and its body. `Operator` explains each."""
+
+    effects: Effect
+    traits: Trait
+    writes_if: Mapping[str, str]
+
+
 class _Elementwise(Operator):
     """An operator that runs a formula. Its kernel is put together from the schema, so it waits until it is needed."""
 
@@ -61,6 +69,7 @@ def pointwise(
     aliases: Sequence[str] = (),
     parameters: Sequence[str] = (),
     check: Callable[..., None] | None = None,
+    traits: Trait = Trait.NONE,
 ) -> Callable[[Body], Body]:
     """One scalar formula `(m: Math, ...)`. The family broadcasts, promotes and casts.
 
@@ -70,7 +79,9 @@ def pointwise(
     def declare(formula: Body) -> Body:
         for text in _with_aliases(_with_scalars(schemas) if "scalar" in variants else schemas, aliases):
             family = Pointwise(text, formula, promotion, parameters, check)
-            operator = _Elementwise(text, family, shape_rule=family.infer, pointwise=family, module=formula.__module__)
+            operator = _Elementwise(
+                text, family, shape_rule=family.infer, pointwise=family, module=formula.__module__, traits=traits
+            )
             _register(operator, variants)
         return formula
 
@@ -81,10 +92,10 @@ def composite(
     *schemas: str,
     variants: Sequence[str] = (),
     aliases: Sequence[str] = (),
-    effects: Effect = Effect.NONE,
     fast: Callable[..., Any] | None = None,
     shape: Callable[..., Any] | None = None,
     result: Callable[..., Type] | None = None,
+    **facts: Unpack[Facts],
 ) -> Callable[[Body], Body]:
     """Plain Python over other operators: the kernel, the decomposition and the shape rule at once.
 
@@ -96,7 +107,7 @@ def composite(
     def declare(body: Body) -> Body:
         for text in _with_aliases(schemas, aliases):
             run = _numpy_kernel(fast) if fast else body
-            operator = Operator(text, run, body, shape, effects=effects, result_rule=result, module=body.__module__)
+            operator = Operator(text, run, body, shape, result_rule=result, module=body.__module__, **facts)
             _register(operator, variants)
         return body
 
@@ -108,13 +119,13 @@ def kernel(
     shape: Callable[..., Any] | None,
     variants: Sequence[str] = (),
     aliases: Sequence[str] = (),
-    effects: Effect = Effect.NONE,
+    **facts: Unpack[Facts],
 ) -> Callable[[Body], Body]:
     """A NumPy body, and a shape rule over the same arguments."""
 
     def declare(body: Body) -> Body:
         for text in _with_aliases(schemas, aliases):
-            operator = Operator(text, _numpy_kernel(body), shape_rule=shape, effects=effects, module=body.__module__)
+            operator = Operator(text, _numpy_kernel(body), shape_rule=shape, module=body.__module__, **facts)
             _register(operator, variants)
         return body
 
@@ -164,15 +175,16 @@ def _with_scalars(schemas: Sequence[str]) -> Iterator[str]:
 
 def _register(operator: Operator, variants: Sequence[str]) -> None:
     register(operator)
+    effects, module, traits = operator.effects, operator.module, operator.traits & ~Trait.PRIMITIVE
     if "inplace" in variants and (text := _in_place_schema(operator.text)):
         body = functools.partial(_in_place, operator)
         if operator.pointwise:
-            register(_Elementwise(text, operator.pointwise, decomposition=body, module=operator.module))
+            register(_Elementwise(text, operator.pointwise, decomposition=body, module=module, traits=traits))
         else:
-            register(Operator(text, body, body, effects=operator.effects, module=operator.module))
+            register(Operator(text, body, body, effects=effects, module=module, traits=traits))
     if "out" in variants and (text := _out_schema(operator.text)):
         body = functools.partial(_with_out, operator)
-        register(Operator(text, body, body, effects=operator.effects, module=operator.module))
+        register(Operator(text, body, body, effects=effects, module=module, traits=traits))
 
 
 def _in_place_schema(text: str) -> str | None:

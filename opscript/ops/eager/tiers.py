@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import opscript
 from opscript.ops.core.generated import QUIET
-from opscript.ops.core.operator import Operator
+from opscript.ops.core.operator import Operator, Trait
 from opscript.ops.core.overloads import Overloads
 from opscript.platforms import HAS_NATIVE_CODE
 from opscript.types import Array
@@ -27,53 +27,17 @@ _ELEMENTS_PER_CALL = 2048  # as many take as long as a call does
 _CALLS_PER_COMPOSITE = 4
 _MAX_UNSEEN = 64
 
-# The operators that give the same bits in native code. A test holds each to that.
-EXACT = frozenset(
-    """
-    add sub rsub mul div neg abs square sqrt rsqrt reciprocal addcmul addcdiv lerp sign floor ceil trunc frac
-    floor_divide remainder eq ne lt le gt ge isnan isinf isfinite isclose nan_to_num maximum minimum clamp clip
-    clamp_min clamp_max where masked_fill bitwise_and bitwise_or bitwise_xor bitwise_not logical_and logical_or
-    logical_xor logical_not relu relu6 leaky_relu prelu hardtanh hardsigmoid hardswish hardshrink softshrink softsign
-    threshold max min amax amin aminmax argmax argmin any all count_nonzero topk diff gather index_select
-    embedding take_along_dim scatter cat concat stack hstack vstack flip roll repeat tile tril triu pad
-    pixel_shuffle pixel_unshuffle max_pool1d max_pool2d max_pool3d adaptive_max_pool1d adaptive_max_pool2d outer
-    cross linalg_cross unfold interpolate grid_sample channel_shuffle repeat_interleave
-    one_hot cummax cummin searchsorted bucketize isin index_fill masked_scatter sort argsort median kthvalue
-    zeros ones full eye zeros_like ones_like full_like new_zeros new_ones new_full
-    """.split()  # noqa: SIM905
-)
-# The families, and the other operators, that take NumPy several passes over a large tensor. `sum` and `mean` take one,
-# and are the more accurate there.
-_SLOW_FAMILIES = frozenset(
-    """
-    activations attention convolution distances grids images layers losses moments normalization pooling recurrent
-    resizing scans softmax
-    """.split()  # noqa: SIM905
-)
-_SLOW = frozenset({"prod", "cumsum", "cumprod", "convolution", "norm", "cdist", "scatter_add"}) | {
-    *("sigmoid", "special_expit", "erf", "special_erf", "logit", "logaddexp", "xlogy")
-}
 
-
-def _base_name(operator: Operator) -> str:
-    return operator.name.partition("::")[2].removesuffix("_")
-
-
-def _may_be_native(operator: Operator) -> bool:
-    if operator.name.partition("::")[0] not in ("aten", "torch", "tensor", "functional"):
-        return False
-    is_view = any(each.alias_info and not each.is_write for each in operator.schema.returns)
-    return not is_view and not operator.is_out_form and HAS_NATIVE_CODE
+def _has_tier(operator: Operator, trait: Trait) -> bool:
+    return trait in operator.traits and not operator.is_view and not operator.is_out_form and HAS_NATIVE_CODE
 
 
 def is_exact(operator: Operator) -> bool:
-    return _base_name(operator) in EXACT and _may_be_native(operator)
+    return _has_tier(operator, Trait.SAME_BITS)
 
 
 def is_slow_when_large(operator: Operator) -> bool:
-    is_in_family = operator.module.rpartition(".")[2] in _SLOW_FAMILIES
-    is_slow = _base_name(operator) in _SLOW or (is_in_family and bool(operator.decomposition or operator.pointwise))
-    return is_slow and _may_be_native(operator)
+    return _has_tier(operator, Trait.MULTI_PASS)
 
 
 class Handover:

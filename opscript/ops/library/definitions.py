@@ -14,7 +14,7 @@ from attrs import define, field
 
 from opscript import ops
 from opscript.errors import SchemaError, did_you_mean
-from opscript.ops.core.operator import Effect, Operator
+from opscript.ops.core.operator import Effect, Operator, Trait
 from opscript.ops.core.registry import BUILTIN_NAMESPACES, register
 from opscript.ops.eager.calls import forget
 from opscript.ops.eager.functions import add_method
@@ -145,6 +145,7 @@ class UserOperator(Operator):
         # A kernel may count, print, draw random numbers or keep what it returns, and its schema would not say.
         effects = Effect.ALIASES if definition.pure else Effect.ALIASES | Effect.EXTERNAL
         super().__init__(str(self.schema), lambda *arguments: self._compiled_kernel(*arguments), effects=effects)
+        self.traits = Trait.MAY_COPY  # an alias note permits a kernel to return its argument, and does not oblige it
         if all(dtype is None for _, dtype in self._kernels):
             self.address = getattr(self._kernels.get((Key.CPU, None)), "boxed_address", None)
         if (Key.META, None) in self._kernels:

@@ -6,6 +6,7 @@ from typing import Any
 from opscript.ops.builtin.aten._operands import require_dtype
 from opscript.ops.core.declare import OUT, UNARY, composite, pointwise
 from opscript.ops.core.math import Math
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.pointwise import Promotion
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim
@@ -15,7 +16,7 @@ from opscript.types.dtypes import DType, is_inexact
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
-@pointwise("aten::relu(Tensor self) -> Tensor", promotion=Promotion.REAL_ONLY, variants=UNARY)
+@pointwise("aten::relu(Tensor self) -> Tensor", promotion=Promotion.REAL_ONLY, variants=UNARY, traits=Trait.SAME_BITS)
 def relu(m: Math, x: Any) -> Any:
     return m.maximum(0, x)
 
@@ -28,6 +29,7 @@ def _between(m: Math, x: Any, low: Any, high: Any) -> Any:
     "aten::hardtanh(Tensor self, Scalar min_val=-1, Scalar max_val=1) -> Tensor",
     variants=UNARY,
     shape=lambda x, *_: tensor_type(x),
+    traits=Trait.SAME_BITS,
 )
 def hardtanh(x: Any, low: Any, high: Any) -> Any:
     require_dtype("hardtanh", x, "if")
@@ -37,17 +39,21 @@ def hardtanh(x: Any, low: Any, high: Any) -> Any:
     return aten.clamp(x, low, high)
 
 
-@pointwise("aten::relu6(Tensor self) -> Tensor", promotion=Promotion.REAL_ONLY, variants=UNARY)
+@pointwise("aten::relu6(Tensor self) -> Tensor", promotion=Promotion.REAL_ONLY, variants=UNARY, traits=Trait.SAME_BITS)
 def relu6(m: Math, x: Any) -> Any:
     return _between(m, x, 0, 6)
 
 
-@pointwise("aten::hardsigmoid(Tensor self) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=UNARY)
+@pointwise(
+    "aten::hardsigmoid(Tensor self) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=UNARY, traits=Trait.SAME_BITS
+)
 def hardsigmoid(m: Math, x: Any) -> Any:
     return relu6(m, x + 3) / 6
 
 
-@pointwise("aten::hardswish(Tensor self) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=UNARY)
+@pointwise(
+    "aten::hardswish(Tensor self) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=UNARY, traits=Trait.SAME_BITS
+)
 def hardswish(m: Math, x: Any) -> Any:
     return x * relu6(m, x + 3) / 6
 
@@ -56,6 +62,7 @@ def hardswish(m: Math, x: Any) -> Any:
     "aten::leaky_relu(Tensor self, Scalar negative_slope=0.01) -> Tensor",
     promotion=Promotion.FLOAT_ONLY,
     variants=UNARY,
+    traits=Trait.SAME_BITS,
 )
 def leaky_relu(m: Math, x: Any, slope: Any) -> Any:
     return m.where(x > 0, x, x * slope)
@@ -70,7 +77,7 @@ pointwise(
 )(leaky_relu)
 
 
-@composite("aten::prelu(Tensor self, Tensor weight) -> Tensor")
+@composite("aten::prelu(Tensor self, Tensor weight) -> Tensor", traits=Trait.SAME_BITS)
 def prelu(x: Any, weight: Any) -> Any:
     require(weight.ndim <= 1, "prelu needs a weight of rank 0 or 1, not {}", weight.ndim)
     channels = x.shape[1] if x.ndim > 1 else 1
@@ -84,6 +91,7 @@ def prelu(x: Any, weight: Any) -> Any:
     promotion=Promotion.REAL_ONLY | Promotion.NO_WIDENING | Promotion.NO_OVERFLOW,
     variants=UNARY,
     parameters=["threshold", "value"],
+    traits=Trait.SAME_BITS,
 )
 def threshold(m: Math, x: Any, limit: Any, value: Any) -> Any:
     return m.where(x <= limit, value, x)
@@ -97,24 +105,28 @@ def _times(m: Math, x: Any, factor: Any) -> Any:
     "aten::elu(Tensor self, Scalar alpha=1, Scalar scale=1, Scalar input_scale=1) -> Tensor",
     promotion=Promotion.FLOAT_ONLY,
     variants=UNARY,
+    traits=Trait.MULTI_PASS,
 )
 def elu(m: Math, x: Any, alpha: Any, scale: Any, input_scale: Any) -> Any:
     return _times(m, m.where(x > 0, x, _times(m, m.expm1(_times(m, x, input_scale)), alpha)), scale)
 
 
-@pointwise("aten::selu(Tensor self) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=UNARY)
+@pointwise("aten::selu(Tensor self) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=UNARY, traits=Trait.MULTI_PASS)
 def selu(m: Math, x: Any) -> Any:
     return m.where(x > 0, x, m.expm1(x) * SELU_ALPHA) * SELU_SCALE
 
 
-@composite("aten::celu(Tensor self, Scalar alpha=1.0) -> Tensor", variants=UNARY)
+@composite("aten::celu(Tensor self, Scalar alpha=1.0) -> Tensor", variants=UNARY, traits=Trait.MULTI_PASS)
 def celu(x: Any, alpha: float) -> Any:
     require(alpha != 0, "ZeroDivisionError: celu's alpha must not be 0")
     return aten.elu(x, alpha, 1, 1 / alpha)
 
 
 @pointwise(
-    'aten::gelu(Tensor self, *, str approximate="none") -> Tensor', promotion=Promotion.FLOAT_ONLY, variants=UNARY
+    'aten::gelu(Tensor self, *, str approximate="none") -> Tensor',
+    promotion=Promotion.FLOAT_ONLY,
+    variants=UNARY,
+    traits=Trait.MULTI_PASS,
 )
 def gelu(m: Math, x: Any, approximate: str) -> Any:
     if approximate == "tanh":
@@ -123,12 +135,14 @@ def gelu(m: Math, x: Any, approximate: str) -> Any:
     return 0.5 * x * (1 + m.erf(x * math.sqrt(0.5)))
 
 
-@pointwise("aten::silu(Tensor self) -> Tensor", promotion=Promotion.INEXACT_ONLY, variants=UNARY)
+@pointwise(
+    "aten::silu(Tensor self) -> Tensor", promotion=Promotion.INEXACT_ONLY, variants=UNARY, traits=Trait.MULTI_PASS
+)
 def silu(m: Math, x: Any) -> Any:
     return x / (1 + m.exp(-x))
 
 
-@pointwise("aten::mish(Tensor self) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=UNARY)
+@pointwise("aten::mish(Tensor self) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=UNARY, traits=Trait.MULTI_PASS)
 def mish(m: Math, x: Any) -> Any:
     return x * m.tanh(m.log1p(m.exp(x)))
 
@@ -137,6 +151,7 @@ def mish(m: Math, x: Any) -> Any:
     "aten::softplus(Tensor self, Scalar beta=1, Scalar threshold=20) -> Tensor",
     promotion=Promotion.FLOAT_ONLY,
     variants=OUT,
+    traits=Trait.MULTI_PASS,
 )
 def softplus(m: Math, x: Any, beta: Any, threshold: Any) -> Any:
     scaled = _times(m, x, beta)
@@ -144,12 +159,14 @@ def softplus(m: Math, x: Any, beta: Any, threshold: Any) -> Any:
     return m.where(scaled > threshold, x, smooth if m.known(beta, 1) else smooth / beta)
 
 
-@pointwise("aten::log_sigmoid(Tensor self) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=OUT)
+@pointwise(
+    "aten::log_sigmoid(Tensor self) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=OUT, traits=Trait.MULTI_PASS
+)
 def log_sigmoid(m: Math, x: Any) -> Any:
     return m.minimum(0, x) - m.log1p(m.exp(-m.abs(x)))
 
 
-@composite("aten::log_sigmoid_forward(Tensor self) -> (Tensor output, Tensor buffer)")
+@composite("aten::log_sigmoid_forward(Tensor self) -> (Tensor output, Tensor buffer)", traits=Trait.MULTI_PASS)
 def log_sigmoid_forward(x: Any) -> Any:
     return aten.log_sigmoid(x), aten.exp(aten.neg(aten.abs(x)))
 
@@ -158,18 +175,24 @@ def log_sigmoid_forward(x: Any) -> Any:
     "aten::hardshrink(Tensor self, Scalar lambd=0.5) -> Tensor",
     promotion=Promotion.FLOAT_ONLY | Promotion.NO_WIDENING,
     variants=OUT,
+    traits=Trait.SAME_BITS,
 )
 def hardshrink(m: Math, x: Any, width: Any) -> Any:
     return m.where(m.abs(x) <= width, 0, x)
 
 
-@pointwise("aten::softshrink(Tensor self, Scalar lambd=0.5) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=OUT)
+@pointwise(
+    "aten::softshrink(Tensor self, Scalar lambd=0.5) -> Tensor",
+    promotion=Promotion.FLOAT_ONLY,
+    variants=OUT,
+    traits=Trait.SAME_BITS,
+)
 def softshrink(m: Math, x: Any, width: Any) -> Any:
     width = m.checked(width, width >= 0, "softshrink's lambd must not be negative")
     return x - _between(m, x, -width, width)
 
 
-@composite("aten::glu(Tensor self, int dim=-1) -> Tensor", variants=OUT)
+@composite("aten::glu(Tensor self, int dim=-1) -> Tensor", variants=OUT, traits=Trait.MULTI_PASS)
 def glu(x: Any, dim: int) -> Any:
     require(x.ndim > 0, "glu needs a tensor of rank 1 or more")
     dim = wrap_dim(dim, x.ndim)

@@ -6,6 +6,7 @@ import numpy as np
 
 from opscript.ops.core.declare import BINARY, OUT, UNARY, composite, pointwise
 from opscript.ops.core.math import Math
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.pointwise import Promotion
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import require
@@ -24,7 +25,10 @@ def _check_subtraction(x: DType, y: DType, alpha: DType) -> None:
 
 
 @pointwise(
-    "aten::add.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor", variants=BINARY, check=_check_alpha
+    "aten::add.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor",
+    variants=BINARY,
+    check=_check_alpha,
+    traits=Trait.SAME_BITS,
 )
 def add(m: Math, x: Any, y: Any, alpha: Any) -> Any:
     return x + y if m.known(alpha, 1) else x + y * alpha
@@ -35,6 +39,7 @@ def add(m: Math, x: Any, y: Any, alpha: Any) -> Any:
     variants=BINARY,
     aliases=["subtract"],
     check=_check_subtraction,
+    traits=Trait.SAME_BITS,
 )
 def sub(m: Math, x: Any, y: Any, alpha: Any) -> Any:
     return x - y if m.known(alpha, 1) else x - y * alpha
@@ -44,12 +49,18 @@ def sub(m: Math, x: Any, y: Any, alpha: Any) -> Any:
     "aten::rsub.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor",
     variants=["scalar"],
     check=_check_subtraction,
+    traits=Trait.SAME_BITS,
 )
 def rsub(m: Math, x: Any, y: Any, alpha: Any) -> Any:
     return sub(m, y, x, alpha)
 
 
-@pointwise("aten::mul.Tensor(Tensor self, Tensor other) -> Tensor", variants=BINARY, aliases=["multiply"])
+@pointwise(
+    "aten::mul.Tensor(Tensor self, Tensor other) -> Tensor",
+    variants=BINARY,
+    aliases=["multiply"],
+    traits=Trait.SAME_BITS,
+)
 def mul(m: Math, x: Any, y: Any) -> Any:
     return x * y
 
@@ -59,6 +70,7 @@ def mul(m: Math, x: Any, y: Any) -> Any:
     promotion=Promotion.TO_FLOAT,
     variants=BINARY,
     aliases=["divide", "true_divide"],
+    traits=Trait.SAME_BITS,
 )
 def div(m: Math, x: Any, y: Any) -> Any:
     return x / y
@@ -71,7 +83,12 @@ def _divisor(m: Math, x: Any, y: Any) -> Any:
     return m.checked(y, y != 0, "ZeroDivisionError: integer division by zero")
 
 
-@pointwise("aten::floor_divide(Tensor self, Tensor other) -> Tensor", promotion=Promotion.REAL_ONLY, variants=BINARY)
+@pointwise(
+    "aten::floor_divide(Tensor self, Tensor other) -> Tensor",
+    promotion=Promotion.REAL_ONLY,
+    variants=BINARY,
+    traits=Trait.SAME_BITS,
+)
 def floor_divide(m: Math, x: Any, y: Any) -> Any:
     return m.floor_divide(x, _divisor(m, x, y))
 
@@ -95,6 +112,7 @@ def trunc_divide(m: Math, x: Any, y: Any) -> Any:
     "aten::div.Scalar_Scalar_mode(Scalar self, Scalar other, *, str? rounding_mode) -> Tensor",
     variants=UNARY,
     aliases=["divide"],
+    traits=Trait.SAME_BITS,
 )
 def div_rounding(x: Any, y: Any, mode: str | None) -> Any:
     require(mode in (None, "trunc", "floor"), "rounding_mode must be None, 'trunc' or 'floor', not {!r}", mode)
@@ -102,7 +120,9 @@ def div_rounding(x: Any, y: Any, mode: str | None) -> Any:
 
 
 def _declare_on_numbers(name: str, *aliases: str) -> None:
-    @composite(f"aten::{name}.Scalar_Scalar(Scalar self, Scalar other) -> Tensor", aliases=aliases)
+    @composite(
+        f"aten::{name}.Scalar_Scalar(Scalar self, Scalar other) -> Tensor", aliases=aliases, traits=Trait.SAME_BITS
+    )
     def on_numbers(x: Any, y: Any) -> Any:
         return getattr(aten, name)(aten.full([], x), y)
 
@@ -112,7 +132,10 @@ for _names in ("add", "sub subtract", "mul multiply", "div divide true_divide", 
 
 
 @pointwise(
-    "aten::remainder.Tensor(Tensor self, Tensor other) -> Tensor", promotion=Promotion.REAL_ONLY, variants=BINARY
+    "aten::remainder.Tensor(Tensor self, Tensor other) -> Tensor",
+    promotion=Promotion.REAL_ONLY,
+    variants=BINARY,
+    traits=Trait.SAME_BITS,
 )
 def remainder(m: Math, x: Any, y: Any) -> Any:
     return m.remainder(x, _divisor(m, x, y))
@@ -156,27 +179,33 @@ def power_by_number(m: Math, x: Any, y: Any) -> Any:
     return 1 / (x * x) if m.known(y, -2) else power(m, x, y)
 
 
-@pointwise("aten::square(Tensor self) -> Tensor", promotion=Promotion.TO_NUMBER, variants=UNARY)
+@pointwise("aten::square(Tensor self) -> Tensor", promotion=Promotion.TO_NUMBER, variants=UNARY, traits=Trait.SAME_BITS)
 def square(m: Math, x: Any) -> Any:
     return x * x
 
 
-@pointwise("aten::sqrt(Tensor self) -> Tensor", promotion=Promotion.TO_FLOAT, variants=UNARY)
+@pointwise("aten::sqrt(Tensor self) -> Tensor", promotion=Promotion.TO_FLOAT, variants=UNARY, traits=Trait.SAME_BITS)
 def sqrt(m: Math, x: Any) -> Any:
     return m.sqrt(x)
 
 
-@pointwise("aten::rsqrt(Tensor self) -> Tensor", promotion=Promotion.TO_FLOAT, variants=UNARY)
+@pointwise("aten::rsqrt(Tensor self) -> Tensor", promotion=Promotion.TO_FLOAT, variants=UNARY, traits=Trait.SAME_BITS)
 def rsqrt(m: Math, x: Any) -> Any:
     return 1 / m.sqrt(x)
 
 
-@pointwise("aten::reciprocal(Tensor self) -> Tensor", promotion=Promotion.TO_FLOAT, variants=UNARY)
+@pointwise(
+    "aten::reciprocal(Tensor self) -> Tensor", promotion=Promotion.TO_FLOAT, variants=UNARY, traits=Trait.SAME_BITS
+)
 def reciprocal(m: Math, x: Any) -> Any:
     return 1 / x
 
 
-@pointwise("aten::addcmul(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor", variants=UNARY)
+@pointwise(
+    "aten::addcmul(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor",
+    variants=UNARY,
+    traits=Trait.SAME_BITS,
+)
 def addcmul(m: Math, x: Any, y: Any, z: Any, value: Any) -> Any:
     return x + (y if m.known(value, 1) else value * y) * z
 
@@ -189,6 +218,7 @@ def _check_addcdiv(x: DType, y: DType, z: DType, value: DType) -> None:
     "aten::addcdiv(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor",
     variants=UNARY,
     check=_check_addcdiv,
+    traits=Trait.SAME_BITS,
 )
 def addcdiv(m: Math, x: Any, y: Any, z: Any, value: Any) -> Any:
     return x + (y if m.known(value, 1) else value * y) / z
@@ -205,6 +235,7 @@ def _check_lerp(x: DType, end: DType, weight: DType) -> None:
     variants=UNARY,
     parameters=["weight"],
     check=_check_lerp,
+    traits=Trait.SAME_BITS,
 )
 def lerp(m: Math, x: Any, end: Any, weight: Any) -> Any:
     near_start = m.abs(weight) < 0.5  # going from the nearer end makes both ends exact
@@ -225,7 +256,13 @@ def lcm(m: Math, x: Any, y: Any) -> Any:
     return m.abs(m.lcm(x, y))
 
 
-@pointwise("aten::neg(Tensor self) -> Tensor", promotion=Promotion.NO_BOOL, variants=UNARY, aliases=["negative"])
+@pointwise(
+    "aten::neg(Tensor self) -> Tensor",
+    promotion=Promotion.NO_BOOL,
+    variants=UNARY,
+    aliases=["negative"],
+    traits=Trait.SAME_BITS,
+)
 def neg(m: Math, x: Any) -> Any:
     return -x
 
@@ -241,12 +278,13 @@ def positive(x: Any) -> Any:
     promotion=Promotion.TO_REAL | Promotion.NO_BOOL,
     variants=UNARY,
     aliases=["absolute"],
+    traits=Trait.SAME_BITS,
 )
 def abs_(m: Math, x: Any) -> Any:
     return m.abs(x)
 
 
-@pointwise("aten::sign(Tensor self) -> Tensor", promotion=Promotion.NO_COMPLEX, variants=UNARY)
+@pointwise("aten::sign(Tensor self) -> Tensor", promotion=Promotion.NO_COMPLEX, variants=UNARY, traits=Trait.SAME_BITS)
 def sign(m: Math, x: Any) -> Any:
     return x if x.dtype == BOOL else m.cast(x > 0, x.dtype) - m.cast(x < 0, x.dtype)
 
@@ -270,17 +308,23 @@ def copysign(m: Math, x: Any, y: Any) -> Any:
     return m.copysign(x, y)
 
 
-@pointwise("aten::floor(Tensor self) -> Tensor", promotion=Promotion.REAL_ONLY, variants=UNARY)
+@pointwise("aten::floor(Tensor self) -> Tensor", promotion=Promotion.REAL_ONLY, variants=UNARY, traits=Trait.SAME_BITS)
 def floor(m: Math, x: Any) -> Any:
     return m.floor(x) if is_inexact(x.dtype) else x
 
 
-@pointwise("aten::ceil(Tensor self) -> Tensor", promotion=Promotion.REAL_ONLY, variants=UNARY)
+@pointwise("aten::ceil(Tensor self) -> Tensor", promotion=Promotion.REAL_ONLY, variants=UNARY, traits=Trait.SAME_BITS)
 def ceil(m: Math, x: Any) -> Any:
     return m.ceil(x) if is_inexact(x.dtype) else x
 
 
-@pointwise("aten::trunc(Tensor self) -> Tensor", promotion=Promotion.REAL_ONLY, variants=UNARY, aliases=["fix"])
+@pointwise(
+    "aten::trunc(Tensor self) -> Tensor",
+    promotion=Promotion.REAL_ONLY,
+    variants=UNARY,
+    aliases=["fix"],
+    traits=Trait.SAME_BITS,
+)
 def trunc(m: Math, x: Any) -> Any:
     return m.trunc(x) if is_inexact(x.dtype) else x
 
@@ -302,6 +346,6 @@ def round_(m: Math, x: Any, decimals: int = 0) -> Any:
     return m.rint(x * scale) / scale if decimals > 0 else m.rint(x / scale) * scale
 
 
-@pointwise("aten::frac(Tensor self) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=UNARY)
+@pointwise("aten::frac(Tensor self) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=UNARY, traits=Trait.SAME_BITS)
 def frac(m: Math, x: Any) -> Any:
     return x - m.trunc(x)

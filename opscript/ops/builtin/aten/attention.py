@@ -6,7 +6,7 @@ from typing import Any
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import require_rank, require_same_dtype, require_shape
 from opscript.ops.core.declare import composite
-from opscript.ops.core.operator import Effect
+from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import proved, require
 from opscript.types import dtypes
@@ -49,6 +49,7 @@ def _shared_heads(x: Any, heads: Any) -> Any:
     "aten::scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None,"
     " float dropout_p=0.0, bool is_causal=False, *, float? scale=None, bool enable_gqa=False) -> Tensor",
     effects=Effect.RANDOM,
+    traits=Trait.MULTI_PASS,
 )
 def attention(query: Any, key: Any, value: Any, mask: Any, dropout: float, causal: bool, scale: Any, gqa: bool) -> Any:
     require_same_dtype("attention", query, key, value)

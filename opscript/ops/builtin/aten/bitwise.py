@@ -4,6 +4,7 @@ from typing import Any
 
 from opscript.ops.core.declare import BINARY, UNARY, pointwise
 from opscript.ops.core.math import Math
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.pointwise import Promotion
 from opscript.types.dtypes import BOOL
 
@@ -14,27 +15,46 @@ def _truth(x: Any) -> Any:
     return x if x.dtype == BOOL else x != 0
 
 
-@pointwise("aten::logical_not(Tensor self) -> Tensor", promotion=Promotion.TO_BOOL, variants=UNARY)
+@pointwise(
+    "aten::logical_not(Tensor self) -> Tensor", promotion=Promotion.TO_BOOL, variants=UNARY, traits=Trait.SAME_BITS
+)
 def logical_not(m: Math, x: Any) -> Any:
     return ~x if x.dtype == BOOL else x == 0
 
 
-@pointwise("aten::logical_and(Tensor self, Tensor other) -> Tensor", promotion=Promotion.TO_BOOL, variants=UNARY)
+@pointwise(
+    "aten::logical_and(Tensor self, Tensor other) -> Tensor",
+    promotion=Promotion.TO_BOOL,
+    variants=UNARY,
+    traits=Trait.SAME_BITS,
+)
 def logical_and(m: Math, x: Any, y: Any) -> Any:
     return _truth(x) & _truth(y)
 
 
-@pointwise("aten::logical_or(Tensor self, Tensor other) -> Tensor", promotion=Promotion.TO_BOOL, variants=UNARY)
+@pointwise(
+    "aten::logical_or(Tensor self, Tensor other) -> Tensor",
+    promotion=Promotion.TO_BOOL,
+    variants=UNARY,
+    traits=Trait.SAME_BITS,
+)
 def logical_or(m: Math, x: Any, y: Any) -> Any:
     return _truth(x) | _truth(y)
 
 
-@pointwise("aten::logical_xor(Tensor self, Tensor other) -> Tensor", promotion=Promotion.TO_BOOL, variants=UNARY)
+@pointwise(
+    "aten::logical_xor(Tensor self, Tensor other) -> Tensor",
+    promotion=Promotion.TO_BOOL,
+    variants=UNARY,
+    traits=Trait.SAME_BITS,
+)
 def logical_xor(m: Math, x: Any, y: Any) -> Any:
     return _truth(x) ^ _truth(y)
 
 
-@pointwise("aten::bitwise_not(Tensor self) -> Tensor", promotion=Promotion.INTEGER_ONLY, variants=UNARY)
+@pointwise(
+    "aten::bitwise_not(Tensor self) -> Tensor", promotion=Promotion.INTEGER_ONLY, variants=UNARY, traits=Trait.SAME_BITS
+)
 def bitwise_not(m: Math, x: Any) -> Any:
     return ~x
 
@@ -44,6 +64,7 @@ def bitwise_not(m: Math, x: Any) -> Any:
     promotion=Promotion.INTEGER_ONLY,
     variants=BINARY,
     aliases=["__and__"],
+    traits=Trait.SAME_BITS,
 )
 def bitwise_and(m: Math, x: Any, y: Any) -> Any:
     return x & y
@@ -54,6 +75,7 @@ def bitwise_and(m: Math, x: Any, y: Any) -> Any:
     promotion=Promotion.INTEGER_ONLY,
     variants=BINARY,
     aliases=["__or__"],
+    traits=Trait.SAME_BITS,
 )
 def bitwise_or(m: Math, x: Any, y: Any) -> Any:
     return x | y
@@ -64,6 +86,7 @@ def bitwise_or(m: Math, x: Any, y: Any) -> Any:
     promotion=Promotion.INTEGER_ONLY,
     variants=BINARY,
     aliases=["__xor__"],
+    traits=Trait.SAME_BITS,
 )
 def bitwise_xor(m: Math, x: Any, y: Any) -> Any:
     return x ^ y

@@ -7,6 +7,7 @@ import numpy as np
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.core.declare import BINARY, OUT, UNARY, composite, pointwise
 from opscript.ops.core.math import Math
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.pointwise import Promotion
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import limits
@@ -18,7 +19,12 @@ ORDERING = Promotion.TO_BOOL | Promotion.NO_COMPLEX
 BOUNDING = Promotion.NO_OVERFLOW | Promotion.NO_COMPLEX
 
 
-@pointwise("aten::eq.Tensor(Tensor self, Tensor other) -> Tensor", promotion=Promotion.TO_BOOL, variants=BINARY)
+@pointwise(
+    "aten::eq.Tensor(Tensor self, Tensor other) -> Tensor",
+    promotion=Promotion.TO_BOOL,
+    variants=BINARY,
+    traits=Trait.SAME_BITS,
+)
 def eq(m: Math, x: Any, y: Any) -> Any:
     return x == y
 
@@ -28,27 +34,40 @@ def eq(m: Math, x: Any, y: Any) -> Any:
     promotion=Promotion.TO_BOOL,
     variants=BINARY,
     aliases=["not_equal"],
+    traits=Trait.SAME_BITS,
 )
 def ne(m: Math, x: Any, y: Any) -> Any:
     return x != y
 
 
 @pointwise(
-    "aten::lt.Tensor(Tensor self, Tensor other) -> Tensor", promotion=ORDERING, variants=BINARY, aliases=["less"]
+    "aten::lt.Tensor(Tensor self, Tensor other) -> Tensor",
+    promotion=ORDERING,
+    variants=BINARY,
+    aliases=["less"],
+    traits=Trait.SAME_BITS,
 )
 def lt(m: Math, x: Any, y: Any) -> Any:
     return x < y
 
 
 @pointwise(
-    "aten::le.Tensor(Tensor self, Tensor other) -> Tensor", promotion=ORDERING, variants=BINARY, aliases=["less_equal"]
+    "aten::le.Tensor(Tensor self, Tensor other) -> Tensor",
+    promotion=ORDERING,
+    variants=BINARY,
+    aliases=["less_equal"],
+    traits=Trait.SAME_BITS,
 )
 def le(m: Math, x: Any, y: Any) -> Any:
     return x <= y
 
 
 @pointwise(
-    "aten::gt.Tensor(Tensor self, Tensor other) -> Tensor", promotion=ORDERING, variants=BINARY, aliases=["greater"]
+    "aten::gt.Tensor(Tensor self, Tensor other) -> Tensor",
+    promotion=ORDERING,
+    variants=BINARY,
+    aliases=["greater"],
+    traits=Trait.SAME_BITS,
 )
 def gt(m: Math, x: Any, y: Any) -> Any:
     return x > y
@@ -59,22 +78,23 @@ def gt(m: Math, x: Any, y: Any) -> Any:
     promotion=ORDERING,
     variants=BINARY,
     aliases=["greater_equal"],
+    traits=Trait.SAME_BITS,
 )
 def ge(m: Math, x: Any, y: Any) -> Any:
     return x >= y
 
 
-@pointwise("aten::isnan(Tensor self) -> Tensor", promotion=Promotion.TO_BOOL)
+@pointwise("aten::isnan(Tensor self) -> Tensor", promotion=Promotion.TO_BOOL, traits=Trait.SAME_BITS)
 def isnan(m: Math, x: Any) -> Any:
     return x != x
 
 
-@pointwise("aten::isinf(Tensor self) -> Tensor", promotion=Promotion.TO_BOOL)
+@pointwise("aten::isinf(Tensor self) -> Tensor", promotion=Promotion.TO_BOOL, traits=Trait.SAME_BITS)
 def isinf(m: Math, x: Any) -> Any:
     return m.isinf(x) if is_inexact(x.dtype) else x != x
 
 
-@pointwise("aten::isfinite(Tensor self) -> Tensor", promotion=Promotion.TO_BOOL)
+@pointwise("aten::isfinite(Tensor self) -> Tensor", promotion=Promotion.TO_BOOL, traits=Trait.SAME_BITS)
 def isfinite(m: Math, x: Any) -> Any:
     return m.isfinite(x) if is_inexact(x.dtype) else x == x
 
@@ -90,7 +110,8 @@ def isneginf(m: Math, x: Any) -> Any:
 
 
 @composite(
-    "aten::isclose(Tensor self, Tensor other, float rtol=1e-05, float atol=1e-08, bool equal_nan=False) -> Tensor"
+    "aten::isclose(Tensor self, Tensor other, float rtol=1e-05, float atol=1e-08, bool equal_nan=False) -> Tensor",
+    traits=Trait.SAME_BITS,
 )
 def isclose(x: Any, y: Any, rtol: float, atol: float, equal_nan: bool) -> Any:
     require(x.dtype == y.dtype, "isclose needs tensors of one dtype, not {} and {}", x.dtype, y.dtype)
@@ -105,12 +126,22 @@ def isclose(x: Any, y: Any, rtol: float, atol: float, equal_nan: bool) -> Any:
     return aten.bitwise_or(close, aten.bitwise_and(aten.isfinite(error), aten.le(error, allowed)))
 
 
-@pointwise("aten::maximum(Tensor self, Tensor other) -> Tensor", promotion=Promotion.NO_COMPLEX, variants=OUT)
+@pointwise(
+    "aten::maximum(Tensor self, Tensor other) -> Tensor",
+    promotion=Promotion.NO_COMPLEX,
+    variants=OUT,
+    traits=Trait.SAME_BITS,
+)
 def maximum(m: Math, x: Any, y: Any) -> Any:
     return x | y if x.dtype == BOOL else m.maximum(y, x)
 
 
-@pointwise("aten::minimum(Tensor self, Tensor other) -> Tensor", promotion=Promotion.NO_COMPLEX, variants=OUT)
+@pointwise(
+    "aten::minimum(Tensor self, Tensor other) -> Tensor",
+    promotion=Promotion.NO_COMPLEX,
+    variants=OUT,
+    traits=Trait.SAME_BITS,
+)
 def minimum(m: Math, x: Any, y: Any) -> Any:
     return x & y if x.dtype == BOOL else m.minimum(y, x)
 
@@ -138,6 +169,7 @@ def _check_bounds(x: DType, low: DType | None, high: DType | None) -> None:
     variants=UNARY,
     aliases=["clip"],
     check=_check_bounds,
+    traits=Trait.SAME_BITS,
 )
 def clamp(m: Math, x: Any, low: Any, high: Any) -> Any:
     x = x if low is None else maximum(m, x, low)
@@ -149,12 +181,14 @@ pointwise(
     "aten::clamp_min.Tensor(Tensor self, Tensor min) -> Tensor",
     promotion=BOUNDING,
     variants=UNARY,
+    traits=Trait.SAME_BITS,
 )(maximum)
 pointwise(
     "aten::clamp_max(Tensor self, Scalar max) -> Tensor",
     "aten::clamp_max.Tensor(Tensor self, Tensor max) -> Tensor",
     promotion=BOUNDING,
     variants=UNARY,
+    traits=Trait.SAME_BITS,
 )(minimum)
 
 
@@ -164,12 +198,13 @@ pointwise(
     "aten::where.ScalarSelf(Tensor condition, Scalar self, Tensor other) -> Tensor",
     "aten::where.Scalar(Tensor condition, Scalar self, Scalar other) -> Tensor",
     variants=OUT,
+    traits=Trait.SAME_BITS,
 )
 def where(m: Math, condition: Any, x: Any, y: Any) -> Any:
     return m.where(condition if condition.dtype == BOOL else condition != 0, x, y)
 
 
-@composite("aten::where(Tensor condition) -> Tensor[]")
+@composite("aten::where(Tensor condition) -> Tensor[]", traits=Trait.SAME_BITS)
 def where_true(condition: Any) -> Any:
     return aten.nonzero_numpy(condition)
 
@@ -180,6 +215,7 @@ def where_true(condition: Any) -> Any:
     promotion=Promotion.NO_OVERFLOW,
     variants=["inplace"],
     parameters=["value"],
+    traits=Trait.SAME_BITS,
 )
 def masked_fill(m: Math, x: Any, mask: Any, value: Any) -> Any:
     return m.where(mask, value, x)
@@ -209,7 +245,9 @@ def replace_nonfinite(m: Math, x: Any, nan: Any, posinf: Any, neginf: Any) -> An
 
 
 @composite(
-    "aten::nan_to_num(Tensor self, float? nan=None, float? posinf=None, float? neginf=None) -> Tensor", variants=UNARY
+    "aten::nan_to_num(Tensor self, float? nan=None, float? posinf=None, float? neginf=None) -> Tensor",
+    variants=UNARY,
+    traits=Trait.SAME_BITS,
 )
 def nan_to_num(x: Any, nan: float | None, posinf: float | None, neginf: float | None) -> Any:
     if not is_inexact(x.dtype):

@@ -19,6 +19,7 @@ from opscript.ops.builtin.aten._sliding import (
     windows,
 )
 from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import meta, require
 from opscript.types import Array, TensorType
@@ -60,6 +61,7 @@ def _convolution_rule(x: Any, *rest: Any) -> TensorType:
     "aten::convolution(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, SymInt[] dilation,"
     " bool transposed, SymInt[] output_padding, SymInt groups) -> Tensor",
     shape=_convolution_rule,
+    traits=Trait.PRIMITIVE | Trait.MULTI_PASS,
 )
 def convolution(x: Array, weight: Array, bias: Array | None, *options: Any) -> Array:
     steps, shape = _plan(x, weight, bias, *options)
@@ -146,18 +148,23 @@ def _declare_convolutions(n: int) -> None:
     start = f"Tensor input, Tensor weight, Tensor? bias=None, SymInt[{n}] stride=1"
     padding, dilation, groups = f"SymInt[{n}] padding=0", f"SymInt[{n}] dilation=1", "SymInt groups=1"
 
-    @composite(f"aten::conv{n}d({start}, {padding}, {dilation}, {groups}) -> Tensor")
+    @composite(f"aten::conv{n}d({start}, {padding}, {dilation}, {groups}) -> Tensor", traits=Trait.MULTI_PASS)
     def conv(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> Any:
         return _convolve(n, x, weight, bias, stride, padding, dilation, False, [0], groups)
 
-    @composite(f'aten::conv{n}d.padding({start}, str padding="valid", {dilation}, {groups}) -> Tensor')
+    @composite(
+        f'aten::conv{n}d.padding({start}, str padding="valid", {dilation}, {groups}) -> Tensor', traits=Trait.MULTI_PASS
+    )
     def conv_with_mode(x: Any, weight: Any, *options: Any) -> Any:
         require_rank(f"conv{n}d's weight", weight, n + 2)
         return convolution_mode(x, weight, *options)
 
     name = f"aten::conv_transpose{n}d{'.input' if n > 1 else ''}"
 
-    @composite(f"{name}({start}, {padding}, SymInt[{n}] output_padding=0, {groups}, {dilation}) -> Tensor")
+    @composite(
+        f"{name}({start}, {padding}, SymInt[{n}] output_padding=0, {groups}, {dilation}) -> Tensor",
+        traits=Trait.MULTI_PASS,
+    )
     def conv_transpose(x: Any, weight: Any, bias: Any, *options: Any) -> Any:
         stride, padding, output_padding, groups, dilation = options
         return _convolve(n, x, weight, bias, stride, padding, dilation, True, output_padding, groups)
@@ -167,7 +174,7 @@ for _count in (1, 2, 3):
     _declare_convolutions(_count)
 
 
-@composite("aten::conv_tbc(Tensor self, Tensor weight, Tensor bias, int pad=0) -> Tensor")
+@composite("aten::conv_tbc(Tensor self, Tensor weight, Tensor bias, int pad=0) -> Tensor", traits=Trait.MULTI_PASS)
 def conv_tbc(x: Any, weight: Any, bias: Any, pad: int) -> Any:
     out = aten.conv1d(aten.permute(x, [1, 2, 0]), aten.permute(weight, [2, 1, 0]), bias, [1], [pad])
     return aten.contiguous(aten.permute(out, [2, 0, 1]))
@@ -176,7 +183,7 @@ def conv_tbc(x: Any, weight: Any, bias: Any, pad: int) -> Any:
 _WINDOW = "int[2] kernel_size, int[2] dilation, int[2] padding, int[2] stride"
 
 
-@composite(f"aten::im2col(Tensor self, {_WINDOW}) -> Tensor")
+@composite(f"aten::im2col(Tensor self, {_WINDOW}) -> Tensor", traits=Trait.MULTI_PASS)
 def im2col(x: Any, taps: Any, dilation: Any, padding: Any, stride: Any) -> Any:
     require_rank("im2col", x, 3, 4)
     steps = slides(2, taps, stride, padding, dilation)
@@ -207,7 +214,12 @@ def _col2im(x: Array, *options: Any) -> Array:
     return overlap_add(x.reshape(*leading, *(step.taps for step in steps), *counts), steps, sizes)
 
 
-@composite(f"aten::col2im(Tensor self, SymInt[2] output_size, {_WINDOW}) -> Tensor", fast=_col2im, shape=_col2im_rule)
+@composite(
+    f"aten::col2im(Tensor self, SymInt[2] output_size, {_WINDOW}) -> Tensor",
+    fast=_col2im,
+    shape=_col2im_rule,
+    traits=Trait.MULTI_PASS,
+)
 def col2im(x: Any, *options: Any) -> Any:
     steps, leading, counts, sizes = _col2im_plan(x, *options)
     area, places = math.prod(sizes), []

@@ -5,7 +5,7 @@ from typing import Any
 
 from opscript.ops.core.declare import composite, kernel
 from opscript.ops.core.memory import castable, copy_of, has_format, memory_order, require_writable
-from opscript.ops.core.operator import Effect
+from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import fitted, known, partly_known, require_broadcasts, require_cpu, same_dtype
 from opscript.ops.core.staged import meta, require, tensor_type
@@ -22,7 +22,7 @@ def _formatted(x: Any, memory_format: str | None) -> Sequence[Any]:
     return list(x.shape)
 
 
-@kernel(f"aten::clone(Tensor self, *, {_FORMAT}) -> Tensor", shape=same_dtype(_formatted))
+@kernel(f"aten::clone(Tensor self, *, {_FORMAT}) -> Tensor", shape=same_dtype(_formatted), traits=Trait.PRIMITIVE)
 def clone(x: Array, memory_format: str | None) -> Array:
     return copy_of(x, x.dtype, memory_format)
 
@@ -30,6 +30,7 @@ def clone(x: Array, memory_format: str | None) -> Array:
 @kernel(
     "aten::contiguous(Tensor(a) self, *, MemoryFormat memory_format=contiguous_format) -> Tensor(a)",
     shape=same_dtype(_formatted),
+    traits=Trait.PRIMITIVE | Trait.MAY_COPY | Trait.KEEPS_ORDER,
 )
 def contiguous(x: Array, memory_format: str) -> Array:
     return x if has_format(x, memory_format) else copy_of(x, x.dtype, memory_format)
@@ -41,7 +42,9 @@ def _converted_type(x: Any, dtype: DType | None, layout: Any, device: Any, *rest
 
 
 @kernel(
-    f"aten::_to_copy(Tensor self, *, {_OPTIONS}, bool non_blocking=False, {_FORMAT}) -> Tensor", shape=_converted_type
+    f"aten::_to_copy(Tensor self, *, {_OPTIONS}, bool non_blocking=False, {_FORMAT}) -> Tensor",
+    shape=_converted_type,
+    traits=Trait.PRIMITIVE,
 )
 def to_copy(x: Array, dtype: DType | None, layout: Any, device: Any, *rest: Any) -> Array:
     require_cpu(device)
@@ -62,6 +65,7 @@ def converted(
     f"aten::to.dtype(Tensor(a) self, ScalarType dtype, {_HOW}, {_FORMAT}) -> Tensor(a)",
     fast=converted,
     shape=lambda x, dtype, *_: meta(known(dtype), tensor_type(x).shape and x.shape),
+    traits=Trait.MAY_COPY,
 )
 def to_dtype(
     x: Any, dtype: DType | None, non_blocking: bool = False, copy: bool = False, memory_format: str | None = None
@@ -79,6 +83,7 @@ def to_dtype(
     "aten::type_as(Tensor self, Tensor other) -> Tensor",
     effects=Effect.ALIASES,
     fast=lambda x, other, *how: converted(x, other.dtype, *how),
+    traits=Trait.MAY_COPY,
 )
 def to_other(x: Any, other: Any, *how: Any) -> Any:
     return to_dtype(x, other.dtype, *how)
@@ -87,18 +92,23 @@ def to_other(x: Any, other: Any, *how: Any) -> Any:
 @composite(
     f"aten::to.device(Tensor(a) self, Device device, ScalarType dtype, {_HOW}, {_FORMAT}) -> Tensor(a)",
     f"aten::to.prim_Device(Tensor(a) self, Device? device, ScalarType? dtype=None, {_HOW}) -> Tensor(a)",
+    traits=Trait.MAY_COPY,
 )
 def to_device(x: Any, device: Any, *how: Any) -> Any:
     require_cpu(device)
     return to_dtype(x, *how)
 
 
-@composite(f"aten::to.dtype_layout(Tensor(a) self, *, {_OPTIONS}, {_HOW}, {_FORMAT}) -> Tensor(a)")
+@composite(
+    f"aten::to.dtype_layout(Tensor(a) self, *, {_OPTIONS}, {_HOW}, {_FORMAT}) -> Tensor(a)", traits=Trait.MAY_COPY
+)
 def to_options(x: Any, dtype: DType | None, layout: Any, device: Any, pin_memory: Any, *how: Any) -> Any:
     return to_device(x, device, dtype, *how)
 
 
-composite(f"aten::to.prim_dtype(Tensor(a) self, ScalarType? dtype=None, {_HOW}) -> Tensor(a)")(to_dtype)
+composite(f"aten::to.prim_dtype(Tensor(a) self, ScalarType? dtype=None, {_HOW}) -> Tensor(a)", traits=Trait.MAY_COPY)(
+    to_dtype
+)
 
 
 def _written(x: Any, source: Any, non_blocking: bool = False) -> Sequence[Any]:
@@ -106,7 +116,11 @@ def _written(x: Any, source: Any, non_blocking: bool = False) -> Sequence[Any]:
     return list(x.shape)
 
 
-@kernel("aten::copy_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)", shape=same_dtype(_written))
+@kernel(
+    "aten::copy_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)",
+    shape=same_dtype(_written),
+    traits=Trait.PRIMITIVE,
+)
 def copy_(x: Array, source: Array, non_blocking: bool = False) -> Array:
     """Overlapping memory is read before it is written. One value may go to an expanded tensor, as in `fill_`."""
     require_writable(x, expanded_too=not source.ndim)

@@ -6,7 +6,7 @@ from typing import Any
 
 from opscript.ops.builtin.aten import views
 from opscript.ops.core.declare import composite
-from opscript.ops.core.operator import Effect
+from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import only_dtype, require_broadcasts
 from opscript.ops.core.shapes import broadcast_shapes, with_size, wrap_dim, wrap_dims, wrap_index
@@ -151,12 +151,15 @@ def _flattened(x: Any, start: int, end: int) -> list[Any]:
     "aten::flatten.using_ints(Tensor(a) self, int start_dim=0, int end_dim=-1) -> Tensor(a)",
     fast=lambda x, start, end: x.reshape(-1 if start == 0 and end == -1 else _flattened(x, start, end)),
     shape=only_dtype,
+    traits=Trait.MAY_COPY,
 )
 def flatten(x: Any, start: int, end: int) -> Any:
     return aten.reshape(x, _flattened(x, start, end))
 
 
-@composite("aten::ravel(Tensor(a) self) -> Tensor(a)", fast=lambda x: x.ravel(), shape=only_dtype)
+@composite(
+    "aten::ravel(Tensor(a) self) -> Tensor(a)", fast=lambda x: x.ravel(), shape=only_dtype, traits=Trait.MAY_COPY
+)
 def ravel(x: Any) -> Any:
     return aten.view(aten.contiguous(x), [x.size])
 
@@ -190,6 +193,7 @@ def view_as(x: Any, other: Any) -> Any:
     "aten::reshape_as(Tensor(a) self, Tensor other) -> Tensor(a)",
     fast=lambda x, y: x.reshape(y.shape),
     shape=only_dtype,
+    traits=Trait.MAY_COPY,
 )
 def reshape_as(x: Any, other: Any) -> Any:
     return aten.reshape(x, list(other.shape))
@@ -199,6 +203,7 @@ def reshape_as(x: Any, other: Any) -> Any:
     "aten::_unsafe_view(Tensor self, SymInt[] size) -> Tensor",
     "aten::_reshape_alias(Tensor(a) self, SymInt[] size, SymInt[] stride) -> Tensor(a)",
     effects=Effect.ALIASES,
+    traits=Trait.MAY_COPY,
 )
 def unchecked_view(x: Any, shape: Sequence[Any], *_: Any) -> Any:
     return aten.reshape(x, shape)
@@ -208,12 +213,13 @@ def unchecked_view(x: Any, shape: Sequence[Any], *_: Any) -> Any:
     "aten::expand_as(Tensor(a) self, Tensor other) -> Tensor(a)",
     fast=lambda x, y: views.expand(x, y.shape),
     shape=only_dtype,
+    traits=Trait.OVERLAPS,
 )
 def expand_as(x: Any, other: Any) -> Any:
     return aten.expand(x, list(other.shape))
 
 
-@composite("aten::broadcast_to(Tensor(a) self, SymInt[] size) -> Tensor(a)", fast=views.expand)
+@composite("aten::broadcast_to(Tensor(a) self, SymInt[] size) -> Tensor(a)", fast=views.expand, traits=Trait.OVERLAPS)
 def broadcast_to(x: Any, shape: Sequence[Any]) -> Any:
     return aten.expand(x, shape)
 

@@ -5,6 +5,7 @@ from typing import Any
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import require_rank, require_same_dtype
 from opscript.ops.core.declare import composite
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import greatest, proved, require
 from opscript.types import dtypes
@@ -12,12 +13,17 @@ from opscript.types import dtypes
 _MANY_ROWS = 25  # above this, Euclidean distances go through a matrix product, as they do in torch
 
 
-@composite("aten::pairwise_distance(Tensor x1, Tensor x2, float p=2.0, float eps=1e-06, bool keepdim=False) -> Tensor")
+@composite(
+    "aten::pairwise_distance(Tensor x1, Tensor x2, float p=2.0, float eps=1e-06, bool keepdim=False) -> Tensor",
+    traits=Trait.MULTI_PASS,
+)
 def pairwise_distance(a: Any, b: Any, p: float, eps: float, keepdim: bool) -> Any:
     return aten.linalg_vector_norm(aten.add(aten.sub(a, b), eps * 1.0), p, [-1], keepdim)
 
 
-@composite("aten::cosine_similarity(Tensor x1, Tensor x2, int dim=1, float eps=1e-08) -> Tensor")
+@composite(
+    "aten::cosine_similarity(Tensor x1, Tensor x2, int dim=1, float eps=1e-08) -> Tensor", traits=Trait.MULTI_PASS
+)
 def cosine_similarity(a: Any, b: Any, dim: int, eps: float) -> Any:
     dtype = aten.result_type(a, b)
     require(dtypes.is_floating(dtype), "cosine_similarity needs floating tensors, not {}", dtype)
@@ -42,7 +48,9 @@ def _lengths(differences: Any, p: float) -> Any:
 
 
 @composite(
-    "aten::cdist(Tensor x1, Tensor x2, float p=2.0, int? compute_mode=None) -> Tensor", aliases=["_cdist_forward"]
+    "aten::cdist(Tensor x1, Tensor x2, float p=2.0, int? compute_mode=None) -> Tensor",
+    aliases=["_cdist_forward"],
+    traits=Trait.MULTI_PASS,
 )
 def cdist(a: Any, b: Any, p: float, mode: int | None) -> Any:
     require(a.ndim >= 2 and b.ndim >= 2, "cdist needs matrices, not shapes {} and {}", a.shape, b.shape)
@@ -55,7 +63,7 @@ def cdist(a: Any, b: Any, p: float, mode: int | None) -> Any:
     return _lengths(aten.sub(aten.unsqueeze(a, -2), aten.unsqueeze(b, -3)), p)
 
 
-@composite("aten::pdist(Tensor self, float p=2.0) -> Tensor", aliases=["_pdist_forward"])
+@composite("aten::pdist(Tensor self, float p=2.0) -> Tensor", aliases=["_pdist_forward"], traits=Trait.MULTI_PASS)
 def pdist(x: Any, p: float) -> Any:
     require_rank("pdist", x, 2)
     first, second = aten.unbind(aten.triu_indices(x.shape[0], x.shape[0], 1))

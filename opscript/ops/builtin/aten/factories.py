@@ -7,7 +7,7 @@ import numpy as np
 
 from opscript.ops.core.declare import OUT, composite, kernel
 from opscript.ops.core.memory import copy_of, memory_order
-from opscript.ops.core.operator import Effect
+from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import fitted, known, number_class, partly_known, require_cpu, require_fits, require_sizes
 from opscript.ops.core.staged import CURRENT, Staged, StagedNumber, StagedTensor, greatest, is_tensor, require
@@ -45,14 +45,22 @@ def _full_type(shape: Sequence[Any], value: Any, dtype: DType | None, *options: 
     return partly_known(dtype, require_sizes, shape)
 
 
-@kernel(f"aten::full(SymInt[] size, Scalar fill_value, *, {OPTIONS}) -> Tensor", shape=_full_type, variants=OUT)
+@kernel(
+    f"aten::full(SymInt[] size, Scalar fill_value, *, {OPTIONS}) -> Tensor",
+    shape=_full_type,
+    variants=OUT,
+    traits=Trait.PRIMITIVE | Trait.SAME_BITS,
+)
 def full(shape: Sequence[int], value: Any, *options: Any) -> Array:
     result = np.empty(shape, chosen(dtypes.OF_NUMBER[type(value)], *options))
     result[...] = fitted(value, result.dtype)
     return result
 
 
-@composite(f"aten::full.requires_grad(SymInt[] size, Scalar fill_value, *, {OPTIONS}, bool requires_grad) -> Tensor")
+@composite(
+    f"aten::full.requires_grad(SymInt[] size, Scalar fill_value, *, {OPTIONS}, bool requires_grad) -> Tensor",
+    traits=Trait.SAME_BITS,
+)
 def full_with_keyword(shape: Sequence[Any], value: Any, dtype: DType | None, layout: Any, device: Any, *_: Any) -> Any:
     return aten.full(shape, value, dtype=dtype, device=device)
 
@@ -62,7 +70,11 @@ def _empty_type(shape: Sequence[Any], *options: Any) -> TensorType:
     return partly_known(chosen(FLOAT32, *options), require_sizes, shape)
 
 
-@kernel(*with_requires_grad(f"aten::empty.memory_format(SymInt[] size, *, {LIKE}) -> Tensor"), shape=_empty_type)
+@kernel(
+    *with_requires_grad(f"aten::empty.memory_format(SymInt[] size, *, {LIKE}) -> Tensor"),
+    shape=_empty_type,
+    traits=Trait.PRIMITIVE,
+)
 def empty(shape: Sequence[int], *options: Any) -> Array:
     result = np.empty(shape, chosen(FLOAT32, *options))
     return result if options[4] is None else copy_of(result, result.dtype, options[4])
@@ -112,13 +124,16 @@ def _full_like(x: Array, value: Any, *options: Any) -> Array:
     return result
 
 
-@factory(f"aten::full_like(Tensor self, Scalar fill_value, *, {LIKE}) -> Tensor", fast=_full_like)
+@factory(
+    f"aten::full_like(Tensor self, Scalar fill_value, *, {LIKE}) -> Tensor", traits=Trait.SAME_BITS, fast=_full_like
+)
 def full_like(x: Any, value: Any, *options: Any) -> Any:
     return _in_format(new_full(x, list(x.shape), value, *options), options[4])
 
 
 @factory(
     f"aten::new_full(Tensor self, SymInt[] size, Scalar fill_value, *, {OPTIONS}) -> Tensor",
+    traits=Trait.SAME_BITS,
     fast=lambda x, shape, value, *options: full(shape, value, chosen(x.dtype, *options)),
 )
 def new_full(x: Any, shape: Sequence[Any], value: Any, *options: Any) -> Any:
@@ -130,14 +145,17 @@ def _declare_constant(name: str, value: bool, make: Callable[..., Array]) -> Non
     factory(
         f"aten::{name}(SymInt[] size, *, {OPTIONS}) -> Tensor",
         variants=OUT,
+        traits=Trait.SAME_BITS,
         fast=lambda shape, *options: make(shape, chosen(FLOAT32, *options)),
     )(lambda shape, *options: aten.full(shape, int(value), dtype=chosen(FLOAT32, *options)))
     factory(
         f"aten::new_{name}(Tensor self, SymInt[] size, *, {OPTIONS}) -> Tensor",
+        traits=Trait.SAME_BITS,
         fast=lambda x, shape, *options: make(shape, chosen(x.dtype, *options)),
     )(lambda x, shape, *options: new_full(x, shape, int(value), *options))
     factory(
         f"aten::{name}_like(Tensor self, *, {LIKE}) -> Tensor",
+        traits=Trait.SAME_BITS,
         fast=lambda x, *options: _full_like(x, value, *options),
     )(lambda x, *options: full_like(x, int(value), *options))
 
@@ -156,13 +174,18 @@ def _eye(rows: int, columns: int, *options: Any) -> Array:
     return np.eye(rows, columns, dtype=chosen(FLOAT32, *options))
 
 
-@factory(f"aten::eye.m(SymInt n, SymInt m, *, {OPTIONS}) -> Tensor", variants=OUT, fast=_eye)
+@factory(f"aten::eye.m(SymInt n, SymInt m, *, {OPTIONS}) -> Tensor", variants=OUT, traits=Trait.SAME_BITS, fast=_eye)
 def eye(rows: Any, columns: Any, *options: Any) -> Any:
     same = aten.eq(aten.unsqueeze(aten.arange(rows), 1), aten.arange(columns))
     return aten.to(same, chosen(FLOAT32, *options))
 
 
-@factory(f"aten::eye(SymInt n, *, {OPTIONS}) -> Tensor", variants=OUT, fast=lambda n, *rest: _eye(n, n, *rest))
+@factory(
+    f"aten::eye(SymInt n, *, {OPTIONS}) -> Tensor",
+    variants=OUT,
+    traits=Trait.SAME_BITS,
+    fast=lambda n, *rest: _eye(n, n, *rest),
+)
 def square_eye(size: Any, *options: Any) -> Any:
     return eye(size, size, *options)
 

@@ -9,6 +9,7 @@ import numpy as np
 from opscript.ops.builtin.aten._operands import decompose_only_if, require_all
 from opscript.ops.core.declare import OUT, composite, kernel
 from opscript.ops.core.memory import ALL
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import only_dtype, partly_known, require_same_shape, same_dtype
 from opscript.ops.core.shapes import broadcast_shapes, with_size, wrap_dim
@@ -76,7 +77,11 @@ def _numpy_item(index: Array) -> Array:
     return index
 
 
-@kernel("aten::index.Tensor(Tensor self, Tensor?[] indices) -> Tensor", shape=same_dtype(indexed_shape))
+@kernel(
+    "aten::index.Tensor(Tensor self, Tensor?[] indices) -> Tensor",
+    shape=same_dtype(indexed_shape),
+    traits=Trait.PRIMITIVE,
+)
 def index(x: Array, indices: Sequence[Array | None]) -> Array:
     *before, last = numpy_index(indices) or (ALL,)
     by_position = last is not ALL and last.dtype.kind == "i" and x.ndim > len(before)
@@ -115,6 +120,7 @@ def _take(x: Array, dim: int, index: Array) -> Array:
     "aten::index_select(Tensor self, int dim, Tensor index) -> Tensor",
     shape=same_dtype(_index_select_shape),
     variants=OUT,
+    traits=Trait.PRIMITIVE | Trait.SAME_BITS,
 )
 def index_select(x: Array, dim: int, index: Array) -> Array:
     if x.ndim and index.ndim == 1 and index.dtype == INT64:
@@ -138,6 +144,7 @@ def _embedding(weight: Array, indices: Array, *_: Any) -> Array:
     " bool sparse=False) -> Tensor",
     fast=_embedding,
     shape=only_dtype,
+    traits=Trait.SAME_BITS,
 )
 def embedding(weight: Any, indices: Any, *_: Any) -> Any:
     _check_embedding(weight, indices)
@@ -191,6 +198,7 @@ def _gather_shape(x: Any, dim: int, index: Any, sparse_grad: bool) -> Sequence[A
     "aten::gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor",
     shape=same_dtype(_gather_shape),
     variants=OUT,
+    traits=Trait.PRIMITIVE | Trait.SAME_BITS,
 )
 def gather(x: Array, dim: int, index: Array, sparse_grad: bool) -> Array:
     dim = check_along(x, dim, index)
@@ -208,7 +216,12 @@ def take(x: Any, index: Any) -> Any:
     return aten.index(aten.flatten(x), [index])
 
 
-@composite("aten::take_along_dim(Tensor self, Tensor indices, int? dim=None) -> Tensor", variants=OUT, shape=only_dtype)
+@composite(
+    "aten::take_along_dim(Tensor self, Tensor indices, int? dim=None) -> Tensor",
+    variants=OUT,
+    shape=only_dtype,
+    traits=Trait.SAME_BITS,
+)
 def take_along_dim(x: Any, index: Any, dim: int | None) -> Any:
     require(index.dtype == INT64, "take_along_dim needs indices of dtype int64, not {}", index.dtype)
     if dim is None:
@@ -228,7 +241,9 @@ def _masked_shape(x: Any, mask: Any) -> Sequence[Any]:
     return [None]
 
 
-@kernel("aten::masked_select(Tensor self, Tensor mask) -> Tensor", shape=same_dtype(_masked_shape))
+@kernel(
+    "aten::masked_select(Tensor self, Tensor mask) -> Tensor", shape=same_dtype(_masked_shape), traits=Trait.PRIMITIVE
+)
 def masked_select(x: Array, mask: Array) -> Array:
     if mask.shape != x.shape or mask.dtype != BOOL:
         _masked_shape(x, mask)
@@ -240,7 +255,12 @@ def _nonzero_type(x: Any) -> TensorType:
     return partly_known(INT64, lambda: [None, x.ndim])
 
 
-@kernel("aten::nonzero(Tensor self) -> Tensor", "aten::argwhere(Tensor self) -> Tensor", shape=_nonzero_type)
+@kernel(
+    "aten::nonzero(Tensor self) -> Tensor",
+    "aten::argwhere(Tensor self) -> Tensor",
+    shape=_nonzero_type,
+    traits=Trait.PRIMITIVE,
+)
 def nonzero(x: Array) -> Array:
     if not x.ndim:
         return np.empty((int(bool(x)), 0), INT64)
@@ -283,7 +303,12 @@ def _one_hot(x: Array, classes: int) -> Array:
     return result.reshape((*x.shape, classes))
 
 
-@composite("aten::one_hot(Tensor self, int num_classes=-1) -> Tensor", fast=_one_hot, shape=_one_hot_type)
+@composite(
+    "aten::one_hot(Tensor self, int num_classes=-1) -> Tensor",
+    fast=_one_hot,
+    shape=_one_hot_type,
+    traits=Trait.SAME_BITS,
+)
 def one_hot(x: Any, classes: Any) -> Any:
     _one_hot_type(x, classes)
     decompose_only_if(classes > 0, "the largest class")

@@ -8,6 +8,7 @@ from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import along, require_dtype, require_rank, require_same_dtype, require_shape
 from opscript.ops.builtin.aten.resizing import neighbours
 from opscript.ops.core.declare import composite
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import greatest, require
 from opscript.types import dtypes
@@ -41,6 +42,7 @@ def _reads(coordinate: Any, size: Any, mode: str, padding: str, align_corners: b
     "aten::grid_sampler(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners)"
     " -> Tensor",
     aliases=["grid_sampler_2d", "grid_sampler_3d"],
+    traits=Trait.MULTI_PASS,
 )
 def grid_sampler(x: Any, grid: Any, interpolation: int, padding: int, align_corners: bool) -> Any:
     require_rank("grid_sampler", x, 4, 5)
@@ -70,7 +72,9 @@ def grid_sampler(x: Any, grid: Any, interpolation: int, padding: int, align_corn
     return aten.contiguous(cast(aten.movedim(total, -1, 1), x.dtype))
 
 
-@composite("aten::affine_grid_generator(Tensor theta, SymInt[] size, bool align_corners) -> Tensor")
+@composite(
+    "aten::affine_grid_generator(Tensor theta, SymInt[] size, bool align_corners) -> Tensor", traits=Trait.MULTI_PASS
+)
 def affine_grid_generator(theta: Any, shape: list[int], align_corners: bool) -> Any:
     require(len(shape) in (4, 5), "affine_grid needs the shape of images or of volumes, not {}", shape)
     batch, _, *sizes = shape

@@ -9,6 +9,7 @@ import numpy as np
 from opscript.ops.builtin.aten.derived_views import with_rank
 from opscript.ops.core.declare import OUT, composite, kernel
 from opscript.ops.core.memory import ALL
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import partly_known, require_same_shape
 from opscript.ops.core.shapes import with_size, wrap_dim
@@ -48,7 +49,12 @@ def _cat_type(tensors: Sequence[Any], dim: int) -> TensorType:
     return partly_known(_common_dtype(tensors, ValueError), _cat_shape, tensors, dim)
 
 
-@kernel("aten::cat(Tensor[] tensors, int dim=0) -> Tensor", shape=_cat_type, variants=OUT)
+@kernel(
+    "aten::cat(Tensor[] tensors, int dim=0) -> Tensor",
+    shape=_cat_type,
+    variants=OUT,
+    traits=Trait.PRIMITIVE | Trait.SAME_BITS,
+)
 def cat(tensors: Sequence[Array], dim: int) -> Array:
     dtype = _common_dtype(tensors, ValueError)
     try:
@@ -64,6 +70,7 @@ def cat(tensors: Sequence[Array], dim: int) -> Array:
     "aten::concatenate(Tensor[] tensors, int dim=0) -> Tensor",
     variants=OUT,
     fast=cat,
+    traits=Trait.SAME_BITS,
 )
 def concat(tensors: Sequence[Any], dim: int) -> Any:
     return aten.cat(tensors, dim)
@@ -81,6 +88,7 @@ def _stack_shape(tensors: Sequence[Any], dim: int) -> Sequence[Any]:
     "aten::stack(Tensor[] tensors, int dim=0) -> Tensor",
     shape=lambda tensors, dim: partly_known(_common_dtype(tensors), _stack_shape, tensors, dim),
     variants=OUT,
+    traits=Trait.PRIMITIVE | Trait.SAME_BITS,
 )
 def stack(tensors: Sequence[Array], dim: int) -> Array:
     dtype = _common_dtype(tensors)
@@ -100,13 +108,18 @@ def _ranked(tensors: Sequence[Any], rank: int) -> list[Any]:
     return [with_rank(x, rank) for x in tensors]
 
 
-@composite("aten::hstack(Tensor[] tensors) -> Tensor", variants=OUT)
+@composite("aten::hstack(Tensor[] tensors) -> Tensor", variants=OUT, traits=Trait.SAME_BITS)
 def hstack(tensors: Sequence[Any]) -> Any:
     parts = _ranked(tensors, 1)
     return aten.cat(parts, 0 if parts[0].ndim == 1 else 1)
 
 
-@composite("aten::vstack(Tensor[] tensors) -> Tensor", "aten::row_stack(Tensor[] tensors) -> Tensor", variants=OUT)
+@composite(
+    "aten::vstack(Tensor[] tensors) -> Tensor",
+    "aten::row_stack(Tensor[] tensors) -> Tensor",
+    variants=OUT,
+    traits=Trait.SAME_BITS,
+)
 def vstack(tensors: Sequence[Any]) -> Any:
     return aten.cat(_ranked(tensors, 2), 0)
 

@@ -15,6 +15,7 @@ from opscript.ops.builtin.aten._operands import (
     require_shape,
 )
 from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import greatest, meta, require
 from opscript.types import Array, dtypes
@@ -30,14 +31,14 @@ def _weighted(losses: Any, weight: Any) -> Any:
     return losses if weight is None else aten.mul(losses, aten.expand(weight, losses.shape))
 
 
-@composite("aten::mse_loss(Tensor self, Tensor target, int reduction=Mean) -> Tensor")
+@composite("aten::mse_loss(Tensor self, Tensor target, int reduction=Mean) -> Tensor", traits=Trait.MULTI_PASS)
 def mse_loss(x: Any, target: Any, reduction: int) -> Any:
     errors = aten.sub(x, target)
     require_dtype("mse_loss", errors, "f")
     return reduce_loss(aten.mul(errors, errors), reduction)
 
 
-@composite("aten::l1_loss(Tensor self, Tensor target, int reduction=Mean) -> Tensor")
+@composite("aten::l1_loss(Tensor self, Tensor target, int reduction=Mean) -> Tensor", traits=Trait.MULTI_PASS)
 def l1_loss(x: Any, target: Any, reduction: int) -> Any:
     return reduce_loss(aten.abs(aten.sub(x, target)), reduction)
 
@@ -50,13 +51,19 @@ def _huber(x: Any, target: Any, delta: float, scale: float) -> Any:
     return cast(aten.where(aten.lt(wide, delta), near, far), errors.dtype)
 
 
-@composite("aten::smooth_l1_loss(Tensor self, Tensor target, int reduction=Mean, float beta=1.0) -> Tensor")
+@composite(
+    "aten::smooth_l1_loss(Tensor self, Tensor target, int reduction=Mean, float beta=1.0) -> Tensor",
+    traits=Trait.MULTI_PASS,
+)
 def smooth_l1_loss(x: Any, target: Any, reduction: int, beta: float) -> Any:
     require(beta >= 0, "smooth_l1_loss needs a beta of 0 or more, not {}", beta)
     return l1_loss(x, target, reduction) if beta == 0 else reduce_loss(_huber(x, target, beta, 1 / beta), reduction)
 
 
-@composite("aten::huber_loss(Tensor self, Tensor target, int reduction=Mean, float delta=1.0) -> Tensor")
+@composite(
+    "aten::huber_loss(Tensor self, Tensor target, int reduction=Mean, float delta=1.0) -> Tensor",
+    traits=Trait.MULTI_PASS,
+)
 def huber_loss(x: Any, target: Any, reduction: int, delta: float) -> Any:
     require(delta > 0, "huber_loss needs a positive delta, not {}", delta)
     return reduce_loss(_huber(x, target, delta, 1.0), reduction)
@@ -105,7 +112,12 @@ def _nll_loss_of_arrays(x: Array, target: Array, weight: Any, reduction: int, ig
     return reduce_loss(-x[np.arange(len(x)), target], reduction)
 
 
-@composite(f"aten::nll_loss({_CLASSES}) -> Tensor", aliases=["nll_loss_nd", "nll_loss2d"], fast=_nll_loss_of_arrays)
+@composite(
+    f"aten::nll_loss({_CLASSES}) -> Tensor",
+    aliases=["nll_loss_nd", "nll_loss2d"],
+    fast=_nll_loss_of_arrays,
+    traits=Trait.MULTI_PASS,
+)
 def nll_loss(x: Any, target: Any, weight: Any, reduction: int, ignored: int) -> Any:
     losses, _, weights = _class_losses(x, target, weight, ignored)
     return _reduce_weighted(losses, weights, reduction)
@@ -115,6 +127,7 @@ def nll_loss(x: Any, target: Any, weight: Any, reduction: int, ignored: int) -> 
     "aten::nll_loss_forward(Tensor self, Tensor target, Tensor? weight, int reduction, SymInt ignore_index)"
     " -> (Tensor output, Tensor total_weight)",
     aliases=["nll_loss2d_forward"],
+    traits=Trait.MULTI_PASS,
 )
 def nll_loss_forward(x: Any, target: Any, weight: Any, reduction: int, ignored: int) -> tuple[Any, Any]:
     losses, _, weights = _class_losses(x, target, weight, ignored)
@@ -122,7 +135,7 @@ def nll_loss_forward(x: Any, target: Any, weight: Any, reduction: int, ignored: 
     return _reduce_weighted(losses, weights, reduction), total
 
 
-@composite(f"aten::cross_entropy_loss({_CLASSES}, float label_smoothing=0.0) -> Tensor")
+@composite(f"aten::cross_entropy_loss({_CLASSES}, float label_smoothing=0.0) -> Tensor", traits=Trait.MULTI_PASS)
 def cross_entropy_loss(x: Any, target: Any, weight: Any, reduction: int, ignored: int, smoothing: float) -> Any:
     dim = _class_dim(x)
     require(smoothing <= 1, "label_smoothing must be between 0 and 1, not {}", smoothing)
@@ -146,7 +159,10 @@ def cross_entropy_loss(x: Any, target: Any, weight: Any, reduction: int, ignored
     return _reduce_weighted(losses, weights, reduction)
 
 
-@composite("aten::binary_cross_entropy(Tensor self, Tensor target, Tensor? weight=None, int reduction=Mean) -> Tensor")
+@composite(
+    "aten::binary_cross_entropy(Tensor self, Tensor target, Tensor? weight=None, int reduction=Mean) -> Tensor",
+    traits=Trait.MULTI_PASS,
+)
 def binary_cross_entropy(x: Any, target: Any, weight: Any, reduction: int) -> Any:
     require_dtype("binary_cross_entropy", x, "f")
     require_same_dtype("binary_cross_entropy", x, target)
@@ -160,7 +176,8 @@ def binary_cross_entropy(x: Any, target: Any, weight: Any, reduction: int) -> An
 
 @composite(
     "aten::binary_cross_entropy_with_logits(Tensor self, Tensor target, Tensor? weight=None, Tensor? pos_weight=None,"
-    " int reduction=Mean) -> Tensor"
+    " int reduction=Mean) -> Tensor",
+    traits=Trait.MULTI_PASS,
 )
 def binary_cross_entropy_with_logits(x: Any, target: Any, weight: Any, positive: Any, reduction: int) -> Any:
     dtype, x, target = target.dtype, widened(x), widened(target)
@@ -171,7 +188,10 @@ def binary_cross_entropy_with_logits(x: Any, target: Any, weight: Any, positive:
     return cast(reduce_loss(_weighted(aten.sub(aten.mul(aten.sub(1, target), x), hit), weight), reduction), dtype)
 
 
-@composite("aten::kl_div(Tensor self, Tensor target, int reduction=Mean, *, bool log_target=False) -> Tensor")
+@composite(
+    "aten::kl_div(Tensor self, Tensor target, int reduction=Mean, *, bool log_target=False) -> Tensor",
+    traits=Trait.MULTI_PASS,
+)
 def kl_div(x: Any, target: Any, reduction: int, log_target: bool) -> Any:
     require(dtypes.is_floating(x.dtype) and dtypes.is_floating(target.dtype), "kl_div needs floating tensors")
     if log_target:
@@ -180,7 +200,9 @@ def kl_div(x: Any, target: Any, reduction: int, log_target: bool) -> Any:
 
 
 @composite(
-    "aten::poisson_nll_loss(Tensor input, Tensor target, bool log_input, bool full, float eps, int reduction) -> Tensor"
+    "aten::poisson_nll_loss(Tensor input, Tensor target, bool log_input, bool full, float eps, int reduction)"
+    " -> Tensor",
+    traits=Trait.MULTI_PASS,
 )
 def poisson_nll_loss(x: Any, target: Any, log_input: bool, full: bool, eps: float, reduction: int) -> Any:
     rate, log_rate = (aten.exp(x), x) if log_input else (x, aten.log(aten.add(x, eps * 1.0)))
@@ -192,7 +214,7 @@ def poisson_nll_loss(x: Any, target: Any, log_input: bool, full: bool, eps: floa
     return reduce_loss(losses, reduction)
 
 
-@composite("aten::soft_margin_loss(Tensor self, Tensor target, int reduction=Mean) -> Tensor")
+@composite("aten::soft_margin_loss(Tensor self, Tensor target, int reduction=Mean) -> Tensor", traits=Trait.MULTI_PASS)
 def soft_margin_loss(x: Any, target: Any, reduction: int) -> Any:
     require_dtype("soft_margin_loss", x, "f")
     return reduce_loss(cast(aten.log1p(aten.exp(aten.neg(aten.mul(x, target)))), x.dtype), reduction)
@@ -205,14 +227,18 @@ def _hinge(x: Any, margin: Any) -> Any:
 
 @composite(
     "aten::margin_ranking_loss(Tensor input1, Tensor input2, Tensor target, float margin=0.0, int reduction=Mean)"
-    " -> Tensor"
+    " -> Tensor",
+    traits=Trait.MULTI_PASS,
 )
 def margin_ranking_loss(a: Any, b: Any, target: Any, margin: float, reduction: int) -> Any:
     require(a.ndim == b.ndim == target.ndim, "margin_ranking_loss needs tensors of one rank")
     return reduce_loss(aten.clamp_min(aten.add(aten.mul(target, aten.sub(b, a)), margin * 1.0), 0), reduction)
 
 
-@composite("aten::hinge_embedding_loss(Tensor self, Tensor target, float margin=1.0, int reduction=Mean) -> Tensor")
+@composite(
+    "aten::hinge_embedding_loss(Tensor self, Tensor target, float margin=1.0, int reduction=Mean) -> Tensor",
+    traits=Trait.MULTI_PASS,
+)
 def hinge_embedding_loss(x: Any, target: Any, margin: float, reduction: int) -> Any:
     apart, together = aten.where(aten.ne(target, 1), _hinge(x, margin), 0), aten.where(aten.ne(target, -1), x, 0)
     return reduce_loss(aten.add(apart, together), reduction)
@@ -220,7 +246,8 @@ def hinge_embedding_loss(x: Any, target: Any, margin: float, reduction: int) -> 
 
 @composite(
     "aten::cosine_embedding_loss(Tensor input1, Tensor input2, Tensor target, float margin=0.0, int reduction=Mean)"
-    " -> Tensor"
+    " -> Tensor",
+    traits=Trait.MULTI_PASS,
 )
 def cosine_embedding_loss(a: Any, b: Any, target: Any, margin: float, reduction: int) -> Any:
     require_rank("cosine_embedding_loss's target", target, 0, 1)
@@ -233,7 +260,8 @@ def cosine_embedding_loss(a: Any, b: Any, target: Any, margin: float, reduction:
 
 @composite(
     "aten::triplet_margin_loss(Tensor anchor, Tensor positive, Tensor negative, float margin=1.0, float p=2.0,"
-    " float eps=1e-06, bool swap=False, int reduction=Mean) -> Tensor"
+    " float eps=1e-06, bool swap=False, int reduction=Mean) -> Tensor",
+    traits=Trait.MULTI_PASS,
 )
 def triplet_margin_loss(anchor: Any, positive: Any, negative: Any, margin: float, *options: Any) -> Any:
     p, eps, swap, reduction = options
@@ -252,7 +280,8 @@ def _score_rows(name: str, x: Any, target: Any) -> Any:
 
 @composite(
     "aten::multi_margin_loss(Tensor self, Tensor target, Scalar p=1, Scalar margin=1, Tensor? weight=None,"
-    " int reduction=Mean) -> Tensor"
+    " int reduction=Mean) -> Tensor",
+    traits=Trait.MULTI_PASS,
 )
 def multi_margin_loss(x: Any, target: Any, p: Any, margin: Any, weight: Any, reduction: int) -> Any:
     require(p in (1, 2), "multi_margin_loss needs p=1 or p=2, not {}", p)
@@ -266,7 +295,9 @@ def multi_margin_loss(x: Any, target: Any, p: Any, margin: Any, weight: Any, red
     return reduce_loss(aten.reshape(losses, target.shape), reduction)
 
 
-@composite("aten::multilabel_margin_loss(Tensor self, Tensor target, int reduction=Mean) -> Tensor")
+@composite(
+    "aten::multilabel_margin_loss(Tensor self, Tensor target, int reduction=Mean) -> Tensor", traits=Trait.MULTI_PASS
+)
 def multilabel_margin_loss(x: Any, target: Any, reduction: int) -> Any:
     rows, labels = _score_rows("multilabel_margin_loss", x, target), aten.atleast_2d(target)
     require_shape("the target", labels, rows.shape)

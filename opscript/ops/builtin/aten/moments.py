@@ -16,6 +16,7 @@ from opscript.ops.builtin.aten._common import (
 )
 from opscript.ops.builtin.aten._summation import add_up
 from opscript.ops.core.declare import OUT, UNARY, composite
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim, wrap_dims
 from opscript.ops.core.staged import greatest, require, tensor_type
@@ -70,11 +71,12 @@ def _declare_spread(name: str) -> None:
         variants=OUT,
         fast=lambda *arguments: compute(_moments_of_array, *arguments),
         shape=shape,
+        traits=Trait.MULTI_PASS,
     )
     def along(x: Any, dims: Dims, correction: Any, keepdim: bool) -> Any:
         return compute(_moments, x, dims, correction, keepdim)
 
-    @composite(f"aten::{name}(Tensor self, bool unbiased=True) -> {returns}")
+    @composite(f"aten::{name}(Tensor self, bool unbiased=True) -> {returns}", traits=Trait.MULTI_PASS)
     def overall(x: Any, unbiased: bool) -> Any:
         return getattr(aten, name).dim(x, None, unbiased)
 
@@ -89,7 +91,10 @@ def _check_weights(weights: Any, name: str, count: Any) -> None:
     require(aten.Bool(aten.all(aten.ge(weights, 0))), "{} must not be negative", name)
 
 
-@composite("aten::cov(Tensor self, *, int correction=1, Tensor? fweights=None, Tensor? aweights=None) -> Tensor")
+@composite(
+    "aten::cov(Tensor self, *, int correction=1, Tensor? fweights=None, Tensor? aweights=None) -> Tensor",
+    traits=Trait.MULTI_PASS,
+)
 def cov(x: Any, correction: int, frequencies: Any, importances: Any) -> Any:
     require(x.ndim <= 2, "cov needs a tensor of rank 2 or less, not {}", x.ndim)
     require(x.dtype != dtypes.BOOL, "cov does not support tensors of dtype bool")
@@ -113,7 +118,7 @@ def cov(x: Any, correction: int, frequencies: Any, importances: Any) -> Any:
     return aten.squeeze(aten.div(products, aten.clamp_min(freedom, 0)))
 
 
-@composite("aten::corrcoef(Tensor self) -> Tensor")
+@composite("aten::corrcoef(Tensor self) -> Tensor", traits=Trait.MULTI_PASS)
 def corrcoef(x: Any) -> Any:
     covariance = aten.cov(x)
     if covariance.ndim == 0:
@@ -145,6 +150,7 @@ def _norm_of_array(x: Array, order: Any, dims: Dims, keepdim: bool, dtype: DType
     variants=OUT,
     fast=_norm_of_array,
     shape=lambda x, order, dims, keepdim, dtype: reduced(x, dims, keepdim, _norm_dtype(x, dtype)),
+    traits=Trait.MULTI_PASS,
 )
 def vector_norm(x: Any, order: Any, dims: Dims, keepdim: bool, dtype: DType | None) -> Any:
     result = _norm_dtype(x, dtype)
@@ -166,23 +172,28 @@ def vector_norm(x: Any, order: Any, dims: Dims, keepdim: bool, dtype: DType | No
     "aten::norm.Scalar(Tensor self, Scalar p=2) -> Tensor",
     "aten::norm.ScalarOpt_dim(Tensor self, Scalar? p, int[1] dim, bool keepdim=False) -> Tensor",
     "aten::norm.ScalarOpt_dim_dtype(Tensor self, Scalar? p, int[1] dim, bool keepdim, *, ScalarType dtype) -> Tensor",
+    traits=Trait.MULTI_PASS,
 )
 def norm(x: Any, order: Any, dims: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Any:
     return aten.linalg_vector_norm(cast(x, dtype), 2 if order is None else order, dims, keepdim)
 
 
-@composite("aten::norm.ScalarOpt_dtype(Tensor self, Scalar? p, *, ScalarType dtype) -> Tensor")
+@composite("aten::norm.ScalarOpt_dtype(Tensor self, Scalar? p, *, ScalarType dtype) -> Tensor", traits=Trait.MULTI_PASS)
 def norm_in_dtype(x: Any, order: Any, dtype: DType) -> Any:
     return norm(x, order, dtype=dtype)
 
 
-@composite("aten::frobenius_norm.dim(Tensor self, int[1] dim, bool keepdim=False) -> Tensor", variants=OUT)
+@composite(
+    "aten::frobenius_norm.dim(Tensor self, int[1] dim, bool keepdim=False) -> Tensor",
+    variants=OUT,
+    traits=Trait.MULTI_PASS,
+)
 def frobenius_norm(x: Any, dims: list[int], keepdim: bool) -> Any:
     require(len(dims) <= 2, "a Frobenius norm takes at most 2 dimensions, not {}", len(dims))
     return aten.linalg_vector_norm(x, 2, dims, keepdim)
 
 
-@composite("aten::dist(Tensor self, Tensor other, Scalar p=2) -> Tensor")
+@composite("aten::dist(Tensor self, Tensor other, Scalar p=2) -> Tensor", traits=Trait.MULTI_PASS)
 def dist(x: Any, y: Any, order: Any) -> Any:
     return aten.linalg_vector_norm(aten.sub(x, y), order)
 
@@ -191,6 +202,7 @@ def dist(x: Any, y: Any, order: Any) -> Any:
     "aten::renorm(Tensor self, Scalar p, int dim, Scalar maxnorm) -> Tensor",
     variants=UNARY,
     shape=lambda x, *_: tensor_type(x),
+    traits=Trait.MULTI_PASS,
 )
 def renorm(x: Any, order: Any, dim: int, limit: Any) -> Any:
     require(x.ndim > 1, "renorm needs a tensor of rank 2 or more, not {}", x.ndim)

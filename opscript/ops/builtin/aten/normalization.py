@@ -9,7 +9,7 @@ import numpy as np
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import along, require_dtype, require_shape
 from opscript.ops.core.declare import composite
-from opscript.ops.core.operator import Effect
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim
 from opscript.ops.core.staged import proved, require
@@ -64,7 +64,8 @@ def _last_dims(name: str, x: Any, shape: Sequence[Any]) -> list[int]:
 
 @composite(
     "aten::native_layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, float eps)"
-    " -> (Tensor, Tensor, Tensor)"
+    " -> (Tensor, Tensor, Tensor)",
+    traits=Trait.MULTI_PASS,
 )
 def native_layer_norm(x: Any, shape: list[int], weight: Any, bias: Any, eps: float) -> tuple[Any, Any, Any]:
     dims = _last_dims("layer_norm", x, shape)
@@ -93,6 +94,7 @@ def _layer_norm_fast(x: Array, shape: list[int], weight: Any, bias: Any, eps: fl
     "aten::layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, Tensor? bias=None, float eps=1e-05,"
     " bool cudnn_enable=True) -> Tensor",
     fast=_layer_norm_fast,
+    traits=Trait.MULTI_PASS,
 )
 def layer_norm(x: Any, shape: list[int], weight: Any, bias: Any, eps: float, _: bool) -> Any:
     return native_layer_norm(x, shape, weight, bias, eps)[0]
@@ -112,7 +114,10 @@ def fused_rms_norm(x: Any, shape: list[int], weight: Any, eps: float | None) -> 
     return cast(_affine(aten.mul(wide, scale), weight, None), x.dtype), scale
 
 
-@composite("aten::rms_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, float? eps=None) -> Tensor")
+@composite(
+    "aten::rms_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, float? eps=None) -> Tensor",
+    traits=Trait.MULTI_PASS,
+)
 def rms_norm(x: Any, shape: list[int], weight: Any, eps: float | None) -> Any:
     return fused_rms_norm(x, shape, weight, eps)[0]
 
@@ -133,7 +138,8 @@ def _group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float) -> tupl
 
 @composite(
     "aten::group_norm(Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1e-05,"
-    " bool cudnn_enabled=True) -> Tensor"
+    " bool cudnn_enabled=True) -> Tensor",
+    traits=Trait.MULTI_PASS,
 )
 def group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float, _: bool) -> Any:
     return _group_norm(x, groups, weight, bias, eps)[0]
@@ -141,7 +147,8 @@ def group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float, _: bool)
 
 @composite(
     "aten::native_group_norm(Tensor input, Tensor? weight, Tensor? bias, SymInt N, SymInt C, SymInt HxW, int group,"
-    " float eps) -> (Tensor, Tensor, Tensor)"
+    " float eps) -> (Tensor, Tensor, Tensor)",
+    traits=Trait.MULTI_PASS,
 )
 def native_group_norm(x: Any, weight: Any, bias: Any, n: int, c: int, area: int, groups: int, eps: float) -> Any:
     out, mean, scale = _group_norm(aten.reshape(x, [n, c, area]), groups, weight, bias, eps)
@@ -179,7 +186,8 @@ def _with_running_statistics(x: Any, weight: Any, bias: Any, mean: Any, variance
     f"aten::native_batch_norm({_AFFINE}, {_RUNNING}, bool training, {_RATES}) -> {_WITH_STATISTICS}",
     f"aten::_native_batch_norm_legit({_AFFINE}, Tensor(a!) running_mean, Tensor(b!) running_var, bool training,"
     f" {_RATES}) -> {_WITH_STATISTICS}",
-    effects=Effect.WRITES,
+    writes_if=dict.fromkeys(("running_mean", "running_var"), "training"),
+    traits=Trait.MULTI_PASS,
 )
 def native_batch_norm(
     x: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, training: bool, momentum: float, eps: float
@@ -200,7 +208,8 @@ def native_batch_norm(
 
 @composite(
     f"aten::batch_norm({_AFFINE}, {_RUNNING}, bool training, {_RATES}, bool cudnn_enabled) -> Tensor",
-    effects=Effect.WRITES,
+    writes_if=dict.fromkeys(("running_mean", "running_var"), "training"),
+    traits=Trait.MULTI_PASS,
 )
 def batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any) -> Any:
     momentum, eps, _ = rest
@@ -241,7 +250,8 @@ def batch_norm_functional(x: Any, weight: Any, bias: Any, mean: Any, variance: A
 
 @composite(
     f"aten::instance_norm({_AFFINE}, {_RUNNING}, bool use_input_stats, {_RATES}, bool cudnn_enabled) -> Tensor",
-    effects=Effect.WRITES,
+    writes_if=dict.fromkeys(("running_mean", "running_var"), "use_input_stats"),
+    traits=Trait.MULTI_PASS,
 )
 def instance_norm(x: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, *rest: Any) -> Any:
     use_input_stats, momentum, eps, _ = rest
@@ -258,7 +268,7 @@ def instance_norm(x: Any, weight: Any, bias: Any, running_mean: Any, running_var
     return cast(aten.reshape(_affine(aten.mul(centred, scale), None, bias, 1), x.shape), x.dtype)
 
 
-@composite("aten::norm_except_dim(Tensor v, int pow=2, int dim=0) -> Tensor")
+@composite("aten::norm_except_dim(Tensor v, int pow=2, int dim=0) -> Tensor", traits=Trait.MULTI_PASS)
 def norm_except_dim(v: Any, power: int, dim: int) -> Any:
     if dim == -1:
         return aten.linalg_vector_norm(v, power)

@@ -5,6 +5,7 @@ from typing import Any
 
 from opscript.ops.builtin.aten._operands import require_rank
 from opscript.ops.core.declare import composite
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import with_size
 from opscript.ops.core.staged import greatest, proved, require
@@ -67,7 +68,9 @@ for _count in (1, 2, 3):
 _MARGINS = {"reflect": _reflected, "replicate": _replicated, "circular": _wrapped}
 
 
-@composite('aten::pad(Tensor self, SymInt[] pad, str mode="constant", float? value=None) -> Tensor')
+@composite(
+    'aten::pad(Tensor self, SymInt[] pad, str mode="constant", float? value=None) -> Tensor', traits=Trait.SAME_BITS
+)
 def pad(x: Any, amounts: list[int], mode: str, value: Any) -> Any:
     fits = len(amounts) % 2 == 0 and len(amounts) <= 2 * x.ndim
     require(fits, "padding {} must be pairs, at most one for each dimension of shape {}", amounts, x.shape)

@@ -11,6 +11,7 @@ from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import along, remembered, require_dtype, require_rank, require_shape
 from opscript.ops.builtin.aten._sliding import Slide, padded_array, per_dim, slides, taps_view, windows
 from opscript.ops.core.declare import composite
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import CURRENT, least, proved, require
 from opscript.types import Array, dtypes
@@ -226,8 +227,13 @@ def _max_unpool(count: int, x: Any, indices: Any, sizes: Any, *_: Any) -> Any:
 
 
 def _declare(n: int) -> None:
-    def declare(body: Callable[..., Any], *schemas: str, fast: Callable[..., Any] | None = None) -> None:
-        @composite(*(f"aten::{schema}" for schema in schemas), fast=fast and functools.partial(fast, n))
+    def declare(
+        body: Callable[..., Any],
+        *schemas: str,
+        fast: Callable[..., Any] | None = None,
+        traits: Trait = Trait.MULTI_PASS,
+    ) -> None:
+        @composite(*(f"aten::{schema}" for schema in schemas), fast=fast and functools.partial(fast, n), traits=traits)
         def pool(*arguments: Any) -> Any:
             return body(n, *arguments)
 
@@ -235,7 +241,7 @@ def _declare(n: int) -> None:
     dilated, both = f"{window}, int[{n}] dilation=1, bool ceil_mode=False", "(Tensor, Tensor)"
     divisor = ", int? divisor_override=None" if n > 1 else ""
     sized = f"Tensor self, SymInt[{n}] output_size"
-    declare(_max_pool, f"max_pool{n}d({dilated}) -> Tensor", fast=_max_pool_fast)
+    declare(_max_pool, f"max_pool{n}d({dilated}) -> Tensor", fast=_max_pool_fast, traits=Trait.SAME_BITS)
     declare(_max_pool_with_indices, f"max_pool{n}d_with_indices({dilated}) -> {both}")
     declare(
         functools.partial(_avg_pool, _window_sums),
@@ -243,7 +249,7 @@ def _declare(n: int) -> None:
         fast=functools.partial(_avg_pool, functools.partial(_reduce_array, np.add)),
     )
     declare(_adaptive_avg_pool, f"adaptive_avg_pool{n}d({sized}) -> Tensor")
-    declare(_adaptive_max_pool, f"adaptive_max_pool{n}d({sized}) -> {both}")
+    declare(_adaptive_max_pool, f"adaptive_max_pool{n}d({sized}) -> {both}", traits=Trait.SAME_BITS)
     if n > 1:
         declare(_adaptive_avg_pool, f"_adaptive_avg_pool{n}d({sized}) -> Tensor")
         random = f"Tensor self, int[{n}] kernel_size, int[{n}] output_size, Tensor random_samples"

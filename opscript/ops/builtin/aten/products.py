@@ -9,6 +9,7 @@ import numpy as np
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import require_dtype, require_rank, require_same_dtype
 from opscript.ops.core.declare import OUT, UNARY, composite, kernel
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import number_class, require_broadcasts
 from opscript.ops.core.shapes import broadcast_shapes, wrap_dim
@@ -32,7 +33,7 @@ def _product_rule(a: Any, b: Any) -> Any:
     return meta(a.dtype, _product_shape(a, b))
 
 
-@kernel("aten::matmul(Tensor self, Tensor other) -> Tensor", shape=_product_rule, variants=OUT)
+@kernel("aten::matmul(Tensor self, Tensor other) -> Tensor", shape=_product_rule, variants=OUT, traits=Trait.PRIMITIVE)
 def matmul(a: Array, b: Array) -> Any:
     if a.dtype != b.dtype or a.dtype not in _BLAS_DTYPES:
         _product_shape(a, b)
@@ -106,7 +107,7 @@ def inner(a: Any, b: Any) -> Any:
     return aten.tensordot(a, b, [-1], [-1])
 
 
-@composite("aten::outer(Tensor self, Tensor vec2) -> Tensor", variants=OUT, aliases=["ger"])
+@composite("aten::outer(Tensor self, Tensor vec2) -> Tensor", variants=OUT, aliases=["ger"], traits=Trait.SAME_BITS)
 def outer(a: Any, b: Any) -> Any:
     require_rank("outer", a, 1)
     require_rank("outer", b, 1)
@@ -206,7 +207,9 @@ def kron(a: Any, b: Any) -> Any:
     return aten.reshape(aten.mul(a, b), [one * other for one, other in zip(left, right)])
 
 
-@composite("aten::linalg_cross(Tensor self, Tensor other, *, int dim=-1) -> Tensor", variants=OUT)
+@composite(
+    "aten::linalg_cross(Tensor self, Tensor other, *, int dim=-1) -> Tensor", variants=OUT, traits=Trait.SAME_BITS
+)
 def linalg_cross(a: Any, b: Any, dim: int) -> Any:
     require_same_dtype("cross", a, b)
     require(a.ndim == b.ndim > 0, "cross needs tensors of one rank, not {} and {}", a.ndim, b.ndim)
@@ -217,7 +220,7 @@ def linalg_cross(a: Any, b: Any, dim: int) -> Any:
     return cast(aten.stack(parts, dim), a.dtype)
 
 
-@composite("aten::cross(Tensor self, Tensor other, int? dim=None) -> Tensor", variants=OUT)
+@composite("aten::cross(Tensor self, Tensor other, int? dim=None) -> Tensor", variants=OUT, traits=Trait.SAME_BITS)
 def cross(a: Any, b: Any, dim: int | None) -> Any:
     if dim is None:
         dim = next((dim for dim, size in enumerate(a.shape) if size == 3), None)

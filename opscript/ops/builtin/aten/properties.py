@@ -6,7 +6,7 @@ import numpy as np
 
 from opscript.ops.core.declare import composite, kernel
 from opscript.ops.core.memory import has_format, storage_extent
-from opscript.ops.core.operator import Operator
+from opscript.ops.core.operator import Operator, Trait
 from opscript.ops.core.registry import aten, register
 from opscript.ops.core.rules import NUMBER_TYPES, known, number_class
 from opscript.ops.core.shapes import wrap_dim
@@ -60,7 +60,12 @@ def is_same_size(x: Any, other: Any) -> bool:
     return bool(x.shape == other.shape)
 
 
-@kernel("aten::stride(Tensor self) -> int[]", "aten::sym_stride(Tensor self) -> SymInt[]", shape=None)
+@kernel(
+    "aten::stride(Tensor self) -> int[]",
+    "aten::sym_stride(Tensor self) -> SymInt[]",
+    shape=None,
+    traits=Trait.OBSERVES_STRIDES,
+)
 def strides(x: Array) -> list[int]:
     """NumPy gives any stride to a dimension that is never stepped along; torch gives it the dense one."""
     found, dense = [], 1
@@ -71,13 +76,21 @@ def strides(x: Array) -> list[int]:
 
 
 @kernel(
-    "aten::stride.int(Tensor self, int dim) -> int", "aten::sym_stride.int(Tensor self, int dim) -> SymInt", shape=None
+    "aten::stride.int(Tensor self, int dim) -> int",
+    "aten::sym_stride.int(Tensor self, int dim) -> SymInt",
+    shape=None,
+    traits=Trait.OBSERVES_STRIDES,
 )
 def stride(x: Array, dim: int) -> int:
     return strides(x)[_existing_dim(x, dim)]
 
 
-@kernel("aten::storage_offset(Tensor self) -> int", "aten::sym_storage_offset(Tensor self) -> SymInt", shape=None)
+@kernel(
+    "aten::storage_offset(Tensor self) -> int",
+    "aten::sym_storage_offset(Tensor self) -> SymInt",
+    shape=None,
+    traits=Trait.OBSERVES_STRIDES,
+)
 def storage_offset(x: Array) -> int:
     return storage_extent(x)[0]
 
@@ -86,12 +99,16 @@ def storage_offset(x: Array) -> int:
     "aten::is_contiguous(Tensor self) -> bool",
     "aten::is_contiguous.memory_format(Tensor self, MemoryFormat memory_format) -> bool",
     shape=None,
+    traits=Trait.OBSERVES_STRIDES,
 )
 def is_contiguous(x: Array, memory_format: str = "contiguous_format") -> bool:
     return has_format(x, memory_format)
 
 
-@composite("aten::sym_is_contiguous(Tensor self, MemoryFormat memory_format=contiguous_format) -> SymBool")
+@composite(
+    "aten::sym_is_contiguous(Tensor self, MemoryFormat memory_format=contiguous_format) -> SymBool",
+    traits=Trait.OBSERVES_STRIDES,
+)
 def sym_is_contiguous(x: Any, memory_format: str) -> Any:
     return aten.is_contiguous(x, memory_format)
 

@@ -9,7 +9,7 @@ import numpy as np
 from opscript.ops.builtin.aten.gathering import require_integers
 from opscript.ops.core.declare import composite, kernel
 from opscript.ops.core.memory import ALL
-from opscript.ops.core.operator import Effect
+from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import fitted, known, only_dtype, require_fits, require_sizes, same_dtype
 from opscript.ops.core.shapes import with_size, wrap_dim, wrap_dims
@@ -24,7 +24,11 @@ def _flipped(x: Any, dims: Sequence[int]) -> Sequence[Any]:
     return list(x.shape)
 
 
-@kernel("aten::flip(Tensor self, int[] dims) -> Tensor", shape=same_dtype(_flipped))
+@kernel(
+    "aten::flip(Tensor self, int[] dims) -> Tensor",
+    shape=same_dtype(_flipped),
+    traits=Trait.PRIMITIVE | Trait.SAME_BITS,
+)
 def flip(x: Array, dims: Sequence[int]) -> Array:
     where: list[Any] = [ALL] * x.ndim
     for dim in wrap_dims(dims, x.ndim) if dims else ():
@@ -69,7 +73,12 @@ def _roll(x: Array, shifts: Sequence[int], dims: Sequence[int]) -> Array:
     return np.ascontiguousarray(x)
 
 
-@composite("aten::roll(Tensor self, SymInt[1] shifts, int[1] dims=[]) -> Tensor", fast=_roll, shape=only_dtype)
+@composite(
+    "aten::roll(Tensor self, SymInt[1] shifts, int[1] dims=[]) -> Tensor",
+    fast=_roll,
+    shape=only_dtype,
+    traits=Trait.SAME_BITS,
+)
 def roll(x: Any, shifts: Sequence[Any], dims: Sequence[int]) -> Any:
     _check_roll(x, shifts, dims)
     if not dims:
@@ -100,13 +109,15 @@ def _repeat(x: Array, repeats: Sequence[int]) -> Array:
     return result.reshape(merged)
 
 
-@composite("aten::repeat(Tensor self, SymInt[] repeats) -> Tensor", fast=_repeat, shape=only_dtype)
+@composite(
+    "aten::repeat(Tensor self, SymInt[] repeats) -> Tensor", fast=_repeat, shape=only_dtype, traits=Trait.SAME_BITS
+)
 def repeat(x: Any, repeats: Sequence[Any]) -> Any:
     spaced, expanded, merged = _repeat_plan(x, repeats)
     return aten.view(aten.expand_copy(aten.view(x, spaced), expanded), merged)
 
 
-@composite("aten::tile(Tensor self, SymInt[] dims) -> Tensor", shape=only_dtype)
+@composite("aten::tile(Tensor self, SymInt[] dims) -> Tensor", shape=only_dtype, traits=Trait.SAME_BITS)
 def tile(x: Any, repeats: Sequence[Any]) -> Any:
     return aten.repeat(x, [1] * (x.ndim - len(repeats)) + list(repeats))
 
@@ -132,6 +143,7 @@ def _positions_shape(repeats: Any, output_size: Any) -> Sequence[Any]:
 @kernel(
     "aten::repeat_interleave.Tensor(Tensor repeats, *, SymInt? output_size=None) -> Tensor",
     shape=same_dtype(_positions_shape),
+    traits=Trait.SAME_BITS,
 )
 def repeated_positions(repeats: Array, output_size: int | None) -> Array:
     _positions_shape(repeats, output_size)
@@ -144,6 +156,7 @@ def repeated_positions(repeats: Array, output_size: int | None) -> Array:
     "aten::repeat_interleave.self_Tensor(Tensor self, Tensor repeats, int? dim=None, *, SymInt? output_size=None)"
     " -> Tensor",
     shape=only_dtype,
+    traits=Trait.SAME_BITS,
 )
 def repeat_by_tensor(x: Any, repeats: Any, dim: int | None, output_size: Any) -> Any:
     x, dim = _interleaved_dim(x, dim)
@@ -162,6 +175,7 @@ def _repeat_each(x: Array, count: int, dim: int | None, output_size: int | None)
     " -> Tensor",
     fast=_repeat_each,
     shape=only_dtype,
+    traits=Trait.SAME_BITS,
 )
 def repeat_each(x: Any, count: Any, dim: int | None, output_size: Any) -> Any:
     x, dim = _interleaved_dim(x, dim)
@@ -183,7 +197,11 @@ def _padded(x: Any, pad: Sequence[Any], value: Any) -> Sequence[Any]:
     return shape
 
 
-@kernel("aten::constant_pad_nd(Tensor self, SymInt[] pad, Scalar value=0) -> Tensor", shape=same_dtype(_padded))
+@kernel(
+    "aten::constant_pad_nd(Tensor self, SymInt[] pad, Scalar value=0) -> Tensor",
+    shape=same_dtype(_padded),
+    traits=Trait.PRIMITIVE,
+)
 def constant_pad_nd(x: Array, pad: Sequence[int], value: Any) -> Array:
     result = np.empty(_padded(x, pad, value), x.dtype)
     result[...] = fitted(value, x.dtype)

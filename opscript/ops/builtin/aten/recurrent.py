@@ -15,7 +15,7 @@ from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import require_dtype, require_rank, require_same_dtype, require_shape
 from opscript.ops.builtin.aten.products import linear_on_arrays
 from opscript.ops.core.declare import composite, kernel
-from opscript.ops.core.operator import Effect
+from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import greatest, meta, require, scan
 from opscript.types import Array, dtypes
@@ -210,6 +210,7 @@ def _declare(cell: _Cell) -> None:
         f"aten::{cell.name}_cell(Tensor input, {hx}, Tensor w_ih, Tensor w_hh, Tensor? b_ih=None, Tensor? b_hh=None)"
         f" -> ({results})",
         fast=functools.partial(_run_cell, _NUMPY, cell),
+        traits=Trait.MULTI_PASS,
     )
     def one_step(*arguments: Any) -> Any:
         return _run_cell(aten, cell, *arguments)
@@ -219,6 +220,7 @@ def _declare(cell: _Cell) -> None:
         effects=Effect.RANDOM,
         fast=functools.partial(_run_padded, _NUMPY, cell),
         shape=lambda x, *rest: _padded_network(cell, x, *rest).result_types(x),
+        traits=Trait.MULTI_PASS,
     )
     def padded(*arguments: Any) -> Any:
         return _run_padded(aten, cell, *arguments)
@@ -271,7 +273,8 @@ def pad_packed_sequence(data: Array, batch_sizes: Array, batch_first: bool, fill
 
 @composite(
     'aten::pad_sequence(Tensor[] sequences, bool batch_first=False, float padding_value=0.0, str padding_side="right")'
-    " -> Tensor"
+    " -> Tensor",
+    traits=Trait.MULTI_PASS,
 )
 def pad_sequence(sequences: list[Any], batch_first: bool, fill: float, side: str) -> Any:
     require(len(sequences) > 0, "pad_sequence needs at least one sequence")

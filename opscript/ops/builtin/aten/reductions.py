@@ -17,6 +17,7 @@ from opscript.ops.builtin.aten._common import (
 )
 from opscript.ops.builtin.aten._summation import add_up, reduce
 from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim, wrap_dims
 from opscript.ops.core.staged import require, tensor_type
@@ -33,6 +34,7 @@ def _total_shape(x: Any, dims: Dims = None, keepdim: bool = False, dtype: DType 
     "aten::sum.dim_IntList(Tensor self, int[1]? dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
     shape=_total_shape,
     variants=OUT,
+    traits=Trait.PRIMITIVE,
 )
 def sum_(x: Array, dims: Dims, keepdim: bool, dtype: DType | None) -> Array:
     x, dtype = cast(x, dtype), total_dtype(x.dtype, dtype)
@@ -100,7 +102,9 @@ def nanmean(x: Any, dims: Dims, keepdim: bool, dtype: DType | None) -> Any:
 
 
 @composite(
-    "aten::prod(Tensor self, *, ScalarType? dtype=None) -> Tensor", shape=lambda x, dtype: _total_shape(x, dtype=dtype)
+    "aten::prod(Tensor self, *, ScalarType? dtype=None) -> Tensor",
+    shape=lambda x, dtype: _total_shape(x, dtype=dtype),
+    traits=Trait.MULTI_PASS,
 )
 def prod_all(x: Any, dtype: DType | None) -> Any:
     return aten.prod(aten.reshape(x, [x.size]), 0, dtype=dtype)
@@ -110,6 +114,7 @@ def prod_all(x: Any, dtype: DType | None) -> Any:
     "aten::prod.dim_int(Tensor self, int dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
     shape=lambda x, dim, keepdim, dtype: _total_shape(x, [dim], keepdim, dtype),
     variants=OUT,
+    traits=Trait.PRIMITIVE | Trait.MULTI_PASS,
 )
 def prod(x: Array, dim: int, keepdim: bool, dtype: DType | None) -> Array:
     x, dtype = cast(x, dtype), total_dtype(x.dtype, dtype)
@@ -130,7 +135,10 @@ def _declare_extremes(name: str, pick: np.ufunc, locate: Callable[..., Any]) -> 
         return reduced(x, dims, keepdim, tensor_type(x).dtype)
 
     @kernel(
-        f"aten::a{name}(Tensor self, int[1] dim=[], bool keepdim=False) -> Tensor", shape=values_shape, variants=OUT
+        f"aten::a{name}(Tensor self, int[1] dim=[], bool keepdim=False) -> Tensor",
+        shape=values_shape,
+        variants=OUT,
+        traits=Trait.PRIMITIVE | Trait.SAME_BITS,
     )
     def values(x: Array, dims: Dims, keepdim: bool) -> Array:
         if not x.size or x.dtype.kind == "c":
@@ -141,6 +149,7 @@ def _declare_extremes(name: str, pick: np.ufunc, locate: Callable[..., Any]) -> 
         f"aten::{name}(Tensor self) -> Tensor",
         f"aten::a{name}.all(Tensor self, NoneType dim, bool keepdim=False) -> Tensor",
         fast=lambda x, _=None, keepdim=False: values(x, None, keepdim),
+        traits=Trait.SAME_BITS,
     )
     def value_of_all(x: Any, _: None = None, keepdim: bool = False) -> Any:
         return getattr(aten, f"a{name}")(x, [], keepdim)
@@ -156,7 +165,10 @@ def _declare_extremes(name: str, pick: np.ufunc, locate: Callable[..., Any]) -> 
         return np.asarray(locate(x, axis if x.ndim else None, keepdims=keepdim))
 
     @kernel(
-        f"aten::arg{name}(Tensor self, int? dim=None, bool keepdim=False) -> Tensor", shape=indices_shape, variants=OUT
+        f"aten::arg{name}(Tensor self, int? dim=None, bool keepdim=False) -> Tensor",
+        shape=indices_shape,
+        variants=OUT,
+        traits=Trait.PRIMITIVE | Trait.SAME_BITS,
     )
     def indices(x: Array, dim: int | None, keepdim: bool) -> Array:
         if not x.size or x.dtype.kind in "bc":
@@ -171,11 +183,12 @@ def _declare_extremes(name: str, pick: np.ufunc, locate: Callable[..., Any]) -> 
         f"aten::{name}.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)",
         shape=pair_shape,
         variants=OUT,
+        traits=Trait.PRIMITIVE | Trait.SAME_BITS,
     )
     def pair(x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
         return values(x, [dim], keepdim), positions(x, dim, keepdim)
 
-    @composite(f"aten::{name}.other(Tensor self, Tensor other) -> Tensor", variants=OUT)
+    @composite(f"aten::{name}.other(Tensor self, Tensor other) -> Tensor", variants=OUT, traits=Trait.SAME_BITS)
     def of_two(x: Any, y: Any) -> Any:
         return getattr(aten, pick.__name__)(x, y)
 
@@ -189,6 +202,7 @@ _declare_extremes("min", np.minimum, np.ndarray.argmin)
     "aten::_aminmax(Tensor self) -> (Tensor, Tensor)",
     "aten::_aminmax.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor, Tensor)",
     variants=OUT,
+    traits=Trait.SAME_BITS,
 )
 def aminmax(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
     dims = [] if dim is None else [dim]
@@ -214,6 +228,7 @@ def _declare_quantifier(name: str, combine: np.ufunc, from_truth: Callable[..., 
         f"aten::{name}.dims(Tensor self, int[]? dim=None, bool keepdim=False) -> Tensor",
         variants=OUT,
         fast=of_array,
+        traits=Trait.SAME_BITS,
     )
     def quantifier(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
         dims = dim if dim is None or isinstance(dim, list) else [dim]
@@ -228,6 +243,7 @@ _declare_quantifier("all", np.logical_and, lambda truth, *along: aten.eq(aten.su
 @composite(
     "aten::count_nonzero(Tensor self, int? dim=None) -> Tensor",
     "aten::count_nonzero.dim_IntList(Tensor self, int[] dim) -> Tensor",
+    traits=Trait.SAME_BITS,
 )
 def count_nonzero(x: Any, dim: Any) -> Any:
     return aten.sum(_truth(x), dim)

@@ -8,6 +8,7 @@ from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import along, fresh, remembered, require_rank
 from opscript.ops.builtin.aten._sliding import per_dim
 from opscript.ops.core.declare import composite
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import StagedNumber, greatest, proved, require
 from opscript.types import dtypes
@@ -146,13 +147,19 @@ def _declare(name: str, mode: str, count: int, antialias: bool = False) -> None:
     names = ["scales"] if count == 1 else [f"scales_{axis}" for axis in "dhw"[-count:]]
     each_scale = ", ".join(f"float? {each}=None" for each in names)
 
-    @composite(f"aten::{name}(Tensor self, SymInt[{count}] output_size,{corners} {each_scale}) -> Tensor")
+    @composite(
+        f"aten::{name}(Tensor self, SymInt[{count}] output_size,{corners} {each_scale}) -> Tensor",
+        traits=Trait.MULTI_PASS,
+    )
     def to_size(x: Any, targets: list[int], *rest: Any) -> Any:
         return resize(
             x, mode, antialias, per_dim(targets, count, "output_size"), bool(corners and rest[0]), rest[-count:]
         )
 
-    @composite(f"aten::{name}.vec(Tensor input, SymInt[]? output_size,{corners} float[]? scale_factors) -> Tensor")
+    @composite(
+        f"aten::{name}.vec(Tensor input, SymInt[]? output_size,{corners} float[]? scale_factors) -> Tensor",
+        traits=Trait.MULTI_PASS,
+    )
     def to_size_or_scale(x: Any, targets: list[int] | None, *rest: Any) -> Any:
         require((targets is None) != (rest[-1] is None), "give either output_size or scale_factors")
         scales = [None] * count if rest[-1] is None else per_dim(rest[-1], count, "scale_factors")
@@ -213,7 +220,7 @@ def _planes(x: Any, factor: int) -> Any:
     return x.shape[-3:]
 
 
-@composite("aten::pixel_shuffle(Tensor self, int upscale_factor) -> Tensor")
+@composite("aten::pixel_shuffle(Tensor self, int upscale_factor) -> Tensor", traits=Trait.SAME_BITS)
 def pixel_shuffle(x: Any, n: int) -> Any:
     channels, height, width = _planes(x, n)
     require(channels % (n * n) == 0, "{} channels do not divide into blocks of {} by {}", channels, n, n)
@@ -221,7 +228,7 @@ def pixel_shuffle(x: Any, n: int) -> Any:
     return _regrouped(x, [left, n, n, height, width], [0, 3, 1, 4, 2], [left, height * n, width * n])
 
 
-@composite("aten::pixel_unshuffle(Tensor self, int downscale_factor) -> Tensor")
+@composite("aten::pixel_unshuffle(Tensor self, int downscale_factor) -> Tensor", traits=Trait.SAME_BITS)
 def pixel_unshuffle(x: Any, n: int) -> Any:
     channels, height, width = _planes(x, n)
     require((height % n == 0) & (width % n == 0), "shape {} does not divide into blocks of {} by {}", x.shape, n, n)
@@ -229,7 +236,11 @@ def pixel_unshuffle(x: Any, n: int) -> Any:
     return _regrouped(x, [channels, height, n, width, n], [0, 2, 4, 1, 3], [channels * n * n, height, width])
 
 
-@composite("aten::channel_shuffle(Tensor self, SymInt groups) -> Tensor", aliases=["native_channel_shuffle"])
+@composite(
+    "aten::channel_shuffle(Tensor self, SymInt groups) -> Tensor",
+    aliases=["native_channel_shuffle"],
+    traits=Trait.SAME_BITS,
+)
 def channel_shuffle(x: Any, groups: int) -> Any:
     require(x.ndim >= 3, "channel_shuffle needs a tensor of rank 3 or more, not shape {}", x.shape)
     require(groups > 0, "groups must be positive, not {}", groups)

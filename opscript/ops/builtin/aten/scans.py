@@ -9,6 +9,7 @@ import numpy as np
 from opscript.ops.builtin.aten._common import cast, require_floating, require_ordered, size_along, total_dtype, widened
 from opscript.ops.builtin.aten._operands import along
 from opscript.ops.core.declare import OUT, UNARY, composite, kernel
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim, wrap_dims
 from opscript.ops.core.staged import greatest, is_tensor, require, tensor_type
@@ -47,12 +48,22 @@ def _scan(function: np.ufunc, x: Array, axis: int) -> Array:
     return x
 
 
-@kernel("aten::cumsum(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor", shape=_total_shape, variants=UNARY)
+@kernel(
+    "aten::cumsum(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor",
+    shape=_total_shape,
+    variants=UNARY,
+    traits=Trait.PRIMITIVE | Trait.MULTI_PASS,
+)
 def cumsum(x: Array, dim: int, dtype: DType | None) -> Array:
     return _accumulate(np.add, x, dim, total_dtype(x.dtype, dtype))
 
 
-@kernel("aten::cumprod(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor", shape=_total_shape, variants=UNARY)
+@kernel(
+    "aten::cumprod(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor",
+    shape=_total_shape,
+    variants=UNARY,
+    traits=Trait.PRIMITIVE | Trait.MULTI_PASS,
+)
 def cumprod(x: Array, dim: int, dtype: DType | None) -> Array:
     return _accumulate(np.multiply, x, dim, total_dtype(x.dtype, dtype))
 
@@ -99,12 +110,22 @@ def _running_extremes(pick: np.ufunc, x: Array, dim: int) -> tuple[Array, Array]
     return values.reshape(x.shape), indices.reshape(x.shape)
 
 
-@kernel("aten::cummax(Tensor self, int dim) -> (Tensor values, Tensor indices)", shape=_extremes_shape, variants=OUT)
+@kernel(
+    "aten::cummax(Tensor self, int dim) -> (Tensor values, Tensor indices)",
+    shape=_extremes_shape,
+    variants=OUT,
+    traits=Trait.PRIMITIVE | Trait.SAME_BITS,
+)
 def cummax(x: Array, dim: int) -> tuple[Array, Array]:
     return _running_extremes(np.maximum, x, dim)
 
 
-@kernel("aten::cummin(Tensor self, int dim) -> (Tensor values, Tensor indices)", shape=_extremes_shape, variants=OUT)
+@kernel(
+    "aten::cummin(Tensor self, int dim) -> (Tensor values, Tensor indices)",
+    shape=_extremes_shape,
+    variants=OUT,
+    traits=Trait.PRIMITIVE | Trait.SAME_BITS,
+)
 def cummin(x: Array, dim: int) -> tuple[Array, Array]:
     return _running_extremes(np.minimum, x, dim)
 
@@ -115,7 +136,9 @@ def _neighbours(x: Any, dim: int) -> tuple[Any, Any]:
 
 
 @composite(
-    "aten::diff(Tensor self, int n=1, int dim=-1, Tensor? prepend=None, Tensor? append=None) -> Tensor", variants=OUT
+    "aten::diff(Tensor self, int n=1, int dim=-1, Tensor? prepend=None, Tensor? append=None) -> Tensor",
+    variants=OUT,
+    traits=Trait.SAME_BITS,
 )
 def diff(x: Any, n: int, dim: int, prepend: Any, append: Any) -> Any:
     require(x.ndim > 0, "diff needs a tensor of rank 1 or more")
@@ -147,6 +170,7 @@ def _trapezoids(y: Any, x: Any, dim: int) -> Any:
     "aten::trapezoid.dx(Tensor y, *, Scalar dx=1, int dim=-1) -> Tensor",
     "aten::trapz.x(Tensor y, Tensor x, *, int dim=-1) -> Tensor",
     "aten::trapz.dx(Tensor y, *, float dx=1.0, int dim=-1) -> Tensor",
+    traits=Trait.MULTI_PASS,
 )
 def trapezoid(y: Any, x: Any, dim: int) -> Any:
     return aten.sum(_trapezoids(y, x, dim), [wrap_dim(dim, y.ndim)])
@@ -155,6 +179,7 @@ def trapezoid(y: Any, x: Any, dim: int) -> Any:
 @composite(
     "aten::cumulative_trapezoid.x(Tensor y, Tensor x, *, int dim=-1) -> Tensor",
     "aten::cumulative_trapezoid.dx(Tensor y, *, Scalar dx=1, int dim=-1) -> Tensor",
+    traits=Trait.MULTI_PASS,
 )
 def cumulative_trapezoid(y: Any, x: Any, dim: int) -> Any:
     return aten.cumsum(_trapezoids(y, x, dim), wrap_dim(dim, y.ndim))
@@ -189,6 +214,7 @@ def _derivative(y: Any, spacing: Any, dim: int, edge_order: int) -> Any:
     "aten::gradient.scalarrayarray(Tensor self, *, Scalar[] spacing, int[] dim, int edge_order=1) -> Tensor[]",
     "aten::gradient.tensorarrayint(Tensor self, *, Tensor[] spacing, int? dim=None, int edge_order=1) -> Tensor[]",
     "aten::gradient.tensorarray(Tensor self, *, Tensor[] spacing, int[] dim, int edge_order=1) -> Tensor[]",
+    traits=Trait.MULTI_PASS,
 )
 def gradient(y: Any, spacing: Any, dim: Any, edge_order: int) -> Any:
     require(edge_order in (1, 2), "edge_order must be 1 or 2, not {}", edge_order)
@@ -207,6 +233,6 @@ def gradient(y: Any, spacing: Any, dim: Any, edge_order: int) -> Any:
     return slopes
 
 
-@composite("aten::gradient.array(Tensor self, *, int[] dim, int edge_order=1) -> Tensor[]")
+@composite("aten::gradient.array(Tensor self, *, int[] dim, int edge_order=1) -> Tensor[]", traits=Trait.MULTI_PASS)
 def gradient_by_unit_steps(y: Any, dims: list[int], edge_order: int) -> Any:
     return gradient(y, None, dims, edge_order)

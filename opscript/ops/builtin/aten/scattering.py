@@ -15,6 +15,7 @@ from opscript.ops.builtin.aten._operands import decompose_only_if
 from opscript.ops.builtin.aten.gathering import along, check_along, require_in_range, require_integers
 from opscript.ops.core.declare import OUT, composite, kernel
 from opscript.ops.core.memory import ALL, assign, castable, copy_of, require_writable
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import (
     fitted,
@@ -42,7 +43,11 @@ _WORTH_FLATTENING = 200  # elements
 
 
 def updating(
-    *schemas: str, check: Callable[..., Any], checks_itself: bool = False, staged: Write | None = None
+    *schemas: str,
+    check: Callable[..., Any],
+    checks_itself: bool = False,
+    staged: Write | None = None,
+    traits: Trait = Trait.NONE,
 ) -> Callable[[Write], Write]:
     """Declare a write twice: as `name_`, and as `name`, which writes to a copy. `staged` is its decomposition.
 
@@ -74,9 +79,9 @@ def updating(
         def add(text: str, run: Any, body: Any, **how: Any) -> None:
             run.__module__ = body.__module__ = write.__module__
             if staged:
-                composite(text, fast=run, shape=same_dtype(shape), **how)(body)
+                composite(text, fast=run, shape=same_dtype(shape), traits=traits, **how)(body)
             else:
-                kernel(text, shape=same_dtype(shape), **how)(run)
+                kernel(text, shape=same_dtype(shape), traits=traits, **how)(run)
 
         for text in schemas:
             add(text, on_copy, lambda x, *rest: decomposed(aten.clone(x), *rest), variants=OUT)
@@ -134,12 +139,17 @@ def _check_index_put(x: Any, indices: Sequence[Any], values: Any, *_: Any) -> No
 
 
 @updating(
-    "aten::index_put(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor",
     "aten::index_put.hacked_twin(Tensor self, Tensor[] indices, Tensor values, bool accumulate=False) -> Tensor",
     "aten::_index_put_impl(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False, bool unsafe=False)"
     " -> Tensor",
     check=_check_index_put,
     checks_itself=True,
+)
+@updating(
+    "aten::index_put(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor",
+    check=_check_index_put,
+    checks_itself=True,
+    traits=Trait.PRIMITIVE,
 )
 def index_put(x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool, *_: Any) -> None:
     where = gathering.numpy_index(indices)
@@ -168,6 +178,7 @@ def _check_scatter(x: Any, dim: int, index: Any, source: Any, *_: Any) -> None:
     "aten::scatter.src(Tensor self, int dim, Tensor index, Tensor src) -> Tensor",
     "aten::scatter.value(Tensor self, int dim, Tensor index, Scalar value) -> Tensor",
     check=_check_scatter,
+    traits=Trait.PRIMITIVE | Trait.SAME_BITS,
 )
 def scatter(
     x: Array, dim: int, index: Array, source: Any, reduce: str | None = None, include_self: bool = True
@@ -213,7 +224,11 @@ updating(
 )(scatter)
 
 
-@updating("aten::scatter_add(Tensor self, int dim, Tensor index, Tensor src) -> Tensor", check=_check_scatter)
+@updating(
+    "aten::scatter_add(Tensor self, int dim, Tensor index, Tensor src) -> Tensor",
+    check=_check_scatter,
+    traits=Trait.PRIMITIVE | Trait.MULTI_PASS,
+)
 def scatter_add(x: Array, dim: int, index: Array, source: Array) -> None:
     scatter(x, dim, index, source, "sum")
 
@@ -234,7 +249,11 @@ def _slices(x: Array, dim: int, index: Array, *, from_end: bool = False) -> tupl
     return x, (ALL,) * (dim % x.ndim) + (index.reshape(-1),)
 
 
-@updating("aten::index_copy(Tensor self, int dim, Tensor index, Tensor source) -> Tensor", check=_check_slices)
+@updating(
+    "aten::index_copy(Tensor self, int dim, Tensor index, Tensor source) -> Tensor",
+    check=_check_slices,
+    traits=Trait.PRIMITIVE,
+)
 def index_copy(
     x: Array, dim: int, index: Array, source: Array, reduce: str | None = None, include_self: bool = True
 ) -> None:
@@ -251,6 +270,7 @@ updating(
 @updating(
     "aten::index_add(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor",
     check=_check_slices,
+    traits=Trait.PRIMITIVE,
 )
 def index_add(x: Array, dim: int, index: Array, source: Array, alpha: Any) -> None:
     if alpha != 1:
@@ -274,6 +294,7 @@ def _fill_by_index_put(x: Any, dim: int, index: Any, value: Any) -> None:
     "aten::index_fill.int_Tensor(Tensor self, int dim, Tensor index, Tensor value) -> Tensor",
     "aten::index_fill.int_Scalar(Tensor self, int dim, Tensor index, Scalar value) -> Tensor",
     check=_check_index_fill,
+    traits=Trait.SAME_BITS,
     staged=_fill_by_index_put,
 )
 def index_fill(x: Array, dim: int, index: Array, value: Any) -> None:
@@ -306,6 +327,7 @@ def _check_masked_scatter(x: Any, mask: Any, source: Any) -> Sequence[Any]:
 @kernel(
     "aten::masked_scatter_(Tensor(a!) self, Tensor mask, Tensor source) -> Tensor(a!)",
     shape=same_dtype(_check_masked_scatter),
+    traits=Trait.SAME_BITS,
 )
 def masked_scatter_(x: Array, mask: Array, source: Array) -> Array:
     _check_masked_scatter(x, mask, source)
@@ -326,6 +348,7 @@ def _masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     "aten::masked_scatter(Tensor self, Tensor mask, Tensor source) -> Tensor",
     fast=_masked_scatter,
     shape=same_dtype(lambda x, mask, source: broadcast_shapes(x.shape, mask.shape)),
+    traits=Trait.SAME_BITS,
 )
 def masked_scatter(x: Any, mask: Any, source: Any) -> Any:
     x, mask = aten.broadcast_tensors([x, mask])

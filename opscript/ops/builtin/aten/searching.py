@@ -7,6 +7,7 @@ import numpy as np
 from opscript.ops.builtin.aten._common import cast, require_ordered, widened
 from opscript.ops.builtin.aten._operands import decompose_only_if, require_shape
 from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import number_class, require_same_shape
 from opscript.ops.core.shapes import with_size, wrap_dim
@@ -173,6 +174,7 @@ def _searchsorted(sequence: Array, values: Any, narrow: bool, *options: Any) -> 
     fast=_searchsorted,
     shape=lambda sequence, values, narrow, *_: TensorType(dtypes.INT32 if narrow else INT64, _shape_of(values)),
     variants=OUT,
+    traits=Trait.SAME_BITS,
 )
 def searchsorted(sequence: Any, values: Any, narrow: bool, *options: Any) -> Any:
     return cast(_bisect(*_search_operands(sequence, values, *options)), dtypes.INT32 if narrow else INT64)
@@ -182,6 +184,7 @@ def searchsorted(sequence: Any, values: Any, narrow: bool, *options: Any) -> Any
     "aten::bucketize.Tensor(Tensor self, Tensor boundaries, *, bool out_int32=False, bool right=False) -> Tensor",
     "aten::bucketize.Scalar(Scalar self, Tensor boundaries, *, bool out_int32=False, bool right=False) -> Tensor",
     variants=OUT,
+    traits=Trait.SAME_BITS,
 )
 def bucketize(values: Any, boundaries: Any, narrow: bool, right: bool) -> Any:
     require(boundaries.ndim == 1, "the boundaries must have rank 1, not {}", boundaries.ndim)
@@ -203,6 +206,7 @@ def _isin(elements: Any, among: Any, assume_unique: bool, invert: bool) -> Array
     fast=_isin,
     shape=lambda elements, *_: TensorType(dtypes.BOOL, _shape_of(elements)),
     variants=OUT,
+    traits=Trait.SAME_BITS,
 )
 def isin(elements: Any, among: Any, assume_unique: bool, invert: bool) -> Any:
     elements, among = _in_one_dtype(elements, among)

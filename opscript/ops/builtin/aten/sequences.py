@@ -8,6 +8,7 @@ import numpy as np
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.aten.factories import OPTIONS, chosen, factory, with_requires_grad
 from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import number_class
 from opscript.ops.core.staged import CURRENT, Staged, current, greatest, is_tensor, meta, require
@@ -71,7 +72,7 @@ def arange_between(start: Any, end: Any, *options: Any) -> Any:
 _ARANGE, _ARANGE_WITH_KEYWORD = with_requires_grad(
     f"aten::arange.start_step(Scalar start, Scalar end, Scalar step=1, *, {OPTIONS}) -> Tensor"
 )
-kernel(_ARANGE, shape=_arange_type, variants=OUT)(_arange)
+kernel(_ARANGE, shape=_arange_type, variants=OUT, traits=Trait.PRIMITIVE)(_arange)
 
 
 @composite(_ARANGE_WITH_KEYWORD)

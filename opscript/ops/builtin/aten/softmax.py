@@ -9,6 +9,7 @@ import numpy as np
 from opscript.ops.builtin.aten._common import Dims, cast, count_along, reduced, require_floating, size_along, widened
 from opscript.ops.builtin.aten._summation import add_up, reduce
 from opscript.ops.core.declare import OUT, composite
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dims
 from opscript.ops.core.staged import require, tensor_type
@@ -60,6 +61,7 @@ def _normalise_logarithms(shifted: Array, axes: tuple[int, ...]) -> Array:
     variants=OUT,
     fast=_on_arrays(_normalise),
     shape=_softmax_shape,
+    traits=Trait.MULTI_PASS,
 )
 def softmax(x: Any, dim: int, dtype: DType | None) -> Any:
     x = cast(x, dtype)
@@ -73,6 +75,7 @@ def softmax(x: Any, dim: int, dtype: DType | None) -> Any:
     variants=OUT,
     fast=_on_arrays(_normalise_logarithms),
     shape=_softmax_shape,
+    traits=Trait.MULTI_PASS,
 )
 def log_softmax(x: Any, dim: int, dtype: DType | None) -> Any:
     x = cast(x, dtype)
@@ -120,6 +123,7 @@ def _logsumexp_of_array(x: Array, dims: Dims, keepdim: bool) -> Any:
     aliases=["special_logsumexp"],
     fast=_logsumexp_of_array,
     shape=lambda x, dims, keepdim: reduced(x, dims, keepdim, dtypes.to_inexact(x.dtype)),
+    traits=Trait.MULTI_PASS,
 )
 def logsumexp(x: Any, dims: Dims, keepdim: bool) -> Any:
     dtype = dtypes.to_inexact(x.dtype)

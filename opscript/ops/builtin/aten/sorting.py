@@ -6,6 +6,7 @@ import numpy as np
 
 from opscript.ops.builtin.aten._common import reduced, require_elements, require_ordered, size_along
 from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import with_size, wrap_dim
 from opscript.ops.core.staged import meta, require, tensor_type
@@ -93,6 +94,7 @@ def _sort_shape(x: Any, dim: int, descending: bool) -> PairType:
     "aten::sort(Tensor self, int dim=-1, bool descending=False) -> (Tensor values, Tensor indices)",
     shape=_sort_shape,
     variants=OUT,
+    traits=Trait.PRIMITIVE | Trait.SAME_BITS,
 )
 def sort(x: Array, dim: int, descending: bool) -> Pair:
     require_ordered(x.dtype, "sort")
@@ -103,6 +105,7 @@ def sort(x: Array, dim: int, descending: bool) -> Pair:
     "aten::sort.stable(Tensor self, *, bool? stable, int dim=-1, bool descending=False)"
     " -> (Tensor values, Tensor indices)",
     variants=OUT,
+    traits=Trait.SAME_BITS,
 )
 def sort_stable(x: Any, stable: bool | None, dim: int, descending: bool) -> Any:
     return tuple(aten.sort(x, dim, descending))
@@ -111,13 +114,17 @@ def sort_stable(x: Any, stable: bool | None, dim: int, descending: bool) -> Any:
 @kernel(
     "aten::argsort(Tensor self, int dim=-1, bool descending=False) -> Tensor",
     shape=lambda *arguments: _sort_shape(*arguments)[1],
+    traits=Trait.PRIMITIVE | Trait.SAME_BITS,
 )
 def argsort(x: Array, dim: int, descending: bool) -> Array:
     require_ordered(x.dtype, "argsort")
     return _from_rows(_order(_rows(x, dim), descending), x, dim)
 
 
-@composite("aten::argsort.stable(Tensor self, *, bool stable, int dim=-1, bool descending=False) -> Tensor")
+@composite(
+    "aten::argsort.stable(Tensor self, *, bool stable, int dim=-1, bool descending=False) -> Tensor",
+    traits=Trait.SAME_BITS,
+)
 def argsort_stable(x: Any, stable: bool, dim: int, descending: bool) -> Any:
     return aten.argsort(x, dim, descending)
 
@@ -144,6 +151,7 @@ def _topk_shape(x: Any, k: int, dim: int, largest: bool, in_order: bool) -> Pair
     " -> (Tensor values, Tensor indices)",
     shape=_topk_shape,
     variants=OUT,
+    traits=Trait.PRIMITIVE | Trait.SAME_BITS,
 )
 def topk(x: Array, k: int, dim: int, largest: bool, in_order: bool) -> Pair:
     require_ordered(x.dtype, "topk")
@@ -167,6 +175,7 @@ def _rows_for_statistic(x: Array, dim: int) -> Array:
     "aten::kthvalue(Tensor self, SymInt k, int dim=-1, bool keepdim=False) -> (Tensor values, Tensor indices)",
     shape=lambda x, k, dim, keepdim: _statistic_shape(x, dim, keepdim),
     variants=OUT,
+    traits=Trait.PRIMITIVE | Trait.SAME_BITS,
 )
 def kthvalue(x: Array, k: int, dim: int, keepdim: bool) -> Pair:
     rows = _rows_for_statistic(x, dim)
@@ -178,6 +187,7 @@ def kthvalue(x: Array, k: int, dim: int, keepdim: bool) -> Pair:
     "aten::median.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)",
     shape=_statistic_shape,
     variants=OUT,
+    traits=Trait.PRIMITIVE | Trait.SAME_BITS,
 )
 def median(x: Array, dim: int, keepdim: bool) -> Pair:
     rows = _rows_for_statistic(x, dim)
@@ -203,7 +213,7 @@ def _overall_shape(x: Any) -> TensorType:
     return meta(tensor_type(x).dtype, ())
 
 
-@kernel("aten::median(Tensor self) -> Tensor", shape=_overall_shape)
+@kernel("aten::median(Tensor self) -> Tensor", shape=_overall_shape, traits=Trait.PRIMITIVE | Trait.SAME_BITS)
 def median_of_all(x: Array) -> Array:
     require_ordered(x.dtype, "median")
     if not x.size or (x != x).any():

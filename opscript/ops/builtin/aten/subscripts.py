@@ -10,6 +10,7 @@ import numpy as np
 from opscript.ops.builtin.aten import copies, gathering
 from opscript.ops.core.declare import composite
 from opscript.ops.core.memory import assign, require_writable
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import fitted, known, number_class, only_dtype, require_same_shape
 from opscript.ops.core.staged import StagedNumber, is_tensor, require
@@ -137,7 +138,9 @@ def _getitem(x: Array, index: Any) -> Any:
     return np.ascontiguousarray(x[index]) if _is_numpy_advanced(index) else getitem(x, index)
 
 
-@composite("aten::getitem(Tensor(a) self, Any index) -> Tensor(a)", fast=_getitem, shape=only_dtype)
+@composite(
+    "aten::getitem(Tensor(a) self, Any index) -> Tensor(a)", fast=_getitem, shape=only_dtype, traits=Trait.MAY_COPY
+)
 def getitem(x: Any, index: Any) -> Any:
     view, indices = _locate(x, index)
     if indices:

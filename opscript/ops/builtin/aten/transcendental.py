@@ -8,16 +8,21 @@ import numpy as np
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.core.declare import OUT, UNARY, composite, kernel, pointwise
 from opscript.ops.core.math import Math
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.pointwise import Promotion
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import is_tensor, require, tensor_type
 from opscript.types import Array, TensorType, dtypes
 
 
-def _declare(name: str, function: str, *aliases: str, promotion: Promotion = Promotion.TO_FLOAT) -> None:
+def _declare(
+    name: str, function: str, *aliases: str, promotion: Promotion = Promotion.TO_FLOAT, traits: Trait = Trait.NONE
+) -> None:
     """An operator that is one of `Math`'s functions."""
 
-    @pointwise(f"aten::{name}(Tensor self) -> Tensor", promotion=promotion, variants=UNARY, aliases=aliases)
+    @pointwise(
+        f"aten::{name}(Tensor self) -> Tensor", promotion=promotion, variants=UNARY, aliases=aliases, traits=traits
+    )
     def formula(m: Math, x: Any) -> Any:
         return getattr(m, function)(x)
 
@@ -28,12 +33,16 @@ for _name in ("exp2", "expm1", "log1p"):
     _declare(_name, _name, f"special_{_name}")
 for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
     _declare(f"a{_name}", f"arc{_name}", f"arc{_name}")
-_declare("erf", "erf", "special_erf", promotion=Promotion.TO_REAL_FLOAT)
+_declare("erf", "erf", "special_erf", promotion=Promotion.TO_REAL_FLOAT, traits=Trait.MULTI_PASS)
 _declare("erfc", "erfc", "special_erfc", promotion=Promotion.TO_REAL_FLOAT)
 
 
 @pointwise(
-    "aten::sigmoid(Tensor self) -> Tensor", promotion=Promotion.TO_FLOAT, variants=UNARY, aliases=["special_expit"]
+    "aten::sigmoid(Tensor self) -> Tensor",
+    promotion=Promotion.TO_FLOAT,
+    variants=UNARY,
+    aliases=["special_expit"],
+    traits=Trait.MULTI_PASS,
 )
 def sigmoid(m: Math, x: Any) -> Any:
     return 1 / (1 + m.exp(-x))
@@ -44,6 +53,7 @@ def sigmoid(m: Math, x: Any) -> Any:
     promotion=Promotion.TO_REAL_FLOAT,
     variants=UNARY,
     aliases=["special_logit"],
+    traits=Trait.MULTI_PASS,
 )
 def logit(m: Math, x: Any, eps: Any) -> Any:
     if eps is not None:
@@ -82,7 +92,12 @@ def sinc(m: Math, x: Any) -> Any:
     return m.where(x == 0, 1, m.sin(angle) / angle)
 
 
-@pointwise("aten::logaddexp(Tensor self, Tensor other) -> Tensor", promotion=Promotion.INEXACT_ONLY, variants=OUT)
+@pointwise(
+    "aten::logaddexp(Tensor self, Tensor other) -> Tensor",
+    promotion=Promotion.INEXACT_ONLY,
+    variants=OUT,
+    traits=Trait.MULTI_PASS,
+)
 def logaddexp(m: Math, x: Any, y: Any) -> Any:
     high, low = m.maximum(x, y), m.minimum(x, y)
     return m.where(m.isinf(high), high, high + m.log1p(m.exp(low - high)))
@@ -103,6 +118,7 @@ def logaddexp2(m: Math, x: Any, y: Any) -> Any:
     "aten::special_xlogy.self_scalar(Scalar self, Tensor other) -> Tensor",
     promotion=Promotion.TO_REAL_FLOAT,
     variants=UNARY,
+    traits=Trait.MULTI_PASS,
 )
 def xlogy(m: Math, x: Any, y: Any) -> Any:
     return m.where((x == 0) & (y == y), 0, x * m.log(y))
@@ -143,7 +159,9 @@ def _frexp_shape(x: Any) -> tuple[TensorType, TensorType]:
     return tensor_type(x), TensorType(dtypes.INT32, tensor_type(x).shape)
 
 
-@kernel("aten::frexp.Tensor(Tensor self) -> (Tensor mantissa, Tensor exponent)", shape=_frexp_shape)
+@kernel(
+    "aten::frexp.Tensor(Tensor self) -> (Tensor mantissa, Tensor exponent)", shape=_frexp_shape, traits=Trait.PRIMITIVE
+)
 def frexp(x: Array) -> tuple[Array, Array]:
     _frexp_shape(x)
     return np.frexp(x)

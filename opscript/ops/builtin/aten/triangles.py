@@ -8,6 +8,7 @@ import numpy as np
 from opscript.ops.builtin.aten import views
 from opscript.ops.builtin.aten.factories import chosen
 from opscript.ops.core.declare import OUT, UNARY, composite
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import only_dtype
 from opscript.ops.core.shapes import wrap_dim
@@ -39,7 +40,13 @@ def _declare_triangle(name: str, compare: str) -> None:
         lower, zero = make(rows, columns, _clamped(offset, rows, columns) - (name == "triu"), bool), x.dtype.type(0)
         return np.ascontiguousarray(np.where(lower, zero, x) if name == "triu" else np.where(lower, x, zero))
 
-    @composite(f"aten::{name}(Tensor self, SymInt diagonal=0) -> Tensor", variants=UNARY, fast=fast, shape=only_dtype)
+    @composite(
+        f"aten::{name}(Tensor self, SymInt diagonal=0) -> Tensor",
+        variants=UNARY,
+        fast=fast,
+        shape=only_dtype,
+        traits=Trait.SAME_BITS,
+    )
     def triangle(x: Any, offset: Any) -> Any:
         inside = getattr(aten, compare)(diagonal_numbers(*matrix_shape(x)), offset)
         return aten.where(inside, x, aten.zeros([], dtype=x.dtype))

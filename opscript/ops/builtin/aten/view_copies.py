@@ -7,6 +7,7 @@ from opscript.ops.builtin.aten import copies, properties, views
 from opscript.ops.builtin.aten.triangles import diagonal_numbers
 from opscript.ops.core.declare import composite, kernel
 from opscript.ops.core.memory import copy_of, storage_extent
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import require_same_shape, same_dtype
 from opscript.ops.core.shapes import slice_bounds, with_size, wrap_dim, wrap_index
@@ -127,7 +128,9 @@ def diagonal_scatter(x: Any, source: Any, offset: Any, dim1: int, dim2: int) -> 
 
 
 @kernel(
-    f"aten::as_strided_scatter(Tensor self, Tensor src, {_STRIDES}) -> Tensor", shape=same_dtype(lambda x, *_: x.shape)
+    f"aten::as_strided_scatter(Tensor self, Tensor src, {_STRIDES}) -> Tensor",
+    shape=same_dtype(lambda x, *_: x.shape),
+    traits=Trait.OBSERVES_STRIDES,
 )
 def as_strided_scatter(x: Array, source: Array, *where: Any) -> Array:
     """The strides count in the storage of `x`, so all of that is copied."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from opscript.ops.core.declare import composite, kernel
 from opscript.ops.core.memory import ALL, restrided, storage_extent
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import known, only_dtype, partly_known, require_sizes, same_dtype
 from opscript.ops.core.shapes import slice_bounds, with_size, wrap_dim, wrap_dims
@@ -16,7 +17,11 @@ from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
 
 
-@kernel("aten::alias(Tensor(a) self) -> Tensor(a)", shape=same_dtype(lambda x: x.shape))
+@kernel(
+    "aten::alias(Tensor(a) self) -> Tensor(a)",
+    shape=same_dtype(lambda x: x.shape),
+    traits=Trait.PRIMITIVE | Trait.KEEPS_ORDER,
+)
 def alias(x: Array) -> Array:
     return x.view()
 
@@ -40,14 +45,22 @@ def _reshaped(x: Any, shape: Sequence[Any]) -> Sequence[Any]:
     return filled_in(shape, x.size)
 
 
-@kernel("aten::reshape(Tensor(a) self, SymInt[] shape) -> Tensor(a)", shape=same_dtype(_reshaped))
+@kernel(
+    "aten::reshape(Tensor(a) self, SymInt[] shape) -> Tensor(a)",
+    shape=same_dtype(_reshaped),
+    traits=Trait.PRIMITIVE | Trait.MAY_COPY | Trait.KEEPS_ORDER,
+)
 def reshape(x: Array, shape: list[int]) -> Array:
     if shape and min(shape) < -1:  # NumPy takes any negative size for -1
         filled_in(shape, x.size)
     return x.reshape(shape)
 
 
-@kernel("aten::view(Tensor(a) self, SymInt[] size) -> Tensor(a)", shape=same_dtype(_reshaped))
+@kernel(
+    "aten::view(Tensor(a) self, SymInt[] size) -> Tensor(a)",
+    shape=same_dtype(_reshaped),
+    traits=Trait.PRIMITIVE | Trait.KEEPS_ORDER,
+)
 def view(x: Array, shape: list[int]) -> Array:
     if shape and min(shape) < -1:
         filled_in(shape, x.size)
@@ -81,7 +94,7 @@ def _permuted(x: Any, dims: Sequence[int]) -> Sequence[Any]:
     return [x.shape[int(dim)] for dim in dims]
 
 
-@kernel("aten::permute(Tensor(a) self, int[] dims) -> Tensor(a)", shape=same_dtype(_permuted))
+@kernel("aten::permute(Tensor(a) self, int[] dims) -> Tensor(a)", shape=same_dtype(_permuted), traits=Trait.PRIMITIVE)
 def permute(x: Array, dims: list[int]) -> Array:
     try:
         return x.transpose(dims)
@@ -102,7 +115,11 @@ def _expanded(x: Any, shape: Sequence[Any], implicit: bool = False) -> Sequence[
     return require_sizes(sizes)
 
 
-@kernel("aten::expand(Tensor(a) self, SymInt[] size, *, bool implicit=False) -> Tensor(a)", shape=same_dtype(_expanded))
+@kernel(
+    "aten::expand(Tensor(a) self, SymInt[] size, *, bool implicit=False) -> Tensor(a)",
+    shape=same_dtype(_expanded),
+    traits=Trait.PRIMITIVE | Trait.OVERLAPS,
+)
 def expand(x: Array, shape: Sequence[int], implicit: bool = False) -> Array:
     sizes = _expanded(x, shape)
     strides = [0 if size == 1 else stride for size, stride in zip(x.shape, x.strides)]
@@ -117,7 +134,11 @@ def _selected(x: Any, dim: int, index: Any) -> Sequence[Any]:
     return [*x.shape[:dim], *x.shape[dim + 1 :]]
 
 
-@kernel("aten::select.int(Tensor(a) self, int dim, SymInt index) -> Tensor(a)", shape=same_dtype(_selected))
+@kernel(
+    "aten::select.int(Tensor(a) self, int dim, SymInt index) -> Tensor(a)",
+    shape=same_dtype(_selected),
+    traits=Trait.PRIMITIVE,
+)
 def select(x: Array, dim: int, index: int) -> Array:
     return x[(ALL,) * wrap_dim(dim, x.ndim) + (int(index), ...)]
 
@@ -136,6 +157,7 @@ def _sliced(x: Any, dim: int, start: Any, end: Any, step: Any) -> Sequence[Any]:
 @kernel(
     "aten::slice.Tensor(Tensor(a) self, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor(a)",
     shape=same_dtype(_sliced),
+    traits=Trait.PRIMITIVE,
 )
 def slice_(x: Array, dim: int, start: int | None, end: int | None, step: int) -> Array:
     return x[(ALL,) * _check_slice(x, dim, step) + (slice(start, end, step),)]
@@ -146,7 +168,11 @@ def _unsqueezed(x: Any, dim: int) -> Sequence[Any]:
     return [*x.shape[:dim], 1, *x.shape[dim:]]
 
 
-@kernel("aten::unsqueeze(Tensor(a) self, int dim) -> Tensor(a)", shape=same_dtype(_unsqueezed))
+@kernel(
+    "aten::unsqueeze(Tensor(a) self, int dim) -> Tensor(a)",
+    shape=same_dtype(_unsqueezed),
+    traits=Trait.PRIMITIVE | Trait.KEEPS_ORDER,
+)
 def unsqueeze(x: Array, dim: int) -> Array:
     return x[(ALL,) * wrap_dim(dim, x.ndim + 1) + (None,)]
 
@@ -156,7 +182,11 @@ def _squeezed(x: Any, dims: Sequence[int]) -> Sequence[Any]:
     return [size for dim, size in enumerate(x.shape) if dim not in chosen or size != 1]
 
 
-@kernel("aten::squeeze.dims(Tensor(a) self, int[] dim) -> Tensor(a)", shape=same_dtype(_squeezed))
+@kernel(
+    "aten::squeeze.dims(Tensor(a) self, int[] dim) -> Tensor(a)",
+    shape=same_dtype(_squeezed),
+    traits=Trait.PRIMITIVE | Trait.KEEPS_ORDER,
+)
 def squeeze_dims(x: Array, dims: list[int]) -> Array:
     return x.reshape(_squeezed(x, dims))
 
@@ -169,7 +199,11 @@ def _unfolded(x: Any, dim: int, size: Any, step: Any) -> Sequence[Any]:
     return [*with_size(x.shape, dim, (length - size) // step + 1), size] if x.ndim else [size]
 
 
-@kernel("aten::unfold(Tensor(a) self, int dimension, int size, int step) -> Tensor(a)", shape=same_dtype(_unfolded))
+@kernel(
+    "aten::unfold(Tensor(a) self, int dimension, int size, int step) -> Tensor(a)",
+    shape=same_dtype(_unfolded),
+    traits=Trait.PRIMITIVE | Trait.OVERLAPS,
+)
 def unfold(x: Array, dim: int, size: int, step: int) -> Array:
     shape = _unfolded(x, dim, size, step)
     if not x.ndim:
@@ -188,6 +222,7 @@ def _diagonal_shape(x: Any, offset: Any, dim1: int, dim2: int) -> Sequence[Any]:
 @kernel(
     "aten::diagonal(Tensor(a) self, int offset=0, int dim1=0, int dim2=1) -> Tensor(a)",
     shape=same_dtype(_diagonal_shape),
+    traits=Trait.PRIMITIVE,
 )
 def diagonal(x: Array, offset: int, dim1: int, dim2: int) -> Array:
     try:
@@ -210,6 +245,7 @@ def _strided_shape(x: Any, shape: Sequence[Any], strides: Sequence[Any], offset:
 @kernel(
     "aten::as_strided(Tensor(a) self, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None) -> Tensor(a)",
     shape=same_dtype(_strided_shape),
+    traits=Trait.OVERLAPS | Trait.OBSERVES_STRIDES,
 )
 def as_strided(x: Array, shape: list[int], strides: list[int], offset: int | None) -> Array:
     _strided_shape(x, shape, strides, offset)

@@ -3,38 +3,43 @@
 from typing import Any
 
 from opscript.ops.core.declare import composite
-from opscript.ops.core.operator import Effect
+from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import require
 
 
-def with_inplace_flag(name: str, parameters: str, body: Any, effects: Effect = Effect.NONE) -> None:
+def with_inplace_flag(
+    name: str, parameters: str, body: Any, effects: Effect = Effect.NONE, traits: Trait = Trait.MULTI_PASS
+) -> None:
     """Declare `name(input, ..., inplace=False)`. A call that leaves the flag out is known to write nothing."""
     parameters = parameters and f", {parameters}"
 
-    @composite(f"functional::{name}(Tensor input{parameters}) -> Tensor", effects=effects)
+    @composite(f"functional::{name}(Tensor input{parameters}) -> Tensor", effects=effects, traits=traits)
     def plain(x: Any, *rest: Any) -> Any:
         return body(x, *rest)
 
     @composite(
         f"functional::{name}.inplace(Tensor(a!) input{parameters}, bool inplace=False) -> Tensor",
         effects=effects | Effect.ALIASES,
+        traits=traits,
     )
     def flagged(x: Any, *rest: Any) -> Any:
         result = body(x, *rest[:-1])
         return aten.copy_(x, result) if rest[-1] and result is not x else result
 
 
-def _declare_activation(name: str, parameters: str = "") -> None:
-    with_inplace_flag(name, parameters, lambda *arguments: getattr(aten, name)(*arguments))
+def _declare_activation(name: str, parameters: str = "", traits: Trait = Trait.MULTI_PASS) -> None:
+    with_inplace_flag(name, parameters, lambda *arguments: getattr(aten, name)(*arguments), traits=traits)
 
 
-for _name in ("relu", "relu6", "selu", "silu", "mish", "hardsigmoid", "hardswish"):
+for _name in ("relu", "relu6", "hardsigmoid", "hardswish"):
+    _declare_activation(_name, traits=Trait.SAME_BITS)
+for _name in ("selu", "silu", "mish"):
     _declare_activation(_name)
 _declare_activation("elu", "Scalar alpha=1.0")
 _declare_activation("celu", "Scalar alpha=1.0")
-_declare_activation("leaky_relu", "Scalar negative_slope=0.01")
-_declare_activation("threshold", "Scalar threshold, Scalar value")
+_declare_activation("leaky_relu", "Scalar negative_slope=0.01", Trait.SAME_BITS)
+_declare_activation("threshold", "Scalar threshold, Scalar value", Trait.SAME_BITS)
 
 
 def _hardtanh(x: Any, low: Any, high: Any) -> Any:
@@ -42,7 +47,7 @@ def _hardtanh(x: Any, low: Any, high: Any) -> Any:
     return aten.hardtanh(x, low, high)
 
 
-with_inplace_flag("hardtanh", "Scalar min_val=-1.0, Scalar max_val=1.0", _hardtanh)
+with_inplace_flag("hardtanh", "Scalar min_val=-1.0, Scalar max_val=1.0", _hardtanh, traits=Trait.SAME_BITS)
 with_inplace_flag(
     "rrelu",
     f"Scalar lower=0.125, Scalar upper={1 / 3}, bool training=False",
@@ -51,23 +56,26 @@ with_inplace_flag(
 )
 
 
-@composite("functional::logsigmoid(Tensor input) -> Tensor")
+@composite("functional::logsigmoid(Tensor input) -> Tensor", traits=Trait.MULTI_PASS)
 def logsigmoid(x: Any) -> Any:
     return aten.log_sigmoid(x)
 
 
-@composite("functional::tanhshrink(Tensor input) -> Tensor")
+@composite("functional::tanhshrink(Tensor input) -> Tensor", traits=Trait.MULTI_PASS)
 def tanhshrink(x: Any) -> Any:
     return aten.sub(x, aten.tanh(x))
 
 
-@composite("functional::softsign(Tensor input) -> Tensor")
+@composite("functional::softsign(Tensor input) -> Tensor", traits=Trait.SAME_BITS)
 def softsign(x: Any) -> Any:
     return aten.div(x, aten.add(aten.abs(x), 1))
 
 
 def _declare_softmax(name: str, body: Any) -> None:
-    @composite(f"functional::{name}(Tensor input, int? dim=None, int _stacklevel=3, ScalarType? dtype=None) -> Tensor")
+    @composite(
+        f"functional::{name}(Tensor input, int? dim=None, int _stacklevel=3, ScalarType? dtype=None) -> Tensor",
+        traits=Trait.MULTI_PASS,
+    )
     def softmax(x: Any, dim: int | None, _stacklevel: int, dtype: Any) -> Any:
         return body(x, int(x.ndim not in (0, 1, 3)) if dim is None else dim, dtype)
 
@@ -80,6 +88,7 @@ _declare_softmax("log_softmax", lambda x, dim, dtype: aten.log_softmax(x, dim, d
 @composite(
     "functional::gumbel_softmax(Tensor logits, float tau=1, bool hard=False, float eps=1e-10, int dim=-1) -> Tensor",
     effects=Effect.RANDOM,
+    traits=Trait.MULTI_PASS,
 )
 def gumbel_softmax(logits: Any, tau: float, hard: bool, eps: float, dim: int) -> Any:
     noise = aten.log(aten.exponential_(aten.empty_like(logits)))

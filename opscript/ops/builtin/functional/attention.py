@@ -7,7 +7,7 @@ from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.aten._operands import require_rank, require_shape
 from opscript.ops.builtin.aten.attention import merge_heads, scores, split_heads
 from opscript.ops.core.declare import composite
-from opscript.ops.core.operator import Effect
+from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import require
 from opscript.types import dtypes
@@ -40,6 +40,7 @@ def _keys(x: Any, heads: int, bias: Any, static: Any, add_zero: bool) -> Any:
     " Tensor? v_proj_weight=None, Tensor? static_k=None, Tensor? static_v=None, bool average_attn_weights=True,"
     " bool is_causal=False) -> (Tensor, Tensor?)",
     effects=Effect.RANDOM,
+    traits=Trait.MULTI_PASS,
 )
 def multi_head_attention_forward(query: Any, key: Any, value: Any, features: int, heads: int, *rest: Any) -> Any:
     weight, bias, bias_k, bias_v, add_zero, dropout, out_weight, out_bias, training, padding, need_weights = rest[:11]

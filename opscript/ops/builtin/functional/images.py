@@ -9,7 +9,7 @@ from opscript.ops.builtin.aten.grids import INTERPOLATIONS, PADDINGS
 from opscript.ops.builtin.aten.pooling import adaptive_maxima
 from opscript.ops.builtin.aten.resizing import interpolate, scaled_size
 from opscript.ops.core.declare import composite
-from opscript.ops.core.operator import Effect
+from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import require
 from opscript.types import TENSOR, TupleType, Type, dtypes
@@ -32,11 +32,18 @@ def _with_indices_flag(
     def without_flag(arguments: tuple[Any, ...]) -> list[Any]:
         return [*arguments[:at], *arguments[at:][1:]]
 
-    @composite(f"functional::{name}({flagged}) -> Union(Tensor, (Tensor, Tensor))", effects=effects, result=_result)
+    @composite(
+        f"functional::{name}({flagged}) -> Union(Tensor, (Tensor, Tensor))",
+        effects=effects,
+        result=_result,
+        traits=Trait.MULTI_PASS if rest else Trait.SAME_BITS,
+    )
     def either(*arguments: Any) -> Any:
         return (both if arguments[at] else only_values)(*without_flag(arguments))
 
-    @composite(f"functional::{name}_with_indices({flagged}) -> (Tensor, Tensor)", effects=effects)
+    @composite(
+        f"functional::{name}_with_indices({flagged}) -> (Tensor, Tensor)", effects=effects, traits=Trait.MULTI_PASS
+    )
     def with_indices(*arguments: Any) -> Any:
         return both(*without_flag(arguments))
 
@@ -61,16 +68,22 @@ def _declare_pools(n: int) -> None:
     dilated = f"{window}, int[{n}] padding=0, int[{n}] dilation=1, bool ceil_mode=False"
     _with_indices_flag(f"max_pool{n}d", dilated, max_pool("_with_indices"), max_pool(""))
     _with_indices_flag(f"adaptive_max_pool{n}d", f"int?[{n}] output_size", adaptive("max"), maxima)
-    composite(f"functional::adaptive_avg_pool{n}d(Tensor input, int?[{n}] output_size) -> Tensor")(adaptive("avg"))
+    composite(
+        f"functional::adaptive_avg_pool{n}d(Tensor input, int?[{n}] output_size) -> Tensor", traits=Trait.MULTI_PASS
+    )(adaptive("avg"))
 
-    @composite(f"functional::lp_pool{n}d(Tensor input, float norm_type, {window}, bool ceil_mode=False) -> Tensor")
+    @composite(
+        f"functional::lp_pool{n}d(Tensor input, float norm_type, {window}, bool ceil_mode=False) -> Tensor",
+        traits=Trait.MULTI_PASS,
+    )
     def lp_pool(x: Any, p: float, taps: list[int], stride: Any, ceil_mode: bool) -> Any:
         means = getattr(aten, f"avg_pool{n}d")(aten.pow(x, p), taps, stride or [], [0], ceil_mode)
         return aten.pow(aten.mul(means, math.prod(per_dim(taps, n, "kernel_size"))), 1.0 / p)
 
     @composite(
         f"functional::max_unpool{n}d(Tensor input, Tensor indices, {window}, int[{n}] padding=0,"
-        " int[]? output_size=None) -> Tensor"
+        " int[]? output_size=None) -> Tensor",
+        traits=Trait.MULTI_PASS,
     )
     def max_unpool(x: Any, indices: Any, taps: Any, stride: Any, padding: Any, sizes: Any) -> Any:
         taps, padding = per_dim(taps, n, "kernel_size"), per_dim(padding, n, "padding")
@@ -114,7 +127,8 @@ def _declare_resizing(name: str, options: str, fixed: tuple[Any, ...]) -> None:
         *(
             f"functional::{name}{form}(Tensor input, {size}? size=None, {scale}? scale_factor=None{options}) -> Tensor"
             for form, (size, scale) in forms.items()
-        )
+        ),
+        traits=Trait.SAME_BITS,
     )
     def resize(*arguments: Any) -> Any:
         return interpolate(*arguments, *fixed)
@@ -129,7 +143,8 @@ _declare_resizing("upsample_bilinear", "", ("bilinear", True, None, False))
 
 @composite(
     'functional::grid_sample(Tensor input, Tensor grid, str mode="bilinear", str padding_mode="zeros",'
-    " bool? align_corners=None) -> Tensor"
+    " bool? align_corners=None) -> Tensor",
+    traits=Trait.SAME_BITS,
 )
 def grid_sample(x: Any, grid: Any, mode: str, padding: str, align_corners: bool | None) -> Any:
     require(mode in INTERPOLATIONS, "mode must be one of {}, not {!r}", INTERPOLATIONS, mode, error=ValueError)
@@ -137,7 +152,9 @@ def grid_sample(x: Any, grid: Any, mode: str, padding: str, align_corners: bool 
     return aten.grid_sampler(x, grid, INTERPOLATIONS.index(mode), PADDINGS.index(padding), bool(align_corners))
 
 
-@composite("functional::affine_grid(Tensor theta, int[] size, bool? align_corners=None) -> Tensor")
+@composite(
+    "functional::affine_grid(Tensor theta, int[] size, bool? align_corners=None) -> Tensor", traits=Trait.MULTI_PASS
+)
 def affine_grid(theta: Any, size: list[int], align_corners: bool | None) -> Any:
     require(dtypes.is_floating(theta.dtype), "theta must be floating, not {}", theta.dtype, error=ValueError)
     return aten.affine_grid_generator(theta, size, bool(align_corners))

@@ -7,7 +7,7 @@ from opscript.ops.builtin.aten._operands import require_rank, require_shape
 from opscript.ops.builtin.aten.dropout import EFFECTS
 from opscript.ops.builtin.functional.activations import with_inplace_flag
 from opscript.ops.core.declare import OUT, composite
-from opscript.ops.core.operator import Effect
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import proved, require
 from opscript.types import dtypes
@@ -19,7 +19,8 @@ _RATES = "float momentum=0.1, float eps=1e-05"
 @composite(
     f"functional::batch_norm(Tensor input, Tensor? running_mean, Tensor? running_var, {_AFFINE}, bool training=False,"
     f" {_RATES}) -> Tensor",
-    effects=Effect.WRITES,
+    writes_if=dict.fromkeys(("running_mean", "running_var"), "training"),
+    traits=Trait.MULTI_PASS,
 )
 def batch_norm(x: Any, mean: Any, var: Any, weight: Any, bias: Any, training: bool, momentum: float, eps: float) -> Any:
     if training:
@@ -32,7 +33,8 @@ def batch_norm(x: Any, mean: Any, var: Any, weight: Any, bias: Any, training: bo
 @composite(
     f"functional::instance_norm(Tensor input, Tensor? running_mean=None, Tensor? running_var=None, {_AFFINE},"
     f" bool use_input_stats=True, {_RATES}) -> Tensor",
-    effects=Effect.WRITES,
+    writes_if=dict.fromkeys(("running_mean", "running_var"), "use_input_stats"),
+    traits=Trait.MULTI_PASS,
 )
 def instance_norm(x: Any, mean: Any, var: Any, weight: Any, bias: Any, use_input_stats: bool, *rates: float) -> Any:
     if use_input_stats:
@@ -43,7 +45,8 @@ def instance_norm(x: Any, mean: Any, var: Any, weight: Any, bias: Any, use_input
 
 @composite(
     "functional::local_response_norm(Tensor input, int size, float alpha=0.0001, float beta=0.75, float k=1.0)"
-    " -> Tensor"
+    " -> Tensor",
+    traits=Trait.MULTI_PASS,
 )
 def local_response_norm(x: Any, size: int, alpha: float, beta: float, k: float) -> Any:
     require(x.ndim >= 3, "local_response_norm needs a tensor of rank 3 or more, not {}", x.ndim, error=ValueError)
@@ -54,7 +57,11 @@ def local_response_norm(x: Any, size: int, alpha: float, beta: float, k: float) 
     return aten.div(x, aten.pow(aten.add(aten.mul(aten.reshape(means, x.shape), alpha), k), beta))
 
 
-@composite("functional::normalize(Tensor input, float p=2.0, int[1] dim=1, float eps=1e-12) -> Tensor", variants=OUT)
+@composite(
+    "functional::normalize(Tensor input, float p=2.0, int[1] dim=1, float eps=1e-12) -> Tensor",
+    variants=OUT,
+    traits=Trait.MULTI_PASS,
+)
 def normalize(x: Any, p: float, dim: list[int], eps: float) -> Any:
     return aten.div(x, aten.clamp_min(aten.linalg_vector_norm(x, p, dim, True), eps))
 
@@ -86,7 +93,8 @@ def _check_padding_row(row: int | None, weight: Any) -> None:
 @composite(
     "functional::embedding(Tensor input, Tensor weight, int? padding_idx=None, float? max_norm=None,"
     " float norm_type=2.0, bool scale_grad_by_freq=False, bool sparse=False) -> Tensor",
-    effects=Effect.WRITES,
+    writes_if={"weight": "max_norm"},
+    traits=Trait.SAME_BITS,
 )
 def embedding(indices: Any, weight: Any, padding_idx: int | None, max_norm: Any, norm_type: float, *_: bool) -> Any:
     _check_padding_row(padding_idx, weight)
@@ -102,7 +110,8 @@ _BAG_MODES = ("sum", "mean", "max")
     "functional::embedding_bag(Tensor input, Tensor weight, Tensor? offsets=None, float? max_norm=None,"
     ' float norm_type=2, bool scale_grad_by_freq=False, str mode="mean", bool sparse=False,'
     " Tensor? per_sample_weights=None, bool include_last_offset=False, int? padding_idx=None) -> Tensor",
-    effects=Effect.WRITES,
+    writes_if={"weight": "max_norm"},
+    traits=Trait.MULTI_PASS,
 )
 def embedding_bag(indices: Any, weight: Any, offsets: Any, max_norm: Any, norm_type: float, *rest: Any) -> Any:
     _, mode, _, factors, has_end, padding_idx = rest
@@ -129,11 +138,11 @@ def embedding_bag(indices: Any, weight: Any, offsets: Any, max_norm: Any, norm_t
 _WINDOW = "int[2] kernel_size, int[2] dilation=1, int[2] padding=0, int[2] stride=1"
 
 
-@composite(f"functional::unfold(Tensor input, {_WINDOW}) -> Tensor")
+@composite(f"functional::unfold(Tensor input, {_WINDOW}) -> Tensor", traits=Trait.SAME_BITS)
 def unfold(*arguments: Any) -> Any:
     return aten.im2col(*arguments)
 
 
-@composite(f"functional::fold(Tensor input, int[2] output_size, {_WINDOW}) -> Tensor")
+@composite(f"functional::fold(Tensor input, int[2] output_size, {_WINDOW}) -> Tensor", traits=Trait.MULTI_PASS)
 def fold(*arguments: Any) -> Any:
     return aten.col2im(*arguments)

@@ -8,6 +8,7 @@ from typing import Any
 from opscript.ops.builtin.aten._operands import require_all, require_rank, require_shape
 from opscript.ops.builtin.aten.losses import MEAN, NONE, SUM, reduce_loss
 from opscript.ops.core.declare import Body, composite
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import known
 from opscript.ops.core.staged import is_tensor, require
@@ -34,7 +35,7 @@ def _loss(*signatures: str, codes: dict[str, int] = _CODES) -> Callable[[Body], 
     names = re.findall(r"(\w+)(?:=[^,]*)?[,)]", signatures[0])
 
     def declare(body: Body) -> Body:
-        @composite(*schemas)
+        @composite(*schemas, traits=Trait.MULTI_PASS)
         def loss(*arguments: Any) -> Any:
             named = dict(zip(names, arguments))
             flags = named.pop("size_average", None), named.pop("reduce", None)

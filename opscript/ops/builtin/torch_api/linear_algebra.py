@@ -5,7 +5,7 @@ from typing import Any
 
 from opscript.ops.builtin.aten.fourier import CENTRED_STFT, centred_stft
 from opscript.ops.core.declare import OUT, composite
-from opscript.ops.core.operator import Effect
+from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import StagedNumber, is_tensor, require
 from opscript.types import TENSOR, TupleType, Type
@@ -58,7 +58,10 @@ def tensordot(a: Any, b: Any, dims: Any) -> Any:
 _COMPUTE_MODES = ("use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist")
 
 
-@composite(f'torch::cdist(Tensor x1, Tensor x2, float p=2.0, str compute_mode="{_COMPUTE_MODES[0]}") -> Tensor')
+@composite(
+    f'torch::cdist(Tensor x1, Tensor x2, float p=2.0, str compute_mode="{_COMPUTE_MODES[0]}") -> Tensor',
+    traits=Trait.MULTI_PASS,
+)
 def cdist(a: Any, b: Any, p: float, mode: str) -> Any:
     require(mode in _COMPUTE_MODES, "compute_mode must be one of {}, not {!r}", _COMPUTE_MODES, mode, error=ValueError)
     return aten.cdist(a, b, p, _COMPUTE_MODES.index(mode))

@@ -4,6 +4,7 @@ from typing import Any
 
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.core.declare import OUT, composite
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import require
 from opscript.types import TENSOR, TupleType, Type
@@ -37,12 +38,14 @@ def unique_consecutive(x: Any, with_inverse: bool, with_counts: bool, dim: int |
 _NORM_OPTIONS = "int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None"
 
 
-@composite(f"torch::norm(Tensor self, Scalar? p=None, {_NORM_OPTIONS}) -> Tensor", variants=OUT)
+@composite(
+    f"torch::norm(Tensor self, Scalar? p=None, {_NORM_OPTIONS}) -> Tensor", variants=OUT, traits=Trait.MULTI_PASS
+)
 def norm(x: Any, order: Any, dims: list[int] | None, keepdim: bool, dtype: DType | None) -> Any:
     return aten.linalg_vector_norm(x, 2 if order is None else order, dims, keepdim, dtype=dtype)
 
 
-@composite(f"torch::norm.str(Tensor self, str p, {_NORM_OPTIONS}) -> Tensor", variants=OUT)
+@composite(f"torch::norm.str(Tensor self, str p, {_NORM_OPTIONS}) -> Tensor", variants=OUT, traits=Trait.MULTI_PASS)
 def named_norm(x: Any, order: str, dims: list[int] | None, keepdim: bool, dtype: DType | None) -> Any:
     require(order in ("fro", "nuc"), "p must be a number, 'fro' or 'nuc', not {!r}", order)
     if order == "fro":
@@ -54,6 +57,7 @@ def named_norm(x: Any, order: str, dims: list[int] | None, keepdim: bool, dtype:
 @composite(
     "tensor::where(Tensor self, Tensor condition, Tensor other) -> Tensor",
     "tensor::where.Scalar(Tensor self, Tensor condition, Scalar other) -> Tensor",
+    traits=Trait.SAME_BITS,
 )
 def where(x: Any, condition: Any, other: Any) -> Any:
     return aten.where(condition, x, other)

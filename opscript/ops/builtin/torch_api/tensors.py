@@ -6,6 +6,7 @@ from typing import Any
 from opscript.ops.builtin.aten.copies import converted
 from opscript.ops.core.declare import composite
 from opscript.ops.core.naming import PROPERTY_PREFIX
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten, find_operator, get_overloads
 from opscript.types import dtypes
 
@@ -43,6 +44,7 @@ def _declare_conversion(method: str, dtype_name: str) -> None:
     @composite(
         f"tensor::{method}(Tensor(a) self, *, MemoryFormat? memory_format=None) -> Tensor(a)",
         fast=lambda x, memory_format: converted(x, dtypes.named(dtype_name), False, False, memory_format),
+        traits=Trait.MAY_COPY,
     )
     def convert(x: Any, memory_format: str | None) -> Any:
         return aten.to(x, dtypes.named(dtype_name), memory_format=memory_format)
@@ -54,7 +56,9 @@ _declare_conversion("byte", "uint8")
 _declare_conversion("char", "int8")
 
 
-@composite("tensor::type(Tensor(a) self, ScalarType dtype, bool non_blocking=False) -> Tensor(a)")
+@composite(
+    "tensor::type(Tensor(a) self, ScalarType dtype, bool non_blocking=False) -> Tensor(a)", traits=Trait.MAY_COPY
+)
 def with_type(x: Any, dtype: Any, non_blocking: bool) -> Any:
     return aten.to(x, dtype)
 
@@ -70,7 +74,7 @@ composite("tensor::numpy(Tensor(a) self, *, bool force=False) -> Tensor(a)")(lam
 
 # Eager torch gives tuples where ATen's schemas have lists. With a dimension, these are ATen's own.
 composite("tensor::size(Tensor self) -> ((int, ...))")(lambda x: x.shape)
-composite("tensor::stride(Tensor self) -> ((int, ...))")(lambda x: tuple(aten.stride(x)))
+composite("tensor::stride(Tensor self) -> ((int, ...))", traits=Trait.OBSERVES_STRIDES)(lambda x: tuple(aten.stride(x)))
 for _name in ("size", "stride"):
     get_overloads(f"tensor::{_name}").put(find_operator(f"aten::{_name}", "int"))
 

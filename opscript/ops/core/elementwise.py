@@ -65,6 +65,10 @@ def _general(family: Pointwise, dtypes: Dtypes, example: Sequence[Any]) -> Kerne
     def wrapping(number: Any) -> Any:
         return cast_number(number, arithmetic)
 
+    def exponent(number: Any) -> Any:
+        family.check_number(number, common)
+        return cast_number(number, arithmetic)
+
     def exact(number: Any) -> Any:
         return cast_number(fitted(number, common), arithmetic)
 
@@ -72,7 +76,8 @@ def _general(family: Pointwise, dtypes: Dtypes, example: Sequence[Any]) -> Kerne
     for index, (role, value) in enumerate(zip(family.roles, example)):
         if role in (Role.OPERAND, Role.PARAMETER) and value is not None:
             if type(value) is not np.ndarray:
-                casts.append((index, exact if Promotion.NO_OVERFLOW in family.promotion else wrapping))
+                checked = exponent if Promotion.EXPONENT in family.promotion else wrapping
+                casts.append((index, exact if Promotion.NO_OVERFLOW in family.promotion else checked))
             elif value.dtype != arithmetic:
                 casts.append((index, lambda x: x.astype(common, copy=False).astype(arithmetic, copy=False)))
 

@@ -84,6 +84,12 @@ class NumpyMath:
         quotient = _exact_quotient(x, y)
         return np.floor_divide(x, y) if quotient is None else np.floor(quotient).astype(x.dtype)
 
+    def power(self, x: Any, y: Any) -> Any:
+        """NumPy's float32 power can miss a result that is exact, such as 9 ** 1.5."""
+        if np.result_type(x, y) != np.float32:
+            return np.power(x, y)
+        return np.power(x, y, dtype=np.float64).astype(np.float32)
+
     def erf(self, x: Any) -> Any:
         if x.size <= _FEW:
             return np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)

@@ -13,7 +13,7 @@ from attrs import define
 from opscript import types
 from opscript.ops.core.rules import number_class, require_fits
 from opscript.ops.core.shapes import broadcast_shapes
-from opscript.ops.core.staged import Undecided, is_tensor, meta, tensor_type
+from opscript.ops.core.staged import Undecided, is_tensor, meta, require, tensor_type
 from opscript.schema import Argument, parse_schema
 from opscript.types import TensorType, dtypes
 from opscript.types.dtypes import Category, DType
@@ -29,6 +29,7 @@ class Promotion(Flag):
     TO_REAL = auto()  # a complex operand gives a real result
     NO_WIDENING = auto()  # 16-bit floats are computed as they are
     NO_OVERFLOW = auto()  # a number that the dtype cannot hold is refused, not wrapped
+    EXPONENT = auto()  # beside integers, a number must fit their dtype and not be negative
     NO_BOOL = auto()
     NO_INTEGER = auto()
     NO_FLOAT = auto()
@@ -116,6 +117,13 @@ class Pointwise:
         arithmetic = common if Promotion.NO_WIDENING in self.promotion else dtypes.for_arithmetic(common)
         return Dtypes(common, arithmetic, dtypes.to_real(common) if Promotion.TO_REAL in self.promotion else common)
 
+    def check_number(self, number: Any, dtype: DType) -> None:
+        if Promotion.NO_OVERFLOW in self.promotion:
+            require_fits(number, dtype)
+        if Promotion.EXPONENT in self.promotion and dtype.kind in "iu":
+            require(number >= 0, "integers cannot be raised to a negative integer power")
+            require_fits(number, dtype)
+
     def infer(self, *arguments: Any) -> TensorType:
         tensors = [argument for argument in arguments if is_tensor(argument)]
         unranked = [tensor for tensor in tensors if tensor_type(tensor).shape is None]
@@ -126,10 +134,9 @@ class Pointwise:
         except Undecided:
             possible = {dtypes.BOOL} if Promotion.TO_BOOL in self.promotion else set()
         dtype = possible.pop() if len(possible) == 1 else None
-        if dtype is not None and Promotion.NO_OVERFLOW in self.promotion:
-            for argument in arguments:
-                if argument is not None and not is_tensor(argument):
-                    require_fits(argument, dtype)
+        for argument in arguments:
+            if dtype is not None and argument is not None and not is_tensor(argument):
+                self.check_number(argument, dtype)
         return meta(dtype, None if unranked else broadcast_shapes(*(x.shape for x in tensors)))
 
 

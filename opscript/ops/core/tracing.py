@@ -71,6 +71,9 @@ class _Trace(NumpyMath):
     def where(self, condition: Any, x: Any, y: Any) -> Any:
         return self.step(np.where, condition, x, y)
 
+    def power(self, x: Any, y: Any) -> Any:
+        return self.step(NUMPY.power, x, y)
+
     def erf(self, x: Any) -> Any:
         return self.step(NUMPY.erf, x)
 

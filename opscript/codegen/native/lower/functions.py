@@ -178,10 +178,10 @@ class NativeMath:
 
     def power(self, *operands: Any) -> Expr:
         x, y = alike(*operands)
-        if y.op == "const" and y.data in range(17 if x.dtype.kind != "f" else 5):
-            return functools.reduce(lambda a, b: a * b, [x] * int(y.data)) if y.data else self.constant(1, x.dtype)
         if x.dtype.kind != "f":
-            raise Unsupported("native code raises integers only to small constant powers")
+            return self._integer_power(x, y)
+        if y.op == "const" and y.data in range(5):
+            return functools.reduce(lambda a, b: a * b, [x] * int(y.data)) if y.data else self.constant(1, x.dtype)
         if y.op == "const" and 2 * y.data in range(-8, 9):
             factors = [x] * int(abs(y.data)) + [self.sqrt(x)] * (y.data % 1 != 0)
             product = functools.reduce(lambda a, b: a * b, factors)
@@ -190,12 +190,28 @@ class NativeMath:
             return _unless_rare(~(is_usual | is_zero), product if y.data > 0 else 1 / product, "pow", x, y)
         if x.dtype != FLOAT32:  # the logarithm's rounding grows with the exponent: past 32, beyond the tolerance
             logarithm = y * self.log(x)
-            return _unless_rare(~(self.abs(logarithm) < 32) | self._is_whole(y), self.exp(logarithm), "pow", x, y)
+            usual = self.exp(logarithm)
+            return _unless_rare(~(self.abs(logarithm) < 32) | self._may_be_exact(x, y, usual), usual, "pow", x, y)
         usual = cast(self.exp(cast(y, FLOAT64) * self.log(cast(x, FLOAT64))), FLOAT32)
         return _unless_rare(~((x >= 0) & ~self.signbit(x) & (usual == usual)), usual, "pow", x, y)
 
-    def _is_whole(self, x: Expr) -> Expr:
-        return self.rint(x) == x
+    def _may_be_exact(self, x: Expr, y: Expr, power: Expr) -> Expr:
+        """A float that is not whole has an even denominator, so only a square has an exact power of it.
+
+        A power that is nearly whole counts too: 8 ** (1 / 3) rounds to 2.
+        """
+        root, whole = self.sqrt(x), self.rint(power)
+        is_square = self._exactly(root, root, -x) == 0
+        is_nearly_whole = (self.abs(power - whole) < power * 2.0**-45) & (power < 2.0**32)
+        return (self.rint(y) == y) | is_square | is_nearly_whole
+
+    def _integer_power(self, x: Expr, y: Expr) -> Expr:
+        """By squaring, for an exponent that is not negative. It wraps, as products do."""
+        total = self.constant(1, x.dtype)
+        for bit in range(y.data.bit_length() if y.op == "const" else np.iinfo(y.dtype).max.bit_length()):
+            is_set = y.data >> bit & 1 if y.op == "const" else (y & (1 << bit)) != 0
+            total, x = select(is_set, total * x, total), x * x
+        return total
 
     def _small_expm1(self, r: Expr) -> Expr:
         return self.multiply_add(r * r, polynomial(self, r, _EXP[r.dtype]), r)

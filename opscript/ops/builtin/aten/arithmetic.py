@@ -138,7 +138,8 @@ for _names in ("add", "sub subtract", "mul multiply", "div divide true_divide", 
     traits=Trait.SAME_BITS,
 )
 def remainder(m: Math, x: Any, y: Any) -> Any:
-    return m.remainder(x, _divisor(m, x, y))
+    rest = m.remainder(x, _divisor(m, x, y))
+    return m.where(rest == 0, x * 0, rest) if is_inexact(x.dtype) else rest  # unlike Python's, a zero has the sign of x
 
 
 @pointwise("aten::fmod.Tensor(Tensor self, Tensor other) -> Tensor", promotion=Promotion.REAL_ONLY, variants=BINARY)
@@ -160,7 +161,9 @@ def power(m: Math, x: Any, y: Any) -> Any:
     return m.where((y >= 0) | (m.abs(x) == 1), m.power(x, m.where(y < 0, y & 1, y)), 0)
 
 
-@pointwise("aten::pow.Tensor_Scalar(Tensor self, Scalar exponent) -> Tensor", variants=UNARY)
+@pointwise(
+    "aten::pow.Tensor_Scalar(Tensor self, Scalar exponent) -> Tensor", promotion=Promotion.EXPONENT, variants=UNARY
+)
 def power_by_number(m: Math, x: Any, y: Any) -> Any:
     if m.known(y, 1):
         return x
@@ -253,7 +256,7 @@ def gcd(m: Math, x: Any, y: Any) -> Any:
     "aten::lcm(Tensor self, Tensor other) -> Tensor", promotion=Promotion.REAL_ONLY | Promotion.NO_FLOAT, variants=UNARY
 )
 def lcm(m: Math, x: Any, y: Any) -> Any:
-    return m.abs(m.lcm(x, y))
+    return m.lcm(x, y) if x.dtype.itemsize < 4 else m.abs(m.lcm(x, y))  # C computes narrow ones as ints, then wraps
 
 
 @pointwise(

@@ -14,6 +14,7 @@ from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import known
 from opscript.ops.core.shapes import broadcast_shapes, wrap_dim
 from opscript.ops.core.staged import proved, require
+from opscript.types.dtypes import is_inexact
 
 Label = str | int  # a letter, or the place of a dimension under the ellipsis, counted from its end
 
@@ -34,6 +35,10 @@ class _Term(NamedTuple):
 
     def sizes(self, labels: Sequence[Label]) -> list[Any]:
         return [self.tensor.shape[self.labels.index(label)] for label in labels]
+
+    def squeezed(self, keep: Collection[Label]) -> "_Term":
+        dims = [dim for dim, label in enumerate(self.labels) if label not in keep and self.tensor.shape[dim] == 1]
+        return _Term(aten.squeeze(self.tensor, dims), [each for dim, each in enumerate(self.labels) if dim not in dims])
 
     def summed(self, keep: Collection[Label]) -> "_Term":
         dims = [dim for dim, label in enumerate(self.labels) if label not in keep]
@@ -97,6 +102,9 @@ def einsum(equation: str, tensors: list[Any], path: Any) -> Any:
     for x, labels in terms:
         for label, size in zip(labels, x.shape):
             sizes[label] = broadcast_shapes([sizes[label]], [size])[0] if label in sizes else size
+
+    if len(terms) > 1 and not all(x.dtype == tensors[0].dtype and is_inexact(x.dtype) for x in tensors):
+        terms = [term.squeezed(output) for term in terms]  # as in torch: then `sum` and `mul` promote them
 
     def needed(*leaving: int) -> set[Label]:
         return {*output, *(label for at, term in enumerate(terms) if at not in leaving for label in term.labels)}

@@ -29,18 +29,24 @@ def _squared_size(x: Any) -> Any:
 
 
 def _moments(x: Any, dims: Dims, correction: Any, keepdim: bool) -> tuple[Any, Any]:
-    """The variance and the mean, the second with its dimensions kept. Two passes keep a large mean harmless."""
-    wide = widened(x)
+    """The variance and the mean, the second with its dimensions kept. In float64 no float32 square is out of range."""
+    wide, count = cast(x, dtypes.promote(x.dtype, dtypes.FLOAT64)), count_along(x, dims)
     mean = aten.mean(wide, dims, True)
-    spread = aten.sum(_squared_size(aten.sub(wide, mean)), dims, keepdim)
-    return aten.div(spread, greatest(count_along(x, dims) - correction, 0)), mean
+    deviations = aten.sub(wide, mean)
+    spread = aten.sum(_squared_size(deviations), dims, keepdim)
+    if wide.dtype == x.dtype:  # with no digits to spare, take out what the rounding of the mean has added
+        excess = aten.div(_squared_size(aten.sum(deviations, dims, keepdim)), greatest(count, 1))
+        spread = aten.where(aten.lt(spread, math.inf), aten.clamp_min(aten.sub(spread, excess), 0), spread)
+    return aten.div(spread, greatest(count - correction, 0)), mean
 
 
-def _moments_of_array(x: Array, dims: Dims, correction: Any, keepdim: bool) -> tuple[Array, Array]:
-    wide, axes, count = widened(x), wrap_dims(dims, x.ndim), count_along(x, dims)
-    mean = add_up(wide, axes, True, wide.dtype)
+def _moments_of_array(x: Array, dims: Dims, correction: Any, keepdim: bool) -> tuple[Any, Any]:
+    if x.dtype != dtypes.FLOAT32:
+        return _moments(x, dims, correction, keepdim)
+    deviations, axes, count = x.astype(dtypes.FLOAT64), wrap_dims(dims, x.ndim), count_along(x, dims)
+    mean = add_up(deviations, axes, True, deviations.dtype)
     mean /= count
-    deviations = np.asarray(abs(wide - mean) if x.dtype.kind == "c" else wide - mean)
+    deviations -= mean
     deviations *= deviations
     spread = add_up(deviations, axes, keepdim, deviations.dtype)
     spread /= max(count - correction, 0)

@@ -29,15 +29,18 @@ def _check(name: str, x: Any, shape: Sequence[Any], **parameters: Any) -> DType:
     return dtype
 
 
-def _moments(x: Any, *stages: Sequence[int]) -> tuple[Any, Any, Any]:
-    """The mean, the deviations from it, and the biased variance, over the dimensions of each stage in turn."""
+def moments(x: Any, *stages: Sequence[int]) -> tuple[Any, Any, Any]:
+    """The mean, the deviations from it, and the biased variance, over the dimensions of each stage in turn.
+
+    An error in the mean is magnified by a small variance, so it is summed in float64: equal values then deviate by 0.
+    """
 
     def average(values: Any) -> Any:
         for dims in stages:
             values = aten.mean(values, dims, True)
         return values
 
-    mean = average(x)
+    mean = cast(average(cast(x, dtypes.FLOAT64)), x.dtype)
     centred = aten.sub(x, mean)
     return mean, centred, average(aten.mul(centred, centred))
 
@@ -70,7 +73,7 @@ def _last_dims(name: str, x: Any, shape: Sequence[Any]) -> list[int]:
 def native_layer_norm(x: Any, shape: list[int], weight: Any, bias: Any, eps: float) -> tuple[Any, Any, Any]:
     dims = _last_dims("layer_norm", x, shape)
     dtype = _check("layer_norm", x, shape, weight=weight, bias=bias)
-    mean, centred, variance = _moments(widened(x), dims)
+    mean, centred, variance = moments(widened(x), dims)
     scale = _inverse_deviation(variance, eps)
     if proved(x.size == 0):
         mean = aten.zeros_like(mean)
@@ -81,7 +84,7 @@ def _layer_norm_fast(x: Array, shape: list[int], weight: Any, bias: Any, eps: fl
     usual = x.dtype.char in "fd" and x.size and len(shape) == 1 and x.shape[-1:] == tuple(shape)
     if not usual or any(p is not None and (p.shape != x.shape[-1:] or p.dtype != x.dtype) for p in (weight, bias)):
         return native_layer_norm(x, shape, weight, bias, eps)[0]
-    out = x - np.add.reduce(x, -1, keepdims=True) / shape[0]
+    out = x - (np.add.reduce(x, -1, np.float64, keepdims=True) / shape[0]).astype(x.dtype)
     out *= ((np.vecdot(out, out) / shape[0] + eps) ** -0.5)[..., None]
     if weight is not None:
         out *= weight
@@ -129,7 +132,7 @@ def _group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float) -> tupl
     require(channels % groups == 0, "{} channels do not divide into {} groups", channels, groups)
     dtype = _check("group_norm", x, (channels,), weight=weight, bias=bias)
     grouped = aten.reshape(widened(x), [batch, groups, channels // groups, math.prod(x.shape[2:])])
-    mean, centred, variance = _moments(grouped, [3], [2])  # many short sums suit native code better than a few long
+    mean, centred, variance = moments(grouped, [3], [2])  # many short sums suit native code better than a few long
     scale = _inverse_deviation(variance, eps)
     weight, bias = (p if p is None else aten.reshape(p, [groups, channels // groups, 1]) for p in (weight, bias))
     out = aten.reshape(_affine(aten.mul(centred, _affine(scale, weight, None)), None, bias), x.shape)
@@ -178,8 +181,7 @@ def _check_batch(name: str, x: Any, weight: Any, bias: Any, running_mean: Any, r
 def _with_running_statistics(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, eps: float) -> Any:
     require(mean is not None and variance is not None, "running_mean and running_var are needed outside training")
     scale = _affine(_inverse_deviation(widened(variance), eps), weight, None)
-    shift = _affine(aten.mul(aten.neg(mean), scale), None, bias)
-    return cast(_affine(widened(x), scale, shift, 1), x.dtype)
+    return cast(_affine(aten.sub(widened(x), along(mean, 1, x.ndim)), scale, bias, 1), x.dtype)
 
 
 @composite(
@@ -196,7 +198,7 @@ def native_batch_norm(
     if not training:
         out = _with_running_statistics(x, weight, bias, running_mean, running_var, eps)
         return out, aten.zeros([0], dtype=dtype), aten.zeros([0], dtype=dtype)
-    mean, centred, variance = _moments(widened(x), [0, *range(2, x.ndim)])
+    mean, centred, variance = moments(widened(x), [0, *range(2, x.ndim)])
     mean, variance = aten.reshape(mean, [-1]), aten.reshape(variance, [-1])
     scale = _inverse_deviation(variance, eps)
     out = _affine(centred, _affine(scale, weight, None), bias, 1)
@@ -259,7 +261,7 @@ def instance_norm(x: Any, weight: Any, bias: Any, running_mean: Any, running_var
     if not use_input_stats:
         return _with_running_statistics(x, weight, bias, running_mean, running_var, eps)
     area = math.prod(x.shape[2:])
-    mean, centred, variance = _moments(aten.reshape(widened(x), [*x.shape[:2], area]), [2])
+    mean, centred, variance = moments(aten.reshape(widened(x), [*x.shape[:2], area]), [2])
     if running_mean is not None:
         _track(running_mean, aten.mean(mean, [0, 2]), momentum)
     if running_var is not None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from opscript.ops.builtin.aten._common import cast, widened
+from opscript.ops.builtin.aten.normalization import moments
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import add_optional, along, pad_constant, product, wrap_axes
 from opscript.ops.builtin.onnx.pooling import norm
@@ -11,13 +12,6 @@ from opscript.ops.core.shapes import wrap_dim
 from opscript.ops.core.staged import require
 from opscript.types import dtypes
 from opscript.types.dtypes import DType
-
-
-def _moments(x: Any, axes: list[int]) -> tuple[Any, Any, Any]:
-    """The deviations from the mean, the mean and the variance."""
-    mean = aten.mean(x, axes, True)
-    deviations = aten.sub(x, mean)
-    return deviations, mean, aten.mean(aten.mul(deviations, deviations), axes, True)
 
 
 def _affine(x: Any, scale: Any, bias: Any) -> Any:
@@ -40,7 +34,7 @@ def layer_norm(x: Any, scale: Any, bias: Any, axis: int, epsilon: float, stash: 
 
 @onnx_op(f"LayerNormalization.full({_LAYER}) -> (Tensor Y, Tensor Mean, Tensor InvStdDev)")
 def layer_norm_with_statistics(x: Any, scale: Any, bias: Any, axis: int, epsilon: float, stash: DType) -> Any:
-    deviations, mean, variance = _moments(_stashed(x, stash), list(range(wrap_dim(axis, x.ndim), x.ndim)))
+    mean, deviations, variance = moments(_stashed(x, stash), list(range(wrap_dim(axis, x.ndim), x.ndim)))
     inverse = aten.rsqrt(aten.add(variance, epsilon))
     return _affine(cast(aten.mul(deviations, inverse), x.dtype), scale, bias), cast(mean, stash), cast(inverse, stash)
 
@@ -94,7 +88,8 @@ def _batch_axes(x: Any) -> list[int]:
 
 
 def _batch_statistics(x: Any) -> list[Any]:
-    return [aten.flatten(moment) for moment in _moments(widened(x), _batch_axes(x))[1:]]
+    mean, _, variance = moments(widened(x), _batch_axes(x))
+    return [aten.flatten(mean), aten.flatten(variance)]
 
 
 @onnx_op(f"BatchNormalization({_BATCH}, bool training_mode=False) -> Tensor")
@@ -104,8 +99,8 @@ def batch_norm(
     if training:
         mean, variance = _batch_statistics(x)
     factor = aten.div(widened(scale), aten.sqrt(aten.add(widened(variance), epsilon)))
-    shift = aten.sub(bias, aten.mul(mean, factor))
-    return cast(_affine(widened(x), *(along(each, min(1, x.ndim - 1), x.ndim) for each in (factor, shift))), x.dtype)
+    mean, factor, bias = (along(each, min(1, x.ndim - 1), x.ndim) for each in (mean, factor, bias))
+    return cast(_affine(aten.sub(widened(x), mean), factor, bias), x.dtype)
 
 
 @onnx_op(
@@ -131,7 +126,7 @@ def batch_norm_for_inference(x: Any, scale: Any, bias: Any, mean: Any, variance:
 
 @onnx_op("MeanVarianceNormalization(Tensor X, *, int[] axes=[0, 2, 3], float epsilon=1e-9) -> Tensor")
 def mean_variance_norm(x: Any, axes: list[int], epsilon: float) -> Any:
-    deviations, _, variance = _moments(widened(x), wrap_axes(axes or range(x.ndim), x.ndim))
+    _, deviations, variance = moments(widened(x), wrap_axes(axes or range(x.ndim), x.ndim))
     return cast(aten.div(deviations, aten.add(aten.sqrt(variance), epsilon)), x.dtype)
 
 

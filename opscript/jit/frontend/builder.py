@@ -19,7 +19,6 @@ from opscript.ops.core.overloads import Overloads
 from opscript.types import (
     ANY,
     NEVER,
-    TENSOR,
     ClassType,
     GenericType,
     TupleType,
@@ -53,6 +52,7 @@ class FunctionBuilder:
         self.fields: dict[tuple[Value, Hashable], Value] = {}  # the first read of each part that cannot change
         self.doubtful: set[Value] = set()  # tests that fail only for an int that stands in for a float
         self.unsure: dict[Value, Variable] = {}  # merged values that only some paths have assigned
+        self.iterables: dict[Value, Value] = {}  # what the item of each `for` comes from
         self.paths: dict[str, set[Path]] = {}
         self._span: tuple[ast.AST | None, Span | None] = (None, None)
 
@@ -111,8 +111,6 @@ class FunctionBuilder:
         self, name: str, columns: Sequence[Sequence[Value]], inputs: Sequence[Value], expected: Type | None
     ) -> Value:
         found = GenericType(name, tuple(unify(value.type for value in column) for column in columns))
-        if name == "Dict" and found.arguments[0] == TENSOR:
-            raise self.error("a tensor cannot be a key", "use its index in a list")
         key = self.key(name)
         type_ = expected or noted_or(self.session.notes.get(key), found)
         for column, wanted in zip(columns, type_.children):

@@ -11,7 +11,7 @@ from attrs import field, frozen
 
 from opscript.ir import Kind
 from opscript.jit.frontend import python_objects, sequences, type_annotations
-from opscript.jit.frontend.definitions import resolver
+from opscript.jit.frontend.definitions import annotations_of, resolver, signature_of
 from opscript.jit.frontend.items import Arguments, Item, Spread, Static
 from opscript.jit.frontend.session import ANYTHING
 from opscript.types import ANY, TENSOR, Type, optional, type_of
@@ -82,7 +82,7 @@ class LeftToPython(Static):
         function = self.function
         if marked(function) == "unused":
             b.fail(RuntimeError, f"{self} is marked as unused, and cannot be called from a script")
-        signature = inspect.signature(function)
+        signature = signature_of(function)
         bound = _bind(b, function.__name__, signature, arguments)
         result = type_annotations.type_with(b, resolver(inspect.unwrap(function)), signature.return_annotation)
         callback = b.constant(Callback(function, result), ANY)
@@ -116,7 +116,7 @@ class Callback:
 
     def _wrapper(self) -> Callable[[Any], Any]:
         function = inspect.unwrap(self.function)
-        if "ndarray" in str(function.__annotations__).lower():
+        if "ndarray" in str(annotations_of(function)).lower():
             return lambda array: array
         torch = sys.modules.get("torch")
         if torch is not None and any(each is torch or each is torch.Tensor for each in function.__globals__.values()):

@@ -17,7 +17,7 @@ from attrs import frozen
 from opscript.errors import ScriptError, did_you_mean
 from opscript.ir import Kind, Value
 from opscript.jit.frontend import callbacks, flow, functions, named_tuples, narrowing, python_objects, type_annotations
-from opscript.jit.frontend.definitions import Definition
+from opscript.jit.frontend.definitions import Definition, signature_of
 from opscript.jit.frontend.environment import Path
 from opscript.jit.frontend.inference import has_holes, unify, widen
 from opscript.jit.frontend.items import Arguments, Intrinsic, Item, Partial, Static
@@ -295,7 +295,7 @@ def _initialise(b: FunctionBuilder, arguments: Arguments) -> Value:
 
 def _initialise_fields(b: FunctionBuilder, cls: Any, instance: Value, arguments: Arguments) -> None:
     try:
-        given = inspect.signature(cls.__init__).bind(instance, *arguments.positional, **arguments.keywords).arguments
+        given = signature_of(cls.__init__).bind(instance, *arguments.positional, **arguments.keywords).arguments
     except TypeError as error:
         raise b.error(f"{cls.__name__} cannot take these arguments: {error}") from None
     for index, field in enumerate(dataclasses.fields(cls)):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from inspect import Parameter
 from typing import TYPE_CHECKING, Any, cast
 
@@ -67,7 +68,7 @@ class Definition(Static):
     def signature(self) -> inspect.Signature:
         """Annotations and defaults are Python objects where Python has evaluated them, and otherwise syntax."""
         declared = list(self._declared_parameters())
-        annotations: dict[str, Any] = {node.arg: node.annotation or node.type_comment for node, _, _ in declared}
+        annotations: dict[str, Any] = {node.arg: node.annotation for node, _, _ in declared}
         annotations["return"] = getattr(self.node, "returns", None)
         defaults = {node.arg: default for node, _, default in declared if default}
         if function := self.function:
@@ -76,8 +77,9 @@ class Definition(Static):
                 function.__kwdefaults__ or {}
             )
             if not hasattr(function, "__wrapped__"):  # `functools.wraps` copies another function's annotations
-                annotations |= {name: type(None) if a is None else a for name, a in function.__annotations__.items()}
-        annotations |= self._type_comment([node.arg for node, _, _ in declared])
+                annotations |= {name: each for name, each in annotations_of(function).items() if each is not None}
+        for name, text in self._commented_types([node for node, _, _ in declared]).items():
+            annotations[name] = text if annotations[name] is None else annotations[name]
         known = {name: Parameter.empty if each is None else each for name, each in annotations.items()}
         parameters = [
             Parameter(node.arg, kind, default=defaults.get(node.arg, Parameter.empty), annotation=known[node.arg])
@@ -97,23 +99,79 @@ class Definition(Static):
         if arguments.kwarg:
             yield arguments.kwarg, Parameter.VAR_KEYWORD, None
 
-    def _type_comment(self, names: list[str]) -> dict[str, Any]:
-        """What `# type: (Tensor, int) -> Tensor` says. It may leave out `self`."""
-        if not (text := getattr(self.node, "type_comment", None)):
+    @functools.cached_property
+    def type_comments(self) -> dict[int, str]:
+        return self.source.type_comments(self.node) if isinstance(self.node, ast.FunctionDef) else {}
+
+    def _commented_types(self, parameters: list[ast.arg]) -> dict[str, str]:
+        """The types that comments give: one after each parameter, or one for the whole signature."""
+        if not self.type_comments:
             return {}
+        first, *rest = self.body
+        code = rest[0] if rest and isinstance(first, ast.Expr) and isinstance(first.value, ast.Constant) else first
+        header = {line: text for line, text in self.type_comments.items() if line < code.lineno}
+        last_on_line = {parameter.lineno: parameter.arg for parameter in parameters}
+        found: dict[str, str] = {}
+        for line, text in header.items():
+            if text.startswith("("):
+                found |= self._signature_comment(text, [parameter.arg for parameter in parameters])
+            elif line in last_on_line and is_expression(text):
+                found[last_on_line[line]] = text
+        return found
+
+    def _signature_comment(self, text: str, names: list[str]) -> dict[str, str]:
+        """What `(Tensor, int) -> Tensor` says. It may leave out `self`, and the result."""
+        has_result = "->" in text
         try:
-            comment = ast.parse(text, mode="func_type")
+            comment = ast.parse(text if has_result else f"{text} -> None", mode="func_type")
         except SyntaxError:
+            if not has_result:
+                return {}  # it is prose
             raise ScriptError(f"cannot read the type comment '{text}'", self.source.span(self.node)) from None
-        listed = [
-            ast.unparse(each) for each in comment.argtypes if not isinstance(each, ast.Constant) or each.value != ...
-        ]
-        return dict(zip(names[::-1], listed[::-1])) | {"return": ast.unparse(comment.returns)}
+        listed = [each for each in map(ast.unparse, comment.argtypes) if each != "..."]
+        found = dict(zip(names[::-1], listed[::-1]))
+        return found | {"return": ast.unparse(comment.returns)} if has_result else found
 
     def mangle(self, name: str) -> str:
         """Python's renaming of `__private` attributes inside a class."""
         is_private = name.startswith("__") and not name.endswith("__") and self.class_name not in ("", "locals")
         return f"_{self.class_name.lstrip('_')}{name}" if is_private else name
+
+
+def is_expression(text: str) -> bool:
+    try:
+        ast.parse(text, mode="eval")
+    except SyntaxError:
+        return False
+    return True
+
+
+def annotations_of(owner: type | types.FunctionType) -> Mapping[str, object]:
+    """Those written on a class or a function itself. Names that are not defined stay as text."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return annotationlib.get_annotations(owner, format=annotationlib.Format.FORWARDREF)
+    return inspect.get_annotations(owner)
+
+
+def signature_of(function: Callable[..., object]) -> inspect.Signature:
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+    return inspect.signature(function)
+
+
+def global_annotations(names: Mapping[str, Any]) -> Mapping[str, object]:
+    """Those of a module, given its globals."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        if annotate := names.get("__annotate__"):
+            return annotationlib.call_annotate_function(annotate, annotationlib.Format.FORWARDREF)
+    found: Mapping[str, object] = names.get("__annotations__", {})
+    return found
 
 
 def resolver(function: types.FunctionType, owner: type | None = None) -> Resolver:

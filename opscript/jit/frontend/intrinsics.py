@@ -45,6 +45,7 @@ from opscript.types import (
     TensorType,
     TupleType,
     UnionType,
+    contains_tensor,
     is_subtype,
     list_of,
 )
@@ -104,6 +105,8 @@ def _converter(name: str, on_tensor: str | None) -> Callable[..., Value]:
         if len(items) == 1 and isinstance(value := items[0], Value) and not keywords:
             if method := classes.special_method(b, value, f"__{name}__"):
                 return method()
+            if name == "hash" and contains_tensor(value.type):
+                raise b.error("a tensor cannot be hashed in a script", "compare tensors with 'is', or number them")
             if on_tensor and _is_tensor(value):
                 return b.operator(on_tensor, value)
             if on_tensor and narrowing.needs_distributing(b, value.type):

@@ -140,7 +140,7 @@ def for_each(
         return _unroll(b, items.items, body, jumps)
     iterable, type_ = sequences.iterable(b, items)
     loop, item = Loop(b, names, reports), Value(type_)
-    b.session.sources[item] = [iterable]
+    b.session.sources[item], b.iterables[item] = [iterable], iterable
     block = loop.compile(lambda: body(item), [item])
     for arm in loop.continues:
         for variable in loop.carried:

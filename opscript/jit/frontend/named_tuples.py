@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import TYPE_CHECKING, Any
 
 from opscript.ir import Value
 from opscript.jit.frontend import classes, python_objects, sequences, type_annotations
+from opscript.jit.frontend.definitions import signature_of
 from opscript.jit.frontend.items import Arguments, Intrinsic, Item, Partial, Spread
 from opscript.types import TupleType, Type
 from opscript.types.values import python_name
@@ -56,7 +56,7 @@ def construct(b: FunctionBuilder, cls: Any, arguments: Arguments) -> Value:
     if not any("_fields" in vars(base) and base.__new__ is cls.__new__ for base in cls.__mro__):
         raise b.error(f"{cls.__name__} has a __new__ of its own, which cannot be scripted", "use a plain function")
     try:
-        given = inspect.signature(cls).bind(*positional, **arguments.keywords).arguments
+        given = signature_of(cls).bind(*positional, **arguments.keywords).arguments
     except TypeError as error:
         raise b.error(f"{cls.__name__} cannot take these arguments: {error}") from None
     return _make(

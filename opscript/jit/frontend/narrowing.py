@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 _CLASS_OF_TYPE: dict[Any, Any] = {type_: cls for cls, type_ in TYPE_OF_CLASS.items()}
 _CLASS_OF_NAME: dict[str, type] = {"List": list, "Dict": dict, "Set": set, "Tuple": tuple, "ScalarType": np.dtype}
 _CLASS_OF_NAME |= dict.fromkeys(("Device", "Layout", "MemoryFormat"), str)
-_STAND_INS: dict[Type, tuple[Type, ...]] = {INT: (BOOL,), FLOAT: (INT,), COMPLEX: (FLOAT, INT)}
+_STAND_INS: dict[Type, tuple[Type, ...]] = {INT: (BOOL,), FLOAT: (INT, BOOL), COMPLEX: (FLOAT, INT, BOOL)}
 
 
 def python_class(type_: Type) -> type:
@@ -206,8 +206,8 @@ def _has_class(b: FunctionBuilder, value: Value, wanted: Sequence[type], exact: 
             matching += [each for each in narrower if is_assignable(each, option)]
     # An int may stand where a float is declared, so the declared types do not settle a test that tells them apart.
     hidden = [] if exact else [each for option in members(value.type) for each in _STAND_INS.get(option, ())]
-    if_true = join(*(matching or [each for each in hidden if issubclass(python_class(each), wanted)]))
-    if_false = join(*(failing or [each for each in hidden if not issubclass(python_class(each), wanted)]))
+    if_true = join(*(matching or [each for each in hidden if issubclass(python_class(each), wanted)][:1]))
+    if_false = join(*(failing or [each for each in hidden if not issubclass(python_class(each), wanted)][:1]))
     if NEVER in (if_true, if_false):
         return b.constant(if_false is NEVER)
     if exact and float in wanted and not {INT, BOOL} & {*failing}:

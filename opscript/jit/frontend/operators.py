@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from opscript.errors import ScriptError
 from opscript.ir import Value
-from opscript.jit.frontend import classes, flow, narrowing, python_objects, sequences
+from opscript.jit.frontend import classes, flow, narrowing, powers, python_objects, sequences
 from opscript.jit.frontend.inference import describe, is_container, is_generic
 from opscript.jit.frontend.items import Group, Item, Static
 from opscript.ops.core.naming import TENSOR_OPERATORS
@@ -127,8 +127,8 @@ def _on_python_values(b: FunctionBuilder, name: str, left: Value, right: Value, 
     for items, count in ((left, right), (right, left)) if name == "mul" else ():
         if isinstance(items.type, TupleType) and count.type is INT and count.is_constant and count.constant < 64:
             return b.make_tuple(sequences.unpack_tuple(b, items) * count.constant)
-    if name == "pow" and is_subtype(left.type, INT) and right.type is INT and _may_be_negative(right):
-        return b.emit("py::pow", [left, right], FLOAT, overload="float")
+    if name == "pow" and (overload := powers.overload_for(b, left, right)):
+        return b.emit("py::pow", [left, right], FLOAT if overload == "float" else SCALAR, overload=overload)
     if name == "add":
         left, right = _as_same_sequence(b, left, right), _as_same_sequence(b, right, left)
     augmented = in_place and is_container(left.type) and find_overloads(f"py::i{name.rstrip('_')}")
@@ -140,12 +140,6 @@ def _on_python_values(b: FunctionBuilder, name: str, left: Value, right: Value, 
         given = f"{describe(left.type)} and {describe(right.type)}"
         raise b.error(f"'{SIGNS[name]}' cannot take {given}", getattr(error, "help", None)) from None
     return _with_proof(b, result, left, right, name == "ne") if name in ("eq", "ne") else result
-
-
-def _may_be_negative(exponent: Value) -> bool:
-    if exponent.is_constant:
-        return bool(exponent.constant < 0)
-    return exponent.node is not None and exponent.node.kind == "py::neg"
 
 
 def _as_same_sequence(b: FunctionBuilder, value: Value, other: Value) -> Value:

@@ -25,7 +25,7 @@ from opscript.jit.frontend import (
     torch_names,
     type_annotations,
 )
-from opscript.jit.frontend.definitions import Definition
+from opscript.jit.frontend.definitions import Definition, global_annotations
 from opscript.jit.frontend.inference import has_holes, is_container, noted_or, substitute, unify
 from opscript.jit.frontend.items import Arguments, Group, Item, Partial, Static
 from opscript.jit.frontend.session import Site
@@ -126,8 +126,8 @@ def _shared(b: FunctionBuilder, data: Any, name: str) -> Value:
     if not is_container(type_):
         return b.constant(data, type_)
     names = getattr(b.definition.function, "__globals__", {})
-    if names.get(name) is data and name in names.get("__annotations__", {}):
-        if declared := type_annotations.declared_type(b, names["__annotations__"][name]):
+    if names.get(name) is data and name in (annotated := global_annotations(names)):
+        if declared := type_annotations.declared_type(b, annotated[name]):
             return b.constant(data, declared)
     key = ("global", id(data))
     value = b.constant(data, noted_or(session.notes.get(key), type_))

@@ -19,7 +19,7 @@ from opscript.ir.collector import collector_paused
 from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.pruning import prune
 from opscript.jit.frontend.source import on_fresh_stack
-from opscript.types import Type, UnionType
+from opscript.types import GenericType, Type, UnionType, contains_tensor
 
 MAX_PASSES = 40
 MAX_LEARNT_NESTING = 8
@@ -96,6 +96,14 @@ class Session:
             self.definitions[function] = Definition.of(function, owner)
         return self.definitions[function]
 
+    def _refuse_tensor_keys(self) -> None:
+        """torch hashes a tensor by its identity, which an array does not keep."""
+        for value in self.sites:
+            match value.type:
+                case GenericType("Dict" | "Set", (key, *_)) if contains_tensor(key):
+                    span = value.node.span if value.node else None
+                    raise ScriptError("a tensor cannot be a key or be in a set", span, "use its index in a list")
+
     @collector_paused()
     def run(self, work: Callable[[], T]) -> T:
         """Do the work again and again, until a pass has learnt nothing."""
@@ -105,6 +113,7 @@ class Session:
                 result = work()
                 for check in () if self.is_stale else self.at_end:
                     check()
+                self._refuse_tensor_keys()
             except ScriptError:
                 if not self.is_stale:
                     raise

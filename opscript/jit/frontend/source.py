@@ -6,8 +6,10 @@ import __future__
 import ast
 import dis
 import functools
+import io
 import linecache
 import re
+import tokenize
 import types
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,6 +20,7 @@ from opscript.errors import ScriptError, Span
 Function: TypeAlias = ast.FunctionDef | ast.Lambda
 T = TypeVar("T")
 
+_TYPE_COMMENT = re.compile(r"#\s*type:(?!\s*ignore\b)([^#]*)")
 _USE_A_STRING = "put the function in a file, or pass its text to opscript.CompilationUnit"
 
 
@@ -68,12 +71,19 @@ class Source:
 
     @functools.cached_property
     def tree(self) -> ast.Module:
-        flags = ast.PyCF_ONLY_AST | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-        try:
-            tree: ast.Module = self._compile(flags | (ast.PyCF_TYPE_COMMENTS if "type:" in self.text else 0))
-        except ScriptError:  # a comment that only looks like a type comment
-            tree = self._compile(flags)
+        tree: ast.Module = self._compile(ast.PyCF_ONLY_AST | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
         return tree
+
+    def type_comments(self, node: ast.FunctionDef) -> dict[int, str]:
+        """What follows `# type:` in a function, by line. Python's parser would refuse a whole file for a stray one."""
+        lines = self.lines[node.lineno - 1 : node.end_lineno]
+        if not any(map(_TYPE_COMMENT.search, lines)):
+            return {}
+        tokens = tokenize.generate_tokens(io.StringIO("\n".join(lines)).readline)
+        comments = {
+            node.lineno - 1 + token.start[0]: token.string for token in tokens if token.type == tokenize.COMMENT
+        }
+        return {line: found[1].strip() for line, text in comments.items() if (found := _TYPE_COMMENT.match(text))}
 
     def statements(self) -> list[ast.stmt]:
         """The top-level statements of a text that may be indented as a whole, as a string in a function often is."""

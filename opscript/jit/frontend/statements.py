@@ -62,8 +62,9 @@ def _declared_type(b: FunctionBuilder, target: ast.expr) -> Type | None:
 
 
 def _assign(b: FunctionBuilder, node: ast.Assign) -> None:
-    if node.type_comment and len(node.targets) == 1:
-        return _declare(b, node.targets[0], node.type_comment, node.value)
+    comment = b.definition.type_comments.get(node.end_lineno or 0)
+    if comment and len(node.targets) == 1 and type_annotations.is_type(b, comment):
+        return _declare(b, node.targets[0], comment, node.value)
     item = expressions.operand(b, node.value, _declared_type(b, node.targets[0]))
     for target in node.targets:
         assign(b, target, item)

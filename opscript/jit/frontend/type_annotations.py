@@ -18,12 +18,13 @@ import numpy as np
 from opscript.errors import ScriptError, Span
 from opscript.ir import Kind, Value
 from opscript.jit.frontend import named_tuples, narrowing, python_objects, torch_names
-from opscript.jit.frontend.definitions import Definition, Resolver
+from opscript.jit.frontend.definitions import Definition, Resolver, annotations_of
 from opscript.jit.frontend.inference import unify
 from opscript.jit.frontend.items import Group, Item, Static
 from opscript.jit.frontend.session import Session
 from opscript.types import (
     ANY,
+    DEVICE,
     DTYPE,
     NEVER,
     NONE,
@@ -57,6 +58,16 @@ _GENERIC: dict[Any, tuple[str, int]] = {
     **dict.fromkeys((abc.Iterable, abc.Collection), ("Iterable", 1)),
 }
 _WRAPPERS = (typing.Final, typing.ClassVar, typing.Annotated, dataclasses.InitVar)
+_TYPE_ALIAS = getattr(typing, "TypeAliasType", ())  # what a `type` statement makes, since Python 3.12
+
+# As in TorchScript, a type that is only text, such as one in a comment, can use these without importing them.
+PREDECLARED_TYPES: dict[str, object] = {
+    **{name: getattr(typing, name) for name in typing.__all__ if name != "ByteString"},  # reading that one warns
+    "Tensor": TENSOR,
+    "Device": DEVICE,
+    "number": SCALAR,
+    "typing": typing,
+}
 
 
 class _Open(Exception):
@@ -102,6 +113,8 @@ class _Reader:
                 return self._open()
             case typing.NewType():
                 return self.read(annotation.__supertype__)
+            case _ if isinstance(annotation, _TYPE_ALIAS):
+                return self.read(annotation.__value__)
             case dataclasses.InitVar():
                 return self.read(annotation.type)
         if (origin := typing.get_origin(annotation)) is not None and hasattr(annotation, "__args__"):
@@ -174,6 +187,10 @@ class _Reader:
                 try:
                     return self.resolve(name)
                 except KeyError:
+                    if name in torch_names.PACKAGES:
+                        return torch_names.TorchName()
+                    if name in PREDECLARED_TYPES:
+                        return PREDECLARED_TYPES[name]
                     hint = "an annotation that is kept as text can use only the module's global names"
                     raise ScriptError(f"the type '{name}' is not defined", self.span, hint) from None
             case ast.Attribute(value, name):
@@ -199,7 +216,7 @@ class Applied(Static):
 
 def _is_open(cls: type) -> bool:
     """Whether a class says too little about its instances: a protocol, or a named tuple with no annotations."""
-    is_bare = named_tuples.is_named_tuple(cls) and not any(inspect.get_annotations(base) for base in cls.__mro__)
+    is_bare = named_tuples.is_named_tuple(cls) and not any(annotations_of(base) for base in cls.__mro__)
     return is_bare or bool(vars(cls).get("_is_protocol"))
 
 
@@ -222,7 +239,7 @@ def field_types(session: Session, cls: type) -> dict[str, Type]:
     try:
         for base in reversed(cls.__mro__):
             reader = _Reader(session, _class_resolver(base), None, concrete=named_tuples.is_named_tuple(cls))
-            for name, annotation in vars(base).get("__annotations__", {}).items():
+            for name, annotation in annotations_of(base).items():
                 if "ClassVar" not in str(annotation) and (type_ := reader.declared(annotation)):
                     found[name] = type_
     finally:
@@ -255,6 +272,14 @@ def type_with(b: FunctionBuilder, resolve: Resolver, annotation: Any) -> Type | 
 
 def standalone_type(annotation: Any) -> Type:
     return _Reader(Session(), vars(builtins).__getitem__, None, concrete=True).declared(annotation) or ANY
+
+
+def is_type(b: FunctionBuilder, comment: str) -> bool:
+    try:
+        declared_type(b, comment)
+    except ScriptError:
+        return False
+    return True
 
 
 def declared_type(b: FunctionBuilder, annotation: Any) -> Type | None:

@@ -11,7 +11,6 @@ import importlib
 import inspect
 import math
 import types
-import typing
 from collections.abc import Callable
 from typing import Any
 
@@ -38,12 +37,11 @@ _IMPORTABLE = [
 ]
 _PREDECLARED: dict[str, Any] = {
     **vars(builtins),
-    **{name: getattr(typing, name) for name in typing.__all__},
+    **type_annotations.PREDECLARED_TYPES,
     **dict.fromkeys(PACKAGES, TorchName()),
     "Tensor": TorchName("Tensor"),
     "F": TorchName("nn.functional"),
     "math": math,
-    "typing": typing,
     "Enum": enum.Enum,
     "dataclass": dataclasses.dataclass,
 }

@@ -26,7 +26,7 @@ for _name, _sign in {"floordiv": "//", "mod": "%"}.items():
         Scalar=_WIDER["Scalar"],
     )
 declare("py::truediv", operator.truediv, "{0} / {1}", float=_FLOATS, **_WIDER)
-# The front end picks `.float` for an exponent that it knows to be negative.
+# The front end picks a wider overload where the signs of the operands may call for it.
 declare("py::pow", operator.pow, "{0} ** {1}", int=_INTS, float=_FLOATS, **_WIDER)
 declare("py::pow", pow, "pow({0}, {1}, {2})", modulo="(int a, int b, int mod) -> int")
 for _name, _sign in {"lshift": "<<", "rshift": ">>"}.items():

@@ -35,6 +35,7 @@ def child(code, **settings):
 
 @pytest.fixture
 def compilations(tmp_path, monkeypatch):
+    assert doubles()  # links what all functions share
     monkeypatch.setenv("OPSCRIPT_CACHE_DIR", str(tmp_path))
     seen, optimise = [], engine.optimise
     monkeypatch.setattr(engine, "optimise", lambda *arguments: seen.append(1) or optimise(*arguments))

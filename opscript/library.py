@@ -17,7 +17,7 @@ from opscript.ops.core.registry import get_overloads
 from opscript.ops.core.staged import meta
 from opscript.ops.eager.functions import Function
 from opscript.ops.library import places
-from opscript.ops.library.contract import KernelError
+from opscript.ops.library.conformance import KernelError
 from opscript.ops.library.definitions import (
     DEFINITIONS,
     Definition,

@@ -1,3 +1,4 @@
+import copy
 import itertools
 from typing import NamedTuple
 
@@ -46,11 +47,34 @@ def test_overloads_and_kernels_by_dtype(lib):
         lib.impl("f", print, "Mata")
 
 
+@pytest.mark.parametrize("composite", [False, True])
+@pytest.mark.parametrize(
+    ("declared", "value", "write"),
+    [
+        ("int[]", [2, 1], list.sort),
+        ("int[]?", [2, 1], list.pop),
+        ("int[][]", [[2, 1]], lambda rows: rows[0].clear()),
+        ("Tensor[]", [np.ones(1), np.zeros(1)], list.reverse),
+        ("Dict(str, int)", {"a": 1}, lambda table: table.update(b=table.pop("a"))),
+        ("Dict(str, Tensor)", {"a": np.ones(1)}, dict.clear),
+    ],
+)
+def test_a_write_to_a_container_arrives_or_raises(lib, declared, value, write, composite):
+    for name, mark in (("unmarked", ""), ("marked", "(a!)")):
+        lib.define(f"{name}({declared}{mark} items) -> ()")
+        lib.impl(name, lambda items: write(items) and None, "Composite" if composite else "CPU")
+    given, namespace = copy.deepcopy(value), getattr(opscript.ops, lib.ns)
+    with pytest.raises(ValueError, match="changed 'items', which is read-only"):
+        namespace.unmarked(given)
+    assert repr(given) == repr(value)
+    namespace.marked(given)
+    assert repr(given) != repr(value)
+
+
 def test_containers_reach_the_kernel_as_read_only_copies(lib):
     def kernel(pair, items, table, maybe, sizes):
         assert not any(array.flags.writeable for array in (pair[0], items[0], table["a"])) and maybe is None
-        sizes.append(pair[1])
-        return sizes
+        return [*sizes, pair[1]]
 
     f = define(lib, "((Tensor, int) pair, Tensor[] items, Dict(str, Tensor) t, Tensor? m, int[2] s=1) -> int[]", kernel)
     x = opscript.ones(2)

@@ -116,26 +116,42 @@ def _find(name: str) -> Overloads:
 
 @click.command()
 @click.argument("listing", type=click.Path(exists=True, dir_okay=False))
-@click.option("--target", type=click.Choice(["python", "c", "torch"]), default="python", show_default=True)
+@click.option(
+    "--target",
+    type=click.Choice(["python", "c", "torch"]),
+    default=["python"],
+    multiple=True,
+    help="python by default. May be given several times.",
+)
 @click.option("--out", type=click.Path(file_okay=False), default=".", metavar="DIR", help="The folder to write to.")
 @click.option("--namespace", metavar="NS", help="Put every operator in this namespace.")
 @click.option("--kernels", metavar="MODULE", help="Where to find the kernels that have no dotted path.")
+@click.option("--library", metavar="FILE", help="The shared library of the C kernels, as a path from --out.")
 @click.option("--check", is_flag=True, help="Write nothing, and exit with 1 if the output is stale.")
-def gen(listing: str, target: str, out: str, namespace: str | None, kernels: str | None, check: bool) -> None:
+def gen(
+    listing: str,
+    target: tuple[str, ...],
+    out: str,
+    namespace: str | None,
+    kernels: str | None,
+    library: str | None,
+    check: bool,
+) -> None:
     """Generate bindings for a listing of operators.
 
     LISTING is in the form of native_functions.yaml, or has one schema a line. The python target writes NS.py and
-    NS.pyi; c writes NS.h and NS_glue.c; torch writes an NS.py for torch.library.
+    NS.pyi; c writes NS.h and NS_glue.c; torch writes an NS.py for torch.library, or NS_torch.py beside python's.
 
     \b
     Examples:
       opscript gen ops.yaml --target python --out src
       opscript gen ops.txt --namespace demo --kernels demo_kernels
       opscript gen ops.yaml --target c --out build --check
+      opscript gen ops.yaml --target c --target python --target torch --library libdemo.so --out demo
     """
     from opscript.codegen.bindings import generate
 
-    stale = generate(listing, target, out, namespace=namespace, kernels=kernels, check=check)
+    stale = generate(listing, target, out, namespace=namespace, kernels=kernels, library=library, check=check)
     for path in stale:
         click.echo(f"{path} is stale" if check else f"wrote {path}")
     if check and stale:

@@ -83,6 +83,10 @@ complex64: DType
 complex128: DType
 bool: DType
 bfloat16: DType
+float8_e5m2: DType
+float8_e4m3fn: DType
+float8_e5m2fnuz: DType
+float8_e4m3fnuz: DType
 uint16: DType
 uint32: DType
 uint64: DType

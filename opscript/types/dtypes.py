@@ -25,10 +25,15 @@ SPELLINGS = {
     "complex128": ("ComplexDouble", 10),
     "bool": ("Bool", 11),
     "bfloat16": ("BFloat16", 15),
+    "float8_e5m2": ("Float8_e5m2", 23),
+    "float8_e4m3fn": ("Float8_e4m3fn", 24),
+    "float8_e5m2fnuz": ("Float8_e5m2fnuz", 25),
+    "float8_e4m3fnuz": ("Float8_e4m3fnuz", 26),
     "uint16": ("UInt16", 27),
     "uint32": ("UInt32", 28),
     "uint64": ("UInt64", 29),
 }
+IN_ML_DTYPES = frozenset({"bfloat16", "float8_e5m2", "float8_e4m3fn", "float8_e5m2fnuz", "float8_e4m3fnuz"})
 ALIASES = {
     "short": "int16",
     "int": "int32",
@@ -65,10 +70,10 @@ OF_NUMBER: dict[type, DType] = {bool: BOOL, int: INT64, float: FLOAT32, complex:
 @functools.cache
 def named(name: str) -> DType:
     """The dtype that torch calls `torch.<name>`."""
-    if name == "bfloat16":
+    if name in IN_ML_DTYPES:
         import ml_dtypes
 
-        name = ml_dtypes.bfloat16.__name__  # importing it has taught NumPy the name
+        name = getattr(ml_dtypes, name).__name__  # importing it has taught NumPy the name
     return np.dtype(ALIASES.get(name, name))
 
 
@@ -82,6 +87,11 @@ def from_code(code: int) -> DType:
 @functools.cache
 def category(dtype: DType) -> Category:
     return Category({"b": 0, "i": 1, "u": 1, "c": 3}.get(dtype.kind, 2))
+
+
+def is_machine_real(dtype: DType) -> bool:
+    """Whether it is a bool, an integer or an IEEE float. The `kind` of float8_e5m2 claims that it is one."""
+    return dtype.char in "?bBhHiIlLqQefd"
 
 
 def is_floating(dtype: DType) -> bool:

@@ -10,19 +10,10 @@ from opscript import types
 from opscript.codegen.bindings.listing import Entry, grouped
 from opscript.codegen.bindings.signatures import NOTICE
 from opscript.errors import SchemaError
-from opscript.ops.library.c_kernels import C_TYPES, TABLE_SYMBOL, c_type
+from opscript.ops.library.c_kernels import TABLE_SYMBOL
+from opscript.ops.library.c_types import ATOMS, DLPACK_DTYPES, CType, c_name, c_type
+from opscript.ops.library.conformance import writes_container
 from opscript.schema import Argument
-
-# The words of C and C++, and the names that their usual headers and the prototypes themselves take.
-_RESERVED = frozenset(
-    """alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl concept const consteval
-    constexpr constinit const_cast continue decltype default delete do double dynamic_cast else enum explicit export
-    extern false float for friend goto if inline int long mutable namespace new noexcept not not_eq nullptr operator or
-    or_eq private protected public register reinterpret_cast requires restrict return short signed sizeof static
-    static_assert static_cast struct switch template this thread_local throw true try typedef typeid typename typeof
-    union unsigned using virtual void volatile while xor xor_eq complex imaginary errno linux unix stdin stdout stderr
-    I NULL EOF BUFSIZ NAN INFINITY DLTensor DLDataType call""".split()  # noqa: SIM905
-)
 
 _GUIDE = """\
 // A kernel returns 0, or `opscript_fail(...)`. Tensor arguments are contiguous, in row-major order, and may be
@@ -31,12 +22,15 @@ _GUIDE = """\
 
 
 def render(namespace: str, entries: Sequence[Entry]) -> dict[str, str]:
+    entries = [entry for entry in entries if entry.c_kernels]
     _check_symbols(entries)
     guard = f"OPSCRIPT_OPERATORS_{namespace}_H"
     header = [
         f"// The kernels of `{namespace}`. {NOTICE}\n//\n{_GUIDE}",
         f"#ifndef {guard}\n#define {guard}",
-        resources.files(__package__).joinpath("runtime.h").read_text("utf-8").strip(),
+        _included("runtime.h"),
+        _included("kernels.h"),
+        *_structs(entries),
         '#ifdef __cplusplus\nextern "C" {\n#endif',
         *map(_declaration, entries),
         "#ifdef __cplusplus\n}\n#endif",
@@ -55,94 +49,134 @@ def render(namespace: str, entries: Sequence[Entry]) -> dict[str, str]:
     return {f"{namespace}.h": "\n\n".join(header), f"{namespace}_glue.c": "\n\n".join(glue)}
 
 
-def _symbol(entry: Entry) -> str:
-    return f"{entry.namespace}_{entry.flat_name}"
+def _included(filename: str) -> str:
+    return resources.files(__package__).joinpath(filename).read_text("utf-8").strip()
 
 
 def _check_symbols(entries: Sequence[Entry]) -> None:
-    symbols = [(_symbol(entry), entry) for entry in entries]
-    symbols += [(f"{symbol}_result", entry) for symbol, entry in symbols if len(entry.schema.returns) > 1]
-    for symbol, ((_, first), *others) in grouped(symbols, lambda pair: pair[0]).items():
+    symbols = [(symbol, entry) for entry in entries for symbol in {entry.c_name, *entry.c_kernels.values()}]
+    symbols += [(f"{entry.c_name}_result", entry) for entry in entries if len(entry.schema.returns) > 1]
+    for symbol, ((_, first), *others) in grouped(sorted(symbols, key=lambda pair: pair[0]), lambda p: p[0]).items():
         if others:
             second = others[0][1]
             message = f"{first.schema.full_name} and {second.schema.full_name} both need the C name {symbol}"
             raise SchemaError(message, second.span)
+        is_taken = symbol != c_name(symbol) or symbol in ("arguments", "results", "result", "status", "first")
+        if symbol in first.c_kernels.values() and symbol != first.c_name and is_taken:
+            raise SchemaError(f"a C kernel cannot be called {symbol}", first.span, f"call it {first.c_name}")
 
 
 def _names(wanted: Iterable[str]) -> list[str]:
-    names: dict[str, None] = {}
+    names: list[str] = []
     for name in wanted:
-        while name in names or name in _RESERVED or re.fullmatch(r"\w+_t|opscript_\w*[^_]", name):
-            name += "_"
-        names[name] = None
-    return list(names)
+        names.append(c_name(name, names))
+    return names
 
 
-def _spelling(entry: Entry, item: Argument, returned: bool = False) -> str:
-    """The C type, ready for a name to follow. An optional value is passed by pointer."""
-    found, optional = c_type(item.type), types.NONE in types.members(item.type)
-    if found is None or (returned and optional and not found.is_pointer):
-        role = "return" if returned else f"take the argument '{item.name}' of"
-        known = ", ".join(map(str, C_TYPES))
+def _type_of(entry: Entry, item: Argument) -> CType:
+    if (found := c_type(item.type)) is None:
+        role = f"take the argument '{item.name}' of" if item in entry.schema.arguments else "return"
         message = f"the C kernel of {entry.schema.full_name} cannot {role} type {item.declared.spelling}"
-        raise SchemaError(message, entry.span, f"C has {known}; arguments and tensors may be optional")
-    if item.is_write and item.type not in (types.list_of(types.TENSOR), types.TENSOR, types.optional(types.TENSOR)):
+        known = ", ".join(map(str, ATOMS))
+        raise SchemaError(message, entry.span, f"C has {known}, and lists, tuples and optionals of them")
+    if writes_container(item):
         raise SchemaError(f"a C kernel can write only to tensors, not to {item.declared.spelling}", entry.span)
-    return f"const {found.spelling} *" if found.is_pointer or optional else f"{found.spelling} "
+    return found
 
 
-def _fields(entry: Entry) -> list[str]:
-    return _names(item.name or f"item{index}" for index, item in enumerate(entry.schema.returns))
+def _structs(entries: Sequence[Entry]) -> list[str]:
+    """Each has a guard of its own, since the headers of two namespaces may both need it."""
+    items = ((entry, item) for entry in entries for item in (*entry.schema.arguments, *entry.schema.returns))
+    return [
+        f"#ifndef OPSCRIPT_HAS_{name}\n#define OPSCRIPT_HAS_{name}\ntypedef struct {{ {fields} }} {name};\n#endif"
+        for name, fields in dict.fromkeys(struct for pair in items for struct in _type_of(*pair).structs)
+    ]
+
+
+def _fields(entry: Entry) -> list[tuple[str, str]]:
+    """The type and the name of each field of the result."""
+    names = _names(item.name or f"item{index}" for index, item in enumerate(entry.schema.returns))
+    return [(_type_of(entry, item).spelling, name) for item, name in zip(entry.schema.returns, names)]
 
 
 def _result_type(entry: Entry) -> str:
     returns = entry.schema.returns
-    return f"{_symbol(entry)}_result " if len(returns) > 1 else _spelling(entry, returns[0], returned=True)
+    return f"{entry.c_name}_result " if len(returns) > 1 else _type_of(entry, returns[0]).spelling
 
 
 def _declaration(entry: Entry) -> str:
     schema = entry.schema
     lines = [_comment(line) for line in (*entry.doc.splitlines(), str(schema))]
     if len(schema.returns) > 1:
-        fields = [f"    {_spelling(entry, item, True)}{name};" for item, name in zip(schema.returns, _fields(entry))]
-        lines = ["typedef struct {", *fields, f"}} {_symbol(entry)}_result;", "", *lines]
+        fields = [f"    {spelling}{name};" for spelling, name in _fields(entry)]
+        lines = ["typedef struct {", *fields, f"}} {entry.c_name}_result;", "", *lines]
     *names, result = _names([*(argument.name for argument in schema.arguments), "result"])
-    parameters = ["opscript_call *call", *(_spelling(entry, a) + name for a, name in zip(schema.arguments, names))]
+    parameters = ["opscript_call *call"]
+    parameters += [_type_of(entry, argument).spelling + name for argument, name in zip(schema.arguments, names)]
     parameters += [f"{_result_type(entry)}*{result}"] if schema.returns else []
-    return "\n".join([*lines, _call(f"int {_symbol(entry)}(", parameters, ");")])
+    for symbol, served in grouped(entry.c_kernels, entry.c_kernels.__getitem__).items():
+        if list(entry.c_kernels) != [None]:
+            lines.append(f"// For {', '.join(dtype or 'any other dtype' for dtype in served)}.")
+        lines.append(_call(f"{'OPSCRIPT_KERNEL ' * (symbol != entry.c_name)}int {symbol}(", parameters, ");"))
+    return "\n".join(lines)
 
 
 def _boxed(entry: Entry) -> str:
-    schema, passed = entry.schema, ["call"]
+    """Two functions: one unboxes the arguments and picks the kernel, and the other stops C++ exceptions."""
+    schema, values = entry.schema, []
     for index, argument in enumerate(schema.arguments):
-        spelling = _spelling(entry, argument)
-        passed.append(f"({spelling})arguments[{index}]" if "*" in spelling else f"*({spelling}*)arguments[{index}]")
-    body = [
-        f"    (void){name};"
-        for name, items in (("arguments", schema.arguments), ("results", schema.returns))
-        if not items
-    ]
+        kind = _type_of(entry, argument)
+        values.append(f"({kind.spelling})" if kind.is_pointer else f"*({kind.spelling}*)")
+        values[-1] += f"arguments[{index}]"
+    used = {"arguments": schema.arguments, "results": schema.returns}
+    before, after = [f"(void){name};" for name, items in used.items() if not items], []
     if len(schema.returns) > 1:
-        body.append(f"    {_result_type(entry)}result;\n    memset(&result, 0, sizeof result);")
-        body.append(_call(f"    int status = {_symbol(entry)}(", [*passed, "&result"], ");"))
-        for index, (item, field) in enumerate(zip(schema.returns, _fields(entry))):
-            body.append(f"    *({_spelling(entry, item, True)}*)results[{index}] = result.{field};")
-        body.append("    return status;")
+        before += [f"{_result_type(entry)}result;", "memset(&result, 0, sizeof result);"]
+        after = [f"*({type_}*)results[{at}] = result.{name};" for at, (type_, name) in enumerate(_fields(entry))]
+        result = ["&result"]
     else:
-        passed += [f"({_result_type(entry)}*)results[0]"] if schema.returns else []
-        body.append(_call(f"    return {_symbol(entry)}(", passed, ");"))
-    head = f"static int boxed_{_symbol(entry)}(opscript_call *call, void *const *arguments, void *const *results) {{"
-    return "\n".join([head, *body, "}"])
+        result = [f"({_result_type(entry)}*)results[0]"] if schema.returns else []
+    body = [*before, "int status;", *_dispatch(entry, values, ["call", *values, *result]), *after, "return status;"]
+    parameters = "(opscript_call *call, void *const *arguments, void *const *results)"
+    return (
+        f"static int unboxing_{entry.c_name}{parameters} {{\n"
+        + "".join(f"    {line}\n" for statement in body for line in statement.split("\n"))
+        + f"}}\n\nstatic int boxed_{entry.c_name}{parameters} {{\n"
+        f"    return opscript_run(unboxing_{entry.c_name}, call, arguments, results);\n}}"
+    )
+
+
+def _dispatch(entry: Entry, values: Sequence[str], passed: Sequence[str]) -> list[str]:
+    """Statements that call the kernel for the dtype of the first tensor, and set `status`."""
+    calls = {dtype: _call(f"status = {symbol}(", passed, ");") for dtype, symbol in entry.c_kernels.items()}
+    known = [dtype for dtype in calls if dtype]
+    if not known:
+        return [calls[None]]
+    lines = ["const DLTensor *first = NULL;"]
+    for argument, value in zip(entry.schema.arguments, values):
+        kind = _type_of(entry, argument)
+        if types.without(argument.type, types.NONE) == types.TENSOR:
+            lines.append(f"if (!first) first = {value};")
+        elif kind.word in ("tensors", "optional_tensors"):
+            items = f"({value})->" if kind.is_pointer else f"({value})."
+            present = f"{value} && " * kind.is_pointer
+            lines.append(f"for (int64_t i = 0; !first && {present}i < {items}size; i++) first = {items}items[i];")
+    for position, dtype in enumerate(known):
+        code, bits = DLPACK_DTYPES[dtype]
+        lines.append(f"{'else ' * bool(position)}if (first && opscript_is(first, {code}, {bits}))  // {dtype}")
+        lines.append(f"    {calls[dtype]}")
+    refusal = _string(f"there is no kernel for this dtype, only for {', '.join(known)}")
+    return [*lines, "else", "    " + calls.get(None, f"status = opscript_fail(call, {refusal});")]
 
 
 def _table_row(entry: Entry) -> str:
     rule = _string(entry.kernels["Meta"]) if "Meta" in entry.kernels else "NULL"
-    return f"    {{{_string(str(entry.schema))}, boxed_{_symbol(entry)}, {rule}, {str(entry.is_method).lower()}}},\n"
+    return f"    {{{_string(str(entry.schema))}, boxed_{entry.c_name}, {rule}, {str(entry.is_method).lower()}}},\n"
 
 
 def _call(head: str, items: Sequence[str], tail: str) -> str:
-    line, indent = f"{head}{', '.join(items)}{tail}", " " * (len(head) - len(head.lstrip()) + 4)
-    return line if len(line) <= 120 else f"{head}\n{indent}" + f",\n{indent}".join(items) + tail
+    line = f"{head}{', '.join(items)}{tail}"
+    return line if len(line) <= 112 else f"{head}\n    " + ",\n    ".join(items) + tail
 
 
 def _string(text: str) -> str:

@@ -7,7 +7,7 @@ import json
 import keyword
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -17,9 +17,10 @@ from attrs import evolve
 from opscript.errors import SchemaError, Span, did_you_mean
 from opscript.ops.library.definitions import Key, check_namespace, check_schema, dispatch_key
 from opscript.schema import FunctionSchema, parse_schema
-from opscript.types import TensorType
+from opscript.types import TensorType, dtypes
 
 MAX_NESTING = 100
+_ENTRY_KEYS = ("func", "dispatch", "variants", "doc")
 _KEY_NAMES = {Key.CPU: "CPU", Key.COMPOSITE: "Composite", Key.META: "Meta"}
 _ODD_SPACE_HINT = "this line has a tab or a no-break space, where YAML needs plain spaces"
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -32,6 +33,8 @@ class Entry(NamedTuple):
     kernels: dict[str, str]  # dotted paths, by "CPU", "Composite" or "Meta"
     is_method: bool = False
     doc: str = ""
+    by_dtype: Mapping[str, str] = {}  # the CPU kernels that serve one dtype, by its name
+    c_kernels: Mapping[str | None, str] = {}  # the names of C functions, by dtype; None is for any other
 
     @property
     def namespace(self) -> str:
@@ -45,6 +48,11 @@ class Entry(NamedTuple):
     def flat_name(self) -> str:
         """The name and the overload's, as one identifier."""
         return "_".join(filter(None, (self.name, self.schema.overload_name)))
+
+    @property
+    def c_name(self) -> str:
+        """What its result is called in C, and its kernel unless the listing names one."""
+        return f"{self.namespace}_{self.flat_name}"
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], str]) -> dict[str, list[Item]]:
@@ -74,14 +82,25 @@ def read_entries(path: str | os.PathLike[str]) -> list[Entry]:
     return entries
 
 
-def read_listing(path: str | os.PathLike[str], namespace: str | None = None, kernels: str | None = None) -> list[Entry]:
-    """The entries, ready to bind: each has a namespace, and whole paths to its kernels."""
+def read_listing(
+    path: str | os.PathLike[str],
+    namespace: str | None = None,
+    kernels: str | None = None,
+    *,
+    has_c: bool = False,
+    only_c: bool = False,
+) -> list[Entry]:
+    """The entries, ready to bind: each has a namespace, and whole paths to its kernels.
+
+    With `has_c`, a CPU kernel whose name has no dot is in C. With `only_c`, no module will bring kernels in Python.
+    """
     if kernels is not None and not _is_dotted(kernels):
         raise SchemaError(f"{kernels!r} is not the name of a module", help="write it as in an import statement")
     entries, seen = [], dict[str, Entry]()
     for entry in read_entries(path):
         try:
-            entry = _completed(entry, namespace or entry.namespace, kernels)
+            entry = _in_namespace(entry, namespace or entry.namespace)
+            entry = _with_whole_paths(_with_c_kernels(entry, only_c) if has_c else entry, kernels)
             if (earlier := seen.setdefault(entry.schema.full_name, entry)) is not entry:
                 raise SchemaError(f"{entry.schema.full_name} is listed twice: here and at {earlier.span}")
         except SchemaError as error:
@@ -90,7 +109,7 @@ def read_listing(path: str | os.PathLike[str], namespace: str | None = None, ker
     return entries
 
 
-def _completed(entry: Entry, namespace: str, module: str | None) -> Entry:
+def _in_namespace(entry: Entry, namespace: str) -> Entry:
     if not namespace:
         raise SchemaError(f"{entry.name} has no namespace", help=f"write ns::{entry.name}, or give --namespace")
     check_namespace(namespace)
@@ -98,12 +117,33 @@ def _completed(entry: Entry, namespace: str, module: str | None) -> Entry:
         raise SchemaError(f"Python cannot import a module called '{namespace}'", help="choose another namespace")
     schema = evolve(entry.schema, name=f"{namespace}::{entry.name}")
     check_schema(schema)
-    kernels = {key: path if "." in path or not module else f"{module}.{path}" for key, path in entry.kernels.items()}
-    if module and not kernels.keys() - {"Meta"}:
+    return entry._replace(schema=schema)
+
+
+def _with_c_kernels(entry: Entry, only_c: bool) -> Entry:
+    """Move the kernels that are in C to `c_kernels`. An entry that would be left with none gets `NS_name`."""
+    others = {key: path for key, path in entry.kernels.items() if key != "CPU"}
+    on_cpu: dict[str | None, str] = {None: entry.kernels["CPU"]} if "CPU" in entry.kernels else {}
+    on_cpu.update(entry.by_dtype.items())
+    in_c = {dtype: name for dtype, name in on_cpu.items() if "." not in name}
+    in_python = {dtype: path for dtype, path in on_cpu.items() if "." in path}
+    if only_c and in_c and in_python:
+        raise SchemaError(f"{entry.name} has kernels both in C and in Python", help="add --library, and a module")
+    if not in_c and (only_c or not (in_python or "Composite" in others)):
+        in_c = {None: entry.c_name}
+    kernels = others | ({"CPU": in_python[None]} if None in in_python else {})
+    by_dtype = {dtype: path for dtype, path in in_python.items() if dtype}
+    return entry._replace(kernels=kernels, by_dtype=by_dtype, c_kernels=in_c)
+
+
+def _with_whole_paths(entry: Entry, module: str | None) -> Entry:
+    def whole(paths: Mapping[str, str]) -> dict[str, str]:
+        return {key: path if "." in path or not module else f"{module}.{path}" for key, path in paths.items()}
+
+    kernels = whole(entry.kernels)
+    if module and not (kernels.keys() - {"Meta"} or entry.by_dtype or entry.c_kernels):
         kernels["CPU"] = " or ".join(f"{module}.{name}" for name in dict.fromkeys((entry.flat_name, entry.name)))
-    if any(path.startswith(f"{namespace}.") for path in kernels.values()):
-        raise SchemaError(f"the bindings would take the place of the kernels' module, '{namespace}'", help="rename one")
-    return entry._replace(schema=schema, kernels=dict(sorted(kernels.items())))
+    return entry._replace(kernels=dict(sorted(kernels.items())), by_dtype=whole(entry.by_dtype))
 
 
 def _is_dotted(path: str) -> bool:
@@ -174,16 +214,19 @@ class _Source:
 
     def _entry(self, node: yaml.Node) -> Entry:
         fields = {"func": node} if isinstance(node, yaml.ScalarNode) else self._fields(node, "an entry")
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if key.value not in _ENTRY_KEYS and (hint := did_you_mean(key.value.lower(), _ENTRY_KEYS)):
+                raise SchemaError(f"an entry has no key {key.value!r}", self.at(key), hint)
         if "func" not in fields:
             raise SchemaError("this entry has no 'func'", self.at(node), "write '- func: ns::name(...) -> ...'")
         func = fields["func"]
         text, line, column = self._text(func, "a schema"), func.start_mark.line, func.start_mark.column
         style = getattr(func, "style", None)
         schema = self.schema(text, *((line + 1, 0) if style in ("|", ">") else (line, column + bool(style))))
-        kernels = self._kernels(fields["dispatch"]) if "dispatch" in fields else {}
+        kernels, by_dtype = self._kernels(fields["dispatch"]) if "dispatch" in fields else ({}, {})
         is_method = "variants" in fields and "method" in self._variants(fields["variants"])
         doc = self._text(fields["doc"], "text").strip() if "doc" in fields else ""
-        return Entry(schema, self.at(func), kernels, is_method and _takes_receiver(schema), doc)
+        return Entry(schema, self.at(func), kernels, is_method and _takes_receiver(schema), doc, by_dtype)
 
     def _fields(self, node: yaml.Node, what: str) -> dict[str, yaml.Node]:
         """A mapping's values by key, without those left empty."""
@@ -209,19 +252,42 @@ class _Source:
                 raise SchemaError(f"there is no variant {name!r}", self.at(node), hint)
         return names
 
-    def _kernels(self, node: yaml.Node) -> dict[str, str]:
+    def _kernels(self, node: yaml.Node) -> tuple[dict[str, str], dict[str, str]]:
+        """The kernels by dispatch key, and the CPU's by dtype."""
         kernels: dict[str, str] = {}
+        by_dtype: dict[str, str] = {}
         for names, value in self._fields(node, "'dispatch'").items():
             try:
                 keys = [dispatch_key(name.strip()) for name in names.split(",")]
             except SchemaError as error:
                 raise SchemaError(error.message, self.at(value), error.help) from None
             for key in filter(None, keys):
-                path = self._text(value, "a kernel's dotted path").strip()
-                if not _is_dotted(path):
-                    raise SchemaError(f"{path!r} is not a dotted path", self.at(value), "write module.function")
-                kernels.setdefault(_KEY_NAMES[key], path)
+                if key is Key.CPU and isinstance(value, yaml.MappingNode):
+                    by_dtype = self._kernels_by_dtype(value)
+                    kernels |= {"CPU": by_dtype.pop("default")} if "default" in by_dtype else {}
+                else:
+                    kernels.setdefault(_KEY_NAMES[key], self._path(value))
+        return kernels, by_dtype
+
+    def _kernels_by_dtype(self, node: yaml.Node) -> dict[str, str]:
+        kernels: dict[str, str] = {}
+        for key, value in node.value:  # `{half, float: f}` reads as two keys, the first with no value
+            if value.tag.endswith(":null"):
+                raise SchemaError(f"'{key.value}' has no kernel", self.at(key), "inside braces, quote a list of dtypes")
+        for names, value in self._fields(node, "'CPU'").items():
+            for name in (dtypes.ALIASES.get(name.strip(), name.strip()) for name in names.split(",")):
+                if name not in (known := [*dtypes.SPELLINGS, "default"]):
+                    raise SchemaError(f"there is no dtype {name!r}", self.at(value), did_you_mean(name, known))
+                if name in kernels:
+                    raise SchemaError(f"{name} is given two kernels", self.at(value))
+                kernels[name] = self._path(value)
         return kernels
+
+    def _path(self, node: yaml.Node) -> str:
+        path = self._text(node, "a kernel's dotted path").strip()
+        if not _is_dotted(path):
+            raise SchemaError(f"{path!r} is not a dotted path", self.at(node), "write module.function")
+        return path
 
 
 def _takes_receiver(schema: FunctionSchema) -> bool:

@@ -16,7 +16,7 @@ UNCHECKED_OVERLOADS = '# mypy: disable-error-code="assignment,misc,override,over
 _SPECIAL = re.compile(r"__(all|builtins|cached|class|debug|dict|dir|doc|file|getattr|loader|name|package|path|spec)__")
 
 
-def render(namespace: str, entries: Sequence[Entry]) -> dict[str, str]:
+def render(namespace: str, entries: Sequence[Entry], c_library: str | None) -> dict[str, str]:
     functions = by_function(entries)
     stub = PythonFile(functions)
     stubs = [
@@ -27,7 +27,8 @@ def render(namespace: str, entries: Sequence[Entry]) -> dict[str, str]:
 
     file = PythonFile([*functions, *stub.results.values()])
     library = file.fresh("_library")
-    setup = [f"{library} = {file.use('opscript.ops.library.bindings', 'Bindings')}({string(namespace)})"]
+    bindings = file.use("opscript.ops.library.bindings", "Bindings")
+    setup = [file.bracketed(f"{library} = {bindings}(", [string(namespace), *library_options(entries, c_library)])]
     for (fields, _), name in stub.results.items():
         setup.append(file.bracketed(f"{name} = {library}.result_class(", list(map(string, fields))))
     definitions = [definition(file, library, name, group) for name, group in functions.items()]
@@ -54,11 +55,32 @@ def definition(file: PythonFile, library: str, name: str, entries: Sequence[Entr
     """The signature and the docstring of a function, under a decorator that supplies its body."""
     overloads = []
     for entry in entries:
-        options = [f"{key}={string(path)}" for key, path in entry.kernels.items()] + ["method=True"] * entry.is_method
-        overloads.append(file.bracketed(f"{library}.overload(", [string(str(entry.schema)), *options], "),", "    "))
+        options = [string(str(entry.schema)), *_kernel_options(file, entry, f"{library}.IN_C")]
+        options += ["method=True"] * entry.is_method
+        overloads.append(file.bracketed(f"{library}.overload(", options, "),", "    "))
     parameters = file.parameters(entries[0].schema) if len(entries) == 1 else ["*args", "**kwargs"]
     decorator = "".join([f"@{library}.function(\n", *(f"{overload}\n" for overload in overloads), ")"])
     return "\n".join([decorator, file.bracketed(f"def {name}(", parameters, "):"), docstring(_doc(entries))])
+
+
+def library_options(entries: Sequence[Entry], c_library: str | None) -> list[str]:
+    needed = c_library is not None and any(entry.c_kernels for entry in entries)
+    return [f"c_library={string(str(c_library))}", "beside=__file__"] if needed else []
+
+
+def _kernel_options(file: PythonFile, entry: Entry, in_c: str) -> list[str]:
+    kernels = {key: string(path) for key, path in entry.kernels.items()}
+    by_dtype = {dtype: string(path) for dtype, path in entry.by_dtype.items()}
+    # The glue picks among the C kernels, so it takes every dtype that has no kernel in Python.
+    if None in entry.c_kernels or (entry.c_kernels and not kernels.keys() - {"Meta"}):
+        kernels = {"CPU": in_c} | kernels
+    else:
+        by_dtype |= {dtype: in_c for dtype in entry.c_kernels if dtype}
+    options = [f"{key}={kernel}" for key, kernel in kernels.items()]
+    if by_dtype:
+        items = [f"{string(dtype)}: {kernel}" for dtype, kernel in by_dtype.items()]
+        options.append(file.bracketed("by_dtype={", items, "},", " " * 8).strip().removesuffix(","))
+    return options
 
 
 def module_text(file: PythonFile, namespace: str, setup: str, definitions: Sequence[str], imports: str = "") -> str:

@@ -1,4 +1,4 @@
-"""The `torch` target: a module that registers the schemas and their NumPy kernels with `torch.library`."""
+"""The `torch` target: a module that registers the schemas and their kernels with `torch.library`."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from opscript.codegen.bindings import python
 from opscript.codegen.bindings.listing import Entry
 from opscript.codegen.bindings.signatures import PythonFile, string
 from opscript.errors import SchemaError
+from opscript.ops.library.conformance import writes_container
 from opscript.schema import Argument
 from opscript.types import GenericType, TensorType, TupleType, Type, UnionType
 from opscript.types.values import MEMORY_FORMATS
@@ -32,20 +33,22 @@ _RESERVED = frozenset(keyword.kwlist) - {"from", "async", "await", "lambda", "yi
 _RESERVED -= {"nonlocal"}
 
 
-def render(namespace: str, entries: Sequence[Entry]) -> dict[str, str]:
+def render(namespace: str, entries: Sequence[Entry], c_library: str | None, module: str) -> dict[str, str]:
     for entry in entries:
         if problem := _problem(entry):
             raise SchemaError(f"the torch target cannot take {problem}, in {entry.schema.full_name}", entry.span)
-    if namespace == "torch":
+    if module == "torch":
         raise SchemaError("the bindings would take the place of torch itself", entries[0].span)
     functions = python.by_function(entries)
     file = PythonFile(functions)
     torch, library = file.fresh("torch"), file.fresh("_library")
     bindings = file.use("opscript.ops.library.torch_bindings", "TorchBindings")
     definitions = [python.definition(file, library, name, group) for name, group in functions.items()]
-    setup = f"{library} = {bindings}({string(namespace)}, {torch})"
+    setup = file.bracketed(
+        f"{library} = {bindings}(", [string(namespace), torch, *python.library_options(entries, c_library)]
+    )
     imports = "import torch" + f" as {torch}" * (torch != "torch")
-    return {f"{namespace}.py": python.module_text(file, namespace, setup, definitions, imports)}
+    return {f"{module}.py": python.module_text(file, namespace, setup, definitions, imports)}
 
 
 def _problem(entry: Entry) -> str | None:
@@ -56,6 +59,8 @@ def _problem(entry: Entry) -> str | None:
     for item in (*schema.arguments, *schema.returns):
         if not _is_expressible(item.type) or "SymFloat" in item.declared.spelling:
             return f"the type {item.declared.spelling}"
+        if writes_container(item):  # torch hands a kernel copies of lists and dicts
+            return f"a write to the container {item}"
         if not _has_readable_default(item):
             return f"the default {item}"
     return None

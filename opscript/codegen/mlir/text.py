@@ -32,6 +32,7 @@ from opscript.types import (
 )
 
 _ELEMENTS = {"bool": "i1", "bfloat16": "bf16", "complex64": "complex<f32>", "complex128": "complex<f64>"}
+_ELEMENTS |= {f"float8_{form}": f"f8{form.upper()}" for form in ("e5m2", "e4m3fn", "e5m2fnuz", "e4m3fnuz")}
 _SIMPLE_TYPES: dict[Type, str] = {
     **{BOOL: "bool", INT: "int", FLOAT: "float", STR: "str", NONE: "none", DEVICE: "Device"},
     **{TENSOR: "vtensor", optional(TENSOR): "optional<vtensor>"},

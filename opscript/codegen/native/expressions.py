@@ -91,8 +91,8 @@ class Expr:
 
 
 def constant(number: Any, dtype: DType) -> Expr:
-    if isinstance(number, complex) or dtype.kind not in "biuf":
-        raise Unsupported(f"native code has no {dtype if dtype.kind not in 'biuf' else 'complex numbers'}")
+    if isinstance(number, complex) or not dtypes.is_machine_real(dtype):
+        raise Unsupported(f"native code has no {'complex numbers' if dtypes.is_machine_real(dtype) else dtype}")
     return Expr("const", dtype, data=cast_number(number, dtype).item())
 
 

@@ -1,54 +1,27 @@
-"""Loading and calling kernels written in C. The structures here mirror those of the generated header."""
+"""Loading and calling kernels written in C, by the convention of the generated header."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
-from collections.abc import Callable, Sequence
-from ctypes import POINTER, Structure, c_bool, c_char_p, c_double, c_int32, c_int64, c_void_p
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from ctypes import POINTER, Structure, addressof, c_bool, c_char_p, c_int32, c_int64, c_void_p
+from typing import Any, NoReturn
 
 import numpy as np
 
-from opscript import types
 from opscript.errors import FormatError
-from opscript.ops.library.contract import KernelError, joined
+from opscript.ops.core.generated import define
+from opscript.ops.library.c_types import Boxes, CType, DLDataType, c_type, unbox_dtype
 from opscript.ops.library.definitions import Kernel, define_operator
 from opscript.ops.library.places import Place
-from opscript.schema import FunctionSchema, parse_schema
-from opscript.types import Array, Type, dtypes
+from opscript.schema import Argument, FunctionSchema, parse_schema
 from opscript.types.values import python_name
 
 TABLE_SYMBOL = "opscript_operators_1"  # the number changes with the calling convention
-_TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
 
-
-class DLDataType(Structure):
-    _fields_ = (("code", ctypes.c_uint8), ("bits", ctypes.c_uint8), ("lanes", ctypes.c_uint16))
-
-
-class DLTensor(Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        ("device_type", c_int32),
-        ("device_id", c_int32),
-        ("ndim", c_int32),
-        ("dtype", DLDataType),
-        ("shape", POINTER(c_int64)),
-        ("strides", POINTER(c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )
-
-
-class _Scalar(Structure):
-    _fields_ = (("real", c_double), ("integer", c_int64), ("is_integer", c_bool))
-
-
-class _List(Structure):
-    _fields_ = (("items", c_void_p), ("size", c_int64))
-
-
-_Allocate = ctypes.CFUNCTYPE(c_void_p, c_void_p, POINTER(DLDataType), c_int32, POINTER(c_int64))
+_Allocate = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p, c_int32, POINTER(c_int64))
 _Boxed = ctypes.CFUNCTYPE(ctypes.c_int, c_void_p, c_void_p, c_void_p)
 
 
@@ -57,136 +30,87 @@ class _TableRow(Structure):
 
 
 class _CallState(Structure):
-    _fields_ = (("allocate", _Allocate), ("message", ctypes.c_char * 256), ("call", ctypes.py_object))
+    _fields_ = (("allocate", _Allocate), ("message", ctypes.c_char * 256))
 
 
-class _Call:
-    """One call: what it keeps alive, and the array behind each DLTensor that the kernel has seen."""
+class _Frame(Boxes):
+    """The memory of one call. It is used again, since laying it out costs more than a small kernel does.
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.alive: list[Any] = []
-        self.arrays: dict[int, Array] = {}
-        self.copies: list[tuple[Array, Array]] = []  # arguments that the kernel writes through a contiguous copy
-        self.writing = False
+    An argument that is a pointer stands in `pointers` itself. Any other has a cell, to which its entry points.
+    """
+
+    def __init__(self, name: str, arguments: list[CType], returns: list[CType]) -> None:
+        super().__init__(name)
         self.failure: BaseException | None = None
+        self.state = _CallState(_Allocate(self._allocate))
+        self.cells = [(kind.storage * 1)() for kind in arguments]
+        self.results = [(kind.storage * 1)() for kind in returns]
+        self.pointers = (c_void_p * len(arguments))(*map(addressof, self.cells))
+        self.passed = ctypes.byref(self.state), self.pointers, (c_void_p * len(returns))(*map(addressof, self.results))
 
-    def address_of(self, value: Any) -> int:
-        self.alive.append(value)
-        return ctypes.addressof(value)
-
-    def box_tensor(self, array: Array) -> int:
-        if self.writing and not array.flags.writeable:
-            raise ValueError(f"{self.name} cannot write to a read-only array")
-        plain = array
-        if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
-            plain = np.array(array, array.dtype.newbyteorder("="), order="C")
-            self.alive.append(plain)
-            self.copies += [(array, plain)] * self.writing
-        sizes = c_int64 * plain.ndim
-        strides = list(itertools.accumulate(plain.shape[:0:-1], int.__mul__, initial=1))[: plain.ndim][::-1]
-        tensor = DLTensor(
-            plain.ctypes.data, 1, 0, plain.ndim, _box_dtype(plain.dtype), sizes(*plain.shape), sizes(*strides)
-        )
-        self.arrays[address := self.address_of(tensor)] = array
-        return address
-
-    def unbox_tensor(self, address: int | None) -> Array | None:
-        if address and address not in self.arrays:
-            raise KernelError(f"{self.name} returned a tensor that is neither from opscript_empty nor an argument")
-        return self.arrays[address] if address else None
-
-
-def _allocate(state: int, dtype: Any, ndim: int, shape: Any) -> int | None:
-    call: _Call = _CallState.from_address(state).call
-    try:
-        return call.box_tensor(np.empty(shape[:ndim], _unbox_dtype(dtype.contents)))
-    except BaseException as error:  # it cannot pass through C, so it waits for the kernel to return
-        call.failure = error
-        return None
-
-
-_ALLOCATE = _Allocate(_allocate)
-_BOXED_DTYPES: dict[dtypes.DType, DLDataType] = {}
-
-
-def _box_dtype(dtype: dtypes.DType) -> DLDataType:
-    if dtype not in _BOXED_DTYPES:
-        if dtype.name not in dtypes.SPELLINGS:
-            raise TypeError(f"a C kernel cannot take the dtype {dtype}")
-        _BOXED_DTYPES[dtype] = DLDataType(_TYPE_CODES[dtype.name.rstrip("0123456789")], dtype.itemsize * 8, 1)
-    return _BOXED_DTYPES[dtype]
-
-
-def _unbox_dtype(boxed: DLDataType) -> dtypes.DType:
-    kind = next((kind for kind, code in _TYPE_CODES.items() if code == boxed.code), "")
-    name = kind if kind == "bool" else f"{kind}{boxed.bits}"
-    if name not in dtypes.SPELLINGS or boxed.lanes != 1:
-        raise KernelError(f"no dtype has the code {boxed.code}, {boxed.bits} bits and {boxed.lanes} lanes")
-    return dtypes.named(name)
-
-
-def _box_int(number: int) -> int:
-    if not -(2**63) <= number < 2**63:
-        raise OverflowError(f"a C kernel cannot take {number}, which does not fit in 64 bits")
-    return number
-
-
-def _box_scalar(number: Any) -> _Scalar:
-    if isinstance(number, complex):
-        raise TypeError("a C kernel cannot take a complex Scalar")
-    return _Scalar(number, _box_int(number), True) if isinstance(number, int) else _Scalar(number, 0, False)
-
-
-def _box_string(call: _Call, text: str) -> int:
-    if "\0" in text:
-        raise ValueError("a C kernel cannot take a string with a null character")
-    return call.address_of(ctypes.create_string_buffer(text.encode()))
-
-
-class CType(NamedTuple):
-    """How values of one type cross into C. A pointer is boxed as itself, and anything else as its address."""
-
-    spelling: str
-    storage: Any
-    box: Callable[[_Call, Any], Any]  # gives what `storage` holds
-    unbox: Callable[[_Call, Any], Any]  # takes the same
-
-    @property
-    def is_pointer(self) -> bool:
-        return self.storage is c_void_p
-
-
-def _list_type(spelling: str, item: CType) -> CType:
-    def box(call: _Call, values: Sequence[Any]) -> _List:
-        items = (item.storage * len(values))(*[item.box(call, value) for value in values])
-        return _List(call.address_of(items), len(values))
-
-    def unbox(call: _Call, boxed: _List) -> list[Any] | None:
-        if boxed.size < 0 or (boxed.size and not boxed.items):
+    def _allocate(self, state: int, dtype: int, ndim: int, shape: ctypes.Array[c_int64]) -> int | None:
+        try:
+            return self.box_tensor(np.empty(shape[:ndim], unbox_dtype(DLDataType.from_address(dtype))))
+        except BaseException as error:  # it cannot pass through C, so it waits for the kernel to return
+            self.failure = error
             return None
-        return [item.unbox(call, each) for each in (item.storage * boxed.size).from_address(boxed.items or 0)]
 
-    return CType(spelling, _List, box, unbox)
+    def write_back(self) -> None:
+        while self.copies:
+            array, written = self.copies.pop(0)
+            array[...] = written
 
+    def fail(self, status: int) -> NoReturn:
+        message = self.state.message.decode(errors="replace") or f"failed with {status}"
+        raise self.failure or RuntimeError(f"{self.name}: {message}")
 
-C_TYPES: dict[Type, CType] = {
-    types.TENSOR: CType("DLTensor", c_void_p, _Call.box_tensor, _Call.unbox_tensor),
-    types.BOOL: CType("bool", c_bool, lambda _, flag: flag, lambda _, flag: flag),
-    types.INT: CType("int64_t", c_int64, lambda _, number: _box_int(number), lambda _, number: number),
-    types.FLOAT: CType("double", c_double, lambda _, number: number, lambda _, number: number),
-    types.STR: CType("char", c_void_p, _box_string, lambda _, address: address and ctypes.string_at(address).decode()),
-    types.DTYPE: CType("DLDataType", DLDataType, lambda _, dtype: _box_dtype(dtype), lambda _, c: _unbox_dtype(c)),
-    types.SCALAR: CType(
-        "opscript_scalar", _Scalar, lambda _, x: _box_scalar(x), lambda _, c: c.integer if c.is_integer else c.real
-    ),
-}
-for _item, _plural in {types.TENSOR: "tensors", types.BOOL: "bools", types.INT: "ints", types.FLOAT: "floats"}.items():
-    C_TYPES[types.list_of(_item)] = _list_type(f"opscript_{_plural}", C_TYPES[_item])
+    def reset(self) -> None:
+        """Ready it for the next call after one that failed."""
+        self.copies, self.writing, self.failure, self.state.message = [], False, None, b""
 
 
-def c_type(type_: Type) -> CType | None:
-    return C_TYPES.get(types.without(type_, types.NONE))
+_CALL = """
+def call({parameters}):
+ try: frame = idle.pop()
+ except IndexError: frame = new_frame()
+ try:
+  {boxing}
+  status = function(*frame.passed)
+  if frame.copies: frame.write_back()
+  if status or frame.failure: frame.fail(status)
+  return {results}
+ except BaseException:
+  frame.reset()
+  raise
+ finally:
+  frame.alive.clear(); frame.arrays.clear(); idle.append(frame)
+"""
+
+
+def _c_type(item: Argument) -> CType:
+    if (found := c_type(item.type)) is None:
+        raise FormatError(f"a C kernel cannot take or return the type {item.declared.spelling}")
+    return found
+
+
+def _caller(schema: FunctionSchema, address: int) -> Callable[..., Any]:
+    """A function of every argument by position, written out so that it has no loop."""
+    arguments, returns = list(map(_c_type, schema.arguments)), list(map(_c_type, schema.returns))
+    scope: dict[str, object] = {}
+    boxing, results = ["pass"], []
+    for index, (argument, kind) in enumerate(zip(schema.arguments, arguments)):
+        scope[f"box{index}"] = kind.box
+        place = f"frame.pointers[{index}]" if kind.is_pointer else f"frame.cells[{index}][0]"
+        line = f"{place} = box{index}(frame, a{index})"
+        boxing.append(f"frame.writing = True; {line}; frame.writing = False" if argument.is_write else line)
+    for index, kind in enumerate(returns):
+        scope[f"unbox{index}"], scope[f"zero{index}"] = kind.unbox, (kind.storage * 1)()[0]
+        boxing.append(f"frame.results[{index}][0] = zero{index}")
+        results.append(f"unbox{index}(frame, frame.results[{index}][0])")
+    parameters = ", ".join(f"a{index}" for index in range(len(arguments)))
+    source = _CALL.format(parameters=parameters, boxing="\n  ".join(boxing), results=", ".join(results))
+    new_frame = functools.partial(_Frame, schema.full_name, arguments, returns)
+    return define(source, function=_Boxed(address), idle=[], new_frame=new_frame, **scope)
 
 
 class CKernel:
@@ -194,33 +118,19 @@ class CKernel:
 
     def __init__(self, schema: FunctionSchema, address: int, library: str) -> None:
         self.schema, self.boxed_address, self.library = schema, address, library
-        self._function = _Boxed(address)
-        self._arguments = [C_TYPES[types.without(argument.type, types.NONE)] for argument in schema.arguments]
-        self._returns = [C_TYPES[types.without(item.type, types.NONE)] for item in schema.returns]
         self._keywords = [python_name(argument.name) for argument in schema.arguments if argument.kwarg_only]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _find_kernel, (self.library, self.schema.full_name)
 
-    def __call__(self, /, *positional: Any, **keywords: Any) -> Any:
-        call, pointers = _Call(self.schema.full_name), []
-        values = (*positional, *map(keywords.get, self._keywords))
-        for argument, kind, value in zip(self.schema.arguments, self._arguments, values):
-            call.writing = argument.is_write
-            boxed = None if value is None else kind.box(call, value)
-            pointers.append(boxed if value is None or kind.is_pointer else call.address_of((kind.storage * 1)(boxed)))
-        call.writing = False
-        slots = [(kind.storage * 1)() for kind in self._returns]
-        state = _CallState(_ALLOCATE, b"", call)
-        results = (c_void_p * len(slots))(*map(ctypes.addressof, slots))
-        status = self._function(ctypes.addressof(state), (c_void_p * len(pointers))(*pointers), results)
-        for array, written in call.copies:
-            array[...] = written
-        if call.failure is not None:
-            raise call.failure
-        if status:
-            raise RuntimeError(f"{call.name}: {state.message.decode(errors='replace') or f'failed with {status}'}")
-        return joined([kind.unbox(call, slot[0]) for kind, slot in zip(self._returns, slots)])
+    @functools.cached_property
+    def _call(self) -> Callable[..., Any]:
+        return _caller(self.schema, self.boxed_address)
+
+    def __call__(self, /, *positional: object, **keywords: object) -> object:
+        if keywords:
+            return self._call(*positional, *map(keywords.get, self._keywords))
+        return self._call(*positional)
 
 
 def _read_table(path: str) -> list[tuple[CKernel, _TableRow]]:
@@ -232,13 +142,20 @@ def _read_table(path: str) -> list[tuple[CKernel, _TableRow]]:
     return [(CKernel(parse_schema(row.schema.decode()), row.kernel, path), row) for row in rows]
 
 
+def kernels_in(path: str) -> dict[str, CKernel]:
+    """A shared library's kernels, by `ns::name.overload`."""
+    return {kernel.schema.full_name: kernel for kernel, _ in _read_table(path)}
+
+
 def _find_kernel(path: str, name: str) -> CKernel:
-    return next(kernel for kernel, _ in _read_table(path) if kernel.schema.full_name == name)
+    return kernels_in(path)[name]
 
 
 def load(path: str) -> str:
     """Define the operators of a shared library, and return the name of their namespace."""
-    for line, (kernel, row) in enumerate(_read_table(path), 1):
+    if not (table := _read_table(path)):
+        raise FormatError(f"{path} holds no kernels", help="import the module that was generated with it")
+    for line, (kernel, row) in enumerate(table, 1):
         kernels: dict[str, Kernel] = {"CPU": kernel} | ({"Meta": row.shape_rule.decode()} if row.shape_rule else {})
         define_operator(kernel.schema, Place(path, line, path), kernels=kernels, method=row.method)
     return kernel.schema.name.partition("::")[0]

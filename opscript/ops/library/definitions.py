@@ -19,7 +19,7 @@ from opscript.ops.core.registry import BUILTIN_NAMESPACES, register
 from opscript.ops.eager.calls import forget
 from opscript.ops.eager.functions import add_method
 from opscript.ops.eager.tensor import unwrap, wrap
-from opscript.ops.library import contract, shape_rules
+from opscript.ops.library import conformance, inlining, shape_rules
 from opscript.ops.library.places import Place
 from opscript.schema import FunctionSchema
 from opscript.types.containers import leaves
@@ -114,8 +114,12 @@ class Definition:
 DEFINITIONS: dict[str, Definition] = {}  # by `ns::name.overload`
 
 
-def implementations_of(kernels: Mapping[str, Kernel], place: Place) -> dict[Slot, Implementation]:
-    return {(_KEYS[key], None): Implementation(kernel, place) for key, kernel in kernels.items()}
+def implementations_of(
+    kernels: Mapping[str, Kernel], place: Place, by_dtype: Mapping[str, Kernel]
+) -> dict[Slot, Implementation]:
+    slots: dict[Slot, Kernel] = {(_KEYS[key], None): kernel for key, kernel in kernels.items()}
+    slots |= {(Key.CPU, dtype): kernel for dtype, kernel in by_dtype.items()}
+    return {slot: Implementation(kernel, place) for slot, kernel in slots.items()}
 
 
 def define_operator(
@@ -124,6 +128,7 @@ def define_operator(
     *,
     pure: bool = False,
     kernels: Mapping[str, Kernel] | None = None,
+    by_dtype: Mapping[str, Kernel] | None = None,
     method: bool = False,
 ) -> None:
     """Add an overload, with any kernels by dispatch key. A `method` can also be called as `x.name(...)`."""
@@ -131,7 +136,7 @@ def define_operator(
     if (earlier := DEFINITIONS.get(schema.full_name)) and not place.may_replace(earlier.place):
         hint = f"give one of them an overload name, as in {schema.name}.other(...)"
         raise SchemaError(f"{schema.full_name} is defined twice: at {earlier.place} and at {place}", help=hint)
-    Definition(schema, place, pure, implementations_of(kernels or {}, place)).publish()
+    Definition(schema, place, pure, implementations_of(kernels or {}, place, by_dtype or {})).publish()
     if method:
         add_method(schema.name)
 
@@ -149,7 +154,7 @@ class UserOperator(Operator):
         if all(dtype is None for _, dtype in self._kernels):
             self.address = getattr(self._kernels.get((Key.CPU, None)), "boxed_address", None)
         if (Key.META, None) in self._kernels:
-            self.shape_rule = functools.partial(shape_rules.predicted, self.schema, self._on_tensors(Key.META))
+            self.shape_rule = functools.partial(shape_rules.predicted, self.schema, self.on_tensors(Key.META))
         if (Key.COMPOSITE, None) in self._kernels and not any(key is Key.CPU for key, _ in self._kernels):
             self.decomposition = self._decompose
 
@@ -157,16 +162,16 @@ class UserOperator(Operator):
     def eager_kernel(self) -> Callable[..., Any]:
         """The kernel, held to the schema."""
         names = [name for key, name in self._kernels if key is Key.CPU]
-        held = {name: contract.held_to(self.schema, self.function(Key.CPU, name)) for name in names}
+        held = {name: conformance.held_to(self.schema, self.function(Key.CPU, name)) for name in names}
         if None not in held and (Key.COMPOSITE, None) in self._kernels:
-            held[None] = contract.held_to(self.schema, self.function(Key.COMPOSITE), may_alias=True)
+            held[None] = conformance.held_to(self.schema, self.function(Key.COMPOSITE), may_alias=True)
         return held[None] if list(held) == [None] else functools.partial(self._by_dtype, held)
 
     @functools.cached_property
     def _compiled_kernel(self) -> Callable[..., Any]:
         if self.shape_rule is None:
             return self.eager_kernel
-        return shape_rules.held_to_rule(self.schema, self.eager_kernel, self._on_tensors(Key.META))
+        return shape_rules.held_to_rule(self.schema, self.eager_kernel, self.on_tensors(Key.META))
 
     def function(self, key: Key, dtype: str | None = None) -> Callable[..., Any]:
         """The user's function, made to take arrays. Keyword-only arguments go to it by keyword."""
@@ -174,7 +179,10 @@ class UserOperator(Operator):
         function = _import_kernel(kernel, key, self.full_name) if isinstance(kernel, str) else kernel
         if key is Key.CPU:
             return function
-        return lambda *positional, **keywords: unwrap(function(*wrap(positional), **wrap(keywords)), [])
+        return functools.partial(_call_on_tensors, function)
+
+    def has(self, key: Key) -> bool:
+        return (key, None) in self._kernels
 
     def select(self, arguments: Sequence[Any]) -> Slot | None:
         """Which implementation runs: the dtype of the first tensor decides."""
@@ -190,11 +198,28 @@ class UserOperator(Operator):
         known = f" for {dtype}, only for {', '.join(map(str, held))}" if held else ""
         raise NotImplementedError(f"{self.full_name} has no kernel{known} (it is defined at {self.definition.place})")
 
-    def _on_tensors(self, key: Key) -> Callable[..., Any]:
+    def on_tensors(self, key: Key) -> Callable[..., Any]:
         return lambda *arguments: call_by_schema(self.schema, self.function(key), arguments)
 
     def _decompose(self, *arguments: Any) -> Any:
-        return contract.inlined(self.schema, self._on_tensors(Key.COMPOSITE), arguments)
+        return inlining.inlined(self.schema, self.on_tensors(Key.COMPOSITE), arguments)
+
+
+def _call_on_tensors(function: Callable[..., object], /, *positional: object, **keywords: object) -> object:
+    """Wrapping a list or a dict of arrays copies it, so what the function does to the copy is carried back."""
+    given = (*positional, *keywords.values())
+    wrapped = wrap(given)
+    copies = [
+        (original, copy, conformance.snapshot(copy))
+        for original, copy in zip(given, wrapped)
+        if isinstance(original, list | dict) and copy is not original
+    ]
+    result = function(*wrapped[: len(positional)], **dict(zip(keywords, wrapped[len(positional) :])))
+    for original, copy, before in copies:
+        if conformance.has_changed(copy, before):
+            original.clear()
+            (original.extend if isinstance(original, list) else original.update)(unwrap(copy, []))
+    return unwrap(result, [])
 
 
 def call_by_schema(schema: FunctionSchema, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:

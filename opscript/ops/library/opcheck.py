@@ -13,8 +13,8 @@ from opscript.ops.core.overloads import Overloads
 from opscript.ops.core.registry import get_overloads
 from opscript.ops.core.staged import CURRENT
 from opscript.ops.eager.tensor import unwrap
-from opscript.ops.library import contract
-from opscript.ops.library.contract import KernelError, slot_name
+from opscript.ops.library import conformance
+from opscript.ops.library.conformance import KernelError, slot_name
 from opscript.ops.library.definitions import Key, UserOperator, call_by_schema
 from opscript.schema import FunctionSchema
 from opscript.types.containers import arrays_in, leaves
@@ -31,7 +31,7 @@ def opcheck(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = Non
         raise TypeError(f"opcheck is for operators with kernels of your own, and {operator.full_name} is built in")
     schema, given = operator.schema, copy.deepcopy(arguments)
     if (slot := operator.select(arguments)) is not None:
-        returns = contract.checked_returns(schema, call_by_schema(schema, operator.function(*slot), given))
+        returns = conformance.checked_returns(schema, call_by_schema(schema, operator.function(*slot), given))
         _check_writes(schema, arguments, given)
         if slot[0] is Key.CPU:
             _check_aliases(schema, given, returns)

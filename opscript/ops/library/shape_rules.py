@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.core.staged import Staged, Undecided, is_tensor, tensor_type
-from opscript.ops.library.contract import KernelError, joined, read_only, require_plain, slot_name, split_returns
+from opscript.ops.library.conformance import KernelError, joined, read_only, slot_name, split_returns
+from opscript.ops.library.inlining import require_plain
 from opscript.schema import FunctionSchema
 from opscript.types import TensorType, contains_tensor
 

@@ -3,121 +3,210 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from opscript import types
 from opscript.ops.core.overloads import Overloads
+from opscript.ops.core.staged import CURRENT, StagedTensor, Undecided, is_tensor, tensor_type
+from opscript.ops.eager.calls import Function
 from opscript.ops.library.bindings import Bindings, Overload
-from opscript.ops.library.definitions import Definition, UserOperator, implementations_of
+from opscript.ops.library.conformance import joined, read_only, split_returns
+from opscript.ops.library.definitions import Definition, Key, UserOperator, implementations_of
+from opscript.ops.library.torch_autograd import autograd_kernel, in_order, written_tensors
+from opscript.ops.library.torch_fakes import SymbolicStage
 from opscript.schema import Argument, FunctionSchema
-from opscript.types import TensorType, Type, dtypes
-from opscript.types.containers import map_leaves
+from opscript.types import Array, TensorType, dtypes
+from opscript.types.containers import leaves, map_leaves
 from opscript.types.values import python_name
+
+TorchTensor: TypeAlias = Any
 
 
 class TorchBindings(Bindings):
-    def __init__(self, namespace: str, torch: Any) -> None:
-        self.namespace, self.torch = namespace, torch
-        self.library = torch.library.Library(namespace, "FRAGMENT")
+    def __init__(self, namespace: str, torch: Any, *, c_library: str = "", beside: str = "") -> None:
+        super().__init__(namespace, c_library=c_library, beside=beside)
+        self.torch, self.library = torch, torch.library.Library(namespace, "FRAGMENT")
 
-    def register(self, overloads: tuple[Overload, ...]) -> Callable[..., Any]:
+    def register(self, overloads: tuple[Overload, ...]) -> Function:
         operators = [
-            UserOperator(Definition(schema, place, implementations=implementations_of(kernels, place)))
-            for schema, kernels, _, place in overloads
+            UserOperator(Definition(schema, place, implementations=implementations_of(kernels, place, by_dtype)))
+            for schema, kernels, by_dtype, _, place in overloads
         ]
-        for operator in operators:
-            name = operator.full_name.partition("::")[2]
-            self.library.define(operator.text.partition("::")[2])
-            # This key serves every backend, and calls that have no tensor to dispatch on.
-            self.library.impl(name, functools.partial(self._run, operator), "CompositeExplicitAutograd")
-            if operator.shape_rule:
-                self.library.impl(name, functools.partial(self._fake, operator), "Meta")
-        return self._function(Overloads(operators[0].name, operators))
+        defined = list(map(self._define, operators))
+        return self._function(Overloads(operators[0].name, operators), defined)
 
-    def _function(self, overloads: Overloads) -> Callable[..., Any]:
-        """torch chooses the overload and drops the field names, so we match the call too, to put them back."""
-        packet = getattr(getattr(self.torch.ops, self.namespace), overloads.name.partition("::")[2])
-        schemas = [operator.schema for operator in overloads.operators]
+    def _define(self, operator: UserOperator) -> Function:
+        torch, schema = self.torch, operator.schema
+        self.library.define(operator.text.partition("::")[2], tags=self._tags(schema))
+        packet = getattr(getattr(torch.ops, self.namespace), operator.name.partition("::")[2])
+        overload: Function = getattr(packet, schema.overload_name or "default")
+        # With no device it serves every backend, and calls that have no tensor to dispatch on.
+        torch.library.register_kernel(overload, None, functools.partial(self._run, operator), lib=self.library)
+        self.library.impl(overload, autograd_kernel(torch, schema, overload), "Autograd", with_keyset=True)
+
+        def fake(*positional: object, **keywords: object) -> object:
+            return self._fake(operator, in_order(schema, positional, keywords))
+
+        torch.library.register_fake(overload, fake, lib=self.library)
+        return overload
+
+    def _tags(self, schema: FunctionSchema) -> list[object]:
+        """`torch.compile` takes an operator that returns what it writes only if a tag says which form it has."""
+        written = [argument for argument in schema.arguments if argument.is_write]
+        returned = [(item.type, item.alias_info) for item in schema.returns]
+        if not written or returned != [(item.type, item.alias_info) for item in written]:
+            return []
+        if any(item.type != types.TENSOR for item in written):
+            return []
+        is_out, is_in_place = all(item.kwarg_only for item in written), written == list(schema.arguments[:1])
+        name = "out" if is_out else "inplace" if is_in_place else ""
+        return [getattr(self.torch.Tag, name)] if hasattr(self.torch.Tag, name) else []
+
+    def _function(self, overloads: Overloads, defined: Sequence[Function]) -> Function:
+        """torch drops the field names of results, so this puts them back. `torch.compile` can trace it."""
+        tensor_class, schemas = self.torch.Tensor, [operator.schema for operator in overloads.operators]
         spellings = {python_name(argument.name): argument.name for schema in schemas for argument in schema.arguments}
+        results = [schema.fields and types.named_tuple_class(schema.fields) for schema in schemas]
+        numbers = {bool: False, int: 0, float: 0.0}
+        numbers |= {self.torch.SymBool: False, self.torch.SymInt: 0, self.torch.SymFloat: 0.0}
 
-        def call(*positional: Any, **keywords: Any) -> Any:
-            schema = schemas[0]
-            if len(schemas) > 1:
-                named = [(name, self._type(value)) for name, value in keywords.items()]
-                schema = overloads.match([self._type(value) for value in positional], named)[1].schema
-            overload = getattr(packet, schema.overload_name or "default")
-            result = overload(*positional, **{spellings.get(name, name): value for name, value in keywords.items()})
-            return types.named_tuple_class(schema.fields)(*result) if schema.fields else result
+        def example(value: object) -> object:
+            """A constant that matches as the value does. The class of tensors stands for one."""
+            if isinstance(value, list | tuple):
+                items = [example(item) for item in value]
+                return items if isinstance(value, list) else tuple(items)
+            if isinstance(value, dict):
+                return {key: example(item) for key, item in value.items()}
+            return tensor_class if isinstance(value, tensor_class) else numbers.get(type(value), value)
+
+        def choose(positional: object, keywords: object) -> int:
+            given, named = map_leaves(
+                lambda leaf: np.empty(0) if leaf is tensor_class else self._plain(leaf), (positional, keywords)
+            )
+            return overloads.match_values([*given, *named.values()], tuple(named))[1].overload
+
+        if len(schemas) > 1:
+            choose = self.torch.compiler.assume_constant_result(choose)
+
+        def call(*positional: object, **keywords: object) -> object:
+            index = choose(example(positional), example(keywords)) if len(results) > 1 else 0
+            result = defined[index](*positional, **{spellings.get(name, name): v for name, v in keywords.items()})
+            return result_class(*result) if (result_class := results[index]) else result
 
         return call
 
-    def _type(self, value: Any) -> types.Type:
-        return types.type_of(self._from_torch(value, lambda tensor: np.empty(0)))
+    def _run(self, operator: UserOperator, /, *positional: object, **keywords: object) -> object:
+        schema, given = operator.schema, in_order(operator.schema, positional, keywords)
+        seen: list[tuple[Array, TorchTensor]] = []  # the arguments' tensors, then the results'
 
-    def _run(self, operator: UserOperator, /, *positional: Any, **keywords: Any) -> Any:
-        originals: dict[int, Any] = {}
+        def to_array(tensor: TorchTensor) -> Array:
+            plain, dtype = tensor.detach().resolve_conj().resolve_neg(), _dtype(tensor.dtype)
+            seen.append((plain.view(self._bits_dtype(dtype)).numpy().view(dtype), tensor))
+            return seen[-1][0]
 
-        def to_array(tensor: Any) -> Any:
-            plain = tensor.detach().resolve_conj().resolve_neg()
-            raw = plain.view(self.torch.int16) if plain.dtype == self.torch.bfloat16 else plain
-            array = raw.numpy().view(self._dtype(plain.dtype))
-            originals[id(array)] = tensor
-            return array
+        def to_result(item: Argument, value: object) -> object:
+            if not isinstance(value, np.ndarray):
+                return self._torch_dtype(value) if isinstance(value, np.dtype) else value
+            shared = [pair for pair in seen if value is pair[0] or np.may_share_memory(value, pair[0])]
+            for array, tensor in sorted(shared, key=lambda pair: pair[0] is not value) if item.alias_info else ():
+                if (alias := _alias(value, array, tensor, item)) is not None:
+                    return alias
+            # A fake result is contiguous and shares nothing, and compiled code relies on that.
+            fresh = np.array(value, order="C", copy=True if shared or min(value.strides, default=0) < 0 else None)
+            bits = fresh.view(f"u{fresh.itemsize}") if fresh.dtype.name in dtypes.IN_ML_DTYPES else fresh
+            seen.append((fresh, self.torch.from_numpy(bits).view(self._torch_dtype(fresh.dtype))))
+            return seen[-1][1]
 
-        def to_tensor(array: Any) -> Any:
-            if id(array) in originals:
-                return originals[id(array)]
-            array = array.copy() if min(array.strides, default=0) < 0 else array  # torch has no negative strides
-            raw = array.view(np.int16) if array.dtype.name == "bfloat16" else array
-            return self.torch.from_numpy(raw).view(getattr(self.torch, array.dtype.name))
+        arguments = self._converted(given, to_array)
+        self.torch.autograd.graph.increment_version(written_tensors(self.torch, schema, given))
+        returns = zip(schema.returns, split_returns(schema, operator.kernel(*arguments)))
+        return joined([map_leaves(functools.partial(to_result, item), value) for item, value in returns])
 
-        arguments = map_leaves(
-            lambda leaf: self._from_torch(leaf, to_array), _in_order(operator.schema, positional, keywords), copy=True
-        )
-        return map_leaves(lambda leaf: self._to_torch(leaf, to_tensor), operator.kernel(*arguments))
+    def _fake(self, operator: UserOperator, given: Sequence[object]) -> object:
+        torch, schema, stage = self.torch, operator.schema, SymbolicStage(self.torch)
+        torch.autograd.graph.increment_version(written_tensors(torch, schema, given))
+        device = next((leaf.device for leaf in leaves(given) if isinstance(leaf, torch.Tensor)), "cpu")
+        written = {a.alias_info.before: value for a, value in zip(schema.arguments, given) if a.alias_info}
 
-    def _fake(self, operator: UserOperator, /, *positional: Any, **keywords: Any) -> Any:
-        def to_array(tensor: Any) -> Any:
-            return np.broadcast_to(np.zeros((), self._dtype(tensor.dtype)), tuple(map(int, tensor.shape)))
+        def to_tensor(value: object) -> object:
+            type_ = tensor_type(value) if is_tensor(value) else value
+            if value is None:
+                return None
+            if not isinstance(type_, TensorType) or type_.dtype is None or type_.shape is None:
+                raise NotImplementedError(f"only tensors of known rank can be faked, not the result of {operator.name}")
+            shape = list(map(stage.evaluate, type_.shape))
+            return torch.empty(shape, dtype=self._torch_dtype(type_.dtype), device=device)
 
-        def to_tensor(type_: Any) -> Any:
-            return self.torch.empty(type_.shape, dtype=getattr(self.torch, type_.dtype.name), device="meta")
+        def result(index: int, item: Argument) -> object:
+            if item.alias_info is None:
+                return map_leaves(to_tensor, predicted[index])
+            if item.is_write and item.alias_info.before in written:
+                return written[item.alias_info.before]
+            raise NotImplementedError(f"{operator.full_name} returns a view: describe it with torch's register_fake")
 
-        assert operator.shape_rule is not None
-        arguments = map_leaves(
-            lambda leaf: self._from_torch(leaf, to_array), _in_order(operator.schema, positional, keywords), copy=True
-        )
-        return map_leaves(lambda leaf: self._to_torch(leaf, to_tensor), operator.shape_rule(*arguments))
+        needs_rule = any(item.alias_info is None for item in schema.returns)
+        predicted = split_returns(schema, self._predict(operator, given, stage), "shape rule") if needs_rule else ()
+        return joined([result(index, item) for index, item in enumerate(schema.returns)])
 
-    def _dtype(self, dtype: Any) -> dtypes.DType:
-        return dtypes.named(str(dtype).removeprefix("torch."))
+    def _predict(self, operator: UserOperator, given: Sequence[object], stage: SymbolicStage) -> object:
+        def to_staged(tensor: TorchTensor) -> StagedTensor:
+            return StagedTensor(None, TensorType(_dtype(tensor.dtype), tuple(map(stage.size, tensor.shape))))
 
-    def _from_torch(self, value: Any, to_array: Callable[[Any], Any]) -> Any:
-        torch = self.torch
-        if isinstance(value, torch.Tensor):
-            return to_array(value)
-        if isinstance(value, torch.dtype):
-            return self._dtype(value)
-        if isinstance(value, torch.device | torch.layout | torch.memory_format):
+        def to_zeros(tensor: TorchTensor) -> Array:
+            return np.broadcast_to(np.zeros((), _dtype(tensor.dtype)), tuple(map(int, tensor.shape)))
+
+        missing = NotImplementedError(f"{operator.full_name} has no shape rule: add 'Meta' to its entry's 'dispatch'")
+        if not operator.has(Key.META) and not operator.has(Key.COMPOSITE):
+            raise missing
+        rule = operator.on_tensors(Key.META if operator.has(Key.META) else Key.COMPOSITE)
+        token = CURRENT.set(stage)
+        try:
+            return rule(*map_leaves(stage.staged, self._converted(given, to_staged)))
+        except (Undecided, TypeError) as error:
+            if not operator.has(Key.META):
+                raise missing from error
+        finally:
+            CURRENT.reset(token)
+        # The rule needs plain numbers. Asking for them makes torch compile for these sizes alone.
+        symbolic = (self.torch.SymInt, self.torch.SymFloat, self.torch.SymBool)
+        fixed = map_leaves(lambda leaf: stage.decide(stage.staged(leaf)) if isinstance(leaf, symbolic) else leaf, given)
+        return rule(*read_only(self._converted(fixed, to_zeros)))
+
+    def _converted(self, given: Sequence[object], convert_tensor: Callable[[TorchTensor], object]) -> Any:
+        def convert(leaf: object) -> object:
+            return convert_tensor(leaf) if isinstance(leaf, self.torch.Tensor) else self._plain(leaf)
+
+        return map_leaves(convert, given, copy=True)
+
+    def _plain(self, value: object) -> object:
+        if isinstance(value, self.torch.dtype):
+            return _dtype(value)
+        if isinstance(value, self.torch.device | self.torch.layout | self.torch.memory_format):
             return str(value).removeprefix("torch.")
-        if isinstance(value, torch.SymInt):
-            return int(value)
         return value
 
-    def _to_torch(self, value: Any, to_tensor: Callable[[Any], Any]) -> Any:
-        if isinstance(value, np.ndarray | TensorType):
-            return to_tensor(value)
-        if isinstance(value, Type):
-            raise NotImplementedError(f"a result of type {value} has no value until the kernel runs on real tensors")
-        if isinstance(value, np.dtype):
-            return getattr(self.torch, value.name)
-        return value
+    def _torch_dtype(self, dtype: dtypes.DType) -> object:
+        return getattr(self.torch, dtype.name)
+
+    def _bits_dtype(self, dtype: dtypes.DType) -> object:
+        """torch hands NumPy only the dtypes that NumPy has by itself."""
+        return self._torch_dtype(np.dtype(f"u{dtype.itemsize}") if dtype.name in dtypes.IN_ML_DTYPES else dtype)
 
 
-def _in_order(schema: FunctionSchema, positional: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
-    """torch leaves out the arguments that have their default values."""
-    rest: tuple[Argument, ...] = schema.arguments[len(positional) :]
-    return [*positional, *(keywords.get(argument.name, argument.default_value) for argument in rest)]
+@functools.cache
+def _dtype(torch_dtype: object) -> dtypes.DType:
+    return dtypes.named(str(torch_dtype).removeprefix("torch."))
+
+
+def _alias(result: Array, array: Array, tensor: TorchTensor, item: Argument) -> TorchTensor | None:
+    """A view of `array` as the same view of its tensor, so that the two count their writes together."""
+    if result is array and item.is_write:
+        return tensor
+    steps = [result.ctypes.data - array.ctypes.data, *result.strides]
+    if result.dtype != array.dtype or any(step < 0 or step % result.itemsize for step in steps):
+        return None
+    offset, *strides = (step // result.itemsize for step in steps)
+    return tensor.as_strided(result.shape, strides, tensor.storage_offset() + offset)

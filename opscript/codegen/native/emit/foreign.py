@@ -95,7 +95,7 @@ class _Complaint:
         self.name = name
 
     def __call__(self, details: tuple[int, int]) -> None:
-        from opscript.ops.library.contract import KernelError
+        from opscript.ops.library.conformance import KernelError
 
         status, message = details[0], ctypes.string_at(details[1]).decode(errors="replace")
         if status:

@@ -173,7 +173,7 @@ class Recorder:
         return order
 
     def allocate(self, dtype: DType, shape: Sequence[Size], order: Sequence[int] | None = None) -> View:
-        if dtype.kind not in "biuf":
+        if not dtypes.is_machine_real(dtype):
             raise Unsupported(f"native code has no {dtype}")
         storage = Storage(dtype, tuple(shape), dense_strides(shape, order))
         self._compute.fresh.append(storage)
@@ -265,7 +265,7 @@ class Recorder:
         self.note_write(storage)
 
     def constant(self, array: Any, frozen: bool) -> View:
-        if array.dtype.kind not in "biuf" or not array.dtype.isnative or not array.flags.aligned:
+        if not dtypes.is_machine_real(array.dtype) or not array.dtype.isnative or not array.flags.aligned:
             raise Unsupported(f"native code cannot read this array of {array.dtype}")
         if id(array) in self._constants:
             return self._constants[id(array)]

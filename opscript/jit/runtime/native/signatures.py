@@ -14,7 +14,7 @@ from opscript.codegen.native.expressions import Unsupported
 from opscript.codegen.native.plan import dense_strides
 from opscript.codegen.native.signature import ArraySpec, FixedSpec, ListSpec, NumberSpec, SequenceSpec, Spec
 from opscript.jit.passes.specialize import Fixed
-from opscript.types import sizes
+from opscript.types import dtypes, sizes
 from opscript.types.sizes import Size
 
 _MAX_ITEMS = 64
@@ -80,7 +80,7 @@ class Description:
             raise Unsupported(
                 f"an argument is {'an int of over 64 bits' if type(value) is int else f'a {type(value).__name__}'}"
             )
-        if value.dtype.kind not in "biuf" or value.itemsize > 8 or not value.dtype.isnative or not value.flags.aligned:
+        if not dtypes.is_machine_real(value.dtype) or not value.dtype.isnative or not value.flags.aligned:
             raise Unsupported(
                 f"an argument is {'an' if value.flags.aligned else 'an unaligned'} array of {value.dtype}"
             )

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from opscript import types
 from opscript.errors import Error
-from opscript.ops.core.operator import Operator
-from opscript.ops.core.staged import CURRENT, Stage, Staged, Undecided, current, is_tensor
 from opscript.ops.eager.tensor import as_array, unwrap
-from opscript.schema import FunctionSchema
+from opscript.schema import Argument, FunctionSchema
 from opscript.types import Array, GenericType, TensorType, Type, TypeVariable, dtypes
 from opscript.types.checking import Converter, WrongType
-from opscript.types.containers import arrays_in, leaves, map_arrays
+from opscript.types.containers import arrays_in, map_arrays
 from opscript.types.values import python_name
 
-_USUAL_DTYPES = frozenset(np.dtype(name) for name in dtypes.SPELLINGS if name != "bfloat16")
+_USUAL_DTYPES = frozenset(np.dtype(name) for name in dtypes.SPELLINGS if name not in dtypes.IN_ML_DTYPES)
 
 
 class KernelError(Error, RuntimeError):
@@ -31,14 +30,20 @@ def held_to(schema: FunctionSchema, kernel: Callable[..., Any], *, may_alias: bo
 
     The usual case, fresh arrays from array arguments, is written out so that it makes no further call.
     """
-    before, passed = [], []
+    before, passed, after = [], [], []
     for index, argument in enumerate(schema.arguments):
         value = f"a{index}"
         if isinstance(argument.type, TensorType) and not argument.is_write:
             before.append(f"v{index} = {value}.view(); v{index}.setflags(False)")
             value = f"v{index}"
+        elif _is_flat_list(argument.type) and not argument.is_write:
+            before.append(f"v{index} = {value} if {value} is None else list({value})")
+            after.append(f"if v{index} != {value} and v{index} != list({value}): refuse_write({index})")
+            value = f"v{index}"
         elif types.contains(argument.type, _is_mutable) and not argument.is_write:
-            value = f"read_only({value})"
+            before.append(f"v{index} = read_only({value}); s{index} = snapshot(v{index})")
+            after.append(f"if has_changed(v{index}, s{index}): refuse_write({index})")
+            value = f"v{index}"
         passed.append(f"{python_name(argument.name)}={value}" if argument.kwarg_only else value)
     parameters = "".join(f"a{index}, " for index in range(len(schema.arguments)))
     count = len(schema.returns)
@@ -50,11 +55,15 @@ def held_to(schema: FunctionSchema, kernel: Callable[..., Any], *, may_alias: bo
         *before,
         f"try: result = kernel({', '.join(passed)})",
         "except Exception as error: explain(error); raise",
+        *after,
         f"return result if {' and '.join(usual)} else check(result, ({parameters}))",
     ]
     scope: dict[str, Any] = {
         "kernel": kernel,
         "read_only": read_only,
+        "snapshot": snapshot,
+        "has_changed": has_changed,
+        "refuse_write": functools.partial(_refuse_write, schema),
         "explain": functools.partial(_explain, schema),
         "check": functools.partial(_check_and_settle, schema, may_alias),
         "ndarray": np.ndarray,
@@ -65,59 +74,6 @@ def held_to(schema: FunctionSchema, kernel: Callable[..., Any], *, may_alias: bo
     return held
 
 
-def inlined(schema: FunctionSchema, body: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    """Run a composite on staged values. One that breaks its schema stays a call, which then reports it."""
-    require_plain(arguments)
-    if any(a.is_write and isinstance(value, list | dict) for a, value in zip(schema.arguments, arguments)):
-        raise Undecided("a container that it writes")
-    kept = [value for argument, value in zip(schema.arguments, arguments) if not argument.is_write]
-    token = CURRENT.set(_Guard(current(), list(leaves(kept))))
-    try:
-        returns = split_returns(schema, body(*arguments))
-    except KernelError as error:
-        raise Undecided(error.message) from None
-    finally:
-        CURRENT.reset(token)
-    returns = [
-        list(value) if isinstance(value, tuple) and getattr(item.type, "name", None) == "List" else value
-        for item, value in zip(schema.returns, returns)
-    ]
-    if not all(types.is_subtype(types.type_of(value), item.type) for item, value in zip(schema.returns, returns)):
-        raise Undecided("a result that needs converting")
-    return joined(returns)
-
-
-def require_plain(arguments: Sequence[Any]) -> None:
-    """A user's code would take the wrong branch at `x is None`, or the like, on a stand-in that may be anything."""
-    for leaf in leaves(arguments):
-        if isinstance(leaf, Staged) and not is_tensor(leaf) and leaf.type not in (types.BOOL, types.INT, types.FLOAT):
-            raise Undecided(f"a value of type {leaf.type}")
-
-
-class _Guard:
-    """A stage that refuses writes to some values, and to whatever may be a view of them."""
-
-    def __init__(self, stage: Stage, kept: list[Any]) -> None:
-        self._stage, self._kept = stage, {id(value): value for value in kept if is_tensor(value)}
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stage, name)
-
-    def call(self, operator: Operator, arguments: Sequence[Any]) -> Any:
-        pairs = zip(operator.schema.arguments, arguments)
-        reached = [argument for argument, value in pairs if any(id(leaf) in self._kept for leaf in leaves(value))]
-        if any(argument.is_write for argument in reached):
-            raise Undecided("a write to an argument that is not marked '!'")
-        token = CURRENT.set(self._stage)
-        try:
-            result = self._stage.call(operator, arguments)
-        finally:
-            CURRENT.reset(token)
-        if any(argument.alias_info for argument in reached):
-            self._kept.update({id(leaf): leaf for leaf in leaves(result)})
-        return result
-
-
 def joined(returns: Sequence[Any]) -> Any:
     """What a kernel returns, given a value for each of its schema's returns."""
     return tuple(returns) if len(returns) > 1 else returns[0] if returns else None
@@ -125,6 +81,37 @@ def joined(returns: Sequence[Any]) -> Any:
 
 def _is_mutable(type_: Type) -> bool:
     return isinstance(type_, TensorType | GenericType | TypeVariable) or type_ is types.ANY
+
+
+def _is_flat_list(type_: Type) -> bool:
+    listed = types.without(type_, types.NONE)
+    return listed in map(types.list_of, (types.BOOL, types.INT, types.FLOAT, types.STR))
+
+
+def writes_container(argument: Argument) -> bool:
+    """Whether its `!` can only mean a list, a set or a dict, since it holds no tensor."""
+    return argument.is_write and not types.contains_tensor(argument.type) and types.contains(argument.type, _is_mutable)
+
+
+def snapshot(value: object) -> list[object]:
+    """Each container, key and leaf in a value, in order."""
+    if not isinstance(value, list | tuple | dict | set):
+        return [value]
+    items = [*value, *value.values()] if isinstance(value, dict) else value
+    return [value, *(each for item in items for each in snapshot(item)), value]
+
+
+def has_changed(value: object, before: list[object]) -> bool:
+    now = snapshot(value)
+    return len(now) != len(before) or not all(map(operator.is_, now, before))
+
+
+def _refuse_write(schema: FunctionSchema, index: int) -> NoReturn:
+    argument = schema.arguments[index]
+    raise ValueError(
+        f"the kernel of {schema.full_name} changed '{argument.name}', which is read-only: "
+        f"work on a copy, or mark it as written, as in int[](a!) {argument.name}"
+    )
 
 
 def _usual_value(type_: Type, value: str) -> str:

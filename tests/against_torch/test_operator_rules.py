@@ -120,11 +120,17 @@ def test_a_derivative_can_be_registered(lab):
 def test_sizes_stay_symbolic_and_results_keep_their_names(lab):
     class Model(torch.nn.Module):
         def forward(self, x):
-            return lab.pool(x, 2).high, lab.pool(x), lab.gram([x, x]), lab.positive(x)
+            return (
+                lab.pool(x, 2).high,
+                lab.pool(x, window=x.size(0)).low,
+                lab.pool(x),
+                lab.gram([x, x]),
+                lab.positive(x),
+            )
 
     graphs = []
     compiled = torch.compile(Model(), backend=lambda g, _: graphs.append(g) or g, fullgraph=True, dynamic=True)
-    rows = torch.export.Dim("rows", min=4)
+    rows = torch.export.Dim("rows", min=4, max=99)
     exported = torch.export.export(Model(), (torch.randn(8, 3),), dynamic_shapes=({0: rows},)).module()
     for x in (torch.randn(6, 3), torch.randn(11, 3)):
         torch.testing.assert_close(compiled(x), Model()(x))

@@ -34,7 +34,8 @@ class Bindings:
         self.c_library = os.path.abspath(os.path.join(os.path.dirname(beside), c_library))
 
     def result_class(self, *fields: str) -> type[tuple[object, ...]]:
-        return named_tuple_class(fields)
+        result: type[tuple[object, ...]] = named_tuple_class(fields)
+        return result
 
     def overload(
         self, schema: str, *, method: bool = False, by_dtype: Mapping[str, str] | None = None, **kernels: str

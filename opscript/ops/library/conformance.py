@@ -19,6 +19,7 @@ from opscript.types.containers import arrays_in, map_arrays
 from opscript.types.values import python_name
 
 _USUAL_DTYPES = frozenset(np.dtype(name) for name in dtypes.SPELLINGS if name not in dtypes.IN_ML_DTYPES)
+_PLAIN_TYPES = (types.BOOL, types.INT, types.FLOAT, types.STR)
 
 
 class KernelError(Error, RuntimeError):
@@ -84,8 +85,7 @@ def _is_mutable(type_: Type) -> bool:
 
 
 def _is_flat_list(type_: Type) -> bool:
-    listed = types.without(type_, types.NONE)
-    return listed in map(types.list_of, (types.BOOL, types.INT, types.FLOAT, types.STR))
+    return types.without(type_, types.NONE) in [types.list_of(item) for item in _PLAIN_TYPES]
 
 
 def writes_container(argument: Argument) -> bool:
@@ -117,7 +117,7 @@ def _refuse_write(schema: FunctionSchema, index: int) -> NoReturn:
 def _usual_value(type_: Type, value: str) -> str:
     if type_ == types.TENSOR:
         return f"type({value}) is ndarray and {value}.flags.writeable and {value}.dtype in dtypes"
-    return f"type({value}) is {type_}" if type_ in (types.BOOL, types.INT, types.FLOAT, types.STR) else "False"
+    return f"type({value}) is {type_}" if type_ in _PLAIN_TYPES else "False"
 
 
 def read_only(value: Any) -> Any:

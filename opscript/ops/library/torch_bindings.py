@@ -67,32 +67,21 @@ class TorchBindings(Bindings):
 
     def _function(self, overloads: Overloads, defined: Sequence[Function]) -> Function:
         """torch drops the field names of results, so this puts them back. `torch.compile` can trace it."""
-        tensor_class, schemas = self.torch.Tensor, [operator.schema for operator in overloads.operators]
+        torch, schemas = self.torch, [operator.schema for operator in overloads.operators]
         spellings = {python_name(argument.name): argument.name for schema in schemas for argument in schema.arguments}
         results = [schema.fields and types.named_tuple_class(schema.fields) for schema in schemas]
-        numbers = {bool: False, int: 0, float: 0.0}
-        numbers |= {self.torch.SymBool: False, self.torch.SymInt: 0, self.torch.SymFloat: 0.0}
-
-        def example(value: object) -> object:
-            """A constant that matches as the value does. The class of tensors stands for one."""
-            if isinstance(value, list | tuple):
-                items = [example(item) for item in value]
-                return items if isinstance(value, list) else tuple(items)
-            if isinstance(value, dict):
-                return {key: example(item) for key, item in value.items()}
-            return tensor_class if isinstance(value, tensor_class) else numbers.get(type(value), value)
 
         def choose(positional: object, keywords: object) -> int:
             given, named = map_leaves(
-                lambda leaf: np.empty(0) if leaf is tensor_class else self._plain(leaf), (positional, keywords)
+                lambda leaf: np.empty(0) if leaf is ... else self._plain(leaf), (positional, keywords)
             )
             return overloads.match_values([*given, *named.values()], tuple(named))[1].overload
 
         if len(schemas) > 1:
-            choose = self.torch.compiler.assume_constant_result(choose)
+            choose = torch.compiler.assume_constant_result(choose)
 
         def call(*positional: object, **keywords: object) -> object:
-            index = choose(example(positional), example(keywords)) if len(results) > 1 else 0
+            index = choose(*_example(torch, (positional, keywords))) if len(results) > 1 else 0
             result = defined[index](*positional, **{spellings.get(name, name): v for name, v in keywords.items()})
             return result_class(*result) if (result_class := results[index]) else result
 
@@ -171,9 +160,7 @@ class TorchBindings(Bindings):
         finally:
             CURRENT.reset(token)
         # The rule needs plain numbers. Asking for them makes torch compile for these sizes alone.
-        symbolic = (self.torch.SymInt, self.torch.SymFloat, self.torch.SymBool)
-        fixed = map_leaves(lambda leaf: stage.decide(stage.staged(leaf)) if isinstance(leaf, symbolic) else leaf, given)
-        return rule(*read_only(self._converted(fixed, to_zeros)))
+        return rule(*read_only(self._converted(map_leaves(stage.fixed, given), to_zeros)))
 
     def _converted(self, given: Sequence[object], convert_tensor: Callable[[TorchTensor], object]) -> Any:
         def convert(leaf: object) -> object:
@@ -199,6 +186,22 @@ class TorchBindings(Bindings):
 @functools.cache
 def _dtype(torch_dtype: object) -> dtypes.DType:
     return dtypes.named(str(torch_dtype).removeprefix("torch."))
+
+
+def _example(torch: Any, value: object) -> object:
+    """A constant that picks the same overload as the value, even while torch traces it. `...` stands for a tensor."""
+    if isinstance(value, list | tuple):
+        items = [_example(torch, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {key: _example(torch, item) for key, item in value.items()}
+    if isinstance(value, (bool, torch.SymBool)):
+        return False
+    if isinstance(value, (int, torch.SymInt)):
+        return 0
+    if isinstance(value, (float, torch.SymFloat)):
+        return 0.0
+    return ... if isinstance(value, torch.Tensor) else value
 
 
 def _alias(result: Array, array: Array, tensor: TorchTensor, item: Argument) -> TorchTensor | None:

@@ -49,6 +49,10 @@ class SymbolicStage:
             return staged
         return value
 
+    def fixed(self, value: object) -> object:
+        """A symbolic number's present value, under a guard. Any other value stays as it is."""
+        return self.decide(staged) if isinstance(staged := self.staged(value), Staged) else value
+
     def evaluate(self, size: Size | None) -> Any:
         """The size in torch's terms. None stands for one that depends on the data."""
         if size is None:

@@ -14,7 +14,7 @@ import warnings
 import numpy as np
 
 import opscript
-from opscript.jit.runtime.native.dispatch import NativeFault
+from opscript.jit.runtime.native.versions import NativeFault
 
 DTYPES = ("float32", "float32", "float64", "int64", "int32", "uint8")
 LAYOUTS = (

@@ -15,7 +15,7 @@ from opscript.ops.core.registry import get_overloads, names_in
 from opscript.ops.eager import tiers as handover
 from opscript.ops.eager.calls import eager
 
-pytestmark = pytest.mark.filterwarnings("error::opscript.jit.runtime.native.dispatch.NativeFault")
+pytestmark = pytest.mark.filterwarnings("error::opscript.jit.runtime.native.versions.NativeFault")
 
 # Arguments, and the operators that take them. x, y and z are matrices, i holds indices, and image has rank 4.
 CALLS = {

@@ -6,12 +6,12 @@ Whenever that happens, or Python assigns to what is frozen, the code made so far
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
+from opscript import forks
 from opscript.jit.modules.writes import Writes
 from opscript.jit.runtime.function import ScriptFunction
 from opscript.types import Array
@@ -96,7 +96,7 @@ class Model:
         self.roots: list[Any] = []
         self.missing_operators: set[str] = set()
         self.find_missing: Callable[[], set[str]] = set  # looks through the code that is not compiled yet
-        self.lock = threading.RLock()
+        self.lock = forks.new_lock()
         self._functions: list[ScriptFunction] = []
         self._written: dict[int, Any] = {}
 

@@ -15,7 +15,7 @@ from attrs import Factory, define
 from opscript.ir import Exit, Graph, Kind, Value
 from opscript.ir.editing import copy_graph
 from opscript.jit.modules.freezing import Model
-from opscript.jit.runtime.arguments import Boundary
+from opscript.jit.runtime.arguments import Parameters
 from opscript.jit.runtime.function import ScriptFunction
 from opscript.ops.eager.tensor import as_array, unwrap
 from opscript.types import Array, ClassType, Type
@@ -247,7 +247,7 @@ class _Attribute:
 
     def _checked(self, layout: Layout, value: Any) -> Any:
         type_ = layout.attributes[self.name]
-        if not Boundary(Graph([Value(type_)], exit=Exit.RETURN), [self.name]).test(type_)(value):
+        if not Parameters(Graph([Value(type_)], exit=Exit.RETURN), [self.name]).test(type_)(value):
             raise TypeError(f"attribute '{self.name}' of {layout.name} must be {type_}, not {type(value).__name__}")
         return value
 

@@ -1,13 +1,9 @@
-"""Calls from Python into a graph: the real signature, and a quick test that the arguments can go in as they are.
-
-Arguments that fail the test take the slow way, in `crossing`, which converts them or says what is wrong.
-"""
+"""What a graph asks of its arguments, and whether a value can go in as it is."""
 
 from __future__ import annotations
 
 import functools
-import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum
 from typing import Any
 
@@ -15,7 +11,6 @@ import numpy as np
 
 from opscript.ir import Graph
 from opscript.ir.literals import refuse_missing
-from opscript.ir.names import Names
 from opscript.types import (
     ANY,
     ClassType,
@@ -24,63 +19,8 @@ from opscript.types import (
     contains,
     sizes,
 )
-from opscript.types.checking import LEAF_CLASSES, leaf_classes, type_test
+from opscript.types.checking import LEAF_CLASSES, type_test
 from opscript.types.containers import fields_of, reachable
-
-
-def make_adapter(graph: Graph, signature: inspect.Signature | None, run: Callable[..., Any]) -> Callable[..., Any]:
-    """A function with this signature that checks and converts its arguments, then passes them to `run` in order."""
-    signature = signature or default_signature(graph)
-    boundary = Boundary(graph, list(signature.parameters))
-    if boundary.has_tensors:
-        run = np.errstate(all="ignore")(run)
-
-    prefix = "_"
-    while any(name.startswith(prefix) for name in boundary.names):
-        prefix += "_"
-    namespace: dict[str, Any] = {}
-
-    def bind(value: object) -> str:
-        namespace[name := f"{prefix}{len(namespace)}"] = value
-        return name
-
-    def quick_test(name: str, type_: Type) -> str:
-        if classes := leaf_classes(type_):
-            return f"{bind(type)}({name}) in {bind(classes)}"
-        if type_ == TensorType():
-            return f"{bind(type)}({name}) is {bind(np.ndarray)} and {name}.dtype.isnative"
-        return f"{bind(boundary.test(type_))}({name})"
-
-    def slow_way(*arguments: Any) -> Any:
-        from opscript.jit.runtime.conversion import Crossing
-
-        return Crossing(boundary).call(run, arguments)
-
-    arguments = ", ".join(boundary.names)
-    tests = list(map(quick_test, boundary.names, boundary.types))
-    if boundary.shared_sizes:
-        tests.append(f"not {bind(boundary.size_conflict)}({arguments})")
-    parameters = list(signature.parameters.values())
-    bare = inspect.Signature([inspect.Parameter(each.name, each.kind) for each in parameters])
-    body = f"{bind(run)}({arguments}) if {' and '.join(tests) or True} else {bind(slow_way)}({arguments})"
-    exec(compile(f"def adapter{bare}: return {body}", "<opscript call>", "exec"), namespace)
-
-    adapter = namespace.pop("adapter")
-    defaulted = [each for each in parameters if each.default is not each.empty]
-    adapter.__defaults__ = tuple(each.default for each in defaulted if each.kind is not each.KEYWORD_ONLY)
-    adapter.__kwdefaults__ = {each.name: each.default for each in defaulted if each.kind is each.KEYWORD_ONLY}
-    adapter.__name__ = adapter.__qualname__ = graph.name
-    # A model's input may have a name that Python cannot spell, which a caller can still pass with `**`.
-    spelled = {value.name: name for value, name in zip(graph.inputs, boundary.names)}
-    spelled = {given: name for given, name in spelled.items() if given and given not in boundary.names}
-    if spelled:
-        return lambda *args, **kwargs: adapter(*args, **{spelled.get(key, key): each for key, each in kwargs.items()})
-    return adapter  # type: ignore[no-any-return]
-
-
-def default_signature(graph: Graph) -> inspect.Signature:
-    names, kind = Names(), inspect.Parameter.POSITIONAL_OR_KEYWORD
-    return inspect.Signature([inspect.Parameter(names.fresh(value.name or "input"), kind) for value in graph.inputs])
 
 
 def needs_conversion(value: object) -> bool:
@@ -99,7 +39,7 @@ def _parts(type_: Type) -> Iterator[Type]:
         yield from _parts(child)
 
 
-class Boundary:
+class Parameters:
     """What a graph asks of its arguments."""
 
     def __init__(self, graph: Graph, names: Sequence[str]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from opscript.jit.runtime.arguments import Boundary, may_hold_tensors
+from opscript.jit.runtime.arguments import Parameters, may_hold_tensors
 from opscript.ops.eager.tensor import Tensor, as_array, wrap
 from opscript.types import (
     ANY,
@@ -35,9 +35,9 @@ from opscript.types.checking import Converter, WrongType, fits_tensor, leaf_clas
 from opscript.types.containers import fields_of
 
 
-class Crossing(Converter):
-    def __init__(self, boundary: Boundary) -> None:
-        self.boundary = boundary
+class Marshaller(Converter):
+    def __init__(self, parameters: Parameters) -> None:
+        self.parameters = parameters
         self.given: list[Any] = []  # everything that the arguments hold
         self.wraps = False
         self.inner: dict[int, Any] = {}  # by the id of the caller's object: what the graph gets for it
@@ -46,17 +46,19 @@ class Crossing(Converter):
         self.swapped: dict[int, tuple[Array, Array]] = {}  # big-endian arrays, with their native copies
 
     def call(self, run: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-        boundary = self.boundary
-        self.given = list(boundary.reachable(*arguments))
-        if late := next(filter(None, map(boundary.late_override, self.given)), None):
-            raise TypeError(f"{boundary.name}() was scripted before {late} was defined; script it after that class")
+        parameters = self.parameters
+        self.given = list(parameters.reachable(*arguments))
+        if late := next(filter(None, map(parameters.late_override, self.given)), None):
+            raise TypeError(f"{parameters.name}() was scripted before {late} was defined; script it after that class")
         self.wraps = any(isinstance(value, Tensor) for value in self.given)
         try:
-            plain = list(map(self.convert, arguments, boundary.types, boundary.names))
+            plain = list(map(self.convert, arguments, parameters.types, parameters.names))
         except WrongType as wrong:
-            raise TypeError(f"{boundary.name}(): argument '{wrong.path}' {wrong.reason or _mismatch(wrong)}") from None
-        if conflict := boundary.size_conflict(*plain):
-            raise TypeError(f"{boundary.name}(): argument {conflict}")
+            raise TypeError(
+                f"{parameters.name}(): argument '{wrong.path}' {wrong.reason or _mismatch(wrong)}"
+            ) from None
+        if conflict := parameters.size_conflict(*plain):
+            raise TypeError(f"{parameters.name}(): argument {conflict}")
         try:
             result = run(*plain)
         finally:
@@ -65,7 +67,7 @@ class Crossing(Converter):
 
     def convert(self, value: object, type_: Type, path: str = "") -> Any:
         """The value as the graph takes it."""
-        test = self.boundary.test(type_)
+        test = self.parameters.test(type_)
         if not (self.wraps and may_hold_tensors(type_)) and test(value):
             return self.inner.get(id(value), value)
         if isinstance(value, np.generic) and not isinstance(type_, TensorType) and test(value.item()):
@@ -100,7 +102,7 @@ class Crossing(Converter):
                 return self._enter_any(value, path)
             case _ if isinstance(value, tuple(leaf_classes(type_))):
                 return value  # of a subclass, such as an IntEnum
-            case _ if self.boundary.test(type_)(setting := _torch_setting(value, type_)):
+            case _ if self.parameters.test(type_)(setting := _torch_setting(value, type_)):
                 return setting
         raise WrongType(path, type_, value)
 
@@ -113,7 +115,7 @@ class Crossing(Converter):
             return self.rebuild(value, lambda: self.convert_items(value, itertools.repeat(ANY), path))
         if isinstance(value, dict):
             return super().convert(value, dict_of(ANY, ANY), path)
-        if isinstance(value, self.boundary.classes):
+        if isinstance(value, self.parameters.classes):
             fields = fields_of(value).items()
             return self.rebuild(
                 value, lambda: {name: self.convert(each, ANY, f"{path}.{name}") for name, each in fields}
@@ -179,9 +181,9 @@ class Crossing(Converter):
             return known[1]
         if isinstance(value, tuple):
             return _like(value, list(map(self.leave, value)))
-        if not isinstance(value, (list, set, dict, *self.boundary.classes)):
+        if not isinstance(value, (list, set, dict, *self.parameters.classes)):
             return value
-        parts = self.boundary.reachable(value)
+        parts = self.parameters.reachable(value)
         if not any(self.wraps if type(part) is np.ndarray else id(part) in self.outer for part in parts):
             return value
         self.outer[id(value)] = (

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 import inspect
+import threading
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, ClassVar
 
+from opscript import forks
 from opscript.errors import did_you_mean
 from opscript.ir import Graph
 from opscript.jit.runtime.interpreter import interpret
+from opscript.jit.runtime.retargetable import Function, Retargetable
 from opscript.platforms import HAS_NATIVE_CODE
 from opscript.schema import Argument, FunctionSchema
 from opscript.schema.model import Declared
@@ -28,15 +31,6 @@ def check_backend(backend: str) -> None:
         raise ValueError(f"unknown backend {backend!r}; {hint}")
 
 
-class Retargetable(functools.partial[Any]):
-    """A callable whose target can change. A `partial` is called from C, where `__call__` would cost a frame."""
-
-    def retarget(self, target: Callable[..., Any]) -> None:
-        # A call in progress only borrows the old target, so it has to stay alive.
-        vars(self).setdefault("_retired", []).append(self.func)
-        self.__setstate__((target, (), {}, vars(self)))  # type: ignore[attr-defined]
-
-
 class ScriptFunction(Retargetable):
     """A graph, with a signature and a backend. Code is generated at the first call."""
 
@@ -44,16 +38,22 @@ class ScriptFunction(Retargetable):
     signature: inspect.Signature
     backend: str
     __name__: str
+    reducer: ClassVar[Callable[[ScriptFunction], tuple[object, ...]]]  # handed down by `opscript.jit`
+    _lock: threading.RLock
+    _adapter: Function | None = None
+    _dispatcher: Dispatcher | None = None
 
     def __new__(
         cls,
         graph: Graph,
         signature: inspect.Signature | None = None,
         backend: str = "native",
-        wrapped: Callable[..., Any] | None = None,
+        wrapped: Function | None = None,
     ) -> ScriptFunction:
         check_backend(backend)
-        self: ScriptFunction = super().__new__(cls, lambda *args, **kwargs: self._adapter(*args, **kwargs))
+        self: ScriptFunction = super().__new__(cls, print)
+        self.retarget(self._first_call)
+        self._lock = forks.new_lock()
         self.graph, self.backend, self.__name__ = graph, backend, graph.name
         self.signature = signature or _signature_of(graph)
         if wrapped is None:
@@ -66,11 +66,15 @@ class ScriptFunction(Retargetable):
     def _is_native(self) -> bool:
         return self.backend == "native" and HAS_NATIVE_CODE
 
-    @functools.cached_property
-    def _adapter(self) -> Callable[..., Any]:
-        from opscript.jit.runtime.arguments import make_adapter
+    def _first_call(self, /, *args: object, **kwargs: object) -> object:
+        with self._lock:
+            adapter = self._adapter = self._adapter or self._generate()
+        return adapter(*args, **kwargs)
 
-        run: Callable[..., Any]
+    def _generate(self) -> Function:
+        from opscript.jit.runtime.adapter import make_adapter
+
+        run: Function
         if self.backend == "interpreter":
             run = functools.partial(interpret, self.graph)
         elif not self._is_native:
@@ -78,24 +82,25 @@ class ScriptFunction(Retargetable):
 
             run = compile_graph(self.graph)
         else:
-            run = self._dispatcher
+            from opscript.jit.runtime.native import dispatcher_for
+
+            run = self._dispatcher = dispatcher_for(self.graph)
         adapter = make_adapter(self.graph, self.signature, run)
+        if dispatcher := self._dispatcher:
+            dispatcher.shortcut(self.signature, adapter, functools.partial(self._install, dispatcher))
         self.retarget(adapter)
-        if self._is_native:
-            self._dispatcher.shortcut(self.signature, adapter, self.retarget)
         return adapter
 
-    @functools.cached_property
-    def _dispatcher(self) -> Dispatcher:
-        from opscript.jit.runtime.native import dispatcher_for
-
-        return dispatcher_for(self.graph)
+    def _install(self, dispatcher: Dispatcher, entry: Function) -> None:
+        with self._lock:
+            if dispatcher is self._dispatcher:  # and was not dropped while it compiled
+                self.retarget(entry)
 
     def recompile(self) -> None:
         """Drop the generated code, because a frozen value that it relies on has changed."""
-        vars(self).pop("_dispatcher", None)
-        if vars(self).pop("_adapter", None):
-            self.retarget(lambda *args, **kwargs: self._adapter(*args, **kwargs))
+        with self._lock:
+            self._adapter = self._dispatcher = None
+            self.retarget(self._first_call)
 
     @property
     def code(self) -> str:
@@ -110,14 +115,14 @@ class ScriptFunction(Retargetable):
         returns = tuple(Argument("", Declared(type_, str(type_))) for type_ in self.graph.result_types())
         return FunctionSchema(self.graph.name, "", arguments, returns)
 
-    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+    def explain(self, /, *args: object, **kwargs: object) -> str:
         """Call the function, and tell what ran as native code and why the rest did not."""
         if not self._is_native:
             cause = (
                 "this platform has no native code" if self.backend == "native" else f"the backend is {self.backend!r}"
             )
             return f"{self.__name__}: nothing runs natively, because {cause}"
-        from opscript.jit.runtime.arguments import make_adapter
+        from opscript.jit.runtime.adapter import make_adapter
         from opscript.jit.runtime.native import explain
 
         reports: list[str] = []
@@ -125,13 +130,11 @@ class ScriptFunction(Retargetable):
         make_adapter(self.graph, self.signature, run)(*args, **kwargs)
         return reports[0]
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Function:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self) -> Any:
-        from opscript.jit.loading import reduce_function
-
-        return reduce_function(self)
+    def __reduce__(self) -> tuple[object, ...]:
+        return ScriptFunction.reducer(self)
 
     def __repr__(self) -> str:
         return f"<scripted function {self.schema}>"

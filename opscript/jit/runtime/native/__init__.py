@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from opscript.ir import Graph, Kind
 from opscript.jit.passes.specialize import inline
@@ -19,7 +18,7 @@ def dispatcher_for(graph: Graph) -> Dispatcher:
     return Dispatcher(inline(graph) if needs_inlining else graph)
 
 
-def explain(graph: Graph, arguments: Sequence[Any]) -> str:
+def explain(graph: Graph, arguments: Sequence[object]) -> str:
     dispatcher = dispatcher_for(graph)
     dispatcher(*arguments)
     return report(graph.name, dispatcher)

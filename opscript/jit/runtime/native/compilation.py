@@ -6,7 +6,7 @@ import contextlib
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from opscript.codegen.native import signature, target
 from opscript.codegen.native.emit.entry import emit_module
@@ -21,15 +21,16 @@ from opscript.codegen.native.schedule.scheduler import schedule
 from opscript.ir import Exit, Graph, Kind, Node, Value
 from opscript.jit.passes.specialize import Specialization, specialize_exactly
 from opscript.jit.runtime.native.signatures import Description, as_input
-from opscript.types import ANY, SCALAR, TensorType, contains
+from opscript.types import ANY, SCALAR, TensorType, Type, contains
 from opscript.types.sizes import Symbol
 
 MAX_NODES = 12_000  # after decomposition; LLVM's time grows faster than the code
+Reasons: TypeAlias = dict[Node | None, str]
 
 
 class Compiled(NamedTuple):
     code: Code
-    objects: list[Any]  # a template for the builtin's `self`
+    objects: list[object]  # a template for the builtin's `self`
     module: Module
     summary: str
 
@@ -37,7 +38,7 @@ class Compiled(NamedTuple):
 class Obstacles(Exception):
     """The nodes that have to stay in Python, with the reasons. None stands for the graph as a whole."""
 
-    def __init__(self, reasons: dict[Node | None, str]) -> None:
+    def __init__(self, reasons: Reasons) -> None:
         self.reasons = reasons
 
 
@@ -73,7 +74,7 @@ def _find_obstacles(found: Specialization) -> None:
         raise AlwaysRaises
     if len(nodes) > MAX_NODES:
         raise Obstacles({None: f"it has more than {MAX_NODES:,} operations"})
-    reasons: dict[Node | None, str] = {}
+    reasons: Reasons = {}
     unknown: set[Value] = set()  # what follows from an obstacle may be fine once that has run
     for node in nodes:
         is_native = has_native_form(node) and node not in found.reasons
@@ -87,7 +88,7 @@ def _find_obstacles(found: Specialization) -> None:
         raise Obstacles(reasons)
 
 
-def _is_vague(type_: Any) -> bool:
+def _is_vague(type_: Type) -> bool:
     return type_ in (ANY, SCALAR) or (isinstance(type_, TensorType) and (type_.dtype is None or type_.shape is None))
 
 

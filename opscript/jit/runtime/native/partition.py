@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
 from opscript import types
 from opscript.codegen.native.lower import numbers
@@ -17,6 +17,7 @@ from opscript.types import GenericType, TupleType, Type, UnionType, contains_ten
 
 MAX_NODES = 6_000
 _MAX_DEPTH = 24
+Region = TypeVar("Region")
 
 _STRUCTURAL = {
     f"prim::{name}"
@@ -51,6 +52,13 @@ def _can_cross(type_: Type) -> bool:
     return not types.contains(type_, is_awkward)
 
 
+class Obstacle(NamedTuple):
+    """What stays in Python, and why. With no node, it is the whole graph."""
+
+    node: Node | None
+    reason: str
+
+
 class Partitioner:
     def __init__(self, refused: Mapping[Node | None, str]) -> None:
         self.refused = refused
@@ -66,6 +74,8 @@ class Partitioner:
     def _find_obstacle(self, node: Node, depth: int) -> str | None:
         if node.kind == Kind.CONSTANT:
             return None
+        if reasons := [self.refused[v.node] for v in node.inputs if v.is_constant and v.node in self.refused]:
+            return reasons[0]
         if node.kind in DIRECT_CALLS:
             if (callee := node.attributes["callee"]) in self._active:
                 return "it is recursive"
@@ -148,13 +158,13 @@ def _is_plain_view(node: Node) -> bool:
 _COPYING = {"aten::to", "aten::contiguous", "aten::reshape", "aten::flatten"}
 
 
-class Splitter(Partitioner):
+class Splitter(Partitioner, Generic[Region]):
     """Builds the graph that Python runs, in which each region is a call of what `make_region` gives for it."""
 
-    def __init__(self, refused: Mapping[Node | None, str], make_region: Callable[[Graph], Any]) -> None:
+    def __init__(self, refused: Mapping[Node | None, str], make_region: Callable[[Graph], Region]) -> None:
         super().__init__(refused)
         self.make_region = make_region
-        self.parts: list[Any] = []  # in program order: regions, and (node, reason) for what stays in Python
+        self.parts: list[Region | Obstacle] = []  # in program order
         self._split: dict[Graph, Graph] = {}
 
     def split(self, graph: Graph) -> Graph:
@@ -164,6 +174,9 @@ class Splitter(Partitioner):
             uses.update(value for block in graph.walk() for value in block.results)
             self._fill(result, graph, uses)
         return self._split[graph]
+
+    def has_taken_out_refused(self) -> bool:
+        return any(isinstance(part, Obstacle) and part.reason in self.refused.values() for part in self.parts)
 
     def _fill(self, target: Block, source: Block, uses: Mapping[Value, int]) -> Block:
         """The new graph shares its values with the old one, which backends only read."""
@@ -184,7 +197,7 @@ class Splitter(Partitioner):
                 run = []
                 target.body.append(self._opened(node, uses))
                 if reason:
-                    self.parts.append((node, reason))
+                    self.parts.append(Obstacle(node, reason))
         target.body += self._place(run, uses)
         return target
 
@@ -215,7 +228,7 @@ class Splitter(Partitioner):
         if not is_worthwhile(nodes):
             return nodes
         if size(nodes) > MAX_NODES:
-            self.parts.append((nodes[0], f"it begins a stretch of more than {MAX_NODES:,} operations"))
+            self.parts.append(Obstacle(nodes[0], f"it begins a stretch of more than {MAX_NODES:,} operations"))
             return nodes
         body = Block(body=nodes)
         defined = {value for block in body.walk() for value in block.parameters}

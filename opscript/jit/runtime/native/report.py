@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from opscript.ir import Graph, Kind, Node
 from opscript.jit.runtime.native.dispatch import Dispatcher
@@ -20,10 +19,10 @@ def describe(dispatcher: Dispatcher) -> Iterator[str]:
         for part in split.parts:
             if isinstance(part, Dispatcher):
                 yield from describe(part)
-            elif part[0] is None:
-                yield f"python  {place}: {part[1]}"
+            elif part.node is None:
+                yield f"python  {place}: {part.reason}"
             else:
-                yield f"python  {_lines([part[0]])}: {part[0].kind}: {part[1]}"
+                yield f"python  {_lines([part.node])}: {part.node.kind}: {part.reason}"
 
 
 def _lines(nodes: Sequence[Node]) -> str:
@@ -34,6 +33,6 @@ def _lines(nodes: Sequence[Node]) -> str:
     return f"{spans[0].filename}:{min(lines)}" + f"-{max(lines)}" * (max(lines) > min(lines))
 
 
-def report(name: str, dispatcher: Any) -> str:
+def report(name: str, dispatcher: Dispatcher) -> str:
     lines = list(dict.fromkeys(describe(dispatcher))) or ["python  it has too little work to gain from native code"]
     return "\n".join([f"{name}:", *(f"  {line}" for line in lines)])

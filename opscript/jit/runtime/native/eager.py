@@ -35,9 +35,9 @@ class EagerVersions(Versions):
 
     def _graph(self, values: Sequence[object]) -> Graph:
         graph = Graph([Value(types.type_of(value)) for value in values], name=self.overloads.name)
-        operator, plan = self.overloads.match_values(values, self.names)
+        _, plan = self.overloads.match_values(values, self.names)
         builder = Builder(graph)
-        results = builder.follow(operator, plan, graph.inputs)
+        results = builder.follow(plan, graph.inputs)
         if len(results) != 1:
             results = builder.add(Kind.TUPLE_CONSTRUCT, results, plan.result)
         graph.close(Exit.RETURN, results)

@@ -243,7 +243,7 @@ def _needs_int(n: int):
 
 REFUSED = [
     ("n: int", "yield n", "'yield' is not supported.*append"),
-    ("n: int", "import os", "'import'.*top of the module"),
+    ("n: int", "import antigravity", "cannot import.*top of the module"),
     ("n: int", "class C: pass", "class inside a function"),
     ("n: int", "global G; G = n", "global 'G'"),
     ("n: int", "return b'x'", "bytes"),
@@ -292,7 +292,6 @@ REFUSED = [
     ("v: object", "return v + 1", "Any"),
     ("t: dict[Tensor, int]", "pass", "cannot be a key"),
     ("x", "return {x: 1}", "cannot be a key"),
-    ("**options", "pass", "name each parameter"),
     ("n: int = 'a'", "pass", "default of 'n' must be int"),
 ]
 

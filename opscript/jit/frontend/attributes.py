@@ -8,7 +8,7 @@ from attrs import frozen
 
 from opscript.errors import ScriptError, did_you_mean
 from opscript.ir import Value
-from opscript.jit.frontend import classes, dispatch, intrinsics, named_tuples, narrowing
+from opscript.jit.frontend import classes, dispatch, intrinsics, named_tuples, narrowing, shape_writes, torch_names
 from opscript.jit.frontend.inference import describe
 from opscript.jit.frontend.items import Arguments, Item, Partial, Static
 from opscript.ops.core import naming
@@ -36,6 +36,8 @@ def attribute(b: FunctionBuilder, owner: Value, name: str) -> Item:
         return found
     if (namespace := _namespace(type_)) is None and isinstance(type_, UnionType):
         return _of_union(b, owner, name)
+    if namespace == "tensor" and (view := shape_writes.on_temporary(b, owner, name)):
+        return view
     if method := intrinsics.METHODS.get(f"{namespace}::{name}"):
         return Partial(method, (owner,))
     if getter := find_overloads(f"{namespace}::{naming.PROPERTY_PREFIX}{name}"):
@@ -59,7 +61,8 @@ def _no_such_attribute(b: FunctionBuilder, type_: Type, namespace: str | None, n
     hint = did_you_mean(name, [each.removeprefix(naming.PROPERTY_PREFIX) for each in names])
     if namespace == "tensor" and name in naming.SHAPE_WRITES:
         hint = f"an array keeps its shape; assign the result instead, as in x = x.{naming.SHAPE_WRITES[name]}(...)"
-    return b.error(f"{describe(type_)} has no attribute '{name}'", hint)
+    is_torchs = namespace == "tensor" and torch_names.in_torch(f"Tensor.{name}") is not None
+    return (b.unsupported if is_torchs else b.error)(f"{describe(type_)} has no attribute '{name}'", hint)
 
 
 @frozen
@@ -85,8 +88,8 @@ def _of_union(b: FunctionBuilder, owner: Value, name: str) -> Item:
 
 def store(b: FunctionBuilder, owner: Item, name: str, item: Item, declared: Type | None = None) -> None:
     if isinstance(owner, Static):
-        raise b.error(f"a script cannot set the attribute '{name}' of {owner}")
-    if isinstance(owner.type, ClassType):
+        owner.set_attribute(b, name, item)
+    elif isinstance(owner.type, ClassType):
         classes.store_attribute(b, owner, name, item, declared)
     elif isinstance(owner.type, UnionType):
         narrowing.distribute(b, owner, lambda option: store(b, option, name, item))  # type: ignore[arg-type,return-value]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from opscript.errors import ScriptError, Span
@@ -15,6 +15,7 @@ from opscript.jit.frontend.inference import CONSTRUCTORS, is_container, noted_or
 from opscript.jit.frontend.items import Arguments, BlockEnded, Item, Static
 from opscript.jit.frontend.scopes import Variable
 from opscript.jit.frontend.session import ANYTHING, Instance, Session, Site
+from opscript.jit.frontend.unsupported import Unsupported
 from opscript.ops.core.overloads import Overloads
 from opscript.types import (
     ANY,
@@ -64,6 +65,16 @@ class FunctionBuilder:
 
     def error(self, message: str, help: str | None = None) -> ScriptError:
         return ScriptError(message, self.span, help)
+
+    def unsupported(self, message: str, help: str | None = None) -> Unsupported:
+        return Unsupported(message, self.span, help)
+
+    def defer(self, refusals: Iterable[Unsupported]) -> None:
+        """Leave refusals to run time, unless a handler could take them for errors of the program."""
+        for refusal in refusals:
+            if self.mirrors:
+                raise refusal
+            self.instance.deferred.setdefault(refusal.span, refusal)
 
     def key(self, *details: Hashable) -> Hashable:
         """Names the current piece of code in every pass."""

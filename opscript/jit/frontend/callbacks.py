@@ -14,7 +14,7 @@ from opscript.jit.frontend import python_objects, sequences, type_annotations
 from opscript.jit.frontend.definitions import annotations_of, resolver, signature_of
 from opscript.jit.frontend.items import Arguments, Item, Spread, Static
 from opscript.jit.frontend.session import ANYTHING
-from opscript.types import ANY, TENSOR, Type, optional, type_of
+from opscript.types import ANY, NONE, TENSOR, Type, optional, type_of
 from opscript.types.checking import has_type
 from opscript.types.containers import map_arrays
 
@@ -89,6 +89,17 @@ class LeftToPython(Static):
         values = [b.value(item) for item in (*bound.args, *bound.kwargs.values())]
         b.forget(ANYTHING)
         return b.emit("py::call", [callback, b.constant(tuple(bound.kwargs)), *values], result or TENSOR)
+
+
+@frozen
+class Logs(Static):
+    """A method of a logger."""
+
+    method: Callable[..., None]
+
+    def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
+        values = map(b.value, [*arguments.positional, *arguments.keywords.values()])
+        return b.emit("py::call", [b.constant(self.method, ANY), b.constant(tuple(arguments.keywords)), *values], NONE)
 
 
 @frozen

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from opscript.ir import Kind, Value
-from opscript.jit.frontend import classes, comprehensions, expressions, narrowing, sequences
+from opscript.jit.frontend import classes, comprehensions, expressions, flow, narrowing, sequences
 from opscript.jit.frontend.inference import describe, is_generic, widen
 from opscript.jit.frontend.items import Arguments, Group, Item, Spread
 from opscript.jit.frontend.session import ANYTHING
@@ -25,13 +25,13 @@ def call(b: FunctionBuilder, node: ast.Call, function: Item, expected: Type | No
     keywords: dict[str, Item] = {}
     for keyword in node.keywords:
         item = expressions.operand(b, keyword.value)
-        for name, each in [(keyword.arg, item)] if keyword.arg else _keywords_in(b, item):
+        for name, each in [(keyword.arg, item)] if keyword.arg else keywords_in(b, item):
             if keywords.setdefault(name, each) is not each:
                 raise b.error(f"the argument '{name}' is given twice")
     return b.call(function, Arguments(positional, keywords, expected))
 
 
-def _keywords_in(b: FunctionBuilder, item: Item) -> list[tuple[str, Item]]:
+def keywords_in(b: FunctionBuilder, item: Item) -> list[tuple[str, Item]]:
     if isinstance(item, Group) and item.names is not None:
         return list(zip(item.names, item.items))
 
@@ -40,10 +40,24 @@ def _keywords_in(b: FunctionBuilder, item: Item) -> list[tuple[str, Item]]:
         if all(isinstance(name, str) for name in names):
             b.session.at_end.append(partial(_check_unchanged, b, item, b.error(_UNKNOWN_KEYS)))
             return list(zip(names, node.inputs[1::2]))
-    raise b.error(_UNKNOWN_KEYS, "pass the arguments by name")
+    refusal = b.unsupported(_UNKNOWN_KEYS, "pass the arguments by name")
+    if not isinstance(item, Value) or not _is_extra_keywords(b, item):
+        raise refusal
+    if any(node.kind in _ADDING and node.inputs[0] is item for node in b.instance.graph.nodes()):
+        raise refusal
+    b.defer([refusal])  # the calls that pass no extra keywords can go on
+    flow.branch(b, narrowing.truth(b, item), lambda: b.fail(NotImplementedError, str(refusal)))
+    return []
 
 
+_ADDING = ("py::setitem", "dict::setdefault", "dict::update")
 _UNKNOWN_KEYS = "'**' needs keys that are known while scripting"
+
+
+def _is_extra_keywords(b: FunctionBuilder, value: Value) -> bool:
+    """Whether it is the `**kwargs` of a function that Python calls."""
+    parameter = b.definition.signature.parameters.get(value.name)
+    return parameter is not None and parameter.kind is parameter.VAR_KEYWORD and value.node is None
 
 
 def _check_unchanged(b: FunctionBuilder, keywords: Value, error: Exception) -> None:

@@ -94,7 +94,7 @@ def member(b: FunctionBuilder, cls: type, name: str, owner: Item | None, after: 
         known = [*getattr(cls, "__members__", dir(cls)), *type_annotations.field_types(b.session, cls)]
         known += [key[2] for key in b.session.notes if isinstance(key, tuple) and key[:2] == _key(cls, "")[:2]]
         raise b.error(f"{cls.__name__} has no attribute '{name}'", did_you_mean(name, known))
-    return python_objects.lift(b, getattr(cls, name), name)
+    return python_objects.lift(b, getattr(base if after else cls, name), name)
 
 
 def _subclasses(cls: type) -> Iterator[type]:
@@ -265,8 +265,9 @@ def construct(b: FunctionBuilder, cls: type, arguments: Arguments) -> Value:
         if arguments.keywords:
             raise b.error(f"{cls.__name__} takes its arguments by position in a script")
         return b.construct(cls, *map(b.value, arguments.positional))
-    if _find(cls, "__new__")[0] is not object and not issubclass(cls, BaseException) or inspect.isabstract(cls):
-        raise b.error(f"the class {cls.__name__} cannot be instantiated in a script", "use @opscript.jit.ignore")
+    has_own_new = _find(cls, "__new__")[0] is not object and not issubclass(cls, BaseException)
+    if has_own_new or inspect.isabstract(cls) or defines(class_type(cls), "__setattr__"):
+        raise b.unsupported(f"the class {cls.__name__} cannot be instantiated in a script", "use @opscript.jit.ignore")
     b.session.consulted.add(("made", cls))
     instance = b.emit("py::new", [b.constant(cls, ANY)], class_type(cls))
     if issubclass(cls, BaseException):

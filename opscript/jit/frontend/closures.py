@@ -100,6 +100,7 @@ def define(b: FunctionBuilder, node: Function) -> Local:
     if node not in b.scope.children:
         outer = b.definition
         b.scope.children[node] = Definition(node, outer.source, outer.resolve, b.scope, None, outer.class_name)
+        b.scope.children[node].globals = outer.globals
     definition: Definition = b.scope.children[node]
     defaults = {
         name: p.default for name, p in definition.signature.parameters.items() if isinstance(p.default, ast.expr)
@@ -133,6 +134,8 @@ def closure_of(b: FunctionBuilder, function: Static, expected: Type | None) -> V
 def _own_parameters(b: FunctionBuilder, function: Static) -> list[Type]:
     if isinstance(function, Partial) and isinstance(function.function, Static):
         return _own_parameters(b, function.function)[len(function.items) - len(function.names) :]
+    if isinstance(function, flow.Choice):
+        return _own_parameters(b, function.options[0])
     if isinstance(function, dispatch.OperatorName):
         return [NEVER] * min(sum(not a.has_default for a in o.schema.arguments) for o in function.overloads.operators)
     definition = function.definition if isinstance(function, Local) else function

@@ -6,18 +6,22 @@ from typing import TYPE_CHECKING
 
 from opscript.ir import Value
 from opscript.jit.frontend import narrowing, sequences
-from opscript.jit.frontend.inference import could_hold, describe, is_generic, widen
+from opscript.jit.frontend.inference import could_hold, describe, is_generic, revise_untyped, widen
 from opscript.jit.frontend.items import Item
 from opscript.types import (
     BOOL,
     FLOAT,
     INT,
+    NEVER,
+    RANGE,
     SCALAR,
     TENSOR,
     GenericType,
     TupleType,
     Type,
     is_assignable,
+    is_subtype,
+    item_type,
     members,
 )
 
@@ -29,6 +33,7 @@ def coerce(b: FunctionBuilder, item: Item, declared: Type, what: str) -> Value:
     """The value, under a type that fits the declared one. `what` names the place for an error."""
     value = b.value(item, declared)
     if (fitted := fit(b, value, declared)) is None:
+        revise_untyped(b.session, value, [declared])
         hint = narrowing.explain_union(value) if any(is_assignable(o, declared) for o in members(value.type)) else None
         raise b.error(f"{what} must be {describe(declared)}, not {describe(value.type)}", hint)
     return fitted
@@ -48,6 +53,30 @@ def fit(b: FunctionBuilder, value: Value, declared: Type) -> Value | None:
     if narrowing.is_accumulator(b, value) and is_assignable(TENSOR, declared):
         return b.value(narrowing.distribute(b, value, lambda each: coerce(b, each, declared, "this value")))
     return None
+
+
+def is_near(given: Type, declared: Type) -> bool:
+    """Whether a parameter or a result may differ so from its annotation, as it often does in working code.
+
+    A tuple passes for a list, a tensor for a number, a function for a message. The value keeps its own type.
+    """
+    return all(any(_is_near(option, wanted) for wanted in members(declared)) for option in members(given))
+
+
+def _is_near(given: Type, declared: Type) -> bool:
+    if could_hold(given, declared) or is_generic(given, "Callable"):
+        return True
+    if TENSOR in (given, declared):
+        return is_subtype(given, SCALAR) or is_subtype(declared, SCALAR)
+    if not _is_sequence(given) or not _is_sequence(declared) or getattr(declared, "fields", None):
+        return False
+    if isinstance(given, TupleType) and isinstance(declared, TupleType):
+        return len(given.items) == len(declared.items) and all(map(is_near, given.items, declared.items))
+    return is_near(item_type(given) or NEVER, item_type(declared) or NEVER)
+
+
+def _is_sequence(type_: Type) -> bool:
+    return type_ is RANGE or isinstance(type_, TupleType) or is_generic(type_, "List", "Tuple")
 
 
 def _claimed(type_: Type, declared: Type) -> bool:

@@ -36,6 +36,7 @@ class Definition(Static):
     ) -> None:
         self.node, self.source, self.resolve = node, source, resolve
         self.parent, self.function, self.class_name = parent, function, class_name
+        self.globals: Mapping[str, Any] | None = function.__globals__ if function else None
         self.name: str = getattr(node, "name", "anonymous")
 
     def __str__(self) -> str:

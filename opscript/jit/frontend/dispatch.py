@@ -16,6 +16,7 @@ from opscript.jit.frontend.inference import (
     has_holes,
     is_container,
     is_generic,
+    revise_untyped,
     substitute,
     unify,
     widen,
@@ -24,7 +25,7 @@ from opscript.jit.frontend.items import Arguments, Group, Item, Spread, Static
 from opscript.ops.core.operator import Operator
 from opscript.ops.core.overloads import Overloads
 from opscript.ops.core.registry import find_overloads, get_overloads
-from opscript.schema import Match, NoMatch
+from opscript.schema import Argument, Match, NoMatch
 from opscript.types import (
     FLOAT,
     INT,
@@ -166,6 +167,14 @@ def _wanted_at(overloads: Overloads, position: int) -> list[Type]:
     ]
 
 
+def _arguments_for(overloads: Overloads, position: int, by_position: int, names: tuple[str, ...]) -> list[Argument]:
+    """What each overload calls one of a call's values."""
+    schemas = [operator.schema for operator in overloads.operators]
+    if position < by_position:
+        return [schema.arguments[position] for schema in schemas if position < len(schema.arguments)]
+    return [each for schema in schemas for each in schema.arguments if each.name == names[position - by_position]]
+
+
 def _as_values(b: FunctionBuilder, overloads: Overloads, arguments: Arguments) -> list[Value]:
     """Turn statics into values. A function is compiled for the items of the iterables that come with it."""
     items = [*arguments.positional, *arguments.keywords.values()]
@@ -290,6 +299,9 @@ def _adapt(
     for index in unions:
         if NONE not in members(types[index]):
             return b.value(narrowing.distribute(b, values[index], lambda option, i=index: again(i, option)))  # type: ignore[misc]
+    if mismatch.position is not None:
+        wanting = _arguments_for(overloads, mismatch.position, len(values) - len(names), names)
+        revise_untyped(b.session, values[mismatch.position], [a.type for a in wanting], [a.name for a in wanting])
     hint = narrowing.explain_union(values[unions[0]]) if unions else None
     if not hint and values and is_container(types[0]) and has_holes(types[0]) and NEVER in types[0].children:
         hint = "annotate the variable that holds this empty container"

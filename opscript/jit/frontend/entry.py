@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from opscript.errors import ScriptError
 from opscript.ir import Graph
-from opscript.jit.frontend import classes, functions, python_objects, type_annotations
+from opscript.jit.frontend import calls, classes, functions, python_objects, type_annotations
 from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.items import Arguments, Item, Spread
 from opscript.jit.frontend.session import Session
@@ -59,6 +59,8 @@ def _through_wrapper(session: Session, wrapper: Definition, wrapped: Definition)
             value.name = name
             if parameter.kind is parameter.KEYWORD_ONLY:
                 keywords[name] = value
+            elif parameter.kind is parameter.VAR_KEYWORD:
+                calls.keywords_in(b, value)
             else:
                 positional.append(Spread(value) if parameter.kind is parameter.VAR_POSITIONAL else value)
         functions.return_(b, wrapper.call(b, Arguments(positional, keywords)))

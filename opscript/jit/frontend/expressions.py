@@ -167,11 +167,24 @@ def _boolean(b: FunctionBuilder, node: ast.BoolOp, expected: Type | None) -> Ite
     return result
 
 
+def _searched(b: FunctionBuilder, node: ast.List | ast.Set) -> Item:
+    """The display in `x in [a, b]`, which may hold statics."""
+    items = spread(b, node.elts)
+    if any(isinstance(item, Spread) for item in items):
+        return sequences.concatenate(b, items)
+    values = [item for item in items if isinstance(item, Value)]
+    return b.make_list(values) if len(values) == len(items) else Group(tuple(items))
+
+
 def _compare(b: FunctionBuilder, node: ast.Compare, expected: Type | None) -> Item:
     previous = Variable("operand")  # each operand is evaluated once, and only if the comparisons before it hold
 
     def step(op: ast.cmpop, right: ast.expr, left: Item | None = None) -> Item:
-        left, item = left or flow.settled(b.env.get(previous), b.env), operand(b, right)
+        left = left or flow.settled(b.env.get(previous), b.env)
+        if isinstance(op, ast.In | ast.NotIn) and isinstance(right, ast.List | ast.Set):
+            item = _searched(b, right)
+        else:
+            item = operand(b, right)
         if right is not node.comparators[-1]:
             b.env.entries[previous] = item
         return operators.compare(b, op, left, item)

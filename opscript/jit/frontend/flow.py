@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from attrs import define
+from attrs import define, frozen
 
 from opscript.errors import ScriptError
 from opscript.ir import Block, Exit, Kind, Node, Value
 from opscript.jit.frontend.environment import Environment, Facts, InCell, Path, Unset
 from opscript.jit.frontend.inference import unify, widen
-from opscript.jit.frontend.items import BlockEnded, Item, Static
+from opscript.jit.frontend.items import Arguments, BlockEnded, Item, Static
 from opscript.jit.frontend.scopes import Variable
-from opscript.types import ANY, BOOL, Type, is_assignable
+from opscript.jit.frontend.unsupported import Unsupported
+from opscript.types import ANY, BOOL, INT, Type, is_assignable
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
@@ -57,6 +59,39 @@ def compile_arm(b: FunctionBuilder, body: Body, facts: Facts | None = None, para
     return arm
 
 
+@frozen
+class Choice(Static):
+    """One of several functions. Each call is compiled for all of them, so they need not share a signature."""
+
+    index: Value
+    options: tuple[Static, ...]
+
+    def __str__(self) -> str:
+        return " or ".join(map(str, self.options))
+
+    def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
+        def is_chosen(position: int) -> Value:
+            return b.operator("py::eq", self.index, b.constant(position))
+
+        calls = [partial(each_round, b, n, partial(option.call, b, arguments)) for n, option in enumerate(self.options)]
+        result: Item = choose(b, [(partial(is_chosen, n), call) for n, call in enumerate(calls[:-1])], calls[-1])
+        return result
+
+    def parts(self, b: FunctionBuilder) -> tuple[Hashable, Sequence[Item]]:
+        return Choice, (self.index, *self.options)
+
+    def with_parts(self, parts: Sequence[Item]) -> Static:
+        index, *options = parts
+        assert isinstance(index, Value)
+        return Choice(index, tuple(option for option in options if isinstance(option, Static)))
+
+
+def _is_choosable(entry: object) -> bool:
+    if not isinstance(entry, Static) or not entry.is_function() or issubclass(entry.python_class(), type):
+        return False
+    return isinstance(entry, Choice) or not entry.holds_values()
+
+
 class Column(NamedTuple):
     merged: Value
     inputs: list[Value]  # one for each arm
@@ -65,8 +100,9 @@ class Column(NamedTuple):
 class Merge:
     """Works out what is known where some arms meet, and the values that have to be passed there."""
 
-    def __init__(self, b: FunctionBuilder, arms: Sequence[Arm], place: str) -> None:
+    def __init__(self, b: FunctionBuilder, arms: Sequence[Arm], place: str, chooses: bool = False) -> None:
         self.b, self.arms, self.place = b, arms, place
+        self.chooses = chooses  # whether different functions merge into a `Choice`
         self.columns: dict[Variable, Column] = {}
         self.entries: dict[Any, Any] = {}
         self.stand_ins: dict[Value, list[Any]] = {}  # for each merged value, the entry that it has in each arm
@@ -91,6 +127,8 @@ class Merge:
         if isinstance(first, Static) and not isinstance(first, Unset) and all(each == first for each in entries):
             if isinstance(first, InCell) or not first.holds_values():
                 return first
+        if self.chooses and all(map(_is_choosable, entries)):
+            return self._choice(variable, entries)
         missing = [entry for entry in entries if entry is None or isinstance(entry, Unset)]
         unset = Unset("may be unset here", f"assign '{variable.name}' before {self.place}, or on every path through it")
         if not missing:
@@ -115,6 +153,18 @@ class Merge:
             return merged
         b.unsure[merged] = variable
         return Unset(unset.problem, unset.help, merged)
+
+    def _choice(self, variable: Variable, functions: Sequence[Static]) -> Choice:
+        options: list[Static] = []
+
+        def add(function: Static) -> Value:
+            first = self.b.constant(len(options))
+            options.extend(function.options if isinstance(function, Choice) else [function])
+            return self.b.operator("py::add", first, function.index) if isinstance(function, Choice) else first
+
+        indices = [self._in_arm(arm, add, function) for function, arm in zip(functions, self.arms)]
+        self.columns[variable] = Column(Value(INT, variable.name), indices)
+        return Choice(self.columns[variable].merged, tuple(options))
 
     def _in_arm(self, arm: Arm, step: Callable[[Any], Value], argument: Any) -> Value:
         b, outside = self.b, (self.b.block, self.b.env)
@@ -179,7 +229,7 @@ def join_arms(
     b: FunctionBuilder, kind: str, inputs: Sequence[Value], arms: Sequence[Arm], yielding: Sequence[Arm]
 ) -> Any:
     """Add a node whose blocks are `arms`; those of `yielding` that reach their end give its outputs."""
-    merge = Merge(b, [arm for arm in yielding if arm.is_open], describe_place(b))
+    merge = Merge(b, [arm for arm in yielding if arm.is_open], describe_place(b), chooses=True)
     merge.pass_results()
     return merge.finish(b.add(kind, inputs, blocks=[arm.block for arm in arms]))
 
@@ -194,24 +244,33 @@ def nothing() -> None:
     pass
 
 
+def _failing_if_reached(b: FunctionBuilder, body: Body) -> Item | None:
+    try:
+        result: Item | None = body()
+    except Unsupported as refusal:
+        b.defer([refusal])
+        b.fail(NotImplementedError, str(refusal))
+    return result
+
+
 def branch(b: FunctionBuilder, condition: Value, then: Body, otherwise: Body = nothing) -> Any:
     """An `if`. An arm that cannot be taken is not compiled, so it need not be well typed."""
     if_true, if_false = b.tests.get(b.root(condition), NO_FACTS)
     if condition.is_constant:
         b.assume(if_true if condition.constant else if_false)
         return then() if condition.constant else otherwise()
-    first = compile_arm(b, then, if_true)
+    first = compile_arm(b, partial(_failing_if_reached, b, then), if_true)
     if condition in b.doubtful:
         try:
             second = compile_arm(b, otherwise, if_false)
         except ScriptError:
             second = compile_arm(b, lambda: b.fail(TypeError, "an int cannot stand in for this float"))
     elif first.is_open:
-        second = compile_arm(b, otherwise, if_false)
+        second = compile_arm(b, partial(_failing_if_reached, b, otherwise), if_false)
     else:  # the rest goes on in this block, so early exits do not nest
         b.add(Kind.IF, [condition], blocks=[first.block, Block()])
         b.assume(if_false)
-        return otherwise()
+        return _failing_if_reached(b, otherwise)
     return join_arms(b, Kind.IF, [condition], [first, second], [first, second])
 
 

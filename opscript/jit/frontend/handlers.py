@@ -7,12 +7,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from opscript.ir import Exit, Kind, Value
-from opscript.jit.frontend import expressions, flow, narrowing, statements, variables
+from opscript.jit.frontend import expressions, flow, narrowing, python_objects, statements, variables
 from opscript.jit.frontend.environment import Unset
 from opscript.jit.frontend.flow import Arm, Body
 from opscript.jit.frontend.items import Arguments, Item, Static
 from opscript.jit.frontend.scopes import Variable, assigned_names
-from opscript.types import BOOL, NONE, class_type, is_subtype, list_of
+from opscript.jit.frontend.unsupported import Unsupported
+from opscript.types import ANY, BOOL, NONE, class_type, is_subtype, list_of
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
@@ -38,7 +39,35 @@ def raise_(b: FunctionBuilder, node: ast.Raise) -> NoReturn:
     b.jump(Exit.RAISE, [error])
 
 
+def assert_(b: FunctionBuilder, node: ast.Assert) -> None:
+    def message(text: ast.expr) -> Value:
+        try:
+            return expressions.value(b, text)
+        except Unsupported:
+            return b.constant(ast.unparse(text))
+
+    def fail() -> None:
+        b.jump(Exit.RAISE, [b.construct(AssertionError, *([message(node.msg)] if node.msg else []))])
+
+    if __debug__:
+        flow.branch(b, expressions.test(b, node.test), flow.nothing, fail)
+
+
+def _exception_class(b: FunctionBuilder, node: ast.expr) -> type[BaseException] | None:
+    named = expressions.operand(b, node) if isinstance(node, ast.Name) else None
+    cls = named.object if isinstance(named, python_objects.PythonObject) else None
+    return cls if isinstance(cls, type) and issubclass(cls, BaseException) else None
+
+
 def _exception(b: FunctionBuilder, node: ast.expr) -> Value:
+    """Where only the message cannot be scripted, its source text stands in for it."""
+    if isinstance(node, ast.Call) and (cls := _exception_class(b, node.func)):
+        try:
+            return expressions.value(b, node)
+        except Unsupported:
+            error = b.emit("py::new", [b.constant(cls, ANY)], class_type(cls))
+            b.add(Kind.SET_ATTR, [error, b.make_tuple([b.constant(ast.unparse(node))])], name="args")
+            return error
     item = expressions.evaluate(b, node)
     return b.value(b.call(item, Arguments([]))) if isinstance(item, Static) else item
 

@@ -24,12 +24,14 @@ from opscript.types import (
     TypeVariable,
     UnionType,
     contains,
+    contains_tensor,
     is_assignable,
     item_type,
     join,
     list_of,
     members,
     tuple_of,
+    without,
 )
 
 _TOWER = (BOOL, INT, FLOAT, COMPLEX)
@@ -233,6 +235,28 @@ def deepen(session: Session, value: Value) -> None:
         if value not in seen and contains(value.type, lambda part: part == SCALAR):
             seen.add(value)
             pending += session.sources.get(value, value.node.inputs if value.node else [])
+
+
+def revise_untyped(session: Session, value: Value, wanted: Iterable[Type], names: Iterable[str] = ()) -> None:
+    """A value fits none of these types. If it comes from an untyped parameter, that takes one in the next pass.
+
+    `names` are those of the arguments that want the types. One that has the parameter's own name goes first.
+    """
+    pending, seen = [value], set()
+    while pending:
+        value = pending.pop()
+        if (untyped := session.untyped.get(value)) and untyped not in session.notes:
+            wanted = list(wanted)
+            named = [type_ for type_, name in zip(wanted, names) if name == untyped.name]
+            for type_ in [*named, *wanted]:
+                if not contains_tensor(type_) and not contains(type_, lambda part: isinstance(part, TypeVariable)):
+                    type_ = without(type_, NONE)
+                    return session.note(untyped, (item_type(type_) or type_) if untyped.is_starred else type_)
+        if value not in seen:
+            seen.add(value)
+            sources = session.sources.get(value, value.node.inputs if value.node else [])
+            pending += [each for each in sources if each.type.children and contains_tensor(each.type)]
+    return None
 
 
 def _tuple_position(value: Value) -> int | None:

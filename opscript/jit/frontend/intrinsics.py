@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import bisect
 import builtins
+import cmath
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -61,7 +63,11 @@ TORCH: dict[str, Static] = {}  # by the name under `torch.`
 METHODS: dict[str, Static] = {}  # by "namespace::name"
 
 # The modules whose other functions are operators of the same name, and the namespace of those.
-_NAMESPACES = {math: "math", **dict.fromkeys((builtins, itertools, heapq, bisect, copy, warnings), "py")}
+_NAMESPACES = {
+    math: "math",
+    cmath: "cmath",
+    **dict.fromkeys((builtins, itertools, heapq, bisect, copy, warnings), "py"),
+}
 
 
 def builtin(thing: Any) -> Static | None:
@@ -123,6 +129,12 @@ for _class, _on_tensor in {int: "aten::Int", float: "aten::Float", str: None, re
     _intrinsic(_class)(_converter(_class.__name__, _on_tensor))  # type: ignore[attr-defined]
 
 
+def _is_callable(item: Item) -> bool:
+    if isinstance(item, Static):
+        return item.is_function() or issubclass(item.python_class(), type)
+    return is_generic(item.type, "Callable", "AnyClassType") or classes.defines(item.type, "__call__")
+
+
 def _binary(name: str) -> Callable[..., Item]:
     return lambda b, left, right, /: operators.binary(b, name, left, right)
 
@@ -149,10 +161,14 @@ for _name in [
     _intrinsic(getattr(operator, _name))(_binary(_name))
 _intrinsic(abs, operator.abs)(lambda b, x, /: operators.unary(b, "abs", x))
 _intrinsic(operator.neg)(lambda b, x, /: operators.unary(b, "neg", x))
+_intrinsic(operator.index)(lambda b, x, /: b.operator("py::index", x))
+_intrinsic(operator.getitem)(lambda b, items, key, /: sequences.subscript(b, items, key))
+_intrinsic(operator.not_)(lambda b, x, /: narrowing.negate(b, narrowing.truth(b, x)))
+_intrinsic(contextlib.nullcontext)(lambda b: handlers.Inert())
 _intrinsic(len)(lambda b, items, /: sequences.length(b, items))
 _intrinsic(bool)(lambda b, x=None, /: b.constant(False) if x is None else narrowing.truth(b, x))
 _intrinsic(isinstance)(lambda b, x, cls, /: narrowing.is_instance(b, x, cls))
-_intrinsic(callable)(lambda b, x, /: b.constant(isinstance(x, Static) or is_generic(x.type, "Callable")))
+_intrinsic(callable)(lambda b, x, /: b.constant(_is_callable(x)))
 _intrinsic(typing.cast)(lambda b, type_, x: b.refine(b.value(x), b.type_named(type_)))
 _intrinsic(functools.partial)(lambda b, f, /, *a, **k: Partial(f, (*a, *k.values()), tuple(k)))
 
@@ -369,13 +385,18 @@ def annotate(b: FunctionBuilder, the_type: Item, the_value: Item) -> Value:
     return b.refine(b.coerce(value, declared, "this value"), declared)
 
 
-def _false(b: FunctionBuilder) -> Value:
+def _false(b: FunctionBuilder, *about: Item) -> Value:
     return b.constant(False)
 
 
 _intrinsic("jit.is_scripting", table=TORCH)(lambda b: b.constant(True))
 _intrinsic("jit.is_tracing", "is_grad_enabled", "is_autocast_enabled", "cuda.is_available", table=TORCH)(_false)
 _intrinsic("onnx.is_in_onnx_export", "compiler.is_compiling", "compiler.is_exporting", table=TORCH)(_false)
+_intrinsic(*(f"_C._has_torch_function{ending}" for ending in ("", "_unary", "_variadic")), table=TORCH)(_false)
+_intrinsic("_C._are_functorch_transforms_active", "is_inference_mode_enabled", table=TORCH)(_false)
+_intrinsic("are_deterministic_algorithms_enabled", "compiler.is_dynamo_compiling", table=TORCH)(_false)
+_intrinsic("tensor::is_pinned", table=METHODS)(_false)
+_intrinsic("_C._log_api_usage_once", table=TORCH)(lambda b, name: b.constant(None))
 _intrinsic("_C._get_tracing_state", table=TORCH)(lambda b: b.constant(None))
 _intrinsic("nn.utils.rnn.pad_sequence", table=TORCH)(lambda b, *a, **k: b.operator("aten::pad_sequence", *a, **k))
 _intrinsic("profiler.record_function", table=TORCH)(lambda b, name: handlers.Inert())
@@ -386,6 +407,15 @@ _intrinsic("is_tensor", table=TORCH)(lambda b, obj: narrowing.has_type(b, b.valu
 _intrinsic(*GRAD_MODES, table=TORCH)(lambda b, mode=None: handlers.Inert())
 _intrinsic("finfo", table=TORCH)(lambda b, *items: b.operator("py::finfo", *items))
 _intrinsic("iinfo", table=TORCH)(lambda b, type: b.operator("py::iinfo", type))
+
+
+@_intrinsic("autocast", table=TORCH)
+def _autocast(
+    b: FunctionBuilder, device_type: Item, dtype: Item | None = None, enabled: Item | None = None, **rest: Item
+) -> Item:
+    if not (isinstance(enabled, Value) and enabled.is_constant and not enabled.constant):
+        raise b.unsupported("a script cannot turn autocast on", "convert the tensors with .to(dtype)")
+    return handlers.Inert()
 
 
 @_intrinsic("_assert", table=TORCH)

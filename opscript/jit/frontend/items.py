@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import FunctionType
 from typing import TYPE_CHECKING, TypeAlias
 
 from attrs import Factory, define, frozen
@@ -27,13 +28,22 @@ class Static:
         return "this object"
 
     def attribute(self, b: FunctionBuilder, name: str) -> Item:
-        raise b.error(f"{self} has no attribute '{name}' that a script can use")
+        raise b.unsupported(f"{self} has no attribute '{name}' that a script can use")
+
+    def set_attribute(self, b: FunctionBuilder, name: str, item: Item) -> None:
+        raise b.unsupported(f"a script cannot set the attribute '{name}' of {self}")
 
     def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
-        raise b.error(f"{self} cannot be called in a script")
+        raise b.unsupported(f"{self} cannot be called in a script")
 
     def is_function(self) -> bool:
         return type(self).call is not Static.call
+
+    def is_true(self) -> bool:
+        return True
+
+    def python_class(self) -> type:
+        return FunctionType if self.is_function() else object
 
     def as_type(self) -> Type | None:
         """What it means as an annotation."""
@@ -42,7 +52,7 @@ class Static:
     def as_value(self, b: FunctionBuilder, expected: Type | None) -> Value:
         """Make it a value in the graph, as a function has to be when it is stored or chosen at run time."""
         if not self.is_function():
-            raise b.error(f"{self} cannot be used as a value in a script")
+            raise b.unsupported(f"{self} cannot be used as a value in a script")
         return b.closure(self, expected)
 
     def parts(self, b: FunctionBuilder) -> tuple[Hashable, Sequence[Item]]:
@@ -114,6 +124,12 @@ class Group(Static):
 
     def __str__(self) -> str:
         return "this tuple" if self.names is None else "**kwargs"
+
+    def is_true(self) -> bool:
+        return bool(self.items)
+
+    def python_class(self) -> type:
+        return tuple if self.names is None else dict
 
     def attribute(self, b: FunctionBuilder, name: str) -> Item:
         return b.attribute(b.value(self), name)

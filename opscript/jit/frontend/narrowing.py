@@ -99,7 +99,7 @@ def is_member(b: FunctionBuilder, test: Value, subject: Value, member: enum.Enum
 def truth(b: FunctionBuilder, item: Item) -> Value:
     """`bool(item)`"""
     if isinstance(item, Static):
-        return b.constant(bool(getattr(item, "items", True)))
+        return b.constant(item.is_true())
     type_ = item.type
     if type_ is BOOL:
         return item
@@ -189,7 +189,11 @@ def has_type(b: FunctionBuilder, value: Value, type_: Type) -> Value:
 
 def is_instance(b: FunctionBuilder, item: Item, wanted: Item) -> Value:
     found = type_annotations.classes_named(b, wanted)
-    return b.constant(False) if isinstance(item, Static) else _has_class(b, item, found)
+    return (
+        _has_class(b, item, found)
+        if isinstance(item, Value)
+        else b.constant(issubclass(item.python_class(), tuple(found)))
+    )
 
 
 def _has_class(b: FunctionBuilder, value: Value, wanted: Sequence[type], exact: bool = False) -> Value:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 import enum
 import operator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from opscript.errors import ScriptError
 from opscript.ir import Value
-from opscript.jit.frontend import classes, flow, narrowing, powers, python_objects, sequences
+from opscript.jit.frontend import classes, flow, narrowing, powers, python_objects, sequences, torch_names
 from opscript.jit.frontend.inference import describe, is_container, is_generic
 from opscript.jit.frontend.items import Group, Item, Static
 from opscript.ops.core.naming import TENSOR_OPERATORS
@@ -97,13 +98,21 @@ def binary(b: FunctionBuilder, name: str, first: Item, second: Item, in_place: b
     return _on_python_values(b, name, left, right, in_place)
 
 
+def _are_same(b: FunctionBuilder, left: Static, right: Static) -> Value:
+    if isinstance(left, flow.Choice):
+        return b.operator("py::getitem", b.make_tuple([_are_same(b, each, right) for each in left.options]), left.index)
+    return _are_same(b, right, left) if isinstance(right, flow.Choice) else b.constant(left == right)
+
+
 def _on_statics(b: FunctionBuilder, name: str, left: Item, right: Item) -> Item | None:
     if name == "or_":
         return python_objects.union_of(b, left, right)
     if name == "add" and None not in (parts := [sequences.known_items(b, side) for side in (left, right)]):
         return Group(tuple(item for part in parts for item in part or ()))
     if name in ("eq", "ne") and isinstance(left, Static) and isinstance(right, Static):
-        return b.constant((left == right) == (name == "eq"))
+        return identical(b, left, right, negated=name == "ne")
+    if name in ("eq", "ne") and any(isinstance(side, torch_names.AbsentDType) for side in (left, right)):
+        return b.constant(name == "ne")
     return None
 
 
@@ -166,7 +175,8 @@ def identical(b: FunctionBuilder, left: Item, right: Item, negated: bool) -> Val
         if isinstance(other, Value) and other.type is NONE:
             return b.constant(negated) if isinstance(one, Static) else narrowing.is_none(b, one, negated)
     if isinstance(left, Static) and isinstance(right, Static):
-        return b.constant((left == right) != negated)
+        same = _are_same(b, left, right)
+        return narrowing.negate(b, same) if negated else same
     values = b.value(left), b.value(right)
     return _with_proof(b, b.emit("py::is_not" if negated else "py::is_", values, BOOL), *values, negated)
 
@@ -174,6 +184,11 @@ def identical(b: FunctionBuilder, left: Item, right: Item, negated: bool) -> Val
 def contains(b: FunctionBuilder, items: Item, item: Item) -> Value:
     if isinstance(items, Group) and items.names is not None:
         return b.constant(sequences.known(item) in items.names)
+    if isinstance(items, Group) and isinstance(item, Static) and not isinstance(item, Group):
+        tests = [partial(_are_same, b, each, item) for each in items.items if isinstance(each, Static)]
+        return flow.short_circuit(b, [lambda: b.constant(False), *tests], go_on_if=False)
+    if isinstance(items, Group):
+        items = Group(tuple(each for each in items.items if not isinstance(each, torch_names.AbsentDType)))
     container = items if isinstance(items, Value) else sequences.iterable(b, items)[0]
     if isinstance(container.type, TensorType):
         return narrowing.truth(b, b.operator("aten::any", binary(b, "eq", container, item)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
+import logging
 import operator
 import types
 import typing
@@ -16,6 +17,7 @@ from attrs import field, frozen
 from opscript.errors import ScriptError, did_you_mean
 from opscript.ir import Value
 from opscript.jit.frontend import (
+    autograd_functions,
     callbacks,
     classes,
     closures,
@@ -70,6 +72,7 @@ def as_data(thing: Any) -> Any:
 
 
 _LIBRARIES = ("builtins", "types", "typing", "functools", "argparse", "numpy", "collections", "logging", "re")
+_LIBRARIES += ("contextlib",)
 
 
 def _attributes(instance: Any) -> dict[str, Any]:
@@ -125,7 +128,7 @@ def _shared(b: FunctionBuilder, data: Any, name: str) -> Value:
     type_, session = type_of_data(b, data), b.session
     if not is_container(type_):
         return b.constant(data, type_)
-    names = getattr(b.definition.function, "__globals__", {})
+    names = b.definition.globals or {}
     if names.get(name) is data and name in (annotated := global_annotations(names)):
         if declared := type_annotations.declared_type(b, annotated[name]):
             return b.constant(data, declared)
@@ -175,18 +178,25 @@ def without_grad_modes(function: Any) -> Any:
             return function
 
 
+def from_torch(b: FunctionBuilder, thing: object) -> Item:
+    """Something of torch's that is no operator of ours. A function that is written in Python is scripted."""
+    if isinstance(thing, types.FunctionType):
+        return function_of(b, thing)
+    return PythonObject(thing) if callable(thing) or isinstance(thing, types.ModuleType) else lift(b, thing)
+
+
 def function_of(b: FunctionBuilder, function: Any, owner: type | None = None) -> Static:
     function = without_grad_modes(function)
     if isinstance(function, Static):
         return function
     if found := callbacks.static_for(function):
         return found
-    if not isinstance(function, types.FunctionType) or function.__module__.partition(".")[0] in (*_LIBRARIES, "torch"):
+    if not isinstance(function, types.FunctionType) or function.__module__.partition(".")[0] in _LIBRARIES:
         return PythonObject(function)
     try:
         return b.session.definition(function, owner)
     except ScriptError as error:
-        raise b.error(error.message, error.help) from None
+        raise b.unsupported(error.message, error.help) from None
 
 
 @frozen
@@ -198,6 +208,12 @@ class PythonObject(Static):
     def __str__(self) -> str:
         name = getattr(self.object, "__name__", None)
         return f"'{name}'" if isinstance(name, str) else f"this {type(self.object).__name__}"
+
+    def is_true(self) -> bool:
+        return bool(self.object)
+
+    def python_class(self) -> type:
+        return type(self.object)
 
     def is_function(self) -> bool:
         return callable(self.object) and not isinstance(self.object, enum.EnumType)
@@ -213,7 +229,11 @@ class PythonObject(Static):
             if overloads := find_overloads(f"{thing.__name__}::{name}"):
                 return dispatch.OperatorName(overloads)
         elif isinstance(thing, type):
+            if name == "apply" and autograd_functions.is_one(thing):
+                return autograd_functions.Apply(thing)
             return classes.member(b, thing, name, None)
+        elif isinstance(thing, logging.Logger) and name in ("debug", "info", "warning", "error", "critical"):
+            return callbacks.Logs(getattr(thing, name))
         elif not isinstance(thing, types.ModuleType) and name not in _attributes(thing) and hasattr(type(thing), name):
             return classes.member(b, type(thing), name, self)
         if not hasattr(thing, name):
@@ -228,11 +248,11 @@ class PythonObject(Static):
         if module == "numpy":
             name = _NUMPY_SPELLINGS.get(own := getattr(thing, "__name__", ""), own)
             hint = f"use opscript.{name}" if naming.find_member("", name) else "wrap it in an @opscript.op"
-            raise b.error(f"NumPy's '{own}' cannot be called in a script", hint)
+            raise b.unsupported(f"NumPy's '{own}' cannot be called in a script", hint)
         if isinstance(thing, type) and (module not in (*_LIBRARIES, "torch") or issubclass(thing, BaseException)):
             return classes.construct(b, thing, arguments)
         hint = "call it from a function marked with @opscript.jit.ignore"
-        raise b.error(f"{self} cannot be called in a script", hint)
+        raise b.unsupported(f"{self} cannot be called in a script", hint)
 
 
 def subscript(b: FunctionBuilder, owner: Static, index: Item) -> Item:

@@ -19,6 +19,7 @@ from opscript.ir.collector import collector_paused
 from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.pruning import prune
 from opscript.jit.frontend.source import on_fresh_stack
+from opscript.jit.frontend.unsupported import Unsupported
 from opscript.types import GenericType, Type, UnionType, contains_tensor
 
 MAX_PASSES = 40
@@ -38,6 +39,7 @@ class Instance:
     result: Type
     writes: set[str] = Factory(set)  # the names of the paths that it may change
     returned: list[Value] = Factory(list)
+    deferred: dict[Span | None, Unsupported] = Factory(dict)  # what fails the calls that reach it
     is_declared: bool = False  # whether the result's type is
     is_open: bool = True
     is_recursive: bool = False
@@ -48,6 +50,14 @@ class Site(NamedTuple):
 
     key: Hashable
     is_free: bool = False  # it may come to hold unrelated types, as a variable can
+
+
+class Untyped(NamedTuple):
+    """A parameter that Python passes and nothing gives a type: `device=None`, `*sizes`. Its use may give it one."""
+
+    definition: Definition
+    name: str
+    is_starred: bool
 
 
 def _nesting(type_: Type) -> int:
@@ -72,6 +82,7 @@ class Session:
         self.sources: dict[Value, list[Value]] = {}  # where a block's parameter or a merged value comes from
         self.consulted: set[Hashable] = set()  # notes that this pass has relied on, and classes that it has studied
         self.guesses: dict[Value, Hashable] = {}  # values whose type is a guess, with the note that would correct it
+        self.untyped: dict[Value, Untyped] = {}
         self.listed: dict[Value, Hashable] = {}  # results of `tolist()`, with the note that has their type
         self.at_end: list[Callable[[], None]] = []
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import importlib.util
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -18,7 +20,9 @@ from opscript.jit.frontend import (
     loops,
     operators,
     patterns,
+    python_objects,
     sequences,
+    shape_writes,
     type_annotations,
     variables,
 )
@@ -105,7 +109,7 @@ def _delete(b: FunctionBuilder, targets: list[ast.expr]) -> None:
             case ast.Tuple(inner) | ast.List(inner):
                 _delete(b, inner)
             case _:
-                raise b.error("an attribute cannot be deleted in a script", "set it to None")
+                raise b.unsupported("an attribute cannot be deleted in a script", "set it to None")
 
 
 def _if(b: FunctionBuilder, node: ast.If) -> None:
@@ -148,13 +152,23 @@ def _leave(exit: Exit, b: FunctionBuilder, node: ast.stmt) -> None:
     b.loop.leave(exit)
 
 
-def _assert(b: FunctionBuilder, node: ast.Assert) -> None:
-    def fail() -> None:
-        message = [] if node.msg is None else [expressions.value(b, node.msg)]
-        b.jump(Exit.RAISE, [b.construct(AssertionError, *message)])
+def _import(b: FunctionBuilder, node: ast.Import | ast.ImportFrom) -> None:
+    """Names are resolved while scripting, so this can only name a module that is loaded by then."""
 
-    if __debug__:
-        flow.branch(b, expressions.test(b, node.test), flow.nothing, fail)
+    def module(name: str) -> Item:
+        names = b.definition.globals
+        loaded = None if names is None else sys.modules.get(importlib.util.resolve_name(name, names.get("__package__")))
+        if loaded is None:
+            raise b.unsupported(f"a script cannot import '{name}'", "import it at the top of the module")
+        return python_objects.lift(b, loaded)
+
+    for alias in node.names:
+        if isinstance(node, ast.ImportFrom):
+            found = b.attribute(module("." * node.level + (node.module or "")), alias.name)
+        else:
+            found = module(alias.name)
+            found = found if alias.asname else module(alias.name.partition(".")[0])
+        variables.store(b, alias.asname or alias.name.partition(".")[0], found)
 
 
 def _return(b: FunctionBuilder, node: ast.Return) -> None:
@@ -171,7 +185,7 @@ def _define(b: FunctionBuilder, node: ast.FunctionDef) -> None:
 
 
 def _expression(b: FunctionBuilder, node: ast.Expr) -> None:
-    if not isinstance(node.value, ast.Constant):
+    if not isinstance(node.value, ast.Constant) and not shape_writes.rebind(b, node.value):
         expressions.evaluate(b, node.value)
 
 
@@ -187,7 +201,9 @@ _STATEMENTS: dict[type, Callable[[FunctionBuilder, Any], object]] = {
     ast.Break: partial(_leave, Exit.BREAK),
     ast.Continue: partial(_leave, Exit.CONTINUE),
     ast.Return: _return,
-    ast.Assert: _assert,
+    ast.Assert: lambda b, node: handlers.assert_(b, node),
+    ast.Import: _import,
+    ast.ImportFrom: _import,
     ast.Raise: lambda b, node: handlers.raise_(b, node),
     ast.Try: lambda b, node: handlers.try_(b, node),
     ast.With: lambda b, node: handlers.with_(b, node),

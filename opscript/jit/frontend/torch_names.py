@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import inspect
+import re
 import sys
 import types
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from attrs import frozen
+from attrs import field, frozen
 
 from opscript.errors import did_you_mean
-from opscript.jit.frontend import dispatch, intrinsics
+from opscript.jit.frontend import dispatch, intrinsics, python_objects
 from opscript.jit.frontend.items import Arguments, Item, Static
 from opscript.ops.core import naming
-from opscript.ops.core.registry import get_overloads
+from opscript.ops.core.registry import find_overloads, get_overloads
 from opscript.types import DEVICE, DTYPE, GENERATOR, INT, LAYOUT, MEMORY_FORMAT, TENSOR, Type, dtypes, tuple_of
 from opscript.types.kinds import ATOMIC_TYPES
 from opscript.types.values import MEMORY_FORMATS
@@ -41,22 +43,44 @@ _CONSTANTS: dict[str, tuple[Any, Type | None]] = {
 }
 
 
+_ABSENT_DTYPE = re.compile(r"complex32|chalf|float[48]_\w+|qu?int\d\w*|bits\d\w*|u?int[1-7]")
+
+
+@frozen
+class AbsentDType(Static):
+    """One of torch's dtypes that no array has. A script can still compare with it."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return f"torch.{self.name}"
+
+
+def in_torch(path: str) -> object:
+    """What a loaded torch holds under a dotted name, or None. Nothing is imported or run to find it."""
+    found: object = sys.modules.get("torch")
+    for name in path.split("."):
+        found = None if found is None else inspect.getattr_static(found, name, None)
+    return found
+
+
 @frozen
 class TorchName(Static):
     """A module, a type or a special function: `path` is what follows `torch.`."""
 
     path: str = ""
+    is_torch: bool = field(default=False, eq=False)  # it was reached from torch itself, which is therefore loaded
 
     def __str__(self) -> str:
         return f"torch.{self.path}".rstrip(".")
 
     def child(self, name: str) -> TorchName:
-        return TorchName(f"{self.path}.{name}".lstrip("."))
+        return TorchName(f"{self.path}.{name}".lstrip("."), self.is_torch)
 
     def resolved(self, b: FunctionBuilder) -> Item:
         """The operator, the constant or the module that has this name."""
         module, _, name = self.path.rpartition(".")
-        return TorchName(module).attribute(b, name) if name else self
+        return TorchName(module, self.is_torch).attribute(b, name) if name else self
 
     def as_type(self) -> Type | None:
         return _TYPES.get(self.path)
@@ -77,7 +101,7 @@ class TorchName(Static):
             try:
                 return dispatch.OperatorName(get_overloads(f"{parts[1]}::{name}"))
             except AttributeError as error:
-                raise b.error(str(error)) from None
+                raise (b.unsupported if self.is_torch else b.error)(str(error)) from None
         if child.path in _MODULES or child.path in _TYPES or self.path == "ops":
             return child
         if child.path in intrinsics.TORCH:
@@ -86,9 +110,13 @@ class TorchName(Static):
             return b.constant(*_CONSTANTS[name])
         if child.path in dtypes.SPELLINGS or child.path in dtypes.ALIASES:
             return b.constant(dtypes.named(name))
+        if _ABSENT_DTYPE.fullmatch(child.path):
+            return AbsentDType(name)
         module = "" if self.path == "functional" else self.path
         if module in naming.MODULES and (overloads := naming.find_member(module, name)):
             return dispatch.OperatorName(overloads)
+        if self.is_torch and (found := in_torch(child.path)) is not None:
+            return python_objects.from_torch(b, found)
         hint = did_you_mean(name, naming.member_names(module)) if module in naming.MODULES else None
         raise b.error(f"{child} is not an operator that a script can use", hint)
 
@@ -114,7 +142,11 @@ def identify(thing: Any) -> TorchName | None:
     if isinstance(thing, types.ModuleType):
         package, _, path = thing.__name__.partition(".")
         path = "ops" if path in ("ops", "_ops") else path
-        return TorchName(path) if package in PACKAGES and (path in _MODULES or path.startswith("ops.")) else None
+        return (
+            TorchName(path, package == "torch")
+            if package in PACKAGES and (path in _MODULES or path.startswith("ops."))
+            else None
+        )
     if isinstance(thing, Static) or not (package := _package_of(thing) or ""):
         return None
     name = getattr(thing, "__name__", "")
@@ -123,7 +155,7 @@ def identify(thing: Any) -> TorchName | None:
         module = getattr(module, path, None) if path == "Tensor" else module
         for spelling in dict.fromkeys((name, name.partition("_")[2], name.replace("log_sigmoid", "logsigmoid"))):
             if spelling and module is not None and getattr(module, spelling, None) is thing:
-                return TorchName(path).child(spelling)
+                return TorchName(path, package == "torch").child(spelling)
     return None
 
 
@@ -133,7 +165,13 @@ def lift(b: FunctionBuilder, thing: Any) -> Item | None:
         return TorchName(f"ops.{qualified.partition('::')[0]}").attribute(b, qualified.partition("::")[2])
     if packet := _package_of(thing) == "torch" and getattr(thing, "_overloadpacket", None):
         return b.attribute(lift(b, packet) or TorchName(), thing._overloadname)
-    return (name := identify(thing)) and name.resolved(b)
+    if type(thing) is in_torch("dtype"):
+        return AbsentDType(str(thing).removeprefix("torch."))
+    if name := identify(thing):
+        return name.resolved(b)
+    is_binding = isinstance(thing, types.BuiltinFunctionType) and _package_of(thing) == "torch"  # as in `torch._C._nn`
+    overloads = find_overloads(f"aten::{thing.__name__}") if is_binding else None
+    return None if overloads is None else dispatch.OperatorName(overloads)
 
 
 def as_data(thing: Any) -> tuple[Any, Type | None] | None:
@@ -142,7 +180,7 @@ def as_data(thing: Any) -> tuple[Any, Type | None] | None:
     match kind := next(filter(_TYPES.__contains__, kinds), ""):
         case "Tensor":
             return (thing.detach() if _package_of(thing) == "torch" else thing).numpy(), None
-        case "dtype":
+        case "dtype" if not _ABSENT_DTYPE.fullmatch(str(thing).removeprefix("torch.")):
             return dtypes.named(str(thing).removeprefix("torch.")), None
         case "Size":
             return tuple(thing), _TYPES[kind]

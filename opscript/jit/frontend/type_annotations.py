@@ -109,7 +109,7 @@ class _Reader:
                 return self._apply(origin, list(arguments))
             case Static() if (type_ := annotation.as_type()) is not None:
                 return type_
-            case typing.TypeVar():
+            case typing.TypeVar() | typing.ParamSpecArgs() | typing.ParamSpecKwargs():
                 return self._open()
             case typing.NewType():
                 return self.read(annotation.__supertype__)
@@ -316,8 +316,10 @@ def classes_named(b: FunctionBuilder, item: Any) -> list[type]:
         case python_objects.PythonObject(types.UnionType() as union):
             return classes_named(b, typing.get_args(union))
         case python_objects.PythonObject(found) | (type() | None as found):
-            if name := torch_names.identify(found):
+            if (name := torch_names.identify(found)) and name.as_type():
                 return classes_named(b, name)
+            if torch_names.in_torch("Tensor") in getattr(found, "__mro__", ()):
+                raise b.unsupported(f"a script cannot tell a {found.__name__} from another tensor")
             if isinstance(cls := type(None) if found is None else typing.get_origin(found) or found, type):
                 if not typing.get_args(found):
                     return [cls]

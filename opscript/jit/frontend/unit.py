@@ -25,6 +25,7 @@ from opscript.jit.frontend.torch_names import PACKAGES, TorchName
 _IMPORTABLE = [
     "__future__",
     "bisect",
+    "cmath",
     "copy",
     "dataclasses",
     "enum",

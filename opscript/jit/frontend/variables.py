@@ -53,14 +53,14 @@ def _load_global(b: FunctionBuilder, name: str) -> Item:
     try:
         found = b.definition.resolve(name)
     except KeyError:
-        known = [*b.scope.variables, *getattr(b.definition.function, "__globals__", ()), *vars(builtins)]
+        known = [*b.scope.variables, *(b.definition.globals or ()), *vars(builtins)]
         raise b.error(f"'{name}' is not defined", did_you_mean(name, known)) from None
     return python_objects.lift(b, found, name)
 
 
 def store(b: FunctionBuilder, name: str, item: Item) -> None:
     if (variable := b.scope.find(name)) is None:
-        raise b.error(f"a script cannot assign the global '{name}'", "keep the value in a global list or dict")
+        raise b.unsupported(f"a script cannot assign the global '{name}'", "keep the value in a global list or dict")
     if variable in b.declared:
         item = b.coerce(item, b.declared[variable], f"'{name}'")
     if isinstance(item, Value) and not item.name:

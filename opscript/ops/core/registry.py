@@ -22,7 +22,7 @@ BUILTIN_NAMESPACES = {
     "prim": "torchscript",
     "torchscript": "torchscript",
     **dict.fromkeys(("dtype", "device", "class"), "python"),
-    **dict.fromkeys(("py", "math", "str", "list", "dict", "set", "tuple", "number", "range"), "python"),
+    **dict.fromkeys(("py", "math", "cmath", "str", "list", "dict", "set", "tuple", "number", "range"), "python"),
 }
 
 _TABLE: dict[str, Overloads] = {}

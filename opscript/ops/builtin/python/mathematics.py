@@ -1,5 +1,6 @@
-"""The `math` module."""
+"""The `math` and `cmath` modules."""
 
+import cmath
 import math
 
 from opscript.ops.builtin.python.declaring import REAL, WHOLE, declare
@@ -41,4 +42,21 @@ declare(
     int=f"(Iterable({WHOLE}) items, *, int start=1) -> int",
     float=f"(Iterable({REAL}) items, *, {REAL} start=1) -> float",
     Scalar="(Iterable(Scalar) items, *, Scalar start=1) -> Scalar",
+)
+
+_COMPLEX_SIGNATURES = {
+    "(Scalar z) -> complex": "acos acosh asin asinh atan atanh cos cosh exp log log10 sin sinh sqrt tan tanh",
+    "(Scalar z) -> bool": "isfinite isinf isnan",
+    "(Scalar z) -> float": "phase",
+    "(Scalar z) -> (float, float)": "polar",
+    "(float r, float phi) -> complex": "rect",
+}
+for _signature, _names in _COMPLEX_SIGNATURES.items():
+    for _name in _names.split():
+        declare(f"cmath::{_name}", getattr(cmath, _name), default=_signature)
+declare("cmath::log", cmath.log, base="(Scalar z, Scalar base) -> complex")
+declare(
+    "cmath::isclose",
+    lambda a, b, rel_tol, abs_tol: cmath.isclose(a, b, rel_tol=rel_tol, abs_tol=abs_tol),
+    default="(Scalar a, Scalar b, *, float rel_tol=1e-09, float abs_tol=0.0) -> bool",
 )

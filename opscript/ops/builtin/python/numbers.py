@@ -108,4 +108,5 @@ def _index(tensor: Any) -> int:
 
 # A tensor where an operator takes an int, or a list of numbers.
 declare("py::index", _index, default="(Tensor self) -> int")
+declare("py::index", operator.index, int="(Scalar self) -> int")
 declare("py::numbers", numbers, default="(Iterable(Any) items) -> Scalar[]")

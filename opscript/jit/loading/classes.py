@@ -37,6 +37,7 @@ _DATA_CLASSES: dict[str, type] = {
         range,
         slice,
         object,
+        type,
         type(None),
         np.ndarray,
         np.dtype,

@@ -116,6 +116,7 @@ class Writer:
         return {"kind": "outside", "index": len(self.outside) - 1}
 
     def _class(self, cls: Any) -> Entry:
+        cls = type if issubclass(cls, type) else cls  # the type of a constant that is a class
         name = classes.name_of(cls)
         if classes.builtin(short := cls.__name__) is cls:
             return {"kind": "builtin_class", "name": short}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import keyword
 import re
 import warnings
 from typing import Any
@@ -15,6 +16,14 @@ from opscript.formats.pickles import PickledObject, read_pickle
 from opscript.formats.tensors import quantized
 
 NEWEST_VERSION = 10
+
+_FULL_WIDTH = 0xFEE0
+_ANY_KEYWORD = "|".join(keyword.kwlist)
+# A string, which stays; or a keyword that TorchScript lacks, one after a dot, or one that a class declares.
+_KEYWORD_AS_NAME = re.compile(
+    r'"(?:[^"\\\n]|\\.)*"|(?P<word>\b(?:async|await|except|finally|from|lambda|nonlocal|try|yield)\b'
+    rf"|(?<=[\w)]\.)(?:{_ANY_KEYWORD})\b|(?<=\n  )(?:{_ANY_KEYWORD})(?= : ))"
+)
 
 
 @frozen(eq=False)
@@ -74,11 +83,17 @@ def _read_code(filename: str, text: str) -> dict[str, ClassSource | FunctionSour
     return definitions
 
 
+def _disguise(found: re.Match[str]) -> str:
+    """Python takes a word with a full-width letter for no keyword, and then reads it as the plain name."""
+    word = found["word"]
+    return chr(ord(word[0]) + _FULL_WIDTH) + word[1:] if word else found[0]
+
+
 def _parse(filename: str, text: str) -> ast.Module:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return ast.parse(text, filename)
+            return ast.parse(_KEYWORD_AS_NAME.sub(_disguise, text), filename)
     except MemoryError:  # how the parser reports that its stack is full
         raise RecursionError from None
     except SyntaxError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import re
@@ -252,12 +253,16 @@ class Code:
         return b.emit(Kind.LOOP, [], result, blocks=[body.block])
 
     def _undefined_operators(self) -> set[str]:
-        """Those of the whole archive, found without compiling it."""
+        """Those of the whole archive, whether or not a call has come to them yet."""
         functions = [
             function
             for each in self.archive.definitions.values()
             for function in (each.methods.values() if isinstance(each, ClassSource) else [each])
         ]
+        for function in functions:  # only types tell that an operator lacks an overload
+            with contextlib.suppress(FormatError):
+                self.compile(function)
+        # Compiling leaves a block at its first missing operator, so the text is searched too.
         called = {name for text in {each.text for each in functions} for name in _OPERATOR_CALL.findall(text)}
         return {
             name

@@ -7,8 +7,7 @@ TorchScript means what Python does, a call becomes Python's operator, which the 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,18 +15,19 @@ from attrs import evolve, frozen
 
 from opscript.formats.building import Builder as Emitter
 from opscript.formats.building import missing_operator
-from opscript.ir import Block, Exit, Kind, Value
+from opscript.ir import Value
 from opscript.jit.frontend import FunctionBuilder, Static
-from opscript.jit.loading.classes import builtin
+from opscript.jit.loading.torchscript.expansions import ON_ANYTHING, ON_PLAIN_VALUES
+from opscript.jit.loading.torchscript.upgraders import UPGRADERS
 from opscript.jit.modules.freezing import Model
+from opscript.ops.core.naming import PROPERTY_PREFIX
 from opscript.ops.core.overloads import Overloads
 from opscript.ops.core.registry import find_overloads, get_overloads
 from opscript.schema import FunctionSchema, NoMatch, match
 from opscript.types import (
     BOOL,
-    DEVICE,
+    COMPLEX,
     DTYPE,
-    FLOAT,
     INT,
     LAYOUT,
     MEMORY_FORMAT,
@@ -37,17 +37,15 @@ from opscript.types import (
     TensorType,
     Type,
     dtypes,
-    is_assignable,
     list_of,
-    members,
     without,
 )
 
 _NUMBERED: dict[Type, str] = {DTYPE: "dtype", LAYOUT: "layout", MEMORY_FORMAT: "memory_format"}
-_DTYPE_OF_NUMBER: dict[Type, dtypes.DType] = {BOOL: dtypes.BOOL, INT: dtypes.INT64, FLOAT: dtypes.FLOAT64}
+# Its type gives even an empty list a dtype.
+_DTYPE_OF_LIST = {list_of(INT): dtypes.SPELLINGS["int64"][1], list_of(BOOL): dtypes.SPELLINGS["bool"][1]}
 _SAME_IN_PYTHON = (
-    "add sub mul floordiv neg eq ne lt le gt ge len list dict sorted divmod sum any all hash id ord chr bin hex oct "
-    "abs min max"
+    "add sub mul floordiv neg eq ne lt le gt ge len list dict sorted divmod hash id ord chr bin hex oct abs"
 )
 _IN_PYTHON = {name: name for name in _SAME_IN_PYTHON.split()} | {
     "remainder": "mod",
@@ -60,6 +58,7 @@ _IN_PYTHON = {name: name for name in _SAME_IN_PYTHON.split()} | {
     "__contains__": "contains",
     "__getitem__": "getitem",
     "select": "getitem",
+    "StringIndex": "getitem",
     "Delete": "delitem",
     "add_": "iadd",
     "mul_": "imul",
@@ -67,6 +66,18 @@ _IN_PYTHON = {name: name for name in _SAME_IN_PYTHON.split()} | {
     "Float": "float",
     "Bool": "bool",
     "Complex": "complex",
+}
+# The operators that are others under another name, once there are no gradients.
+_RENAMED = {
+    **{f"_no_grad_{name}": f"aten::{name}" for name in ("embedding_renorm_", "fill_", "normal_", "uniform_", "zero_")},
+    **{
+        f"__{name}": f"functional::{name}"
+        for name in ("interpolate", "upsample", "upsample_bilinear", "upsample_nearest")
+    },
+    **{name: f"tensor::{PROPERTY_PREFIX}{name}" for name in ("itemsize", "nbytes")},
+    "_unsafe_index_put": "aten::index_put",
+    "Generator": "torch::Generator",
+    "ComplexImplicit": "aten::Complex",
 }
 _FALSE = (
     "is_grad_enabled is_autocast_enabled is_autocast_cpu_enabled has_torch_function _get_tracing_state requires_grad "
@@ -80,6 +91,7 @@ _ANSWERS: dict[str, Any] = {
     **dict.fromkeys(("warn", "set_grad_enabled", "grad"), None),
     **dict.fromkeys(("is_cpu", "is_scripting"), True),
     "layout": 0,
+    "name": None,
 }
 
 
@@ -102,7 +114,7 @@ def operator_name(printed: str) -> str:
 
 def is_defined(name: str) -> bool:
     short = _short_name(name)
-    known = short in _ANSWERS or short in _ON_ANYTHING or short in _ON_PLAIN_VALUES
+    known = short in _ANSWERS or short in ON_ANYTHING or short in ON_PLAIN_VALUES
     return known or any(map(find_overloads, _candidates(name, "str::", "list::", "dict::", "math::")))
 
 
@@ -111,15 +123,20 @@ def call(name: str, version: int, model: Model, b: FunctionBuilder, /, *position
     short, given = _short_name(name), [*positional, *keywords.values()]
     if short in _ANSWERS:
         return _ANSWERS[short]
-    if short in _ON_ANYTHING:
-        return _ON_ANYTHING[short](b, *positional, **keywords)
+    if short in ON_ANYTHING:
+        return ON_ANYTHING[short](b, *positional, **keywords)
     receiver = _receiver(given[0].type) if given else ""
     is_plain = receiver in ("list::", "dict::", "str::") or not any(isinstance(v.type, TensorType) for v in given)
-    if is_plain and short in _ON_PLAIN_VALUES and not keywords:
-        return _ON_PLAIN_VALUES[short](b, *positional)
-    if name in _UPGRADERS and version <= _UPGRADERS[name][0]:
-        name, positional = _UPGRADERS[name][1](b, name, positional, keywords)
-    candidates = _candidates(name, receiver) if is_plain else [name, f"aten::{short}", f"torchscript::{short}"]
+    if is_plain and any(v.type is COMPLEX for v in given) and find_overloads(f"torchscript::complex_{short}"):
+        return b.operator(f"torchscript::complex_{short}", *positional)
+    if is_plain and short in ON_PLAIN_VALUES and not keywords:
+        return ON_PLAIN_VALUES[short](b, *positional)
+    if short in ("tensor", "as_tensor") and "dtype" not in keywords and given[0].type in _DTYPE_OF_LIST:
+        keywords["dtype"] = b.constant(_DTYPE_OF_LIST[given[0].type])
+    if name in UPGRADERS and version <= UPGRADERS[name][0]:
+        name, positional = UPGRADERS[name][1](b, name, positional, keywords)
+    on_tensors = [_RENAMED.get(short, name), f"aten::{short}", f"torchscript::{short}"]
+    candidates = _candidates(name, receiver) if is_plain else on_tensors
     for overloads in filter(None, map(find_overloads, candidates)):
         try:
             return _apply(b, overloads, positional, keywords)
@@ -145,7 +162,8 @@ def _candidates(name: str, *receivers: str) -> list[str]:
     if not (short := _short_name(name)):
         return [name]
     python = [f"py::{_IN_PYTHON[short]}"] if short in _IN_PYTHON else []
-    return [f"torchscript::{short}", *python, *(each + short for each in receivers if each), name, f"aten::{short}"]
+    methods = [each + short for each in receivers if each]
+    return [f"torchscript::{short}", *python, *methods, _RENAMED.get(short, name), f"aten::{short}"]
 
 
 def _as_numbered(type_: Type) -> Type:
@@ -182,163 +200,3 @@ def _fold(b: FunctionBuilder, name: str, value: Value) -> Value:
     except RuntimeError as error:
         b.fail(RuntimeError, str(error))
     return b.constant(result, NONE if result is None else without(plan.result, NONE))
-
-
-def _raise(b: FunctionBuilder, message: Value, kind: Value | None = None) -> None:
-    name = kind.constant if kind is not None and kind.is_constant and kind.constant else ""
-    is_assertion = message.is_constant and message.constant.startswith("AssertionError")
-    cls = builtin(name.removeprefix("builtins.")) or (AssertionError if is_assertion else RuntimeError)
-    b.jump(Exit.RAISE, [b.construct(cls if issubclass(cls, Exception) else RuntimeError, message)])
-
-
-def _to_tensor(b: FunctionBuilder, number: Value) -> Value:
-    if (dtype := _DTYPE_OF_NUMBER.get(number.type)) is None:
-        return b.operator("prim::NumToTensor", number)
-    return b.operator("aten::full", b.make_list([], list_of(INT)), number, dtype=b.constant(dtype))
-
-
-def _unwrap(b: FunctionBuilder, value: Value) -> Value:
-    emitter = Emitter(b.block, b.span)
-    emitter.check(emitter.call("py::is_not", value, None), RuntimeError("unwrapping an optional that is None"))
-    return _unchecked_unwrap(b, value)
-
-
-def _unchecked_unwrap(b: FunctionBuilder, value: Value) -> Value:
-    return b.refine(value, without(value.type, NONE))
-
-
-def _print(b: FunctionBuilder, *values: Value) -> None:
-    texts = [b.operator("torchscript::str", value) for value in values]
-    b.operator("py::print", b.constant(None), b.constant(None), b.constant(False), b.make_tuple(texts))
-
-
-def _interpolate(b: FunctionBuilder, *values: Value) -> Value:
-    return b.operator("functional::interpolate", *values)
-
-
-def _is(b: FunctionBuilder, left: Value, right: Value) -> Value:
-    on_tensors = isinstance(left.type, TensorType) and isinstance(right.type, TensorType)
-    return b.operator("torchscript::is_same" if on_tensors else "py::is_", left, right)
-
-
-def _is_not(b: FunctionBuilder, left: Value, right: Value) -> Value:
-    if NONE in (left.type, right.type):
-        return b.operator("py::is_not", left, right)
-    return b.operator("py::not_", _is(b, left, right))
-
-
-def _same(b: FunctionBuilder, value: Value) -> Value:
-    return value
-
-
-_ON_ANYTHING: dict[str, Callable[..., Any]] = {
-    "__is__": _is,
-    "__isnot__": _is_not,
-    "RaiseException": _raise,
-    "NumToTensor": _to_tensor,
-    "_unwrap_optional": _unwrap,
-    "unchecked_unwrap_optional": _unchecked_unwrap,
-    "print": _print,
-    "__interpolate": _interpolate,
-    "device": lambda b, *_: b.constant("cpu", DEVICE),
-    **dict.fromkeys(("data", "wait", "awaitable_wait", "awaitable_nowait", "Size"), _same),
-}
-
-
-def _choose(
-    b: FunctionBuilder, condition: Value, usual: Callable[[Emitter], Any], rare: Callable[[Emitter], Any]
-) -> Value:
-    arms = [Emitter(Block(), b.span), Emitter(Block(), b.span)]
-    for arm, compute in zip(arms, (usual, rare)):
-        arm.block.close(Exit.YIELD, [arm.value(compute(arm))])
-    return b.emit(Kind.IF, [condition], arms[0].block.results[0].type, blocks=[arm.block for arm in arms])
-
-
-def _divide(b: FunctionBuilder, left: Value, right: Value) -> Value:
-    """Dividing by zero gives an infinity or a NaN."""
-    if right.is_constant and right.constant:
-        return b.operator("py::truediv", left, right)
-    is_usual = b.operator("py::ne", right, b.constant(0))
-    return _choose(
-        b, is_usual, lambda e: e.call("py::truediv", left, right), lambda e: e.call("py::mul", left, math.inf)
-    )
-
-
-def _square_root(b: FunctionBuilder, number: Value) -> Value:
-    is_usual = b.operator("py::ge", number, b.constant(0))
-    return _choose(b, is_usual, lambda e: e.call("math::sqrt", _real(e, number)), lambda _: math.nan)
-
-
-def _real(emitter: Emitter, number: Value) -> Value:
-    return number if number.type is FLOAT else emitter.call("py::float", number)
-
-
-def _power(b: FunctionBuilder, base: Value, exponent: Value) -> Value:
-    """Even `int ** int` is a float."""
-    if is_assignable(exponent.type, INT) and is_assignable(base.type, FLOAT):
-        return b.operator("py::pow", _real(Emitter(b.block, b.span), base), exponent)
-    is_real = is_assignable(base.type, FLOAT) and is_assignable(exponent.type, FLOAT)
-    return b.operator("torchscript::pow" if is_real else "py::pow", base, exponent)
-
-
-def _slice(b: FunctionBuilder, items: Value, *bounds: Value) -> Value:
-    padded = [*bounds, *(b.constant(None) for _ in range(len(bounds), 3))]
-    return b.operator("py::getitem", items, b.operator("py::slice", *padded))
-
-
-def _changing(name: str) -> Callable[..., Value]:
-    """In TorchScript these return the container."""
-
-    def change(b: FunctionBuilder, container: Value, *rest: Value) -> Value:
-        b.operator(name, container, *rest)
-        return container
-
-    return change
-
-
-def _listing(name: str) -> Callable[..., Value]:
-    return lambda b, *values: b.operator("py::list", b.operator(name, *values))
-
-
-_ON_PLAIN_VALUES: dict[str, Callable[..., Any]] = {
-    "div": _divide,
-    "sqrt": _square_root,
-    "pow": _power,
-    "slice": _slice,
-    "append": _changing("list::append"),
-    "_set_item": _changing("py::setitem"),
-    "sort": lambda b, items, reverse=None: b.operator("list::sort", items, reverse=reverse or b.constant(False)),
-    **{name: _listing(f"dict::{name}") for name in ("keys", "values", "items")},
-    "rangelist": _listing("py::range"),
-    "__range_length": lambda b, *bounds: b.operator("py::len", b.operator("py::range", *bounds)),
-    "__derive_index": lambda b, i, start, step: b.operator("py::add", start, b.operator("py::mul", i, step)),
-    "type": lambda b, device: "cpu",
-}
-
-Upgraded = tuple[str, tuple[Value, ...]]
-
-
-def _old_division(b: FunctionBuilder, name: str, positional: tuple[Value, ...], keywords: dict[str, Value]) -> Upgraded:
-    return name if "rounding_mode" in keywords else name.replace("aten::", "torchscript::old_"), positional
-
-
-def _old_full(b: FunctionBuilder, name: str, positional: tuple[Value, ...], keywords: dict[str, Value]) -> Upgraded:
-    """With no dtype, even an integer fill gives floats."""
-    size, fill = positional
-    is_given = "out" in keywords or ("dtype" in keywords and NONE not in members(keywords["dtype"].type))
-    return name, (size, fill if is_given else b.operator("py::float", fill))
-
-
-def _old_steps(b: FunctionBuilder, name: str, positional: tuple[Value, ...], keywords: dict[str, Value]) -> Upgraded:
-    steps = b.operator("torchscript::old_steps", *positional[2:3])
-    return name, (*positional[:2], steps, *positional[3:])
-
-
-# name -> the last version with the old meaning, and the call that has it today. `gelu` only gained a default.
-_UPGRADERS: dict[str, tuple[int, Callable[..., Upgraded]]] = {
-    "aten::div": (3, _old_division),
-    "aten::div_": (3, _old_division),
-    "aten::full": (4, _old_full),
-    "aten::linspace": (7, _old_steps),
-    "aten::logspace": (8, _old_steps),
-}

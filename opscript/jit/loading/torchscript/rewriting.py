@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import collections
+import keyword
 import re
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,10 @@ _IDLE_CONTEXT = re.compile(
 
 def _call(name: str, *arguments: ast.expr) -> ast.Call:
     return ast.Call(ast.Name(name, ast.Load()), list(arguments), [])
+
+
+def _variable(name: str) -> str:
+    return f"{name}_" if keyword.iskeyword(name) else name
 
 
 def _only_measured(function: ast.FunctionDef) -> set[str]:
@@ -68,7 +73,7 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         parameters = [
-            ast.copy_location(ast.arg(each.arg, each.annotation and self._type(each.annotation)), each)
+            ast.copy_location(ast.arg(_variable(each.arg), each.annotation and self._type(each.annotation)), each)
             for each in node.args.args
         ]
         node.args, returns, node.returns, node.decorator_list = (
@@ -80,6 +85,9 @@ class Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         node.args.args, node.returns = parameters, returns and self._type(returns)
         return node
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Name(_variable(node.id), node.ctx)
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         if _GLOBAL.match(name := dotted_name(node)):

@@ -1,15 +1,14 @@
-"""Numbers, text and lists of sizes, as TorchScript treats them."""
+"""Text and containers, as TorchScript treats them."""
 
 import functools
 import math
 import operator
 import re
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from opscript.ops.builtin.python.declaring import declare
+from opscript.ops.builtin.python.declaring import SHARES, declare
 from opscript.ops.core.declare import composite
 from opscript.ops.core.registry import find_operator
 from opscript.ops.core.rules import known
@@ -17,24 +16,6 @@ from opscript.ops.core.shapes import broadcast_shapes
 from opscript.ops.core.staged import Staged, Undecided
 from opscript.schema import parse_type
 from opscript.types import GenericType, TupleType, Type, UnionType, dtypes, is_subtype, type_of
-
-
-def _declare_ieee(name: str, signature: str, function: Callable[..., Any]) -> None:
-    """Where Python's `math` raises, C's gives an infinity or a NaN."""
-    quiet = np.errstate(all="ignore")(function)
-    declare(f"torchscript::{name}", lambda *numbers: float(quiet(*map(float, numbers))), default=signature)
-
-
-for _name in ["log", "log10", "log1p", "exp", "expm1", "acos", "asin", "acosh", "atanh", "sinh", "cosh"]:
-    _declare_ieee(_name, "(Scalar a) -> float", getattr(np, _name))
-_declare_ieee("fmod", "(Scalar a, Scalar b) -> float", np.fmod)
-_declare_ieee("pow", "(float a, float b) -> float", np.power)
-_declare_ieee("round", "(Scalar a) -> float", np.rint)
-declare(
-    "torchscript::__round_to_zero_floordiv",
-    lambda a, b: abs(a) // abs(b) * (-1 if a * b < 0 else 1),
-    default="(int a, int b) -> int",
-)
 
 
 def text_of(value: Any) -> str:
@@ -79,6 +60,38 @@ def all_(items: list[Any]) -> Any:
     return functools.reduce(operator.and_, items, True)
 
 
+def _split(text: str, separator: str | None, most: int) -> list[str]:
+    """With no separator there is no limit."""
+    return text.split() if separator is None else text.split(separator, most)
+
+
+def _split_lines(text: str, keeps_ends: bool) -> list[str]:
+    """Each character that ends a line counts alone, and is an item of its own where it is kept."""
+    parts = re.split(r"([\n\r\v\f\x1c-\x1e])", text)
+    parts = parts if parts[-1] else parts[:-1]
+    return parts if keeps_ends else parts[::2]
+
+
+def _pop_first(items: dict[object, object]) -> tuple[object, object]:
+    if not items:
+        raise KeyError("popitem(): dictionary is empty")
+    key = next(iter(items))
+    return key, items.pop(key)
+
+
+# Generated code would call a bare method with Python's defaults, so these are wrapped.
+for _name in ("strip", "lstrip", "rstrip"):
+    declare(
+        f"torchscript::{_name}",
+        functools.partial(getattr(str, _name)),
+        default=r'(str self, str chars=" \n\t\f\v") -> str',
+    )
+declare("torchscript::split", _split, default="(str self, str? separator=None, int max=-1) -> str[]")
+declare(
+    "torchscript::rsplit", functools.partial(str.rsplit), default='(str self, str separator=" ", int max=-1) -> str[]'
+)
+declare("torchscript::splitlines", _split_lines, default="(str self, bool keepends=False) -> str[]")
+declare("torchscript::popitem", _pop_first, None, SHARES, default="(Dict(k, v)(a!) self) -> (k, v)")
 declare("torchscript::str", text_of, default="(Any value) -> str")
 declare("torchscript::percentFormat", lambda text, *values: text % values, default="(str self, ...) -> str")
 

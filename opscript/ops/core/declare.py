@@ -3,6 +3,9 @@
 `variants` derives more overloads: "inplace" (`name_`), "out" (an `out=` argument), and for pointwise
 operators "scalar" (a number in place of either of the first two tensors). `aliases` are other
 names for the same overloads.
+
+The new tensors of a NumPy body are contiguous, unless `layout` says otherwise. Those of a plain composite are as its
+steps leave them, so one that torch computes in a single step declares its layout.
 """
 
 from __future__ import annotations
@@ -15,11 +18,12 @@ from typing import Any, TypedDict, TypeVar, Unpack
 import numpy as np
 
 from opscript.ops.core.elementwise import elementwise_kernel
+from opscript.ops.core.layouts import CONTIGUOUS, POINTWISE, Layout, Layouts, follow, of_result
 from opscript.ops.core.operator import Effect, Operator, Trait
 from opscript.ops.core.pointwise import Pointwise, Promotion
-from opscript.ops.core.registry import aten, register
+from opscript.ops.core.registry import aten, find_operator, register
 from opscript.ops.core.rules import require_same_shape
-from opscript.ops.core.staged import CURRENT, InvalidValue
+from opscript.ops.core.staged import CURRENT, InvalidValue, StagedTensor, current, proved
 from opscript.types import Type, dtypes
 
 Body = TypeVar("Body", bound=Callable[..., Any])
@@ -37,6 +41,7 @@ _IN_PLACE_OVERLOADS = {
     "aten::ldexp.Tensor": "",
 }
 _OF_TWO_TENSORS = re.compile(r"([\w:]+)(?:\.(?:Tensor_?)?(\w*))?\(Tensor (\w+), Tensor (.*)")
+_NEW_TENSOR = re.compile(r"Tensor(?!\()")
 _IN_PLACE = re.compile(r"([\w:]+)([\w.]*)\(Tensor (.*) -> Tensor")
 _WITH_OUT = re.compile(r"([\w:]+)(?:\.(\w+))?\((.*)\) -> (Tensor|\((?:Tensor(?: \w+)?(?:, )?)+\))")
 
@@ -47,6 +52,7 @@ class Facts(TypedDict, total=False):
     effects: Effect
     traits: Trait
     writes_if: Mapping[str, str]
+    layout: Layouts
 
 
 class _Elementwise(Operator):
@@ -70,6 +76,7 @@ def pointwise(
     parameters: Sequence[str] = (),
     check: Callable[..., None] | None = None,
     traits: Trait = Trait.NONE,
+    layout: Layout = POINTWISE,
 ) -> Callable[[Body], Body]:
     """One scalar formula `(m: Math, ...)`. The family broadcasts, promotes and casts.
 
@@ -78,9 +85,15 @@ def pointwise(
 
     def declare(formula: Body) -> Body:
         for text in _with_aliases(_with_scalars(schemas) if "scalar" in variants else schemas, aliases):
-            family = Pointwise(text, formula, promotion, parameters, check)
+            family = Pointwise(text, formula, promotion, parameters, check, layout)
             operator = _Elementwise(
-                text, family, shape_rule=family.infer, pointwise=family, module=formula.__module__, traits=traits
+                text,
+                family,
+                shape_rule=family.infer,
+                pointwise=family,
+                module=formula.__module__,
+                traits=traits,
+                layout=layout,
             )
             _register(operator, variants)
         return formula
@@ -106,8 +119,14 @@ def composite(
 
     def declare(body: Body) -> Body:
         for text in _with_aliases(schemas, aliases):
-            run = _numpy_kernel(fast) if fast else body
-            operator = Operator(text, run, body, shape, result_rule=result, module=body.__module__, **facts)
+            operator = Operator(text, body, body, shape, result_rule=result, module=body.__module__, **facts)
+            if fast:
+                operator.layout = facts.get("layout", _default_layout(operator))
+                operator.kernel = _numpy_kernel(fast, operator.layout)
+            elif operator.layout:
+                operator.kernel = functools.partial(_in_layout, body, operator.layout)
+            if operator.layout:
+                operator.native_decomposition = functools.partial(_staged_in_layout, body, operator.layout)
             _register(operator, variants)
         return body
 
@@ -125,15 +144,44 @@ def kernel(
 
     def declare(body: Body) -> Body:
         for text in _with_aliases(schemas, aliases):
-            operator = Operator(text, _numpy_kernel(body), shape_rule=shape, module=body.__module__, **facts)
+            operator = Operator(text, body, shape_rule=shape, module=body.__module__, **facts)
+            operator.layout = facts.get("layout", _default_layout(operator))
+            operator.kernel = _numpy_kernel(body, operator.layout)
             _register(operator, variants)
         return body
 
     return declare
 
 
-def _numpy_kernel(body: Callable[..., Any]) -> Callable[..., Any]:
-    """Give a NumPy body torch's conventions: arrays at rank 0 too, and torch's exception classes."""
+def _default_layout(operator: Operator) -> Layout | None:
+    """Told from the text, since schemas are parsed only when they are used."""
+    makes_tensors = _NEW_TENSOR.search(operator.text.rpartition("->")[2]) and Effect.ALIASES not in operator.effects
+    return CONTIGUOUS if makes_tensors else None
+
+
+def _in_layout(body: Callable[..., Any], layouts: Layouts, *arguments: Any) -> Any:
+    return follow(layouts, body(*arguments), arguments)
+
+
+def _staged_in_layout(body: Callable[..., Any], layouts: Layouts, *arguments: Any) -> Any:
+    """Strides are known only to the lowering, which is told the layout by a primitive."""
+
+    def marked(result: Any, layout: Layout | None) -> Any:
+        if layout is None or not isinstance(result, StagedTensor) or sum(not proved(n == 1) for n in result.shape) < 2:
+            return result
+        return current().call(find_operator("aten::_laid_out"), [result, layout, *layout.select(arguments)])
+
+    results = body(*arguments)
+    if isinstance(results, tuple):
+        return tuple(marked(result, of_result(layouts, position)) for position, result in enumerate(results))
+    return marked(results, of_result(layouts, 0))
+
+
+def _numpy_kernel(body: Callable[..., Any], layouts: Layouts) -> Callable[..., Any]:
+    """Give a NumPy body torch's conventions: its layouts, arrays at rank 0 too, and its exception classes."""
+    # The usual call is settled in line, by one look at the result and at most one at the first argument.
+    is_free = layouts is CONTIGUOUS
+    is_by_input = isinstance(layouts, Layout) and layouts.is_by_input
 
     def run(*arguments: Any) -> Any:
         try:
@@ -144,7 +192,13 @@ def _numpy_kernel(body: Callable[..., Any]) -> Callable[..., Any]:
             raise IndexError(str(error)) from None
         except (ValueError, TypeError) as error:
             raise RuntimeError(str(error)) from None
-        return result if type(result) is np.ndarray else _as_arrays(result)
+        if type(result) is not np.ndarray:
+            result = _as_arrays(result)
+        elif layouts is None or (
+            result.flags.c_contiguous and (is_free or (is_by_input and arguments[0].flags.c_contiguous))
+        ):
+            return result
+        return result if layouts is None else follow(layouts, result, arguments)
 
     return run
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from opscript import types
 from opscript.ops.core.generated import define
+from opscript.ops.core.layouts import follow
 from opscript.ops.core.math import NUMPY, cast_number
 from opscript.ops.core.pointwise import Dtypes, Pointwise, Promotion, Role
 from opscript.ops.core.rules import fitted
@@ -38,7 +39,7 @@ def elementwise_kernel(family: Pointwise, in_place: Kernel | None = None) -> Ker
     """The kernel of a pointwise operator, or, given the general way to do it, that of its in-place variant."""
     key = ""
     for index, argument in enumerate(family.arguments):
-        tensor = f"v{index}.dtype, not v{index}.ndim, "
+        tensor = f"v{index}.dtype, v{index}.ndim, "
         if argument.type == types.TENSOR:
             key += tensor
         elif types.TENSOR in types.members(argument.type):
@@ -59,7 +60,7 @@ def elementwise_kernel(family: Pointwise, in_place: Kernel | None = None) -> Ker
 def _general(family: Pointwise, dtypes: Dtypes, example: Sequence[Any]) -> Kernel:
     """The kernel for any arguments with the dtypes of `example`."""
     common, arithmetic, result = dtypes
-    formula, block = family.formula, _BLOCK_BYTES // max(arithmetic.itemsize, 2)
+    formula, layout, block = family.formula, family.layout, _BLOCK_BYTES // max(arithmetic.itemsize, 2)
     ranked = [index for index, value in enumerate(example) if type(value) is np.ndarray and value.ndim]
 
     def wrapping(number: Any) -> Any:
@@ -103,16 +104,16 @@ def _general(family: Pointwise, dtypes: Dtypes, example: Sequence[Any]) -> Kerne
         try:
             for index in ranked:
                 if arguments[index].size > block * _MANY_BLOCKS:
-                    return in_blocks(arguments)
+                    return follow(layout, in_blocks(arguments), arguments)
             out = evaluate([*arguments])
         except ValueError:
             broadcast_shapes(*(arguments[index].shape for index in ranked))  # says which shapes
             raise
         if type(out) is not np.ndarray or out.dtype != result or not ranked:
-            return np.array(out, result)
+            out = np.array(out, result)
         for index in ranked:
             if out is arguments[index]:
-                return out.copy("K")
-        return out
+                out = out.copy("K")
+        return out if out.ndim < 2 else follow(layout, out, arguments)
 
     return run

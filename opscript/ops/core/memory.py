@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -14,6 +15,20 @@ from opscript.types.dtypes import DType
 
 _RANK_OF_FORMAT = {"channels_last": 4, "channels_last_3d": 5}
 ALL = slice(None)
+
+Shape = tuple[int, ...]
+Order = Sequence[int]  # the dimensions, from outermost to innermost
+
+
+class Strided(Protocol):
+    """An array, or what is known of one. Strides may be in bytes or in elements."""
+
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def strides(self) -> Shape: ...
+    @property
+    def dtype(self) -> DType: ...
 
 
 def restrided(x: Array, shape: Sequence[int], byte_strides: Sequence[int]) -> Array:
@@ -65,14 +80,50 @@ def memory_order(memory_format: str | None, rank: int) -> list[int] | None:
     return [0, *range(2, rank), 1]
 
 
+@functools.lru_cache(maxsize=1024)
+def stride_order(shape: Shape, *operands: tuple[Shape, Shape]) -> Order:
+    """The order in which torch walks operands of these shapes and strides, broadcast to `shape`.
+
+    The first that steps along both of two dimensions decides between them. Where none does, they stay as they are.
+    """
+    steps = [
+        [0] * (len(shape) - len(sizes)) + [0 if size == 1 else abs(step) for size, step in zip(sizes, strides)]
+        for sizes, strides in operands
+    ]
+
+    def is_outside(one: int, other: int) -> bool | None:
+        for step in steps:
+            if step[one] and step[other]:
+                if step[one] != step[other]:
+                    return step[one] > step[other]
+                if shape[one] > shape[other]:
+                    return True
+        return None
+
+    inner_first = [dim for dim in reversed(range(len(shape))) if shape[dim] != 1]
+    for moving in range(1, len(inner_first)):
+        for at in reversed(range(moving)):
+            verdict = is_outside(inner_first[at], inner_first[moving])
+            if verdict:
+                inner_first[at], inner_first[moving], moving = inner_first[moving], inner_first[at], at
+            elif verdict is not None:
+                break
+    return tuple(dim if size == 1 else inner_first.pop() for dim, size in enumerate(shape))
+
+
+def copy_in_order(x: Array, dtype: DType, order: Order) -> Array:
+    return x.transpose(order).astype(dtype, "C").transpose(sorted(range(x.ndim), key=order.__getitem__))
+
+
 def copy_of(x: Array, dtype: DType, memory_format: str | None = None) -> Array:
     """A copy in the given format; by default, in the order that `x` has."""
     source = x if dtype is x.dtype else castable(x, dtype)
-    if memory_format is None or memory_format == "preserve_format":
-        return source.astype(dtype, "C" if 0 in x.strides else "K")
-    if (order := memory_order(memory_format, x.ndim)) is None:
-        return source.astype(dtype, "C")
-    return source.transpose(order).astype(dtype, "C").transpose(np.argsort(order))
+    if memory_format is not None and memory_format != "preserve_format":
+        order = memory_order(memory_format, x.ndim)
+        return source.astype(dtype, "C") if order is None else copy_in_order(source, dtype, order)
+    if x.flags.forc:
+        return source.astype(dtype)
+    return copy_in_order(source, dtype, stride_order(x.shape, (x.shape, x.strides)))
 
 
 def has_format(x: Array, memory_format: str) -> bool:

@@ -13,6 +13,7 @@ from opscript.schema import Argument, FunctionSchema, parse_schema
 from opscript.types import Type
 
 if TYPE_CHECKING:
+    from opscript.ops.core.layouts import Layouts
     from opscript.ops.core.pointwise import Pointwise
 
 
@@ -71,6 +72,7 @@ class Operator:
     # Tried first for native code, so it may `assume`. It returns NotImplemented for arguments that it does not suit.
     native_decomposition: Callable[..., Any] | None = None
     traits: Trait = Trait.NONE
+    layout: Layouts = None  # of its new tensors; None for a view, and for a composite whose steps decide
     # The writes that the schema does not mark: the argument's name, and the name of the one that turns the write on.
     writes_if: Mapping[str, str] = field(factory=dict)
     # Of a primitive: (the results' gradients, the results, *arguments) -> a gradient for each argument.

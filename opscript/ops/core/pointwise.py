@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from attrs import define
 
 from opscript import types
+from opscript.ops.core.layouts import POINTWISE, Layout
 from opscript.ops.core.rules import number_class, require_fits
 from opscript.ops.core.shapes import broadcast_shapes
 from opscript.ops.core.staged import Undecided, is_tensor, meta, require, tensor_type
@@ -65,6 +66,7 @@ class Pointwise:
     promotion: Promotion
     parameters: Sequence[str]  # the arguments with no default that are parameters all the same
     check: Callable[..., None] | None = None
+    layout: Layout = POINTWISE
 
     @property
     def name(self) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from opscript.ops.core.generated import define
+from opscript.ops.core.layouts import POINTWISE, follow
 from opscript.ops.core.math import MANY, NUMPY, NumpyMath
 from opscript.ops.core.pointwise import Dtypes, Pointwise, Promotion, Role
 from opscript.ops.core.rules import limits
@@ -135,14 +136,23 @@ def traced_kernel(
         # NumPy 2.4 and older misread an input of some strides when `negative` has a strided `out`.
         trace.guards.append("v0.flags.forc" if last is np.negative else "0 not in v0.strides")
         operands.append("out=v0")
-    read = {name for _, names in trace.steps for name in names}
+    read = {name for _, given in trace.steps for name in given}
     lines = [f"n{index} = array(v{index}, dtype)" for index in range(len(example)) if f"n{index}" in read]
-    for position, (function, names) in enumerate(trace.steps):
+    for position, (function, inputs) in enumerate(trace.steps):
         trace.scope[f"f{position}"] = function
-        lines.append(f"t{position} = f{position}({', '.join(names)})")
+        lines.append(f"t{position} = f{position}({', '.join(inputs)})")
+    names, returned = ", ".join(f"v{index}" for index in range(len(example))), result.name
+    matrices = [index for index in ranked if example[index].ndim > 1]
+    # One ufunc lays its result out as its only operand with an order. Between several, NumPy decides otherwise.
+    is_settled = is_one_pass and len(matrices) == 1 and isinstance(last, np.ufunc) and family.layout is POINTWISE
+    if matrices and not in_place and not is_settled:
+        are_contiguous = " and ".join(f"v{index}.flags.c_contiguous" for index in matrices)
+        returned += f" if {are_contiguous} else follow(layout, {result.name}, ({names},))"
     source = _KERNEL.format(
-        names=", ".join(f"v{index}" for index in range(len(example))),
+        names=names,
         guard=" and ".join(trace.guards) or "True",
-        steps="; ".join([*lines, f"return {result.name}"]),
+        steps="; ".join([*lines, f"return {returned}"]),
     )
-    return define(source, otherwise=otherwise, array=np.array, dtype=dtype, **trace.scope)
+    return define(
+        source, otherwise=otherwise, array=np.array, dtype=dtype, follow=follow, layout=family.layout, **trace.scope
+    )

@@ -193,7 +193,7 @@ class _Folder:
         source = node.inputs[0].node if len(node.inputs) > 1 else None
         match self.body[-1:]:
             case [Assign(expression=Expression() as items, targets=targets)] if (
-                source and targets == node.inputs and not source.kind.endswith("Unpack")
+                source and targets == node.inputs and source.kind not in UNPACKS
             ) and all(self.uses[value] == 1 for value in targets):
                 self.body.pop()  # several results are a tuple already
             case _:

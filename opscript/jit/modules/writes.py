@@ -12,19 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opscript.ir import Block, Exit, Graph, Node, Value
+from opscript.ir import Block, Exit, Graph, Kind, Node, Value
+from opscript.jit.passes.effects import is_off, shared_inputs, written_inputs
 from opscript.jit.runtime.arguments import may_hold_tensors
-from opscript.ops.core.operator import Effect, Operator
-from opscript.ops.core.registry import find_operator
-from opscript.types import ClassType, GenericType, TensorType, Type, contains, members
+from opscript.types import ClassType, GenericType, Type, contains, members
 
 _FOLDED: dict[str, Callable[..., Any]] = {
     "py::is_": operator.is_,
     "py::is_not": operator.is_not,
     "py::not_": operator.not_,
 }
-_PASSED_ON = ("Refine", "TupleConstruct", "ListConstruct", "DictConstruct", "TupleIndex", "TupleUnpack", "ListUnpack")
-_UPDATE_FLAGS = ("training", "use_input_stats")
 
 
 class Fact(NamedTuple):
@@ -115,38 +112,36 @@ class _Frame:
         return []
 
     def _step(self, node: Node, inputs: list[Fact]) -> Sequence[Fact]:
-        match node.kind.removeprefix("prim::"):
-            case "Constant":
+        match node.kind:
+            case Kind.CONSTANT:
                 return [_exactly(node.attributes["value"])]
-            case "Uninitialized":
+            case Kind.UNINITIALIZED:
                 return ()
-            case "Refine":
+            case Kind.REFINE:
                 return inputs
-            case "GetAttr":
+            case Kind.GET_ATTR:
                 return [self._get(node, inputs[0])]
-            case "SetAttr":
+            case Kind.SET_ATTR:
                 owners = self.writes.owners(node.inputs[0], inputs[0])
                 self.writes.assigned |= {(type(owner), node.attributes["name"]) for owner in owners}
                 self.writes.write(inputs[1])
                 return ()
-            case "If" if inputs[0].is_exact:
+            case Kind.IF if inputs[0].is_exact:
                 return _merge(self.run(node.blocks[0 if inputs[0].value else 1]))
-            case "If" | "Try" | "Finally":
+            case Kind.IF | Kind.TRY | Kind.FINALLY:
                 outcomes = [outcome for block in node.blocks for outcome in self.run(block)]
                 return _merge([outcome for outcome in outcomes if len(outcome) == len(node.outputs)])
-            case "Loop":
+            case Kind.LOOP:
                 return self._loop(node.blocks[0], [], inputs)
-            case "For":
+            case Kind.FOR:
                 return self._loop(node.blocks[0], [_loosely(inputs[:1])], inputs[1:])
-            case "CallFunction" | "Composite":
+            case Kind.CALL_FUNCTION | Kind.COMPOSITE:
                 return self.writes.call(node.attributes["callee"], inputs)
-            case "Closure" | "CallValue":
+            case Kind.CLOSURE | Kind.CALL_VALUE:
                 self.writes.write(*inputs)
                 if "callee" in node.attributes:
                     self.writes.write(*self.writes.call(node.attributes["callee"]))
                 return ()
-            case kind if kind in _PASSED_ON:
-                return [_narrow(_loosely(inputs), value.type) for value in node.outputs]
         return self._apply(node, inputs)
 
     def _get(self, node: Node, owner: Fact) -> Fact:
@@ -171,26 +166,18 @@ class _Frame:
     def _apply(self, node: Node, inputs: list[Fact]) -> Sequence[Fact]:
         if node.kind in _FOLDED and all(fact.is_exact for fact in inputs):
             return [_exactly(_FOLDED[node.kind](*(fact.value for fact in inputs)))]
-        if not (everything := _loosely(inputs)).objects:
+        if not _loosely(inputs).objects:
             return [UNKNOWN] * len(node.outputs)
-        called = find_operator(node.kind, node.overload)
-        self._note_writes(called, node, inputs)
-        if not node.kind.startswith("aten::"):
-            aliased = everything
-        else:
-            noted = [fact for argument, fact in zip(called.schema.arguments, inputs) if argument.alias_info]
-            returns_lists = not all(isinstance(value.type, TensorType) for value in node.outputs)
-            aliased = _loosely(noted or inputs[: bool(called.effects & Effect.ALIASES or returns_lists)])
-        return [_narrow(aliased, value.type) for value in node.outputs]
+        for value in written_inputs(node, self._is_off):
+            # Writing to a container may also store the other arguments in it.
+            self.writes.write(*(inputs if isinstance(value.type, GenericType) else [self._fact(value)]))
+        return [
+            _narrow(_loosely(map(self._fact, shared_inputs(node, index))), value.type)
+            for index, value in enumerate(node.outputs)
+        ]
 
-    def _note_writes(self, called: Operator, node: Node, inputs: list[Fact]) -> None:
-        facts = {argument.name: fact for argument, fact in zip(called.schema.arguments, inputs)}
-        for argument, value in zip(called.schema.arguments, node.inputs):
-            if argument.is_write:
-                # Writing to a container may also store the other arguments in it.
-                is_container = isinstance(value.type, GenericType)
-                self.writes.write(*(inputs if is_container else [facts[argument.name]]))
-        if called.effects & Effect.WRITES:
-            flag = next((facts[name] for name in _UPDATE_FLAGS if name in facts), UNKNOWN)
-            if not flag.is_exact or flag.value:
-                self.writes.write(*([fact for name, fact in facts.items() if name.startswith("running_")] or inputs))
+    def _fact(self, value: Value) -> Fact:
+        return self.facts.get(value, UNKNOWN)
+
+    def _is_off(self, flag: Value) -> bool:
+        return self._fact(flag).is_exact and is_off(self._fact(flag).value)

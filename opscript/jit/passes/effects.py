@@ -1,18 +1,78 @@
-"""Which nodes do more than compute their outputs."""
+"""What a node writes, what its outputs share with its inputs, and whether it does anything else.
+
+Every pass asks here. The answers come from the facts that node kinds and operators declare.
+"""
 
 from __future__ import annotations
 
-from opscript.ir import Exit, Graph, Node
+from collections.abc import Callable
+
+from opscript.ir import Exit, Graph, Node, Value
 from opscript.ir.editing import escaping_blocks
-from opscript.ir.kinds import DIRECT_CALLS, FORMS
+from opscript.ir.kinds import DIRECT_CALLS
+from opscript.ops.core.operator import Effect, Operator
 from opscript.ops.core.registry import find_operator
+from opscript.types import TensorType
+
+
+def operator_of(node: Node) -> Operator | None:
+    """None for a structural node, and for an operator that is missing, which fails when it is reached."""
+    if not node.is_operator:
+        return None
+    try:
+        return find_operator(node.kind, node.overload)
+    except AttributeError:
+        return None
+
+
+def is_off(flag: object) -> bool:
+    """Whether this value of its flag rules a conditional write out."""
+    return flag is None or flag is False
+
+
+def _is_constantly_off(flag: Value) -> bool:
+    return flag.is_constant and is_off(flag.constant)
+
+
+def written_inputs(node: Node, is_known_off: Callable[[Value], bool] = _is_constantly_off) -> list[Value]:
+    """The inputs that an operator may write to. A batch norm whose `training` is known to be off writes none."""
+    if (operator := operator_of(node)) is None:
+        return []
+    writes = (
+        each for each in operator.writes if each.condition is None or not is_known_off(node.inputs[each.condition])
+    )
+    return [node.inputs[write.argument] for write in writes]
+
+
+def shared_inputs(node: Node, output: int) -> list[Value]:
+    """The inputs that an output of a node without blocks may be, hold, be an item of, or be a view of."""
+    operator = operator_of(node)
+    if operator is None or Effect.ALIASES in operator.effects or output >= len(operator.schema.returns):
+        return node.inputs
+    if aliases := operator.aliases[output]:
+        return [node.inputs[alias.argument] for alias in aliases]
+    # Alias notes speak only of tensors. Any other result may be, or hold, an item of a container.
+    return [] if isinstance(operator.schema.returns[output].type, TensorType) else node.inputs
+
+
+def returns_first_input(node: Node) -> bool:
+    """Whether it writes to its first input, and its one output is that very object."""
+    operator = operator_of(node)
+    return operator is not None and operator.is_in_place
+
+
+def out_of_place(node: Node) -> Operator | None:
+    """The operator that returns what this node writes to its first input. torch names it without the last `_`."""
+    if not returns_first_input(node):
+        return None
+    twin = operator_of(Node(node.kind.removesuffix("_"), [], [], overload=node.overload))
+    return twin if twin and not twin.writes and len(twin.schema.arguments) == len(node.inputs) else None
 
 
 class Effects:
-    """Answers are remembered, so the graphs must not gain or lose effects meanwhile."""
+    """Answers about callees are remembered, so those must not gain or lose effects meanwhile."""
 
     def __init__(self) -> None:
-        self._of_operator: dict[str, bool] = {}
         self._of_graph: dict[Graph, bool] = {}
 
     def __call__(self, node: Node) -> bool:
@@ -25,18 +85,17 @@ class Effects:
 
     def _acts(self, node: Node) -> bool:
         if node.kind not in DIRECT_CALLS:
-            return self._acts_itself(node)
+            return acts_itself(node)
         if (callee := node.attributes["callee"]) not in self._of_graph:
             blocks = [block for graph in callee.callees() for block in graph.walk()]
-            self._of_graph[callee] = any(b.exit is Exit.RAISE or any(map(self._acts_itself, b.body)) for b in blocks)
+            self._of_graph[callee] = any(b.exit is Exit.RAISE or any(map(acts_itself, b.body)) for b in blocks)
         return self._of_graph[callee]
 
-    def _acts_itself(self, node: Node) -> bool:
-        if not node.is_operator:
-            return FORMS[node.kind].acts
-        if node.full_name not in self._of_operator:
-            try:
-                self._of_operator[node.full_name] = not find_operator(node.kind, node.overload).is_pure
-            except AttributeError:  # a missing operator fails when it is reached
-                return True
-        return self._of_operator[node.full_name]
+
+def acts_itself(node: Node) -> bool:
+    """Whether it may write, draw random numbers or run unknown code, leaving its blocks and its callee aside."""
+    if not node.is_operator:
+        return node.form.acts
+    if (operator := operator_of(node)) is None:
+        return True
+    return not operator.is_pure and bool(operator.effects & (Effect.RANDOM | Effect.EXTERNAL) or written_inputs(node))

@@ -5,33 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 
 from opscript.ir import Block, Graph, Kind, Node, Value
-from opscript.jit.passes.contract.tidying import incoming
-from opscript.ops.core.operator import Effect
-from opscript.ops.core.registry import find_operator
-from opscript.types import contains_tensor
-
-_KEEP_DENSE = (
-    "aten::alias",
-    "aten::view",
-    "aten::unsqueeze",
-    "aten::squeeze.dims",
-    "aten::reshape",
-    "aten::contiguous",
-)
-_VIEWS_IF_DENSE = ("aten::reshape", "aten::contiguous")  # of any other tensor they may be copies
-_VIEWS = (*_KEEP_DENSE, "aten::permute", "aten::select.int", "aten::slice.Tensor", "aten::diagonal")
-_OVERLAPPING_VIEWS = ("aten::expand", "aten::unfold")
+from opscript.ir.flow import exits, merges
+from opscript.jit.passes.effects import operator_of, shared_inputs, written_inputs
+from opscript.ops.core.operator import Trait
+from opscript.types import TensorType, contains_tensor
 
 
 def holds_tensors(value: Value) -> bool:
     return contains_tensor(value.type)
-
-
-def written_by(node: Node) -> list[Value]:
-    if not node.is_operator:
-        return []
-    arguments = find_operator(node.kind, node.overload).schema.arguments
-    return [value for value, argument in zip(node.inputs, arguments) if argument.is_write]
 
 
 class Aliases:
@@ -43,10 +24,12 @@ class Aliases:
         self._dense = set(graph.inputs)  # the contract has no strides, so inputs count as dense
         self._feeds: dict[Value, list[Value]] = defaultdict(list)
         self._visit(graph)
+        for merged, source in merges(exits(graph)):
+            self._may_be(merged, [source])
 
         self.origins: dict[Value, set[Value]] = defaultdict(set)
         self._copies: dict[Value, set[Value]] = defaultdict(set)  # the inverse of `origins`
-        written = {self.root(value) for node in graph.nodes() for value in written_by(node)}
+        written = {self.root(value) for node in graph.nodes() for value in written_inputs(node)}
         for origin in self.order if written else ():
             pending = list(self._feeds.get(origin, ()))
             while pending:
@@ -72,8 +55,6 @@ class Aliases:
             if node.blocks:
                 for inner in node.blocks:
                     self._visit(inner)
-                for value, sources in incoming(node):
-                    self._may_be(value, sources)
             elif node.outputs and holds_tensors(node.outputs[0]):
                 self._classify(node)
             self._add_roots(node.outputs)
@@ -88,21 +69,38 @@ class Aliases:
             self._feeds[self.root(source)].append(value)
 
     def _classify(self, node: Node) -> None:
-        name, is_dense = node.full_name, all(v in self._dense for v in node.inputs if holds_tensors(v))
-        if name in (*_VIEWS, *_OVERLAPPING_VIEWS) and (is_dense or name not in _VIEWS_IF_DENSE):
+        is_dense = all(value in self._dense for value in node.inputs if holds_tensors(value))
+        if _is_plain_view(node, is_dense):
             self.roots[node.output] = self.root(node.inputs[0])
-            if is_dense and (name in _KEEP_DENSE or _takes_rows(node)):
+            if is_dense and (keeps_order(node) or _takes_rows(node)):
                 self._dense.add(node.output)
             return
-        if not node.is_operator:
-            may_alias = True
-        else:
-            operator = find_operator(node.kind, node.overload)
-            may_alias = Effect.ALIASES in operator.effects or any(each.alias_info for each in operator.schema.returns)
-        for value in node.outputs if may_alias and not written_by(node) else ():
-            self._may_be(value, node.inputs)
-        if name == "aten::contiguous" or (is_dense and (not may_alias or node.kind == Kind.LIST_CONSTRUCT)):
-            self._dense.update(node.outputs)
+        for index, value in enumerate(node.outputs):
+            shared = shared_inputs(node, index)
+            if not written_inputs(node):
+                self._may_be(value, shared)
+            if node.kind == "aten::contiguous" or (is_dense and (not shared or node.kind == Kind.LIST_CONSTRUCT)):
+                self._dense.add(value)
+
+
+def keeps_order(node: Node) -> bool:
+    operator = operator_of(node)
+    return operator is not None and Trait.KEEPS_ORDER in operator.traits
+
+
+def _is_plain_view(node: Node, is_dense: bool) -> bool:
+    """Whether its one output is certainly some of the elements of its first input."""
+    operator = operator_of(node)
+    if operator is None or not (operator.is_primitive and operator.is_view) or len(node.outputs) != 1:
+        return False
+    view, base = node.output.type, node.inputs[0].type
+    if (
+        not isinstance(view, TensorType)
+        or not isinstance(base, TensorType)
+        or TensorType(view.dtype) != TensorType(base.dtype)
+    ):
+        return False
+    return Trait.MAY_COPY not in operator.traits or (is_dense and keeps_order(node))
 
 
 def _takes_rows(node: Node) -> bool:

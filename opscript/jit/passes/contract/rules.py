@@ -5,17 +5,16 @@ from __future__ import annotations
 from opscript.errors import VerifyError
 from opscript.ir import Graph, Kind, Node, Value
 from opscript.jit.passes.contract.signature import NUMBERS
+from opscript.jit.passes.effects import written_inputs
 from opscript.ops.core.operator import Effect
 from opscript.ops.core.registry import BUILTIN_NAMESPACES, find_operator
 from opscript.types import RANGE, GenericType, TensorType, contains
 
-_SEE_STRIDES = ("as_strided", "stride", "sym_stride", "storage_offset", "sym_storage_offset", "is_contiguous")
 _UNSUPPORTED: dict[str, str] = {
     **dict.fromkeys((Kind.TRY, Kind.FINALLY), "'try' and 'with' have no counterpart in the backend contract"),
     Kind.CALL_FUNCTION: "this call cannot be inlined, because it is recursive or returns from inside a 'try'",
     Kind.CALL_VALUE: "this calls a function that is known only at run time",
     Kind.SET_ATTR: "this changes an object, but the contract has only values",
-    **{f"aten::{name}": "this depends on strides, which the contract's tensors lack" for name in _SEE_STRIDES},
 }
 _STRUCTURAL = (Kind.CONSTANT, Kind.UNINITIALIZED, Kind.LIST_CONSTRUCT, Kind.IF, Kind.LOOP, Kind.FOR)
 
@@ -31,12 +30,14 @@ def refuse_unsupported(graph: Graph) -> None:
             operator = find_operator(node.kind, node.overload)
         except AttributeError as error:
             raise VerifyError(str(error), node.span) from None
+        if operator.observes_strides:
+            raise VerifyError("this depends on strides, which the contract's tensors lack", node.span)
         written = (argument.type for argument in operator.schema.arguments if argument.is_write)
         if any(contains(type_, lambda part: isinstance(part, GenericType)) for type_ in written):
             message = f"{node.kind} changes a container whose items are known only at run time"
             raise VerifyError(message, node.span, "allocate a tensor beforehand, and write its rows")
         is_builtin = node.kind.partition("::")[0] in BUILTIN_NAMESPACES
-        if Effect.WRITES in operator.effects or (is_builtin and Effect.EXTERNAL in operator.effects):
+        if (operator.writes_if and written_inputs(node)) or (is_builtin and Effect.EXTERNAL in operator.effects):
             raise VerifyError(f"{node.kind} has an effect that the backend contract cannot express", node.span)
 
 

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from opscript.ir import Block, Exit, Graph, Kind, Node, Value
 from opscript.ir.dead_code import remove_dead_code
 from opscript.ir.editing import replace_uses
-from opscript.jit.passes.effects import Effects
-
-
-def carried(loop: Node) -> list[tuple[Value, Value, Value]]:
-    """For each value that a loop carries: its parameter, its first value and its next one."""
-    (body,), heads = loop.blocks, loop.kind == Kind.FOR
-    return list(zip(body.parameters[heads:], loop.inputs[heads:], body.results))
+from opscript.ir.flow import exits, merges
+from opscript.jit.passes.effects import Effects, returns_first_input
 
 
 def yielding_blocks(node: Node) -> Sequence[Block]:
@@ -23,19 +19,12 @@ def yielding_blocks(node: Node) -> Sequence[Block]:
     return [block for last in node.blocks[0].body[-1:] for block in last.blocks if block.exit is Exit.BREAK]
 
 
-def incoming(node: Node) -> list[tuple[Value, list[Value]]]:
-    """Each value that control flow merges, with the values that it may be."""
-    merges = [] if node.kind == Kind.IF else [(value, [first, later]) for value, first, later in carried(node)]
-    if node.kind == Kind.FOR:
-        return merges + [(output, [value]) for output, (value, _) in zip(node.outputs, merges)]
-    return merges + [
-        (value, [block.results[i] for block in yielding_blocks(node)]) for i, value in enumerate(node.outputs)
-    ]
-
-
 def remove_trivial_merges(graph: Graph) -> None:
     """Where every path brings the same value, use that value. A write gives back the tensor that it wrote to."""
     same: dict[Value, Value] = {}
+    incoming: defaultdict[Value, list[Value]] = defaultdict(list)
+    for merged, source in merges(exits(graph)):
+        incoming[merged].append(source)
 
     def resolve(value: Value) -> Value:
         while value in same:
@@ -44,13 +33,14 @@ def remove_trivial_merges(graph: Graph) -> None:
 
     def visit(block: Block) -> None:
         for node in block.body:
-            if node.kind.startswith("aten::") and node.kind.endswith("_") and not node.kind.endswith("__"):
+            if returns_first_input(node):
                 same.update(zip(node.outputs, map(resolve, node.inputs[:1])))
             for inner in node.blocks:
                 visit(inner)
             inside = {v for inner in node.blocks for each in inner.body for v in each.outputs}
             inside.update(value for inner in node.blocks for value in inner.parameters)
-            for value, sources in incoming(node) if node.blocks else ():
+            for value in (*(each for inner in node.blocks for each in inner.parameters), *node.outputs):
+                sources = incoming.get(value, [])
                 value.name = value.name or next((each.name for each in sources if each.name), "")
                 found = {each for each in map(resolve, sources) if each is not value}
                 found = {each for each in found if not each.node or each.node.kind != Kind.UNINITIALIZED}

@@ -9,12 +9,17 @@ from typing import Any
 from opscript.errors import Span, VerifyError
 from opscript.ir import Block, Exit, Graph, Kind, Node, Value
 from opscript.ir.editing import copy_node
-from opscript.jit.passes.contract.aliases import Aliases, holds_tensors, written_by
+from opscript.jit.passes.contract.aliases import Aliases, holds_tensors, keeps_order
 from opscript.jit.passes.contract.tidying import yielding_blocks
-from opscript.ops.core.registry import find_operator
+from opscript.jit.passes.effects import out_of_place, written_inputs
 from opscript.types import INT, TensorType, list_of
 
-_SCATTERS = {name: f"{name}_scatter" for name in ("aten::select", "aten::slice", "aten::diagonal")}
+# How each view's items are put back.
+_SCATTERS = {
+    "aten::select": "aten::select_scatter",
+    "aten::slice": "aten::slice_scatter",
+    "aten::diagonal": "aten::diagonal_scatter",
+}
 
 
 def remove_writes(graph: Graph) -> None:
@@ -49,7 +54,7 @@ class _Versions:
                 block.body.append(node)
             elif node.blocks:
                 self.control(node)
-            elif written := written_by(node):
+            elif written := written_inputs(node):
                 self.write(node, written)
             else:
                 self.step(node)
@@ -106,7 +111,7 @@ class _Versions:
         return self.views[value][1]
 
     def control(self, node: Node) -> None:
-        writes = [(inner, value) for block in node.blocks for inner in block.nodes() for value in written_by(inner)]
+        writes = [(inner, value) for block in node.blocks for inner in block.nodes() for value in written_inputs(inner)]
         inside = {value for block in node.blocks for each in block.walk() for value in _defined_in(each)}
         roots = [root for root in dict.fromkeys(self.aliases.root(value) for _, value in writes) if root not in inside]
         node.inputs = list(map(self.read, node.inputs))
@@ -131,16 +136,8 @@ class _Versions:
 
     def write(self, node: Node, written: list[Value]) -> None:
         target, inputs = node.inputs[0], list(map(self.read, node.inputs))
-        try:
-            operator = find_operator(node.kind.removesuffix("_"), node.overload)
-        except AttributeError:
-            operator = None
-        if (
-            written != [target]
-            or not isinstance(target.type, TensorType)
-            or not operator
-            or not node.kind.endswith("_")
-        ):
+        operator = out_of_place(node)
+        if written != [target] or not isinstance(target.type, TensorType) or operator is None:
             message = f"{node.kind} writes to an argument, and has no form that returns a new value instead"
             raise VerifyError(message, self.span)
         self.check_owned(root := self.aliases.root(target))
@@ -170,14 +167,14 @@ class _Versions:
         kind, (parent, *options) = view.node.kind, self.sources[view]
         if kind in _SCATTERS:
             return self.emit(_SCATTERS[kind], [self.read(parent), new, *options], parent)
-        if kind in ("aten::alias", "aten::contiguous") or (view.type == parent.type and kind != "aten::permute"):
+        if view.type == parent.type and kind != "aten::permute":
             return new
         if kind == "aten::permute" and (dims := _constant_items(options[0])) is not None:
             order = [dim % len(dims) for dim in dims]
             inverse = [self.current.constant(order.index(dim)) for dim in range(len(order))]
             return self.emit(kind, [new, self.list_of(inverse)], parent)
         shape = parent.type.shape if isinstance(parent.type, TensorType) else None
-        if kind in ("aten::reshape", "aten::unsqueeze", "aten::squeeze") and shape is not None:
+        if keeps_order(view.node) and shape is not None:
             sizes = [self.size(parent, dim, size) for dim, size in enumerate(shape)]
             return self.emit("aten::reshape", [new, self.list_of(sizes)], parent)
         message = f"this writes through {kind}, whose items cannot be put back one for one"

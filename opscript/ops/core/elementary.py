@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Protocol, TypeVar
 
 from opscript.ops.core.math import Math
+from opscript.ops.core.operands import Element
 
 # erf(x)/x as a ratio of polynomials in x*x, for |x| <= 3.92, past which erf rounds to 1 in float32.
 _ERF_SINGLE = (
@@ -20,19 +21,25 @@ _ERFC_DOUBLE = (
 )
 _ERF_SERIES = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(12)]
 
+E = TypeVar("E", bound=Element)
 
-def polynomial(m: Math, x: Any, coefficients: Sequence[float]) -> Any:
-    total: Any = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
+
+class _Fusing(Protocol[E]):
+    def multiply_add(self, x: E, y: E | float, z: E | float, /) -> E: ...
+
+
+def polynomial(m: _Fusing[E], x: E, coefficients: Sequence[float]) -> E:
+    total = m.multiply_add(x, coefficients[-1], coefficients[-2])
+    for coefficient in coefficients[-3::-1]:
         total = m.multiply_add(x, total, coefficient)
     return total
 
 
-def ratio(m: Math, x: Any, fit: Sequence[Sequence[float]]) -> Any:
+def ratio(m: _Fusing[E], x: E, fit: Sequence[Sequence[float]]) -> E:
     return polynomial(m, x, fit[0]) / polynomial(m, x, fit[1])
 
 
-def erf(m: Math, x: Any) -> Any:
+def erf(m: Math, x: Element) -> Element:
     size, one = m.abs(x), m.constant(1, x.dtype)
     if x.dtype.itemsize < 8:
         return m.where(size > 3.92, m.copysign(one, x), x * ratio(m, x * x, _ERF_SINGLE))

@@ -12,27 +12,30 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from opscript.ops.core.operands import Element, Scalar, Term
 from opscript.ops.core.staged import require
 from opscript.types.dtypes import DType
-
-Function = Callable[..., Any]
 
 MANY = 4096  # from this many elements on, a detour can pay for its calls
 _FEW = 256  # up to this many, a call of libm for each beats NumPy's 30 passes over them all
 
 
+class Function(Protocol):
+    def __call__(self, *operands: Term) -> Element: ...
+
+
 class Math(Protocol):
-    def known(self, x: Any, number: float) -> bool:
+    def known(self, x: Element, number: float) -> bool:
         """Whether `x` is a constant that equals `number`, so that a formula can skip a step."""
 
-    def constant(self, number: Any, dtype: DType) -> Any: ...
+    def constant(self, number: Scalar, dtype: DType) -> Element: ...
 
-    def cast(self, x: Any, dtype: DType) -> Any: ...
+    def cast(self, x: Element, dtype: DType) -> Element: ...
 
-    def multiply_add(self, x: Any, y: Any, z: Any) -> Any:
+    def multiply_add(self, x: Element, y: Term, z: Term) -> Element:
         """`x * y + z`, rounded once or twice. Only for approximations, where the backends may differ."""
 
-    def checked(self, x: Any, holds: Any, message: str) -> Any:
+    def checked(self, x: Element, holds: Element, message: str) -> Element:
         """`x`, or a RuntimeError if the condition fails for any element."""
 
     def __getattr__(self, name: str) -> Function:
@@ -44,7 +47,7 @@ class Math(Protocol):
 
 
 class NumpyMath:
-    def known(self, x: Any, number: float) -> bool:
+    def known(self, x: object, number: float) -> bool:
         return not isinstance(x, np.ndarray) and bool(x == number)
 
     def constant(self, number: Any, dtype: DType) -> Any:
@@ -102,10 +105,10 @@ class NumpyMath:
             raise RuntimeError(message)
         return x
 
-    def __getattr__(self, name: str) -> Function:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("__"):
             raise AttributeError(name)
-        function: Function | None = getattr(np, name, None)
+        function: Callable[..., Any] | None = getattr(np, name, None)
         if function is None:
             try:
                 import scipy.special

@@ -30,7 +30,7 @@ def number(value: Any, is_integer: bool = False) -> Any:
         raise TypeError(f"expected a number, not a tensor of shape {list(value.shape)}")
     if is_integer and value.dtype.kind not in "biu":
         raise TypeError(f"expected an integer, not a tensor of {value.dtype}")
-    return value.item()
+    return np.asarray(value).item()
 
 
 def numbers(values: Iterable[object], is_integer: bool = False) -> list[Any]:

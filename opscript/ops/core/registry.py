@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from opscript.errors import did_you_mean
+from opscript.ops.core.operands import Aten
 from opscript.ops.core.operator import Operator
 from opscript.ops.core.overloads import Overloads
 
@@ -102,6 +103,9 @@ class Namespace:
         overloads = vars(self)[name] = get_overloads(f"{self.__name}::{name}")
         return overloads
 
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
+
     def __dir__(self) -> list[str]:
         return names_in(self.__name)
 
@@ -109,4 +113,4 @@ class Namespace:
         return f"<operator namespace {self.__name}>"
 
 
-aten = Namespace("aten")
+aten: Aten = Namespace("aten")

@@ -5,47 +5,50 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.staged import Staged, Undecided, meta, require, tensor_type
 from opscript.types import BOOL, COMPLEX, FLOAT, INT, TensorType, Type, dtypes
 from opscript.types.dtypes import Category, DType
+
+T = TypeVar("T")
 
 NUMBER_TYPES: dict[type, Type] = {bool: BOOL, int: INT, float: FLOAT, complex: COMPLEX}
 _NUMBER_CLASSES = {type_: cls for cls, type_ in NUMBER_TYPES.items()}
 
 
-def same_dtype(shape_of: Callable[..., Iterable[Any]]) -> Callable[..., TensorType]:
+def same_dtype(shape_of: Callable[..., Iterable[int | None]]) -> Callable[..., TensorType]:
     """The shape rule for a result with the dtype of the first argument, which is known even where the shape is not."""
 
-    def rule(x: Any, *rest: Any) -> TensorType:
+    def rule(x: Tensor, *rest: object) -> TensorType:
         return partly_known(tensor_type(x).dtype, shape_of, x, *rest)
 
     return rule
 
 
-def only_dtype(x: Any, *_: Any) -> TensorType:
+def only_dtype(x: Tensor, *_: object) -> TensorType:
     """The shape rule of a composite that keeps the dtype, for when its body needs a rank that is not known."""
     return meta(tensor_type(x).dtype, None)
 
 
-def partly_known(dtype: DType | None, shape_of: Callable[..., Iterable[Any]], *arguments: Any) -> TensorType:
+def partly_known(dtype: DType | None, shape_of: Callable[..., Iterable[int | None]], *arguments: object) -> TensorType:
     try:
         return meta(dtype, shape_of(*arguments))
     except Undecided:
         return meta(dtype, None)
 
 
-def known(value: Any) -> Any:
+def known(value: T) -> T:
     """An option, such as a dtype, that a rule cannot do without."""
     if isinstance(value, Staged):
         raise Undecided(f"a value of type {value.type}")
     return value
 
 
-def number_class(number: Any) -> type:
+def number_class(number: object) -> type:
     """Which of bool, int, float and complex a number is."""
     if not isinstance(number, Staged):
         return type(number)
@@ -54,27 +57,27 @@ def number_class(number: Any) -> type:
     return _NUMBER_CLASSES[number.type]
 
 
-def require_same_shape(have: Sequence[Any], want: Sequence[Any], message: str, **how: Any) -> None:
+def require_same_shape(have: Sequence[int], want: Sequence[int], message: str, **how: Any) -> None:
     """`message` has a place for each of the two shapes."""
     require(len(have) == len(want), message, list(have), list(want), **how)
     for one, other in zip(have, want):
         require(one == other, message, list(have), list(want), **how)
 
 
-def require_broadcasts(have: Sequence[Any], want: Sequence[Any]) -> None:
+def require_broadcasts(have: Sequence[int], want: Sequence[int]) -> None:
     message = "a tensor of shape {} does not broadcast to {}"
     require(len(have) <= len(want), message, list(have), list(want))
     for one, other in zip(reversed(have), reversed(want)):
         require((one == other) | (one == 1), message, list(have), list(want))
 
 
-def require_sizes(shape: Sequence[Any]) -> Sequence[Any]:
+def require_sizes(shape: Sequence[int]) -> Sequence[int]:
     for size in shape:
         require(size >= 0, "a size cannot be negative, as in {}", shape)
     return shape
 
 
-def require_cpu(device: Any) -> None:
+def require_cpu(device: object) -> None:
     if isinstance(device, str) and device.partition(":")[0] != "cpu":
         raise RuntimeError(f"opscript runs on the CPU, so there is no device '{device}'")
 

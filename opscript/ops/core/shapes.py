@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 from opscript.ops.core.staged import Undecided, greatest, least, proved, require, size_of
 from opscript.types import sizes
 from opscript.types.sizes import Size
+
+Replacement = TypeVar("Replacement", bound=int | None)  # None is a size that depends on the data
 
 
 def wrap_dim(dim: int, rank: int) -> int:
@@ -29,23 +31,23 @@ def wrap_dims(dims: Sequence[int] | None, rank: int) -> tuple[int, ...]:
     return tuple(wrapped) if rank else ()
 
 
-def reduced_shape(shape: Sequence[Any], dims: Sequence[int], keepdim: bool) -> list[Any]:
+def reduced_shape(shape: Sequence[int], dims: Sequence[int], keepdim: bool) -> list[int]:
     return [1 if dim in dims else size for dim, size in enumerate(shape) if keepdim or dim not in dims]
 
 
-def with_size(shape: Sequence[Any], dim: int, size: Any) -> list[Any]:
+def with_size(shape: Sequence[int], dim: int, size: Replacement) -> list[int | Replacement]:
     return [*shape[:dim], size, *shape[dim + 1 :]]
 
 
-def wrap_index(index: Any, size: Any) -> Any:
+def wrap_index(index: int, size: int) -> int:
     """An index counted from 0, with no need to know its sign."""
     return index + size * least(greatest(-index, 0), 1)
 
 
-def slice_bounds(size: Any, start: Any, end: Any, step: Any) -> tuple[Any, Any]:
+def slice_bounds(size: int, start: int | None, end: int | None, step: int) -> tuple[int, int]:
     """The first index and the length of `[start:end:step]`, for a positive step."""
 
-    def clamp(bound: Any) -> Any:
+    def clamp(bound: int) -> int:
         try:
             return greatest(bound + size, 0) if bound < 0 else least(bound, size)
         except Undecided:
@@ -56,15 +58,15 @@ def slice_bounds(size: Any, start: Any, end: Any, step: Any) -> tuple[Any, Any]:
     return first, (greatest(last - first, 0) + (step - 1)) // step
 
 
-def broadcast_shapes(*shapes: Sequence[Any]) -> list[Any]:
-    result: list[Any] = [1] * max(map(len, shapes), default=0)
+def broadcast_shapes(*shapes: Sequence[int]) -> list[int]:
+    result: list[int] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for dim, size in enumerate(shape, len(result) - len(shape)):
             result[dim] = _broadcast_size(result[dim], size, shapes)
     return result
 
 
-def _broadcast_size(left: Any, right: Any, shapes: Sequence[Sequence[Any]]) -> Any:
+def _broadcast_size(left: int, right: int, shapes: Sequence[Sequence[int]]) -> int:
     if proved(left == 1) or proved(left == right):
         return right
     if proved(right == 1):
@@ -98,5 +100,5 @@ def _prevails(size: Size, other: Size) -> bool:
     return sizes.bounds(size - other)[0] >= 0 and sizes.is_zero_with(size, other)
 
 
-def _listed(shapes: Sequence[Sequence[Any]]) -> str:
+def _listed(shapes: Sequence[Sequence[int]]) -> str:
     return " and ".join(str(list(shape)) for shape in shapes)

@@ -8,17 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, overload
 
 import numpy as np
 
 from opscript.ir import Value
+from opscript.ops.core.operands import Tensor
 from opscript.types import INT, TENSOR, TensorType, Type, sizes
 from opscript.types.dtypes import DType
 from opscript.types.sizes import Size, Sym
 from opscript.types.values import Typed
 
 if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
     from opscript.ops.core.operator import Operator
 
 
@@ -153,7 +156,7 @@ class StagedNumber(Staged):
     __or__, __ror__ = _both_ways("or_")
     __xor__, __rxor__ = _both_ways("xor")
     __lt__, __le__, __gt__, __ge__ = _forward("lt"), _forward("le"), _forward("gt"), _forward("ge")
-    __eq__, __ne__ = _forward("eq"), _forward("ne")  # type: ignore[assignment]
+    __eq__, __ne__ = _forward("eq"), _forward("ne")
     __neg__, __abs__ = _forward("neg"), _forward("abs")
     __hash__ = object.__hash__
 
@@ -175,16 +178,16 @@ def size_of(number: Any) -> Size:
     return number.size
 
 
-def is_tensor(value: object) -> bool:
+def is_tensor(value: object) -> TypeIs[Tensor]:
     return isinstance(value, np.ndarray | StagedTensor)
 
 
-def tensor_type(tensor: Any) -> TensorType:
+def tensor_type(tensor: Tensor) -> TensorType:
     """What is known of a tensor, for the rules that can work with an unknown dtype or rank."""
     return tensor.type if isinstance(tensor, StagedTensor) else TensorType(tensor.dtype, tensor.shape)
 
 
-def meta(dtype: DType | None, shape: Iterable[Any] | None) -> TensorType:
+def meta(dtype: DType | None, shape: Iterable[Int | None] | None) -> TensorType:
     """A shape rule's result. A size of None depends on the data; a shape of None has an unknown rank."""
     known = None if shape is None else tuple(None if size is None else size_of(size) for size in shape)
     return TensorType(dtype, known)
@@ -194,7 +197,7 @@ class InvalidValue(ValueError):
     """A ValueError that torch raises too. Any other from a built-in kernel is NumPy's, and becomes a RuntimeError."""
 
 
-def require(condition: Any, message: str, *details: object, error: type[Exception] = RuntimeError) -> None:
+def require(condition: object, message: str, *details: object, error: type[Exception] = RuntimeError) -> None:
     """Raise unless the condition holds; where that cannot be proved while compiling, check it at run time.
 
     Join staged conditions with `&` and `|`, which unlike `and` and `or` need no answer yet.
@@ -226,18 +229,30 @@ def scan(count: Any, step: Step, state: Sequence[Any]) -> tuple[Any, Sequence[An
     return rows, state
 
 
-def proved(condition: Any) -> bool:
+def proved(condition: object) -> bool:
     """Whether the condition is known to hold. For shortcuts: False may only mean "not known yet"."""
     return not isinstance(condition, Staged) and bool(condition)
 
 
-def least(left: Any, right: Any) -> Any:
+@overload
+def least(left: int, right: int) -> int: ...
+@overload
+def least(left: float, right: float) -> float: ...
+@overload
+def least(left: Int, right: Int) -> Int: ...
+def least(left: Any, right: Any) -> object:
     """`min` that needs no answer yet."""
     staged = isinstance(left, Staged) or isinstance(right, Staged)
     return current().scalar("min", left, right) if staged else min(left, right)
 
 
-def greatest(left: Any, right: Any) -> Any:
+@overload
+def greatest(left: int, right: int) -> int: ...
+@overload
+def greatest(left: float, right: float) -> float: ...
+@overload
+def greatest(left: Int, right: Int) -> Int: ...
+def greatest(left: Any, right: Any) -> object:
     """`max` that needs no answer yet."""
     staged = isinstance(left, Staged) or isinstance(right, Staged)
     return current().scalar("max", left, right) if staged else max(left, right)

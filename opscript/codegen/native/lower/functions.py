@@ -91,8 +91,10 @@ class NativeMath:
         return x
 
     constant = staticmethod(expressions.constant)
-    cast = staticmethod(cast)
     where = staticmethod(select)
+
+    def cast(self, x: Any, dtype: DType) -> Expr:
+        return cast(x, dtype)
 
     def multiply_add(self, a: Any, b: Any, c: Any) -> Expr:
         return call("intrinsic", "fmuladd", a, b, c)

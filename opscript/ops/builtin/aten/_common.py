@@ -1,20 +1,25 @@
 """What the composites and shape rules of the numerical families share."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import overload
 
 import numpy as np
 
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import reduced_shape, wrap_dim, wrap_dims
 from opscript.ops.core.staged import CURRENT, meta, require, tensor_type
-from opscript.types import TensorType, dtypes
+from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
 
 Dims = Sequence[int] | None
 
 
-def cast(x: Any, dtype: DType | None) -> Any:
+@overload
+def cast(x: Array, dtype: DType | None) -> Array: ...
+@overload
+def cast(x: Tensor, dtype: DType | None) -> Tensor: ...
+def cast(x: Tensor, dtype: DType | None) -> Tensor:
     """`x` in the dtype, if one is given. It is copied only where that changes it."""
     if dtype is None or x.dtype == dtype:
         return x
@@ -23,7 +28,11 @@ def cast(x: Any, dtype: DType | None) -> Any:
     return aten._to_copy(x, dtype=dtype)
 
 
-def widened(x: Any) -> Any:
+@overload
+def widened(x: Array) -> Array: ...
+@overload
+def widened(x: Tensor) -> Tensor: ...
+def widened(x: Tensor) -> Tensor:
     """`x` in the dtype that arithmetic on it is done in."""
     return cast(x, dtypes.for_arithmetic(x.dtype))
 
@@ -48,12 +57,12 @@ def require_ordered(dtype: DType | None, name: str) -> None:
         raise NotImplementedError(f"{name} does not support complex tensors, which have no order")
 
 
-def size_along(x: Any, dim: int) -> Any:
+def size_along(x: Tensor, dim: int) -> int:
     """The size of a dimension. A rank-0 tensor has one element along 0 and -1."""
     return (x.shape or (1,))[wrap_dim(dim, x.ndim)]
 
 
-def count_along(x: Any, dims: Dims) -> Any:
+def count_along(x: Tensor, dims: Dims) -> int:
     """How many elements go into each result of a reduction."""
     shape, count = x.shape, 1
     for dim in wrap_dims(dims, len(shape)):
@@ -61,7 +70,7 @@ def count_along(x: Any, dims: Dims) -> Any:
     return count
 
 
-def require_elements(x: Any, dims: Dims, name: str) -> None:
+def require_elements(x: Tensor, dims: Dims, name: str) -> None:
     """For the reductions that have no value to give for no elements."""
     shape = x.shape
     for dim in wrap_dims(dims, len(shape)):
@@ -69,7 +78,7 @@ def require_elements(x: Any, dims: Dims, name: str) -> None:
         require(shape[dim] > 0, "{} cannot reduce dimension {}, which is empty", name, dim, error=error)
 
 
-def reduced(x: Any, dims: Dims, keepdim: bool, dtype: DType | None) -> TensorType:
+def reduced(x: Tensor, dims: Dims, keepdim: bool, dtype: DType | None) -> TensorType:
     """The type of a reduction's result."""
     if tensor_type(x).shape is None:
         return meta(dtype, None if dims or keepdim else ())

@@ -6,6 +6,7 @@ from typing import Any
 
 from opscript.ops.builtin.aten._operands import require_same_dtype
 from opscript.ops.core.declare import OUT, Body, kernel
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.staged import require
 from opscript.types import dtypes
 
@@ -16,7 +17,7 @@ def matrix_kernel(*schemas: str, shape: Callable[..., Any]) -> Callable[[Body], 
     def declare(body: Body) -> Body:
         @kernel(*schemas, shape=shape, variants=OUT)
         @functools.wraps(body)
-        def checked(*arguments: Any) -> Any:
+        def checked(*arguments: Any) -> object:
             shape(*arguments)
             return body(*arguments)
 
@@ -25,7 +26,7 @@ def matrix_kernel(*schemas: str, shape: Callable[..., Any]) -> Callable[[Body], 
     return declare
 
 
-def matrices(a: Any, *others: Any) -> tuple[list[Any], Any, Any]:
+def matrices(a: Tensor, *others: Tensor) -> tuple[list[int], int, int]:
     """The batch shape, rows and columns of a stack of matrices, in a dtype that LAPACK has and `others` share."""
     require(a.ndim >= 2, "expected a matrix or a stack of them, not shape {}", a.shape)
     supported = dtypes.is_inexact(a.dtype) and a.dtype.itemsize >= 4
@@ -35,12 +36,12 @@ def matrices(a: Any, *others: Any) -> tuple[list[Any], Any, Any]:
     return batch, rows, columns
 
 
-def squares(a: Any, *others: Any) -> tuple[list[Any], Any]:
+def squares(a: Tensor, *others: Tensor) -> tuple[list[int], int]:
     batch, rows, columns = matrices(a, *others)
     require(rows == columns, "expected square matrices, not shape {}", a.shape)
     return batch, rows
 
 
-def is_stack_of_vectors(a: Any, b: Any) -> bool:
+def is_stack_of_vectors(a: Tensor, b: Tensor) -> bool:
     """How `solve` and `lstsq` read their right-hand side."""
     return bool(b.ndim == 1 or (b.ndim == a.ndim - 1 and all(x == y for x, y in zip(a.shape, b.shape))))

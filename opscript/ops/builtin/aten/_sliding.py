@@ -2,29 +2,33 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import greatest, least, proved, require
 from opscript.types import Array
+
+Item = TypeVar("Item")
 
 
 class Slide(NamedTuple):
     """How the windows move along one dimension."""
 
-    taps: Any
-    stride: Any
-    padding: Any
-    dilation: Any
+    taps: int
+    stride: int
+    padding: int
+    dilation: int
 
     @property
-    def span(self) -> Any:
+    def span(self) -> int:
         return (self.taps - 1) * self.dilation + 1
 
-    def positions(self, size: Any, ceil_mode: bool = False) -> Any:
+    def positions(self, size: int, ceil_mode: bool = False) -> int:
         room = size + 2 * self.padding - self.span + (self.stride - 1 if ceil_mode else 0)
         require(room >= 0, "a window of size {} does not fit in size {} padded by {}", self.span, size, self.padding)
         if not ceil_mode:
@@ -32,21 +36,23 @@ class Slide(NamedTuple):
         # The last window must start before the padding at the end does.
         return least(room, size + self.padding - 1) // self.stride + 1
 
-    def overhang(self, size: Any, positions: Any) -> Any:
+    def overhang(self, size: int, positions: int) -> int:
         """How far the last window reaches past the end."""
         return greatest((positions - 1) * self.stride + self.span - self.padding - size, 0)
 
-    def margins(self, size: Any, ceil_mode: bool) -> tuple[Any, Any]:
+    def margins(self, size: int, ceil_mode: bool) -> tuple[int, int]:
         positions = self.positions(size, ceil_mode)
         return self.padding, self.overhang(size, positions) if ceil_mode else self.padding
 
 
-def per_dim(values: Sequence[Any], count: int, name: str) -> list[Any]:
+def per_dim(values: Sequence[Item], count: int, name: str) -> list[Item]:
     require(len(values) in (1, count), "{} must be one number or {}, not {}", name, count, values)
     return list(values) * (count // len(values))
 
 
-def slides(count: int, taps: Sequence[Any], stride: Sequence[Any], padding: Any, dilation: Any) -> list[Slide]:
+def slides(
+    count: int, taps: Sequence[int], stride: Sequence[int], padding: list[int], dilation: list[int]
+) -> list[Slide]:
     columns = zip((taps, stride, padding, dilation), ("kernel_size", "stride", "padding", "dilation"))
     found = list(map(Slide, *(per_dim(values, count, name) for values, name in columns)))
     for each in found:
@@ -56,13 +62,13 @@ def slides(count: int, taps: Sequence[Any], stride: Sequence[Any], padding: Any,
     return found
 
 
-def padded(x: Any, margins: Sequence[tuple[Any, Any]], value: Any = 0) -> Any:
+def padded(x: Tensor, margins: list[tuple[int, ...]], value: float = 0) -> Tensor:
     """`margins` holds (before, after) for each of the last dimensions, in order."""
     flat = [amount for pair in reversed(margins) for amount in pair]
     return x if all(proved(amount == 0) for amount in flat) else aten.constant_pad_nd(x, flat, value)
 
 
-def windows(x: Any, steps: Sequence[Slide], fill: Any, ceil_mode: bool = False) -> Any:
+def windows(x: Tensor, steps: Sequence[Slide], fill: float, ceil_mode: bool = False) -> Tensor:
     """The tensor as (..., *positions, *taps), with `fill` wherever a window leaves it."""
     first = x.ndim - len(steps)
     x = padded(x, [step.margins(size, ceil_mode) for step, size in zip(steps, x.shape[first:])], fill)
@@ -73,11 +79,11 @@ def windows(x: Any, steps: Sequence[Slide], fill: Any, ceil_mode: bool = False) 
     return x
 
 
-def _interior(starts: Sequence[int], sizes: Sequence[int]) -> Any:
+def _interior(starts: Sequence[int], sizes: Sequence[int]) -> tuple[EllipsisType | slice, ...]:
     return ..., *(slice(start, start + size) for start, size in zip(starts, sizes))
 
 
-def padded_array(x: Array, margins: Sequence[tuple[int, int]], value: Any = 0) -> Array:
+def padded_array(x: Array, margins: Sequence[tuple[int, int]], value: float = 0) -> Array:
     if not any(map(any, margins)):
         return x
     sizes = x.shape[-len(margins) :]

@@ -1,11 +1,10 @@
 """Pointwise arithmetic, signs and rounding."""
 
-from typing import Any
-
 import numpy as np
 
 from opscript.ops.core.declare import BINARY, OUT, UNARY, composite, pointwise
 from opscript.ops.core.math import Math
+from opscript.ops.core.operands import Element, Operand, Scalar, Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.pointwise import Promotion
 from opscript.ops.core.registry import aten
@@ -30,7 +29,7 @@ def _check_subtraction(x: DType, y: DType, alpha: DType) -> None:
     check=_check_alpha,
     traits=Trait.SAME_BITS,
 )
-def add(m: Math, x: Any, y: Any, alpha: Any) -> Any:
+def add(m: Math, x: Element, y: Element, alpha: Element) -> Element:
     return x + y if m.known(alpha, 1) else x + y * alpha
 
 
@@ -41,7 +40,7 @@ def add(m: Math, x: Any, y: Any, alpha: Any) -> Any:
     check=_check_subtraction,
     traits=Trait.SAME_BITS,
 )
-def sub(m: Math, x: Any, y: Any, alpha: Any) -> Any:
+def sub(m: Math, x: Element, y: Element, alpha: Element) -> Element:
     return x - y if m.known(alpha, 1) else x - y * alpha
 
 
@@ -51,7 +50,7 @@ def sub(m: Math, x: Any, y: Any, alpha: Any) -> Any:
     check=_check_subtraction,
     traits=Trait.SAME_BITS,
 )
-def rsub(m: Math, x: Any, y: Any, alpha: Any) -> Any:
+def rsub(m: Math, x: Element, y: Element, alpha: Element) -> Element:
     return sub(m, y, x, alpha)
 
 
@@ -61,7 +60,7 @@ def rsub(m: Math, x: Any, y: Any, alpha: Any) -> Any:
     aliases=["multiply"],
     traits=Trait.SAME_BITS,
 )
-def mul(m: Math, x: Any, y: Any) -> Any:
+def mul(m: Math, x: Element, y: Element) -> Element:
     return x * y
 
 
@@ -72,11 +71,11 @@ def mul(m: Math, x: Any, y: Any) -> Any:
     aliases=["divide", "true_divide"],
     traits=Trait.SAME_BITS,
 )
-def div(m: Math, x: Any, y: Any) -> Any:
+def div(m: Math, x: Element, y: Element) -> Element:
     return x / y
 
 
-def _divisor(m: Math, x: Any, y: Any) -> Any:
+def _divisor(m: Math, x: Element, y: Element) -> Element:
     divides_nothing = isinstance(x, np.ndarray) and x.size == 0  # only NumPy runs a formula on no elements
     if is_inexact(y.dtype) or divides_nothing:
         return y
@@ -89,7 +88,7 @@ def _divisor(m: Math, x: Any, y: Any) -> Any:
     variants=BINARY,
     traits=Trait.SAME_BITS,
 )
-def floor_divide(m: Math, x: Any, y: Any) -> Any:
+def floor_divide(m: Math, x: Element, y: Element) -> Element:
     return m.floor_divide(x, _divisor(m, x, y))
 
 
@@ -98,7 +97,7 @@ def floor_divide(m: Math, x: Any, y: Any) -> Any:
     promotion=Promotion.REAL_ONLY | Promotion.NO_WIDENING,
     variants=["scalar"],
 )
-def trunc_divide(m: Math, x: Any, y: Any) -> Any:
+def trunc_divide(m: Math, x: Element, y: Element) -> Element:
     if is_inexact(x.dtype):
         return m.trunc(x / y)
     y = _divisor(m, x, y)
@@ -114,7 +113,7 @@ def trunc_divide(m: Math, x: Any, y: Any) -> Any:
     aliases=["divide"],
     traits=Trait.SAME_BITS,
 )
-def div_rounding(x: Any, y: Any, mode: str | None) -> Any:
+def div_rounding(x: Operand, y: Operand, mode: str | None) -> Tensor:
     require(mode in (None, "trunc", "floor"), "rounding_mode must be None, 'trunc' or 'floor', not {!r}", mode)
     return (aten.div if mode is None else aten.floor_divide if mode == "floor" else aten._trunc_divide)(x, y)
 
@@ -123,8 +122,8 @@ def _declare_on_numbers(name: str, *aliases: str) -> None:
     @composite(
         f"aten::{name}.Scalar_Scalar(Scalar self, Scalar other) -> Tensor", aliases=aliases, traits=Trait.SAME_BITS
     )
-    def on_numbers(x: Any, y: Any) -> Any:
-        return getattr(aten, name)(aten.full([], x), y)
+    def on_numbers(x: Scalar, y: Scalar) -> Tensor:
+        return aten[name](aten.full([], x), y)
 
 
 for _names in ("add", "sub subtract", "mul multiply", "div divide true_divide", "floor_divide", "_trunc_divide"):
@@ -137,13 +136,13 @@ for _names in ("add", "sub subtract", "mul multiply", "div divide true_divide", 
     variants=BINARY,
     traits=Trait.SAME_BITS,
 )
-def remainder(m: Math, x: Any, y: Any) -> Any:
+def remainder(m: Math, x: Element, y: Element) -> Element:
     rest = m.remainder(x, _divisor(m, x, y))
     return m.where(rest == 0, x * 0, rest) if is_inexact(x.dtype) else rest  # unlike Python's, a zero has the sign of x
 
 
 @pointwise("aten::fmod.Tensor(Tensor self, Tensor other) -> Tensor", promotion=Promotion.REAL_ONLY, variants=BINARY)
-def fmod(m: Math, x: Any, y: Any) -> Any:
+def fmod(m: Math, x: Element, y: Element) -> Element:
     return m.fmod(x, _divisor(m, x, y))
 
 
@@ -152,7 +151,7 @@ def fmod(m: Math, x: Any, y: Any) -> Any:
     "aten::pow.Scalar(Scalar self, Tensor exponent) -> Tensor",
     variants=UNARY,
 )
-def power(m: Math, x: Any, y: Any) -> Any:
+def power(m: Math, x: Element, y: Element) -> Element:
     if x.dtype == BOOL:
         return x | ~y
     if x.dtype.kind != "i":
@@ -164,7 +163,7 @@ def power(m: Math, x: Any, y: Any) -> Any:
 @pointwise(
     "aten::pow.Tensor_Scalar(Tensor self, Scalar exponent) -> Tensor", promotion=Promotion.EXPONENT, variants=UNARY
 )
-def power_by_number(m: Math, x: Any, y: Any) -> Any:
+def power_by_number(m: Math, x: Element, y: Element) -> Element:
     if m.known(y, 1):
         return x
     if m.known(y, 2):
@@ -183,24 +182,24 @@ def power_by_number(m: Math, x: Any, y: Any) -> Any:
 
 
 @pointwise("aten::square(Tensor self) -> Tensor", promotion=Promotion.TO_NUMBER, variants=UNARY, traits=Trait.SAME_BITS)
-def square(m: Math, x: Any) -> Any:
+def square(m: Math, x: Element) -> Element:
     return x * x
 
 
 @pointwise("aten::sqrt(Tensor self) -> Tensor", promotion=Promotion.TO_FLOAT, variants=UNARY, traits=Trait.SAME_BITS)
-def sqrt(m: Math, x: Any) -> Any:
+def sqrt(m: Math, x: Element) -> Element:
     return m.sqrt(x)
 
 
 @pointwise("aten::rsqrt(Tensor self) -> Tensor", promotion=Promotion.TO_FLOAT, variants=UNARY, traits=Trait.SAME_BITS)
-def rsqrt(m: Math, x: Any) -> Any:
+def rsqrt(m: Math, x: Element) -> Element:
     return 1 / m.sqrt(x)
 
 
 @pointwise(
     "aten::reciprocal(Tensor self) -> Tensor", promotion=Promotion.TO_FLOAT, variants=UNARY, traits=Trait.SAME_BITS
 )
-def reciprocal(m: Math, x: Any) -> Any:
+def reciprocal(m: Math, x: Element) -> Element:
     return 1 / x
 
 
@@ -209,7 +208,7 @@ def reciprocal(m: Math, x: Any) -> Any:
     variants=UNARY,
     traits=Trait.SAME_BITS,
 )
-def addcmul(m: Math, x: Any, y: Any, z: Any, value: Any) -> Any:
+def addcmul(m: Math, x: Element, y: Element, z: Element, value: Element) -> Element:
     return x + (y if m.known(value, 1) else value * y) * z
 
 
@@ -223,7 +222,7 @@ def _check_addcdiv(x: DType, y: DType, z: DType, value: DType) -> None:
     check=_check_addcdiv,
     traits=Trait.SAME_BITS,
 )
-def addcdiv(m: Math, x: Any, y: Any, z: Any, value: Any) -> Any:
+def addcdiv(m: Math, x: Element, y: Element, z: Element, value: Element) -> Element:
     return x + (y if m.known(value, 1) else value * y) / z
 
 
@@ -240,7 +239,7 @@ def _check_lerp(x: DType, end: DType, weight: DType) -> None:
     check=_check_lerp,
     traits=Trait.SAME_BITS,
 )
-def lerp(m: Math, x: Any, end: Any, weight: Any) -> Any:
+def lerp(m: Math, x: Element, end: Element, weight: Element) -> Element:
     near_start = m.abs(weight) < 0.5  # going from the nearer end makes both ends exact
     return m.where(near_start, x, end) + m.where(near_start, weight, weight - 1) * (end - x)
 
@@ -248,14 +247,14 @@ def lerp(m: Math, x: Any, end: Any, weight: Any) -> Any:
 @pointwise(
     "aten::gcd(Tensor self, Tensor other) -> Tensor", promotion=Promotion.REAL_ONLY | Promotion.NO_FLOAT, variants=UNARY
 )
-def gcd(m: Math, x: Any, y: Any) -> Any:
+def gcd(m: Math, x: Element, y: Element) -> Element:
     return m.gcd(x, y)
 
 
 @pointwise(
     "aten::lcm(Tensor self, Tensor other) -> Tensor", promotion=Promotion.REAL_ONLY | Promotion.NO_FLOAT, variants=UNARY
 )
-def lcm(m: Math, x: Any, y: Any) -> Any:
+def lcm(m: Math, x: Element, y: Element) -> Element:
     return m.lcm(x, y) if x.dtype.itemsize < 4 else m.abs(m.lcm(x, y))  # C computes narrow ones as ints, then wraps
 
 
@@ -266,12 +265,12 @@ def lcm(m: Math, x: Any, y: Any) -> Any:
     aliases=["negative"],
     traits=Trait.SAME_BITS,
 )
-def neg(m: Math, x: Any) -> Any:
+def neg(m: Math, x: Element) -> Element:
     return -x
 
 
 @composite("aten::positive(Tensor(a) self) -> Tensor(a)")
-def positive(x: Any) -> Any:
+def positive(x: Tensor) -> Tensor:
     require(x.dtype != BOOL, "unary `+` does not support tensors of dtype bool")
     return x
 
@@ -283,22 +282,22 @@ def positive(x: Any) -> Any:
     aliases=["absolute"],
     traits=Trait.SAME_BITS,
 )
-def abs_(m: Math, x: Any) -> Any:
+def abs_(m: Math, x: Element) -> Element:
     return m.abs(x)
 
 
 @pointwise("aten::sign(Tensor self) -> Tensor", promotion=Promotion.NO_COMPLEX, variants=UNARY, traits=Trait.SAME_BITS)
-def sign(m: Math, x: Any) -> Any:
+def sign(m: Math, x: Element) -> Element:
     return x if x.dtype == BOOL else m.cast(x > 0, x.dtype) - m.cast(x < 0, x.dtype)
 
 
 @pointwise("aten::sgn(Tensor self) -> Tensor", variants=UNARY)
-def sgn(m: Math, x: Any) -> Any:
+def sgn(m: Math, x: Element) -> Element:
     return m.where(x == 0, 0, x / m.abs(x)) if x.dtype.kind == "c" else sign(m, x)
 
 
 @pointwise("aten::signbit(Tensor self) -> Tensor", promotion=Promotion.TO_BOOL | Promotion.NO_COMPLEX, variants=OUT)
-def signbit(m: Math, x: Any) -> Any:
+def signbit(m: Math, x: Element) -> Element:
     return m.signbit(x) if is_inexact(x.dtype) else x < m.constant(0, x.dtype)
 
 
@@ -307,17 +306,17 @@ def signbit(m: Math, x: Any) -> Any:
     promotion=Promotion.TO_REAL_FLOAT,
     variants=BINARY,
 )
-def copysign(m: Math, x: Any, y: Any) -> Any:
+def copysign(m: Math, x: Element, y: Element) -> Element:
     return m.copysign(x, y)
 
 
 @pointwise("aten::floor(Tensor self) -> Tensor", promotion=Promotion.REAL_ONLY, variants=UNARY, traits=Trait.SAME_BITS)
-def floor(m: Math, x: Any) -> Any:
+def floor(m: Math, x: Element) -> Element:
     return m.floor(x) if is_inexact(x.dtype) else x
 
 
 @pointwise("aten::ceil(Tensor self) -> Tensor", promotion=Promotion.REAL_ONLY, variants=UNARY, traits=Trait.SAME_BITS)
-def ceil(m: Math, x: Any) -> Any:
+def ceil(m: Math, x: Element) -> Element:
     return m.ceil(x) if is_inexact(x.dtype) else x
 
 
@@ -328,7 +327,7 @@ def ceil(m: Math, x: Any) -> Any:
     aliases=["fix"],
     traits=Trait.SAME_BITS,
 )
-def trunc(m: Math, x: Any) -> Any:
+def trunc(m: Math, x: Element) -> Element:
     return m.trunc(x) if is_inexact(x.dtype) else x
 
 
@@ -339,7 +338,7 @@ def trunc(m: Math, x: Any) -> Any:
     promotion=Promotion.REAL_ONLY,
     variants=UNARY,
 )
-def round_(m: Math, x: Any, decimals: int = 0) -> Any:
+def round_(m: Math, x: Element, decimals: int = 0) -> Element:
     if not is_inexact(x.dtype):
         require(decimals == 0, "integers cannot be rounded to decimals", error=NotImplementedError)
         return x
@@ -350,5 +349,5 @@ def round_(m: Math, x: Any, decimals: int = 0) -> Any:
 
 
 @pointwise("aten::frac(Tensor self) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=UNARY, traits=Trait.SAME_BITS)
-def frac(m: Math, x: Any) -> Any:
+def frac(m: Math, x: Element) -> Element:
     return x - m.trunc(x)

@@ -1,30 +1,34 @@
 """Attention, and the fused layers that torch's transformer modules call."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import require_rank, require_same_dtype, require_shape
 from opscript.ops.core.declare import composite
+from opscript.ops.core.operands import Pair, Tensor
 from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import proved, require
 from opscript.types import dtypes
 
 
-def split_heads(x: Any, heads: Any) -> Any:
+def split_heads(x: Tensor, heads: int) -> Tensor:
     """(batch, length, heads * width) as (batch, heads, length, width)."""
     batch, length, features = x.shape
     require(features % heads == 0, "{} features do not divide into {} heads", features, heads)
     return aten.permute(aten.reshape(x, [batch, length, heads, features // heads]), [0, 2, 1, 3])
 
 
-def merge_heads(x: Any) -> Any:
+def merge_heads(x: Tensor) -> Tensor:
     batch, heads, length, width = x.shape
     return aten.reshape(aten.permute(x, [0, 2, 1, 3]), [batch, length, heads * width])
 
 
-def scores(query: Any, key: Any, mask: Any = None, causal: bool = False, scale: Any = None) -> Any:
+def scores(
+    query: Tensor, key: Tensor, mask: Tensor | None = None, causal: bool = False, scale: float | None = None
+) -> Tensor:
     """What softmax turns into attention weights. A bool mask says which keys take part."""
     if scale is None:
         scale = 1.0 if proved(query.shape[-1] == 0) else query.shape[-1] ** -0.5
@@ -38,7 +42,7 @@ def scores(query: Any, key: Any, mask: Any = None, causal: bool = False, scale: 
     return aten.add(out, aten.expand(bias, out.shape))
 
 
-def _shared_heads(x: Any, heads: Any) -> Any:
+def _shared_heads(x: Tensor, heads: int) -> Tensor:
     *batch, groups, length, width = x.shape
     require(heads % groups == 0, "{} query heads cannot share {} key or value heads", heads, groups)
     repeated = aten.expand(aten.unsqueeze(x, -3), [*batch, groups, heads // groups, length, width])
@@ -51,7 +55,16 @@ def _shared_heads(x: Any, heads: Any) -> Any:
     effects=Effect.RANDOM,
     traits=Trait.MULTI_PASS,
 )
-def attention(query: Any, key: Any, value: Any, mask: Any, dropout: float, causal: bool, scale: Any, gqa: bool) -> Any:
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
+    gqa: bool,
+) -> Tensor:
     require_same_dtype("attention", query, key, value)
     require(dtypes.is_floating(query.dtype), "attention needs floating tensors, not {}", query.dtype)
     require(min(query.ndim, key.ndim, value.ndim) >= 2, "attention needs tensors of rank 2 or more")
@@ -69,7 +82,9 @@ def attention(query: Any, key: Any, value: Any, mask: Any, dropout: float, causa
     "aten::_scaled_dot_product_flash_attention_for_cpu(Tensor query, Tensor key, Tensor value, float dropout_p=0.0,"
     " bool is_causal=False, *, Tensor? attn_mask=None, float? scale=None) -> (Tensor output, Tensor logsumexp)"
 )
-def flash_attention(query: Any, key: Any, value: Any, dropout: float, causal: bool, mask: Any, scale: Any) -> Any:
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, dropout: float, causal: bool, mask: Tensor | None, scale: float | None
+) -> Pair:
     require(dropout == 0, "flash attention has no dropout")
     require_rank("flash attention", query, 4)
     key, value = _shared_heads(key, query.shape[1]), _shared_heads(value, query.shape[1])
@@ -83,7 +98,14 @@ _PROJECTIONS = "Tensor qkv_weight, Tensor qkv_bias, Tensor proj_weight, Tensor p
 _PADDING_MASK = 1  # the `mask_type` of a (batch, length) mask
 
 
-def _multi_head(inputs: list[Any], features: int, heads: int, parameters: Any, mask: Any, mask_type: Any) -> Any:
+def _multi_head(
+    inputs: list[Tensor],
+    features: int,
+    heads: int,
+    parameters: Sequence[Tensor],
+    mask: Tensor | None,
+    mask_type: int | None,
+) -> Pair:
     """The output and the weights. Here the mask says which keys to leave out, whatever its dtype."""
     weight, bias, out_weight, out_bias = parameters
     require_shape("qkv_weight", weight, (3 * features, features))
@@ -107,7 +129,7 @@ def _multi_head(inputs: list[Any], features: int, heads: int, parameters: Any, m
     f" {_PROJECTIONS}, Tensor? mask=None, bool need_weights=True, bool average_attn_weights=True,"
     " int? mask_type=None) -> (Tensor, Tensor)"
 )
-def multi_head_attention(query: Any, key: Any, value: Any, features: int, heads: int, *rest: Any) -> tuple[Any, Any]:
+def multi_head_attention(query: Tensor, key: Tensor, value: Tensor, features: int, heads: int, *rest: Any) -> Pair:
     *parameters, mask, need_weights, average, mask_type = rest
     out, weights = _multi_head([query, key, value], features, heads, parameters, mask, mask_type)
     if not need_weights:
@@ -121,14 +143,14 @@ def multi_head_attention(query: Any, key: Any, value: Any, features: int, heads:
     " Tensor ffn_weight_1, Tensor ffn_bias_1, Tensor ffn_weight_2, Tensor ffn_bias_2, Tensor? mask=None,"
     " int? mask_type=None) -> Tensor"
 )
-def encoder_layer(x: Any, features: int, heads: int, *rest: Any) -> Any:
+def encoder_layer(x: Tensor, features: int, heads: int, *rest: Any) -> Tensor:
     projections, (use_gelu, norm_first, eps), (mask, mask_type) = rest[:4], rest[4:7], rest[15:]
     first_norm, second_norm, widen, narrow = zip(rest[7:15:2], rest[8:15:2])
 
-    def attend(x: Any) -> Any:
+    def attend(x: Tensor) -> Tensor:
         return _multi_head([x, x, x], features, heads, projections, mask, mask_type)[0]
 
-    def feed_forward(x: Any) -> Any:
+    def feed_forward(x: Tensor) -> Tensor:
         return aten.linear((aten.gelu if use_gelu else aten.relu)(aten.linear(x, *widen)), *narrow)
 
     for block, norm in ((attend, first_norm), (feed_forward, second_norm)):

@@ -1,5 +1,6 @@
 """Embedding bags: rows of a table, reduced in groups."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,10 @@ from opscript.ops.builtin.aten._operands import (
     require_shape,
 )
 from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import meta, require
-from opscript.types import Array
+from opscript.types import Array, TensorType
 
 _SUM, _MEAN, _MAX = range(3)
 _TABLE = "Tensor weight, Tensor indices, Tensor offsets"
@@ -33,7 +35,9 @@ def _check_rows(weight: Array, indices: Array) -> None:
     require(fits, "an index is outside the {} rows of the table", len(weight))
 
 
-def _bag_rule(weight: Any, indices: Any, offsets: Any, *options: Any) -> tuple[Any, ...]:
+def _bag_rule(
+    weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any
+) -> tuple[TensorType, TensorType, TensorType, TensorType]:
     require_rank("embedding_bag's weight", weight, 2)
     require_rank("embedding_bag's indices", indices, 1)
     require_rank("embedding_bag's offsets", offsets, 1)
@@ -45,7 +49,7 @@ def _bag_rule(weight: Any, indices: Any, offsets: Any, *options: Any) -> tuple[A
     return meta(weight.dtype, shape), meta(dtype, indices.shape), meta(dtype, (bags,)), meta(dtype, chosen)
 
 
-def _check_factors(weight: Any, indices: Any, factors: Any, mode: Any) -> None:
+def _check_factors(weight: Tensor, indices: Tensor, factors: Tensor, mode: int | None) -> None:
     require(mode == _SUM, "per_sample_weights need the mode 'sum'")
     require_same_dtype("embedding_bag", weight, factors)
     require_shape("per_sample_weights", factors, indices.shape)
@@ -54,7 +58,8 @@ def _check_factors(weight: Any, indices: Any, factors: Any, mode: Any) -> None:
 def _embedding_bag(weight: Array, indices: Array, offsets: Array, *options: Any) -> tuple[Array, ...]:
     """Returns the bags; the bag of each index; the size of each bag; and the rows that the maxima came from."""
     _, mode, _, factors, has_end, padding = (*options, None)[:6]
-    results = [np.zeros(each.shape, each.dtype) for each in _bag_rule(weight, indices, offsets, *options)]
+    described: Sequence[Any] = _bag_rule(weight, indices, offsets, *options)
+    results = [np.zeros(each.shape, each.dtype) for each in described]
     out, bag_of, sizes, chosen = results
     _check_rows(weight, indices)
     require(mode in (_SUM, _MEAN, _MAX), "the mode of embedding_bag must be 0, 1 or 2, not {}", mode)
@@ -89,7 +94,9 @@ def _embedding_bag(weight: Array, indices: Array, offsets: Array, *options: Any)
     fast=_embedding_bag,
     shape=_bag_rule,
 )
-def embedding_bag(weight: Any, indices: Any, offsets: Any, *options: Any) -> Any:
+def embedding_bag(
+    weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     _, mode, _, factors, has_end, padding = (*options, None)[:6]
     dtype, bags, count = _bag_rule(weight, indices, offsets, *options)[1].dtype, offsets.shape[0], indices.shape[0]
     is_plain = mode in (_SUM, _MEAN) and padding is None and not has_end and bags > 0
@@ -114,7 +121,7 @@ def embedding_bag(weight: Any, indices: Any, offsets: Any, *options: Any) -> Any
     aliases=["_embedding_bag_forward_only"],
     shape=_bag_rule,
 )
-def core_embedding_bag(*arguments: Any) -> Any:
+def core_embedding_bag(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return aten.embedding_bag(*arguments[:-1], None if arguments[-1] < 0 else arguments[-1])
 
 

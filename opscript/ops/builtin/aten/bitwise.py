@@ -1,9 +1,8 @@
 """Pointwise logical and bitwise operators."""
 
-from typing import Any
-
 from opscript.ops.core.declare import BINARY, UNARY, pointwise
 from opscript.ops.core.math import Math
+from opscript.ops.core.operands import Element
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.pointwise import Promotion
 from opscript.types.dtypes import BOOL
@@ -11,14 +10,14 @@ from opscript.types.dtypes import BOOL
 SHIFT = Promotion.INTEGER_ONLY | Promotion.NO_BOOL
 
 
-def _truth(x: Any) -> Any:
+def _truth(x: Element) -> Element:
     return x if x.dtype == BOOL else x != 0
 
 
 @pointwise(
     "aten::logical_not(Tensor self) -> Tensor", promotion=Promotion.TO_BOOL, variants=UNARY, traits=Trait.SAME_BITS
 )
-def logical_not(m: Math, x: Any) -> Any:
+def logical_not(m: Math, x: Element) -> Element:
     return ~x if x.dtype == BOOL else x == 0
 
 
@@ -28,7 +27,7 @@ def logical_not(m: Math, x: Any) -> Any:
     variants=UNARY,
     traits=Trait.SAME_BITS,
 )
-def logical_and(m: Math, x: Any, y: Any) -> Any:
+def logical_and(m: Math, x: Element, y: Element) -> Element:
     return _truth(x) & _truth(y)
 
 
@@ -38,7 +37,7 @@ def logical_and(m: Math, x: Any, y: Any) -> Any:
     variants=UNARY,
     traits=Trait.SAME_BITS,
 )
-def logical_or(m: Math, x: Any, y: Any) -> Any:
+def logical_or(m: Math, x: Element, y: Element) -> Element:
     return _truth(x) | _truth(y)
 
 
@@ -48,14 +47,14 @@ def logical_or(m: Math, x: Any, y: Any) -> Any:
     variants=UNARY,
     traits=Trait.SAME_BITS,
 )
-def logical_xor(m: Math, x: Any, y: Any) -> Any:
+def logical_xor(m: Math, x: Element, y: Element) -> Element:
     return _truth(x) ^ _truth(y)
 
 
 @pointwise(
     "aten::bitwise_not(Tensor self) -> Tensor", promotion=Promotion.INTEGER_ONLY, variants=UNARY, traits=Trait.SAME_BITS
 )
-def bitwise_not(m: Math, x: Any) -> Any:
+def bitwise_not(m: Math, x: Element) -> Element:
     return ~x
 
 
@@ -66,7 +65,7 @@ def bitwise_not(m: Math, x: Any) -> Any:
     aliases=["__and__"],
     traits=Trait.SAME_BITS,
 )
-def bitwise_and(m: Math, x: Any, y: Any) -> Any:
+def bitwise_and(m: Math, x: Element, y: Element) -> Element:
     return x & y
 
 
@@ -77,7 +76,7 @@ def bitwise_and(m: Math, x: Any, y: Any) -> Any:
     aliases=["__or__"],
     traits=Trait.SAME_BITS,
 )
-def bitwise_or(m: Math, x: Any, y: Any) -> Any:
+def bitwise_or(m: Math, x: Element, y: Element) -> Element:
     return x | y
 
 
@@ -88,7 +87,7 @@ def bitwise_or(m: Math, x: Any, y: Any) -> Any:
     aliases=["__xor__"],
     traits=Trait.SAME_BITS,
 )
-def bitwise_xor(m: Math, x: Any, y: Any) -> Any:
+def bitwise_xor(m: Math, x: Element, y: Element) -> Element:
     return x ^ y
 
 
@@ -101,7 +100,7 @@ def bitwise_xor(m: Math, x: Any, y: Any) -> Any:
     promotion=SHIFT,
     variants=UNARY,
 )
-def left_shift(m: Math, x: Any, y: Any) -> Any:
+def left_shift(m: Math, x: Element, y: Element) -> Element:
     return m.left_shift(x, y)
 
 
@@ -114,5 +113,5 @@ def left_shift(m: Math, x: Any, y: Any) -> Any:
     promotion=SHIFT,
     variants=UNARY,
 )
-def right_shift(m: Math, x: Any, y: Any) -> Any:
+def right_shift(m: Math, x: Element, y: Element) -> Element:
     return m.right_shift(x, y)

@@ -1,12 +1,11 @@
 """Pointwise comparisons, tests, and the operators that choose between values."""
 
-from typing import Any
-
 import numpy as np
 
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.core.declare import BINARY, OUT, UNARY, composite, pointwise
 from opscript.ops.core.math import Math
+from opscript.ops.core.operands import Element, Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.pointwise import Promotion
 from opscript.ops.core.registry import aten
@@ -25,7 +24,7 @@ BOUNDING = Promotion.NO_OVERFLOW | Promotion.NO_COMPLEX
     variants=BINARY,
     traits=Trait.SAME_BITS,
 )
-def eq(m: Math, x: Any, y: Any) -> Any:
+def eq(m: Math, x: Element, y: Element) -> Element:
     return x == y
 
 
@@ -36,7 +35,7 @@ def eq(m: Math, x: Any, y: Any) -> Any:
     aliases=["not_equal"],
     traits=Trait.SAME_BITS,
 )
-def ne(m: Math, x: Any, y: Any) -> Any:
+def ne(m: Math, x: Element, y: Element) -> Element:
     return x != y
 
 
@@ -47,7 +46,7 @@ def ne(m: Math, x: Any, y: Any) -> Any:
     aliases=["less"],
     traits=Trait.SAME_BITS,
 )
-def lt(m: Math, x: Any, y: Any) -> Any:
+def lt(m: Math, x: Element, y: Element) -> Element:
     return x < y
 
 
@@ -58,7 +57,7 @@ def lt(m: Math, x: Any, y: Any) -> Any:
     aliases=["less_equal"],
     traits=Trait.SAME_BITS,
 )
-def le(m: Math, x: Any, y: Any) -> Any:
+def le(m: Math, x: Element, y: Element) -> Element:
     return x <= y
 
 
@@ -69,7 +68,7 @@ def le(m: Math, x: Any, y: Any) -> Any:
     aliases=["greater"],
     traits=Trait.SAME_BITS,
 )
-def gt(m: Math, x: Any, y: Any) -> Any:
+def gt(m: Math, x: Element, y: Element) -> Element:
     return x > y
 
 
@@ -80,32 +79,32 @@ def gt(m: Math, x: Any, y: Any) -> Any:
     aliases=["greater_equal"],
     traits=Trait.SAME_BITS,
 )
-def ge(m: Math, x: Any, y: Any) -> Any:
+def ge(m: Math, x: Element, y: Element) -> Element:
     return x >= y
 
 
 @pointwise("aten::isnan(Tensor self) -> Tensor", promotion=Promotion.TO_BOOL, traits=Trait.SAME_BITS)
-def isnan(m: Math, x: Any) -> Any:
+def isnan(m: Math, x: Element) -> Element:
     return x != x
 
 
 @pointwise("aten::isinf(Tensor self) -> Tensor", promotion=Promotion.TO_BOOL, traits=Trait.SAME_BITS)
-def isinf(m: Math, x: Any) -> Any:
+def isinf(m: Math, x: Element) -> Element:
     return m.isinf(x) if is_inexact(x.dtype) else x != x
 
 
 @pointwise("aten::isfinite(Tensor self) -> Tensor", promotion=Promotion.TO_BOOL, traits=Trait.SAME_BITS)
-def isfinite(m: Math, x: Any) -> Any:
+def isfinite(m: Math, x: Element) -> Element:
     return m.isfinite(x) if is_inexact(x.dtype) else x == x
 
 
 @pointwise("aten::isposinf(Tensor self) -> Tensor", promotion=ORDERING | Promotion.TO_FLOAT, variants=OUT)
-def isposinf(m: Math, x: Any) -> Any:
+def isposinf(m: Math, x: Element) -> Element:
     return x == np.inf
 
 
 @pointwise("aten::isneginf(Tensor self) -> Tensor", promotion=ORDERING | Promotion.TO_FLOAT, variants=OUT)
-def isneginf(m: Math, x: Any) -> Any:
+def isneginf(m: Math, x: Element) -> Element:
     return x == -np.inf
 
 
@@ -113,7 +112,7 @@ def isneginf(m: Math, x: Any) -> Any:
     "aten::isclose(Tensor self, Tensor other, float rtol=1e-05, float atol=1e-08, bool equal_nan=False) -> Tensor",
     traits=Trait.SAME_BITS,
 )
-def isclose(x: Any, y: Any, rtol: float, atol: float, equal_nan: bool) -> Any:
+def isclose(x: Tensor, y: Tensor, rtol: float, atol: float, equal_nan: bool) -> Tensor:
     require(x.dtype == y.dtype, "isclose needs tensors of one dtype, not {} and {}", x.dtype, y.dtype)
     require((rtol >= 0) & (atol >= 0), "rtol and atol must not be negative")
     close = aten.eq(x, y)
@@ -132,7 +131,7 @@ def isclose(x: Any, y: Any, rtol: float, atol: float, equal_nan: bool) -> Any:
     variants=OUT,
     traits=Trait.SAME_BITS,
 )
-def maximum(m: Math, x: Any, y: Any) -> Any:
+def maximum(m: Math, x: Element, y: Element) -> Element:
     return x | y if x.dtype == BOOL else m.maximum(y, x)
 
 
@@ -142,17 +141,17 @@ def maximum(m: Math, x: Any, y: Any) -> Any:
     variants=OUT,
     traits=Trait.SAME_BITS,
 )
-def minimum(m: Math, x: Any, y: Any) -> Any:
+def minimum(m: Math, x: Element, y: Element) -> Element:
     return x & y if x.dtype == BOOL else m.minimum(y, x)
 
 
 @pointwise("aten::fmax(Tensor self, Tensor other) -> Tensor", promotion=Promotion.NO_COMPLEX, variants=OUT)
-def fmax(m: Math, x: Any, y: Any) -> Any:
+def fmax(m: Math, x: Element, y: Element) -> Element:
     return m.where((x >= y) | (y != y), x, y)
 
 
 @pointwise("aten::fmin(Tensor self, Tensor other) -> Tensor", promotion=Promotion.NO_COMPLEX, variants=OUT)
-def fmin(m: Math, x: Any, y: Any) -> Any:
+def fmin(m: Math, x: Element, y: Element) -> Element:
     return m.where((x <= y) | (y != y), x, y)
 
 
@@ -171,7 +170,7 @@ def _check_bounds(x: DType, low: DType | None, high: DType | None) -> None:
     check=_check_bounds,
     traits=Trait.SAME_BITS,
 )
-def clamp(m: Math, x: Any, low: Any, high: Any) -> Any:
+def clamp(m: Math, x: Element, low: Element | None, high: Element | None) -> Element:
     x = x if low is None else maximum(m, x, low)
     return x if high is None else minimum(m, x, high)
 
@@ -200,12 +199,12 @@ pointwise(
     variants=OUT,
     traits=Trait.SAME_BITS,
 )
-def where(m: Math, condition: Any, x: Any, y: Any) -> Any:
+def where(m: Math, condition: Element, x: Element, y: Element) -> Element:
     return m.where(condition if condition.dtype == BOOL else condition != 0, x, y)
 
 
 @composite("aten::where(Tensor condition) -> Tensor[]", traits=Trait.SAME_BITS)
-def where_true(condition: Any) -> Any:
+def where_true(condition: Tensor) -> list[Tensor]:
     return aten.nonzero_numpy(condition)
 
 
@@ -217,7 +216,7 @@ def where_true(condition: Any) -> Any:
     parameters=["value"],
     traits=Trait.SAME_BITS,
 )
-def masked_fill(m: Math, x: Any, mask: Any, value: Any) -> Any:
+def masked_fill(m: Math, x: Element, mask: Element, value: Element) -> Element:
     return m.where(mask, value, x)
 
 
@@ -231,7 +230,7 @@ def _check_heaviside(x: DType, values: DType) -> None:
     variants=UNARY,
     check=_check_heaviside,
 )
-def heaviside(m: Math, x: Any, at_zero: Any) -> Any:
+def heaviside(m: Math, x: Element, at_zero: Element) -> Element:
     zero = m.constant(0, x.dtype)
     return m.where(x == zero, at_zero, m.cast(x > zero, x.dtype))
 
@@ -240,7 +239,7 @@ def heaviside(m: Math, x: Any, at_zero: Any) -> Any:
     "aten::_replace_nonfinite(Tensor self, float nan, float posinf, float neginf) -> Tensor",
     promotion=Promotion.FLOAT_ONLY,
 )
-def replace_nonfinite(m: Math, x: Any, nan: Any, posinf: Any, neginf: Any) -> Any:
+def replace_nonfinite(m: Math, x: Element, nan: Element, posinf: Element, neginf: Element) -> Element:
     return m.where(x != x, nan, m.where(x == np.inf, posinf, m.where(x == -np.inf, neginf, x)))
 
 
@@ -249,7 +248,7 @@ def replace_nonfinite(m: Math, x: Any, nan: Any, posinf: Any, neginf: Any) -> An
     variants=UNARY,
     traits=Trait.SAME_BITS,
 )
-def nan_to_num(x: Any, nan: float | None, posinf: float | None, neginf: float | None) -> Any:
+def nan_to_num(x: Tensor, nan: float | None, posinf: float | None, neginf: float | None) -> Tensor:
     if not is_inexact(x.dtype):
         return aten.clone(x)
     if x.dtype.kind == "c":

@@ -1,11 +1,10 @@
 """Complex numbers and their parts. Conjugating copies: there is no lazy conjugate bit as in torch."""
 
-from typing import Any
-
 import numpy as np
 
 from opscript.ops.core.declare import OUT, UNARY, composite, kernel, pointwise
 from opscript.ops.core.math import Math
+from opscript.ops.core.operands import Element, Tensor
 from opscript.ops.core.pointwise import Promotion
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import broadcast_shapes
@@ -13,7 +12,7 @@ from opscript.ops.core.staged import meta, require
 from opscript.types import Array, TensorType, dtypes
 
 
-def _complex_shape(real: Any, imag: Any) -> TensorType:
+def _complex_shape(real: Tensor, imag: Tensor) -> TensorType:
     require(real.dtype in (dtypes.FLOAT32, dtypes.FLOAT64), "the parts must be float32 or float64, not {}", real.dtype)
     require(real.dtype == imag.dtype, "the parts must have one dtype, not {} and {}", real.dtype, imag.dtype)
     return meta(dtypes.to_complex(real.dtype), broadcast_shapes(real.shape, imag.shape))
@@ -27,31 +26,31 @@ def complex_(real: Array, imag: Array) -> Array:
 
 
 @composite("aten::polar(Tensor abs, Tensor angle) -> Tensor", variants=OUT)
-def polar(size: Any, angle: Any) -> Any:
+def polar(size: Tensor, angle: Tensor) -> Tensor:
     _complex_shape(size, angle)
     return aten.complex(aten.mul(size, aten.cos(angle)), aten.mul(size, aten.sin(angle)))
 
 
 @pointwise("aten::angle(Tensor self) -> Tensor", promotion=Promotion.TO_FLOAT | Promotion.TO_REAL, variants=OUT)
-def angle(m: Math, x: Any) -> Any:
+def angle(m: Math, x: Element) -> Element:
     return m.angle(x) if x.dtype.kind == "c" else m.where(x != x, x, m.cast(x < 0, x.dtype) * np.pi)
 
 
 @pointwise("aten::conj_physical(Tensor self) -> Tensor", "aten::_conj_physical(Tensor self) -> Tensor", variants=UNARY)
-def conj_physical(m: Math, x: Any) -> Any:
+def conj_physical(m: Math, x: Element) -> Element:
     return m.conjugate(x) if x.dtype.kind == "c" else x
 
 
 @composite("aten::conj(Tensor(a) self) -> Tensor(a)", aliases=["_conj"])
-def conj(x: Any) -> Any:
+def conj(x: Tensor) -> Tensor:
     return aten.conj_physical(x) if x.dtype.kind == "c" else x
 
 
 @composite("aten::is_conj(Tensor self) -> bool", aliases=["is_neg"])
-def is_conj(x: Any) -> bool:
+def is_conj(x: Tensor) -> bool:
     return False
 
 
 @pointwise("aten::isreal(Tensor self) -> Tensor", promotion=Promotion.TO_BOOL)
-def isreal(m: Math, x: Any) -> Any:
+def isreal(m: Math, x: Element) -> Element:
     return m.imag(x) == 0 if x.dtype.kind == "c" else (x == x) | (x != x)

@@ -19,6 +19,7 @@ from opscript.ops.builtin.aten._sliding import (
     windows,
 )
 from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import meta, require
@@ -27,7 +28,7 @@ from opscript.types import Array, TensorType
 _COLUMN_BYTES = 1 << 21  # how much of the unfolded input exists at a time: it should stay in the cache
 
 
-def _plan(x: Any, weight: Any, bias: Any, *options: Any) -> tuple[list[Slide], list[Any]]:
+def _plan(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> tuple[list[Slide], list[int]]:
     """Check a convolution; returns how its windows move, and the shape of its result."""
     stride, padding, dilation, transposed, output_padding, groups = options
     require_rank("convolution's weight", weight, 3, 4, 5)
@@ -53,7 +54,7 @@ def _plan(x: Any, weight: Any, bias: Any, *options: Any) -> tuple[list[Slide], l
     return steps, shape
 
 
-def _convolution_rule(x: Any, *rest: Any) -> TensorType:
+def _convolution_rule(x: Tensor, *rest: Any) -> TensorType:
     return meta(x.dtype, _plan(x, *rest)[1])
 
 
@@ -103,7 +104,7 @@ def _scatter(x: Array, weight: Array, steps: Sequence[Slide], shape: Sequence[in
     return overlap_add(columns.reshape(*shape[:2], *weight.shape[2:], *x.shape[2:]), steps, shape[2:])
 
 
-def _convolve(count: int, x: Any, weight: Any, bias: Any, *options: Any) -> Any:
+def _convolve(count: int, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     """`convolution` in `count` dimensions, of a batch or of one image, with every option spelled out."""
     stride, padding, dilation, transposed, output_padding, groups = options
     require_rank(f"a convolution in {count} dimensions", x, count + 1, count + 2)
@@ -123,7 +124,7 @@ _TUNING = "SymInt groups, bool benchmark, bool deterministic, bool cudnn_enabled
     f"aten::_convolution({_COMMON}, bool transposed, SymInt[] output_padding, {_TUNING}, bool allow_tf32) -> Tensor",
     f"aten::_convolution.deprecated({_COMMON}, bool transposed, int[] output_padding, {_TUNING}) -> Tensor",
 )
-def tuned_convolution(x: Any, weight: Any, bias: Any, *options: Any) -> Any:
+def tuned_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     return _convolve(weight.ndim - 2, x, weight, bias, *options[:6])
 
 
@@ -131,7 +132,9 @@ def tuned_convolution(x: Any, weight: Any, bias: Any, *options: Any) -> Any:
     "aten::_convolution_mode(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, str padding,"
     " SymInt[] dilation, SymInt groups) -> Tensor"
 )
-def convolution_mode(x: Any, weight: Any, bias: Any, stride: Any, padding: str, dilation: Any, groups: int) -> Any:
+def convolution_mode(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: str, dilation: list[int], groups: int
+) -> Tensor:
     require(padding in ("valid", "same"), "padding must be 'valid' or 'same', not {!r}", padding)
     require_rank("convolution's weight", weight, 3, 4, 5)
     count, amounts = weight.ndim - 2, [0]
@@ -149,13 +152,21 @@ def _declare_convolutions(n: int) -> None:
     padding, dilation, groups = f"SymInt[{n}] padding=0", f"SymInt[{n}] dilation=1", "SymInt groups=1"
 
     @composite(f"aten::conv{n}d({start}, {padding}, {dilation}, {groups}) -> Tensor", traits=Trait.MULTI_PASS)
-    def conv(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> Any:
+    def conv(
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        stride: list[int],
+        padding: list[int],
+        dilation: list[int],
+        groups: int,
+    ) -> Tensor:
         return _convolve(n, x, weight, bias, stride, padding, dilation, False, [0], groups)
 
     @composite(
         f'aten::conv{n}d.padding({start}, str padding="valid", {dilation}, {groups}) -> Tensor', traits=Trait.MULTI_PASS
     )
-    def conv_with_mode(x: Any, weight: Any, *options: Any) -> Any:
+    def conv_with_mode(x: Tensor, weight: Tensor, *options: Any) -> Tensor:
         require_rank(f"conv{n}d's weight", weight, n + 2)
         return convolution_mode(x, weight, *options)
 
@@ -165,7 +176,7 @@ def _declare_convolutions(n: int) -> None:
         f"{name}({start}, {padding}, SymInt[{n}] output_padding=0, {groups}, {dilation}) -> Tensor",
         traits=Trait.MULTI_PASS,
     )
-    def conv_transpose(x: Any, weight: Any, bias: Any, *options: Any) -> Any:
+    def conv_transpose(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
         stride, padding, output_padding, groups, dilation = options
         return _convolve(n, x, weight, bias, stride, padding, dilation, True, output_padding, groups)
 
@@ -175,7 +186,7 @@ for _count in (1, 2, 3):
 
 
 @composite("aten::conv_tbc(Tensor self, Tensor weight, Tensor bias, int pad=0) -> Tensor", traits=Trait.MULTI_PASS)
-def conv_tbc(x: Any, weight: Any, bias: Any, pad: int) -> Any:
+def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, pad: int) -> Tensor:
     out = aten.conv1d(aten.permute(x, [1, 2, 0]), aten.permute(weight, [2, 1, 0]), bias, [1], [pad])
     return aten.contiguous(aten.permute(out, [2, 0, 1]))
 
@@ -184,7 +195,7 @@ _WINDOW = "int[2] kernel_size, int[2] dilation, int[2] padding, int[2] stride"
 
 
 @composite(f"aten::im2col(Tensor self, {_WINDOW}) -> Tensor", traits=Trait.MULTI_PASS)
-def im2col(x: Any, taps: Any, dilation: Any, padding: Any, stride: Any) -> Any:
+def im2col(x: Tensor, taps: list[int], dilation: list[int], padding: list[int], stride: list[int]) -> Tensor:
     require_rank("im2col", x, 3, 4)
     steps = slides(2, taps, stride, padding, dilation)
     counts = [step.positions(size) for step, size in zip(steps, x.shape[-2:])]
@@ -195,7 +206,9 @@ def im2col(x: Any, taps: Any, dilation: Any, padding: Any, stride: Any) -> Any:
     return aten.view(columns, [*x.shape[:-3], math.prod(columns.shape[-5:-2]), math.prod(counts)])
 
 
-def _col2im_plan(x: Any, sizes: Any, taps: Any, dilation: Any, padding: Any, stride: Any) -> tuple[Any, ...]:
+def _col2im_plan(
+    x: Tensor, sizes: list[int], taps: list[int], dilation: list[int], padding: list[int], stride: list[int]
+) -> tuple[Any, ...]:
     require_rank("col2im", x, 2, 3)
     steps, sizes = slides(2, taps, stride, padding, dilation), per_dim(sizes, 2, "output_size")
     counts, area = [step.positions(size) for step, size in zip(steps, sizes)], steps[0].taps * steps[1].taps
@@ -204,12 +217,12 @@ def _col2im_plan(x: Any, sizes: Any, taps: Any, dilation: Any, padding: Any, str
     return steps, [*x.shape[:-2], x.shape[-2] // area], counts, sizes
 
 
-def _col2im_rule(x: Any, *options: Any) -> TensorType:
+def _col2im_rule(x: Tensor, *options: Any) -> TensorType:
     _, leading, _, sizes = _col2im_plan(x, *options)
     return meta(x.dtype, [*leading, *sizes])
 
 
-def _col2im(x: Array, *options: Any) -> Array:
+def _col2im(x: Array, *options: list[int]) -> Array:
     steps, leading, counts, sizes = _col2im_plan(x, *options)
     return overlap_add(x.reshape(*leading, *(step.taps for step in steps), *counts), steps, sizes)
 
@@ -220,7 +233,7 @@ def _col2im(x: Array, *options: Any) -> Array:
     shape=_col2im_rule,
     traits=Trait.MULTI_PASS,
 )
-def col2im(x: Any, *options: Any) -> Any:
+def col2im(x: Tensor, *options: list[int]) -> Tensor:
     steps, leading, counts, sizes = _col2im_plan(x, *options)
     area, places = math.prod(sizes), []
     for step, count, size in zip(steps, counts, sizes):

@@ -5,6 +5,7 @@ from typing import Any
 
 from opscript.ops.core.declare import composite, kernel
 from opscript.ops.core.memory import castable, copy_of, has_format, memory_order, require_writable
+from opscript.ops.core.operands import Scalar, Tensor
 from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import fitted, known, partly_known, require_broadcasts, require_cpu, same_dtype
@@ -17,7 +18,7 @@ _HOW = "bool non_blocking=False, bool copy=False"
 _FORMAT = "MemoryFormat? memory_format=None"
 
 
-def _formatted(x: Any, memory_format: str | None) -> Sequence[Any]:
+def _formatted(x: Tensor, memory_format: str | None) -> Sequence[int]:
     memory_order(known(memory_format), x.ndim)
     return list(x.shape)
 
@@ -36,7 +37,7 @@ def contiguous(x: Array, memory_format: str) -> Array:
     return x if has_format(x, memory_format) else copy_of(x, x.dtype, memory_format)
 
 
-def _converted_type(x: Any, dtype: DType | None, layout: Any, device: Any, *rest: Any) -> TensorType:
+def _converted_type(x: Tensor, dtype: DType | None, layout: int | None, device: str | None, *rest: Any) -> TensorType:
     require_cpu(device)
     return partly_known(x.dtype if dtype is None else known(dtype), _formatted, x, rest[-1])
 
@@ -46,16 +47,16 @@ def _converted_type(x: Any, dtype: DType | None, layout: Any, device: Any, *rest
     shape=_converted_type,
     traits=Trait.PRIMITIVE,
 )
-def to_copy(x: Array, dtype: DType | None, layout: Any, device: Any, *rest: Any) -> Array:
+def to_copy(x: Array, dtype: DType | None, layout: int | None, device: str | None, *rest: Any) -> Array:
     require_cpu(device)
     return copy_of(x, x.dtype if dtype is None else dtype, rest[-1])
 
 
 def converted(
     x: Array, dtype: DType | None, non_blocking: bool = False, copy: bool = False, memory_format: str | None = None
-) -> Array:
+) -> Tensor:
     if memory_format is not None:
-        return to_dtype(x, dtype, non_blocking, copy, memory_format)  # type: ignore[no-any-return]
+        return to_dtype(x, dtype, non_blocking, copy, memory_format)
     if dtype is None or dtype == x.dtype:
         return copy_of(x, x.dtype) if copy else x
     return copy_of(x, dtype)
@@ -64,12 +65,12 @@ def converted(
 @composite(
     f"aten::to.dtype(Tensor(a) self, ScalarType dtype, {_HOW}, {_FORMAT}) -> Tensor(a)",
     fast=converted,
-    shape=lambda x, dtype, *_: meta(known(dtype), tensor_type(x).shape and x.shape),
+    shape=lambda x, dtype, *_: meta(known(dtype), None if tensor_type(x).shape is None else x.shape),
     traits=Trait.MAY_COPY,
 )
 def to_dtype(
-    x: Any, dtype: DType | None, non_blocking: bool = False, copy: bool = False, memory_format: str | None = None
-) -> Any:
+    x: Tensor, dtype: DType | None, non_blocking: bool = False, copy: bool = False, memory_format: str | None = None
+) -> Tensor:
     if copy or (dtype is not None and known(dtype) != x.dtype):
         return aten._to_copy(x, dtype=dtype, memory_format=memory_format)
     # Only the channels-last formats make torch lay a tensor out anew.
@@ -85,7 +86,7 @@ def to_dtype(
     fast=lambda x, other, *how: converted(x, other.dtype, *how),
     traits=Trait.MAY_COPY,
 )
-def to_other(x: Any, other: Any, *how: Any) -> Any:
+def to_other(x: Tensor, other: Tensor, *how: Any) -> Tensor:
     return to_dtype(x, other.dtype, *how)
 
 
@@ -94,7 +95,7 @@ def to_other(x: Any, other: Any, *how: Any) -> Any:
     f"aten::to.prim_Device(Tensor(a) self, Device? device, ScalarType? dtype=None, {_HOW}) -> Tensor(a)",
     traits=Trait.MAY_COPY,
 )
-def to_device(x: Any, device: Any, *how: Any) -> Any:
+def to_device(x: Tensor, device: str | None, *how: Any) -> Tensor:
     require_cpu(device)
     return to_dtype(x, *how)
 
@@ -102,7 +103,9 @@ def to_device(x: Any, device: Any, *how: Any) -> Any:
 @composite(
     f"aten::to.dtype_layout(Tensor(a) self, *, {_OPTIONS}, {_HOW}, {_FORMAT}) -> Tensor(a)", traits=Trait.MAY_COPY
 )
-def to_options(x: Any, dtype: DType | None, layout: Any, device: Any, pin_memory: Any, *how: Any) -> Any:
+def to_options(
+    x: Tensor, dtype: DType | None, layout: int | None, device: str | None, pin_memory: bool | None, *how: Any
+) -> Tensor:
     return to_device(x, device, dtype, *how)
 
 
@@ -111,7 +114,7 @@ composite(f"aten::to.prim_dtype(Tensor(a) self, ScalarType? dtype=None, {_HOW}) 
 )
 
 
-def _written(x: Any, source: Any, non_blocking: bool = False) -> Sequence[Any]:
+def _written(x: Tensor, source: Tensor, non_blocking: bool = False) -> Sequence[int]:
     require_broadcasts(source.shape, x.shape)
     return list(x.shape)
 
@@ -131,11 +134,11 @@ def copy_(x: Array, source: Array, non_blocking: bool = False) -> Array:
 
 
 @composite("aten::copy(Tensor self, Tensor src, bool non_blocking=False) -> Tensor")
-def copy(x: Any, source: Any, non_blocking: bool) -> Any:
+def copy(x: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
     return aten._to_copy(aten.expand_as(source, x), dtype=x.dtype, memory_format="contiguous_format")
 
 
-def _fill(x: Array, value: Any = 0) -> Array:
+def _fill(x: Array, value: Scalar = 0) -> Array:
     require_writable(x, expanded_too=True)
     x[...] = fitted(value, x.dtype)
     return x
@@ -146,29 +149,29 @@ def _fill(x: Array, value: Any = 0) -> Array:
     "aten::zero_(Tensor(a!) self) -> Tensor(a!)",
     fast=_fill,
 )
-def fill_(x: Any, value: Any = 0) -> Any:
+def fill_(x: Tensor, value: Scalar = 0) -> Tensor:
     return aten.copy_(x, aten.full([], value, dtype=x.dtype))
 
 
 @composite("aten::fill_.Tensor(Tensor(a!) self, Tensor value) -> Tensor(a!)")
-def fill_from_tensor_(x: Any, value: Any) -> Any:
+def fill_from_tensor_(x: Tensor, value: Tensor) -> Tensor:
     require(value.ndim == 0, "fill_ needs a value of rank 0, not {}", value.ndim)
     return aten.copy_(x, value)
 
 
 @composite("aten::fill.Scalar(Tensor self, Scalar value) -> Tensor", "aten::zero(Tensor self) -> Tensor")
-def fill(x: Any, value: Any = 0) -> Any:
+def fill(x: Tensor, value: Scalar = 0) -> Tensor:
     return aten.full_like(x, value)
 
 
 @composite("aten::fill.Tensor(Tensor self, Tensor value) -> Tensor")
-def fill_from_tensor(x: Any, value: Any) -> Any:
+def fill_from_tensor(x: Tensor, value: Tensor) -> Tensor:
     require(value.ndim == 0, "fill needs a value of rank 0, not {}", value.ndim)
     return aten.copy(x, value)
 
 
 @composite("aten::fill_diagonal_(Tensor(a!) self, Scalar fill_value, bool wrap=False) -> Tensor(a!)")
-def fill_diagonal_(x: Any, value: Any, wrap: bool) -> Any:
+def fill_diagonal_(x: Tensor, value: Scalar, wrap: bool) -> Tensor:
     require(x.ndim >= 2, "fill_diagonal_ needs a tensor of rank 2 or more")
     for size in x.shape if x.ndim > 2 else ():
         require(size == x.shape[0], "fill_diagonal_ needs equal sizes above rank 2, not {}", x.shape)

@@ -1,10 +1,9 @@
 """Distances and similarities between vectors."""
 
-from typing import Any
-
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import require_rank, require_same_dtype
 from opscript.ops.core.declare import composite
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import greatest, proved, require
@@ -17,14 +16,14 @@ _MANY_ROWS = 25  # above this, Euclidean distances go through a matrix product, 
     "aten::pairwise_distance(Tensor x1, Tensor x2, float p=2.0, float eps=1e-06, bool keepdim=False) -> Tensor",
     traits=Trait.MULTI_PASS,
 )
-def pairwise_distance(a: Any, b: Any, p: float, eps: float, keepdim: bool) -> Any:
+def pairwise_distance(a: Tensor, b: Tensor, p: float, eps: float, keepdim: bool) -> Tensor:
     return aten.linalg_vector_norm(aten.add(aten.sub(a, b), eps * 1.0), p, [-1], keepdim)
 
 
 @composite(
     "aten::cosine_similarity(Tensor x1, Tensor x2, int dim=1, float eps=1e-08) -> Tensor", traits=Trait.MULTI_PASS
 )
-def cosine_similarity(a: Any, b: Any, dim: int, eps: float) -> Any:
+def cosine_similarity(a: Tensor, b: Tensor, dim: int, eps: float) -> Tensor:
     dtype = aten.result_type(a, b)
     require(dtypes.is_floating(dtype), "cosine_similarity needs floating tensors, not {}", dtype)
     both = aten.broadcast_tensors([widened(cast(a, dtype)), widened(cast(b, dtype))])
@@ -33,13 +32,13 @@ def cosine_similarity(a: Any, b: Any, dim: int, eps: float) -> Any:
 
 
 @composite("aten::_euclidean_dist(Tensor x1, Tensor x2) -> Tensor")
-def euclidean_distances(a: Any, b: Any) -> Any:
+def euclidean_distances(a: Tensor, b: Tensor) -> Tensor:
     left, right = (aten.sum(aten.mul(x, x), [-1]) for x in (a, b))
     squares = aten.add(aten.unsqueeze(left, -1), aten.unsqueeze(right, -2))
     return aten.sqrt(aten.clamp_min(aten.sub(squares, aten.matmul(a, aten.transpose(b, -1, -2)), alpha=2), 0))
 
 
-def _lengths(differences: Any, p: float) -> Any:
+def _lengths(differences: Tensor, p: float) -> Tensor:
     require(p >= 0, "a distance needs p of 0 or more, not {}", p)
     require(dtypes.is_floating(differences.dtype), "distances need floating tensors, not {}", differences.dtype)
     if proved(differences.size == 0):
@@ -52,7 +51,7 @@ def _lengths(differences: Any, p: float) -> Any:
     aliases=["_cdist_forward"],
     traits=Trait.MULTI_PASS,
 )
-def cdist(a: Any, b: Any, p: float, mode: int | None) -> Any:
+def cdist(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor:
     require(a.ndim >= 2 and b.ndim >= 2, "cdist needs matrices, not shapes {} and {}", a.shape, b.shape)
     require(a.shape[-1] == b.shape[-1], "cdist needs rows of one length, not shapes {} and {}", a.shape, b.shape)
     require_same_dtype("cdist", a, b)
@@ -64,7 +63,7 @@ def cdist(a: Any, b: Any, p: float, mode: int | None) -> Any:
 
 
 @composite("aten::pdist(Tensor self, float p=2.0) -> Tensor", aliases=["_pdist_forward"], traits=Trait.MULTI_PASS)
-def pdist(x: Any, p: float) -> Any:
+def pdist(x: Tensor, p: float) -> Tensor:
     require_rank("pdist", x, 2)
     first, second = aten.unbind(aten.triu_indices(x.shape[0], x.shape[0], 1))
     return _lengths(aten.sub(aten.index_select(x, 0, first), aten.index_select(x, 0, second)), p)

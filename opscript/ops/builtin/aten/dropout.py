@@ -1,9 +1,10 @@
 """Layers that are random in training. Outside it, dropout returns its input itself."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.core.declare import composite
+from opscript.ops.core.operands import Argument, Pair, Tensor
 from opscript.ops.core.operator import Effect
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import require
@@ -13,17 +14,17 @@ EFFECTS = Effect.RANDOM | Effect.ALIASES
 _SELU_FLOOR = 1.7580993408473766  # minus the least value of selu, which alpha dropout puts in place of zero
 
 
-def _kept(shape: Any, p: float) -> Any:
+def _kept(shape: Sequence[int], p: float) -> Tensor:
     return aten.ge(aten.rand(shape), p)
 
 
-def _rescaled(x: Any, kept: Any, p: float) -> Any:
+def _rescaled(x: Tensor, kept: Tensor, p: float) -> Tensor:
     return aten.mul(x, aten.mul(cast(kept, x.dtype), 0.0 if p == 1 else 1 / (1 - p)))
 
 
 def _declare(name: str, whole_channels: bool, keeps_moments: bool) -> None:
     @composite(f"aten::{name}(Tensor input, float p, bool train) -> Tensor", effects=EFFECTS)
-    def dropout(x: Any, p: float, train: bool) -> Any:
+    def dropout(x: Tensor, p: float, train: bool) -> Tensor:
         require((p >= 0) & (p <= 1), "a dropout probability must be between 0 and 1, not {}", p)
         if not train or p == 0:
             return x
@@ -36,7 +37,7 @@ def _declare(name: str, whole_channels: bool, keeps_moments: bool) -> None:
         return aten.mul(aten.add(aten.where(kept, x, -_SELU_FLOOR), _SELU_FLOOR * p), scale)
 
     @composite(f"aten::{name}_(Tensor(a!) self, float p, bool train) -> Tensor(a!)", effects=EFFECTS)
-    def dropout_(x: Any, p: float, train: bool) -> Any:
+    def dropout_(x: Tensor, p: float, train: bool) -> Tensor:
         result = dropout(x, p, train)
         return x if result is x else aten.copy_(x, result)
 
@@ -48,7 +49,7 @@ _declare("feature_alpha_dropout", whole_channels=True, keeps_moments=True)
 
 
 @composite("aten::native_dropout(Tensor input, float p, bool? train) -> (Tensor, Tensor)", effects=Effect.RANDOM)
-def native_dropout(x: Any, p: float, train: bool | None) -> tuple[Any, Any]:
+def native_dropout(x: Tensor, p: float, train: bool | None) -> Pair:
     if train is not None and not train:
         return aten.clone(x), aten.full(x.shape, True, dtype=dtypes.BOOL)
     kept = _kept(x.shape, p)
@@ -59,7 +60,7 @@ _SLOPES = f"Scalar lower=0.125, Scalar upper={1 / 3}, bool training=False, Gener
 
 
 @composite(f"aten::rrelu(Tensor self, {_SLOPES}) -> Tensor", variants=["inplace"], effects=Effect.RANDOM)
-def rrelu(x: Any, lower: float, upper: float, training: bool, generator: Any) -> Any:
+def rrelu(x: Tensor, lower: float, upper: float, training: bool, generator: Argument) -> Tensor:
     require(lower <= upper, "rrelu's lower slope {} is above the upper one, {}", lower, upper)
     if not training:
         return aten.leaky_relu(x, (lower + upper) / 2)

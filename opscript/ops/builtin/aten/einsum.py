@@ -6,9 +6,10 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opscript.ops.core.declare import composite
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Effect
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import known
@@ -22,10 +23,10 @@ _SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
 class _Term(NamedTuple):
-    tensor: Any
+    tensor: Tensor
     labels: list[Label]
 
-    def arranged(self, *groups: Sequence[Label]) -> Any:
+    def arranged(self, *groups: Sequence[Label]) -> Tensor:
         """The tensor with one dimension for each group of labels."""
         order = [self.labels.index(label) for group in groups for label in group]
         x = self.tensor if order == sorted(order) else aten.permute(self.tensor, order)
@@ -33,7 +34,7 @@ class _Term(NamedTuple):
             return x
         return aten.reshape(x, [math.prod(self.sizes(group)) for group in groups])
 
-    def sizes(self, labels: Sequence[Label]) -> list[Any]:
+    def sizes(self, labels: Sequence[Label]) -> list[int]:
         return [self.tensor.shape[self.labels.index(label)] for label in labels]
 
     def squeezed(self, keep: Collection[Label]) -> "_Term":
@@ -84,7 +85,7 @@ def _parse(equation: str, ranks: tuple[int, ...]) -> tuple[list[list[Label]], li
     return inputs, output
 
 
-def _without_repeats(x: Any, labels: list[Label]) -> _Term:
+def _without_repeats(x: Tensor, labels: list[Label]) -> _Term:
     for first, label in enumerate(labels):
         if label in labels[first + 1 :]:
             second = labels.index(label, first + 1)
@@ -95,10 +96,10 @@ def _without_repeats(x: Any, labels: list[Label]) -> _Term:
 
 
 @composite("aten::einsum(str equation, Tensor[] tensors, *, int[]? path=None) -> Tensor", effects=Effect.ALIASES)
-def einsum(equation: str, tensors: list[Any], path: Any) -> Any:
+def einsum(equation: str, tensors: list[Tensor], path: list[int] | None) -> Tensor:
     inputs, output = _parse(known(equation), tuple(x.ndim for x in tensors))
     terms = list(map(_without_repeats, tensors, inputs))
-    sizes: dict[Label, Any] = {}
+    sizes: dict[Label, int] = {}
     for x, labels in terms:
         for label, size in zip(labels, x.shape):
             sizes[label] = broadcast_shapes([sizes[label]], [size])[0] if label in sizes else size
@@ -125,7 +126,7 @@ def einsum(equation: str, tensors: list[Any], path: Any) -> Any:
 
 
 @composite("aten::tensordot(Tensor self, Tensor other, int[] dims_self, int[] dims_other) -> Tensor", variants=["out"])
-def tensordot(a: Any, b: Any, dims_a: list[int], dims_b: list[int]) -> Any:
+def tensordot(a: Tensor, b: Tensor, dims_a: list[int], dims_b: list[int]) -> Tensor:
     require(len(dims_a) == len(dims_b), "tensordot needs as many dimensions on each side, not {}, {}", dims_a, dims_b)
     require(a.dtype == b.dtype, "tensordot needs tensors of one dtype, not {} and {}", a.dtype, b.dtype)
     pairs = {wrap_dim(right, b.ndim): wrap_dim(left, a.ndim) for left, right in zip(dims_a, dims_b)}

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.declare import OUT, Body, composite, kernel
 from opscript.ops.core.memory import copy_of, memory_order
+from opscript.ops.core.operands import Operand, Scalar, Tensor
 from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import fitted, known, number_class, partly_known, require_cpu, require_fits, require_sizes
@@ -18,7 +19,9 @@ OPTIONS = "ScalarType? dtype=None, Layout? layout=None, Device? device=None, boo
 LIKE = f"{OPTIONS}, MemoryFormat? memory_format=None"
 
 
-def chosen(default: DType, dtype: DType | None = None, layout: Any = None, device: Any = None, *_: Any) -> DType:
+def chosen(
+    default: DType, dtype: DType | None = None, layout: object = None, device: str | None = None, *_: object
+) -> DType:
     """The dtype that a factory's options ask for."""
     if device is not None:
         require_cpu(device)
@@ -35,11 +38,11 @@ def with_requires_grad(*schemas: str) -> list[str]:
     return [*schemas, *added]
 
 
-def factory(*schemas: str, **how: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def factory(*schemas: str, **how: Any) -> Callable[[Body], Body]:
     return composite(*with_requires_grad(*schemas), **how)
 
 
-def _full_type(shape: Sequence[Any], value: Any, dtype: DType | None, *options: Any) -> TensorType:
+def _full_type(shape: Sequence[int], value: Scalar, dtype: DType | None, *options: str | None) -> TensorType:
     dtype = chosen(dtypes.OF_NUMBER[number_class(value)], dtype, *options)
     require_fits(value, dtype)
     return partly_known(dtype, require_sizes, shape)
@@ -51,7 +54,7 @@ def _full_type(shape: Sequence[Any], value: Any, dtype: DType | None, *options: 
     variants=OUT,
     traits=Trait.PRIMITIVE | Trait.SAME_BITS,
 )
-def full(shape: Sequence[int], value: Any, *options: Any) -> Array:
+def full(shape: Sequence[int], value: Scalar, *options: Any) -> Array:
     result = np.empty(shape, chosen(dtypes.OF_NUMBER[type(value)], *options))
     result[...] = fitted(value, result.dtype)
     return result
@@ -61,11 +64,13 @@ def full(shape: Sequence[int], value: Any, *options: Any) -> Array:
     f"aten::full.requires_grad(SymInt[] size, Scalar fill_value, *, {OPTIONS}, bool requires_grad) -> Tensor",
     traits=Trait.SAME_BITS,
 )
-def full_with_keyword(shape: Sequence[Any], value: Any, dtype: DType | None, layout: Any, device: Any, *_: Any) -> Any:
+def full_with_keyword(
+    shape: Sequence[int], value: Scalar, dtype: DType | None, layout: int | None, device: str | None, *_: object
+) -> Tensor:
     return aten.full(shape, value, dtype=dtype, device=device)
 
 
-def _empty_type(shape: Sequence[Any], *options: Any) -> TensorType:
+def _empty_type(shape: Sequence[int], *options: Any) -> TensorType:
     memory_order(known(options[4]), len(shape))
     return partly_known(chosen(FLOAT32, *options), require_sizes, shape)
 
@@ -81,25 +86,25 @@ def empty(shape: Sequence[int], *options: Any) -> Array:
 
 
 @factory(f"aten::empty_strided(SymInt[] size, SymInt[] stride, *, {OPTIONS}) -> Tensor")
-def empty_strided(shape: Sequence[Any], strides: Sequence[Any], *options: Any) -> Any:
+def empty_strided(shape: Sequence[int], strides: Sequence[int], *options: Any) -> Tensor:
     length = 1 + sum(greatest(size - 1, 0) * stride for size, stride in zip(shape, strides))
     return aten.as_strided(aten.empty([length], dtype=chosen(FLOAT32, *options)), shape, strides)
 
 
 @factory(f"aten::empty_permuted(SymInt[] size, int[] physical_layout, *, {OPTIONS}) -> Tensor")
-def empty_permuted(shape: Sequence[Any], order: Sequence[int], *options: Any) -> Any:
+def empty_permuted(shape: Sequence[int], order: Sequence[int], *options: Any) -> Tensor:
     require(sorted(order) == list(range(len(shape))), "{} is not an order of {} dimensions", order, len(shape))
     stored = aten.empty([shape[dim] for dim in order], dtype=chosen(FLOAT32, *options))
     return aten.permute(stored, [order.index(dim) for dim in range(len(shape))])
 
 
 @factory(f"aten::new_empty(Tensor self, SymInt[] size, *, {OPTIONS}) -> Tensor")
-def new_empty(x: Any, shape: Sequence[Any], *options: Any) -> Any:
+def new_empty(x: Tensor, shape: Sequence[int], *options: Any) -> Tensor:
     return aten.empty(shape, dtype=chosen(x.dtype, *options))
 
 
 @factory(f"aten::new_empty_strided(Tensor self, SymInt[] size, SymInt[] stride, *, {OPTIONS}) -> Tensor")
-def new_empty_strided(x: Any, shape: Sequence[Any], strides: Sequence[Any], *options: Any) -> Any:
+def new_empty_strided(x: Tensor, shape: Sequence[int], strides: Sequence[int], *options: Any) -> Tensor:
     return empty_strided(shape, strides, chosen(x.dtype, *options))
 
 
@@ -109,16 +114,16 @@ def _empty_like(x: Array, *options: Any) -> Array:
     return copy_of(x, chosen(x.dtype, *options), options[4])
 
 
-def _in_format(x: Any, memory_format: str | None) -> Any:
+def _in_format(x: Tensor, memory_format: str | None) -> Tensor:
     return x if memory_format is None else aten.to(x, x.dtype, memory_format=memory_format)
 
 
 @factory(f"aten::empty_like(Tensor self, *, {LIKE}) -> Tensor", fast=_empty_like)
-def empty_like(x: Any, *options: Any) -> Any:
+def empty_like(x: Tensor, *options: Any) -> Tensor:
     return _in_format(new_empty(x, list(x.shape), *options), options[4])
 
 
-def _full_like(x: Array, value: Any, *options: Any) -> Array:
+def _full_like(x: Array, value: Scalar, *options: Any) -> Array:
     result = _empty_like(x, *options)
     result[...] = fitted(value, result.dtype)
     return result
@@ -127,7 +132,7 @@ def _full_like(x: Array, value: Any, *options: Any) -> Array:
 @factory(
     f"aten::full_like(Tensor self, Scalar fill_value, *, {LIKE}) -> Tensor", traits=Trait.SAME_BITS, fast=_full_like
 )
-def full_like(x: Any, value: Any, *options: Any) -> Any:
+def full_like(x: Tensor, value: Scalar, *options: Any) -> Tensor:
     return _in_format(new_full(x, list(x.shape), value, *options), options[4])
 
 
@@ -136,7 +141,7 @@ def full_like(x: Any, value: Any, *options: Any) -> Any:
     traits=Trait.SAME_BITS,
     fast=lambda x, shape, value, *options: full(shape, value, chosen(x.dtype, *options)),
 )
-def new_full(x: Any, shape: Sequence[Any], value: Any, *options: Any) -> Any:
+def new_full(x: Tensor, shape: Sequence[int], value: Scalar, *options: Any) -> Tensor:
     return aten.full(shape, value, dtype=chosen(x.dtype, *options))
 
 
@@ -165,7 +170,7 @@ _declare_constant("ones", True, np.ones)
 
 
 @factory(f"aten::scalar_tensor(Scalar s, *, {OPTIONS}) -> Tensor")
-def scalar_tensor(value: Any, *options: Any) -> Any:
+def scalar_tensor(value: Scalar, *options: Any) -> Tensor:
     default = dtypes.COMPLEX64 if number_class(value) is complex else FLOAT32
     return aten.full([], value, dtype=chosen(default, *options))
 
@@ -175,7 +180,7 @@ def _eye(rows: int, columns: int, *options: Any) -> Array:
 
 
 @factory(f"aten::eye.m(SymInt n, SymInt m, *, {OPTIONS}) -> Tensor", variants=OUT, traits=Trait.SAME_BITS, fast=_eye)
-def eye(rows: Any, columns: Any, *options: Any) -> Any:
+def eye(rows: int, columns: int, *options: Any) -> Tensor:
     same = aten.eq(aten.unsqueeze(aten.arange(rows), 1), aten.arange(columns))
     return aten.to(same, chosen(FLOAT32, *options))
 
@@ -186,11 +191,11 @@ def eye(rows: Any, columns: Any, *options: Any) -> Any:
     traits=Trait.SAME_BITS,
     fast=lambda n, *rest: _eye(n, n, *rest),
 )
-def square_eye(size: Any, *options: Any) -> Any:
+def square_eye(size: int, *options: Any) -> Tensor:
     return eye(size, size, *options)
 
 
-def _leaves(data: Any) -> list[Any]:
+def _leaves(data: Any) -> list[Operand]:
     level = [data]
     while level and isinstance(level[0], list | tuple | range):
         require(all(isinstance(row, list | tuple | range) for row in level), _UNEVEN, error=TypeError)
@@ -202,7 +207,7 @@ def _leaves(data: Any) -> list[Any]:
 _UNEVEN = "the lists that make a tensor must be nested evenly"
 
 
-def _dtype_of_leaves(leaves: Sequence[Any], classes: set[type]) -> DType:
+def _dtype_of_leaves(leaves: Sequence[object], classes: set[type]) -> DType:
     if not classes <= {*dtypes.OF_NUMBER, np.ndarray, StagedTensor, StagedNumber}:
         known(next((leaf for leaf in leaves if type(leaf) is Staged), None))
         raise TypeError("a tensor is made of numbers, in lists that are nested evenly")
@@ -211,13 +216,13 @@ def _dtype_of_leaves(leaves: Sequence[Any], classes: set[type]) -> DType:
     return dtypes.result_type({x.dtype if is_tensor(x) else dtypes.OF_NUMBER[number_class(x)] for x in leaves})
 
 
-def _nested_shape(data: Any) -> list[int]:
+def _nested_shape(data: object) -> list[int]:
     if not isinstance(data, list | tuple | range):
         return []
     return [len(data), *(_nested_shape(data[0]) if data else ())]
 
 
-def _staged_leaf(leaf: Any, dtype: DType) -> Any:
+def _staged_leaf(leaf: Operand, dtype: DType) -> Tensor:
     if is_tensor(leaf):
         require(leaf.size == 1, "a tensor among numbers must have one element; use stack", error=ValueError)
         return aten.to(aten.reshape(leaf, []), dtype)
@@ -225,7 +230,7 @@ def _staged_leaf(leaf: Any, dtype: DType) -> Any:
     return aten.to(aten.full([], leaf, dtype=dtypes.FLOAT64 if dtypes.is_floating(dtype) else dtype), dtype)
 
 
-def from_data(data: Any, dtype: DType | None = None, device: Any = None, requires_grad: bool = False) -> Any:
+def from_data(data: Any, dtype: DType | None = None, device: str | None = None, requires_grad: bool = False) -> Tensor:
     """A new tensor from a tensor, a number, or lists of numbers nested to any depth."""
     require_cpu(device)
     if is_tensor(data):
@@ -263,5 +268,5 @@ composite(
     f"aten::as_tensor.any(Any data, {_DATA_OPTIONS}) -> Tensor",
     effects=Effect.ALIASES,
 )
-def as_tensor(data: Any, dtype: DType | None, device: Any) -> Any:
+def as_tensor(data: Any, dtype: DType | None, device: str | None) -> Tensor:
     return aten.to(data, dtype=dtype, device=device) if is_tensor(data) else from_data(data, dtype, device)

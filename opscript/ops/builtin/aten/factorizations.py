@@ -1,6 +1,7 @@
 """Matrix factorisations: Cholesky, LU, LDL, QR, eigenvalues and singular values."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import numpy as np
 
@@ -9,13 +10,14 @@ from opscript.ops.builtin.aten._matrices import matrices, matrix_kernel, squares
 from opscript.ops.builtin.aten._operands import require_shape
 from opscript.ops.builtin.aten.products import conjugated
 from opscript.ops.core.declare import OUT, composite
+from opscript.ops.core.operands import Pair, Tensor, Triple
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import least, meta, require
-from opscript.types import Array, dtypes
+from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import INT32
 
 
-def adjoint(x: Any) -> Any:
+def adjoint(x: Tensor) -> Tensor:
     return conjugated(aten.transpose(x, -1, -2))
 
 
@@ -26,7 +28,7 @@ def require_success(info: Array, message: str) -> None:
         raise RuntimeError(message.format(info.flat[at]) + (f" (matrix {at} of the batch)" if info.ndim else ""))
 
 
-def with_info(a: Any, *_: Any) -> tuple[Any, Any]:
+def with_info(a: Tensor, *_: object) -> tuple[TensorType, TensorType]:
     """The shape rule for a square matrix like the argument, and an error code."""
     return meta(a.dtype, a.shape), meta(INT32, squares(a)[0])
 
@@ -52,11 +54,11 @@ def cholesky_ex(a: Array, upper: bool, check: bool) -> tuple[Array, Array]:
     "aten::cholesky(Tensor self, bool upper=False) -> Tensor",
     variants=OUT,
 )
-def cholesky(a: Any, upper: bool) -> Any:
+def cholesky(a: Tensor, upper: bool) -> Tensor:
     return aten.linalg_cholesky_ex(a, upper=upper, check_errors=True)[0]
 
 
-def _pivoted_rule(a: Any, *_: Any) -> tuple[Any, ...]:
+def _pivoted_rule(a: Tensor, *_: object) -> tuple[TensorType, TensorType, TensorType]:
     batch, rows, columns = matrices(a)
     return meta(a.dtype, a.shape), meta(INT32, [*batch, least(rows, columns)]), meta(INT32, batch)
 
@@ -76,7 +78,7 @@ def lu_factor_ex(a: Array, pivot: bool, check: bool) -> tuple[Array, Array, Arra
 
 
 @composite("aten::linalg_lu_factor(Tensor A, *, bool pivot=True) -> (Tensor LU, Tensor pivots)", variants=OUT)
-def lu_factor(a: Any, pivot: bool) -> Any:
+def lu_factor(a: Tensor, pivot: bool) -> Pair:
     return aten.linalg_lu_factor_ex(a, pivot=pivot, check_errors=True)[:2]
 
 
@@ -84,16 +86,16 @@ def lu_factor(a: Any, pivot: bool) -> Any:
     "aten::_lu_with_info(Tensor self, bool pivot=True, bool check_errors=True)"
     " -> (Tensor LU, Tensor pivots, Tensor info)"
 )
-def lu_with_info(a: Any, pivot: bool, _: bool) -> Any:
-    return tuple(aten.linalg_lu_factor_ex(a, pivot=pivot))
+def lu_with_info(a: Tensor, pivot: bool, _: bool) -> Triple:
+    return aten.linalg_lu_factor_ex(a, pivot=pivot)
 
 
-def require_pivots(pivots: Any, shape: Any) -> None:
+def require_pivots(pivots: Tensor, shape: Sequence[int]) -> None:
     require(pivots.dtype == INT32, "pivots must be int32, not {}", pivots.dtype)
     require_shape("pivots", pivots, shape)
 
 
-def _unpack_rule(lu: Any, pivots: Any, factors: bool, permutation: bool) -> tuple[Any, ...]:
+def _unpack_rule(lu: Tensor, pivots: Tensor, factors: bool, permutation: bool) -> tuple[TensorType, ...]:
     batch, rows, columns = matrices(lu)
     rank = least(rows, columns)
     if permutation:
@@ -119,8 +121,8 @@ def lu_unpack(lu: Array, pivots: Array, factors: bool, permutation: bool) -> tup
 
 
 @composite("aten::linalg_lu(Tensor A, *, bool pivot=True) -> (Tensor P, Tensor L, Tensor U)", variants=OUT)
-def lu(a: Any, pivot: bool) -> Any:
-    return tuple(aten.lu_unpack(*aten.linalg_lu_factor_ex(a, pivot=pivot)[:2]))
+def lu(a: Tensor, pivot: bool) -> Triple:
+    return aten.lu_unpack(*aten.linalg_lu_factor_ex(a, pivot=pivot)[:2])
 
 
 @matrix_kernel(
@@ -139,11 +141,11 @@ def ldl_factor_ex(a: Array, hermitian: bool, check: bool) -> tuple[Array, Array,
 
 
 @composite("aten::linalg_ldl_factor(Tensor self, *, bool hermitian=False) -> (Tensor LD, Tensor pivots)", variants=OUT)
-def ldl_factor(a: Any, hermitian: bool) -> Any:
+def ldl_factor(a: Tensor, hermitian: bool) -> Pair:
     return aten.linalg_ldl_factor_ex(a, hermitian=hermitian, check_errors=True)[:2]
 
 
-def _qr_rule(a: Any, mode: str) -> tuple[Any, Any]:
+def _qr_rule(a: Tensor, mode: str) -> tuple[TensorType, TensorType]:
     require(mode in ("reduced", "complete", "r"), "mode must be 'reduced', 'complete' or 'r', not {!r}", mode)
     batch, rows, columns = matrices(a)
     inner = rows if mode == "complete" else least(rows, columns)
@@ -151,13 +153,13 @@ def _qr_rule(a: Any, mode: str) -> tuple[Any, Any]:
 
 
 @matrix_kernel('aten::linalg_qr(Tensor A, str mode="reduced") -> (Tensor Q, Tensor R)', shape=_qr_rule)
-def linalg_qr(a: Array, mode: Any) -> Any:
+def linalg_qr(a: Array, mode: Literal["reduced", "complete", "r"]) -> Any:
     return (np.empty(0, a.dtype), np.linalg.qr(a, "r")) if mode == "r" else tuple(np.linalg.qr(a, mode))
 
 
 @composite("aten::qr(Tensor self, bool some=True) -> (Tensor Q, Tensor R)", variants=OUT)
-def qr(a: Any, some: bool) -> Any:
-    return tuple(aten.linalg_qr(a, "reduced" if some else "complete"))
+def qr(a: Tensor, some: bool) -> Pair:
+    return aten.linalg_qr(a, "reduced" if some else "complete")
 
 
 @matrix_kernel(
@@ -169,7 +171,7 @@ def geqrf(a: Array) -> tuple[Array, Array]:
     return reflectors.mT, scales
 
 
-def _reflection_rule(reflectors: Any, scales: Any) -> Any:
+def _reflection_rule(reflectors: Tensor, scales: Tensor) -> TensorType:
     batch, rows, columns = matrices(reflectors, scales)
     require_shape("tau", scales, [*batch, *scales.shape[-1:]])
     fits = (rows >= columns) & (columns >= scales.shape[-1])
@@ -190,14 +192,14 @@ def householder_product(reflectors: Array, scales: Array) -> Array:
     "aten::ormqr(Tensor self, Tensor input2, Tensor input3, bool left=True, bool transpose=False) -> Tensor",
     variants=OUT,
 )
-def ormqr(reflectors: Any, scales: Any, other: Any, left: bool, transpose: bool) -> Any:
+def ormqr(reflectors: Tensor, scales: Tensor, other: Tensor, left: bool, transpose: bool) -> Tensor:
     _, rows, columns = matrices(reflectors, scales, other)
     q = aten.orgqr(aten.constant_pad_nd(reflectors, [0, rows - columns]), scales)
     q = adjoint(q) if transpose else q
     return aten.matmul(q, other) if left else aten.matmul(other, q)
 
 
-def _eigenvalues_rule(a: Any, triangle: str | None = None) -> Any:
+def _eigenvalues_rule(a: Tensor, triangle: str | None = None) -> TensorType:
     require(triangle in (None, *"LUlu"), "UPLO must be 'L' or 'U', not {!r}", triangle)
     batch, size = squares(a)
     return meta(dtypes.to_complex(a.dtype) if triangle is None else dtypes.to_real(a.dtype), [*batch, size])
@@ -220,25 +222,23 @@ def eigvals(a: Array) -> Array:
     'aten::linalg_eigh(Tensor self, str UPLO="L") -> (Tensor eigenvalues, Tensor eigenvectors)',
     shape=lambda a, triangle: (_eigenvalues_rule(a, triangle), meta(a.dtype, a.shape)),
 )
-def eigh(a: Array, triangle: Any) -> tuple[Array, ...]:
+def eigh(a: Array, triangle: Literal["L", "U"]) -> tuple[Array, ...]:
     return tuple(np.linalg.eigh(a, triangle))
 
 
 @matrix_kernel('aten::linalg_eigvalsh(Tensor self, str UPLO="L") -> Tensor', shape=_eigenvalues_rule)
-def eigvalsh(a: Array, triangle: Any) -> Array:
+def eigvalsh(a: Array, triangle: Literal["L", "U"]) -> Array:
     return np.linalg.eigvalsh(a, triangle)
 
 
 @composite(
     'aten::_linalg_eigh(Tensor A, str UPLO="L", bool compute_v=True) -> (Tensor eigenvalues, Tensor eigenvectors)'
 )
-def core_eigh(a: Any, triangle: str, vectors: bool) -> Any:
-    return (
-        tuple(aten.linalg_eigh(a, triangle)) if vectors else (aten.linalg_eigvalsh(a, triangle), aten.new_zeros(a, [0]))
-    )
+def core_eigh(a: Tensor, triangle: str, vectors: bool) -> Pair:
+    return aten.linalg_eigh(a, triangle) if vectors else (aten.linalg_eigvalsh(a, triangle), aten.new_zeros(a, [0]))
 
 
-def _svd_rule(a: Any, full: bool, driver: str | None) -> tuple[Any, Any, Any]:
+def _svd_rule(a: Tensor, full: bool, driver: str | None) -> tuple[TensorType, TensorType, TensorType]:
     require(driver is None, "only CUDA has a choice of drivers")
     batch, rows, columns = matrices(a)
     rank = least(rows, columns)
@@ -271,16 +271,16 @@ def svdvals(a: Array, _: None) -> Array:
     "aten::_linalg_svd(Tensor A, bool full_matrices=False, bool compute_uv=True, *, str? driver=None)"
     " -> (Tensor U, Tensor S, Tensor Vh)"
 )
-def core_svd(a: Any, full: bool, vectors: bool, driver: str | None) -> Any:
+def core_svd(a: Tensor, full: bool, vectors: bool, driver: str | None) -> Triple:
     if vectors:
-        return tuple(aten.linalg_svd(a, full, driver=driver))
+        return aten.linalg_svd(a, full, driver=driver)
     return aten.new_zeros(a, [0]), aten.linalg_svdvals(a, driver=driver), aten.new_zeros(a, [0])
 
 
 @composite(
     "aten::svd(Tensor self, bool some=True, bool compute_uv=True) -> (Tensor U, Tensor S, Tensor V)", variants=OUT
 )
-def svd(a: Any, some: bool, vectors: bool) -> Any:
+def svd(a: Tensor, some: bool, vectors: bool) -> Triple:
     if vectors:
         left, values, right = aten.linalg_svd(a, not some)
         return left, values, adjoint(right)

@@ -1,7 +1,7 @@
 """Discrete Fourier transforms, whole and short-time. All end in three kernels, as they do in torch."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -9,16 +9,19 @@ from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.aten._operands import require_all, require_rank, require_shape
 from opscript.ops.builtin.aten.products import conjugated
 from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import with_size, wrap_dim
 from opscript.ops.core.staged import meta, proved, require
-from opscript.types import Array, dtypes
+from opscript.types import Array, TensorType, dtypes
+from opscript.types.dtypes import DType
 
 _UNSCALED, _BY_ROOT, _BY_SIZE = range(3)
-_NUMPY_NORMS: tuple[Any, ...] = ("backward", "ortho", "forward")  # by code, for a forward transform
+_Norm = Literal["backward", "ortho", "forward"]
+_NUMPY_NORMS: tuple[_Norm, ...] = ("backward", "ortho", "forward")  # by code, for a forward transform
 
 
-def _norm(code: int, forward: bool) -> Any:
+def _norm(code: int, forward: bool) -> _Norm:
     return _NUMPY_NORMS[code if forward else _BY_SIZE - code]
 
 
@@ -30,7 +33,7 @@ def complex_transform(x: Array, dims: list[int], scaling: int, forward: bool) ->
     return (np.fft.fftn if forward else np.fft.ifftn)(x, axes=dims, norm=_norm(scaling, forward)) if dims else x.copy()
 
 
-def _real_transform_rule(x: Any, dims: list[int], _: int, onesided: bool) -> Any:
+def _real_transform_rule(x: Tensor, dims: list[int], _: int, onesided: bool) -> TensorType:
     last = wrap_dim(dims[-1], x.ndim)
     return meta(dtypes.to_complex(x.dtype), with_size(x.shape, last, x.shape[last] // 2 + 1) if onesided else x.shape)
 
@@ -50,14 +53,16 @@ def inverse_real_transform(x: Array, dims: list[int], scaling: int, size: int) -
     return np.fft.irfftn(x, [*(x.shape[dim] for dim in dims[:-1]), size], dims, _norm(scaling, False))
 
 
-def _fitted(x: Any, dim: int, size: Any) -> Any:
+def _fitted(x: Tensor, dim: int, size: int) -> Tensor:
     """Cut, or padded with zeros, at the end of a dimension."""
     if proved(size == x.shape[dim]):
         return x
     return aten.constant_pad_nd(x, [0, 0] * (x.ndim - 1 - dim) + [0, size - x.shape[dim]])
 
 
-def _transform(name: str, x: Any, sizes: Sequence[Any] | None, dims: Sequence[int] | None, norm: str | None) -> Any:
+def _transform(
+    name: str, x: Tensor, sizes: Sequence[int] | None, dims: Sequence[int] | None, norm: str | None
+) -> Tensor:
     forward, to_real, from_real = name[0] != "i", name in ("irfft", "hfft"), name in ("rfft", "ihfft")
     require(norm in (None, *_NUMPY_NORMS), "norm must be one of {}, not {!r}", _NUMPY_NORMS, norm)
     scaling = _NUMPY_NORMS.index(_norm(_NUMPY_NORMS.index(norm or "backward"), forward))
@@ -87,7 +92,7 @@ def _transform(name: str, x: Any, sizes: Sequence[Any] | None, dims: Sequence[in
 
 def _declare(name: str) -> None:
     @composite(f"aten::fft_{name}(Tensor self, SymInt? n=None, int dim=-1, str? norm=None) -> Tensor", variants=OUT)
-    def one(x: Any, size: int | None, dim: int, norm: str | None) -> Any:
+    def one(x: Tensor, size: int | None, dim: int, norm: str | None) -> Tensor:
         if size is not None:
             require(size > 0, "{} cannot transform {} points", name, size)
         return _transform(name, x, None if size is None else [size], [dim], norm)
@@ -97,7 +102,7 @@ def _declare(name: str) -> None:
         f"aten::fft_{name}n(Tensor self, SymInt[1]? s=None, int[1]? dim=None, str? norm=None) -> Tensor",
         variants=OUT,
     )
-    def several(*arguments: Any) -> Any:
+    def several(*arguments: Any) -> Tensor:
         return _transform(name, *arguments)
 
 
@@ -105,18 +110,18 @@ for _name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):
     _declare(_name)
 
 
-def _shift(x: Any, dims: list[int] | None, rounding: int) -> Any:
+def _shift(x: Tensor, dims: list[int] | None, rounding: int) -> Tensor:
     dims = list(range(x.ndim)) if dims is None else dims
     return aten.roll(x, [(x.shape[wrap_dim(dim, x.ndim)] + rounding) // 2 for dim in dims], dims)
 
 
 @composite("aten::fft_fftshift(Tensor self, int[1]? dim=None) -> Tensor")
-def fftshift(x: Any, dims: list[int] | None) -> Any:
+def fftshift(x: Tensor, dims: list[int] | None) -> Tensor:
     return _shift(x, dims, 0)
 
 
 @composite("aten::fft_ifftshift(Tensor self, int[1]? dim=None) -> Tensor")
-def ifftshift(x: Any, dims: list[int] | None) -> Any:
+def ifftshift(x: Tensor, dims: list[int] | None) -> Tensor:
     return _shift(x, dims, 1)
 
 
@@ -125,14 +130,14 @@ _SAMPLES = (
 )
 
 
-def _frequencies(cycles: Any, count: int, spacing: float, dtype: Any) -> Any:
+def _frequencies(cycles: Tensor, count: int, spacing: float, dtype: DType | None) -> Tensor:
     dtype = dtypes.FLOAT32 if dtype is None else dtype
     require(dtypes.is_inexact(dtype), "frequencies need a floating or complex dtype, not {}", dtype)
     return aten.div(cast(cycles, dtype), count * spacing)
 
 
 @composite(f"aten::fft_fftfreq({_SAMPLES}) -> Tensor")
-def fftfreq(count: int, spacing: float, dtype: Any, *_: Any) -> Any:
+def fftfreq(count: int, spacing: float, dtype: DType | None, *_: object) -> Tensor:
     cycles = aten.arange(count)
     return _frequencies(
         aten.where(aten.lt(cycles, (count + 1) // 2), cycles, aten.sub(cycles, count)), count, spacing, dtype
@@ -140,11 +145,11 @@ def fftfreq(count: int, spacing: float, dtype: Any, *_: Any) -> Any:
 
 
 @composite(f"aten::fft_rfftfreq({_SAMPLES}) -> Tensor")
-def rfftfreq(count: int, spacing: float, dtype: Any, *_: Any) -> Any:
+def rfftfreq(count: int, spacing: float, dtype: DType | None, *_: object) -> Tensor:
     return _frequencies(aten.arange(count // 2 + 1), count, spacing, dtype)
 
 
-def _framing(x: Any, size: int, hop: int | None, width: int | None, window: Any) -> tuple[Any, Any]:
+def _framing(x: Tensor, size: int, hop: int | None, width: int | None, window: Tensor | None) -> tuple[int, Tensor]:
     """The hop, and the window centred in a frame."""
     hop, width = size // 4 if hop is None else hop, size if width is None else width
     require(hop > 0, "hop_length must be positive, not {}", hop)
@@ -160,7 +165,9 @@ CENTRED_STFT = f'{_FRAMES}, bool center=True, str pad_mode="reflect", {_SPECTRUM
 
 
 @composite(f"aten::stft({_FRAMES}, {_SPECTRUM}) -> Tensor")
-def stft(x: Any, size: int, hop: Any, width: Any, window: Any, *options: Any) -> Any:
+def stft(
+    x: Tensor, size: int, hop: int | None, width: int | None, window: Tensor | None, *options: bool | None
+) -> Tensor:
     normalized, onesided, return_complex, align_to_window = options
     require_rank("stft", x, 1, 2)
     require(dtypes.is_inexact(x.dtype), "stft needs a floating or complex tensor, not {}", x.dtype)
@@ -181,7 +188,16 @@ def stft(x: Any, size: int, hop: Any, width: Any, window: Any, *options: Any) ->
 
 
 @composite(f"aten::stft.center({CENTRED_STFT}) -> Tensor")
-def centred_stft(x: Any, size: int, hop: Any, width: Any, window: Any, center: bool, mode: str, *options: Any) -> Any:
+def centred_stft(
+    x: Tensor,
+    size: int,
+    hop: int | None,
+    width: int | None,
+    window: Tensor | None,
+    center: bool,
+    mode: str,
+    *options: bool | None,
+) -> Tensor:
     require_rank("stft", x, 1, 2)
     if center:
         require(options[-1] is None, "align_to_window goes only with center=False")
@@ -193,7 +209,7 @@ def centred_stft(x: Any, size: int, hop: Any, width: Any, window: Any, center: b
     f"aten::istft({_FRAMES}, bool center=True, bool normalized=False, bool? onesided=None, int? length=None,"
     " bool return_complex=False) -> Tensor"
 )
-def istft(x: Any, size: int, hop: Any, width: Any, window: Any, *options: Any) -> Any:
+def istft(x: Tensor, size: int, hop: int | None, width: int | None, window: Tensor | None, *options: Any) -> Tensor:
     center, normalized, onesided, length, return_complex = options
     require_rank("istft", x, 2, 3)
     require(x.dtype.kind == "c", "istft needs a complex tensor, not {}", x.dtype)
@@ -212,7 +228,7 @@ def istft(x: Any, size: int, hop: Any, width: Any, window: Any, *options: Any) -
     whole, start, window = size + hop * (count - 1), size // 2 if center else 0, aten.unsqueeze(window, 1)
     length = whole - 2 * start if length is None else length
 
-    def overlap_add(columns: Any) -> Any:
+    def overlap_add(columns: Tensor) -> Tensor:
         total = aten.col2im(columns, [1, whole], [1, size], [1, 1], [0, 0], [1, hop])
         return aten.slice(aten.reshape(total, [*columns.shape[:-2], whole]), -1, start, start + length)
 

@@ -9,6 +9,7 @@ import numpy as np
 from opscript.ops.builtin.aten._operands import decompose_only_if, require_all
 from opscript.ops.core.declare import OUT, composite, kernel
 from opscript.ops.core.memory import ALL
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import only_dtype, partly_known, require_same_shape, same_dtype
@@ -20,11 +21,11 @@ from opscript.types.dtypes import BOOL, INT32, INT64, UINT8
 _SHORT = 4096  # ranges up to this length are kept
 
 
-def is_mask(index: Any) -> bool:
+def is_mask(index: Tensor) -> bool:
     return index.dtype in (BOOL, UINT8)
 
 
-def require_integers(index: Any, error: type[Exception] = RuntimeError) -> None:
+def require_integers(index: Tensor, error: type[Exception] = RuntimeError) -> None:
     if index.dtype != INT64 and index.dtype != INT32:
         raise error(f"indices must have dtype int64 or int32, not {index.dtype}")
 
@@ -36,7 +37,7 @@ def require_in_range(index: Array, size: int, error: type[Exception], lowest: in
                 raise error(f"index {value} is out of range for a dimension of size {size}")
 
 
-def indexed_shape(x: Any, indices: Sequence[Any]) -> list[Any]:
+def indexed_shape(x: Tensor, indices: Sequence[Tensor | None]) -> list[Any]:
     """The shape of `x[indices]`. It has None for the number of elements that masks select."""
     if any(isinstance(index, Staged) and not isinstance(index, StagedTensor) for index in indices):
         raise Undecided("an index that may be None")
@@ -55,7 +56,7 @@ def indexed_shape(x: Any, indices: Sequence[Any]) -> list[Any]:
         places += [] if index is None else [len(kept)]
         dim += width
     try:
-        picked = broadcast_shapes(*shapes)
+        picked: Sequence[int | None] = broadcast_shapes(*shapes)
     except RuntimeError as error:
         raise IndexError(f"the indices' {error}") from None
     if len(shapes) < len(places):
@@ -95,11 +96,11 @@ def index(x: Array, indices: Sequence[Array | None]) -> Array:
     "aten::index.Tensor_hacked_twin(Tensor self, Tensor[] indices) -> Tensor",
     "aten::_unsafe_index.Tensor(Tensor self, Tensor?[] indices) -> Tensor",
 )
-def index_by_list(x: Any, indices: Sequence[Any]) -> Any:
+def index_by_list(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     return aten.index.Tensor(x, indices)
 
 
-def _index_select_shape(x: Any, dim: int, index: Any) -> Sequence[Any]:
+def _index_select_shape(x: Tensor, dim: int, index: Tensor) -> Sequence[int]:
     dim = wrap_dim(dim, x.ndim)
     require(index.ndim <= 1, "index_select needs an index of rank 0 or 1, not {}", index.ndim, error=IndexError)
     require_integers(index)
@@ -129,12 +130,12 @@ def index_select(x: Array, dim: int, index: Array) -> Array:
     return _take(np.atleast_1d(x), wrap_dim(dim, x.ndim), index.reshape(-1)).reshape(shape)
 
 
-def _check_embedding(weight: Any, indices: Any) -> None:
+def _check_embedding(weight: Tensor, indices: Tensor) -> None:
     require(weight.ndim == 2, "an embedding's weight must have rank 2, not {}", weight.ndim)
     require_integers(indices)
 
 
-def _embedding(weight: Array, indices: Array, *_: Any) -> Array:
+def _embedding(weight: Array, indices: Array, *_: object) -> Array:
     _check_embedding(weight, indices)
     return _take(weight, 0, indices)
 
@@ -146,13 +147,13 @@ def _embedding(weight: Array, indices: Array, *_: Any) -> Array:
     shape=only_dtype,
     traits=Trait.SAME_BITS,
 )
-def embedding(weight: Any, indices: Any, *_: Any) -> Any:
+def embedding(weight: Tensor, indices: Tensor, *_: object) -> Tensor:
     _check_embedding(weight, indices)
     rows = aten.index_select(weight, 0, aten.reshape(indices, [indices.size]))
     return aten.view(rows, [*indices.shape, weight.shape[1]])
 
 
-def check_along(x: Any, dim: int, index: Any) -> int:
+def check_along(x: Tensor, dim: int, index: Tensor) -> int:
     """Check an index as gather and scatter take it, and return `dim` counted from 0."""
     dim = wrap_dim(dim, x.ndim)
     if not proved(index.size == 0):
@@ -189,7 +190,7 @@ def along(x: Array, dim: int, index: Array) -> tuple[Array, tuple[Array, ...]]:
     return x.reshape(-1), (flat,)
 
 
-def _gather_shape(x: Any, dim: int, index: Any, sparse_grad: bool) -> Sequence[Any]:
+def _gather_shape(x: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Sequence[int]:
     check_along(x, dim, index)
     return list(index.shape)
 
@@ -211,7 +212,7 @@ def gather(x: Array, dim: int, index: Array, sparse_grad: bool) -> Array:
 
 
 @composite("aten::take(Tensor self, Tensor index) -> Tensor", variants=OUT)
-def take(x: Any, index: Any) -> Any:
+def take(x: Tensor, index: Tensor) -> Tensor:
     require(index.dtype == INT64, "take needs an index of dtype int64, not {}", index.dtype)
     return aten.index(aten.flatten(x), [index])
 
@@ -222,7 +223,7 @@ def take(x: Any, index: Any) -> Any:
     shape=only_dtype,
     traits=Trait.SAME_BITS,
 )
-def take_along_dim(x: Any, index: Any, dim: int | None) -> Any:
+def take_along_dim(x: Tensor, index: Tensor, dim: int | None) -> Tensor:
     require(index.dtype == INT64, "take_along_dim needs indices of dtype int64, not {}", index.dtype)
     if dim is None:
         return aten.gather(aten.flatten(x), 0, aten.flatten(index))
@@ -235,7 +236,7 @@ def take_along_dim(x: Any, index: Any, dim: int | None) -> Any:
     return aten.gather(x, dim, index)
 
 
-def _masked_shape(x: Any, mask: Any) -> Sequence[Any]:
+def _masked_shape(x: Tensor, mask: Tensor) -> Sequence[int | None]:
     require(mask.dtype == BOOL, "a mask must have dtype bool, not {}", mask.dtype)
     broadcast_shapes(x.shape, mask.shape)
     return [None]
@@ -251,7 +252,7 @@ def masked_select(x: Array, mask: Array) -> Array:
     return x[mask]
 
 
-def _nonzero_type(x: Any) -> TensorType:
+def _nonzero_type(x: Tensor) -> TensorType:
     return partly_known(INT64, lambda: [None, x.ndim])
 
 
@@ -268,7 +269,7 @@ def nonzero(x: Array) -> Array:
 
 
 @composite("aten::nonzero_numpy(Tensor self) -> Tensor[]")
-def nonzero_by_dim(x: Any) -> list[Any]:
+def nonzero_by_dim(x: Tensor) -> list[Tensor]:
     positions = aten.nonzero(x if x.ndim else aten.unsqueeze(x, 0))
     return [aten.select(positions, 1, dim) for dim in range(x.ndim or 1)]
 
@@ -277,18 +278,18 @@ def nonzero_by_dim(x: Any) -> list[Any]:
     "aten::nonzero.as_tuple(Tensor self, *, bool as_tuple) -> Union(Tensor, (Tensor, ...))",
     result=lambda as_tuple: tuple_of(TENSOR) if as_tuple else TENSOR,
 )
-def nonzero_as_tuple(x: Any, as_tuple: bool) -> Any:
+def nonzero_as_tuple(x: Tensor, as_tuple: bool) -> Tensor | tuple[Tensor, ...]:
     return tuple(nonzero_by_dim(x)) if as_tuple else aten.nonzero(x)
 
 
 @composite("aten::nonzero_static(Tensor self, *, SymInt size, int fill_value=-1) -> Tensor")
-def nonzero_static(x: Any, size: Any, fill_value: int) -> Any:
+def nonzero_static(x: Tensor, size: int, fill_value: int) -> Tensor:
     require(size >= 0, "nonzero_static needs a size that is not negative")
     found = aten.nonzero(x)
     return aten.constant_pad_nd(found, [0, 0, 0, size - found.shape[0]], fill_value)
 
 
-def _one_hot_type(x: Any, classes: Any) -> TensorType:
+def _one_hot_type(x: Tensor, classes: int) -> TensorType:
     require(x.dtype == INT64, "one_hot needs a tensor of dtype int64, not {}", x.dtype)
     return meta(INT64, [*x.shape, None if classes == -1 else classes])
 
@@ -309,7 +310,7 @@ def _one_hot(x: Array, classes: int) -> Array:
     shape=_one_hot_type,
     traits=Trait.SAME_BITS,
 )
-def one_hot(x: Any, classes: Any) -> Any:
+def one_hot(x: Tensor, classes: int) -> Tensor:
     _one_hot_type(x, classes)
     decompose_only_if(classes > 0, "the largest class")
     require_all(aten.eq(aten.clamp(x, 0, classes - 1), x), "one_hot has a class that is out of range")

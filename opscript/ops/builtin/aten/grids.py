@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from typing import Any
+from collections.abc import Sequence
 
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import along, require_dtype, require_rank, require_same_dtype, require_shape
 from opscript.ops.builtin.aten.resizing import neighbours
 from opscript.ops.core.declare import composite
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import greatest, require
@@ -17,7 +18,7 @@ INTERPOLATIONS = ("bilinear", "nearest", "bicubic")  # in the order of their cod
 PADDINGS = ("zeros", "border", "reflection")
 
 
-def _confined(position: Any, size: Any, padding: str, align_corners: bool) -> Any:
+def _confined(position: Tensor, size: int, padding: str, align_corners: bool) -> Tensor:
     if padding == "reflection":
         low, span = (0.0, greatest(size - 1, 1)) if align_corners else (-0.5, size)
         phase = aten.remainder(aten.abs(aten.sub(position, low)), 2 * span)
@@ -25,10 +26,13 @@ def _confined(position: Any, size: Any, padding: str, align_corners: bool) -> An
     return position if padding == "zeros" else aten.clamp(position, 0, size - 1)
 
 
-def _reads(coordinate: Any, size: Any, mode: str, padding: str, align_corners: bool) -> list[tuple[Any, Any, Any]]:
+def _reads(
+    coordinate: Tensor, size: int, mode: str, padding: str, align_corners: bool
+) -> list[tuple[Tensor, Tensor, Tensor | None]]:
     """Along one dimension, each index to read, whether it is inside the input, and its weight."""
     position = aten.mul(aten.add(coordinate, 1), (size - 1 if align_corners else size) / 2)
     position = position if align_corners else aten.sub(position, 0.5)
+    found: Sequence[tuple[Tensor, Tensor | None]]
     if mode == "bicubic":
         found = [(_confined(at, size, padding, align_corners), weight) for at, weight in neighbours(position, True)]
     else:
@@ -44,7 +48,7 @@ def _reads(coordinate: Any, size: Any, mode: str, padding: str, align_corners: b
     aliases=["grid_sampler_2d", "grid_sampler_3d"],
     traits=Trait.MULTI_PASS,
 )
-def grid_sampler(x: Any, grid: Any, interpolation: int, padding: int, align_corners: bool) -> Any:
+def grid_sampler(x: Tensor, grid: Tensor, interpolation: int, padding: int, align_corners: bool) -> Tensor:
     require_rank("grid_sampler", x, 4, 5)
     require_dtype("grid_sampler", x, "f")
     require_same_dtype("grid_sampler", x, grid)
@@ -75,7 +79,7 @@ def grid_sampler(x: Any, grid: Any, interpolation: int, padding: int, align_corn
 @composite(
     "aten::affine_grid_generator(Tensor theta, SymInt[] size, bool align_corners) -> Tensor", traits=Trait.MULTI_PASS
 )
-def affine_grid_generator(theta: Any, shape: list[int], align_corners: bool) -> Any:
+def affine_grid_generator(theta: Tensor, shape: list[int], align_corners: bool) -> Tensor:
     require(len(shape) in (4, 5), "affine_grid needs the shape of images or of volumes, not {}", shape)
     batch, _, *sizes = shape
     count = len(sizes)

@@ -1,12 +1,14 @@
 """Histograms and quantiles."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from opscript.ops.builtin.aten._common import reduced, require_floating
 from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.operands import Pair, Scalar, Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim
 from opscript.ops.core.staged import is_tensor, meta, require, tensor_type
@@ -14,7 +16,7 @@ from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
 
 
-def _counts_dtype(weights: Any) -> DType:
+def _counts_dtype(weights: Tensor | None) -> DType:
     return dtypes.INT64 if weights is None else dtypes.FLOAT32 if weights.dtype == dtypes.FLOAT32 else dtypes.FLOAT64
 
 
@@ -29,7 +31,7 @@ def bincount(x: Array, weights: Array | None, at_least: int) -> Array:
     return counts.astype(_counts_dtype(weights if x.size else None), copy=False)
 
 
-def _span(values: Array, given: Any) -> tuple[float, float]:
+def _span(values: Array, given: Sequence[float] | None) -> tuple[float, float]:
     """The outer edges: those given, else the values' own. They are never equal."""
     low, high = given or ((values.min().item(), values.max().item()) if values.size else (0, 1))
     require(math.isfinite(low) and math.isfinite(high), "the range of a histogram is not finite: [{}, {}]", low, high)
@@ -37,7 +39,7 @@ def _span(values: Array, given: Any) -> tuple[float, float]:
     return low, high
 
 
-def _histc_shape(x: Any, bins: int, low: Any, high: Any) -> TensorType:
+def _histc_shape(x: Tensor, bins: int, low: Scalar, high: Scalar) -> TensorType:
     require(bins > 0, "a histogram needs at least one bin")
     return meta(tensor_type(x).dtype, [bins])
 
@@ -45,7 +47,7 @@ def _histc_shape(x: Any, bins: int, low: Any, high: Any) -> TensorType:
 @kernel(
     "aten::histc(Tensor self, int bins=100, Scalar min=0, Scalar max=0) -> Tensor", shape=_histc_shape, variants=OUT
 )
-def histc(x: Array, bins: int, low: Any, high: Any) -> Array:
+def histc(x: Array, bins: int, low: float, high: float) -> Array:
     require_floating(x.dtype, "histc")
     _histc_shape(x, bins, low, high)
     low, high = _span(x, None if low == high and x.size else (low, high))
@@ -55,7 +57,7 @@ def histc(x: Array, bins: int, low: Any, high: Any) -> Array:
     return np.bincount(np.clip(positions, 0, bins - 1), minlength=bins).astype(x.dtype)
 
 
-def _edges(values: Array, bins: int | Array, span: Any) -> Array:
+def _edges(values: Array, bins: int | Array, span: Sequence[float] | None) -> Array:
     if isinstance(bins, np.ndarray):
         require(bins.ndim == 1 and bins.size > 1, "the edges of a histogram must be a vector of 2 or more")
         require(
@@ -65,11 +67,11 @@ def _edges(values: Array, bins: int | Array, span: Any) -> Array:
     require(bins > 0, "a histogram needs at least one bin")
     low, high = _span(values, span)
     low, high = (low, high) if low < high else (low - 0.5, high + 0.5)
-    edges: Array = aten.linspace(low, high, bins + 1, dtype=values.dtype)
+    edges = np.asarray(aten.linspace(low, high, bins + 1, dtype=values.dtype))
     return edges
 
 
-def _histogramdd_shape(x: Any, bins: Any, *_: Any) -> tuple[TensorType, list[TensorType]]:
+def _histogramdd_shape(x: Tensor, bins: Any, *_: object) -> tuple[TensorType, list[TensorType]]:
     require_floating(x.dtype, "a histogram")
     require(x.ndim >= 2, "the points of a histogram must have rank 2 or more, not {}", x.ndim)
     counts = [
@@ -89,7 +91,7 @@ def _histogramdd_shape(x: Any, bins: Any, *_: Any) -> tuple[TensorType, list[Ten
     shape=_histogramdd_shape,
 )
 def histogramdd(
-    x: Array, bins: Any, spans: list[float] | None, weights: Array | None, density: bool
+    x: Array, bins: int | list[Array | int], spans: list[float] | None, weights: Array | None, density: bool
 ) -> tuple[Array, list[Array]]:
     _histogramdd_shape(x, bins)
     rank = x.shape[-1]
@@ -105,7 +107,7 @@ def histogramdd(
     "aten::histogram.bin_ct(Tensor self, int bins=100, *, float[]? range=None, Tensor? weight=None, bool density=False)"
     " -> (Tensor hist, Tensor bin_edges)"
 )
-def histogram(x: Any, bins: Any, span: list[float] | None, weights: Any, density: bool) -> Any:
+def histogram(x: Tensor, bins: Tensor | int, span: list[float] | None, weights: Tensor | None, density: bool) -> Pair:
     weights = None if weights is None else aten.reshape(weights, [weights.size])
     counts, (edges,) = aten.histogramdd(aten.reshape(x, [x.size, 1]), [bins], span, weights, density)
     return counts, edges
@@ -115,7 +117,7 @@ def histogram(x: Any, bins: Any, span: list[float] | None, weights: Any, density
     "aten::histogram.bins_tensor(Tensor self, Tensor bins, *, Tensor? weight=None, bool density=False)"
     " -> (Tensor hist, Tensor bin_edges)"
 )
-def histogram_by_edges(x: Any, edges: Any, weights: Any, density: bool) -> Any:
+def histogram_by_edges(x: Tensor, edges: Tensor, weights: Tensor | None, density: bool) -> Pair:
     return histogram(x, edges, None, weights, density)
 
 
@@ -123,7 +125,7 @@ def histogram_by_edges(x: Any, edges: Any, weights: Any, density: bool) -> Any:
 _ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint, "linear": np.floor, "midpoint": np.floor}
 
 
-def _quantile_shape(x: Any, q: Any, dim: int | None, keepdim: bool, interpolation: str) -> TensorType:
+def _quantile_shape(x: Tensor, q: Tensor | float, dim: int | None, keepdim: bool, interpolation: str) -> TensorType:
     require(interpolation in _ROUNDINGS, "interpolation must be one of {}", ", ".join(_ROUNDINGS))
     require(x.dtype in (dtypes.FLOAT32, dtypes.FLOAT64), "quantiles need float32 or float64, not {}", x.dtype)
     require(x.size > 0, "a tensor with no elements has no quantiles")
@@ -142,7 +144,7 @@ def _declare_quantile(name: str, skips_nan: bool) -> None:
         shape=_quantile_shape,
         variants=OUT,
     )
-    def quantile(x: Array, q: Any, dim: int | None, keepdim: bool, interpolation: str) -> Any:
+    def quantile(x: Array, q: Array | float, dim: int | None, keepdim: bool, interpolation: str) -> Tensor:
         shape: Any = _quantile_shape(x, q, dim, keepdim, interpolation).shape
         q = np.array(q, x.dtype, ndmin=1)
         require(((q >= 0) & (q <= 1)).all(), "q must be between 0 and 1")
@@ -157,7 +159,7 @@ def _declare_quantile(name: str, skips_nan: bool) -> None:
         found = np.take_along_axis(rows, below.astype(np.intp), 1)
         if interpolation in ("linear", "midpoint"):
             above = np.take_along_axis(rows, np.ceil(ranks).astype(np.intp), 1)
-            found = aten.lerp(found, above, ranks - below if interpolation == "linear" else 0.5)
+            found = np.asarray(aten.lerp(found, above, ranks - below if interpolation == "linear" else 0.5))
         return np.ascontiguousarray(found.T).reshape(shape)
 
 

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from opscript.ops.builtin.aten.derived_views import with_rank
 from opscript.ops.core.declare import OUT, composite, kernel
 from opscript.ops.core.memory import ALL
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import partly_known, require_same_shape
@@ -17,13 +18,15 @@ from opscript.ops.core.staged import proved, require
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
 
+Part = TypeVar("Part", bound=Tensor)
 
-def _common_dtype(tensors: Sequence[Any], error: type[Exception] = RuntimeError) -> DType:
+
+def _common_dtype(tensors: Sequence[Tensor], error: type[Exception] = RuntimeError) -> DType:
     require(len(tensors) > 0, "there are no tensors to join", error=error)
     return functools.reduce(dtypes.promote, {x.dtype for x in tensors})
 
 
-def cat_parts(tensors: Sequence[Any]) -> list[Any]:
+def cat_parts(tensors: Sequence[Part]) -> list[Part]:
     """The tensors that count: one of shape [0] goes with any others."""
     rank = max(x.ndim for x in tensors)
     for x in tensors:
@@ -33,7 +36,7 @@ def cat_parts(tensors: Sequence[Any]) -> list[Any]:
     return [x for x in tensors if x.ndim == rank]
 
 
-def _cat_shape(tensors: Sequence[Any], dim: int) -> Sequence[Any]:
+def _cat_shape(tensors: Sequence[Tensor], dim: int) -> Sequence[int]:
     parts = cat_parts(tensors)
     if all(x.ndim == 1 and proved(x.size == 0) for x in parts):
         return [0]
@@ -45,7 +48,7 @@ def _cat_shape(tensors: Sequence[Any], dim: int) -> Sequence[Any]:
     return with_size(shape, dim, sum(x.shape[dim] for x in parts))
 
 
-def _cat_type(tensors: Sequence[Any], dim: int) -> TensorType:
+def _cat_type(tensors: Sequence[Tensor], dim: int) -> TensorType:
     return partly_known(_common_dtype(tensors, ValueError), _cat_shape, tensors, dim)
 
 
@@ -72,11 +75,11 @@ def cat(tensors: Sequence[Array], dim: int) -> Array:
     fast=cat,
     traits=Trait.SAME_BITS,
 )
-def concat(tensors: Sequence[Any], dim: int) -> Any:
+def concat(tensors: Sequence[Tensor], dim: int) -> Tensor:
     return aten.cat(tensors, dim)
 
 
-def _stack_shape(tensors: Sequence[Any], dim: int) -> Sequence[Any]:
+def _stack_shape(tensors: Sequence[Tensor], dim: int) -> Sequence[int]:
     shape = tensors[0].shape
     dim = wrap_dim(dim, len(shape) + 1)
     for x in tensors[1:]:
@@ -103,13 +106,13 @@ def stack(tensors: Sequence[Array], dim: int) -> Array:
         raise
 
 
-def _ranked(tensors: Sequence[Any], rank: int) -> list[Any]:
+def _ranked(tensors: Sequence[Tensor], rank: int) -> list[Tensor]:
     require(len(tensors) > 0, "there are no tensors to join")
     return [with_rank(x, rank) for x in tensors]
 
 
 @composite("aten::hstack(Tensor[] tensors) -> Tensor", variants=OUT, traits=Trait.SAME_BITS)
-def hstack(tensors: Sequence[Any]) -> Any:
+def hstack(tensors: Sequence[Tensor]) -> Tensor:
     parts = _ranked(tensors, 1)
     return aten.cat(parts, 0 if parts[0].ndim == 1 else 1)
 
@@ -120,22 +123,22 @@ def hstack(tensors: Sequence[Any]) -> Any:
     variants=OUT,
     traits=Trait.SAME_BITS,
 )
-def vstack(tensors: Sequence[Any]) -> Any:
+def vstack(tensors: Sequence[Tensor]) -> Tensor:
     return aten.cat(_ranked(tensors, 2), 0)
 
 
 @composite("aten::dstack(Tensor[] tensors) -> Tensor", variants=OUT)
-def dstack(tensors: Sequence[Any]) -> Any:
+def dstack(tensors: Sequence[Tensor]) -> Tensor:
     return aten.cat(_ranked(tensors, 3), 2)
 
 
 @composite("aten::column_stack(Tensor[] tensors) -> Tensor", variants=OUT)
-def column_stack(tensors: Sequence[Any]) -> Any:
+def column_stack(tensors: Sequence[Tensor]) -> Tensor:
     return aten.cat([aten.unsqueeze(x, 1) if x.ndim == 1 else x for x in _ranked(tensors, 1)], 1)
 
 
 @composite("aten::block_diag(Tensor[] tensors) -> Tensor")
-def block_diag(tensors: Sequence[Any]) -> Any:
+def block_diag(tensors: Sequence[Tensor]) -> Tensor:
     blocks = [with_rank(x, 2) for x in tensors]
     require(all(x.ndim == 2 for x in blocks), "block_diag needs tensors of rank 2 at most")
     before, total, rows = 0, sum(x.shape[1] for x in blocks), []

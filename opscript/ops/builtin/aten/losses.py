@@ -15,6 +15,7 @@ from opscript.ops.builtin.aten._operands import (
     require_shape,
 )
 from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.operands import Pair, Tensor, Triple
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import greatest, meta, require
@@ -23,27 +24,27 @@ from opscript.types import Array, dtypes
 NONE, MEAN, SUM = range(3)
 
 
-def reduce_loss(losses: Any, reduction: int) -> Any:
+def reduce_loss(losses: Tensor, reduction: int) -> Tensor:
     return losses if reduction == NONE else aten.mean(losses) if reduction == MEAN else aten.sum(losses)
 
 
-def _weighted(losses: Any, weight: Any) -> Any:
+def _weighted(losses: Tensor, weight: Tensor | None) -> Tensor:
     return losses if weight is None else aten.mul(losses, aten.expand(weight, losses.shape))
 
 
 @composite("aten::mse_loss(Tensor self, Tensor target, int reduction=Mean) -> Tensor", traits=Trait.MULTI_PASS)
-def mse_loss(x: Any, target: Any, reduction: int) -> Any:
+def mse_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
     errors = aten.sub(x, target)
     require_dtype("mse_loss", errors, "f")
     return reduce_loss(aten.mul(errors, errors), reduction)
 
 
 @composite("aten::l1_loss(Tensor self, Tensor target, int reduction=Mean) -> Tensor", traits=Trait.MULTI_PASS)
-def l1_loss(x: Any, target: Any, reduction: int) -> Any:
+def l1_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
     return reduce_loss(aten.abs(aten.sub(x, target)), reduction)
 
 
-def _huber(x: Any, target: Any, delta: float, scale: float) -> Any:
+def _huber(x: Tensor, target: Tensor, delta: float, scale: float) -> Tensor:
     errors = aten.abs(aten.sub(x, target))
     require_dtype("a Huber loss", errors, "f")
     wide = widened(errors)
@@ -55,7 +56,7 @@ def _huber(x: Any, target: Any, delta: float, scale: float) -> Any:
     "aten::smooth_l1_loss(Tensor self, Tensor target, int reduction=Mean, float beta=1.0) -> Tensor",
     traits=Trait.MULTI_PASS,
 )
-def smooth_l1_loss(x: Any, target: Any, reduction: int, beta: float) -> Any:
+def smooth_l1_loss(x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
     require(beta >= 0, "smooth_l1_loss needs a beta of 0 or more, not {}", beta)
     return l1_loss(x, target, reduction) if beta == 0 else reduce_loss(_huber(x, target, beta, 1 / beta), reduction)
 
@@ -64,17 +65,17 @@ def smooth_l1_loss(x: Any, target: Any, reduction: int, beta: float) -> Any:
     "aten::huber_loss(Tensor self, Tensor target, int reduction=Mean, float delta=1.0) -> Tensor",
     traits=Trait.MULTI_PASS,
 )
-def huber_loss(x: Any, target: Any, reduction: int, delta: float) -> Any:
+def huber_loss(x: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
     require(delta > 0, "huber_loss needs a positive delta, not {}", delta)
     return reduce_loss(_huber(x, target, delta, 1.0), reduction)
 
 
-def _class_dim(x: Any) -> int:
+def _class_dim(x: Tensor) -> int:
     require(x.ndim > 0, "a loss over classes needs a tensor of rank 1 or more", error=ValueError)
     return int(x.ndim > 1)
 
 
-def _class_losses(x: Any, target: Any, weight: Any, ignored: int) -> tuple[Any, Any, Any]:
+def _class_losses(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> Triple:
     """For each target: its loss, whether it counts, and its weight."""
     dim = _class_dim(x)
     require_dtype("nll_loss", x, "f")
@@ -97,14 +98,14 @@ def _class_losses(x: Any, target: Any, weight: Any, ignored: int) -> tuple[Any, 
     return aten.where(counts, aten.neg(aten.mul(picked, weights)), 0.0), counts, aten.where(counts, weights, 0.0)
 
 
-def _reduce_weighted(losses: Any, weights: Any, reduction: int) -> Any:
+def _reduce_weighted(losses: Tensor, weights: Tensor, reduction: int) -> Tensor:
     return aten.div(aten.sum(losses), aten.sum(weights)) if reduction == MEAN else reduce_loss(losses, reduction)
 
 
 _CLASSES = "Tensor self, Tensor target, Tensor? weight=None, int reduction=Mean, SymInt ignore_index=-100"
 
 
-def _nll_loss_of_arrays(x: Array, target: Array, weight: Any, reduction: int, ignored: int) -> Any:
+def _nll_loss_of_arrays(x: Array, target: Array, weight: Array | None, reduction: int, ignored: int) -> Tensor:
     is_usual = x.ndim == 2 and x.size and x.dtype.char in "fd" and target.dtype == dtypes.INT64 and weight is None
     is_usual = is_usual and target.shape == x.shape[:1] and ignored < 0
     if not is_usual or target.view(np.uint64).max() >= x.shape[1]:  # which finds negative classes too
@@ -118,7 +119,7 @@ def _nll_loss_of_arrays(x: Array, target: Array, weight: Any, reduction: int, ig
     fast=_nll_loss_of_arrays,
     traits=Trait.MULTI_PASS,
 )
-def nll_loss(x: Any, target: Any, weight: Any, reduction: int, ignored: int) -> Any:
+def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Tensor:
     losses, _, weights = _class_losses(x, target, weight, ignored)
     return _reduce_weighted(losses, weights, reduction)
 
@@ -129,21 +130,23 @@ def nll_loss(x: Any, target: Any, weight: Any, reduction: int, ignored: int) -> 
     aliases=["nll_loss2d_forward"],
     traits=Trait.MULTI_PASS,
 )
-def nll_loss_forward(x: Any, target: Any, weight: Any, reduction: int, ignored: int) -> tuple[Any, Any]:
+def nll_loss_forward(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Pair:
     losses, _, weights = _class_losses(x, target, weight, ignored)
     total = aten.new_zeros(x, []) if reduction == NONE and x.ndim > 1 else aten.sum(weights)
     return _reduce_weighted(losses, weights, reduction), total
 
 
 @composite(f"aten::cross_entropy_loss({_CLASSES}, float label_smoothing=0.0) -> Tensor", traits=Trait.MULTI_PASS)
-def cross_entropy_loss(x: Any, target: Any, weight: Any, reduction: int, ignored: int, smoothing: float) -> Any:
+def cross_entropy_loss(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, smoothing: float
+) -> Tensor:
     dim = _class_dim(x)
     require(smoothing <= 1, "label_smoothing must be between 0 and 1, not {}", smoothing)
     logs, classes = aten.log_softmax(x, dim), greatest(x.shape[dim], 1)
     if weight is not None:
         require_shape("the weight", weight, (x.shape[dim],))
 
-    def cross_entropies(terms: Any) -> Any:
+    def cross_entropies(terms: Tensor) -> Tensor:
         return aten.neg(aten.sum(terms if weight is None else aten.mul(terms, along(weight, dim, x.ndim)), [dim]))
 
     if target.ndim == x.ndim and dtypes.is_floating(target.dtype):  # probabilities
@@ -163,7 +166,7 @@ def cross_entropy_loss(x: Any, target: Any, weight: Any, reduction: int, ignored
     "aten::binary_cross_entropy(Tensor self, Tensor target, Tensor? weight=None, int reduction=Mean) -> Tensor",
     traits=Trait.MULTI_PASS,
 )
-def binary_cross_entropy(x: Any, target: Any, weight: Any, reduction: int) -> Any:
+def binary_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
     require_dtype("binary_cross_entropy", x, "f")
     require_same_dtype("binary_cross_entropy", x, target)
     p, target = widened(x), widened(target)
@@ -179,7 +182,9 @@ def binary_cross_entropy(x: Any, target: Any, weight: Any, reduction: int) -> An
     " int reduction=Mean) -> Tensor",
     traits=Trait.MULTI_PASS,
 )
-def binary_cross_entropy_with_logits(x: Any, target: Any, weight: Any, positive: Any, reduction: int) -> Any:
+def binary_cross_entropy_with_logits(
+    x: Tensor, target: Tensor, weight: Tensor | None, positive: Tensor | None, reduction: int
+) -> Tensor:
     dtype, x, target = target.dtype, widened(x), widened(target)
     require(dtypes.is_floating(dtype), "binary_cross_entropy_with_logits needs a floating target, not {}", dtype)
     hit = aten.log_sigmoid(x)
@@ -192,7 +197,7 @@ def binary_cross_entropy_with_logits(x: Any, target: Any, weight: Any, positive:
     "aten::kl_div(Tensor self, Tensor target, int reduction=Mean, *, bool log_target=False) -> Tensor",
     traits=Trait.MULTI_PASS,
 )
-def kl_div(x: Any, target: Any, reduction: int, log_target: bool) -> Any:
+def kl_div(x: Tensor, target: Tensor, reduction: int, log_target: bool) -> Tensor:
     require(dtypes.is_floating(x.dtype) and dtypes.is_floating(target.dtype), "kl_div needs floating tensors")
     if log_target:
         return reduce_loss(aten.mul(aten.exp(target), aten.sub(target, x)), reduction)
@@ -204,7 +209,7 @@ def kl_div(x: Any, target: Any, reduction: int, log_target: bool) -> Any:
     " -> Tensor",
     traits=Trait.MULTI_PASS,
 )
-def poisson_nll_loss(x: Any, target: Any, log_input: bool, full: bool, eps: float, reduction: int) -> Any:
+def poisson_nll_loss(x: Tensor, target: Tensor, log_input: bool, full: bool, eps: float, reduction: int) -> Tensor:
     rate, log_rate = (aten.exp(x), x) if log_input else (x, aten.log(aten.add(x, eps * 1.0)))
     losses = aten.sub(rate, aten.mul(target, log_rate))
     if full:
@@ -215,12 +220,12 @@ def poisson_nll_loss(x: Any, target: Any, log_input: bool, full: bool, eps: floa
 
 
 @composite("aten::soft_margin_loss(Tensor self, Tensor target, int reduction=Mean) -> Tensor", traits=Trait.MULTI_PASS)
-def soft_margin_loss(x: Any, target: Any, reduction: int) -> Any:
+def soft_margin_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
     require_dtype("soft_margin_loss", x, "f")
     return reduce_loss(cast(aten.log1p(aten.exp(aten.neg(aten.mul(x, target)))), x.dtype), reduction)
 
 
-def _hinge(x: Any, margin: Any) -> Any:
+def _hinge(x: Tensor, margin: float) -> Tensor:
     """How far `x` falls short of the margin."""
     return aten.clamp_min(aten.sub(margin * 1.0, x), 0)
 
@@ -230,7 +235,7 @@ def _hinge(x: Any, margin: Any) -> Any:
     " -> Tensor",
     traits=Trait.MULTI_PASS,
 )
-def margin_ranking_loss(a: Any, b: Any, target: Any, margin: float, reduction: int) -> Any:
+def margin_ranking_loss(a: Tensor, b: Tensor, target: Tensor, margin: float, reduction: int) -> Tensor:
     require(a.ndim == b.ndim == target.ndim, "margin_ranking_loss needs tensors of one rank")
     return reduce_loss(aten.clamp_min(aten.add(aten.mul(target, aten.sub(b, a)), margin * 1.0), 0), reduction)
 
@@ -239,7 +244,7 @@ def margin_ranking_loss(a: Any, b: Any, target: Any, margin: float, reduction: i
     "aten::hinge_embedding_loss(Tensor self, Tensor target, float margin=1.0, int reduction=Mean) -> Tensor",
     traits=Trait.MULTI_PASS,
 )
-def hinge_embedding_loss(x: Any, target: Any, margin: float, reduction: int) -> Any:
+def hinge_embedding_loss(x: Tensor, target: Tensor, margin: float, reduction: int) -> Tensor:
     apart, together = aten.where(aten.ne(target, 1), _hinge(x, margin), 0), aten.where(aten.ne(target, -1), x, 0)
     return reduce_loss(aten.add(apart, together), reduction)
 
@@ -249,7 +254,7 @@ def hinge_embedding_loss(x: Any, target: Any, margin: float, reduction: int) -> 
     " -> Tensor",
     traits=Trait.MULTI_PASS,
 )
-def cosine_embedding_loss(a: Any, b: Any, target: Any, margin: float, reduction: int) -> Any:
+def cosine_embedding_loss(a: Tensor, b: Tensor, target: Tensor, margin: float, reduction: int) -> Tensor:
     require_rank("cosine_embedding_loss's target", target, 0, 1)
     require(a.ndim == b.ndim == target.ndim + 1, "cosine_embedding_loss needs a pair of vectors for each target")
     cross, left, right = (aten.sum(aten.mul(*pair), [-1]) for pair in ((a, b), (a, a), (b, b)))
@@ -263,7 +268,7 @@ def cosine_embedding_loss(a: Any, b: Any, target: Any, margin: float, reduction:
     " float eps=1e-06, bool swap=False, int reduction=Mean) -> Tensor",
     traits=Trait.MULTI_PASS,
 )
-def triplet_margin_loss(anchor: Any, positive: Any, negative: Any, margin: float, *options: Any) -> Any:
+def triplet_margin_loss(anchor: Tensor, positive: Tensor, negative: Tensor, margin: float, *options: Any) -> Tensor:
     p, eps, swap, reduction = options
     require(anchor.ndim == positive.ndim == negative.ndim, "triplet_margin_loss needs tensors of one rank")
     near, far = (aten.pairwise_distance(anchor, other, p, eps) for other in (positive, negative))
@@ -271,7 +276,7 @@ def triplet_margin_loss(anchor: Any, positive: Any, negative: Any, margin: float
     return reduce_loss(_hinge(aten.sub(far, near), margin), reduction)
 
 
-def _score_rows(name: str, x: Any, target: Any) -> Any:
+def _score_rows(name: str, x: Tensor, target: Tensor) -> Tensor:
     require_rank(name, x, 0, 1, 2)
     require_dtype(name, x, "f")
     require(target.dtype == dtypes.INT64, "{} needs a target of dtype int64, not {}", name, target.dtype)
@@ -283,7 +288,9 @@ def _score_rows(name: str, x: Any, target: Any) -> Any:
     " int reduction=Mean) -> Tensor",
     traits=Trait.MULTI_PASS,
 )
-def multi_margin_loss(x: Any, target: Any, p: Any, margin: Any, weight: Any, reduction: int) -> Any:
+def multi_margin_loss(
+    x: Tensor, target: Tensor, p: float, margin: float, weight: Tensor | None, reduction: int
+) -> Tensor:
     require(p in (1, 2), "multi_margin_loss needs p=1 or p=2, not {}", p)
     rows = _score_rows("multi_margin_loss", x, target)
     classes = aten.reshape(target, [rows.shape[0], 1])
@@ -298,7 +305,7 @@ def multi_margin_loss(x: Any, target: Any, p: Any, margin: Any, weight: Any, red
 @composite(
     "aten::multilabel_margin_loss(Tensor self, Tensor target, int reduction=Mean) -> Tensor", traits=Trait.MULTI_PASS
 )
-def multilabel_margin_loss(x: Any, target: Any, reduction: int) -> Any:
+def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
     rows, labels = _score_rows("multilabel_margin_loss", x, target), aten.atleast_2d(target)
     require_shape("the target", labels, rows.shape)
     listed = aten.unsqueeze(aten.eq(aten.cumsum(aten.eq(labels, -1), 1), 0), 2)  # the list ends at the first -1
@@ -332,7 +339,15 @@ _CTC = "int blank=0, int reduction=Mean, bool zero_infinity=False) -> Tensor"
     f"aten::ctc_loss.Tensor(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, {_CTC}",
     shape=lambda logs, *rest: meta(logs.dtype, logs.shape[1:-1] if rest[4] == NONE else ()),
 )
-def ctc_loss(logs: Array, targets: Array, steps: Any, lengths: Any, blank: int, reduction: int, finite: bool) -> Any:
+def ctc_loss(
+    logs: Array,
+    targets: Array,
+    steps: Array | list[int],
+    lengths: Array | list[int],
+    blank: int,
+    reduction: int,
+    finite: bool,
+) -> Any:
     require_rank("ctc_loss", logs, 2, 3)
     require_dtype("ctc_loss", logs, "f")
     batched = logs if logs.ndim == 3 else logs[:, None]

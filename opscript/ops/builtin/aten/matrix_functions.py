@@ -9,11 +9,13 @@ from opscript.ops.builtin.aten._common import cast, require_inexact
 from opscript.ops.builtin.aten._matrices import matrices, matrix_kernel, squares
 from opscript.ops.builtin.aten._operands import fresh
 from opscript.ops.core.declare import OUT, composite
+from opscript.ops.core.operands import Scalar, Tensor, Triple
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import known
 from opscript.ops.core.shapes import reduced_shape, wrap_dim
 from opscript.ops.core.staged import meta, proved, require
-from opscript.types import Array, dtypes
+from opscript.types import Array, TensorType, dtypes
+from opscript.types.dtypes import DType
 
 _TAYLOR_TERMS = 18  # enough for float64, once the norm is at most 1
 
@@ -32,23 +34,23 @@ def det(a: Array) -> Any:
     "aten::slogdet(Tensor self) -> (Tensor sign, Tensor logabsdet)",
     shape=lambda a: (meta(a.dtype, squares(a)[0]), meta(dtypes.to_real(a.dtype), a.shape[:-2])),
 )
-def slogdet(a: Array) -> Any:
+def slogdet(a: Array) -> tuple[Array, Array]:
     return tuple(np.linalg.slogdet(a))
 
 
 @composite("aten::logdet(Tensor self) -> Tensor")
-def logdet(a: Any) -> Any:
+def logdet(a: Tensor) -> Tensor:
     sign, magnitude = aten.linalg_slogdet(a)
     return aten.add(aten.log(sign), magnitude)
 
 
 @composite("aten::_linalg_det(Tensor A) -> (Tensor result, Tensor LU, Tensor pivots)")
-def core_det(a: Any) -> Any:
+def core_det(a: Tensor) -> Triple:
     return aten.linalg_det(a), *aten.linalg_lu_factor_ex(a)[:2]
 
 
 @composite("aten::_linalg_slogdet(Tensor A) -> (Tensor sign, Tensor logabsdet, Tensor LU, Tensor pivots)")
-def core_slogdet(a: Any) -> Any:
+def core_slogdet(a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return *aten.linalg_slogdet(a), *aten.linalg_lu_factor_ex(a)[:2]
 
 
@@ -60,7 +62,7 @@ _REDUCED = "bool keepdim=False, *, ScalarType? dtype=None) -> Tensor"
     f'aten::linalg_matrix_norm.str_ord(Tensor self, str ord="fro", int[] dim=[-2, -1], {_REDUCED}',
     variants=OUT,
 )
-def matrix_norm(a: Any, order: Any, dims: list[int], keepdim: bool, dtype: Any) -> Any:
+def matrix_norm(a: Tensor, order: Any, dims: list[int], keepdim: bool, dtype: DType | None) -> Tensor:
     require(a.ndim >= 2 and len(dims) == 2, "a matrix norm takes two dimensions, not {} of shape {}", dims, a.shape)
     require_inexact(a.dtype, "matrix_norm")
     rows, columns = dims = [wrap_dim(dim, a.ndim) for dim in dims]
@@ -86,7 +88,7 @@ def matrix_norm(a: Any, order: Any, dims: list[int], keepdim: bool, dtype: Any) 
     f"aten::linalg_norm.ord_str(Tensor self, str ord, int[1]? dim=None, {_REDUCED}",
     variants=OUT,
 )
-def norm(a: Any, order: Any, dims: list[int] | None, keepdim: bool, dtype: Any) -> Any:
+def norm(a: Tensor, order: Scalar | str | None, dims: list[int] | None, keepdim: bool, dtype: DType | None) -> Tensor:
     count = a.ndim if dims is None else len(dims)
     require(count in (1, 2) or (order is None and dims is None), "norm takes 1 or 2 dimensions, not {}", count)
     if isinstance(known(order), str) or (order is not None and count == 2):
@@ -98,7 +100,7 @@ def norm(a: Any, order: Any, dims: list[int] | None, keepdim: bool, dtype: Any) 
     "aten::nuclear_norm(Tensor self, bool keepdim=False) -> Tensor",
     "aten::nuclear_norm.dim(Tensor self, int[2] dim, bool keepdim=False) -> Tensor",
 )
-def nuclear_norm(a: Any, *options: Any) -> Any:
+def nuclear_norm(a: Tensor, *options: Any) -> Tensor:
     return matrix_norm(a, "nuc", options[0] if len(options) == 2 else list(range(a.ndim)), options[-1], None)
 
 
@@ -107,7 +109,7 @@ def nuclear_norm(a: Any, *options: Any) -> Any:
     "aten::linalg_cond.p_str(Tensor self, str p) -> Tensor",
     variants=OUT,
 )
-def cond(a: Any, order: Any) -> Any:
+def cond(a: Tensor, order: Any) -> Tensor:
     batch, *_ = matrices(a)
     if proved(a.size == 0):
         return aten.zeros(batch, dtype=dtypes.to_real(a.dtype))
@@ -122,7 +124,7 @@ def cond(a: Any, order: Any) -> Any:
 
 
 @composite("aten::linalg_matrix_power(Tensor self, int n) -> Tensor", variants=OUT, aliases=["matrix_power"])
-def matrix_power(a: Any, exponent: int) -> Any:
+def matrix_power(a: Tensor, exponent: int) -> Tensor:
     require(a.ndim >= 2 and a.shape[-1] == a.shape[-2], "expected square matrices, not shape {}", a.shape)
     exponent = int(exponent)
     if exponent == 0:
@@ -134,7 +136,7 @@ def matrix_power(a: Any, exponent: int) -> Any:
     return fresh(result, a)
 
 
-def _exponential_rule(a: Any) -> Any:
+def _exponential_rule(a: Tensor) -> TensorType:
     require(a.ndim >= 2 and a.shape[-1] == a.shape[-2], "expected square matrices, not shape {}", a.shape)
     require_inexact(a.dtype, "matrix_exp")
     return meta(a.dtype, a.shape)
@@ -159,12 +161,12 @@ def matrix_exp(a: Array) -> Array:
 
 
 @composite("aten::linalg_diagonal(Tensor(a) A, *, int offset=0, int dim1=-2, int dim2=-1) -> Tensor(a)")
-def diagonal(*arguments: Any) -> Any:
+def diagonal(*arguments: Any) -> Tensor:
     return aten.diagonal(*arguments)
 
 
 @composite("aten::linalg_vander(Tensor x, *, SymInt? N=None) -> Tensor")
-def linalg_vander(x: Any, count: int | None) -> Any:
+def linalg_vander(x: Tensor, count: int | None) -> Tensor:
     x = aten.atleast_1d(x)
     count = x.shape[-1] if count is None else count
     require(count > 1, "vander needs N greater than 1, not {}", count)
@@ -172,7 +174,7 @@ def linalg_vander(x: Any, count: int | None) -> Any:
 
 
 @composite("aten::vander(Tensor x, int? N=None, bool increasing=False) -> Tensor")
-def vander(x: Any, count: int | None, increasing: bool) -> Any:
+def vander(x: Tensor, count: int | None, increasing: bool) -> Tensor:
     require(x.ndim == 1, "vander needs a vector, not shape {}", x.shape)
     count = x.shape[0] if count is None else count
     require(count >= 0, "vander needs N of 0 or more, not {}", count)

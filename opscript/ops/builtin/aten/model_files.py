@@ -3,6 +3,7 @@
 from typing import Any
 
 from opscript.ops.core.declare import composite
+from opscript.ops.core.operands import Pair, Scalar, Tensor
 from opscript.ops.core.operator import Effect
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import require
@@ -12,7 +13,7 @@ from opscript.ops.core.staged import require
     "aten::_trilinear(Tensor i1, Tensor i2, Tensor i3, int[] expand1, int[] expand2, int[] expand3, int[] sumdim, "
     "int unroll_dim=1) -> Tensor"
 )
-def trilinear(*arguments: Any) -> Any:
+def trilinear(*arguments: Any) -> Tensor:
     *factors, summed, _ = arguments
     for index, dims in enumerate(factors[3:]):
         for dim in sorted(dims):
@@ -22,7 +23,7 @@ def trilinear(*arguments: Any) -> Any:
 
 
 @composite("aten::embedding_renorm(Tensor self, Tensor indices, float max_norm, float norm_type) -> Tensor")
-def embedding_renorm(weight: Any, indices: Any, max_norm: float, norm_type: float) -> Any:
+def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
     return aten.embedding_renorm_(aten.clone(weight), indices, max_norm, norm_type)
 
 
@@ -31,27 +32,29 @@ def embedding_renorm(weight: Any, indices: Any, max_norm: float, norm_type: floa
     "bool training=False, Generator? generator=None) -> (Tensor, Tensor noise_out)",
     effects=Effect.ALIASES,
 )
-def rrelu_with_noise_functional(x: Any, noise: Any, lower: float, upper: float, training: bool, generator: Any) -> Any:
+def rrelu_with_noise_functional(
+    x: Tensor, noise: Tensor, lower: float, upper: float, training: bool, generator: Any
+) -> Pair:
     if training:
         noise = aten.where(aten.le(x, 0), aten.uniform_(aten.empty_like(x), lower, upper, generator=generator), 1)
     return aten.mul(x, noise) if training else aten.leaky_relu(x, (lower + upper) / 2), noise
 
 
 @composite("aten::_dim_arange(Tensor like, int dim) -> Tensor")
-def dim_arange(like: Any, dim: int) -> Any:
+def dim_arange(like: Tensor, dim: int) -> Tensor:
     return aten.arange(aten.size(like, dim))
 
 
 @composite("aten::get_device(Tensor self) -> int")
-def get_device(x: Any) -> int:
+def get_device(x: Tensor) -> int:
     return -1
 
 
 @composite("aten::_assert_async(Tensor self) -> ()", "aten::_assert_async.msg(Tensor self, str assert_msg) -> ()")
-def assert_async(condition: Any, message: str = "an assertion of the model failed") -> None:
+def assert_async(condition: Tensor, message: str = "an assertion of the model failed") -> None:
     require(aten.Bool(condition), "{}", message)
 
 
 @composite("aten::_add_relu.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor", variants=("inplace",))
-def add_relu(x: Any, y: Any, alpha: Any) -> Any:
+def add_relu(x: Tensor, y: Tensor, alpha: Scalar) -> Tensor:
     return aten.relu(aten.add(x, y, alpha=alpha))

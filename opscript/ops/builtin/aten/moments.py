@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from opscript.ops.builtin.aten._common import (
 )
 from opscript.ops.builtin.aten._summation import add_up
 from opscript.ops.core.declare import OUT, UNARY, composite
+from opscript.ops.core.operands import Pair, Scalar, Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim, wrap_dims
@@ -24,11 +24,11 @@ from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
 
 
-def _squared_size(x: Any) -> Any:
+def _squared_size(x: Tensor) -> Tensor:
     return aten.square(aten.abs(x) if x.dtype.kind == "c" else x)
 
 
-def _moments(x: Any, dims: Dims, correction: Any, keepdim: bool) -> tuple[Any, Any]:
+def _moments(x: Tensor, dims: Dims, correction: float, keepdim: bool) -> Pair:
     """The variance and the mean, the second with its dimensions kept. In float64 no float32 square is out of range."""
     wide, count = cast(x, dtypes.promote(x.dtype, dtypes.FLOAT64)), count_along(x, dims)
     mean = aten.mean(wide, dims, True)
@@ -40,7 +40,7 @@ def _moments(x: Any, dims: Dims, correction: Any, keepdim: bool) -> tuple[Any, A
     return aten.div(spread, greatest(count - correction, 0)), mean
 
 
-def _moments_of_array(x: Array, dims: Dims, correction: Any, keepdim: bool) -> tuple[Any, Any]:
+def _moments_of_array(x: Array, dims: Dims, correction: float, keepdim: bool) -> Pair:
     if x.dtype != dtypes.FLOAT32:
         return _moments(x, dims, correction, keepdim)
     deviations, axes, count = x.astype(dtypes.FLOAT64), wrap_dims(dims, x.ndim), count_along(x, dims)
@@ -58,13 +58,17 @@ def _declare_spread(name: str) -> None:
     with_mean = name.endswith("_mean")
     returns = "(Tensor, Tensor)" if with_mean else "Tensor"
 
-    def compute(moments: Callable[..., Any], x: Any, dims: Dims, correction: Any, keepdim: bool) -> Any:
+    def compute(
+        moments: Callable[..., Pair], x: Tensor, dims: Dims, correction: float | None, keepdim: bool
+    ) -> Tensor | Pair:
         require_inexact(x.dtype, name)
         spread, mean = moments(x, dims, 1 if correction is None else correction, keepdim)
         spread = cast(aten.sqrt(spread) if name.startswith("std") else spread, dtypes.to_real(x.dtype))
         return (spread, cast(aten.reshape(mean, spread.shape), x.dtype)) if with_mean else spread
 
-    def shape(x: Any, dims: Dims, correction: Any, keepdim: bool) -> Any:
+    def shape(
+        x: Tensor, dims: Dims, correction: Scalar | None, keepdim: bool
+    ) -> TensorType | tuple[TensorType, TensorType]:
         require_inexact(x.dtype, name)
         spread = reduced(x, dims, keepdim, dtypes.to_real(x.dtype))
         return (spread, TensorType(x.dtype, spread.shape)) if with_mean else spread
@@ -79,19 +83,19 @@ def _declare_spread(name: str) -> None:
         shape=shape,
         traits=Trait.MULTI_PASS,
     )
-    def along(x: Any, dims: Dims, correction: Any, keepdim: bool) -> Any:
+    def along(x: Tensor, dims: Dims, correction: float | None, keepdim: bool) -> Tensor | Pair:
         return compute(_moments, x, dims, correction, keepdim)
 
     @composite(f"aten::{name}(Tensor self, bool unbiased=True) -> {returns}", traits=Trait.MULTI_PASS)
-    def overall(x: Any, unbiased: bool) -> Any:
-        return getattr(aten, name).dim(x, None, unbiased)
+    def overall(x: Tensor, unbiased: bool) -> Tensor | Pair:
+        return aten[name].dim(x, None, unbiased)
 
 
 for _name in ("var", "std", "var_mean", "std_mean"):
     _declare_spread(_name)
 
 
-def _check_weights(weights: Any, name: str, count: Any) -> None:
+def _check_weights(weights: Tensor, name: str, count: int) -> None:
     require(weights.ndim <= 1, "{} must have rank 0 or 1, not {}", name, weights.ndim)
     require(weights.size == count, "there are {} {} for {} observations", weights.size, name, count)
     require(aten.Bool(aten.all(aten.ge(weights, 0))), "{} must not be negative", name)
@@ -101,7 +105,7 @@ def _check_weights(weights: Any, name: str, count: Any) -> None:
     "aten::cov(Tensor self, *, int correction=1, Tensor? fweights=None, Tensor? aweights=None) -> Tensor",
     traits=Trait.MULTI_PASS,
 )
-def cov(x: Any, correction: int, frequencies: Any, importances: Any) -> Any:
+def cov(x: Tensor, correction: int, frequencies: Tensor | None, importances: Tensor | None) -> Tensor:
     require(x.ndim <= 2, "cov needs a tensor of rank 2 or less, not {}", x.ndim)
     require(x.dtype != dtypes.BOOL, "cov does not support tensors of dtype bool")
     x = cast(x if x.ndim == 2 else aten.reshape(x, [1, x.size]), dtypes.to_inexact(x.dtype))
@@ -125,7 +129,7 @@ def cov(x: Any, correction: int, frequencies: Any, importances: Any) -> Any:
 
 
 @composite("aten::corrcoef(Tensor self) -> Tensor", traits=Trait.MULTI_PASS)
-def corrcoef(x: Any) -> Any:
+def corrcoef(x: Tensor) -> Tensor:
     covariance = aten.cov(x)
     if covariance.ndim == 0:
         return aten.div(covariance, covariance)
@@ -136,7 +140,7 @@ def corrcoef(x: Any) -> Any:
     return aten.complex(aten.clamp(aten.real(ratio), -1, 1), aten.clamp(aten.imag(ratio), -1, 1))
 
 
-def _norm_dtype(x: Any, dtype: DType | None) -> DType:
+def _norm_dtype(x: Tensor, dtype: DType | None) -> DType:
     require_inexact(x.dtype, "a norm")
     if dtype is not None:
         fits = dtypes.category(dtype) == dtypes.category(x.dtype) and dtypes.promote(x.dtype, dtype) == dtype
@@ -144,7 +148,7 @@ def _norm_dtype(x: Any, dtype: DType | None) -> DType:
     return dtypes.to_real(x.dtype if dtype is None else dtype)
 
 
-def _norm_of_array(x: Array, order: Any, dims: Dims, keepdim: bool, dtype: DType | None) -> Any:
+def _norm_of_array(x: Array, order: float, dims: Dims, keepdim: bool, dtype: DType | None) -> Tensor:
     if order != 2 or dtype is not None or x.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
         return vector_norm(x, order, dims, keepdim, dtype)
     return np.sqrt(add_up(x * x, wrap_dims(dims, x.ndim), keepdim, x.dtype))
@@ -158,7 +162,7 @@ def _norm_of_array(x: Array, order: Any, dims: Dims, keepdim: bool, dtype: DType
     shape=lambda x, order, dims, keepdim, dtype: reduced(x, dims, keepdim, _norm_dtype(x, dtype)),
     traits=Trait.MULTI_PASS,
 )
-def vector_norm(x: Any, order: Any, dims: Dims, keepdim: bool, dtype: DType | None) -> Any:
+def vector_norm(x: Tensor, order: float, dims: Dims, keepdim: bool, dtype: DType | None) -> Tensor:
     result = _norm_dtype(x, dtype)
     x = widened(cast(x, dtype))
     if order == 2:
@@ -180,12 +184,14 @@ def vector_norm(x: Any, order: Any, dims: Dims, keepdim: bool, dtype: DType | No
     "aten::norm.ScalarOpt_dim_dtype(Tensor self, Scalar? p, int[1] dim, bool keepdim, *, ScalarType dtype) -> Tensor",
     traits=Trait.MULTI_PASS,
 )
-def norm(x: Any, order: Any, dims: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Any:
+def norm(
+    x: Tensor, order: Scalar | None, dims: Dims = None, keepdim: bool = False, dtype: DType | None = None
+) -> Tensor:
     return aten.linalg_vector_norm(cast(x, dtype), 2 if order is None else order, dims, keepdim)
 
 
 @composite("aten::norm.ScalarOpt_dtype(Tensor self, Scalar? p, *, ScalarType dtype) -> Tensor", traits=Trait.MULTI_PASS)
-def norm_in_dtype(x: Any, order: Any, dtype: DType) -> Any:
+def norm_in_dtype(x: Tensor, order: Scalar | None, dtype: DType) -> Tensor:
     return norm(x, order, dtype=dtype)
 
 
@@ -194,13 +200,13 @@ def norm_in_dtype(x: Any, order: Any, dtype: DType) -> Any:
     variants=OUT,
     traits=Trait.MULTI_PASS,
 )
-def frobenius_norm(x: Any, dims: list[int], keepdim: bool) -> Any:
+def frobenius_norm(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
     require(len(dims) <= 2, "a Frobenius norm takes at most 2 dimensions, not {}", len(dims))
     return aten.linalg_vector_norm(x, 2, dims, keepdim)
 
 
 @composite("aten::dist(Tensor self, Tensor other, Scalar p=2) -> Tensor", traits=Trait.MULTI_PASS)
-def dist(x: Any, y: Any, order: Any) -> Any:
+def dist(x: Tensor, y: Tensor, order: Scalar) -> Tensor:
     return aten.linalg_vector_norm(aten.sub(x, y), order)
 
 
@@ -210,7 +216,7 @@ def dist(x: Any, y: Any, order: Any) -> Any:
     shape=lambda x, *_: tensor_type(x),
     traits=Trait.MULTI_PASS,
 )
-def renorm(x: Any, order: Any, dim: int, limit: Any) -> Any:
+def renorm(x: Tensor, order: float, dim: int, limit: float) -> Tensor:
     require(x.ndim > 1, "renorm needs a tensor of rank 2 or more, not {}", x.ndim)
     require((order > 0) & (limit >= 0), "renorm needs a positive p, and a maxnorm that is not negative")
     others = [other for other in range(x.ndim) if other != wrap_dim(dim, x.ndim)]

@@ -9,6 +9,7 @@ import numpy as np
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import along, require_dtype, require_shape
 from opscript.ops.core.declare import composite
+from opscript.ops.core.operands import Pair, Tensor, Triple
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim
@@ -17,7 +18,7 @@ from opscript.types import Array, dtypes
 from opscript.types.dtypes import DType
 
 
-def _check(name: str, x: Any, shape: Sequence[Any], **parameters: Any) -> DType:
+def _check(name: str, x: Tensor, shape: Sequence[int], **parameters: Tensor | None) -> DType:
     """Returns the dtype of the statistics: a 16-bit input may come with float32 parameters."""
     require_dtype(name, x, "f")
     given = {label: each for label, each in parameters.items() if each is not None}
@@ -29,13 +30,13 @@ def _check(name: str, x: Any, shape: Sequence[Any], **parameters: Any) -> DType:
     return dtype
 
 
-def moments(x: Any, *stages: Sequence[int]) -> tuple[Any, Any, Any]:
+def moments(x: Tensor, *stages: Sequence[int]) -> Triple:
     """The mean, the deviations from it, and the biased variance, over the dimensions of each stage in turn.
 
     An error in the mean is magnified by a small variance, so it is summed in float64: equal values then deviate by 0.
     """
 
-    def average(values: Any) -> Any:
+    def average(values: Tensor) -> Tensor:
         for dims in stages:
             values = aten.mean(values, dims, True)
         return values
@@ -45,11 +46,11 @@ def moments(x: Any, *stages: Sequence[int]) -> tuple[Any, Any, Any]:
     return mean, centred, average(aten.mul(centred, centred))
 
 
-def _inverse_deviation(variance: Any, eps: float) -> Any:
+def _inverse_deviation(variance: Tensor, eps: float) -> Tensor:
     return aten.rsqrt(aten.add(variance, eps))
 
 
-def _affine(x: Any, weight: Any, bias: Any, dim: int | None = None) -> Any:
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, dim: int | None = None) -> Tensor:
     """Scale and shift, along `dim` or else along the last dimensions."""
     for parameter, apply in ((weight, aten.mul), (bias, aten.add)):
         if parameter is not None:
@@ -57,7 +58,7 @@ def _affine(x: Any, weight: Any, bias: Any, dim: int | None = None) -> Any:
     return x
 
 
-def _last_dims(name: str, x: Any, shape: Sequence[Any]) -> list[int]:
+def _last_dims(name: str, x: Tensor, shape: Sequence[int]) -> list[int]:
     fits = 0 < len(shape) <= x.ndim
     for have, want in zip(reversed(x.shape), reversed(shape)):
         fits = fits & (have == want)
@@ -70,7 +71,7 @@ def _last_dims(name: str, x: Any, shape: Sequence[Any]) -> list[int]:
     " -> (Tensor, Tensor, Tensor)",
     traits=Trait.MULTI_PASS,
 )
-def native_layer_norm(x: Any, shape: list[int], weight: Any, bias: Any, eps: float) -> tuple[Any, Any, Any]:
+def native_layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Triple:
     dims = _last_dims("layer_norm", x, shape)
     dtype = _check("layer_norm", x, shape, weight=weight, bias=bias)
     mean, centred, variance = moments(widened(x), dims)
@@ -80,11 +81,13 @@ def native_layer_norm(x: Any, shape: list[int], weight: Any, bias: Any, eps: flo
     return cast(_affine(aten.mul(centred, scale), weight, bias), x.dtype), cast(mean, dtype), cast(scale, dtype)
 
 
-def _layer_norm_fast(x: Array, shape: list[int], weight: Any, bias: Any, eps: float, _: bool) -> Any:
+def _layer_norm_fast(
+    x: Array, shape: list[int], weight: Array | None, bias: Array | None, eps: float, _: bool
+) -> Tensor:
     usual = x.dtype.char in "fd" and x.size and len(shape) == 1 and x.shape[-1:] == tuple(shape)
     if not usual or any(p is not None and (p.shape != x.shape[-1:] or p.dtype != x.dtype) for p in (weight, bias)):
         return native_layer_norm(x, shape, weight, bias, eps)[0]
-    out = x - (np.add.reduce(x, -1, np.float64, keepdims=True) / shape[0]).astype(x.dtype)
+    out: Array = x - (np.add.reduce(x, -1, np.float64, keepdims=True) / shape[0]).astype(x.dtype)
     out *= ((np.vecdot(out, out) / shape[0] + eps) ** -0.5)[..., None]
     if weight is not None:
         out *= weight
@@ -99,14 +102,14 @@ def _layer_norm_fast(x: Array, shape: list[int], weight: Any, bias: Any, eps: fl
     fast=_layer_norm_fast,
     traits=Trait.MULTI_PASS,
 )
-def layer_norm(x: Any, shape: list[int], weight: Any, bias: Any, eps: float, _: bool) -> Any:
+def layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float, _: bool) -> Tensor:
     return native_layer_norm(x, shape, weight, bias, eps)[0]
 
 
 @composite(
     "aten::_fused_rms_norm(Tensor input, int[] normalized_shape, Tensor? weight, float? eps) -> (Tensor, Tensor)"
 )
-def fused_rms_norm(x: Any, shape: list[int], weight: Any, eps: float | None) -> tuple[Any, Any]:
+def fused_rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, eps: float | None) -> Pair:
     dims = _last_dims("rms_norm", x, shape)
     require_dtype("rms_norm", x, "fc")
     if weight is not None:
@@ -121,11 +124,11 @@ def fused_rms_norm(x: Any, shape: list[int], weight: Any, eps: float | None) -> 
     "aten::rms_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, float? eps=None) -> Tensor",
     traits=Trait.MULTI_PASS,
 )
-def rms_norm(x: Any, shape: list[int], weight: Any, eps: float | None) -> Any:
+def rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, eps: float | None) -> Tensor:
     return fused_rms_norm(x, shape, weight, eps)[0]
 
 
-def _group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float) -> tuple[Any, Any, Any]:
+def _group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Triple:
     require(x.ndim >= 2, "group_norm needs a tensor of rank 2 or more, not shape {}", x.shape)
     batch, channels = x.shape[:2]
     require(groups > 0, "num_groups must be positive, not {}", groups)
@@ -136,7 +139,8 @@ def _group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float) -> tupl
     scale = _inverse_deviation(variance, eps)
     weight, bias = (p if p is None else aten.reshape(p, [groups, channels // groups, 1]) for p in (weight, bias))
     out = aten.reshape(_affine(aten.mul(centred, _affine(scale, weight, None)), None, bias), x.shape)
-    return cast(out, x.dtype), *(cast(aten.reshape(each, [batch, groups]), dtype) for each in (mean, scale))
+    mean, scale = (cast(aten.reshape(each, [batch, groups]), dtype) for each in (mean, scale))
+    return cast(out, x.dtype), mean, scale
 
 
 @composite(
@@ -144,7 +148,7 @@ def _group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float) -> tupl
     " bool cudnn_enabled=True) -> Tensor",
     traits=Trait.MULTI_PASS,
 )
-def group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float, _: bool) -> Any:
+def group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, _: bool) -> Tensor:
     return _group_norm(x, groups, weight, bias, eps)[0]
 
 
@@ -153,17 +157,19 @@ def group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float, _: bool)
     " float eps) -> (Tensor, Tensor, Tensor)",
     traits=Trait.MULTI_PASS,
 )
-def native_group_norm(x: Any, weight: Any, bias: Any, n: int, c: int, area: int, groups: int, eps: float) -> Any:
+def native_group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, n: int, c: int, area: int, groups: int, eps: float
+) -> Triple:
     out, mean, scale = _group_norm(aten.reshape(x, [n, c, area]), groups, weight, bias, eps)
     return aten.reshape(out, x.shape), mean, scale
 
 
-def _track(running: Any, observed: Any, momentum: float) -> None:
+def _track(running: Tensor | None, observed: Tensor, momentum: float) -> None:
     if running is not None:
         aten.copy_(running, aten.add(aten.mul(widened(running), 1 - momentum), observed, alpha=momentum))
 
 
-def _unbiased(variance: Any, count: Any) -> Any:
+def _unbiased(variance: Tensor, count: int) -> Tensor:
     return aten.div(aten.mul(variance, count), count - 1)
 
 
@@ -173,13 +179,23 @@ _RATES = "float momentum, float eps"
 _WITH_STATISTICS = "(Tensor, Tensor, Tensor)"
 
 
-def _check_batch(name: str, x: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any) -> DType:
+def _check_batch(
+    name: str,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+) -> DType:
     require(x.ndim >= 2, "{} needs a tensor of rank 2 or more, not shape {}", name, x.shape, error=IndexError)
     return _check(name, x, x.shape[1:2], weight=weight, bias=bias, running_mean=running_mean, running_var=running_var)
 
 
-def _with_running_statistics(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, eps: float) -> Any:
-    require(mean is not None and variance is not None, "running_mean and running_var are needed outside training")
+def _with_running_statistics(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor | None, variance: Tensor | None, eps: float
+) -> Tensor:
+    if mean is None or variance is None:
+        raise RuntimeError("running_mean and running_var are needed outside training")
     scale = _affine(_inverse_deviation(widened(variance), eps), weight, None)
     return cast(_affine(aten.sub(widened(x), along(mean, 1, x.ndim)), scale, bias, 1), x.dtype)
 
@@ -192,8 +208,15 @@ def _with_running_statistics(x: Any, weight: Any, bias: Any, mean: Any, variance
     traits=Trait.MULTI_PASS,
 )
 def native_batch_norm(
-    x: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, training: bool, momentum: float, eps: float
-) -> tuple[Any, Any, Any]:
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Triple:
     dtype = _check_batch("batch_norm", x, weight, bias, running_mean, running_var)
     if not training:
         out = _with_running_statistics(x, weight, bias, running_mean, running_var, eps)
@@ -213,7 +236,15 @@ def native_batch_norm(
     writes_if=dict.fromkeys(("running_mean", "running_var"), "training"),
     traits=Trait.MULTI_PASS,
 )
-def batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any) -> Any:
+def batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    training: bool,
+    *rest: Any,
+) -> Tensor:
     momentum, eps, _ = rest
     if proved(x.size == 0):
         return aten.clone(x)
@@ -224,7 +255,9 @@ def batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, trainin
 
 
 @composite(f"aten::_native_batch_norm_legit.no_stats({_AFFINE}, bool training, {_RATES}) -> {_WITH_STATISTICS}")
-def batch_norm_without_statistics(x: Any, weight: Any, bias: Any, training: bool, momentum: float, eps: float) -> Any:
+def batch_norm_without_statistics(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool, momentum: float, eps: float
+) -> Triple:
     return native_batch_norm(x, weight, bias, None, None, training, momentum, eps)
 
 
@@ -232,12 +265,14 @@ def batch_norm_without_statistics(x: Any, weight: Any, bias: Any, training: bool
     f"aten::_native_batch_norm_legit_no_training({_AFFINE}, Tensor running_mean, Tensor running_var, {_RATES})"
     f" -> {_WITH_STATISTICS}"
 )
-def batch_norm_no_training(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, momentum: Any, eps: Any) -> Any:
+def batch_norm_no_training(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, momentum: float, eps: float
+) -> Triple:
     return native_batch_norm(x, weight, bias, mean, variance, False, momentum, eps)
 
 
 @composite(f"aten::_batch_norm_no_update({_AFFINE}, {_RUNNING}, {_RATES}) -> (Tensor, Tensor, Tensor, Tensor)")
-def batch_norm_no_update(*arguments: Any) -> Any:
+def batch_norm_no_update(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return *batch_norm_no_training(*arguments), aten.zeros([0], dtype=dtypes.UINT8)
 
 
@@ -245,7 +280,9 @@ def batch_norm_no_update(*arguments: Any) -> Any:
     f"aten::_native_batch_norm_legit_functional({_AFFINE}, Tensor running_mean, Tensor running_var, bool training,"
     f" {_RATES}) -> (Tensor, Tensor, Tensor, Tensor running_mean_out, Tensor running_var_out)"
 )
-def batch_norm_functional(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
+def batch_norm_functional(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, *rest: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     mean, variance = aten.clone(mean), aten.clone(variance)
     return *native_batch_norm(x, weight, bias, mean, variance, *rest), mean, variance
 
@@ -255,7 +292,14 @@ def batch_norm_functional(x: Any, weight: Any, bias: Any, mean: Any, variance: A
     writes_if=dict.fromkeys(("running_mean", "running_var"), "use_input_stats"),
     traits=Trait.MULTI_PASS,
 )
-def instance_norm(x: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, *rest: Any) -> Any:
+def instance_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    *rest: Any,
+) -> Tensor:
     use_input_stats, momentum, eps, _ = rest
     _check_batch("instance_norm", x, weight, bias, running_mean, running_var)
     if not use_input_stats:
@@ -271,7 +315,7 @@ def instance_norm(x: Any, weight: Any, bias: Any, running_mean: Any, running_var
 
 
 @composite("aten::norm_except_dim(Tensor v, int pow=2, int dim=0) -> Tensor", traits=Trait.MULTI_PASS)
-def norm_except_dim(v: Any, power: int, dim: int) -> Any:
+def norm_except_dim(v: Tensor, power: int, dim: int) -> Tensor:
     if dim == -1:
         return aten.linalg_vector_norm(v, power)
     others = [each for each in range(v.ndim) if each != wrap_dim(dim, v.ndim)]
@@ -279,11 +323,11 @@ def norm_except_dim(v: Any, power: int, dim: int) -> Any:
 
 
 @composite("aten::_weight_norm_interface(Tensor v, Tensor g, int dim=0) -> (Tensor, Tensor)")
-def weight_norm_interface(v: Any, g: Any, dim: int) -> tuple[Any, Any]:
+def weight_norm_interface(v: Tensor, g: Tensor, dim: int) -> Pair:
     norm = norm_except_dim(widened(v), 2, dim)
     return cast(aten.mul(v, aten.div(g, norm)), v.dtype), norm
 
 
 @composite("aten::_weight_norm(Tensor v, Tensor g, int dim=0) -> Tensor")
-def weight_norm(v: Any, g: Any, dim: int) -> Any:
+def weight_norm(v: Tensor, g: Tensor, dim: int) -> Tensor:
     return weight_norm_interface(v, g, dim)[0]

@@ -1,37 +1,37 @@
 """Padding with a tensor's own values: mirrored, repeated from the edge, or wrapped around."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from opscript.ops.builtin.aten._operands import require_rank
 from opscript.ops.core.declare import composite
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import with_size
 from opscript.ops.core.staged import greatest, proved, require
 
 # (x, dim, amount, at_end) -> what to put at that end
-Margin = Callable[[Any, int, Any, bool], Any]
+Margin = Callable[[Tensor, int, int, bool], Tensor]
 
 
-def _reflected(x: Any, dim: int, amount: Any, at_end: bool) -> Any:
+def _reflected(x: Tensor, dim: int, amount: int, at_end: bool) -> Tensor:
     size = x.shape[dim]
     require(amount < size, "reflecting {} items needs a size greater than that, not shape {}", amount, x.shape)
     return aten.flip(aten.narrow(x, dim, size - 1 - amount if at_end else 1, amount), [dim])
 
 
-def _replicated(x: Any, dim: int, amount: Any, at_end: bool) -> Any:
+def _replicated(x: Tensor, dim: int, amount: int, at_end: bool) -> Tensor:
     require(x.shape[dim] > 0, "shape {} has no edge to repeat", x.shape)
     return aten.expand(aten.narrow(x, dim, x.shape[dim] - 1 if at_end else 0, 1), with_size(x.shape, dim, amount))
 
 
-def _wrapped(x: Any, dim: int, amount: Any, at_end: bool) -> Any:
+def _wrapped(x: Tensor, dim: int, amount: int, at_end: bool) -> Tensor:
     size = x.shape[dim]
     require(amount <= size, "padding by {} would wrap around shape {} more than once", amount, x.shape)
     return aten.narrow(x, dim, 0 if at_end else size - amount, amount)
 
 
-def _cropped(x: Any, dim: int, before: Any, after: Any) -> Any:
+def _cropped(x: Tensor, dim: int, before: int, after: int) -> Tensor:
     """Negative amounts remove items."""
     if proved(before >= 0) and proved(after >= 0):
         return x
@@ -39,7 +39,7 @@ def _cropped(x: Any, dim: int, before: Any, after: Any) -> Any:
     return aten.narrow(x, dim, start, x.shape[dim] - start - greatest(-after, 0))
 
 
-def _pad(margin: Margin, x: Any, amounts: Sequence[Any]) -> Any:
+def _pad(margin: Margin, x: Tensor, amounts: Sequence[int]) -> Tensor:
     count = len(amounts) // 2
     require_rank(f"padding in {count} dimensions", x, count + 1, count + 2)
     out, copied = x, False
@@ -56,7 +56,7 @@ def _pad(margin: Margin, x: Any, amounts: Sequence[Any]) -> Any:
 
 def _declare(name: str, margin: Margin, count: int) -> None:
     @composite(f"aten::{name}_pad{count}d(Tensor self, SymInt[{2 * count}] padding) -> Tensor")
-    def pad_with_margin(x: Any, amounts: list[int]) -> Any:
+    def pad_with_margin(x: Tensor, amounts: list[int]) -> Tensor:
         require(len(amounts) == 2 * count, "padding must have {} items, not {}", 2 * count, amounts)
         return _pad(margin, x, amounts)
 
@@ -71,7 +71,7 @@ _MARGINS = {"reflect": _reflected, "replicate": _replicated, "circular": _wrappe
 @composite(
     'aten::pad(Tensor self, SymInt[] pad, str mode="constant", float? value=None) -> Tensor', traits=Trait.SAME_BITS
 )
-def pad(x: Any, amounts: list[int], mode: str, value: Any) -> Any:
+def pad(x: Tensor, amounts: list[int], mode: str, value: float | None) -> Tensor:
     fits = len(amounts) % 2 == 0 and len(amounts) <= 2 * x.ndim
     require(fits, "padding {} must be pairs, at most one for each dimension of shape {}", amounts, x.shape)
     if mode == "constant":
@@ -85,5 +85,5 @@ def pad(x: Any, amounts: list[int], mode: str, value: Any) -> Any:
 
 
 @composite("aten::_pad_circular(Tensor self, SymInt[] pad) -> Tensor")
-def pad_circular(x: Any, amounts: list[int]) -> Any:
+def pad_circular(x: Tensor, amounts: list[int]) -> Tensor:
     return _pad(_wrapped, x, amounts)

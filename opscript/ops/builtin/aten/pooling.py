@@ -11,6 +11,7 @@ from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import along, remembered, require_dtype, require_rank, require_shape
 from opscript.ops.builtin.aten._sliding import Slide, padded_array, per_dim, slides, taps_view, windows
 from opscript.ops.core.declare import composite
+from opscript.ops.core.operands import Pair, Tensor, Triple
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import CURRENT, least, proved, require
@@ -21,13 +22,15 @@ _NOWHERE = 2**62  # the position of padding: past every real one
 _FEW_TAPS = 16  # up to here, one pass over the array for each tap beats NumPy's reduction of short rows
 
 
-def _check(x: Any, count: int) -> None:
+def _check(x: Tensor, count: int) -> None:
     require_rank(f"pooling in {count} dimensions", x, count + 1, count + 2)
     require_dtype("pooling", x, "if")
     require(math.prod(x.shape[-count:]) > 0, "pooling needs something to pool, not shape {}", x.shape)
 
 
-def _slides(x: Any, count: int, taps: Any, stride: Any, padding: Any, dilation: Any) -> list[Slide]:
+def _slides(
+    x: Tensor, count: int, taps: list[int], stride: list[int], padding: list[int], dilation: list[int]
+) -> list[Slide]:
     _check(x, count)
     require(x.shape[-count - 1] > 0, "pooling needs at least one channel, not shape {}", x.shape)
     steps = slides(count, taps, stride or taps, padding, dilation)
@@ -36,7 +39,7 @@ def _slides(x: Any, count: int, taps: Any, stride: Any, padding: Any, dilation: 
     return steps
 
 
-def _lowest(dtype: DType) -> Any:
+def _lowest(dtype: DType) -> float:
     return -math.inf if dtypes.is_floating(dtype) else int(np.iinfo(dtype).min)
 
 
@@ -44,7 +47,7 @@ def _last(count: int) -> list[int]:
     return list(range(-count, 0))
 
 
-def _reduce_array(combine: np.ufunc, x: Array, steps: Sequence[Slide], fill: Any, ceil_mode: bool) -> Array:
+def _reduce_array(combine: np.ufunc, x: Array, steps: Sequence[Slide], fill: float, ceil_mode: bool) -> Array:
     """Reduce the windows one dimension at a time, which costs the sum of their sides instead of the product."""
     for dim, step in enumerate(steps, -len(steps)):
         count, rest = step.positions(x.shape[dim], ceil_mode), (slice(None),) * (-1 - dim)
@@ -67,11 +70,11 @@ def _max_pool_fast(count: int, x: Array, *options: Any) -> Array:
     return _reduce_array(np.maximum, x, _slides(x, count, *options[:4]), _lowest(x.dtype), options[4])
 
 
-def _max_pool(count: int, x: Any, *options: Any) -> Any:
+def _max_pool(count: int, x: Tensor, *options: Any) -> Tensor:
     return aten.amax(windows(x, _slides(x, count, *options[:4]), _lowest(x.dtype), options[4]), _last(count))
 
 
-def _positions(sizes: Sequence[Any]) -> Any:
+def _positions(sizes: Sequence[int]) -> Tensor:
     return aten.view(aten.arange(math.prod(sizes)), sizes)
 
 
@@ -83,36 +86,39 @@ def _first_maxima(values: Array, positions: Array, dims: list[int]) -> tuple[Arr
     return rows.take(chosen).reshape(shape), positions.take(chosen % positions.size).reshape(shape)
 
 
-def _max_with_indices(values: Any, positions: Any, dims: list[int]) -> tuple[Any, Any]:
+def _max_with_indices(values: Tensor, positions: Tensor, dims: list[int]) -> Pair:
     """Each window's maximum, and where it is: at the first of equal values, or at the last NaN."""
     if CURRENT.get() is None and values.size:
-        best, chosen = _first_maxima(values, positions, dims)
-        if best.min() > _lowest(best.dtype):  # so there is no NaN, and no padding was chosen
-            return best, chosen
+        found, places = _first_maxima(np.asarray(values), np.asarray(positions), dims)
+        if found.min() > _lowest(found.dtype):  # so there is no NaN, and no padding was chosen
+            return found, places
     best = aten.amax(values, dims, True)
     ranks = aten.where(aten.eq(values, best), positions, _NOWHERE)
     chosen = aten.amin(aten.where(aten.ne(values, values), aten.neg(positions), ranks), dims)
     return aten.reshape(best, chosen.shape), aten.abs(chosen)
 
 
-def _max_pool_with_indices(count: int, x: Any, *options: Any) -> tuple[Any, Any]:
+def _max_pool_with_indices(count: int, x: Tensor, *options: Any) -> Pair:
     steps, ceil_mode = _slides(x, count, *options[:4]), options[4]
     positions = windows(_positions(x.shape[-count:]), steps, _NOWHERE, ceil_mode)
     return _max_with_indices(windows(x, steps, _lowest(x.dtype), ceil_mode), positions, _last(count))
 
 
 @remembered
-def _window_sizes(step: Slide, size: Any, ceil_mode: bool, count_padding: bool) -> Any:
+def _window_sizes(step: Slide, size: int, ceil_mode: bool, count_padding: bool) -> Tensor:
     starts = aten.sub(aten.mul(aten.arange(step.positions(size, ceil_mode)), step.stride), step.padding)
     low, high = (-step.padding, size + step.padding) if count_padding else (0, size)
     return aten.sub(aten.clamp_max(aten.add(starts, step.taps), high), aten.clamp_min(starts, low))
 
 
-def _window_sums(x: Any, steps: Sequence[Slide], fill: int, ceil_mode: bool) -> Any:
+def _window_sums(x: Tensor, steps: Sequence[Slide], fill: int, ceil_mode: bool) -> Tensor:
     return aten.sum(windows(x, steps, fill, ceil_mode), _last(len(steps)))
 
 
-def _avg_pool(sums: Callable[..., Any], count: int, x: Any, taps: Any, stride: Any, padding: Any, *rest: Any) -> Any:
+def _avg_pool(
+    sums: Callable[..., Any], count: int, x: Tensor, taps: list[int], stride: list[int], padding: list[int], *rest: Any
+) -> Tensor:
+    divisor: Any
     ceil_mode, count_padding, divisor = (*rest, None)[:3]
     steps = _slides(x, count, taps, stride, padding, [1])
     if divisor is None:
@@ -130,7 +136,7 @@ def _avg_pool(sums: Callable[..., Any], count: int, x: Any, taps: Any, stride: A
 
 
 @remembered
-def _adaptive_table(size: Any, target: Any) -> tuple[Any, Any, Any]:
+def _adaptive_table(size: int, target: int) -> Triple:
     """The indices in each window, a row each, with the last one repeated; which of them count; and how many."""
     order = aten.unsqueeze(aten.arange(target), 1)
     starts = aten.floor_divide(aten.mul(order, size), target)
@@ -139,11 +145,11 @@ def _adaptive_table(size: Any, target: Any) -> tuple[Any, Any, Any]:
     return aten.minimum(indices, aten.sub(ends, 1)), aten.lt(indices, ends), aten.reshape(aten.sub(ends, starts), [-1])
 
 
-def _divides(target: Any, size: Any) -> bool:
+def _divides(target: int, size: int) -> bool:
     return proved(target == 1) or (proved(target > 0) and proved(size % target == 0))
 
 
-def _adaptive_windows(x: Any, dim: int, target: Any) -> Any:
+def _adaptive_windows(x: Tensor, dim: int, target: int) -> Tensor:
     """Split one dimension into two: the window, and the tap."""
     size = x.shape[dim]
     if _divides(target, size):
@@ -156,7 +162,7 @@ def _adaptive_windows(x: Any, dim: int, target: Any) -> Any:
     return aten.reshape(x, [*x.shape[:dim], target, taps, *x.shape[dim + 1 :]])
 
 
-def _targets(x: Any, count: int, sizes: Sequence[Any]) -> list[Any]:
+def _targets(x: Tensor, count: int, sizes: Sequence[int]) -> list[int]:
     _check(x, count)
     require(len(sizes) == count, "output_size must have {} items, not {}", count, sizes)
     for size in sizes:
@@ -164,7 +170,7 @@ def _targets(x: Any, count: int, sizes: Sequence[Any]) -> list[Any]:
     return list(sizes)
 
 
-def _adaptive_avg_pool(count: int, x: Any, sizes: Sequence[Any]) -> Any:
+def _adaptive_avg_pool(count: int, x: Tensor, sizes: Sequence[int]) -> Tensor:
     targets, first = _targets(x, count, sizes), x.ndim - count
     require_dtype("adaptive_avg_pool", x, "f")
     if all(proved(target == 1) for target in targets):
@@ -181,14 +187,14 @@ def _adaptive_avg_pool(count: int, x: Any, sizes: Sequence[Any]) -> Any:
     return cast(out, x.dtype)
 
 
-def adaptive_maxima(x: Any, sizes: Sequence[Any]) -> Any:
+def adaptive_maxima(x: Tensor, sizes: Sequence[int]) -> Tensor:
     """Adaptive max pooling without its indices."""
     for dim, target in enumerate(_targets(x, len(sizes), sizes), x.ndim - len(sizes)):
         x = aten.amax(_adaptive_windows(x, dim, target), [dim + 1])
     return x
 
 
-def _adaptive_max_pool(count: int, x: Any, sizes: Sequence[Any]) -> tuple[Any, Any]:
+def _adaptive_max_pool(count: int, x: Tensor, sizes: Sequence[int]) -> Pair:
     targets, positions = _targets(x, count, sizes), _positions(x.shape[-count:])
     for done, target in enumerate(targets):
         x = _adaptive_windows(x, x.ndim - count + done, target)
@@ -196,7 +202,7 @@ def _adaptive_max_pool(count: int, x: Any, sizes: Sequence[Any]) -> tuple[Any, A
     return _max_with_indices(x, positions, list(range(1 - 2 * count, 0, 2)))
 
 
-def _fractional_max_pool(count: int, x: Any, taps: Any, sizes: Any, samples: Any) -> tuple[Any, Any]:
+def _fractional_max_pool(count: int, x: Tensor, taps: list[int], sizes: list[int], samples: Tensor) -> Pair:
     targets, taps = _targets(x, count, sizes), per_dim(taps, count, "kernel_size")
     planes = x.shape[:-count]
     require_shape("random_samples", samples, (*[1, *planes][-2:], count))
@@ -217,7 +223,7 @@ def _fractional_max_pool(count: int, x: Any, taps: Any, sizes: Any, samples: Any
     return _max_with_indices(aten.reshape(values, positions.shape), positions, list(range(1 - 2 * count, 0, 2)))
 
 
-def _max_unpool(count: int, x: Any, indices: Any, sizes: Any, *_: Any) -> Any:
+def _max_unpool(count: int, x: Tensor, indices: Tensor, sizes: list[int], *_: object) -> Tensor:
     targets = _targets(x, count, sizes)
     require(indices.dtype == dtypes.INT64, "max_unpool needs indices of dtype int64, not {}", indices.dtype)
     require_shape("max_unpool's indices", indices, x.shape)
@@ -234,7 +240,7 @@ def _declare(n: int) -> None:
         traits: Trait = Trait.MULTI_PASS,
     ) -> None:
         @composite(*(f"aten::{schema}" for schema in schemas), fast=fast and functools.partial(fast, n), traits=traits)
-        def pool(*arguments: Any) -> Any:
+        def pool(*arguments: Any) -> object:
             return body(n, *arguments)
 
     window = f"Tensor self, int[{n}] kernel_size, int[{n}] stride=[], int[{n}] padding=0"

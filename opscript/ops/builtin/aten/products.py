@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,18 +10,19 @@ import numpy as np
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import require_dtype, require_rank, require_same_dtype
 from opscript.ops.core.declare import OUT, UNARY, composite, kernel
+from opscript.ops.core.operands import Scalar, Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import number_class, require_broadcasts
 from opscript.ops.core.shapes import broadcast_shapes, wrap_dim
 from opscript.ops.core.staged import meta, proved, require
-from opscript.types import Array, dtypes
+from opscript.types import Array, TensorType, dtypes
 
 _BLAS_DTYPES = frozenset(map(np.dtype, "fdFD"))
 _FEW = 1024
 
 
-def _product_shape(a: Any, b: Any) -> list[Any]:
+def _product_shape(a: Tensor, b: Tensor) -> list[int]:
     require(a.ndim > 0 and b.ndim > 0, "matmul needs tensors of rank 1 or more, not {} and {}", a.ndim, b.ndim)
     require_same_dtype("matmul", a, b)
     require_dtype("matmul", a, "ifc")
@@ -29,17 +31,18 @@ def _product_shape(a: Any, b: Any) -> list[Any]:
     return [*broadcast_shapes(left[:-2], right[:-2]), *left[-2:-1], *right[1:][-1:]]
 
 
-def _product_rule(a: Any, b: Any) -> Any:
+def _product_rule(a: Tensor, b: Tensor) -> TensorType:
     return meta(a.dtype, _product_shape(a, b))
 
 
 @kernel("aten::matmul(Tensor self, Tensor other) -> Tensor", shape=_product_rule, variants=OUT, traits=Trait.PRIMITIVE)
-def matmul(a: Array, b: Array) -> Any:
+def matmul(a: Array, b: Array) -> Array:
     if a.dtype != b.dtype or a.dtype not in _BLAS_DTYPES:
         _product_shape(a, b)
         return np.asarray(_blas_product(widened(a), widened(b)), a.dtype)
     try:
-        return _blas_product(a, b)
+        product: Array = _blas_product(a, b)
+        return product
     except ValueError:
         _product_shape(a, b)  # says which shapes
         raise
@@ -56,18 +59,18 @@ def _blas_product(a: Array, b: Array) -> Any:
 def _declare_fixed_ranks(schema: str, left: int, right: int) -> None:
     name = schema.partition("(")[0]
 
-    def check(a: Any, b: Any) -> None:
+    def check(a: Tensor, b: Tensor) -> None:
         require_rank(name, a, left)
         require_rank(name, b, right)
         if left == 3:
             require(a.shape[0] == b.shape[0], "{} needs one batch size, not {} and {}", name, a.shape[0], b.shape[0])
 
-    def fast(a: Array, b: Array) -> Any:
+    def fast(a: Array, b: Array) -> Array:
         check(a, b)
         return matmul(a, b)
 
     @composite(f"aten::{schema} -> Tensor", variants=OUT, fast=fast)
-    def product(a: Any, b: Any) -> Any:
+    def product(a: Tensor, b: Tensor) -> Tensor:
         check(a, b)
         return aten.matmul(a, b)
 
@@ -79,28 +82,28 @@ _declare_fixed_ranks("dot(Tensor self, Tensor tensor)", 1, 1)
 
 
 @composite("aten::linalg_matmul(Tensor self, Tensor other) -> Tensor", variants=OUT)
-def linalg_matmul(a: Any, b: Any) -> Any:
+def linalg_matmul(a: Tensor, b: Tensor) -> Tensor:
     return aten.matmul(a, b)
 
 
-def conjugated(x: Any) -> Any:
+def conjugated(x: Tensor) -> Tensor:
     return aten.conj(x) if x.dtype.kind == "c" else x
 
 
 @composite("aten::vdot(Tensor self, Tensor other) -> Tensor", variants=OUT)
-def vdot(a: Any, b: Any) -> Any:
+def vdot(a: Tensor, b: Tensor) -> Tensor:
     return aten.dot(conjugated(a), b)
 
 
 @composite("aten::linalg_vecdot(Tensor x, Tensor y, *, int dim=-1) -> Tensor", variants=OUT)
-def vecdot(x: Any, y: Any, dim: int) -> Any:
+def vecdot(x: Tensor, y: Tensor, dim: int) -> Tensor:
     require_same_dtype("vecdot", x, y)
     require(dtypes.is_inexact(x.dtype), "vecdot needs floating or complex tensors, not {}", x.dtype)
     return aten.sum(aten.mul(conjugated(x), y), [dim])
 
 
 @composite("aten::inner(Tensor self, Tensor other) -> Tensor", variants=OUT)
-def inner(a: Any, b: Any) -> Any:
+def inner(a: Tensor, b: Tensor) -> Tensor:
     if a.ndim == 0 or b.ndim == 0:
         return aten.mul(a, b)
     require(a.shape[-1] == b.shape[-1], "inner needs the same last size, not shapes {} and {}", a.shape, b.shape)
@@ -108,13 +111,13 @@ def inner(a: Any, b: Any) -> Any:
 
 
 @composite("aten::outer(Tensor self, Tensor vec2) -> Tensor", variants=OUT, aliases=["ger"], traits=Trait.SAME_BITS)
-def outer(a: Any, b: Any) -> Any:
+def outer(a: Tensor, b: Tensor) -> Tensor:
     require_rank("outer", a, 1)
     require_rank("outer", b, 1)
     return aten.mul(aten.unsqueeze(a, 1), b)
 
 
-def _scaled(x: Any, factor: Any) -> Any:
+def _scaled(x: Tensor, factor: Any) -> Tensor:
     if proved(factor == 1):
         return x
     if x.dtype == dtypes.BOOL:
@@ -124,7 +127,7 @@ def _scaled(x: Any, factor: Any) -> Any:
     )
 
 
-def _accumulate(name: str, addend: Any, product: Any, beta: Any, alpha: Any) -> Any:
+def _accumulate(name: str, addend: Tensor, product: Tensor, beta: Scalar, alpha: Scalar) -> Tensor:
     """beta * addend + alpha * product. The addend may not enlarge the product, and its NaNs vanish with beta=0."""
     require_same_dtype(name, addend, product)
     require_broadcasts(addend.shape, product.shape)
@@ -132,18 +135,18 @@ def _accumulate(name: str, addend: Any, product: Any, beta: Any, alpha: Any) -> 
     return product if beta == 0 else aten.add(product, _scaled(addend, beta))
 
 
-def _summed_products(a: Any, b: Any) -> Any:
+def _summed_products(a: Tensor, b: Tensor) -> Tensor:
     require_rank("addbmm", a, 3)
     require_rank("addbmm", b, 3)
     require((a.shape[0] == b.shape[0]) & (a.shape[2] == b.shape[1]), "shapes {} and {} do not fit", a.shape, b.shape)
     return aten.tensordot(a, b, [0, 2], [0, 1])
 
 
-def _declare_accumulating(name: str, operands: str, multiply: Any) -> None:
+def _declare_accumulating(name: str, operands: str, multiply: Callable[[Tensor, Tensor], Tensor]) -> None:
     schema = f"aten::{name}(Tensor self, {operands}, *, Scalar beta=1, Scalar alpha=1) -> Tensor"
 
     @composite(schema, variants=UNARY)
-    def accumulating(addend: Any, a: Any, b: Any, beta: Any, alpha: Any) -> Any:
+    def accumulating(addend: Tensor, a: Tensor, b: Tensor, beta: Scalar, alpha: Scalar) -> Tensor:
         if name == "addr":
             dtype = functools.reduce(dtypes.promote, (addend.dtype, a.dtype, b.dtype))
             addend, a, b = (cast(each, dtype) for each in (addend, a, b))
@@ -162,16 +165,16 @@ _declare_accumulating("addr", "Tensor vec1, Tensor vec2", outer)
     "aten::_addmm_activation(Tensor self, Tensor mat1, Tensor mat2, *, Scalar beta=1, Scalar alpha=1,"
     " bool use_gelu=False) -> Tensor"
 )
-def addmm_activation(addend: Any, a: Any, b: Any, beta: Any, alpha: Any, use_gelu: bool) -> Any:
+def addmm_activation(addend: Tensor, a: Tensor, b: Tensor, beta: Scalar, alpha: Scalar, use_gelu: bool) -> Tensor:
     return (aten.gelu if use_gelu else aten.relu)(aten.addmm(addend, a, b, beta=beta, alpha=alpha))
 
 
 @composite("aten::_int_mm(Tensor self, Tensor mat2) -> Tensor")
-def int_mm(a: Any, b: Any) -> Any:
+def int_mm(a: Tensor, b: Tensor) -> Tensor:
     return aten.mm(cast(a, dtypes.INT32), cast(b, dtypes.INT32))
 
 
-def linear_on_arrays(x: Array, weight: Array, bias: Array | None) -> Any:
+def linear_on_arrays(x: Array, weight: Array, bias: Array | None) -> Tensor:
     if weight.ndim != 2 or (bias is not None and (bias.shape != weight.shape[:1] or bias.dtype != x.dtype)):
         return linear(x, weight, bias)
     out = matmul(x, weight.T)
@@ -181,14 +184,14 @@ def linear_on_arrays(x: Array, weight: Array, bias: Array | None) -> Any:
 
 
 @composite("aten::linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor", fast=linear_on_arrays)
-def linear(x: Any, weight: Any, bias: Any) -> Any:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     require_rank("linear's weight", weight, 1, 2)
     product = aten.matmul(x, aten.permute(weight, [1, 0]) if weight.ndim == 2 else weight)
     return product if bias is None else _accumulate("linear", bias, product, 1, 1)
 
 
 @composite("aten::bilinear(Tensor input1, Tensor input2, Tensor weight, Tensor? bias=None) -> Tensor")
-def bilinear(left: Any, right: Any, weight: Any, bias: Any) -> Any:
+def bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     require_rank("bilinear's weight", weight, 3)
     fits = (left.ndim == right.ndim) & (left.shape[-1] == weight.shape[1]) & (right.shape[-1] == weight.shape[2])
     for one, other in zip(left.shape[:-1], right.shape):
@@ -199,7 +202,7 @@ def bilinear(left: Any, right: Any, weight: Any, bias: Any) -> Any:
 
 
 @composite("aten::kron(Tensor self, Tensor other) -> Tensor", variants=OUT)
-def kron(a: Any, b: Any) -> Any:
+def kron(a: Tensor, b: Tensor) -> Tensor:
     rank = max(a.ndim, b.ndim)
     left, right = ([1] * (rank - each.ndim) + list(each.shape) for each in (a, b))
     a = aten.reshape(a, [part for size in left for part in (size, 1)])
@@ -210,7 +213,7 @@ def kron(a: Any, b: Any) -> Any:
 @composite(
     "aten::linalg_cross(Tensor self, Tensor other, *, int dim=-1) -> Tensor", variants=OUT, traits=Trait.SAME_BITS
 )
-def linalg_cross(a: Any, b: Any, dim: int) -> Any:
+def linalg_cross(a: Tensor, b: Tensor, dim: int) -> Tensor:
     require_same_dtype("cross", a, b)
     require(a.ndim == b.ndim > 0, "cross needs tensors of one rank, not {} and {}", a.ndim, b.ndim)
     dim = wrap_dim(dim, a.ndim)
@@ -221,14 +224,14 @@ def linalg_cross(a: Any, b: Any, dim: int) -> Any:
 
 
 @composite("aten::cross(Tensor self, Tensor other, int? dim=None) -> Tensor", variants=OUT, traits=Trait.SAME_BITS)
-def cross(a: Any, b: Any, dim: int | None) -> Any:
+def cross(a: Tensor, b: Tensor, dim: int | None) -> Tensor:
     if dim is None:
         dim = next((dim for dim, size in enumerate(a.shape) if size == 3), None)
         require(dim is not None, "cross needs a dimension of size 3, and shape {} has none", a.shape)
     return aten.linalg_cross(a, b, dim=dim)
 
 
-def _chain(matrices: list[Any]) -> Any:
+def _chain(matrices: list[Tensor]) -> Tensor:
     """Multiply in the order that costs least; sizes that are not known yet count as 64."""
     edges = [matrices[0].shape[0], *(matrix.shape[1] for matrix in matrices)]
     sizes = [size if isinstance(size, int) else 64 for size in edges]
@@ -241,7 +244,7 @@ def _chain(matrices: list[Any]) -> Any:
                 for at in range(start + 1, end)
             )
 
-    def multiply(start: int, end: int) -> Any:
+    def multiply(start: int, end: int) -> Tensor:
         at = -best[start, end][1]
         return aten.mm(multiply(start, at), multiply(at, end)) if at else matrices[start]
 
@@ -249,7 +252,7 @@ def _chain(matrices: list[Any]) -> Any:
 
 
 @composite("aten::linalg_multi_dot(Tensor[] tensors) -> Tensor", variants=OUT)
-def multi_dot(tensors: list[Any]) -> Any:
+def multi_dot(tensors: list[Tensor]) -> Tensor:
     require(len(tensors) >= 2, "multi_dot needs at least 2 tensors, not {}", len(tensors))
     first, *middle, last = tensors
     matrices = [aten.unsqueeze(first, 0) if first.ndim == 1 else first, *middle]
@@ -260,7 +263,7 @@ def multi_dot(tensors: list[Any]) -> Any:
 
 
 @composite("aten::chain_matmul(Tensor[] matrices) -> Tensor", variants=OUT)
-def chain_matmul(matrices: list[Any]) -> Any:
+def chain_matmul(matrices: list[Tensor]) -> Tensor:
     require(len(matrices) > 0, "chain_matmul needs at least one matrix")
     for matrix in matrices:
         require_rank("chain_matmul", matrix, 2)

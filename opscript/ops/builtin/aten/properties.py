@@ -6,6 +6,7 @@ import numpy as np
 
 from opscript.ops.core.declare import composite, kernel
 from opscript.ops.core.memory import has_format, storage_extent
+from opscript.ops.core.operands import Operand, Tensor
 from opscript.ops.core.operator import Operator, Trait
 from opscript.ops.core.registry import aten, register
 from opscript.ops.core.rules import NUMBER_TYPES, known, number_class
@@ -15,14 +16,14 @@ from opscript.types import Array, Type, dtypes
 from opscript.types.dtypes import DType
 
 
-def _existing_dim(x: Any, dim: int) -> int:
+def _existing_dim(x: Tensor, dim: int) -> int:
     if not x.ndim:
         raise IndexError(f"a tensor of rank 0 has no dimension {dim}")
     return wrap_dim(dim, x.ndim)
 
 
 @composite("aten::size.int(Tensor self, int dim) -> int", "aten::sym_size.int(Tensor self, int dim) -> SymInt")
-def size(x: Any, dim: int) -> Any:
+def size(x: Tensor, dim: int) -> int:
     try:
         return x.shape[dim]
     except IndexError:
@@ -30,33 +31,33 @@ def size(x: Any, dim: int) -> Any:
 
 
 @composite("aten::size(Tensor self) -> int[]", "aten::sym_size(Tensor self) -> SymInt[]")
-def sizes(x: Any) -> list[Any]:
+def sizes(x: Tensor) -> list[int]:
     return list(x.shape)
 
 
 @composite("aten::_shape_as_tensor(Tensor self) -> Tensor")
-def shape_as_tensor(x: Any) -> Any:
+def shape_as_tensor(x: Tensor) -> Tensor:
     return aten.tensor(list(x.shape), dtype=dtypes.INT64)
 
 
 @composite("aten::dim(Tensor self) -> int")
-def dim(x: Any) -> Any:
+def dim(x: Tensor) -> int:
     return x.ndim
 
 
 @composite("aten::numel(Tensor self) -> int", "aten::sym_numel(Tensor self) -> SymInt")
-def numel(x: Any) -> Any:
+def numel(x: Tensor) -> int:
     return x.size
 
 
 @composite("aten::len.Tensor(Tensor t) -> int")
-def length(x: Any) -> Any:
+def length(x: Tensor) -> int:
     require(x.ndim > 0, "a tensor of rank 0 has no len()", error=TypeError)
     return x.shape[0]
 
 
 @composite("aten::is_same_size(Tensor self, Tensor other) -> bool")
-def is_same_size(x: Any, other: Any) -> bool:
+def is_same_size(x: Tensor, other: Tensor) -> bool:
     return bool(x.shape == other.shape)
 
 
@@ -109,31 +110,31 @@ def is_contiguous(x: Array, memory_format: str = "contiguous_format") -> bool:
     "aten::sym_is_contiguous(Tensor self, MemoryFormat memory_format=contiguous_format) -> SymBool",
     traits=Trait.OBSERVES_STRIDES,
 )
-def sym_is_contiguous(x: Any, memory_format: str) -> Any:
+def sym_is_contiguous(x: Tensor, memory_format: str) -> bool:
     return aten.is_contiguous(x, memory_format)
 
 
 @composite("aten::element_size(Tensor self) -> int")
-def element_size(x: Any) -> Any:
+def element_size(x: Tensor) -> int:
     return x.dtype.itemsize
 
 
 @composite("aten::is_floating_point(Tensor self) -> bool")
-def is_floating_point(x: Any) -> bool:
+def is_floating_point(x: Tensor) -> bool:
     return dtypes.is_floating(x.dtype)
 
 
 @composite("aten::is_complex(Tensor self) -> bool")
-def is_complex(x: Any) -> bool:
+def is_complex(x: Tensor) -> bool:
     return bool(x.dtype.kind == "c")
 
 
 @composite("aten::is_signed(Tensor self) -> bool")
-def is_signed(x: Any) -> bool:
+def is_signed(x: Tensor) -> bool:
     return x.dtype.kind not in "bu"
 
 
-def _item_type(x: Any) -> Type:
+def _item_type(x: Tensor) -> Type:
     require(x.size == 1, "a tensor with {} elements is not a number", x.size)
     return list(NUMBER_TYPES.values())[dtypes.category(x.dtype)]
 
@@ -146,32 +147,32 @@ def item(x: Array) -> Any:
 
 
 @composite("aten::_local_scalar_dense(Tensor self) -> Scalar", "aten::ScalarImplicit(Tensor a) -> Scalar", fast=item)
-def scalar(x: Any) -> Any:
+def scalar(x: Tensor) -> object:
     return aten.item(x)
 
 
 @composite("aten::Bool.Tensor(Tensor a) -> bool", "aten::is_nonzero(Tensor self) -> bool")
-def to_bool(x: Any) -> Any:
+def to_bool(x: Tensor) -> object:
     require(x.size == 1, "a tensor with {} elements is neither true nor false; use any() or all()", x.size)
     return _to_number(x, bool)
 
 
 @composite("aten::Int.Tensor(Tensor a) -> int", "aten::IntImplicit(Tensor a) -> int")
-def to_int(x: Any) -> Any:
+def to_int(x: Tensor) -> object:
     return _to_number(x, int)
 
 
 @composite("aten::Float.Tensor(Tensor a) -> float", "aten::FloatImplicit(Tensor a) -> float")
-def to_float(x: Any) -> Any:
+def to_float(x: Tensor) -> object:
     return _to_number(x, float)
 
 
 @composite("aten::Complex.Tensor(Tensor a) -> complex")
-def to_complex(x: Any) -> Any:
+def to_complex(x: Tensor) -> object:
     return _to_number(x, complex)
 
 
-def _to_number(x: Any, cls: type) -> Any:
+def _to_number(x: Tensor, cls: type) -> Any:
     require(x.size == 1, "a tensor with {} elements is not a number", x.size, error=ValueError)
     if x.dtype.kind == "c" and cls in (int, float):
         require(aten.item(aten.imag(x)) == 0, "a complex number cannot be converted to {}", cls.__name__)
@@ -192,7 +193,7 @@ register(Operator("aten::tolist(Tensor self) -> Any", np.ndarray.tolist, inline=
     "aten::result_type.Scalar_Tensor(Scalar scalar, Tensor tensor) -> ScalarType",
     "aten::result_type.Scalar_Scalar(Scalar scalar1, Scalar scalar2) -> ScalarType",
 )
-def result_type(*operands: Any) -> DType:
+def result_type(*operands: Operand) -> DType:
     tensors = [x for x in operands if is_tensor(x)]
     numbers = [number_class(x) for x in operands if not is_tensor(x)]
     return dtypes.result_type([x.dtype for x in tensors if x.ndim], [x.dtype for x in tensors if not x.ndim], numbers)

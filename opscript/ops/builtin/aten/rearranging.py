@@ -9,6 +9,7 @@ import numpy as np
 from opscript.ops.builtin.aten.gathering import require_integers
 from opscript.ops.core.declare import composite, kernel
 from opscript.ops.core.memory import ALL
+from opscript.ops.core.operands import Scalar, Tensor
 from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import fitted, known, only_dtype, require_fits, require_sizes, same_dtype
@@ -19,7 +20,7 @@ from opscript.types import Array
 _BACKWARDS = slice(None, None, -1)
 
 
-def _flipped(x: Any, dims: Sequence[int]) -> Sequence[Any]:
+def _flipped(x: Tensor, dims: Sequence[int]) -> Sequence[int]:
     wrap_dims(dims, x.ndim)
     return list(x.shape)
 
@@ -37,19 +38,19 @@ def flip(x: Array, dims: Sequence[int]) -> Array:
 
 
 @composite("aten::fliplr(Tensor self) -> Tensor")
-def fliplr(x: Any) -> Any:
+def fliplr(x: Tensor) -> Tensor:
     require(x.ndim >= 2, "fliplr needs a tensor of rank 2 or more")
     return aten.flip(x, [1])
 
 
 @composite("aten::flipud(Tensor self) -> Tensor")
-def flipud(x: Any) -> Any:
+def flipud(x: Tensor) -> Tensor:
     require(x.ndim >= 1, "flipud needs a tensor of rank 1 or more")
     return aten.flip(x, [0])
 
 
 @composite("aten::rot90(Tensor self, int k=1, int[] dims=[0, 1]) -> Tensor")
-def rot90(x: Any, turns: int, dims: Sequence[int]) -> Any:
+def rot90(x: Tensor, turns: int, dims: Sequence[int]) -> Tensor:
     require(len(dims) == 2 and x.ndim >= 2, "rot90 turns two dimensions of a tensor of rank 2 or more")
     require(all(-x.ndim <= dim < x.ndim for dim in dims), "a tensor of rank {} has no dimensions {}", x.ndim, dims)
     wrap_dims(dims, x.ndim)
@@ -58,7 +59,7 @@ def rot90(x: Any, turns: int, dims: Sequence[int]) -> Any:
     return aten.transpose(flipped, *dims) if turns % 2 else flipped
 
 
-def _check_roll(x: Any, shifts: Sequence[Any], dims: Sequence[int]) -> None:
+def _check_roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> None:
     require(len(shifts) == (len(dims) or 1), "roll needs one shift for each dimension, not {} for {}", shifts, dims)
     require(x.ndim > 0 or not dims, "a tensor of rank 0 has no dimension to roll", error=IndexError)
 
@@ -79,7 +80,7 @@ def _roll(x: Array, shifts: Sequence[int], dims: Sequence[int]) -> Array:
     shape=only_dtype,
     traits=Trait.SAME_BITS,
 )
-def roll(x: Any, shifts: Sequence[Any], dims: Sequence[int]) -> Any:
+def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
     _check_roll(x, shifts, dims)
     if not dims:
         return aten.view(roll(aten.flatten(x), shifts, [0]), list(x.shape))
@@ -91,7 +92,7 @@ def roll(x: Any, shifts: Sequence[Any], dims: Sequence[int]) -> Any:
     return x
 
 
-def _repeat_plan(x: Any, repeats: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+def _repeat_plan(x: Tensor, repeats: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
     """Three shapes: with a 1 before each size, with the number of repeats there, and with each pair merged."""
     require(len(repeats) >= x.ndim, "a tensor of rank {} needs as many repeats, not {}", x.ndim, repeats)
     spaced, expanded, merged = [], [], []
@@ -112,29 +113,29 @@ def _repeat(x: Array, repeats: Sequence[int]) -> Array:
 @composite(
     "aten::repeat(Tensor self, SymInt[] repeats) -> Tensor", fast=_repeat, shape=only_dtype, traits=Trait.SAME_BITS
 )
-def repeat(x: Any, repeats: Sequence[Any]) -> Any:
+def repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
     spaced, expanded, merged = _repeat_plan(x, repeats)
     return aten.view(aten.expand_copy(aten.view(x, spaced), expanded), merged)
 
 
 @composite("aten::tile(Tensor self, SymInt[] dims) -> Tensor", shape=only_dtype, traits=Trait.SAME_BITS)
-def tile(x: Any, repeats: Sequence[Any]) -> Any:
+def tile(x: Tensor, repeats: Sequence[int]) -> Tensor:
     return aten.repeat(x, [1] * (x.ndim - len(repeats)) + list(repeats))
 
 
-def _interleaved_dim(x: Any, dim: int | None) -> tuple[Any, int]:
+def _interleaved_dim(x: Tensor, dim: int | None) -> tuple[Tensor, int]:
     if dim is None:
         return aten.flatten(x), 0
     require(x.ndim > 0, "a tensor of rank 0 has no dimension to repeat along", error=IndexError)
     return x, wrap_dim(dim, x.ndim)
 
 
-def _require_total(total: Any, output_size: Any) -> None:
+def _require_total(total: int, output_size: int | None) -> None:
     if output_size is not None:
         require(total == output_size, "output_size is {}, but the repeats add up to {}", output_size, total)
 
 
-def _positions_shape(repeats: Any, output_size: Any) -> Sequence[Any]:
+def _positions_shape(repeats: Tensor, output_size: int | None) -> Sequence[int | None]:
     require(repeats.ndim == 1, "repeats must have rank 1, not {}", repeats.ndim)
     require_integers(repeats, NotImplementedError)
     return [output_size]
@@ -158,16 +159,16 @@ def repeated_positions(repeats: Array, output_size: int | None) -> Array:
     shape=only_dtype,
     traits=Trait.SAME_BITS,
 )
-def repeat_by_tensor(x: Any, repeats: Any, dim: int | None, output_size: Any) -> Any:
+def repeat_by_tensor(x: Tensor, repeats: Tensor, dim: int | None, output_size: int | None) -> Tensor:
     x, dim = _interleaved_dim(x, dim)
     positions = aten.repeat_interleave(aten.expand(repeats, [x.shape[dim]]), output_size=output_size)
     return aten.index_select(x, dim, positions)
 
 
-def _repeat_each(x: Array, count: int, dim: int | None, output_size: int | None) -> Any:
-    x, dim = _interleaved_dim(x, dim)
-    _require_total(x.shape[dim] * count, output_size)
-    return x.repeat(count, dim)
+def _repeat_each(x: Array, count: int, dim: int | None, output_size: int | None) -> Array:
+    source, dim = _interleaved_dim(x, dim)
+    _require_total(source.shape[dim] * count, output_size)
+    return np.asarray(source).repeat(count, dim)
 
 
 @composite(
@@ -177,7 +178,7 @@ def _repeat_each(x: Array, count: int, dim: int | None, output_size: int | None)
     shape=only_dtype,
     traits=Trait.SAME_BITS,
 )
-def repeat_each(x: Any, count: Any, dim: int | None, output_size: Any) -> Any:
+def repeat_each(x: Tensor, count: int, dim: int | None, output_size: int | None) -> Tensor:
     x, dim = _interleaved_dim(x, dim)
     require(count >= 0, "the number of repeats cannot be negative")
     _require_total(x.shape[dim] * count, output_size)
@@ -186,7 +187,7 @@ def repeat_each(x: Any, count: Any, dim: int | None, output_size: Any) -> Any:
     return aten.view(repeated, with_size(x.shape, dim, x.shape[dim] * count))
 
 
-def _padded(x: Any, pad: Sequence[Any], value: Any) -> Sequence[Any]:
+def _padded(x: Tensor, pad: Sequence[int], value: Scalar) -> Sequence[int]:
     require(len(pad) % 2 == 0 and len(pad) <= 2 * x.ndim, "{} cannot pad a tensor of rank {}", pad, x.ndim)
     require_fits(value, x.dtype)
     shape = list(x.shape)
@@ -202,7 +203,7 @@ def _padded(x: Any, pad: Sequence[Any], value: Any) -> Sequence[Any]:
     shape=same_dtype(_padded),
     traits=Trait.PRIMITIVE,
 )
-def constant_pad_nd(x: Array, pad: Sequence[int], value: Any) -> Array:
+def constant_pad_nd(x: Array, pad: Sequence[int], value: Scalar) -> Array:
     result = np.empty(_padded(x, pad, value), x.dtype)
     result[...] = fitted(value, x.dtype)
     source, target = [], []
@@ -219,7 +220,7 @@ def constant_pad_nd(x: Array, pad: Sequence[int], value: Any) -> Array:
     "aten::meshgrid.indexing(Tensor[] tensors, *, str indexing) -> Tensor[]",
     effects=Effect.ALIASES,
 )
-def meshgrid(tensors: Sequence[Any], indexing: str = "ij") -> list[Any]:
+def meshgrid(tensors: Sequence[Tensor], indexing: str = "ij") -> list[Tensor]:
     require(known(indexing) in ("ij", "xy"), "indexing must be 'ij' or 'xy', not '{}'", indexing)
     require(len({x.dtype for x in tensors}) == 1, "meshgrid needs one or more tensors of the same dtype")
     require(all(x.ndim <= 1 for x in tensors), "meshgrid needs tensors of rank 0 or 1")
@@ -231,14 +232,14 @@ def meshgrid(tensors: Sequence[Any], indexing: str = "ij") -> list[Any]:
 
 
 @composite("aten::cartesian_prod(Tensor[] tensors) -> Tensor", effects=Effect.ALIASES)
-def cartesian_prod(tensors: Sequence[Any]) -> Any:
+def cartesian_prod(tensors: Sequence[Tensor]) -> Tensor:
     require(all(x.ndim == 1 for x in tensors), "cartesian_prod needs tensors of rank 1")
     if len(tensors) == 1:
         return tensors[0]
     return aten.view(aten.stack(meshgrid(tensors), -1), [math.prod(x.size for x in tensors), len(tensors)])
 
 
-def _combinations_shape(x: Any, length: Any, with_replacement: bool) -> Sequence[Any]:
+def _combinations_shape(x: Tensor, length: int, with_replacement: bool) -> Sequence[int | None]:
     require(x.ndim == 1, "combinations needs a tensor of rank 1, not {}", x.ndim)
     require(length >= 0, "a combination cannot have a negative length")
     return [0] if length == 0 else [None, length]

@@ -15,10 +15,11 @@ from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import require_dtype, require_rank, require_same_dtype, require_shape
 from opscript.ops.builtin.aten.products import linear_on_arrays
 from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.operands import Scalar, Tensor
 from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import greatest, meta, require, scan
-from opscript.types import Array, dtypes
+from opscript.types import Array, TensorType, dtypes
 
 _NUMPY = SimpleNamespace(
     add=np.add,
@@ -36,10 +37,10 @@ _NUMPY = SimpleNamespace(
     cat=np.concatenate,
 )
 
-State = Sequence[Any]  # the hidden state, then an LSTM's cell state
+State = Sequence[Tensor]  # the hidden state, then an LSTM's cell state
 
 
-def _lstm(f: Any, given: Any, recalled: Any, state: State) -> State:
+def _lstm(f: Any, given: Tensor, recalled: Tensor, state: State) -> State:
     gates, width = f.add(given, recalled), state[1].shape[1]
     opened, news = f.sigmoid(gates), f.tanh(f.slice(gates, 1, 2 * width, 3 * width))
     admit, keep, show = [f.slice(opened, 1, at * width, (at + 1) * width) for at in (0, 1, 3)]
@@ -47,7 +48,7 @@ def _lstm(f: Any, given: Any, recalled: Any, state: State) -> State:
     return f.mul(show, f.tanh(cell)), cell
 
 
-def _gru(f: Any, given: Any, recalled: Any, state: State) -> State:
+def _gru(f: Any, given: Tensor, recalled: Tensor, state: State) -> State:
     width = state[0].shape[1]
     gates = f.sigmoid(f.add(f.slice(given, 1, 0, 2 * width), f.slice(recalled, 1, 0, 2 * width)))
     reset, keep = f.slice(gates, 1, 0, width), f.slice(gates, 1, width, None)
@@ -58,7 +59,7 @@ def _gru(f: Any, given: Any, recalled: Any, state: State) -> State:
 class _Cell(NamedTuple):
     name: str
     gates: int
-    advance: Callable[[Any, Any, Any, State], State]  # from the projections of the input and of the hidden state
+    advance: Callable[[Any, Tensor, Tensor, State], State]  # from the projections of the input and of the hidden state
 
 
 _CELLS = [
@@ -70,13 +71,13 @@ _CELLS = [
 
 
 class _Weights(NamedTuple):
-    w_ih: Any
-    w_hh: Any
-    b_ih: Any = None
-    b_hh: Any = None
-    w_hr: Any = None  # an LSTM's projection
+    w_ih: Tensor
+    w_hh: Tensor
+    b_ih: Tensor | None = None
+    b_hh: Tensor | None = None
+    w_hr: Tensor | None = None  # an LSTM's projection
 
-    def check(self, cell: _Cell, features: Any, state: State) -> None:
+    def check(self, cell: _Cell, features: int, state: State) -> None:
         hidden, width = state[0].shape[-1], state[-1].shape[-1]
         rows = cell.gates * width
         shapes = (rows, features), (rows, hidden), (rows,), (rows,), (hidden, width)
@@ -86,11 +87,12 @@ class _Weights(NamedTuple):
         require_same_dtype(cell.name, *state, *self)
 
     def widened(self) -> "_Weights":
-        return _Weights(*(None if each is None else widened(each) for each in self))
+        optional = (None if each is None else widened(each) for each in self[2:])
+        return _Weights(widened(self.w_ih), widened(self.w_hh), *optional)
 
 
-def _state(cell: _Cell, x: Any, hx: Any, leading: Sequence[Any]) -> State:
-    state = list(hx) if cell.name == "lstm" else [hx]
+def _state(cell: _Cell, x: Tensor, hx: Tensor | list[Tensor], leading: Sequence[int]) -> State:
+    state = list(hx) if isinstance(hx, list) else [hx]
     require(cell.name != "lstm" or len(state) == 2, "an LSTM has 2 states, not {}", len(state))
     require_dtype(cell.name, x, "f")
     require_same_dtype(cell.name, x, *state)
@@ -99,12 +101,14 @@ def _state(cell: _Cell, x: Any, hx: Any, leading: Sequence[Any]) -> State:
     return state
 
 
-def _step(f: Any, cell: _Cell, given: Any, state: State, weights: _Weights) -> State:
+def _step(f: Any, cell: _Cell, given: Tensor, state: State, weights: _Weights) -> State:
     state = cell.advance(f, given, f.linear(state[0], weights.w_hh, weights.b_hh), state)
     return state if weights.w_hr is None else (f.linear(state[0], weights.w_hr, None), *state[1:])
 
 
-def _run_cell(f: Any, cell: _Cell, x: Any, hx: Any, *parameters: Any) -> Any:
+def _run_cell(
+    f: Any, cell: _Cell, x: Tensor, hx: Tensor | list[Tensor], *parameters: Tensor
+) -> Tensor | tuple[Tensor, ...]:
     require_rank(f"{cell.name}_cell", x, 2)
     state, weights = _state(cell, x, hx, x.shape[:1]), _Weights(*parameters)
     weights.check(cell, x.shape[1], state)
@@ -121,13 +125,13 @@ class _Network(NamedTuple):
     dropout: float
 
     @property
-    def features(self) -> Any:
+    def features(self) -> int:
         return len(self.layers[0]) * self.initial[0].shape[2]
 
-    def result_types(self, x: Any) -> tuple[Any, ...]:
+    def result_types(self, x: Tensor) -> tuple[TensorType, ...]:
         return meta(x.dtype, (*x.shape[:-1], self.features)), *(meta(x.dtype, each.shape) for each in self.initial)
 
-    def run(self, f: Any, x: Any, active: Array | None = None) -> tuple[Any, ...]:
+    def run(self, f: Any, x: Tensor, active: Array | None = None) -> tuple[Tensor, ...]:
         """`x` is (length, batch, features). `active` says, for each step, which sequences have not ended."""
         dtype, x, finals = x.dtype, widened(x), list[State]()
         for directions in self.layers:
@@ -142,14 +146,16 @@ class _Network(NamedTuple):
         return tuple(cast(each, dtype) for each in (x, *(f.stack(list(states)) for states in zip(*finals))))
 
 
-def _sweep(f: Any, cell: _Cell, weights: _Weights, x: Any, initial: State, active: Any, backwards: bool) -> Any:
+def _sweep(
+    f: Any, cell: _Cell, weights: _Weights, x: Tensor, initial: State, active: Array | None, backwards: bool
+) -> tuple[Tensor, Sequence[Tensor]]:
     """One layer in one direction: the hidden state at every step, and the final state."""
     length, given = x.shape[0], f.linear(x, weights.w_ih, weights.b_ih)
 
-    def step(index: Any, state: State) -> tuple[Any, State]:
+    def step(index: int, state: State) -> tuple[Tensor, Sequence[Tensor]]:
         time = length - 1 - index if backwards else index
         new = _step(f, cell, f.select(given, 0, time), state, weights)
-        new = new if active is None else [np.where(active[time], *pair) for pair in zip(new, state)]
+        new = new if active is None else [np.where(active[time], *map(np.asarray, pair)) for pair in zip(new, state)]
         return new[0], new
 
     rows, final = scan(length, step, initial)
@@ -157,7 +163,9 @@ def _sweep(f: Any, cell: _Cell, weights: _Weights, x: Any, initial: State, activ
     return f.flip(hidden, [0]) if backwards else hidden, final
 
 
-def _network(cell: _Cell, x: Any, batch: Any, hx: Any, parameters: Sequence[Any], *options: Any) -> _Network:
+def _network(
+    cell: _Cell, x: Tensor, batch: int, hx: Tensor | list[Tensor], parameters: Sequence[Tensor], *options: Any
+) -> _Network:
     has_biases, depth, dropout, train, bidirectional = options
     require(depth > 0, "num_layers must be positive, not {}", depth)
     depth, ways = int(depth), 2 if bidirectional else 1
@@ -176,14 +184,14 @@ def _network(cell: _Cell, x: Any, batch: Any, hx: Any, parameters: Sequence[Any]
     return network
 
 
-def _padded_network(cell: _Cell, x: Any, *rest: Any) -> _Network:
+def _padded_network(cell: _Cell, x: Tensor, *rest: Any) -> _Network:
     require_rank(cell.name, x, 3)
     batch, length = x.shape[:2] if rest[-1] else x.shape[1::-1]
     require(length > 0, "{} needs a sequence of at least one step", cell.name)
     return _network(cell, x, batch, *rest[:-1])
 
 
-def _run_padded(f: Any, cell: _Cell, x: Any, *rest: Any) -> tuple[Any, ...]:
+def _run_padded(f: Any, cell: _Cell, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     batch_first = rest[-1]
     out, *finals = _padded_network(cell, x, *rest).run(f, aten.transpose(x, 0, 1) if batch_first else x)
     return aten.transpose(out, 0, 1) if batch_first else out, *finals
@@ -196,7 +204,7 @@ def _active(batch_sizes: Array, rows: int) -> Array:
     return np.arange(batch_sizes[0]) < batch_sizes[:, None]
 
 
-def _unpacked(data: Array, active: Array, fill: Any, length: int) -> Array:
+def _unpacked(data: Array, active: Array, fill: Scalar, length: int) -> Array:
     out = np.full((length, active.shape[1], *data.shape[1:]), fill, data.dtype)
     out[: len(active)][active] = data
     return out
@@ -212,7 +220,7 @@ def _declare(cell: _Cell) -> None:
         fast=functools.partial(_run_cell, _NUMPY, cell),
         traits=Trait.MULTI_PASS,
     )
-    def one_step(*arguments: Any) -> Any:
+    def one_step(*arguments: Any) -> Tensor | tuple[Tensor, ...]:
         return _run_cell(aten, cell, *arguments)
 
     @composite(
@@ -222,11 +230,11 @@ def _declare(cell: _Cell) -> None:
         shape=lambda x, *rest: _padded_network(cell, x, *rest).result_types(x),
         traits=Trait.MULTI_PASS,
     )
-    def padded(*arguments: Any) -> Any:
+    def padded(*arguments: Any) -> tuple[Tensor, ...]:
         return _run_padded(aten, cell, *arguments)
 
-    def packed_rule(data: Any, batch_sizes: Any, hx: Any, *rest: Any) -> Any:
-        batch = (hx[0] if cell.name == "lstm" else hx).shape[1]
+    def packed_rule(data: Tensor, batch_sizes: Tensor, hx: Tensor | list[Tensor], *rest: Any) -> tuple[TensorType, ...]:
+        batch = (hx[0] if isinstance(hx, list) else hx).shape[1]
         return _network(cell, data, batch, hx, *rest).result_types(data)
 
     @kernel(
@@ -234,12 +242,12 @@ def _declare(cell: _Cell) -> None:
         effects=Effect.RANDOM,
         shape=packed_rule,
     )
-    def packed(data: Array, batch_sizes: Array, *rest: Any) -> Any:
+    def packed(data: Array, batch_sizes: Array, *rest: Any) -> tuple[Tensor, ...]:
         require_rank(f"a packed {cell.name}", data, 2)
         active = _active(batch_sizes, len(data))
         network = _network(cell, data, active.shape[1], *rest)
         out, *finals = network.run(_NUMPY, _unpacked(data, active, 0, len(active)), active[..., None])
-        return out[active], *finals
+        return np.asarray(out)[active], *finals
 
 
 for _cell in _CELLS:
@@ -264,7 +272,9 @@ def pack_padded_sequence(x: Array, lengths: Array, batch_first: bool) -> tuple[A
     " int total_length) -> (Tensor, Tensor)",
     shape=lambda data, *_: (meta(data.dtype, (None, None, *data.shape[1:])), meta(dtypes.INT64, (None,))),
 )
-def pad_packed_sequence(data: Array, batch_sizes: Array, batch_first: bool, fill: Any, length: int) -> Any:
+def pad_packed_sequence(
+    data: Array, batch_sizes: Array, batch_first: bool, fill: Scalar, length: int
+) -> tuple[Array, Array]:
     active = _active(batch_sizes, len(data))
     require(length <= 0 or length >= len(active), "total_length {} is less than {} steps", length, len(active))
     out = _unpacked(data, active, fill, max(length, len(active)))
@@ -276,7 +286,7 @@ def pad_packed_sequence(data: Array, batch_sizes: Array, batch_first: bool, fill
     " -> Tensor",
     traits=Trait.MULTI_PASS,
 )
-def pad_sequence(sequences: list[Any], batch_first: bool, fill: float, side: str) -> Any:
+def pad_sequence(sequences: list[Tensor], batch_first: bool, fill: float, side: str) -> Tensor:
     require(len(sequences) > 0, "pad_sequence needs at least one sequence")
     require(side in ("left", "right"), "padding_side must be 'left' or 'right', not {!r}", side)
     longest = functools.reduce(greatest, (x.shape[0] for x in sequences))

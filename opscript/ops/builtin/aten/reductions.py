@@ -17,6 +17,7 @@ from opscript.ops.builtin.aten._common import (
 )
 from opscript.ops.builtin.aten._summation import add_up, reduce
 from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.operands import Pair, Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim, wrap_dims
@@ -25,7 +26,7 @@ from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import BOOL, INT64, UINT8, DType
 
 
-def _total_shape(x: Any, dims: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> TensorType:
+def _total_shape(x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> TensorType:
     given = tensor_type(x).dtype
     return reduced(x, dims, keepdim, dtype if given is None else total_dtype(given, dtype))
 
@@ -44,24 +45,24 @@ def sum_(x: Array, dims: Dims, keepdim: bool, dtype: DType | None) -> Array:
 @composite(
     "aten::sum(Tensor self, *, ScalarType? dtype=None) -> Tensor", fast=lambda x, dtype: sum_(x, None, False, dtype)
 )
-def sum_all(x: Any, dtype: DType | None) -> Any:
+def sum_all(x: Tensor, dtype: DType | None) -> Tensor:
     return aten.sum.dim_IntList(x, None, dtype=dtype)
 
 
 @composite(
     "aten::nansum(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor", variants=OUT
 )
-def nansum(x: Any, dims: Dims, keepdim: bool, dtype: DType | None) -> Any:
+def nansum(x: Tensor, dims: Dims, keepdim: bool, dtype: DType | None) -> Tensor:
     return aten.sum(aten.masked_fill(x, aten.isnan(x), 0), dims, keepdim, dtype=dtype)
 
 
-def _mean_dtype(x: Any, dtype: DType | None) -> DType:
+def _mean_dtype(x: Tensor, dtype: DType | None) -> DType:
     dtype = x.dtype if dtype is None else dtype
     require_inexact(dtype, "mean")
     return dtype
 
 
-def _mean_shape(x: Any, dims: Dims, keepdim: bool, dtype: DType | None) -> TensorType:
+def _mean_shape(x: Tensor, dims: Dims, keepdim: bool, dtype: DType | None) -> TensorType:
     return reduced(x, dims, keepdim, dtype if tensor_type(x).dtype is None else _mean_dtype(x, dtype))
 
 
@@ -76,7 +77,7 @@ def mean_of_array(x: Array, dims: Dims, keepdim: bool, dtype: DType | None) -> A
     "aten::mean(Tensor self, *, ScalarType? dtype=None) -> Tensor",
     fast=lambda x, dtype: mean_of_array(x, None, False, dtype),
 )
-def mean_all(x: Any, dtype: DType | None) -> Any:
+def mean_all(x: Tensor, dtype: DType | None) -> Tensor:
     return aten.mean.dim(x, None, dtype=dtype)
 
 
@@ -86,7 +87,7 @@ def mean_all(x: Any, dtype: DType | None) -> Any:
     fast=mean_of_array,
     shape=_mean_shape,
 )
-def mean(x: Any, dims: Dims, keepdim: bool, dtype: DType | None) -> Any:
+def mean(x: Tensor, dims: Dims, keepdim: bool, dtype: DType | None) -> Tensor:
     dtype = _mean_dtype(x, dtype)
     total = aten.sum(cast(x, dtypes.for_arithmetic(dtype)), dims, keepdim)
     return cast(aten.div(total, count_along(x, dims)), dtype)
@@ -96,7 +97,7 @@ def mean(x: Any, dims: Dims, keepdim: bool, dtype: DType | None) -> Any:
     "aten::nanmean(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
     variants=OUT,
 )
-def nanmean(x: Any, dims: Dims, keepdim: bool, dtype: DType | None) -> Any:
+def nanmean(x: Tensor, dims: Dims, keepdim: bool, dtype: DType | None) -> Tensor:
     require_inexact(x.dtype, "nanmean")
     return aten.div(aten.nansum(x, dims, keepdim, dtype=dtype), aten.sum(aten.eq(x, x), dims, keepdim))
 
@@ -106,7 +107,7 @@ def nanmean(x: Any, dims: Dims, keepdim: bool, dtype: DType | None) -> Any:
     shape=lambda x, dtype: _total_shape(x, dtype=dtype),
     traits=Trait.MULTI_PASS,
 )
-def prod_all(x: Any, dtype: DType | None) -> Any:
+def prod_all(x: Tensor, dtype: DType | None) -> Tensor:
     return aten.prod(aten.reshape(x, [x.size]), 0, dtype=dtype)
 
 
@@ -125,12 +126,12 @@ def prod(x: Array, dim: int, keepdim: bool, dtype: DType | None) -> Array:
 def _declare_extremes(name: str, pick: np.ufunc, locate: Callable[..., Any]) -> None:
     """`max`, `amax` and `argmax`, or their opposites. A NaN wins, and of equal values the first."""
 
-    def check(x: Any, dims: Dims) -> None:
+    def check(x: Tensor, dims: Dims) -> None:
         require_ordered(tensor_type(x).dtype, name)
         if tensor_type(x).shape is not None:
             require_elements(x, dims, name)
 
-    def values_shape(x: Any, dims: Dims, keepdim: bool) -> TensorType:
+    def values_shape(x: Tensor, dims: Dims, keepdim: bool) -> TensorType:
         check(x, dims)
         return reduced(x, dims, keepdim, tensor_type(x).dtype)
 
@@ -151,10 +152,10 @@ def _declare_extremes(name: str, pick: np.ufunc, locate: Callable[..., Any]) -> 
         fast=lambda x, _=None, keepdim=False: values(x, None, keepdim),
         traits=Trait.SAME_BITS,
     )
-    def value_of_all(x: Any, _: None = None, keepdim: bool = False) -> Any:
-        return getattr(aten, f"a{name}")(x, [], keepdim)
+    def value_of_all(x: Tensor, _: None = None, keepdim: bool = False) -> Tensor:
+        return aten[f"a{name}"](x, [], keepdim)
 
-    def indices_shape(x: Any, dim: int | None, keepdim: bool) -> TensorType:
+    def indices_shape(x: Tensor, dim: int | None, keepdim: bool) -> TensorType:
         require(tensor_type(x).dtype != BOOL, "arg{} does not support tensors of dtype bool", name)
         if dim is None and tensor_type(x).shape is not None:
             require(x.size > 0, "arg{} needs a dim for a tensor with no elements", name, error=IndexError)
@@ -175,7 +176,7 @@ def _declare_extremes(name: str, pick: np.ufunc, locate: Callable[..., Any]) -> 
             indices_shape(x, dim, keepdim)
         return positions(x, dim, keepdim)
 
-    def pair_shape(x: Any, dim: int, keepdim: bool) -> tuple[TensorType, TensorType]:
+    def pair_shape(x: Tensor, dim: int, keepdim: bool) -> tuple[TensorType, TensorType]:
         found = values_shape(x, [dim], keepdim)
         return found, TensorType(INT64, found.shape)
 
@@ -189,8 +190,8 @@ def _declare_extremes(name: str, pick: np.ufunc, locate: Callable[..., Any]) -> 
         return values(x, [dim], keepdim), positions(x, dim, keepdim)
 
     @composite(f"aten::{name}.other(Tensor self, Tensor other) -> Tensor", variants=OUT, traits=Trait.SAME_BITS)
-    def of_two(x: Any, y: Any) -> Any:
-        return getattr(aten, pick.__name__)(x, y)
+    def of_two(x: Tensor, y: Tensor) -> Tensor:
+        return aten[pick.__name__](x, y)
 
 
 _declare_extremes("max", np.maximum, np.ndarray.argmax)
@@ -204,12 +205,12 @@ _declare_extremes("min", np.minimum, np.ndarray.argmin)
     variants=OUT,
     traits=Trait.SAME_BITS,
 )
-def aminmax(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+def aminmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Pair:
     dims = [] if dim is None else [dim]
     return aten.amin(x, dims, keepdim), aten.amax(x, dims, keepdim)
 
 
-def _truth(x: Any) -> Any:
+def _truth(x: Tensor) -> Tensor:
     return x if x.dtype == BOOL else aten.ne(x, 0)
 
 
@@ -230,7 +231,7 @@ def _declare_quantifier(name: str, combine: np.ufunc, from_truth: Callable[..., 
         fast=of_array,
         traits=Trait.SAME_BITS,
     )
-    def quantifier(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
+    def quantifier(x: Tensor, dim: int | list[int] | None = None, keepdim: bool = False) -> Tensor:
         dims = dim if dim is None or isinstance(dim, list) else [dim]
         found = aten.clone(_truth(x)) if dims == [] else from_truth(_truth(x), dims, keepdim)
         return cast(found, UINT8) if x.dtype == UINT8 else found
@@ -245,17 +246,17 @@ _declare_quantifier("all", np.logical_and, lambda truth, *along: aten.eq(aten.su
     "aten::count_nonzero.dim_IntList(Tensor self, int[] dim) -> Tensor",
     traits=Trait.SAME_BITS,
 )
-def count_nonzero(x: Any, dim: Any) -> Any:
+def count_nonzero(x: Tensor, dim: int | list[int] | None) -> Tensor:
     return aten.sum(_truth(x), dim)
 
 
 @composite("aten::equal(Tensor self, Tensor other) -> bool")
-def equal(x: Any, y: Any) -> Any:
+def equal(x: Tensor, y: Tensor) -> bool:
     return x.shape == y.shape and aten.Bool(aten.all(aten.eq(x, y)))
 
 
 @composite(
     "aten::allclose(Tensor self, Tensor other, float rtol=1e-05, float atol=1e-08, bool equal_nan=False) -> bool"
 )
-def allclose(x: Any, y: Any, rtol: float, atol: float, equal_nan: bool) -> Any:
+def allclose(x: Tensor, y: Tensor, rtol: float, atol: float, equal_nan: bool) -> bool:
     return aten.Bool(aten.all(aten.isclose(x, y, rtol, atol, equal_nan)))

@@ -8,6 +8,7 @@ from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import along, fresh, remembered, require_rank
 from opscript.ops.builtin.aten._sliding import per_dim
 from opscript.ops.core.declare import composite
+from opscript.ops.core.operands import Pair, Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import StagedNumber, greatest, proved, require
@@ -19,22 +20,22 @@ _SMALL_IMAGE = 128  # up to this height plus width, torch ignores a scale that k
 LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
-def _pitch(size: Any, target: Any, align_corners: bool, scale: Any) -> Any:
+def _pitch(size: int, target: int, align_corners: bool, scale: float | None) -> float:
     """The distance in the input between neighbours in the output."""
     if align_corners:
         return (size - 1) / greatest(target - 1, 1)
     return 1 / scale if scale is not None and scale > 0 else size / target
 
 
-def _centres(target: Any, pitch: Any, dtype: DType) -> Any:
+def _centres(target: int, pitch: float, dtype: DType) -> Tensor:
     return aten.mul(aten.add(aten.arange(target, dtype=dtype), 0.5), pitch)
 
 
-def _index(position: Any, size: Any) -> Any:
+def _index(position: Tensor, size: int) -> Tensor:
     return aten.clamp(cast(position, dtypes.INT64), 0, size - 1)
 
 
-def cubic_kernel(distance: Any, a: float) -> Any:
+def cubic_kernel(distance: Tensor, a: float) -> Tensor:
     """Keys' cubic convolution kernel, for distances from 0 to 2."""
     square = aten.mul(distance, distance)
     near = aten.add(aten.mul(aten.sub(aten.mul(distance, a + 2), a + 3), square), 1)
@@ -42,7 +43,7 @@ def cubic_kernel(distance: Any, a: float) -> Any:
     return aten.where(aten.le(distance, 1), near, far)
 
 
-def neighbours(position: Any, cubic: bool) -> list[tuple[Any, Any]]:
+def neighbours(position: Tensor, cubic: bool) -> list[Pair]:
     """The whole positions that interpolation at a position reads, each with its weight."""
     low = aten.floor(position)
     fraction = aten.sub(position, low)
@@ -52,7 +53,7 @@ def neighbours(position: Any, cubic: bool) -> list[tuple[Any, Any]]:
 
 
 @remembered
-def _nearest_indices(exact: bool, size: Any, target: Any, scale: Any) -> Any:
+def _nearest_indices(exact: bool, size: int, target: int, scale: float | None) -> Tensor:
     pitch = _pitch(size, target, False, scale)
     if exact:
         return _index(_centres(target, pitch, dtypes.FLOAT32), size)
@@ -60,7 +61,7 @@ def _nearest_indices(exact: bool, size: Any, target: Any, scale: Any) -> Any:
 
 
 @remembered
-def _taps(cubic: bool, size: Any, target: Any, align_corners: bool, scale: Any, dtype: DType) -> list[tuple[Any, Any]]:
+def _taps(cubic: bool, size: int, target: int, align_corners: bool, scale: float | None, dtype: DType) -> list[Pair]:
     pitch = _pitch(size, target, align_corners, scale)
     if align_corners:
         position = aten.mul(aten.arange(target, dtype=dtype), pitch)
@@ -71,7 +72,7 @@ def _taps(cubic: bool, size: Any, target: Any, align_corners: bool, scale: Any, 
 
 
 # mode -> how far its filter reaches, and the filter within that reach
-_FILTERS: dict[str, tuple[int, Callable[[Any], Any]]] = {
+_FILTERS: dict[str, tuple[int, Callable[[Tensor], Tensor]]] = {
     "bilinear": (1, lambda distance: aten.sub(1, distance)),
     "bicubic": (2, lambda distance: cubic_kernel(distance, -0.5)),
     "lanczos": (3, lambda distance: aten.mul(aten.sinc(distance), aten.sinc(aten.div(distance, 3)))),
@@ -79,7 +80,9 @@ _FILTERS: dict[str, tuple[int, Callable[[Any], Any]]] = {
 
 
 @remembered
-def _antialiased_taps(mode: str, size: Any, target: Any, align_corners: bool, scale: Any, dtype: DType) -> Any:
+def _antialiased_taps(
+    mode: str, size: int, target: int, align_corners: bool, scale: float | None, dtype: DType
+) -> list[Pair]:
     """When shrinking, the filter stretches to cover every input."""
     reach, weigh = _FILTERS[mode]
     pitch = 0.0 if align_corners and target == 1 else float(_pitch(size, target, align_corners, scale))
@@ -94,7 +97,7 @@ def _antialiased_taps(mode: str, size: Any, target: Any, align_corners: bool, sc
     return list(zip(aten.unbind(_index(whole, size)), aten.unbind(weights)))
 
 
-def _in_fixed_point(taps: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+def _in_fixed_point(taps: list[Pair]) -> list[Pair]:
     """torch resizes bytes with one weight for each distinct index, rounded to as many bits as fit in an int16."""
     indices, weights = map(list, zip(*taps))
     for at in range(1, len(taps)):
@@ -106,7 +109,9 @@ def _in_fixed_point(taps: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
     return [(index, aten.div(weight, unit)) for index, weight in zip(indices, rounded)]
 
 
-def _resize_along(x: Any, dim: int, mode: str, antialias: bool, target: Any, align_corners: bool, scale: Any) -> Any:
+def _resize_along(
+    x: Tensor, dim: int, mode: str, antialias: bool, target: int, align_corners: bool, scale: float | None
+) -> Tensor:
     size = x.shape[dim]
     if mode in _NEAREST:
         return aten.index_select(x, dim, _nearest_indices(mode != "nearest", size, target, scale))
@@ -120,7 +125,14 @@ def _resize_along(x: Any, dim: int, mode: str, antialias: bool, target: Any, ali
     return cast(aten.add(aten.clamp(total, 0, 255), 0.5), x.dtype) if of_bytes else total
 
 
-def resize(x: Any, mode: str, antialias: bool, targets: Sequence[Any], align_corners: bool, scales: Any) -> Any:
+def resize(
+    x: Tensor,
+    mode: str,
+    antialias: bool,
+    targets: Sequence[int],
+    align_corners: bool | None,
+    scales: Sequence[float | None],
+) -> Tensor:
     require_rank(f"resizing to {list(targets)}", x, len(targets) + 2)
     for size, target in zip(x.shape[2:], targets):
         require((size > 0) & (target > 0), "cannot resize shape {} to {}: sizes must be positive", x.shape, targets)
@@ -136,7 +148,7 @@ def resize(x: Any, mode: str, antialias: bool, targets: Sequence[Any], align_cor
     return fresh(cast(out, x.dtype), x)
 
 
-def scaled_size(size: Any, scale: Any) -> Any:
+def scaled_size(size: int, scale: float) -> int:
     """Whole arithmetic where that is exact, so that a symbolic size stays a formula."""
     numerator, denominator = float(scale).as_integer_ratio()
     return size * numerator // denominator if denominator <= 1024 else int(size * scale)
@@ -151,7 +163,7 @@ def _declare(name: str, mode: str, count: int, antialias: bool = False) -> None:
         f"aten::{name}(Tensor self, SymInt[{count}] output_size,{corners} {each_scale}) -> Tensor",
         traits=Trait.MULTI_PASS,
     )
-    def to_size(x: Any, targets: list[int], *rest: Any) -> Any:
+    def to_size(x: Tensor, targets: list[int], *rest: Any) -> Tensor:
         return resize(
             x, mode, antialias, per_dim(targets, count, "output_size"), bool(corners and rest[0]), rest[-count:]
         )
@@ -160,9 +172,9 @@ def _declare(name: str, mode: str, count: int, antialias: bool = False) -> None:
         f"aten::{name}.vec(Tensor input, SymInt[]? output_size,{corners} float[]? scale_factors) -> Tensor",
         traits=Trait.MULTI_PASS,
     )
-    def to_size_or_scale(x: Any, targets: list[int] | None, *rest: Any) -> Any:
+    def to_size_or_scale(x: Tensor, targets: list[int] | None, *rest: Any) -> Tensor:
         require((targets is None) != (rest[-1] is None), "give either output_size or scale_factors")
-        scales = [None] * count if rest[-1] is None else per_dim(rest[-1], count, "scale_factors")
+        scales: list[Any] = [None] * count if rest[-1] is None else per_dim(rest[-1], count, "scale_factors")
         targets = list(map(scaled_size, x.shape[2:], scales)) if targets is None else targets
         return to_size(x, targets, *rest[:-1], *scales)
 
@@ -185,7 +197,15 @@ _OPTIONS = 'str mode="nearest", bool? align_corners=None, bool? recompute_scale_
     f"aten::__interpolate(Tensor input, int? size=None, float? scale_factor=None, {_OPTIONS}) -> Tensor",
     f"aten::__interpolate.size_list(Tensor input, int[]? size=None, float? scale_factor=None, {_OPTIONS}) -> Tensor",
 )
-def interpolate(x: Any, size: Any, scale: Any, mode: str, align_corners: Any, recompute: Any, antialias: bool) -> Any:
+def interpolate(
+    x: Tensor,
+    size: int | list[int] | None,
+    scale: float | list[float] | None,
+    mode: str,
+    align_corners: bool | None,
+    recompute: bool | None,
+    antialias: bool,
+) -> Tensor:
     def check(condition: bool, message: str, *details: object) -> None:
         require(condition, message, *details, error=ValueError)
 
@@ -193,7 +213,7 @@ def interpolate(x: Any, size: Any, scale: Any, mode: str, align_corners: Any, re
     check(align_corners is None or not unweighted, "align_corners does not go with the mode '{}'", mode)
     check((size is None) != (scale is None), "give either size or scale_factor")
     check(size is None or not recompute, "recompute_scale_factor does not go with a size")
-    given = scale if size is None else size
+    given: Any = scale if size is None else size
     given = [given] * count if isinstance(given, int | float | StagedNumber) else list(given)
     check(len(given) == count, "{} must have one item for each dimension after the second of {}", given, x.shape)
     check(not antialias or (mode in _FILTERS and count == 2), "antialias needs rank 4 and one of {}", list(_FILTERS))
@@ -202,26 +222,26 @@ def interpolate(x: Any, size: Any, scale: Any, mode: str, align_corners: Any, re
     require(known, "there is no mode '{}' for a tensor of rank {}", mode, x.ndim, error=NotImplementedError)
     targets = list(map(scaled_size, x.shape[2:], given)) if size is None else given
     if mode == "area":
-        return getattr(aten, f"adaptive_avg_pool{count}d")(x, targets)
+        return aten[f"adaptive_avg_pool{count}d"](x, targets)
     scales = given if size is None and not recompute else [None] * count
     return resize(x, mode, bool(antialias), targets, align_corners, scales)
 
 
-def _regrouped(x: Any, split: Sequence[Any], order: Sequence[int], merged: Sequence[Any]) -> Any:
+def _regrouped(x: Tensor, split: Sequence[int], order: Sequence[int], merged: Sequence[int]) -> Tensor:
     """Split the last three dimensions, reorder the parts, and merge them again."""
     leading = x.shape[:-3]
     parts = aten.permute(aten.reshape(x, [*leading, *split]), [*range(len(leading)), *(at - 5 for at in order)])
     return aten.view(aten.clone(parts, memory_format="contiguous_format"), [*leading, *merged])
 
 
-def _planes(x: Any, factor: int) -> Any:
+def _planes(x: Tensor, factor: int) -> tuple[int, ...]:
     require(x.ndim >= 3, "shuffling pixels needs a tensor of rank 3 or more, not shape {}", x.shape)
     require(factor > 0, "the factor must be positive, not {}", factor)
     return x.shape[-3:]
 
 
 @composite("aten::pixel_shuffle(Tensor self, int upscale_factor) -> Tensor", traits=Trait.SAME_BITS)
-def pixel_shuffle(x: Any, n: int) -> Any:
+def pixel_shuffle(x: Tensor, n: int) -> Tensor:
     channels, height, width = _planes(x, n)
     require(channels % (n * n) == 0, "{} channels do not divide into blocks of {} by {}", channels, n, n)
     left = channels // (n * n)
@@ -229,7 +249,7 @@ def pixel_shuffle(x: Any, n: int) -> Any:
 
 
 @composite("aten::pixel_unshuffle(Tensor self, int downscale_factor) -> Tensor", traits=Trait.SAME_BITS)
-def pixel_unshuffle(x: Any, n: int) -> Any:
+def pixel_unshuffle(x: Tensor, n: int) -> Tensor:
     channels, height, width = _planes(x, n)
     require((height % n == 0) & (width % n == 0), "shape {} does not divide into blocks of {} by {}", x.shape, n, n)
     height, width = height // n, width // n
@@ -241,7 +261,7 @@ def pixel_unshuffle(x: Any, n: int) -> Any:
     aliases=["native_channel_shuffle"],
     traits=Trait.SAME_BITS,
 )
-def channel_shuffle(x: Any, groups: int) -> Any:
+def channel_shuffle(x: Tensor, groups: int) -> Tensor:
     require(x.ndim >= 3, "channel_shuffle needs a tensor of rank 3 or more, not shape {}", x.shape)
     require(groups > 0, "groups must be positive, not {}", groups)
     batch, channels, *rest = x.shape

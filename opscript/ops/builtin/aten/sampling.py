@@ -10,6 +10,7 @@ import numpy as np
 from opscript.ops.builtin.aten.factories import LIKE, OPTIONS, chosen, factory, with_requires_grad
 from opscript.ops.core.declare import composite, kernel
 from opscript.ops.core.memory import require_writable
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Effect
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import limits, partly_known, require_broadcasts, require_sizes, same_dtype
@@ -49,7 +50,7 @@ def seed() -> Any:
     return _stream().DEFAULT.seed()
 
 
-def _filled(x: Array, draw: Callable[..., Any], parameters: Sequence[Any], generator: Any) -> Array:
+def _filled(x: Array, draw: Callable[..., Any], parameters: Sequence[float], generator: Any) -> Array:
     x[...] = draw(_or_default(generator), x, *parameters).reshape(x.shape)
     return x
 
@@ -72,7 +73,7 @@ def distribution(*heads: str) -> Callable[[Callable[..., Any]], Callable[..., An
     return declare
 
 
-def _inexact(x: Any, name: str) -> DType:
+def _inexact(x: Tensor, name: str) -> DType:
     if not dtypes.is_inexact(x.dtype):
         raise NotImplementedError(f"{name} needs a floating-point tensor, not {x.dtype}")
     return dtypes.to_real(x.dtype)
@@ -111,12 +112,13 @@ def log_normal(source: Any, x: Array, mean: float, std: float) -> Any:
     return np.exp(_stream().normal_one_by_one(source, x.size) * std + mean)
 
 
-def _doubles(source: Any, x: Array) -> Any:
-    return _stream().uniform(source, x.size, FLOAT64)
+def _doubles(source: Any, x: Array) -> Array:
+    drawn: Array = _stream().uniform(source, x.size, FLOAT64)
+    return drawn
 
 
 @distribution("exponential_(float lambd=1.)")
-def exponential(source: Any, x: Array, rate: float) -> Any:
+def exponential(source: Any, x: Array, rate: float) -> Array:
     _inexact(x, "exponential_")
     require(rate > 0, "exponential_ needs a positive rate, not {}", rate)
     return -np.log1p(-_doubles(source, x)) / rate
@@ -130,13 +132,13 @@ def cauchy(source: Any, x: Array, median: float, sigma: float) -> Any:
 
 
 @distribution("geometric_(float p)")
-def geometric(source: Any, x: Array, p: float) -> Any:
+def geometric(source: Any, x: Array, p: float) -> Array:
     require(0 < p < 1, "geometric_ needs a probability between 0 and 1, not {}", p)
     return np.ceil(np.log(_doubles(source, x)) / math.log1p(-p))
 
 
 @distribution("bernoulli_.Tensor(Tensor p)", "bernoulli_.float(float p=0.5)")
-def bernoulli(source: Any, x: Array, p: Any) -> Any:
+def bernoulli(source: Any, x: Array, p: float) -> Any:
     require(np.all((p >= 0) & (p <= 1)), "a probability must be between 0 and 1")
     if not is_tensor(p):
         return _doubles(source, x) < p
@@ -145,7 +147,7 @@ def bernoulli(source: Any, x: Array, p: Any) -> Any:
 
 
 @distribution("random_.from(int from, int? to)", "random_.to(int to)", "random_()")
-def whole_numbers(source: Any, x: Array, *bounds: Any) -> Any:
+def whole_numbers(source: Any, x: Array, *bounds: int) -> Any:
     """With no upper bound, every whole number that the dtype holds exactly may come."""
     low, high = bounds if len(bounds) == 2 else (0, *(bounds or [None]))
     least, most = (0, 1) if x.dtype == BOOL else (limits(x.dtype).min, limits(x.dtype).max)
@@ -159,9 +161,9 @@ def whole_numbers(source: Any, x: Array, *bounds: Any) -> Any:
 class Request(NamedTuple):
     """What a call of a factory asks for."""
 
-    shape: Sequence[Any]
+    shape: Sequence[int]
     dtype: DType
-    parameters: Sequence[Any] = ()  # of the distribution
+    parameters: Sequence[float] = ()  # of the distribution
 
 
 def _declare_factory(schema: str, draw: Callable[..., Any], request: Callable[..., Request]) -> None:
@@ -173,7 +175,7 @@ def _declare_factory(schema: str, draw: Callable[..., Any], request: Callable[..
         def requested(given: Sequence[Any]) -> Request:
             return request(*given[:position], *given[position + takes_generator :])
 
-        def rule(*given: Any) -> TensorType:
+        def rule(*given: Tensor | None) -> TensorType:
             shape, dtype, _ = requested(given)
             return partly_known(dtype, require_sizes, shape)
 
@@ -188,11 +190,11 @@ def _declare_factory(schema: str, draw: Callable[..., Any], request: Callable[..
         declare(f"aten::{overload}({rest.replace('*,', '*, Generator? generator,')} -> Tensor", True)
 
 
-def _sized(default: DType, shape: Sequence[Any], options: Sequence[Any], *parameters: Any) -> Request:
+def _sized(default: DType, shape: Sequence[int], options: Sequence[Any], *parameters: int) -> Request:
     return Request(shape, chosen(default, *options), parameters)
 
 
-def _like(x: Any, options: Sequence[Any], *parameters: Any) -> Request:
+def _like(x: Tensor, options: Sequence[Any], *parameters: int) -> Request:
     return Request(x.shape, chosen(x.dtype, *options), parameters)
 
 
@@ -230,7 +232,7 @@ for _schema, (_draw, _request) in _FACTORIES.items():
     _declare_factory(_schema, _draw, _request)
 
 
-def _permutation_type(count: Any, generator: Any, *options: Any) -> TensorType:
+def _permutation_type(count: int, generator: Any, *options: Any) -> TensorType:
     require(count >= 0, "randperm needs a count that is not negative, not {}", count)
     return meta(chosen(INT64, *options), [count])
 
@@ -240,13 +242,13 @@ def _permutation_type(count: Any, generator: Any, *options: Any) -> TensorType:
     shape=_permutation_type,
     effects=RANDOM,
 )
-def permutation(count: int, generator: Any, *options: Any) -> Any:
+def permutation(count: int, generator: Any, *options: DType | None) -> Any:
     dtype = _permutation_type(count, generator, *options).dtype
     return _or_default(generator).permutation(count).astype(dtype)
 
 
 @factory(f"aten::randperm(SymInt n, *, {_INTEGER_OPTIONS}) -> Tensor", effects=RANDOM)
-def randperm(count: Any, *options: Any) -> Any:
+def randperm(count: int, *options: Any) -> Tensor:
     return aten.randperm(count, generator=None, dtype=chosen(INT64, *options))
 
 
@@ -256,7 +258,7 @@ def randperm(count: Any, *options: Any) -> Any:
     f"aten::normal.Tensor_Tensor(Tensor mean, Tensor std, *, {_SOURCE}) -> Tensor",
     effects=RANDOM,
 )
-def normal_around(mean: Any, std: Any, generator: Any) -> Any:
+def normal_around(mean: Tensor | float, std: Tensor | float, generator: Any) -> Tensor:
     tensors = [x for x in (mean, std) if is_tensor(x)]
     valid = aten.Bool(aten.all(aten.ge(std, 0))) if is_tensor(std) else std >= 0
     require(valid, "a standard deviation cannot be negative")
@@ -269,7 +271,7 @@ def poisson(rates: Array, generator: Any) -> Array:
     return np.array(_or_default(generator).poisson(rates), _inexact(rates, "poisson"))
 
 
-def _multinomial_type(weights: Any, count: Any, replacement: bool, generator: Any) -> TensorType:
+def _multinomial_type(weights: Tensor, count: int, replacement: bool, generator: Any) -> TensorType:
     require(weights.ndim in (1, 2), "multinomial needs weights of rank 1 or 2, not {}", weights.ndim)
     require(dtypes.is_floating(weights.dtype), "multinomial needs floating-point weights, not {}", weights.dtype)
     require(count > 0, "multinomial needs a positive number of samples")

@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from typing import Any
 
 import numpy as np
 
 from opscript.ops.builtin.aten._common import cast, require_floating, require_ordered, size_along, total_dtype, widened
 from opscript.ops.builtin.aten._operands import along
 from opscript.ops.core.declare import OUT, UNARY, composite, kernel
+from opscript.ops.core.operands import Operand, Pair, Scalar, Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim, wrap_dims
@@ -19,13 +19,13 @@ from opscript.types.dtypes import DType
 _WIDE = 256
 
 
-def _scan_shape(x: Any, dim: int) -> TensorType:
+def _scan_shape(x: Tensor, dim: int) -> TensorType:
     if tensor_type(x).shape is not None:
         wrap_dim(dim, x.ndim)
     return tensor_type(x)
 
 
-def _total_shape(x: Any, dim: int, dtype: DType | None) -> TensorType:
+def _total_shape(x: Tensor, dim: int, dtype: DType | None) -> TensorType:
     known = _scan_shape(x, dim)
     return TensorType(dtype if known.dtype is None else total_dtype(known.dtype, dtype), known.shape)
 
@@ -95,7 +95,7 @@ def _turn_as_if_in_order(totals: Array, terms: Array) -> None:
     totals.imag += math.tau * (running - np.take_along_axis(running - turns, starts, 0))
 
 
-def _extremes_shape(x: Any, dim: int) -> tuple[TensorType, TensorType]:
+def _extremes_shape(x: Tensor, dim: int) -> tuple[TensorType, TensorType]:
     known = _scan_shape(x, dim)
     return known, TensorType(dtypes.INT64, known.shape)
 
@@ -130,7 +130,7 @@ def cummin(x: Array, dim: int) -> tuple[Array, Array]:
     return _running_extremes(np.minimum, x, dim)
 
 
-def _neighbours(x: Any, dim: int) -> tuple[Any, Any]:
+def _neighbours(x: Tensor, dim: int) -> Pair:
     """Each element but the last, and the one that follows it."""
     return aten.slice(x, dim, 0, greatest(size_along(x, dim) - 1, 0)), aten.slice(x, dim, 1)
 
@@ -140,7 +140,7 @@ def _neighbours(x: Any, dim: int) -> tuple[Any, Any]:
     variants=OUT,
     traits=Trait.SAME_BITS,
 )
-def diff(x: Any, n: int, dim: int, prepend: Any, append: Any) -> Any:
+def diff(x: Tensor, n: int, dim: int, prepend: Tensor | None, append: Tensor | None) -> Tensor:
     require(x.ndim > 0, "diff needs a tensor of rank 1 or more")
     require(n >= 0, "the order of a difference must not be negative, and is {}", n)
     if n == 0:
@@ -153,7 +153,7 @@ def diff(x: Any, n: int, dim: int, prepend: Any, append: Any) -> Any:
     return x
 
 
-def _trapezoids(y: Any, x: Any, dim: int) -> Any:
+def _trapezoids(y: Tensor, x: Operand, dim: int) -> Tensor:
     """The area between each two neighbours. `x` holds their positions, or is their distance."""
     require(y.dtype != dtypes.BOOL, "tensors of dtype bool cannot be integrated")
     if not is_tensor(x):
@@ -172,7 +172,7 @@ def _trapezoids(y: Any, x: Any, dim: int) -> Any:
     "aten::trapz.dx(Tensor y, *, float dx=1.0, int dim=-1) -> Tensor",
     traits=Trait.MULTI_PASS,
 )
-def trapezoid(y: Any, x: Any, dim: int) -> Any:
+def trapezoid(y: Tensor, x: Operand, dim: int) -> Tensor:
     return aten.sum(_trapezoids(y, x, dim), [wrap_dim(dim, y.ndim)])
 
 
@@ -181,11 +181,11 @@ def trapezoid(y: Any, x: Any, dim: int) -> Any:
     "aten::cumulative_trapezoid.dx(Tensor y, *, Scalar dx=1, int dim=-1) -> Tensor",
     traits=Trait.MULTI_PASS,
 )
-def cumulative_trapezoid(y: Any, x: Any, dim: int) -> Any:
+def cumulative_trapezoid(y: Tensor, x: Operand, dim: int) -> Tensor:
     return aten.cumsum(_trapezoids(y, x, dim), wrap_dim(dim, y.ndim))
 
 
-def _derivative(y: Any, spacing: Any, dim: int, edge_order: int) -> Any:
+def _derivative(y: Tensor, spacing: Operand, dim: int, edge_order: int) -> Tensor:
     """The slope, at each point, of the parabola through it and its neighbours."""
     require(size_along(y, dim) > edge_order, "gradient needs more than {} values along each dimension", edge_order)
     dim = wrap_dim(dim, y.ndim)
@@ -216,7 +216,9 @@ def _derivative(y: Any, spacing: Any, dim: int, edge_order: int) -> Any:
     "aten::gradient.tensorarray(Tensor self, *, Tensor[] spacing, int[] dim, int edge_order=1) -> Tensor[]",
     traits=Trait.MULTI_PASS,
 )
-def gradient(y: Any, spacing: Any, dim: Any, edge_order: int) -> Any:
+def gradient(
+    y: Tensor, spacing: Scalar | list[Operand] | None, dim: int | list[int] | None, edge_order: int
+) -> list[Tensor]:
     require(edge_order in (1, 2), "edge_order must be 1 or 2, not {}", edge_order)
     require(y.dtype not in (dtypes.BOOL, dtypes.UINT8), "gradient does not support tensors of dtype {}", y.dtype)
     dims = range(y.ndim) if dim is None else dim if isinstance(dim, list) else [dim]
@@ -234,5 +236,5 @@ def gradient(y: Any, spacing: Any, dim: Any, edge_order: int) -> Any:
 
 
 @composite("aten::gradient.array(Tensor self, *, int[] dim, int edge_order=1) -> Tensor[]", traits=Trait.MULTI_PASS)
-def gradient_by_unit_steps(y: Any, dims: list[int], edge_order: int) -> Any:
+def gradient_by_unit_steps(y: Tensor, dims: list[int], edge_order: int) -> list[Tensor]:
     return gradient(y, None, dims, edge_order)

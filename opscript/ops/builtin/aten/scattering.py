@@ -15,6 +15,7 @@ from opscript.ops.builtin.aten._operands import decompose_only_if
 from opscript.ops.builtin.aten.gathering import along, check_along, require_in_range, require_integers
 from opscript.ops.core.declare import OUT, composite, kernel
 from opscript.ops.core.memory import ALL, assign, castable, copy_of, require_writable
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import (
@@ -54,7 +55,7 @@ def updating(
     The derived in-place variant would copy the whole tensor twice, however little is written.
     """
 
-    def shape(x: Any, *arguments: Any) -> Sequence[Any]:
+    def shape(x: Tensor, *arguments: Any) -> Sequence[int]:
         check(x, *arguments)
         return list(x.shape)
 
@@ -69,7 +70,7 @@ def updating(
         def on_copy(x: Array, *arguments: Any) -> Array:
             return in_place(copy_of(x, x.dtype), *arguments)
 
-        def decomposed(x: Any, *arguments: Any) -> Any:
+        def decomposed(x: Tensor, *arguments: Any) -> Tensor:
             assert staged is not None
             check(x, *arguments)
             decompose_only_if(x.ndim > 0, "a tensor of rank 0")
@@ -91,7 +92,7 @@ def updating(
     return declare
 
 
-def _accumulate(ufunc: np.ufunc, x: Array, where: tuple[Any, ...], values: Any) -> None:
+def _accumulate(ufunc: np.ufunc, x: Array, where: tuple[Any, ...], values: Array) -> None:
     """`ufunc.at` is thirty times faster on one dimension, which pays for finding the flat positions."""
     if x.flags.c_contiguous and np.size(values) > max(_WORTH_FLATTENING, x.size // 16):
         is_flat = x.ndim == len(where) == 1 and where[0] is not ALL and where[0].dtype != BOOL
@@ -110,7 +111,7 @@ def _identity(ufunc: np.ufunc, dtype: DType) -> Any:
     return low if ufunc is np.maximum else high
 
 
-def _reduce_into(x: Array, where: tuple[Any, ...], values: Any, reduce: str | None, include_self: bool) -> None:
+def _reduce_into(x: Array, where: tuple[Any, ...], values: Array, reduce: str | None, include_self: bool) -> None:
     if reduce is None:
         assign(x, where, values)
         return
@@ -128,11 +129,11 @@ def _require_reduction(reduce: str, *choices: str) -> None:
     require(known(reduce) in choices, "reduce must be one of {}, not '{}'", ", ".join(choices), reduce)
 
 
-def _require_dtype(source: Any, x: Any) -> None:
+def _require_dtype(source: Tensor, x: Tensor) -> None:
     require(source.dtype == x.dtype, "a source of dtype {} cannot go into a tensor of dtype {}", source.dtype, x.dtype)
 
 
-def _check_index_put(x: Any, indices: Sequence[Any], values: Any, *_: Any) -> None:
+def _check_index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, *_: object) -> None:
     shape = gathering.indexed_shape(x, indices)
     if all(size is not None for size in shape):
         require_broadcasts(values.shape[max(values.ndim - len(shape), 0) :], shape)
@@ -151,7 +152,7 @@ def _check_index_put(x: Any, indices: Sequence[Any], values: Any, *_: Any) -> No
     checks_itself=True,
     traits=Trait.PRIMITIVE,
 )
-def index_put(x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool, *_: Any) -> None:
+def index_put(x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool, *_: object) -> None:
     where = gathering.numpy_index(indices)
     if values.dtype != x.dtype:
         masks = [item.dtype == BOOL for item in where if item is not ALL]
@@ -161,7 +162,7 @@ def index_put(x: Array, indices: Sequence[Array | None], values: Array, accumula
     _reduce_into(x, where, values, "sum" if accumulate else None, True)
 
 
-def _check_scatter(x: Any, dim: int, index: Any, source: Any, *_: Any) -> None:
+def _check_scatter(x: Tensor, dim: int, index: Tensor, source: Tensor | float, *_: object) -> None:
     check_along(x, dim, index)
     if not is_tensor(source):
         require_fits(source, x.dtype)
@@ -181,7 +182,7 @@ def _check_scatter(x: Any, dim: int, index: Any, source: Any, *_: Any) -> None:
     traits=Trait.PRIMITIVE | Trait.SAME_BITS,
 )
 def scatter(
-    x: Array, dim: int, index: Array, source: Any, reduce: str | None = None, include_self: bool = True
+    x: Array, dim: int, index: Array, source: Array | float, reduce: str | None = None, include_self: bool = True
 ) -> None:
     if not index.size:
         return
@@ -194,14 +195,14 @@ def scatter(
 
 
 def _checking_reduction(check: Callable[..., None], *choices: str) -> Callable[..., None]:
-    def check_both(x: Any, dim: int, index: Any, source: Any, reduce: str, *_: Any) -> None:
+    def check_both(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *_: object) -> None:
         _require_reduction(reduce, *choices)
         check(x, dim, index, source)
 
     return check_both
 
 
-def _scatter_sums(x: Any, dim: int, index: Any, source: Any, reduce: str, include_self: bool) -> None:
+def _scatter_sums(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool) -> None:
     decompose_only_if(reduce in ("sum", "mean"), f"a scatter that takes the {reduce}")
     if not include_self:
         aten.scatter_(x, dim, index, 0)
@@ -233,7 +234,7 @@ def scatter_add(x: Array, dim: int, index: Array, source: Array) -> None:
     scatter(x, dim, index, source, "sum")
 
 
-def _check_slices(x: Any, dim: int, index: Any, source: Any, *_: Any) -> None:
+def _check_slices(x: Tensor, dim: int, index: Tensor, source: Tensor, *_: object) -> None:
     dim = wrap_dim(dim, x.ndim)
     require(index.ndim <= 1, "the index must have rank 0 or 1, not {}", index.ndim, error=IndexError)
     require_integers(index)
@@ -272,20 +273,20 @@ updating(
     check=_check_slices,
     traits=Trait.PRIMITIVE,
 )
-def index_add(x: Array, dim: int, index: Array, source: Array, alpha: Any) -> None:
+def index_add(x: Array, dim: int, index: Array, source: Array, alpha: int) -> None:
     if alpha != 1:
         source = source * np.full((), fitted(alpha, x.dtype), x.dtype)
     index_copy(x, dim, index, source, "sum")
 
 
-def _check_index_fill(x: Any, dim: int, index: Any, value: Any) -> None:
+def _check_index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor | int) -> None:
     wrap_dim(dim, x.ndim)
     require(index.ndim <= 1, "the index must have rank 0 or 1, not {}", index.ndim)
     require(index.dtype == INT64, "the index must have dtype int64, not {}", index.dtype, error=IndexError)
     require(not is_tensor(value) or value.ndim == 0, "index_fill needs a value of rank 0")
 
 
-def _fill_by_index_put(x: Any, dim: int, index: Any, value: Any) -> None:
+def _fill_by_index_put(x: Tensor, dim: int, index: Tensor, value: Tensor | int) -> None:
     value = aten.to(value, x.dtype) if is_tensor(value) else aten.full([], value, dtype=x.dtype)
     aten.index_put_(x, [*[None] * wrap_dim(dim, x.ndim), aten.flatten(index)], value)
 
@@ -297,12 +298,12 @@ def _fill_by_index_put(x: Any, dim: int, index: Any, value: Any) -> None:
     traits=Trait.SAME_BITS,
     staged=_fill_by_index_put,
 )
-def index_fill(x: Array, dim: int, index: Array, value: Any) -> None:
+def index_fill(x: Array, dim: int, index: Array, value: Array | int) -> None:
     x, where = _slices(x, dim, index, from_end=True)
     x[where] = castable(value, x.dtype) if is_tensor(value) else fitted(value, x.dtype)
 
 
-def _check_put(x: Any, index: Any, source: Any, accumulate: bool) -> None:
+def _check_put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> None:
     require(index.dtype == INT64, "the index must have dtype int64, not {}", index.dtype)
     _require_dtype(source, x)
     require(index.size == source.size, "{} indices cannot place {} values", index.size, source.size, error=IndexError)
@@ -317,7 +318,7 @@ def put(x: Array, index: Array, source: Array, accumulate: bool) -> None:
         _reduce_into(x, where, source.ravel(), "sum" if accumulate else None, True)
 
 
-def _check_masked_scatter(x: Any, mask: Any, source: Any) -> Sequence[Any]:
+def _check_masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Sequence[int]:
     require(mask.dtype == BOOL, "a mask must have dtype bool, not {}", mask.dtype)
     _require_dtype(source, x)
     require_broadcasts(mask.shape, x.shape)
@@ -350,7 +351,7 @@ def _masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     shape=same_dtype(lambda x, mask, source: broadcast_shapes(x.shape, mask.shape)),
     traits=Trait.SAME_BITS,
 )
-def masked_scatter(x: Any, mask: Any, source: Any) -> Any:
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = aten.broadcast_tensors([x, mask])
     _check_masked_scatter(x, mask, source)
     decompose_only_if(source.size > 0, "an empty source")

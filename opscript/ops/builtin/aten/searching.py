@@ -7,6 +7,7 @@ import numpy as np
 from opscript.ops.builtin.aten._common import cast, require_ordered, widened
 from opscript.ops.builtin.aten._operands import decompose_only_if, require_shape
 from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.operands import Operand, Pair, Scalar, Tensor, Triple
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import number_class, require_same_shape
@@ -14,8 +15,7 @@ from opscript.ops.core.shapes import with_size, wrap_dim
 from opscript.ops.core.staged import is_tensor, meta, require, tensor_type
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import INT64, DType
-
-Triple = tuple[Array, Array, Array]
+from opscript.types.sizes import Size
 
 _FEW_CANDIDATES = 256  # up to here, comparing with each beats sorting them
 
@@ -50,7 +50,7 @@ def _distinct(x: Array, dim: int | None, consecutive: bool, with_inverse: bool, 
     return np.ascontiguousarray(np.moveaxis(values.reshape(len(values), *slices.shape[1:]), 0, dim)), inverse, counts
 
 
-def _distinct_shape(x: Any, dim: int | None, with_inverse: bool, with_counts: bool) -> tuple[TensorType, ...]:
+def _distinct_shape(x: Tensor, dim: int | None, with_inverse: bool, with_counts: bool) -> tuple[TensorType, ...]:
     known = tensor_type(x)
     if dim is None:
         inverse = TensorType(INT64, known.shape if with_inverse else (0,))
@@ -70,7 +70,7 @@ def unique(x: Array, in_order: bool, with_inverse: bool, with_counts: bool) -> T
 
 
 @composite("aten::_unique(Tensor self, bool sorted=True, bool return_inverse=False) -> (Tensor, Tensor)")
-def unique_without_counts(x: Any, in_order: bool, with_inverse: bool) -> Any:
+def unique_without_counts(x: Tensor, in_order: bool, with_inverse: bool) -> Pair:
     return aten._unique2(x, in_order, with_inverse)[:2]
 
 
@@ -96,11 +96,11 @@ def unique_consecutive(x: Array, with_inverse: bool, with_counts: bool, dim: int
     "aten::unique_dim_consecutive(Tensor self, int dim, bool return_inverse=False, bool return_counts=False)"
     " -> (Tensor, Tensor, Tensor)"
 )
-def unique_dim_consecutive(x: Any, dim: int, with_inverse: bool, with_counts: bool) -> Any:
+def unique_dim_consecutive(x: Tensor, dim: int, with_inverse: bool, with_counts: bool) -> Triple:
     return aten.unique_consecutive(x, with_inverse, with_counts, dim)
 
 
-def _common_dtype(*values: Any) -> DType:
+def _common_dtype(*values: Operand) -> DType:
     tensors = [value for value in values if is_tensor(value)]
     return dtypes.result_type(
         [tensor.dtype for tensor in tensors if tensor.ndim],
@@ -109,21 +109,23 @@ def _common_dtype(*values: Any) -> DType:
     )
 
 
-def _in_one_dtype(*values: Any) -> list[Any]:
+def _in_one_dtype(*values: Operand) -> list[Tensor]:
     """Tensors and numbers as tensors of their promoted dtype, widened."""
     dtype = _common_dtype(*values)
     return [widened(cast(value if is_tensor(value) else _of_number(value), dtype)) for value in values]
 
 
-def _of_number(number: Any) -> Any:
+def _of_number(number: Scalar) -> Tensor:
     return aten.full([], number, dtype=dtypes.FLOAT64 if number_class(number) is float else None)
 
 
-def _shape_of(value: Any) -> Any:
+def _shape_of(value: Operand) -> tuple[Size | None, ...] | None:
     return tensor_type(value).shape if is_tensor(value) else ()
 
 
-def _search_operands(sequence: Any, values: Any, right: bool, side: str | None, sorter: Any) -> tuple[Any, Any, bool]:
+def _search_operands(
+    sequence: Tensor, values: Operand, right: bool, side: str | None, sorter: Tensor | None
+) -> tuple[Tensor, Tensor, bool]:
     require(side in (None, "left", "right"), "side must be 'left' or 'right', not {!r}", side)
     require(not (right and side == "left"), "side='left' contradicts right=True")
     require(sequence.ndim > 0, "the sorted sequence must have rank 1 or more")
@@ -139,7 +141,7 @@ def _search_operands(sequence: Any, values: Any, right: bool, side: str | None, 
     return sequence, values, bool(right) or side == "right"
 
 
-def _bisect(rows: Any, values: Any, right: bool) -> Any:
+def _bisect(rows: Tensor, values: Tensor, right: bool) -> Tensor:
     """A binary search for every value at once. NaN is the largest."""
     length, found, step = rows.shape[-1], aten.zeros(values.shape, dtype=INT64), 1
     while step <= length:
@@ -156,10 +158,10 @@ def _bisect(rows: Any, values: Any, right: bool) -> Any:
     return found
 
 
-def _searchsorted(sequence: Array, values: Any, narrow: bool, *options: Any) -> Array:
+def _searchsorted(sequence: Tensor, values: Operand, narrow: bool, *options: Any) -> Array:
     sequence, values, right = _search_operands(sequence, values, *options)
     if sequence.ndim == 1:
-        found = sequence.searchsorted(values, "right" if right else "left")
+        found: Tensor = np.asarray(sequence).searchsorted(np.asarray(values), "right" if right else "left")
     else:
         found = _bisect(sequence, values, right)
     return np.asarray(found, dtypes.INT32 if narrow else INT64)
@@ -176,7 +178,7 @@ def _searchsorted(sequence: Array, values: Any, narrow: bool, *options: Any) -> 
     variants=OUT,
     traits=Trait.SAME_BITS,
 )
-def searchsorted(sequence: Any, values: Any, narrow: bool, *options: Any) -> Any:
+def searchsorted(sequence: Tensor, values: Operand, narrow: bool, *options: Any) -> Tensor:
     return cast(_bisect(*_search_operands(sequence, values, *options)), dtypes.INT32 if narrow else INT64)
 
 
@@ -186,7 +188,7 @@ def searchsorted(sequence: Any, values: Any, narrow: bool, *options: Any) -> Any
     variants=OUT,
     traits=Trait.SAME_BITS,
 )
-def bucketize(values: Any, boundaries: Any, narrow: bool, right: bool) -> Any:
+def bucketize(values: Operand, boundaries: Tensor, narrow: bool, right: bool) -> Tensor:
     require(boundaries.ndim == 1, "the boundaries must have rank 1, not {}", boundaries.ndim)
     return aten.searchsorted(boundaries, values, out_int32=narrow, right=right)
 
@@ -194,9 +196,9 @@ def bucketize(values: Any, boundaries: Any, narrow: bool, right: bool) -> Any:
 _ISIN_OPTIONS = "*, bool assume_unique=False, bool invert=False"
 
 
-def _isin(elements: Any, among: Any, assume_unique: bool, invert: bool) -> Array:
+def _isin(elements: Operand, among: Operand, assume_unique: bool, invert: bool) -> Array:
     elements, among = _in_one_dtype(elements, among)
-    return np.isin(elements, among, invert=invert)
+    return np.isin(np.asarray(elements), np.asarray(among), invert=invert)
 
 
 @composite(
@@ -208,7 +210,7 @@ def _isin(elements: Any, among: Any, assume_unique: bool, invert: bool) -> Array
     variants=OUT,
     traits=Trait.SAME_BITS,
 )
-def isin(elements: Any, among: Any, assume_unique: bool, invert: bool) -> Any:
+def isin(elements: Operand, among: Operand, assume_unique: bool, invert: bool) -> Tensor:
     elements, among = _in_one_dtype(elements, among)
     decompose_only_if(among.size <= _FEW_CANDIDATES, f"sorting more than {_FEW_CANDIDATES} test elements")
     found = aten.any(aten.eq(aten.unsqueeze(elements, -1), aten.flatten(among)), -1)

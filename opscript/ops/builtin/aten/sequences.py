@@ -8,6 +8,7 @@ import numpy as np
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.aten.factories import OPTIONS, chosen, factory, with_requires_grad
 from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.operands import Operand, Scalar, Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import number_class
@@ -16,11 +17,11 @@ from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import FLOAT32, INT64, DType
 
 
-def truncated(number: Any) -> Any:
+def truncated(number: float) -> int:
     return current().scalar("int", number) if isinstance(number, Staged) else int(number)
 
 
-def _arange_plan(start: Any, end: Any, step: Any, *options: Any) -> tuple[DType, Any]:
+def _arange_plan(start: float, end: float, step: float, *options: Any) -> tuple[DType, Any]:
     """The dtype and the length, which is None where it depends on a float that is not known yet."""
     whole = {number_class(start), number_class(end), number_class(step)} <= {int, bool}
     dtype = chosen(INT64 if whole else FLOAT32, *options)
@@ -41,7 +42,7 @@ def _arange_type(*arguments: Any) -> TensorType:
     return meta(dtype, [count])
 
 
-def _arange(start: Any, end: Any, step: Any, *options: Any) -> Array:
+def _arange(start: float, end: float, step: float, *options: Any) -> Array:
     dtype, count = _arange_plan(start, end, step, *options)
     number = float if dtypes.is_floating(dtype) else int
     values: Array = np.arange(count, dtype=number)
@@ -57,7 +58,7 @@ def _arange(start: Any, end: Any, step: Any, *options: Any) -> Array:
     variants=OUT,
     fast=lambda end, *options: _arange(0, end, 1, *options),
 )
-def arange_to(end: Any, *options: Any) -> Any:
+def arange_to(end: Scalar, *options: DType | None) -> Tensor:
     return arange_between(0, end, *options)
 
 
@@ -65,7 +66,7 @@ def arange_to(end: Any, *options: Any) -> Any:
     f"aten::arange.start(Scalar start, Scalar end, *, {OPTIONS}) -> Tensor",
     fast=lambda start, end, *options: _arange(start, end, 1, *options),
 )
-def arange_between(start: Any, end: Any, *options: Any) -> Any:
+def arange_between(start: Scalar, end: Scalar, *options: Any) -> Tensor:
     return arange_by(start, end, 1, *options)
 
 
@@ -76,11 +77,13 @@ kernel(_ARANGE, shape=_arange_type, variants=OUT, traits=Trait.PRIMITIVE)(_arang
 
 
 @composite(_ARANGE_WITH_KEYWORD)
-def arange_by(start: Any, end: Any, step: Any, dtype: DType | None, layout: Any, device: Any, *_: Any) -> Any:
+def arange_by(
+    start: Scalar, end: Scalar, step: Scalar, dtype: DType | None, layout: int | None, device: str | None, *_: object
+) -> Tensor:
     return aten.arange.start_step(start, end, step, dtype=dtype, device=device)
 
 
-def _spaced_type(start: Any, end: Any, steps: Any, *options: Any) -> TensorType:
+def _spaced_type(start: Operand, end: Operand, steps: int, *options: Any) -> TensorType:
     require(steps >= 0, "the number of steps cannot be negative")
     ends = [start, end]
     require(all(x.ndim == 0 for x in ends if is_tensor(x)), "the ends of a range must have rank 0")
@@ -90,12 +93,13 @@ def _spaced_type(start: Any, end: Any, steps: Any, *options: Any) -> TensorType:
     return meta(dtype, [steps])
 
 
-def _spaced(start: Any, end: Any, steps: int) -> Any:
+def _spaced(start: float, end: float, steps: int) -> Tensor:
     """Counted from the nearer end, so that both ends are exact."""
     f: Any = np if CURRENT.get() is None else aten  # they share these names, and NumPy's cost less
     counts, step = f.arange(steps, dtype=dtypes.FLOAT64), 0.0 if steps == 1 else (end - start) / (steps - 1)
     rising, falling = f.multiply(counts, step), f.multiply(f.subtract(counts, steps - 1), step)
-    return f.where(f.less(counts, greatest(steps // 2, 1)), f.add(rising, start), f.add(falling, end))
+    spaced: Tensor = f.where(f.less(counts, greatest(steps // 2, 1)), f.add(rising, start), f.add(falling, end))
+    return spaced
 
 
 def _spaced_schemas(name: str, rest: str) -> list[str]:
@@ -111,13 +115,13 @@ def _spaced_schemas(name: str, rest: str) -> list[str]:
     )
 
 
-def _ends(start: Any, end: Any, truncates: bool) -> tuple[Any, Any]:
+def _ends(start: Any, end: Any, truncates: bool) -> tuple[float, float]:
     start, end = (aten.item(x) if is_tensor(x) else x for x in (start, end))
     return (truncated(start), truncated(end)) if truncates else (start, end)
 
 
 @composite(*_spaced_schemas("linspace", "int steps"), shape=_spaced_type)
-def linspace(start: Any, end: Any, steps: int, *options: Any) -> Any:
+def linspace(start: Operand, end: Operand, steps: int, *options: Any) -> Tensor:
     dtype: Any = _spaced_type(start, end, steps, *options).dtype
     return cast(_spaced(*_ends(start, end, not dtypes.is_inexact(dtype)), steps), dtype)
 
@@ -126,7 +130,7 @@ def linspace(start: Any, end: Any, steps: int, *options: Any) -> Any:
     *_spaced_schemas("logspace", "int steps, float base=10."),
     shape=lambda start, end, steps, base, *options: _spaced_type(start, end, steps, *options),
 )
-def logspace(start: Any, end: Any, steps: int, base: float, *options: Any) -> Any:
+def logspace(start: Operand, end: Operand, steps: int, base: float, *options: Any) -> Tensor:
     dtype: Any = _spaced_type(start, end, steps, *options).dtype
     powers = _spaced(*_ends(start, end, not dtypes.is_inexact(dtype) and steps > 1), steps)
     return cast(aten.pow(base, cast(powers, dtypes.COMPLEX128) if dtype.kind == "c" else powers), dtype)

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from opscript.ops.builtin.aten._common import Dims, cast, count_along, reduced, require_floating, size_along, widened
 from opscript.ops.builtin.aten._summation import add_up, reduce
 from opscript.ops.core.declare import OUT, composite
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dims
@@ -17,14 +17,14 @@ from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
 
 
-def _softmax_shape(x: Any, dim: int, dtype: DType | None) -> TensorType:
+def _softmax_shape(x: Tensor, dim: int, dtype: DType | None) -> TensorType:
     known = tensor_type(x)
     if known.shape is not None:
         size_along(x, dim)
     return known if dtype is None else TensorType(dtype, known.shape)
 
 
-def _shifted(x: Any, dim: int) -> Any:
+def _shifted(x: Tensor, dim: int) -> Tensor:
     """`x` less its largest value, so that no exponential overflows."""
     require_floating(x.dtype, "softmax")
     x = widened(x)
@@ -32,7 +32,7 @@ def _shifted(x: Any, dim: int) -> Any:
 
 
 def _on_arrays(finish: Callable[[Array, tuple[int, ...]], Array]) -> Callable[..., Array]:
-    def run(x: Array, dim: int, dtype: DType | None) -> Any:
+    def run(x: Array, dim: int, dtype: DType | None) -> Array:
         x = cast(x, dtype)
         axes = wrap_dims([dim], x.ndim)
         require_floating(x.dtype, "softmax")
@@ -63,7 +63,7 @@ def _normalise_logarithms(shifted: Array, axes: tuple[int, ...]) -> Array:
     shape=_softmax_shape,
     traits=Trait.MULTI_PASS,
 )
-def softmax(x: Any, dim: int, dtype: DType | None) -> Any:
+def softmax(x: Tensor, dim: int, dtype: DType | None) -> Tensor:
     x = cast(x, dtype)
     powers = aten.exp(_shifted(x, dim))
     return cast(aten.div(powers, aten.sum(powers, [dim], True)), x.dtype)
@@ -77,37 +77,37 @@ def softmax(x: Any, dim: int, dtype: DType | None) -> Any:
     shape=_softmax_shape,
     traits=Trait.MULTI_PASS,
 )
-def log_softmax(x: Any, dim: int, dtype: DType | None) -> Any:
+def log_softmax(x: Tensor, dim: int, dtype: DType | None) -> Tensor:
     x = cast(x, dtype)
     shifted = _shifted(x, dim)
     return cast(aten.sub(shifted, aten.log(aten.sum(aten.exp(shifted), [dim], True))), x.dtype)
 
 
 @composite("aten::_softmax(Tensor self, int dim, bool half_to_float) -> Tensor")
-def core_softmax(x: Any, dim: int, half_to_float: bool) -> Any:
+def core_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return aten.softmax(x, dim, dtypes.FLOAT32 if half_to_float else None)
 
 
 @composite("aten::_log_softmax(Tensor self, int dim, bool half_to_float) -> Tensor")
-def core_log_softmax(x: Any, dim: int, half_to_float: bool) -> Any:
+def core_log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return aten.log_softmax(x, dim, dtypes.FLOAT32 if half_to_float else None)
 
 
 @composite("aten::_safe_softmax(Tensor self, int dim, ScalarType? dtype=None) -> Tensor")
-def safe_softmax(x: Any, dim: int, dtype: DType | None) -> Any:
+def safe_softmax(x: Tensor, dim: int, dtype: DType | None) -> Tensor:
     """Gives zeros, not NaNs, for a row that is wholly masked."""
     return aten.masked_fill(aten.softmax(x, dim, dtype), aten.all(aten.isneginf(x), dim, True), 0)
 
 
 @composite("aten::_masked_softmax(Tensor self, Tensor mask, int? dim=None, int? mask_type=None) -> Tensor")
-def masked_softmax(x: Any, mask: Any, dim: int | None, mask_type: int | None) -> Any:
+def masked_softmax(x: Tensor, mask: Tensor, dim: int | None, mask_type: int | None) -> Tensor:
     require(mask_type in (0, 1, 2), "mask_type must be 0 (attention), 1 (padding) or 2 (the input's shape)")
     if mask_type == 1 and mask.ndim == 2 and x.ndim == 4:
         mask = aten.unsqueeze(aten.unsqueeze(mask, 1), 1)
     return aten.softmax(aten.masked_fill(x, mask, -math.inf), -1 if dim is None else dim)
 
 
-def _logsumexp_of_array(x: Array, dims: Dims, keepdim: bool) -> Any:
+def _logsumexp_of_array(x: Array, dims: Dims, keepdim: bool) -> Tensor:
     if not x.size or x.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
         return logsumexp(x, dims, keepdim)
     axes = wrap_dims(dims, x.ndim)
@@ -125,7 +125,7 @@ def _logsumexp_of_array(x: Array, dims: Dims, keepdim: bool) -> Any:
     shape=lambda x, dims, keepdim: reduced(x, dims, keepdim, dtypes.to_inexact(x.dtype)),
     traits=Trait.MULTI_PASS,
 )
-def logsumexp(x: Any, dims: Dims, keepdim: bool) -> Any:
+def logsumexp(x: Tensor, dims: Dims, keepdim: bool) -> Tensor:
     dtype = dtypes.to_inexact(x.dtype)
     x = cast(x, dtypes.for_arithmetic(dtype))
     if count_along(x, dims) == 0:

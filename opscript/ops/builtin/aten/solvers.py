@@ -1,7 +1,6 @@
 """Linear systems, inverses and least squares."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -10,14 +9,15 @@ from opscript.ops.builtin.aten._matrices import is_stack_of_vectors, matrices, m
 from opscript.ops.builtin.aten._operands import require_all
 from opscript.ops.builtin.aten.factorizations import adjoint, require_pivots, require_success, with_info
 from opscript.ops.core.declare import OUT, composite
+from opscript.ops.core.operands import Pair, Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import broadcast_shapes, wrap_dim
 from opscript.ops.core.staged import greatest, is_tensor, meta, proved, require
-from opscript.types import Array, dtypes
+from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import INT32, INT64
 
 
-def _solution_shape(a: Any, b: Any, left: bool = True) -> list[Any]:
+def _solution_shape(a: Tensor, b: Tensor, left: bool = True) -> list[int]:
     (batch, size), (others, rows, columns) = squares(a, b), matrices(b)
     require(size == (rows if left else columns), "shapes {} and {} do not form a system", a.shape, b.shape)
     return [*broadcast_shapes(batch, others), rows, columns]
@@ -44,20 +44,20 @@ def solve_triangular(a: Array, b: Array, upper: bool, left: bool, unit: bool) ->
     " -> (Tensor solution, Tensor cloned_coefficient)",
     variants=OUT,
 )
-def triangular_solve(b: Any, a: Any, upper: bool, transpose: bool, unit: bool) -> tuple[Any, Any]:
+def triangular_solve(b: Tensor, a: Tensor, upper: bool, transpose: bool, unit: bool) -> Pair:
     system = aten.transpose(a, -1, -2) if transpose else a
     x = aten.linalg_solve_triangular(system, b, upper=bool(upper) != bool(transpose), unitriangular=unit)
     return x, aten.clone(aten.expand(a, [*x.shape[:-2], *a.shape[-2:]]))
 
 
 @composite("aten::cholesky_solve(Tensor self, Tensor input2, bool upper=False) -> Tensor", variants=OUT)
-def cholesky_solve(b: Any, factor: Any, upper: bool) -> Any:
+def cholesky_solve(b: Tensor, factor: Tensor, upper: bool) -> Tensor:
     lower = adjoint(factor) if upper else factor
     return aten.linalg_solve_triangular(adjoint(lower), aten.linalg_solve_triangular(lower, b, upper=False), upper=True)
 
 
 @composite("aten::cholesky_inverse(Tensor self, bool upper=False) -> Tensor", variants=OUT)
-def cholesky_inverse(factor: Any, upper: bool) -> Any:
+def cholesky_inverse(factor: Tensor, upper: bool) -> Tensor:
     _, size = squares(factor)
     require_all(aten.ne(aten.diagonal(factor, 0, -2, -1), 0), "the factor is singular")
     return cholesky_solve(aten.eye(size, dtype=factor.dtype), factor, upper)
@@ -67,7 +67,7 @@ def cholesky_inverse(factor: Any, upper: bool) -> Any:
     "aten::linalg_lu_solve(Tensor LU, Tensor pivots, Tensor B, *, bool left=True, bool adjoint=False) -> Tensor",
     variants=OUT,
 )
-def linalg_lu_solve(lu: Any, pivots: Any, b: Any, left: bool, conjugate: bool) -> Any:
+def linalg_lu_solve(lu: Tensor, pivots: Tensor, b: Tensor, left: bool, conjugate: bool) -> Tensor:
     _solution_shape(lu, b, left)
     if not left:
         return adjoint(linalg_lu_solve(lu, pivots, adjoint(b), True, not conjugate))
@@ -79,7 +79,7 @@ def linalg_lu_solve(lu: Any, pivots: Any, b: Any, left: bool, conjugate: bool) -
 
 
 @composite("aten::lu_solve(Tensor self, Tensor LU_data, Tensor LU_pivots) -> Tensor", variants=OUT)
-def lu_solve(b: Any, lu: Any, pivots: Any) -> Any:
+def lu_solve(b: Tensor, lu: Tensor, pivots: Tensor) -> Tensor:
     return aten.linalg_lu_solve(lu, pivots, b)
 
 
@@ -97,7 +97,7 @@ def ldl_solve(factors: Array, pivots: Array, b: Array, hermitian: bool) -> Array
     return x
 
 
-def _solve_rule(a: Any, b: Any, left: bool, _: bool) -> tuple[Any, Any]:
+def _solve_rule(a: Tensor, b: Tensor, left: bool, _: bool) -> tuple[TensorType, TensorType]:
     batch, size = squares(a, b)
     if not is_stack_of_vectors(a, b):
         return meta(a.dtype, _solution_shape(a, b, left)), meta(INT32, batch)
@@ -110,11 +110,11 @@ def _solve(a: Array, b: Array, check: bool) -> tuple[Array, Array]:
     try:
         return np.linalg.solve(a, b), np.zeros(a.shape[:-2], INT32)
     except np.linalg.LinAlgError:  # NumPy says neither which matrix is singular, nor what the others give
-        lu, pivots, info = aten.linalg_lu_factor_ex(a)
+        lu, pivots, info = map(np.asarray, aten.linalg_lu_factor_ex(a))
         if check:
             require_success(info, "the matrix is singular: pivot {} is zero")
             raise
-        return aten.linalg_lu_solve(lu, pivots, b), info
+        return np.asarray(aten.linalg_lu_solve(lu, pivots, b)), info
 
 
 @matrix_kernel(
@@ -131,7 +131,7 @@ def solve_ex(a: Array, b: Array, left: bool, check: bool) -> tuple[Array, Array]
 
 
 @composite("aten::linalg_solve(Tensor A, Tensor B, *, bool left=True) -> Tensor", variants=OUT)
-def solve(a: Any, b: Any, left: bool) -> Any:
+def solve(a: Tensor, b: Tensor, left: bool) -> Tensor:
     return aten.linalg_solve_ex(a, b, left=left, check_errors=True)[0]
 
 
@@ -139,7 +139,7 @@ def solve(a: Any, b: Any, left: bool) -> Any:
     "aten::_linalg_solve_ex(Tensor A, Tensor B, *, bool left=True, bool check_errors=False)"
     " -> (Tensor result, Tensor LU, Tensor pivots, Tensor info)"
 )
-def core_solve(a: Any, b: Any, left: bool, check: bool) -> Any:
+def core_solve(a: Tensor, b: Tensor, left: bool, check: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return aten.linalg_solve_ex(a, b, left=left, check_errors=check)[0], *aten.linalg_lu_factor_ex(a)
 
 
@@ -151,26 +151,26 @@ def inv_ex(a: Array, check: bool) -> tuple[Array, Array]:
 
 
 @composite("aten::linalg_inv(Tensor A) -> Tensor", "aten::inverse(Tensor self) -> Tensor", variants=OUT)
-def inv(a: Any) -> Any:
+def inv(a: Tensor) -> Tensor:
     return aten.linalg_inv_ex(a, check_errors=True)[0]
 
 
 @composite("aten::linalg_tensorinv(Tensor self, int ind=2) -> Tensor", variants=OUT)
-def tensorinv(a: Any, split: int) -> Any:
+def tensorinv(a: Tensor, split: int) -> Tensor:
     require(split > 0, "ind must be positive, not {}", split)
     before, after = a.shape[:split], a.shape[split:]
     return aten.reshape(inv(aten.reshape(a, [math.prod(before), math.prod(after)])), [*after, *before])
 
 
 @composite("aten::linalg_tensorsolve(Tensor self, Tensor other, int[]? dims=None) -> Tensor", variants=OUT)
-def tensorsolve(a: Any, b: Any, dims: list[int] | None) -> Any:
+def tensorsolve(a: Tensor, b: Tensor, dims: list[int] | None) -> Tensor:
     last = [wrap_dim(dim, a.ndim) for dim in dims or ()]
     a = aten.permute(a, [*(dim for dim in range(a.ndim) if dim not in last), *last])
     shape = a.shape[b.ndim :]
     return aten.reshape(solve(aten.reshape(a, [b.size, math.prod(shape)]), aten.flatten(b), True), shape)
 
 
-def _significant(a: Any, values: Any, atol: Any, rtol: Any) -> Any:
+def _significant(a: Tensor, values: Tensor, atol: Tensor | float | None, rtol: Tensor | float | None) -> Tensor:
     """Which singular values, or magnitudes of eigenvalues, count as more than zero."""
     default = float(np.finfo(a.dtype).eps) * greatest(*a.shape[-2:])
     atol = _tolerance(0.0 if atol is None else atol)
@@ -179,7 +179,7 @@ def _significant(a: Any, values: Any, atol: Any, rtol: Any) -> Any:
     return aten.gt(values, aten.maximum(atol, aten.mul(rtol, largest)))
 
 
-def _tolerance(value: Any) -> Any:
+def _tolerance(value: Tensor | float) -> Tensor:
     return aten.unsqueeze(value, -1) if is_tensor(value) else aten.full([1], value, dtype=dtypes.FLOAT64)
 
 
@@ -192,7 +192,7 @@ def _with_tolerances(name: str) -> list[str]:
 
 
 @composite(*_with_tolerances("linalg_pinv"), variants=OUT)
-def pinv(a: Any, atol: Any, rtol: Any, hermitian: bool) -> Any:
+def pinv(a: Tensor, atol: Tensor | float | None, rtol: Tensor | float | None, hermitian: bool) -> Tensor:
     batch, rows, columns = matrices(a)
     if proved(a.size == 0):
         return aten.new_zeros(a, [*batch, columns, rows])
@@ -210,12 +210,12 @@ def pinv(a: Any, atol: Any, rtol: Any, hermitian: bool) -> Any:
     "aten::linalg_pinv.rcond_tensor(Tensor self, Tensor rcond, bool hermitian=False) -> Tensor",
     "aten::pinverse(Tensor self, float rcond=1e-15) -> Tensor",
 )
-def pinv_relative(a: Any, rcond: Any, hermitian: bool = False) -> Any:
+def pinv_relative(a: Tensor, rcond: Tensor | float, hermitian: bool = False) -> Tensor:
     return pinv(a, None, rcond, hermitian)
 
 
 @composite(*_with_tolerances("linalg_matrix_rank"), variants=OUT)
-def matrix_rank(a: Any, atol: Any, rtol: Any, hermitian: bool) -> Any:
+def matrix_rank(a: Tensor, atol: Tensor | float | None, rtol: Tensor | float | None, hermitian: bool) -> Tensor:
     values = aten.abs(aten.linalg_eigvalsh(a)) if hermitian else aten.linalg_svdvals(a)
     return aten.sum(_significant(a, values, atol, rtol), [-1])
 
@@ -224,7 +224,7 @@ def matrix_rank(a: Any, atol: Any, rtol: Any, hermitian: bool) -> Any:
     "aten::linalg_matrix_rank(Tensor self, float tol, bool hermitian=False) -> Tensor",
     "aten::linalg_matrix_rank.tol_tensor(Tensor input, Tensor tol, bool hermitian=False) -> Tensor",
 )
-def matrix_rank_absolute(a: Any, tol: Any, hermitian: bool) -> Any:
+def matrix_rank_absolute(a: Tensor, tol: Tensor | float, hermitian: bool) -> Tensor:
     return matrix_rank(a, tol, 0.0, hermitian)
 
 
@@ -236,7 +236,7 @@ _DRIVERS = ("gelsy", "gels", "gelsd", "gelss")
     " -> (Tensor solution, Tensor residuals, Tensor rank, Tensor singular_values)",
     variants=OUT,
 )
-def lstsq(a: Any, b: Any, rcond: float | None, driver: str | None) -> tuple[Any, ...]:
+def lstsq(a: Tensor, b: Tensor, rcond: float | None, driver: str | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Always by singular values; the driver only decides which results are left empty."""
     require(driver in (None, *_DRIVERS), "driver must be one of {}, not {!r}", _DRIVERS, driver)
     _, rows, columns = matrices(a, b)

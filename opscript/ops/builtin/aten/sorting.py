@@ -6,13 +6,13 @@ import numpy as np
 
 from opscript.ops.builtin.aten._common import reduced, require_elements, require_ordered, size_along
 from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.operands import Pair, Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import with_size, wrap_dim
 from opscript.ops.core.staged import meta, require, tensor_type
 from opscript.types import Array, TensorType, dtypes
 
-Pair = tuple[Array, Array]
 PairType = tuple[TensorType, TensorType]
 
 _FEW = 512  # below this many elements, preparing for a faster sort costs more than it saves
@@ -84,7 +84,7 @@ def _with_indices(values: TensorType) -> PairType:
     return values, TensorType(dtypes.INT64, values.shape)
 
 
-def _sort_shape(x: Any, dim: int, descending: bool) -> PairType:
+def _sort_shape(x: Tensor, dim: int, descending: bool) -> PairType:
     if tensor_type(x).shape is not None:
         wrap_dim(dim, x.ndim)
     return _with_indices(tensor_type(x))
@@ -107,8 +107,8 @@ def sort(x: Array, dim: int, descending: bool) -> Pair:
     variants=OUT,
     traits=Trait.SAME_BITS,
 )
-def sort_stable(x: Any, stable: bool | None, dim: int, descending: bool) -> Any:
-    return tuple(aten.sort(x, dim, descending))
+def sort_stable(x: Tensor, stable: bool | None, dim: int, descending: bool) -> Pair:
+    return aten.sort(x, dim, descending)
 
 
 @kernel(
@@ -125,21 +125,21 @@ def argsort(x: Array, dim: int, descending: bool) -> Array:
     "aten::argsort.stable(Tensor self, *, bool stable, int dim=-1, bool descending=False) -> Tensor",
     traits=Trait.SAME_BITS,
 )
-def argsort_stable(x: Any, stable: bool, dim: int, descending: bool) -> Any:
+def argsort_stable(x: Tensor, stable: bool, dim: int, descending: bool) -> Tensor:
     return aten.argsort(x, dim, descending)
 
 
 @composite("aten::msort(Tensor self) -> Tensor", variants=OUT)
-def msort(x: Any) -> Any:
+def msort(x: Tensor) -> Tensor:
     return aten.sort(x, 0)[0]
 
 
-def _check_topk(x: Any, k: int, dim: int) -> None:
+def _check_topk(x: Tensor, k: int, dim: int) -> None:
     size = size_along(x, dim)
     require((k >= 0) & (k <= size), "topk cannot take {} of {} values", k, size)
 
 
-def _topk_shape(x: Any, k: int, dim: int, largest: bool, in_order: bool) -> PairType:
+def _topk_shape(x: Tensor, k: int, dim: int, largest: bool, in_order: bool) -> PairType:
     if tensor_type(x).shape is None:
         return _with_indices(tensor_type(x))
     _check_topk(x, k, dim)
@@ -159,7 +159,7 @@ def topk(x: Array, k: int, dim: int, largest: bool, in_order: bool) -> Pair:
     return _selection(x, dim, _order(_rows(x, dim), largest, k if x.ndim else 1))
 
 
-def _statistic_shape(x: Any, dim: int, keepdim: bool) -> PairType:
+def _statistic_shape(x: Tensor, dim: int, keepdim: bool) -> PairType:
     if tensor_type(x).shape is not None:
         require_elements(x, [dim], "an order statistic")
     return _with_indices(reduced(x, [dim], keepdim, tensor_type(x).dtype))
@@ -209,7 +209,7 @@ def nanmedian(x: Array, dim: int, keepdim: bool) -> Pair:
     return _selection(x, dim, _pick(_order(rows), middle), keepdim)
 
 
-def _overall_shape(x: Any) -> TensorType:
+def _overall_shape(x: Tensor) -> TensorType:
     return meta(tensor_type(x).dtype, ())
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from opscript.ops.core.declare import OUT, UNARY, composite, pointwise
 from opscript.ops.core.math import Math
+from opscript.ops.core.operands import Element, Tensor
 from opscript.ops.core.pointwise import Promotion
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import require
@@ -29,7 +30,7 @@ def _declare(function: str, arguments: str, name: str, *aliases: str) -> None:
     @pointwise(
         f"aten::{name}({arguments}) -> Tensor", promotion=Promotion.TO_REAL_FLOAT, variants=UNARY, aliases=aliases
     )
-    def formula(m: Math, *operands: Any) -> Any:
+    def formula(m: Math, *operands: Element) -> Any:
         return getattr(m, function)(*operands)
 
 
@@ -44,27 +45,29 @@ for _arguments, _table in (("Tensor self", _OF_ONE), ("Tensor x", _OF_X), ("Tens
     variants=UNARY,
     aliases=["special_gammaln"],
 )
-def lgamma(m: Math, x: Any) -> Any:
+def lgamma(m: Math, x: Element) -> Element:
     return m.where(m.isinf(x), math.inf, m.gammaln(x))
 
 
 @pointwise("aten::special_ndtr(Tensor self) -> Tensor", promotion=Promotion.TO_REAL_FLOAT, variants=OUT)
-def ndtr(m: Math, x: Any) -> Any:
+def ndtr(m: Math, x: Element) -> Element:
     return 0.5 * (1 + m.erf(x * math.sqrt(0.5)))
 
 
 @pointwise("aten::special_entr(Tensor self) -> Tensor", promotion=Promotion.TO_REAL_FLOAT, variants=OUT)
-def entr(m: Math, x: Any) -> Any:
+def entr(m: Math, x: Element) -> Element:
     return m.where(x < 0, -math.inf, m.where(x == 0, 0, -x * m.log(x)))
 
 
 @pointwise("aten::special_airy_ai(Tensor x) -> Tensor", promotion=Promotion.TO_REAL_FLOAT, variants=OUT)
-def airy_ai(m: Math, x: Any) -> Any:
-    return m.airy(x)[0]
+def airy_ai(m: Math, x: Element) -> Element:
+    four: Any = m.airy(x)
+    value: Element = four[0]
+    return value
 
 
 @pointwise("aten::special_spherical_bessel_j0(Tensor x) -> Tensor", promotion=Promotion.TO_REAL_FLOAT, variants=OUT)
-def spherical_bessel_j0(m: Math, x: Any) -> Any:
+def spherical_bessel_j0(m: Math, x: Element) -> Element:
     return m.where(m.isinf(x), 0, m.where(x == 0, 1, m.sin(x) / x))
 
 
@@ -75,7 +78,7 @@ def spherical_bessel_j0(m: Math, x: Any) -> Any:
     promotion=Promotion.TO_REAL_FLOAT,
     variants=OUT,
 )
-def zeta(m: Math, x: Any, q: Any) -> Any:
+def zeta(m: Math, x: Element, q: Element) -> Element:
     return m.zeta(x, q)
 
 
@@ -85,13 +88,13 @@ def zeta(m: Math, x: Any, q: Any) -> Any:
     variants=OUT,
     aliases=["special_polygamma"],
 )
-def polygamma(m: Math, n: int, x: Any) -> Any:
+def polygamma(m: Math, n: int, x: Element) -> Element:
     require(n >= 0, "polygamma needs an order that is not negative, not {}", n)
     return m.cast(m.polygamma(n, m.cast(x, FLOAT64)), x.dtype)
 
 
 @composite("aten::polygamma_(Tensor(a!) self, int n) -> Tensor(a!)")
-def polygamma_(x: Any, n: int) -> Any:
+def polygamma_(x: Tensor, n: int) -> Tensor:
     return aten.polygamma(n, x, out=x)
 
 
@@ -101,7 +104,7 @@ def polygamma_(x: Any, n: int) -> Any:
     variants=UNARY,
     aliases=["special_multigammaln"],
 )
-def mvlgamma(m: Math, x: Any, p: int) -> Any:
+def mvlgamma(m: Math, x: Element, p: int) -> Element:
     require(p >= 1, "mvlgamma needs a p of 1 or more, not {}", p)
     total = lgamma(m, x)
     for step in range(1, p):
@@ -109,7 +112,7 @@ def mvlgamma(m: Math, x: Any, p: int) -> Any:
     return total + p * (p - 1) * math.log(math.pi) / 4
 
 
-def _declare_polynomial(name: str, evaluate: Callable[..., Any], shifted: bool = False) -> None:
+def _declare_polynomial(name: str, evaluate: Callable[..., Element], shifted: bool = False) -> None:
     @pointwise(
         f"aten::special_{name}(Tensor x, Tensor n) -> Tensor",
         f"aten::special_{name}.x_scalar(Scalar x, Tensor n) -> Tensor",
@@ -117,13 +120,13 @@ def _declare_polynomial(name: str, evaluate: Callable[..., Any], shifted: bool =
         promotion=Promotion.TO_REAL_FLOAT,
         variants=OUT,
     )
-    def formula(m: Math, x: Any, n: Any) -> Any:
+    def formula(m: Math, x: Element, n: Element) -> Any:
         degree, at = m.cast(n, INT64), m.cast(x, FLOAT64)
         values = evaluate(m, m.maximum(degree, 0), 2 * at - 1 if shifted else at)
         return m.where(degree < 0, 0, m.where(degree == 0, 1, m.cast(values, x.dtype)))
 
 
-_CHEBYSHEV: dict[str, Callable[..., Any]] = {
+_CHEBYSHEV: dict[str, Callable[..., Element]] = {
     "t": lambda m, n, x: m.eval_chebyt(n, x),
     "u": lambda m, n, x: m.eval_chebyu(n, x),
     "v": lambda m, n, x: m.eval_chebyu(n, x) - m.eval_chebyu(n - 1, x),

@@ -3,6 +3,7 @@
 As in torch, integers and slices are applied first and give a view. Tensors and lists then index that view.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from opscript.ops.builtin.aten import copies, gathering
 from opscript.ops.core.declare import composite
 from opscript.ops.core.memory import assign, require_writable
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import fitted, known, number_class, only_dtype, require_same_shape
@@ -26,7 +28,7 @@ def _items(index: Any) -> list[Any]:
     return [_item(item) for item in (index if nested or isinstance(index, tuple) else [index])]
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, int | float | StagedNumber)
 
 
@@ -49,7 +51,7 @@ def _item(item: Any) -> Any:
     )
 
 
-def _bound(bound: Any) -> Any:
+def _bound(bound: int | None) -> int | None:
     bound = aten.item(bound) if is_tensor(bound) else bound
     require(bound is None or number_class(bound) in (int, bool), "a slice's bounds must be ints", error=TypeError)
     return bound
@@ -62,7 +64,7 @@ def _width(item: Any) -> int:
     return int(isinstance(item, slice) or (_is_number(item) and number_class(item) is int))
 
 
-def _locate(x: Any, index: Any) -> tuple[Any, list[Any]]:
+def _locate(x: Tensor, index: Any) -> tuple[Tensor, list[Tensor | None]]:
     """The view that the basic parts of an index give, and the tensors that index it, as `aten::index` takes them."""
     items = _items(index)
     require(sum(item is ... for item in items) < 2, "an index can have only one '...'", error=IndexError)
@@ -86,7 +88,7 @@ def _locate(x: Any, index: Any) -> tuple[Any, list[Any]]:
     return x, indices
 
 
-def _slice(x: Any, dim: int, part: slice) -> Any:
+def _slice(x: Tensor, dim: int, part: slice) -> Tensor:
     if part.start is None and part.stop is None and part.step is None:
         return x
     step = 1 if part.step is None else part.step
@@ -141,7 +143,7 @@ def _getitem(x: Array, index: Any) -> Any:
 @composite(
     "aten::getitem(Tensor(a) self, Any index) -> Tensor(a)", fast=_getitem, shape=only_dtype, traits=Trait.MAY_COPY
 )
-def getitem(x: Any, index: Any) -> Any:
+def getitem(x: Tensor, index: Any) -> Tensor:
     view, indices = _locate(x, index)
     if indices:
         return aten.index.Tensor(view, indices)
@@ -163,7 +165,7 @@ def _setitem(x: Array, index: Any, value: Any) -> None:
 
 
 @composite("aten::setitem(Tensor(a!) self, Any index, Any value) -> ()", fast=_setitem)
-def setitem(x: Any, index: Any, value: Any) -> None:
+def setitem(x: Tensor, index: Any, value: Any) -> None:
     if not is_tensor(value):
         number = isinstance(value, StagedNumber) or type(known(value)) in dtypes.OF_NUMBER
         require(number, "a {} cannot be assigned to a tensor", type(value).__name__, error=TypeError)
@@ -177,16 +179,16 @@ def setitem(x: Any, index: Any, value: Any) -> None:
         aten.index_put_(view, indices, value)
 
 
-def _without_leading_ones(value: Any, rank: int) -> Any:
+def _without_leading_ones(value: Tensor, rank: int) -> Tensor:
     while value.ndim > rank and value.shape[0] == 1:
         value = aten.select(value, 0, 0)
     return value
 
 
-def _only_mask(x: Any, indices: list[Any]) -> Any:
+def _only_mask(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
     """The mask, made to broadcast against `x`, if it is the only index."""
     *before, mask = indices
-    if mask.dtype != dtypes.BOOL or any(index is not None for index in before):
+    if mask is None or mask.dtype != dtypes.BOOL or any(index is not None for index in before):
         return None
     end = len(before) + mask.ndim
     message = "a mask of shape {} does not match the sizes {} that it indexes"

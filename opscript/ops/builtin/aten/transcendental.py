@@ -8,6 +8,7 @@ import numpy as np
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.core.declare import OUT, UNARY, composite, kernel, pointwise
 from opscript.ops.core.math import Math
+from opscript.ops.core.operands import Element, Operand, Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.pointwise import Promotion
 from opscript.ops.core.registry import aten
@@ -23,7 +24,7 @@ def _declare(
     @pointwise(
         f"aten::{name}(Tensor self) -> Tensor", promotion=promotion, variants=UNARY, aliases=aliases, traits=traits
     )
-    def formula(m: Math, x: Any) -> Any:
+    def formula(m: Math, x: Element) -> Any:
         return getattr(m, function)(x)
 
 
@@ -44,7 +45,7 @@ _declare("erfc", "erfc", "special_erfc", promotion=Promotion.TO_REAL_FLOAT)
     aliases=["special_expit"],
     traits=Trait.MULTI_PASS,
 )
-def sigmoid(m: Math, x: Any) -> Any:
+def sigmoid(m: Math, x: Element) -> Element:
     return 1 / (1 + m.exp(-x))
 
 
@@ -55,7 +56,7 @@ def sigmoid(m: Math, x: Any) -> Any:
     aliases=["special_logit"],
     traits=Trait.MULTI_PASS,
 )
-def logit(m: Math, x: Any, eps: Any) -> Any:
+def logit(m: Math, x: Element, eps: Element | None) -> Element:
     if eps is not None:
         x = m.where(eps < 0, x, m.where(x < eps, eps, m.minimum(x, 1 - eps)))
     return m.log(x / (1 - x))
@@ -67,27 +68,27 @@ def logit(m: Math, x: Any, eps: Any) -> Any:
     variants=UNARY,
     aliases=["arctan2"],
 )
-def atan2(m: Math, y: Any, x: Any) -> Any:
+def atan2(m: Math, y: Element, x: Element) -> Element:
     return m.arctan2(y, x)
 
 
 @pointwise("aten::hypot(Tensor self, Tensor other) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=UNARY)
-def hypot(m: Math, x: Any, y: Any) -> Any:
+def hypot(m: Math, x: Element, y: Element) -> Element:
     return m.hypot(x, y)
 
 
 @pointwise("aten::deg2rad(Tensor self) -> Tensor", promotion=Promotion.TO_REAL_FLOAT, variants=UNARY)
-def deg2rad(m: Math, x: Any) -> Any:
+def deg2rad(m: Math, x: Element) -> Element:
     return x * (math.pi / 180)
 
 
 @pointwise("aten::rad2deg(Tensor self) -> Tensor", promotion=Promotion.TO_REAL_FLOAT, variants=UNARY)
-def rad2deg(m: Math, x: Any) -> Any:
+def rad2deg(m: Math, x: Element) -> Element:
     return x * (180 / math.pi)
 
 
 @pointwise("aten::sinc(Tensor self) -> Tensor", promotion=Promotion.TO_FLOAT, variants=UNARY, aliases=["special_sinc"])
-def sinc(m: Math, x: Any) -> Any:
+def sinc(m: Math, x: Element) -> Element:
     angle = x * math.pi
     return m.where(x == 0, 1, m.sin(angle) / angle)
 
@@ -98,13 +99,13 @@ def sinc(m: Math, x: Any) -> Any:
     variants=OUT,
     traits=Trait.MULTI_PASS,
 )
-def logaddexp(m: Math, x: Any, y: Any) -> Any:
+def logaddexp(m: Math, x: Element, y: Element) -> Element:
     high, low = m.maximum(x, y), m.minimum(x, y)
     return m.where(m.isinf(high), high, high + m.log1p(m.exp(low - high)))
 
 
 @pointwise("aten::logaddexp2(Tensor self, Tensor other) -> Tensor", promotion=Promotion.FLOAT_ONLY, variants=OUT)
-def logaddexp2(m: Math, x: Any, y: Any) -> Any:
+def logaddexp2(m: Math, x: Element, y: Element) -> Element:
     high, low = m.maximum(x, y), m.minimum(x, y)
     return m.where(m.isinf(high), high, high + m.log1p(m.exp2(low - high)) / math.log(2))
 
@@ -120,7 +121,7 @@ def logaddexp2(m: Math, x: Any, y: Any) -> Any:
     variants=UNARY,
     traits=Trait.MULTI_PASS,
 )
-def xlogy(m: Math, x: Any, y: Any) -> Any:
+def xlogy(m: Math, x: Element, y: Element) -> Element:
     return m.where((x == 0) & (y == y), 0, x * m.log(y))
 
 
@@ -131,7 +132,7 @@ def xlogy(m: Math, x: Any, y: Any) -> Any:
     promotion=Promotion.TO_REAL_FLOAT,
     variants=OUT,
 )
-def xlog1py(m: Math, x: Any, y: Any) -> Any:
+def xlog1py(m: Math, x: Element, y: Element) -> Element:
     return m.where((x == 0) & (y == y), 0, x * m.log1p(y))
 
 
@@ -141,12 +142,12 @@ def xlog1py(m: Math, x: Any, y: Any) -> Any:
     "aten::float_power.Scalar(Scalar self, Tensor exponent) -> Tensor",
     variants=UNARY,
 )
-def float_power(x: Any, y: Any) -> Any:
+def float_power(x: Operand, y: Operand) -> Tensor:
     return aten.pow(*(cast(a, dtypes.promote(a.dtype, dtypes.FLOAT64)) if is_tensor(a) else a for a in (x, y)))
 
 
 @pointwise("aten::ldexp.Tensor(Tensor self, Tensor other) -> Tensor", promotion=Promotion.TO_FLOAT, variants=UNARY)
-def ldexp(m: Math, x: Any, exponent: Any) -> Any:
+def ldexp(m: Math, x: Element, exponent: Element) -> Element:
     if x.dtype.kind == "c":
         return x * m.exp2(exponent)
     # In two steps, because the power may overflow where the product does not.
@@ -154,7 +155,7 @@ def ldexp(m: Math, x: Any, exponent: Any) -> Any:
     return x * m.exp2(half) * m.exp2(exponent - half)
 
 
-def _frexp_shape(x: Any) -> tuple[TensorType, TensorType]:
+def _frexp_shape(x: Tensor) -> tuple[TensorType, TensorType]:
     require(dtypes.is_floating(x.dtype), "frexp needs a floating-point tensor, not {}", x.dtype)
     return tensor_type(x), TensorType(dtypes.INT32, tensor_type(x).shape)
 
@@ -172,5 +173,5 @@ def frexp(x: Array) -> tuple[Array, Array]:
     promotion=Promotion.FLOAT_ONLY | Promotion.NO_WIDENING,
     variants=UNARY,
 )
-def nextafter(m: Math, x: Any, toward: Any) -> Any:
+def nextafter(m: Math, x: Element, toward: Element) -> Element:
     return m.nextafter(x, toward)

@@ -8,6 +8,7 @@ import numpy as np
 from opscript.ops.builtin.aten import views
 from opscript.ops.builtin.aten.factories import chosen
 from opscript.ops.core.declare import OUT, UNARY, composite
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import only_dtype
@@ -20,17 +21,17 @@ _SMALL = 2**14  # masks of up to this many elements are kept
 _small_triangle = functools.lru_cache(maxsize=64)(np.tri)
 
 
-def _clamped(offset: Any, rows: Any, columns: Any) -> Any:
+def _clamped(offset: int, rows: int, columns: int) -> int:
     return least(greatest(offset, -rows - 1), columns + 1)
 
 
-def diagonal_numbers(rows: Any, columns: Any) -> Any:
+def diagonal_numbers(rows: int, columns: int) -> Tensor:
     """Which diagonal each element of a matrix is on."""
     return aten.sub(aten.arange(columns), aten.unsqueeze(aten.arange(rows), 1))
 
 
 def _declare_triangle(name: str, compare: str) -> None:
-    def matrix_shape(x: Any) -> Any:
+    def matrix_shape(x: Tensor) -> tuple[int, ...]:
         require(x.ndim >= 2, "{} needs a tensor of rank 2 or more", name)
         return x.shape[-2:]
 
@@ -47,16 +48,16 @@ def _declare_triangle(name: str, compare: str) -> None:
         shape=only_dtype,
         traits=Trait.SAME_BITS,
     )
-    def triangle(x: Any, offset: Any) -> Any:
-        inside = getattr(aten, compare)(diagonal_numbers(*matrix_shape(x)), offset)
+    def triangle(x: Tensor, offset: int) -> Tensor:
+        inside = aten[compare](diagonal_numbers(*matrix_shape(x)), offset)
         return aten.where(inside, x, aten.zeros([], dtype=x.dtype))
 
     @composite(
         f"aten::{name}_indices(int row, int col, int offset=0, *, ScalarType? dtype=long, Layout? layout=None,"
         " Device? device=None, bool? pin_memory=None) -> Tensor"
     )
-    def indices(rows: Any, columns: Any, offset: Any, *options: Any) -> Any:
-        positions = aten.nonzero(getattr(aten, compare)(diagonal_numbers(rows, columns), offset))
+    def indices(rows: int, columns: int, offset: int, *options: Any) -> Tensor:
+        positions = aten.nonzero(aten[compare](diagonal_numbers(rows, columns), offset))
         return aten.to(aten.contiguous(aten.t(positions)), chosen(INT64, *options))
 
 
@@ -64,7 +65,7 @@ _declare_triangle("tril", "le")
 _declare_triangle("triu", "ge")
 
 
-def _embedding_plan(x: Any, offset: Any, dim1: int, dim2: int) -> tuple[list[int], Any]:
+def _embedding_plan(x: Tensor, offset: int, dim1: int, dim2: int) -> tuple[list[int], int]:
     """The two new dimensions, and their size."""
     require(x.ndim > 0, "diag_embed needs a tensor of rank 1 or more", error=IndexError)
     dims = [wrap_dim(dim, x.ndim + 1) for dim in (dim1, dim2)]
@@ -87,7 +88,7 @@ def _diag_embed(x: Array, offset: int, dim1: int, dim2: int) -> Array:
     fast=_diag_embed,
     shape=only_dtype,
 )
-def diag_embed(x: Any, offset: Any, dim1: int, dim2: int) -> Any:
+def diag_embed(x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
     dims, size = _embedding_plan(x, offset, dim1, dim2)
     by_column = aten.unsqueeze(aten.constant_pad_nd(x, [greatest(offset, 0), greatest(-offset, 0)]), -2)
     matrices = aten.where(aten.eq(diagonal_numbers(size, size), offset), by_column, aten.zeros([], dtype=x.dtype))
@@ -95,17 +96,17 @@ def diag_embed(x: Any, offset: Any, dim1: int, dim2: int) -> Any:
 
 
 @composite("aten::diag(Tensor self, int diagonal=0) -> Tensor", variants=OUT, shape=only_dtype)
-def diag(x: Any, offset: Any) -> Any:
+def diag(x: Tensor, offset: int) -> Tensor:
     require(x.ndim in (1, 2), "diag needs a tensor of rank 1 or 2, not {}", x.ndim)
     return aten.diag_embed(x, offset) if x.ndim == 1 else aten.clone(aten.diagonal(x, offset))
 
 
 @composite("aten::trace(Tensor self) -> Tensor")
-def trace(x: Any) -> Any:
+def trace(x: Tensor) -> Tensor:
     require(x.ndim == 2, "trace needs a matrix, not a tensor of rank {}", x.ndim)
     return aten.sum(aten.diagonal(x))
 
 
 @composite("aten::diagflat(Tensor self, int offset=0) -> Tensor")
-def diagflat(x: Any, offset: Any) -> Any:
+def diagflat(x: Tensor, offset: int) -> Tensor:
     return aten.diag_embed(aten.flatten(x), offset)

@@ -3,30 +3,33 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from opscript.ops.builtin.aten import copies, properties, views
 from opscript.ops.builtin.aten.triangles import diagonal_numbers
 from opscript.ops.core.declare import composite, kernel
 from opscript.ops.core.memory import copy_of, storage_extent
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import require_same_shape, same_dtype
 from opscript.ops.core.shapes import slice_bounds, with_size, wrap_dim, wrap_index
 from opscript.ops.core.staged import greatest, least, proved
 from opscript.types import Array
-from opscript.types.dtypes import BOOL
+from opscript.types.dtypes import BOOL, DType
 
 _BOUNDS = "int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1"
 _STRIDES = "SymInt[] size, SymInt[] stride, SymInt? storage_offset=None"
 _DIAGONAL = "int offset=0, int dim1=0, int dim2=1"
 
 
-def _dense_copy(x: Any) -> Any:
+def _dense_copy(x: Tensor) -> Tensor:
     return aten.clone(x, memory_format="contiguous_format")
 
 
 def _copying(view: str) -> Callable[..., Any]:
-    def copy(*arguments: Any) -> Any:
-        found = getattr(aten, view)(*arguments)
+    def copy(*arguments: Any) -> Tensor | list[Tensor]:
+        found = aten[view](*arguments)
         return list(map(_dense_copy, found)) if isinstance(found, list) else _dense_copy(found)
 
     return copy
@@ -62,25 +65,25 @@ for _schema in (
     "aten::view_copy(Tensor self, SymInt[] size) -> Tensor",
     "aten::view_copy.dtype(Tensor self, ScalarType dtype) -> Tensor",
 )
-def view_copy(x: Any, how: Any) -> Any:
+def view_copy(x: Tensor, how: DType | list[int]) -> Tensor:
     return aten.view(_dense_copy(x), how)
 
 
 @composite("aten::expand_copy(Tensor self, SymInt[] size, *, bool implicit=False) -> Tensor")
-def expand_copy(x: Any, shape: Sequence[Any], implicit: bool) -> Any:
+def expand_copy(x: Tensor, shape: Sequence[int], implicit: bool) -> Tensor:
     return _dense_copy(aten.expand(x, shape))
 
 
-def _replacement(part: Any, source: Any) -> Any:
+def _replacement(part: Tensor, source: Tensor) -> Tensor:
     require_same_shape(source.shape, part.shape, "a source of shape {} cannot replace a part of shape {}")
     return source if source.dtype == part.dtype else aten.to(source, part.dtype)
 
 
 def _writing_through(view: Callable[..., Array]) -> Callable[..., Array]:
-    def scatter(x: Array, source: Array, *where: Any) -> Array:
+    def scatter(x: Array, source: Array, *where: int | None) -> Array:
         result = copy_of(x, x.dtype)
         part = view(result, *where)
-        copies.copy_(part, _replacement(part, source))
+        copies.copy_(part, np.asarray(_replacement(part, source)))
         return result
 
     return scatter
@@ -90,7 +93,7 @@ def _writing_through(view: Callable[..., Array]) -> Callable[..., Array]:
     "aten::select_scatter(Tensor self, Tensor src, int dim, SymInt index) -> Tensor",
     fast=_writing_through(views.select),
 )
-def select_scatter(x: Any, source: Any, dim: int, index: Any) -> Any:
+def select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
     source, dim = _replacement(aten.select(x, dim, index), source), wrap_dim(dim, x.ndim)
     size = x.shape[dim]
     chosen = aten.view(aten.eq(aten.arange(size), wrap_index(index, size)), with_size([1] * x.ndim, dim, size))
@@ -98,13 +101,13 @@ def select_scatter(x: Any, source: Any, dim: int, index: Any) -> Any:
 
 
 @composite(f"aten::slice_scatter(Tensor self, Tensor src, {_BOUNDS}) -> Tensor", fast=_writing_through(views.slice_))
-def slice_scatter(x: Any, source: Any, dim: int, start: Any, end: Any, step: Any) -> Any:
+def slice_scatter(x: Tensor, source: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Tensor:
     source, dim = _replacement(aten.slice(x, dim, start, end, step), source), wrap_dim(dim, x.ndim)
     size, later = x.shape[dim], [0, 0] * (x.ndim - 1 - dim)
     first, length = slice_bounds(size, start, end, step)
     step = step if proved(step == 1) else least(step, greatest(size, 1))
 
-    def spread(part: Any) -> Any:
+    def spread(part: Tensor) -> Tensor:
         """Each element of a part where the slice has it, with zeros between."""
         if not proved(step == 1):
             part = aten.constant_pad_nd(aten.unsqueeze(part, dim + 1), [*later, 0, step - 1])
@@ -117,7 +120,7 @@ def slice_scatter(x: Any, source: Any, dim: int, start: Any, end: Any, step: Any
 @composite(
     f"aten::diagonal_scatter(Tensor self, Tensor src, {_DIAGONAL}) -> Tensor", fast=_writing_through(views.diagonal)
 )
-def diagonal_scatter(x: Any, source: Any, offset: Any, dim1: int, dim2: int) -> Any:
+def diagonal_scatter(x: Tensor, source: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
     source = _replacement(aten.diagonal(x, offset, dim1, dim2), source)
     matrices = aten.movedim(x, [dim1, dim2], [-2, -1])
     rows, columns = matrices.shape[-2:]
@@ -139,5 +142,5 @@ def as_strided_scatter(x: Array, source: Array, *where: Any) -> Array:
     result = views.as_strided(storage, list(x.shape), properties.strides(x), start)
     shape, strides, offset = where
     part = views.as_strided(storage, shape, strides, start if offset is None else offset)
-    copies.copy_(part, _replacement(part, source))
+    copies.copy_(part, np.asarray(_replacement(part, source)))
     return result

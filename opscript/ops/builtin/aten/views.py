@@ -8,6 +8,7 @@ import numpy as np
 
 from opscript.ops.core.declare import composite, kernel
 from opscript.ops.core.memory import ALL, restrided, storage_extent
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import known, only_dtype, partly_known, require_sizes, same_dtype
@@ -26,7 +27,7 @@ def alias(x: Array) -> Array:
     return x.view()
 
 
-def filled_in(shape: Sequence[Any], count: Any) -> list[Any]:
+def filled_in(shape: Sequence[int], count: int) -> list[int]:
     """A shape of `count` elements, with its -1 worked out."""
     sizes, message = list(shape), "shape {} is invalid for {} elements"
     free = [dim for dim, size in enumerate(sizes) if size == -1]
@@ -41,7 +42,7 @@ def filled_in(shape: Sequence[Any], count: Any) -> list[Any]:
     return sizes
 
 
-def _reshaped(x: Any, shape: Sequence[Any]) -> Sequence[Any]:
+def _reshaped(x: Tensor, shape: Sequence[int]) -> Sequence[int]:
     return filled_in(shape, x.size)
 
 
@@ -71,7 +72,7 @@ def view(x: Array, shape: list[int]) -> Array:
         raise RuntimeError(f"the strides of this tensor allow no view of shape {shape}; use reshape") from None
 
 
-def _reinterpreted(x: Any, dtype: DType) -> Sequence[Any]:
+def _reinterpreted(x: Tensor, dtype: DType) -> Sequence[Any]:
     if dtype.itemsize == x.dtype.itemsize:
         return list(x.shape)
     require(x.ndim > 0, "a tensor of rank 0 cannot be viewed as a dtype of another size")
@@ -88,7 +89,7 @@ def view_dtype(x: Array, dtype: DType) -> Array:
     return x.view(dtype)
 
 
-def _permuted(x: Any, dims: Sequence[int]) -> Sequence[Any]:
+def _permuted(x: Tensor, dims: Sequence[int]) -> Sequence[int]:
     require(len(dims) == x.ndim, "permute needs {} dimensions, not {}", x.ndim, dims)
     wrap_dims(dims, x.ndim)
     return [x.shape[int(dim)] for dim in dims]
@@ -103,7 +104,7 @@ def permute(x: Array, dims: list[int]) -> Array:
         raise
 
 
-def _expanded(x: Any, shape: Sequence[Any], implicit: bool = False) -> Sequence[Any]:
+def _expanded(x: Tensor, shape: Sequence[int], implicit: bool = False) -> Sequence[int]:
     added, message = len(shape) - x.ndim, "a tensor of shape {} cannot be expanded to {}"
     require(added >= 0, message, x.shape, shape)
     sizes = list(shape)
@@ -126,7 +127,7 @@ def expand(x: Array, shape: Sequence[int], implicit: bool = False) -> Array:
     return restrided(x, sizes, [0] * (len(sizes) - x.ndim) + strides)
 
 
-def _selected(x: Any, dim: int, index: Any) -> Sequence[Any]:
+def _selected(x: Tensor, dim: int, index: int) -> Sequence[int]:
     require(x.ndim > 0, "a tensor of rank 0 cannot be indexed", error=IndexError)
     dim = wrap_dim(dim, x.ndim)
     size, message = x.shape[dim], "index {} is out of range for dimension {} of size {}"
@@ -143,13 +144,13 @@ def select(x: Array, dim: int, index: int) -> Array:
     return x[(ALL,) * wrap_dim(dim, x.ndim) + (int(index), ...)]
 
 
-def _check_slice(x: Any, dim: int, step: int) -> int:
+def _check_slice(x: Tensor, dim: int, step: int) -> int:
     require(x.ndim > 0, "a tensor of rank 0 cannot be sliced", error=IndexError)
     require(step > 0, "a slice's step must be positive")
     return wrap_dim(dim, x.ndim)
 
 
-def _sliced(x: Any, dim: int, start: Any, end: Any, step: Any) -> Sequence[Any]:
+def _sliced(x: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Sequence[int]:
     dim = _check_slice(x, dim, step)
     return with_size(x.shape, dim, slice_bounds(x.shape[dim], start, end, step)[1])
 
@@ -163,7 +164,7 @@ def slice_(x: Array, dim: int, start: int | None, end: int | None, step: int) ->
     return x[(ALL,) * _check_slice(x, dim, step) + (slice(start, end, step),)]
 
 
-def _unsqueezed(x: Any, dim: int) -> Sequence[Any]:
+def _unsqueezed(x: Tensor, dim: int) -> Sequence[int]:
     dim = wrap_dim(dim, x.ndim + 1)
     return [*x.shape[:dim], 1, *x.shape[dim:]]
 
@@ -177,7 +178,7 @@ def unsqueeze(x: Array, dim: int) -> Array:
     return x[(ALL,) * wrap_dim(dim, x.ndim + 1) + (None,)]
 
 
-def _squeezed(x: Any, dims: Sequence[int]) -> Sequence[Any]:
+def _squeezed(x: Tensor, dims: Sequence[int]) -> Sequence[int]:
     chosen = wrap_dims(dims, x.ndim) if len(dims) else ()
     return [size for dim, size in enumerate(x.shape) if dim not in chosen or size != 1]
 
@@ -191,7 +192,7 @@ def squeeze_dims(x: Array, dims: list[int]) -> Array:
     return x.reshape(_squeezed(x, dims))
 
 
-def _unfolded(x: Any, dim: int, size: Any, step: Any) -> Sequence[Any]:
+def _unfolded(x: Tensor, dim: int, size: int, step: int) -> Sequence[int]:
     dim = wrap_dim(dim, x.ndim)
     length = x.shape[dim] if x.ndim else 1
     require((size >= 0) & (size <= length), "a window of {} does not fit in size {}", size, length)
@@ -212,7 +213,7 @@ def unfold(x: Array, dim: int, size: int, step: int) -> Array:
     return restrided(x, shape, [*with_size(x.strides, dim % x.ndim, stride * min(step, x.shape[dim])), stride])
 
 
-def _diagonal_shape(x: Any, offset: Any, dim1: int, dim2: int) -> Sequence[Any]:
+def _diagonal_shape(x: Tensor, offset: int, dim1: int, dim2: int) -> Sequence[int]:
     dim1, dim2 = wrap_dim(dim1, x.ndim), wrap_dim(dim2, x.ndim)
     require(dim1 != dim2, "a diagonal needs two different dimensions")
     length = least(x.shape[dim1] + least(offset, 0), x.shape[dim2] - greatest(offset, 0))
@@ -235,7 +236,7 @@ def diagonal(x: Array, offset: int, dim1: int, dim2: int) -> Array:
     return restrided(corner, found.shape, found.strides)
 
 
-def _strided_shape(x: Any, shape: Sequence[Any], strides: Sequence[Any], offset: Any) -> Sequence[Any]:
+def _strided_shape(x: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None) -> Sequence[int]:
     require(len(shape) == len(strides), "sizes {} and strides {} differ in length", shape, strides)
     for stride in strides:
         require(stride >= 0, "as_strided cannot take negative strides, as in {}", strides)
@@ -260,7 +261,7 @@ def as_strided(x: Array, shape: list[int], strides: list[int], offset: int | Non
     return np.lib.stride_tricks.as_strided(first, shape, [stride * x.itemsize for stride in strides])
 
 
-def _pairs_type(x: Any) -> TensorType:
+def _pairs_type(x: Tensor) -> TensorType:
     require(x.dtype.kind == "c", "view_as_real needs a complex tensor, not {}", x.dtype)
     return meta(dtypes.to_real(x.dtype), [*x.shape, 2])
 
@@ -271,7 +272,7 @@ def view_as_real(x: Array) -> Array:
     return x[..., None].view(dtypes.to_real(x.dtype))
 
 
-def _complex_type(x: Any) -> TensorType:
+def _complex_type(x: Tensor) -> TensorType:
     require(x.dtype in (dtypes.FLOAT32, dtypes.FLOAT64), "view_as_complex needs float32 or float64, not {}", x.dtype)
     require(x.ndim > 0 and x.shape[-1] == 2, "view_as_complex needs a last dimension of size 2, not {}", x.shape)
     return meta(dtypes.to_complex(x.dtype), x.shape[:-1])
@@ -285,7 +286,7 @@ def view_as_complex(x: Array) -> Array:
 
 # These two share their name with a kernel above, and all overloads of a name share a module.
 @composite("aten::squeeze(Tensor(a) self) -> Tensor(a)", fast=lambda x: x.squeeze()[...], shape=only_dtype)
-def squeeze(x: Any) -> Any:
+def squeeze(x: Tensor) -> Tensor:
     return aten.squeeze.dims(x, list(range(x.ndim)))
 
 
@@ -295,5 +296,5 @@ def _squeeze_one(x: Array, dim: int) -> Array:
 
 
 @composite("aten::squeeze.dim(Tensor(a) self, int dim) -> Tensor(a)", fast=_squeeze_one)
-def squeeze_dim(x: Any, dim: int) -> Any:
+def squeeze_dim(x: Tensor, dim: int) -> Tensor:
     return aten.squeeze.dims(x, [dim])

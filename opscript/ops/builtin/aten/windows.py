@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from opscript.ops.builtin.aten.factories import OPTIONS, chosen, factory
+from opscript.ops.core.operands import Operand, Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import require
 from opscript.types import dtypes
 
 
-def _declare(name: str, formula: Callable[..., Any], **defaults: float) -> None:
+def _declare(name: str, formula: Callable[..., Operand], **defaults: float) -> None:
     """`formula` takes positions from -1 to 1. ATen has one overload for each number of arguments given."""
     parameters = {"periodic": True, **defaults}
 
@@ -21,7 +22,7 @@ def _declare(name: str, formula: Callable[..., Any], **defaults: float) -> None:
         arguments = "".join(f", {'bool' if each == 'periodic' else 'float'} {each}" for each in given)
 
         @factory(f"aten::{name}_window{overload}(int window_length{arguments}, *, {OPTIONS}) -> Tensor")
-        def window(length: Any, *rest: Any) -> Any:
+        def window(length: int, *rest: Any) -> Tensor:
             periodic, *numbers = (parameters | dict(zip(given, rest))).values()
             dtype = chosen(dtypes.FLOAT32, *rest[len(given) :])
             require(dtypes.is_floating(dtype), "a window needs a floating-point dtype, not {}", dtype)
@@ -36,13 +37,13 @@ def _declare(name: str, formula: Callable[..., Any], **defaults: float) -> None:
         declare(list(parameters)[:count])
 
 
-def _cosines(positions: Any, constant: Any, *weights: Any) -> Any:
+def _cosines(positions: Tensor, constant: Operand, *weights: float) -> Operand:
     for harmonic, weight in enumerate(weights, 1):
         constant = aten.add(aten.mul(aten.cos(aten.mul(positions, harmonic * math.pi)), weight), constant)
     return constant
 
 
-def _kaiser(positions: Any, beta: Any) -> Any:
+def _kaiser(positions: Tensor, beta: float) -> Tensor:
     heights = aten.mul(aten.sqrt(aten.rsub(aten.square(positions), 1)), beta)
     return aten.div(aten.i0(heights), aten.i0(aten.full([], beta, dtype=dtypes.FLOAT64)))
 

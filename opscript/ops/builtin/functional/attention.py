@@ -7,13 +7,15 @@ from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.aten._operands import require_rank, require_shape
 from opscript.ops.builtin.aten.attention import merge_heads, scores, split_heads
 from opscript.ops.core.declare import composite
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import require
 from opscript.types import dtypes
+from opscript.types.dtypes import DType
 
 
-def _additive(mask: Any, dtype: Any, extra_keys: int) -> Any:
+def _additive(mask: Tensor, dtype: DType, extra_keys: int) -> Tensor:
     """A bool mask says which keys to leave out."""
     if mask.dtype == dtypes.BOOL:
         mask = cast(aten.where(mask, -math.inf, 0.0), dtype)
@@ -21,7 +23,7 @@ def _additive(mask: Any, dtype: Any, extra_keys: int) -> Any:
     return aten.constant_pad_nd(mask, [0, extra_keys]) if extra_keys else mask
 
 
-def _keys(x: Any, heads: int, bias: Any, static: Any, add_zero: bool) -> Any:
+def _keys(x: Tensor, heads: int, bias: Tensor | None, static: Tensor | None, add_zero: bool) -> Tensor:
     """Projected keys or values, as (batch, heads, length, width), with those that the layer adds."""
     batch, _, features = x.shape
     if bias is not None:
@@ -42,7 +44,9 @@ def _keys(x: Any, heads: int, bias: Any, static: Any, add_zero: bool) -> Any:
     effects=Effect.RANDOM,
     traits=Trait.MULTI_PASS,
 )
-def multi_head_attention_forward(query: Any, key: Any, value: Any, features: int, heads: int, *rest: Any) -> Any:
+def multi_head_attention_forward(
+    query: Tensor, key: Tensor, value: Tensor, features: int, heads: int, *rest: Any
+) -> Any:
     weight, bias, bias_k, bias_v, add_zero, dropout, out_weight, out_bias, training, padding, need_weights = rest[:11]
     mask, separate, *matrices, static_k, static_v, average, causal = rest[11:]
     require_rank("multi-head attention", query, 2, 3, error=AssertionError)

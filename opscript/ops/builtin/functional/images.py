@@ -1,7 +1,7 @@
 """Pooling, resizing and sampling, where the Python function differs from the operator."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opscript.ops.builtin.aten._sliding import per_dim
@@ -9,6 +9,7 @@ from opscript.ops.builtin.aten.grids import INTERPOLATIONS, PADDINGS
 from opscript.ops.builtin.aten.pooling import adaptive_maxima
 from opscript.ops.builtin.aten.resizing import interpolate, scaled_size
 from opscript.ops.core.declare import composite
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import require
@@ -26,10 +27,12 @@ def _with_indices_flag(
     flagged = f"Tensor input, {parameters}, bool return_indices=False{rest}"
     effects, at = (Effect.RANDOM, -2) if rest else (Effect.NONE, -1)
 
-    def only_values(*arguments: Any) -> Any:
+    def only_values(*arguments: Any) -> object:
         return values(*arguments) if values else both(*arguments)[0]
 
-    def without_flag(arguments: tuple[Any, ...]) -> list[Any]:
+    def without_flag(
+        arguments: Sequence[Tensor | bool | list[int | None] | None],
+    ) -> list[Tensor | bool | list[int | None] | None]:
         return [*arguments[:at], *arguments[at:][1:]]
 
     @composite(
@@ -38,29 +41,29 @@ def _with_indices_flag(
         result=_result,
         traits=Trait.MULTI_PASS if rest else Trait.SAME_BITS,
     )
-    def either(*arguments: Any) -> Any:
+    def either(*arguments: Any) -> object:
         return (both if arguments[at] else only_values)(*without_flag(arguments))
 
     @composite(
         f"functional::{name}_with_indices({flagged}) -> (Tensor, Tensor)", effects=effects, traits=Trait.MULTI_PASS
     )
-    def with_indices(*arguments: Any) -> Any:
+    def with_indices(*arguments: Any) -> object:
         return both(*without_flag(arguments))
 
 
-def _kept_where_none(x: Any, sizes: list[Any]) -> list[Any]:
+def _kept_where_none(x: Tensor, sizes: Sequence[int | None]) -> list[int]:
     require(x.ndim > len(sizes), "shape {} has too few dimensions for output_size {}", x.shape, sizes, error=ValueError)
     return [have if want is None else want for have, want in zip(x.shape[-len(sizes) :], sizes)]
 
 
 def _declare_pools(n: int) -> None:
     def max_pool(suffix: str) -> Callable[..., Any]:
-        return lambda x, taps, stride, *rest: getattr(aten, f"max_pool{n}d{suffix}")(x, taps, stride or [], *rest)
+        return lambda x, taps, stride, *rest: aten[f"max_pool{n}d{suffix}"](x, taps, stride or [], *rest)
 
     def adaptive(kind: str) -> Callable[..., Any]:
-        return lambda x, sizes: getattr(aten, f"adaptive_{kind}_pool{n}d")(x, _kept_where_none(x, sizes))
+        return lambda x, sizes: aten[f"adaptive_{kind}_pool{n}d"](x, _kept_where_none(x, sizes))
 
-    def maxima(x: Any, sizes: list[Any]) -> Any:
+    def maxima(x: Tensor, sizes: list[int]) -> Tensor:
         require(len(sizes) == n, "output_size must have {} items, not {}", n, sizes)
         return adaptive_maxima(x, _kept_where_none(x, sizes))
 
@@ -76,8 +79,8 @@ def _declare_pools(n: int) -> None:
         f"functional::lp_pool{n}d(Tensor input, float norm_type, {window}, bool ceil_mode=False) -> Tensor",
         traits=Trait.MULTI_PASS,
     )
-    def lp_pool(x: Any, p: float, taps: list[int], stride: Any, ceil_mode: bool) -> Any:
-        means = getattr(aten, f"avg_pool{n}d")(aten.pow(x, p), taps, stride or [], [0], ceil_mode)
+    def lp_pool(x: Tensor, p: float, taps: list[int], stride: list[int] | None, ceil_mode: bool) -> Tensor:
+        means = aten[f"avg_pool{n}d"](aten.pow(x, p), taps, stride or [], [0], ceil_mode)
         return aten.pow(aten.mul(means, math.prod(per_dim(taps, n, "kernel_size"))), 1.0 / p)
 
     @composite(
@@ -85,7 +88,14 @@ def _declare_pools(n: int) -> None:
         " int[]? output_size=None) -> Tensor",
         traits=Trait.MULTI_PASS,
     )
-    def max_unpool(x: Any, indices: Any, taps: Any, stride: Any, padding: Any, sizes: Any) -> Any:
+    def max_unpool(
+        x: Tensor,
+        indices: Tensor,
+        taps: list[int],
+        stride: list[int] | None,
+        padding: list[int],
+        sizes: list[int] | None,
+    ) -> Tensor:
         taps, padding = per_dim(taps, n, "kernel_size"), per_dim(padding, n, "padding")
         stride = per_dim(stride or taps, n, "stride")
         usual = [(size - 1) * s + k - 2 * p for size, k, s, p in zip(x.shape[-n:], taps, stride, padding)]
@@ -99,11 +109,13 @@ def _declare_pools(n: int) -> None:
             return aten.select(column, -1, 0)
         return aten.max_unpool2d(x, indices, sizes[-2:]) if n == 2 else aten.max_unpool3d(x, indices, sizes[-3:], 1, 0)
 
-    def fractional(x: Any, taps: list[int], sizes: Any, ratios: Any, samples: Any) -> Any:
+    def fractional(
+        x: Tensor, taps: list[int], sizes: list[int] | None, ratios: list[float] | None, samples: Tensor | None
+    ) -> object:
         require(sizes is not None or ratios is not None, "give output_size or output_ratio", error=ValueError)
-        sizes = sizes or list(map(scaled_size, x.shape[-n:], per_dim(ratios, n, "output_ratio")))
+        sizes = sizes or list(map(scaled_size, x.shape[-n:], per_dim(ratios or [], n, "output_ratio")))
         samples = aten.rand([*[1, *x.shape[:-n]][-2:], n], dtype=x.dtype) if samples is None else samples
-        return getattr(aten, f"fractional_max_pool{n}d")(x, taps, sizes, samples)
+        return aten[f"fractional_max_pool{n}d"](x, taps, sizes, samples)
 
     if n > 1:
         sized = f"int[{n}] kernel_size, int[{n}]? output_size=None, float[{n}]? output_ratio=None"
@@ -130,7 +142,7 @@ def _declare_resizing(name: str, options: str, fixed: tuple[Any, ...]) -> None:
         ),
         traits=Trait.SAME_BITS,
     )
-    def resize(*arguments: Any) -> Any:
+    def resize(*arguments: Any) -> Tensor:
         return interpolate(*arguments, *fixed)
 
 
@@ -146,7 +158,7 @@ _declare_resizing("upsample_bilinear", "", ("bilinear", True, None, False))
     " bool? align_corners=None) -> Tensor",
     traits=Trait.SAME_BITS,
 )
-def grid_sample(x: Any, grid: Any, mode: str, padding: str, align_corners: bool | None) -> Any:
+def grid_sample(x: Tensor, grid: Tensor, mode: str, padding: str, align_corners: bool | None) -> Tensor:
     require(mode in INTERPOLATIONS, "mode must be one of {}, not {!r}", INTERPOLATIONS, mode, error=ValueError)
     require(padding in PADDINGS, "padding_mode must be one of {}, not {!r}", PADDINGS, padding, error=ValueError)
     return aten.grid_sampler(x, grid, INTERPOLATIONS.index(mode), PADDINGS.index(padding), bool(align_corners))
@@ -155,6 +167,6 @@ def grid_sample(x: Any, grid: Any, mode: str, padding: str, align_corners: bool 
 @composite(
     "functional::affine_grid(Tensor theta, int[] size, bool? align_corners=None) -> Tensor", traits=Trait.MULTI_PASS
 )
-def affine_grid(theta: Any, size: list[int], align_corners: bool | None) -> Any:
+def affine_grid(theta: Tensor, size: list[int], align_corners: bool | None) -> Tensor:
     require(dtypes.is_floating(theta.dtype), "theta must be floating, not {}", theta.dtype, error=ValueError)
     return aten.affine_grid_generator(theta, size, bool(align_corners))

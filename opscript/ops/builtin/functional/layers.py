@@ -7,6 +7,7 @@ from opscript.ops.builtin.aten._operands import require_rank, require_shape
 from opscript.ops.builtin.aten.dropout import EFFECTS
 from opscript.ops.builtin.functional.activations import with_inplace_flag
 from opscript.ops.core.declare import OUT, composite
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import proved, require
@@ -22,7 +23,16 @@ _RATES = "float momentum=0.1, float eps=1e-05"
     writes_if=dict.fromkeys(("running_mean", "running_var"), "training"),
     traits=Trait.MULTI_PASS,
 )
-def batch_norm(x: Any, mean: Any, var: Any, weight: Any, bias: Any, training: bool, momentum: float, eps: float) -> Any:
+def batch_norm(
+    x: Tensor,
+    mean: Tensor | None,
+    var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor:
     if training:
         message = "batch_norm needs more than one value for each channel in training, not shape {}"
         require(x.shape[0] * math.prod(x.shape[2:]) != 1, message, x.shape, error=ValueError)
@@ -36,7 +46,15 @@ def batch_norm(x: Any, mean: Any, var: Any, weight: Any, bias: Any, training: bo
     writes_if=dict.fromkeys(("running_mean", "running_var"), "use_input_stats"),
     traits=Trait.MULTI_PASS,
 )
-def instance_norm(x: Any, mean: Any, var: Any, weight: Any, bias: Any, use_input_stats: bool, *rates: float) -> Any:
+def instance_norm(
+    x: Tensor,
+    mean: Tensor | None,
+    var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    use_input_stats: bool,
+    *rates: float,
+) -> Tensor:
     if use_input_stats:
         message = "instance_norm needs more than one value for each channel, not shape {}"
         require(math.prod(x.shape[2:]) != 1, message, x.shape, error=ValueError)
@@ -48,7 +66,7 @@ def instance_norm(x: Any, mean: Any, var: Any, weight: Any, bias: Any, use_input
     " -> Tensor",
     traits=Trait.MULTI_PASS,
 )
-def local_response_norm(x: Any, size: int, alpha: float, beta: float, k: float) -> Any:
+def local_response_norm(x: Tensor, size: int, alpha: float, beta: float, k: float) -> Tensor:
     require(x.ndim >= 3, "local_response_norm needs a tensor of rank 3 or more, not {}", x.ndim, error=ValueError)
     if proved(x.size == 0):
         return aten.clone(x)
@@ -62,16 +80,16 @@ def local_response_norm(x: Any, size: int, alpha: float, beta: float, k: float) 
     variants=OUT,
     traits=Trait.MULTI_PASS,
 )
-def normalize(x: Any, p: float, dim: list[int], eps: float) -> Any:
+def normalize(x: Tensor, p: float, dim: list[int], eps: float) -> Tensor:
     return aten.div(x, aten.clamp_min(aten.linalg_vector_norm(x, p, dim, True), eps))
 
 
 def _declare_dropout(name: str, operator: str, training: bool, unbatched_rank: int | None = None) -> None:
-    def dropout(x: Any, p: float, training: bool) -> Any:
+    def dropout(x: Tensor, p: float, training: bool) -> Tensor:
         require((p >= 0) & (p <= 1), "a dropout probability must be between 0 and 1, not {}", p, error=ValueError)
         if training and unbatched_rank and x.ndim <= unbatched_rank:
-            return aten.select(getattr(aten, operator)(aten.unsqueeze(x, 0), p, True), 0, 0)
-        return getattr(aten, operator)(x, p, training)
+            return aten.select(aten[operator](aten.unsqueeze(x, 0), p, True), 0, 0)
+        return aten[operator](x, p, training)
 
     with_inplace_flag(name, f"float p=0.5, bool training={training}", dropout, EFFECTS)
 
@@ -84,7 +102,7 @@ _declare_dropout("alpha_dropout", "alpha_dropout", False)
 _declare_dropout("feature_alpha_dropout", "feature_alpha_dropout", False)
 
 
-def _check_padding_row(row: int | None, weight: Any) -> None:
+def _check_padding_row(row: int | None, weight: Tensor) -> None:
     if row is not None:
         rows = weight.shape[0]
         require((row >= -rows) & (row < rows), "padding_idx {} is not one of {} rows", row, rows, error=AssertionError)
@@ -96,7 +114,9 @@ def _check_padding_row(row: int | None, weight: Any) -> None:
     writes_if={"weight": "max_norm"},
     traits=Trait.SAME_BITS,
 )
-def embedding(indices: Any, weight: Any, padding_idx: int | None, max_norm: Any, norm_type: float, *_: bool) -> Any:
+def embedding(
+    indices: Tensor, weight: Tensor, padding_idx: int | None, max_norm: float | None, norm_type: float, *_: bool
+) -> Tensor:
     _check_padding_row(padding_idx, weight)
     if max_norm is not None:
         aten.embedding_renorm_(weight, indices, max_norm, norm_type)
@@ -113,7 +133,9 @@ _BAG_MODES = ("sum", "mean", "max")
     writes_if={"weight": "max_norm"},
     traits=Trait.MULTI_PASS,
 )
-def embedding_bag(indices: Any, weight: Any, offsets: Any, max_norm: Any, norm_type: float, *rest: Any) -> Any:
+def embedding_bag(
+    indices: Tensor, weight: Tensor, offsets: Tensor | None, max_norm: float | None, norm_type: float, *rest: Any
+) -> Tensor:
     _, mode, _, factors, has_end, padding_idx = rest
     if weight.dtype == dtypes.INT64 and dtypes.is_floating(indices.dtype):  # torch still takes its older order
         indices, weight = weight, indices
@@ -128,7 +150,7 @@ def embedding_bag(indices: Any, weight: Any, offsets: Any, max_norm: Any, norm_t
         aten.embedding_renorm_(weight, indices, max_norm, norm_type)
     if offsets is None:
         if padding_idx is None and factors is None and indices.shape[1] > 0:
-            return getattr(aten, "amax" if mode == "max" else mode)(aten.embedding(weight, indices), [1])
+            return aten["amax" if mode == "max" else mode](aten.embedding(weight, indices), [1])
         offsets, has_end = aten.mul(aten.arange(indices.shape[0]), indices.shape[1]), False
         indices, factors = aten.flatten(indices), None if factors is None else aten.flatten(factors)
     code = _BAG_MODES.index(mode)
@@ -139,10 +161,10 @@ _WINDOW = "int[2] kernel_size, int[2] dilation=1, int[2] padding=0, int[2] strid
 
 
 @composite(f"functional::unfold(Tensor input, {_WINDOW}) -> Tensor", traits=Trait.SAME_BITS)
-def unfold(*arguments: Any) -> Any:
+def unfold(*arguments: Any) -> Tensor:
     return aten.im2col(*arguments)
 
 
 @composite(f"functional::fold(Tensor input, int[2] output_size, {_WINDOW}) -> Tensor", traits=Trait.MULTI_PASS)
-def fold(*arguments: Any) -> Any:
+def fold(*arguments: Any) -> Tensor:
     return aten.col2im(*arguments)

@@ -8,6 +8,7 @@ from typing import Any
 from opscript.ops.builtin.aten._operands import require_all, require_rank, require_shape
 from opscript.ops.builtin.aten.losses import MEAN, NONE, SUM, reduce_loss
 from opscript.ops.core.declare import Body, composite
+from opscript.ops.core.operands import Argument, Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import known
@@ -22,7 +23,7 @@ _CLASSES = f"{_PAIR}, {_WEIGHT}, {_AVERAGE}, int ignore_index=-100, {_REDUCE}, {
 _BATCH_MEAN = 3
 
 
-def _code(name: str, size_average: Any, reduce: Any, codes: dict[str, int]) -> int:
+def _code(name: str, size_average: bool | None, reduce: bool | None, codes: dict[str, int]) -> int:
     if size_average is not None or reduce is not None:
         return NONE if reduce is not None and not reduce else MEAN if size_average is None or size_average else SUM
     require(known(name) in codes, "reduction must be one of {}, not {!r}", list(codes), name, error=ValueError)
@@ -36,7 +37,7 @@ def _loss(*signatures: str, codes: dict[str, int] = _CODES) -> Callable[[Body], 
 
     def declare(body: Body) -> Body:
         @composite(*schemas, traits=Trait.MULTI_PASS)
-        def loss(*arguments: Any) -> Any:
+        def loss(*arguments: Any) -> object:
             named = dict(zip(names, arguments))
             flags = named.pop("size_average", None), named.pop("reduce", None)
             return body(**{**named, "reduction": _code(named["reduction"], *flags, codes)})
@@ -48,7 +49,7 @@ def _loss(*signatures: str, codes: dict[str, int] = _CODES) -> Callable[[Body], 
 
 def _forward(signature: str, operator: str | None = None) -> None:
     name = operator or signature.partition("(")[0].partition(".")[0]
-    _loss(signature)(lambda **arguments: getattr(aten, name)(**arguments))
+    _loss(signature)(lambda **arguments: aten[name](**arguments))
 
 
 _forward(f"nll_loss({_CLASSES})", "nll_loss_nd")
@@ -72,7 +73,7 @@ _TRIPLET = "Tensor anchor, Tensor positive, Tensor negative"
 
 
 @_loss(f"triplet_margin_loss({_TRIPLET}, float margin=1.0, float p=2, float eps=1e-06, bool swap=False, {_REDUCTION})")
-def triplet_margin_loss(margin: float, **others: Any) -> Any:
+def triplet_margin_loss(margin: float, **others: Argument) -> Tensor:
     require(margin > 0, "margin must be positive, not {}", margin, error=ValueError)
     return aten.triplet_margin_loss(margin=margin, **others)
 
@@ -81,41 +82,41 @@ def triplet_margin_loss(margin: float, **others: Any) -> Any:
     f"triplet_margin_with_distance_loss({_TRIPLET}, *, NoneType distance_function=None, float margin=1.0,"
     f" bool swap=False, {_NAMED})"
 )
-def triplet_margin_with_distance_loss(distance_function: None, **others: Any) -> Any:
+def triplet_margin_with_distance_loss(distance_function: None, **others: Any) -> Tensor:
     return triplet_margin_loss(**others)
 
 
 @_loss(f"multi_margin_loss({_PAIR}, int p=1, float margin=1.0, {_WEIGHT}, {_REDUCTION})")
-def multi_margin_loss(p: int, weight: Any, **others: Any) -> Any:
+def multi_margin_loss(p: int, weight: Tensor | None, **others: Argument) -> Tensor:
     require(p in (1, 2), "multi_margin_loss needs p=1 or p=2, not {}", p, error=ValueError)
     require(weight is None or weight.ndim == 1, "multi_margin_loss's weight must be a vector", error=ValueError)
     return aten.multi_margin_loss(p=p, weight=weight, **others)
 
 
 @_loss(f"binary_cross_entropy({_PAIR}, {_WEIGHT}, {_REDUCTION})")
-def binary_cross_entropy(input: Any, target: Any, **options: Any) -> Any:
+def binary_cross_entropy(input: Tensor, target: Tensor, **options: Argument) -> Tensor:
     require_shape("the target", target, input.shape, ValueError)
     return aten.binary_cross_entropy(input, target, **options)
 
 
 @_loss(f"binary_cross_entropy_with_logits({_PAIR}, {_WEIGHT}, {_REDUCTION}, Tensor? pos_weight=None)")
-def binary_cross_entropy_with_logits(input: Any, target: Any, **options: Any) -> Any:
+def binary_cross_entropy_with_logits(input: Tensor, target: Tensor, **options: Argument) -> Tensor:
     require_shape("the target", target, input.shape, ValueError)
     return aten.binary_cross_entropy_with_logits(input, target, **options)
 
 
 @_loss(f"kl_div({_PAIR}, {_REDUCTION}, bool log_target=False)", codes={**_CODES, "batchmean": _BATCH_MEAN})
-def kl_div(input: Any, target: Any, reduction: int, log_target: bool) -> Any:
+def kl_div(input: Tensor, target: Tensor, reduction: int, log_target: bool) -> Tensor:
     loss = aten.kl_div(input, target, SUM if reduction == _BATCH_MEAN else reduction, log_target=log_target)
     return aten.div(loss, input.shape[0]) if reduction == _BATCH_MEAN and input.ndim else loss
 
 
-def _weighted(name: str, by_total_weight: bool) -> Callable[..., Any]:
-    def loss(input: Any, target: Any, reduction: int, weight: Any, **options: Any) -> Any:
+def _weighted(name: str, by_total_weight: bool) -> Callable[..., Tensor]:
+    def loss(input: Tensor, target: Tensor, reduction: int, weight: Tensor | None, **options: Argument) -> Tensor:
         if weight is None:
-            return getattr(aten, name)(input, target, reduction, **options)
+            return aten[name](input, target, reduction, **options)
         require_shape("the weight", weight, input.shape, ValueError)
-        losses = aten.mul(getattr(aten, name)(input, target, NONE, **options), weight)
+        losses = aten.mul(aten[name](input, target, NONE, **options), weight)
         if reduction == MEAN and by_total_weight:
             return aten.div(aten.sum(losses), aten.sum(weight))
         return reduce_loss(losses, reduction)
@@ -129,7 +130,7 @@ _loss(f"huber_loss({_PAIR}, {_NAMED}, float delta=1.0, {_WEIGHT})")(_weighted("h
 
 
 @_loss(f"multilabel_soft_margin_loss({_PAIR}, {_WEIGHT}, {_REDUCTION})")
-def multilabel_soft_margin_loss(input: Any, target: Any, weight: Any, reduction: int) -> Any:
+def multilabel_soft_margin_loss(input: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
     hit, miss = aten.log_sigmoid(input), aten.log_sigmoid(aten.neg(input))
     terms = aten.sub(aten.mul(aten.sub(target, 1), miss), aten.mul(target, hit))
     return reduce_loss(aten.mean(terms if weight is None else aten.mul(terms, weight), [-1]), reduction)
@@ -141,7 +142,9 @@ _GAUSSIAN = f"bool full=False, float eps=1e-06, {_NAMED}"
 @_loss(
     f"gaussian_nll_loss({_PAIR}, Tensor var, {_GAUSSIAN})", f"gaussian_nll_loss.float({_PAIR}, float var, {_GAUSSIAN})"
 )
-def gaussian_nll_loss(input: Any, target: Any, var: Any, full: bool, eps: float, reduction: int) -> Any:
+def gaussian_nll_loss(
+    input: Tensor, target: Tensor, var: Tensor | float, full: bool, eps: float, reduction: int
+) -> Tensor:
     var = var if is_tensor(var) else aten.full_like(input, var)
     require_all(aten.logical_not(aten.lt(var, 0)), "var has a negative entry", error=ValueError)
     var = aten.clamp_min(aten.unsqueeze(var, -1) if var.ndim == input.ndim - 1 else var, eps)
@@ -158,8 +161,13 @@ def gaussian_nll_loss(input: Any, target: Any, var: Any, full: bool, eps: float,
     f" {_NAMED}, int? ignore_index=None, float label_smoothing=0.0, NoneType options=None)"
 )
 def linear_cross_entropy(
-    input: Any, linear_weight: Any, linear_bias: Any, ignore_index: int | None, options: None, **others: Any
-) -> Any:
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    ignore_index: int | None,
+    options: None,
+    **others: Argument,
+) -> Tensor:
     require_rank("linear_cross_entropy", input, 1, 2)
     fits = linear_weight.ndim == 2 or (linear_weight.ndim > 2 and input.ndim == 2)
     require(fits, "a linear_weight of shape {} does not fit an input of shape {}", linear_weight.shape, input.shape)

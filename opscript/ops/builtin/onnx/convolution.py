@@ -5,13 +5,14 @@ from typing import Any
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import along, items, pad_constant, positions, product
 from opscript.ops.builtin.onnx.windows import AUTO_PADS, WINDOW, Windows, per_axis, share_padding
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import greatest, proved, require
 
 CONVOLUTION = f"int group=1, int[]? kernel_shape=None, {WINDOW}"
 
 
-def _kernel_of(weight: Any, declared: list[int] | None) -> Any:
+def _kernel_of(weight: Tensor, declared: list[int] | None) -> tuple[int, ...]:
     kernel = weight.shape[2:]
     message = "kernel_shape={} does not suit weights of shape {}"
     require(not declared or len(declared) == len(kernel), message, declared, weight.shape)
@@ -20,12 +21,14 @@ def _kernel_of(weight: Any, declared: list[int] | None) -> Any:
     return kernel
 
 
-def _is_symmetric(before: list[Any], after: list[Any]) -> bool:
+def _is_symmetric(before: list[int], after: list[int]) -> bool:
     return all(isinstance(first, int) and first >= 0 and proved(first == last) for first, last in zip(before, after))
 
 
 @onnx_op(f"Conv(Tensor X, Tensor W, Tensor? B=None, *, {CONVOLUTION}) -> Tensor", auto_pad=AUTO_PADS)
-def convolve(x: Any, weight: Any, bias: Any, groups: int, kernel: list[int] | None, *window: Any) -> Any:
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, kernel: list[int] | None, *window: Any
+) -> Tensor:
     windows = Windows.over(x.shape, _kernel_of(weight, kernel), *window)
     padding = none = [0] * len(windows.kernel)
     if _is_symmetric(windows.before, windows.after):
@@ -41,8 +44,15 @@ def convolve(x: Any, weight: Any, bias: Any, groups: int, kernel: list[int] | No
     auto_pad=AUTO_PADS,
 )
 def convolve_transposed(
-    x: Any, weight: Any, bias: Any, extra: Any, shape: Any, groups: int, kernel: Any, *window: Any
-) -> Any:
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    extra: list[int] | None,
+    shape: list[int] | None,
+    groups: int,
+    kernel: list[int] | None,
+    *window: Any,
+) -> Tensor:
     windows, auto_pad = Windows.over(x.shape, _kernel_of(weight, kernel), *window), window[-1]
     sizes, _, strides, dilations, before, after = windows
     extra, none = per_axis("output_padding", extra, len(sizes), 0), [0] * len(sizes)
@@ -64,7 +74,7 @@ def convolve_transposed(
     "Col2Im(Tensor input, Tensor image_shape, Tensor block_shape, *, int[]? strides=None, int[]? dilations=None, "
     "int[]? pads=None) -> Tensor"
 )
-def columns_to_image(x: Any, image: Any, block: Any, *window: Any) -> Any:
+def columns_to_image(x: Tensor, image: Tensor, block: Tensor, *window: Any) -> Tensor:
     sizes, kernel = items(image), items(block)
     windows, area = Windows.over([1, 1, *sizes], kernel, window[0], window[1], window[2], "NOTSET"), product(sizes)
     # Each element goes back to where it came from, and the padding to one spare place.

@@ -20,11 +20,14 @@ from opscript.schema import parse_schema
 
 _PREFIXES = {"": "", "com.microsoft": "microsoft_"}  # of the names in each domain
 # (operator, attribute) -> the values that it may have
-_CHOICES: dict[tuple[str, str], Collection[Any]] = {}
+_CHOICES: dict[tuple[str, str], Collection[object]] = {}
 
 
 def onnx_op(
-    *schemas: str, effects: Effect = Effect.ALIASES, shape: Callable[..., Any] | None = None, **choices: Collection[Any]
+    *schemas: str,
+    effects: Effect = Effect.ALIASES,
+    shape: Callable[..., object] | None = None,
+    **choices: Collection[object],
 ) -> Callable[[Body], Body]:
     """Declare a composite in the `onnx` namespace. Other keywords list the values that an attribute may have."""
 
@@ -38,13 +41,13 @@ def onnx_op(
     return declare
 
 
-def _checking(body: Callable[..., Any], name: str, text: str) -> Callable[..., Any]:
+def _checking(body: Callable[..., object], name: str, text: str) -> Callable[..., object]:
     @functools.cache
     def attributes() -> list[str]:
         return [argument.name for argument in parse_schema(text).arguments]
 
     @functools.wraps(body)
-    def checked(*arguments: Any) -> Any:
+    def checked(*arguments: Any) -> object:
         for attribute, value in zip(attributes(), arguments):
             check_choice(name, attribute, value)
         return body(*arguments)
@@ -52,7 +55,7 @@ def _checking(body: Callable[..., Any], name: str, text: str) -> Callable[..., A
     return checked
 
 
-def check_choice(name: str, attribute: str, value: Any) -> None:
+def check_choice(name: str, attribute: str, value: object) -> None:
     if (allowed := _CHOICES.get((name, attribute))) is not None:
         for each in value if isinstance(value, list) else [value]:
             if each is not None and each not in allowed:

@@ -1,15 +1,14 @@
 """Matrix products."""
 
-from typing import Any
-
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import require
 
 
 @onnx_op("MatMul(Tensor A, Tensor B) -> Tensor")
-def matmul(a: Any, b: Any) -> Any:
+def matmul(a: Tensor, b: Tensor) -> Tensor:
     return aten.matmul(a, b)
 
 
@@ -17,7 +16,9 @@ def matmul(a: Any, b: Any) -> Any:
     "Gemm(Tensor A, Tensor B, Tensor? C=None, *, float alpha=1.0, float beta=1.0, bool transA=False, bool transB=False)"
     " -> Tensor"
 )
-def gemm(a: Any, b: Any, c: Any, alpha: float, beta: float, transpose_a: bool, transpose_b: bool) -> Any:
+def gemm(
+    a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float, transpose_a: bool, transpose_b: bool
+) -> Tensor:
     require(b.ndim == 2, "Gemm needs a matrix as B, not a tensor of shape {}", b.shape)
     left = aten.transpose(a, -1, -2) if transpose_a and a.ndim > 1 else a
     result = aten.matmul(left, aten.t(b) if transpose_b else b)
@@ -27,15 +28,15 @@ def gemm(a: Any, b: Any, c: Any, alpha: float, beta: float, transpose_a: bool, t
     return cast(result, a.dtype)
 
 
-def _scaled(x: Any, factor: float) -> Any:
+def _scaled(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else aten.mul(x, int(factor) if factor % 1 == 0 and abs(factor) < 2**31 else factor)
 
 
 @onnx_op("Einsum(Tensor[] inputs, *, str equation) -> Tensor")
-def einsum(inputs: Any, equation: str) -> Any:
+def einsum(inputs: list[Tensor], equation: str) -> Tensor:
     return cast(aten.einsum(equation, inputs), inputs[0].dtype)
 
 
 @onnx_op("Det(Tensor X) -> Tensor")
-def determinant(x: Any) -> Any:
+def determinant(x: Tensor) -> Tensor:
     return aten.linalg_det(x)

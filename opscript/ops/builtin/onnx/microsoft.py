@@ -8,6 +8,7 @@ from opscript.ops.builtin.onnx import activations, convolution, linear, normalis
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import add_optional, positions, scalar
 from opscript.ops.builtin.onnx.windows import AUTO_PADS, WINDOW
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import require
 from opscript.types.dtypes import FLOAT32, UINT8
@@ -19,17 +20,17 @@ onnx_op(f"SimplifiedLayerNormalization(Tensor X, Tensor scale, *, {normalisation
 
 
 @onnx_op("microsoft_Gelu(Tensor X) -> Tensor", "microsoft_BiasGelu(Tensor A, Tensor B) -> Tensor")
-def gelu(x: Any, bias: Any = None) -> Any:
+def gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
     return aten.gelu(add_optional(x, bias))
 
 
 @onnx_op("microsoft_FastGelu(Tensor X, Tensor? bias=None) -> Tensor")
-def fast_gelu(x: Any, bias: Any) -> Any:
+def fast_gelu(x: Tensor, bias: Tensor | None) -> Tensor:
     return aten.gelu(add_optional(x, bias), approximate="tanh")
 
 
 @onnx_op("microsoft_QuickGelu(Tensor X, *, float alpha=1.702) -> Tensor")
-def quick_gelu(x: Any, alpha: float) -> Any:
+def quick_gelu(x: Tensor, alpha: float) -> Tensor:
     return aten.mul(x, aten.sigmoid(aten.mul(x, alpha)))
 
 
@@ -37,21 +38,23 @@ def quick_gelu(x: Any, alpha: float) -> Any:
     "microsoft_FusedMatMul(Tensor A, Tensor B, *, float alpha=1.0, bool transA=False, bool transB=False, "
     "bool transBatchA=False, bool transBatchB=False) -> Tensor"
 )
-def fused_matmul(a: Any, b: Any, alpha: float, flip_a: bool, flip_b: bool, batch_a: bool, batch_b: bool) -> Any:
-    def arranged(x: Any, flip: bool, rows_first: bool) -> Any:
+def fused_matmul(
+    a: Tensor, b: Tensor, alpha: float, flip_a: bool, flip_b: bool, batch_a: bool, batch_b: bool
+) -> Tensor:
+    def arranged(x: Tensor, flip: bool, rows_first: bool) -> Tensor:
         x = aten.movedim(x, 0, -2) if rows_first else x
         return aten.transpose(x, -1, -2) if flip and x.ndim > 1 else x
 
     return aten.mul(aten.matmul(arranged(a, flip_a, batch_a), arranged(b, flip_b, batch_b)), alpha)
 
 
-_FUSED_ACTIVATIONS: dict[str, Any] = {
+_FUSED_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float | None, ...]]] = {
     **recurrent.ACTIVATIONS,
     "Clip": (lambda x, low, high: aten.clamp(x, low, high), (None, None)),
 }
 
 
-def _activated(x: Any, name: str | None, parameters: Sequence[float | None]) -> Any:
+def _activated(x: Tensor, name: str | None, parameters: Sequence[float | None]) -> Tensor:
     if name is None:
         return x
     function, defaults = _FUSED_ACTIVATIONS[name]
@@ -65,7 +68,15 @@ def _activated(x: Any, name: str | None, parameters: Sequence[float | None]) -> 
     activation=_FUSED_ACTIVATIONS,
     auto_pad=AUTO_PADS,
 )
-def fused_convolution(x: Any, weight: Any, bias: Any, skip: Any, name: str | None, numbers: Any, *options: Any) -> Any:
+def fused_convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    skip: Tensor | None,
+    name: str | None,
+    numbers: list[float] | None,
+    *options: Any,
+) -> Tensor:
     return _activated(add_optional(convolution.convolve(x, weight, bias, *options), skip), name, numbers or ())
 
 
@@ -74,7 +85,7 @@ def fused_convolution(x: Any, weight: Any, bias: Any, skip: Any, name: str | Non
     "bool transB=False, str activation, float? activation_alpha=None, float? activation_beta=None) -> Tensor",
     activation=_FUSED_ACTIVATIONS,
 )
-def fused_gemm(*arguments: Any) -> Any:
+def fused_gemm(*arguments: Any) -> Tensor:
     return _activated(linear.gemm(*arguments[:-3]), arguments[-3], arguments[-2:])
 
 
@@ -85,7 +96,9 @@ _SKIP_RESULTS = "(Tensor output, Tensor mean, Tensor inv_std_var, Tensor input_s
     "microsoft_SkipLayerNormalization(Tensor input, Tensor skip, Tensor gamma, Tensor? beta=None, Tensor? bias=None, "
     f"*, float epsilon=1e-12) -> {_SKIP_RESULTS}"
 )
-def skip_layer_norm(x: Any, skip: Any, scale: Any, shift: Any, bias: Any, epsilon: float) -> Any:
+def skip_layer_norm(
+    x: Tensor, skip: Tensor, scale: Tensor, shift: Tensor | None, bias: Tensor | None, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     total = add_optional(aten.add(x, skip), bias)
     return *normalisation.layer_norm_with_statistics(total, scale, shift, -1, epsilon, FLOAT32), total
 
@@ -94,7 +107,9 @@ def skip_layer_norm(x: Any, skip: Any, scale: Any, shift: Any, bias: Any, epsilo
     "microsoft_SkipSimplifiedLayerNormalization(Tensor input, Tensor skip, Tensor gamma, Tensor? bias=None, *, "
     f"float epsilon=1e-12) -> {_SKIP_RESULTS}"
 )
-def skip_rms_norm(x: Any, skip: Any, scale: Any, bias: Any, epsilon: float) -> Any:
+def skip_rms_norm(
+    x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     total = add_optional(aten.add(x, skip), bias)
     inverse = normalisation.inverse_root_mean_square(widened(total), -1, epsilon)
     return aten.mul(cast(aten.mul(total, inverse), x.dtype), scale), aten.zeros_like(inverse), inverse, total
@@ -104,7 +119,15 @@ def skip_rms_norm(x: Any, skip: Any, scale: Any, bias: Any, epsilon: float) -> A
     "microsoft_MatMulIntegerToFloat(Tensor A, Tensor B, Tensor a_scale, Tensor b_scale, Tensor? a_zero_point=None, "
     "Tensor? b_zero_point=None, Tensor? bias=None) -> Tensor"
 )
-def integer_matmul_to_float(a: Any, b: Any, a_scale: Any, b_scale: Any, a_zero: Any, b_zero: Any, bias: Any) -> Any:
+def integer_matmul_to_float(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    a_zero: Tensor | None,
+    b_zero: Tensor | None,
+    bias: Tensor | None,
+) -> Tensor:
     sums = cast(quantisation.integer_matmul(a, b, a_zero, b_zero), FLOAT32)
     return add_optional(cast(aten.mul(sums, aten.mul(a_scale, b_scale)), a_scale.dtype), bias)
 
@@ -113,12 +136,12 @@ def integer_matmul_to_float(a: Any, b: Any, a_scale: Any, b_scale: Any, a_zero: 
     "microsoft_DynamicQuantizeMatMul(Tensor A, Tensor B, Tensor b_scale, Tensor? b_zero_point=None, Tensor? bias=None)"
     " -> Tensor"
 )
-def dynamic_matmul(a: Any, b: Any, b_scale: Any, b_zero: Any, bias: Any) -> Any:
+def dynamic_matmul(a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None, bias: Tensor | None) -> Tensor:
     a, a_scale, a_zero = quantisation.quantise_dynamically(a)
     return integer_matmul_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
-def _unpacked(packed: Any, bits: int) -> Any:
+def _unpacked(packed: Tensor, bits: int) -> Tensor:
     """The small numbers in each row's bytes, lowest bits first."""
     shifts = aten.mul(positions(8 // bits, UINT8), bits)
     return aten.flatten(aten.bitwise_and(aten.bitwise_right_shift(aten.unsqueeze(packed, -1), shifts), 2**bits - 1), 1)
@@ -129,7 +152,9 @@ def _unpacked(packed: Any, bits: int) -> Any:
     "Tensor? bias=None, *, int K, int N, int block_size, int bits=4, int accuracy_level=0) -> Tensor",
     bits=(2, 4, 8),
 )
-def low_bit_matmul(a: Any, b: Any, scales: Any, zeros: Any, _: None, bias: Any, *options: int) -> Any:
+def low_bit_matmul(
+    a: Tensor, b: Tensor, scales: Tensor, zeros: Tensor | None, _: None, bias: Tensor | None, *options: int
+) -> Tensor:
     terms, columns, block, bits, _least_accuracy = options
     require(min(terms, columns, block) > 0, "K, N and block_size must be positive")
     blocks = (terms + block - 1) // block
@@ -144,11 +169,11 @@ def low_bit_matmul(a: Any, b: Any, scales: Any, zeros: Any, _: None, bias: Any, 
     return add_optional(aten.matmul(a, aten.t(aten.slice(weight, 1, 0, terms))), bias)
 
 
-def _real(x: Any, scale: Any, zero: Any) -> Any:
+def _real(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
     return quantisation.dequantise(x, scale, zero, -1, 0, None)
 
 
-def _like(result: Any, x: Any, scale: Any, zero: Any) -> Any:
+def _like(result: Tensor, x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
     return quantisation.quantise(result, scale, zero, -1, 0, x.dtype, None, True)
 
 
@@ -156,23 +181,25 @@ def _declare_quantised_binary(name: str) -> None:
     operands = ", ".join(f"Tensor {each}, Tensor {each}_scale, Tensor? {each}_zero_point" for each in "AB")
 
     @onnx_op(f"microsoft_QLinear{name}({operands}, Tensor C_scale, Tensor? C_zero_point=None) -> Tensor")
-    def binary(*inputs: Any) -> Any:
-        return _like(getattr(aten, name.lower())(_real(*inputs[:3]), _real(*inputs[3:6])), inputs[0], *inputs[6:])
+    def binary(*inputs: Tensor) -> Tensor:
+        return _like(aten[name.lower()](_real(*inputs[:3]), _real(*inputs[3:6])), inputs[0], *inputs[6:])
 
 
 _declare_quantised_binary("Add")
 _declare_quantised_binary("Mul")
 
 
-def _declare_quantised_unary(name: str, attributes: str, function: Callable[..., Any], **choices: Any) -> None:
+def _declare_quantised_unary(name: str, attributes: str, function: Callable[..., Tensor], **choices: Any) -> None:
     operands = "Tensor X, Tensor X_scale, Tensor? X_zero_point, Tensor Y_scale, Tensor? Y_zero_point=None"
 
     @onnx_op(f"microsoft_QLinear{name}({operands}{attributes and ', *, '}{attributes}) -> Tensor", **choices)
-    def unary(x: Any, x_scale: Any, x_zero: Any, scale: Any, zero: Any, *options: Any) -> Any:
+    def unary(
+        x: Tensor, x_scale: Tensor, x_zero: Tensor | None, scale: Tensor, zero: Tensor | None, *options: Any
+    ) -> Tensor:
         return _like(function(_real(x, x_scale, x_zero), *options), x, scale, zero)
 
 
-def _softmax(x: Any, axis: int, opset: int) -> Any:
+def _softmax(x: Tensor, axis: int, opset: int) -> Tensor:
     return aten.softmax(x, axis) if opset > 12 else aten.reshape(aten.softmax(aten.flatten(x, axis), -1), x.shape)
 
 
@@ -189,7 +216,7 @@ _declare_quantised_unary(
 
 
 @onnx_op("microsoft_QLinearConcat(Tensor[] inputs, *, int axis) -> Tensor")
-def quantised_concatenate(inputs: Any, axis: int) -> Any:
+def quantised_concatenate(inputs: list[Tensor], axis: int) -> Tensor:
     scale, zero, *rest = inputs
     require(len(rest) > 0 and len(rest) % 3 == 0, "each part needs a scale and a zero point")
     parts = [_like(_real(*rest[first : first + 3]), rest[0], scale, zero) for first in range(0, len(rest), 3)]
@@ -201,7 +228,9 @@ def quantised_concatenate(inputs: Any, axis: int) -> Any:
     "Tensor? C=None, Tensor? y_scale=None, Tensor? y_zero_point=None, *, float alpha=1.0, bool transA=False, "
     "bool transB=False) -> Tensor"
 )
-def quantised_gemm(a: Any, a_scale: Any, a_zero: Any, b: Any, b_scale: Any, b_zero: Any, *rest: Any) -> Any:
+def quantised_gemm(
+    a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor, *rest: Any
+) -> Tensor:
     bias, scale, zero, alpha, flip_a, flip_b = rest
     sums = quantisation.integer_matmul(aten.t(a) if flip_a else a, aten.t(b) if flip_b else b, a_zero, b_zero)
     result = aten.mul(cast(add_optional(sums, bias), FLOAT32), aten.mul(aten.mul(a_scale, alpha), b_scale))
@@ -212,7 +241,9 @@ def quantised_gemm(a: Any, a_scale: Any, a_zero: Any, b: Any, b_scale: Any, b_ze
     "microsoft_QLinearGlobalAveragePool(Tensor X, Tensor x_scale, Tensor x_zero_point, Tensor y_scale, "
     "Tensor y_zero_point, *, bool channels_last=False) -> Tensor"
 )
-def quantised_average(x: Any, x_scale: Any, x_zero: Any, scale: Any, zero: Any, channels_last: bool) -> Any:
+def quantised_average(
+    x: Tensor, x_scale: Tensor, x_zero: Tensor, scale: Tensor, zero: Tensor, channels_last: bool
+) -> Tensor:
     axes = [axis - channels_last for axis in range(2, x.ndim)]
     return _like(aten.mean(_real(x, x_scale, x_zero), axes, True), x, scale, zero)
 
@@ -223,8 +254,8 @@ def quantised_average(x: Any, x_scale: Any, x_zero: Any, scale: Any, zero: Any, 
     f"bool input_forget=False, {recurrent.OPTIONS}) -> (Tensor Y, Tensor Y_h, Tensor Y_c)",
     **recurrent.CHOICES,
 )
-def dynamic_lstm(x: Any, input_weights: Any, hidden_weights: Any, *rest: Any) -> Any:
-    def restored(weights: Any, scale: Any, zero: Any) -> Any:
+def dynamic_lstm(x: Tensor, input_weights: Tensor, hidden_weights: Tensor, *rest: Any) -> Sequence[Tensor]:
+    def restored(weights: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
         scale, zero = (aten.reshape(each, [weights.shape[0], -1, 1]) for each in (scale, zero))
         return aten.mul(aten.sub(cast(aten.transpose(weights, 1, 2), FLOAT32), zero), scale)
 

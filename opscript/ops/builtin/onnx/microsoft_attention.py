@@ -3,11 +3,13 @@
 Inside, queries, keys and values have the shape (batch, heads, length, depth).
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import add_optional, along, extremes, item, pad_constant, positions
+from opscript.ops.core.operands import Pair, Tensor, Triple
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import greatest, proved, require
 from opscript.types.dtypes import INT32, INT64
@@ -15,26 +17,26 @@ from opscript.types.dtypes import INT32, INT64
 _MASKING = "int num_heads, float scale=0.0, float mask_filter_value=-10000.0, bool unidirectional=False"
 
 
-def _by_head(x: Any, heads: Any) -> Any:
+def _by_head(x: Tensor, heads: int) -> Tensor:
     require(x.ndim == 3, "expected the shape (batch, length, features), not {}", x.shape)
     require(heads > 0, "the number of heads must be positive, not {}", heads)
     return aten.transpose(aten.reshape(x, [*x.shape[:2], heads, x.shape[2] // heads]), 1, 2)
 
 
-def _joined(x: Any) -> Any:
+def _joined(x: Tensor) -> Tensor:
     return aten.flatten(aten.transpose(x, 1, 2), 2)
 
 
-def _scores(query: Any, key: Any, scale: float) -> Any:
+def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
     return aten.mul(aten.matmul(widened(query), aten.transpose(widened(key), -1, -2)), scale or query.shape[-1] ** -0.5)
 
 
-def _mixed(scores: Any, seen: Any, value: Any) -> Any:
+def _mixed(scores: Tensor, seen: Tensor | None, value: Tensor) -> Tensor:
     scores = scores if seen is None else aten.where(seen, scores, extremes(scores.dtype)[0])
     return cast(aten.matmul(aten.softmax(scores, -1), widened(value)), value.dtype)
 
 
-def _unmasked(mask: Any, batch: Any, length: Any) -> Any:
+def _unmasked(mask: Tensor, batch: int, length: int) -> Tensor:
     """A mask is a flag for each key, or for each query and key, or where each sequence ends and then may start."""
     require(1 <= mask.ndim <= 3, "a mask of shape {} is not supported", mask.shape)
     if mask.ndim > 1:
@@ -45,7 +47,15 @@ def _unmasked(mask: Any, batch: Any, length: Any) -> Any:
     return aten.logical_and(aten.lt(positions(length), ends), aten.ge(positions(length), starts))
 
 
-def _attend(query: Any, key: Any, value: Any, mask: Any, bias: Any, past: Any, *options: Any) -> Any:
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    past: Sequence[Tensor] | None,
+    *options: Any,
+) -> Triple:
     """The result, and the keys and values with those of the past before them."""
     scale, penalty, is_causal = options
     earlier = 0 if past is None else past[0].shape[2]
@@ -65,23 +75,31 @@ _SELF_ATTENTION = (
 )
 
 
-def _self_attend(x: Any, weight: Any, bias: Any, mask: Any, past: Any, score_bias: Any, *options: Any) -> Any:
+def _self_attend(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    mask: Tensor | None,
+    past: Tensor | None,
+    score_bias: Tensor | None,
+    *options: Any,
+) -> Triple:
     widths, heads, *rest = options
     projected = add_optional(aten.matmul(x, weight), bias)
     parts = aten.split_with_sizes(projected, widths or [weight.shape[1] // 3] * 3, -1)
     require(len(parts) == 3, "qkv_hidden_sizes must have 3 items")
     query, key, value = (_by_head(part, heads) for part in parts)
-    past = None if past is None else [aten.select(past, 0, index) for index in range(2)]
-    return _attend(query, key, value, mask, score_bias, past, *rest)
+    halves = None if past is None else [aten.select(past, 0, index) for index in range(2)]
+    return _attend(query, key, value, mask, score_bias, halves, *rest)
 
 
 @onnx_op(f"microsoft_Attention{_SELF_ATTENTION} -> Tensor")
-def self_attention(*arguments: Any) -> Any:
+def self_attention(*arguments: Any) -> Tensor:
     return _self_attend(*arguments)[0]
 
 
 @onnx_op(f"microsoft_Attention.full{_SELF_ATTENTION} -> (Tensor output, Tensor present)")
-def self_attention_with_cache(*arguments: Any) -> Any:
+def self_attention_with_cache(*arguments: Any) -> Pair:
     result, *present = _self_attend(*arguments)
     return result, aten.stack(present)
 
@@ -91,7 +109,15 @@ def self_attention_with_cache(*arguments: Any) -> Any:
     "Tensor? key_padding_mask=None, Tensor? attention_bias=None, Tensor? past_key=None, Tensor? past_value=None, *, "
     f"{_MASKING}) -> (Tensor output, Tensor present_key, Tensor present_value)"
 )
-def multi_head_attention(query: Any, key: Any, value: Any, bias: Any, mask: Any, score_bias: Any, *rest: Any) -> Any:
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    score_bias: Tensor | None,
+    *rest: Any,
+) -> Triple:
     past_key, past_value, heads, *options = rest
     require((past_key is None) == (past_value is None), "past keys and past values go together")
     width = query.shape[-1]
@@ -102,7 +128,7 @@ def multi_head_attention(query: Any, key: Any, value: Any, bias: Any, mask: Any,
     return _attend(query, key, value, mask, score_bias, None if past_key is None else (past_key, past_value), *options)
 
 
-def _rotated(x: Any, places: Any, cosines: Any, sines: Any, interleaved: bool) -> Any:
+def _rotated(x: Tensor, places: Tensor, cosines: Tensor, sines: Tensor, interleaved: bool) -> Tensor:
     """`places` has the shape (batch, length). Features beyond the tables' reach stay as they are."""
     cos, sin = (aten.unsqueeze(aten.embedding(table, cast(places, INT64)), 1) for table in (cosines, sines))
     half = cosines.shape[1]
@@ -122,7 +148,7 @@ def _rotated(x: Any, places: Any, cosines: Any, sines: Any, interleaved: bool) -
     "int num_heads=0, int rotary_embedding_dim=0, bool interleaved=False, float scale=1.0) -> Tensor",
     scale=(1.0,),
 )
-def rotary_embedding(x: Any, places: Any, cosines: Any, sines: Any, *options: Any) -> Any:
+def rotary_embedding(x: Tensor, places: Tensor, cosines: Tensor, sines: Tensor, *options: Any) -> Tensor:
     heads, reach, interleaved, _ = options
     require(reach == 0 or reach == 2 * cosines.shape[1], "rotary_embedding_dim does not suit the tables")
     split = x if x.ndim == 4 else _by_head(x, heads or x.shape[-1] // (2 * cosines.shape[1]))
@@ -132,7 +158,7 @@ def rotary_embedding(x: Any, places: Any, cosines: Any, sines: Any, *options: An
     return result if x.ndim == 4 else _joined(result)
 
 
-def _cached(past: Any, new: Any, places: Any, length: Any) -> Any:
+def _cached(past: Tensor | None, new: Tensor, places: Tensor, length: int) -> Tensor:
     """A cache of so many places that holds the past, then what is new, then zeros."""
     if past is None:
         cache = aten.full([*new.shape[:2], length, new.shape[3]], 0, dtype=new.dtype)
@@ -148,11 +174,18 @@ def _cached(past: Any, new: Any, places: Any, length: Any) -> Any:
     "int kv_num_heads, float scale=0.0, float softcap=0.0, int local_window_size=-1, bool do_rotary=False, "
     "bool rotary_interleaved=False) -> (Tensor output, Tensor present_key, Tensor present_value)"
 )
-def group_query_attention(query: Any, key: Any, value: Any, past_key: Any, past_value: Any, *rest: Any) -> Any:
+def group_query_attention(
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    past_key: Tensor | None,
+    past_value: Tensor | None,
+    *rest: Any,
+) -> Triple:
     lasts, total, cosines, sines, heads, groups, scale, cap, window, rotates, interleaved = rest
     require(groups > 0 and heads % groups == 0, "{} heads do not form {} groups", heads, groups)
     require((key is None) == (value is None), "keys and values go together")
-    if key is None:
+    if key is None or value is None:
         query, key, value = aten.split_with_sizes(_by_head(query, heads + 2 * groups), [heads, groups, groups], 1)
     else:
         query, key, value = _by_head(query, heads), _by_head(key, groups), _by_head(value, groups)
@@ -181,7 +214,9 @@ def group_query_attention(query: Any, key: Any, value: Any, past_key: Any, past_
     " -> (Tensor output, Tensor mask_index, Tensor embedding_sum)",
     mask_index_type=(0, 1),
 )
-def embed_and_normalise(words: Any, segments: Any, word_table: Any, place_table: Any, *rest: Any) -> Any:
+def embed_and_normalise(
+    words: Tensor, segments: Tensor | None, word_table: Tensor, place_table: Tensor, *rest: Any
+) -> Triple:
     segment_table, scale, shift, mask, places, epsilon, _ = rest
     require(words.ndim == 2, "expected the shape (batch, length), not {}", words.shape)
     require((segments is None) == (segment_table is None), "segments and their embedding go together")

@@ -6,6 +6,7 @@ from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import extremes, items, pad_constant, positions, product
 from opscript.ops.builtin.onnx.windows import AUTO_PADS, WINDOW, Windows, per_axis
+from opscript.ops.core.operands import Pair, Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import proved, require
 from opscript.types import dtypes
@@ -13,18 +14,18 @@ from opscript.types import dtypes
 _POOL = f"bool ceil_mode=False, int[] kernel_shape, {WINDOW}"
 
 
-def _windows(x: Any, ceil_mode: bool, *window: Any) -> Windows:
+def _windows(x: Tensor, ceil_mode: bool, *window: Any) -> Windows:
     windows = Windows.over(x.shape, *window)
     return windows.rounded_up() if ceil_mode else windows
 
 
-def _spatial_axes(x: Any) -> list[int]:
+def _spatial_axes(x: Tensor) -> list[int]:
     require(x.ndim > 2, "pooling needs a tensor of rank 3 or more")
     return list(range(2, x.ndim))
 
 
 @onnx_op(f"MaxPool(Tensor X, *, bool storage_order=False, {_POOL}) -> Tensor", auto_pad=AUTO_PADS)
-def max_pool(x: Any, _: bool, *options: Any) -> Any:
+def max_pool(x: Tensor, _: bool, *options: Any) -> Tensor:
     windows = _windows(x, *options)
     return aten.amax(windows.of(x, extremes(x.dtype)[0]), windows.kernel_axes)
 
@@ -32,7 +33,7 @@ def max_pool(x: Any, _: bool, *options: Any) -> Any:
 @onnx_op(
     f"MaxPool.full(Tensor X, *, bool storage_order=False, {_POOL}) -> (Tensor Y, Tensor Indices)", auto_pad=AUTO_PADS
 )
-def max_pool_with_indices(x: Any, column_major: bool, *options: Any) -> Any:
+def max_pool_with_indices(x: Tensor, column_major: bool, *options: Any) -> Pair:
     windows, order = _windows(x, *options), list(range(x.ndim))
     if column_major:
         order[2:] = reversed(order[2:])
@@ -48,7 +49,7 @@ def max_pool_with_indices(x: Any, column_major: bool, *options: Any) -> Any:
 
 
 @onnx_op(f"AveragePool(Tensor X, *, bool count_include_pad=False, {_POOL}) -> Tensor", auto_pad=AUTO_PADS)
-def average_pool(x: Any, count_padding: bool, ceil_mode: bool, *window: Any) -> Any:
+def average_pool(x: Tensor, count_padding: bool, ceil_mode: bool, *window: Any) -> Tensor:
     windows, wide = _windows(x, ceil_mode, *window), dtypes.for_arithmetic(x.dtype)
     sums = aten.sum(windows.of(cast(x, wide), 0), windows.kernel_axes)
     unpadded = all(proved(amount <= 0) for amount in (*windows.before, *windows.after))
@@ -64,30 +65,30 @@ def average_pool(x: Any, count_padding: bool, ceil_mode: bool, *window: Any) -> 
     return cast(aten.div(sums, aten.sum(windows.of(counted, 0), windows.kernel_axes)), x.dtype)
 
 
-def norm(x: Any, p: int, axes: list[int], keep: bool) -> Any:
+def norm(x: Tensor, p: int, axes: list[int], keep: bool) -> Tensor:
     require(p > 0, "a norm needs a positive p, not {}", p)
     powers = aten.pow(aten.abs(widened(x)), p)
     return cast(aten.pow(aten.sum(powers, axes, keep), 1 / p), x.dtype)
 
 
 @onnx_op(f"LpPool(Tensor X, *, int p=2, {_POOL}) -> Tensor", auto_pad=AUTO_PADS)
-def lp_pool(x: Any, p: int, *options: Any) -> Any:
+def lp_pool(x: Tensor, p: int, *options: Any) -> Tensor:
     windows = _windows(x, *options)
     return norm(windows.of(x, 0), p, windows.kernel_axes, False)
 
 
 @onnx_op("GlobalMaxPool(Tensor X) -> Tensor")
-def global_max_pool(x: Any) -> Any:
+def global_max_pool(x: Tensor) -> Tensor:
     return aten.amax(x, _spatial_axes(x), True)
 
 
 @onnx_op("GlobalAveragePool(Tensor X) -> Tensor")
-def global_average_pool(x: Any) -> Any:
+def global_average_pool(x: Tensor) -> Tensor:
     return aten.mean(x, _spatial_axes(x), True)
 
 
 @onnx_op("GlobalLpPool(Tensor X, *, int p=2) -> Tensor")
-def global_lp_pool(x: Any, p: int) -> Any:
+def global_lp_pool(x: Tensor, p: int) -> Tensor:
     return norm(x, p, _spatial_axes(x), True)
 
 
@@ -95,7 +96,14 @@ def global_lp_pool(x: Any, p: int) -> Any:
     "MaxUnpool(Tensor X, Tensor I, Tensor? output_shape=None, *, int[] kernel_shape, int[]? strides=None, "
     "int[]? pads=None) -> Tensor"
 )
-def max_unpool(x: Any, offsets: Any, shape: Any, kernel: list[int], strides: Any, pads: Any) -> Any:
+def max_unpool(
+    x: Tensor,
+    offsets: Tensor,
+    shape: Tensor | None,
+    kernel: list[int],
+    strides: list[int] | None,
+    pads: list[int] | None,
+) -> Tensor:
     rank = len(_spatial_axes(x))
     strides, pads = per_axis("strides", strides, rank, 1), per_axis("pads", pads, 2 * rank, 0)
     axes = zip(x.shape[2:], per_axis("kernel_shape", kernel, rank, 1), strides, pads, pads[rank:])

@@ -1,25 +1,28 @@
 """Linear quantisation to integers of 8 bits and more."""
 
 import functools
-from typing import Any
+from typing import Any, TypeVar
 
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.convolution import CONVOLUTION, convolve
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import along, extremes, positions, product
 from opscript.ops.builtin.onnx.windows import AUTO_PADS
+from opscript.ops.core.operands import Tensor, Triple
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim
 from opscript.ops.core.staged import proved, require
 from opscript.types import dtypes
 from opscript.types.dtypes import FLOAT32, FLOAT64, INT32, UINT8, DType
 
+Parameter = TypeVar("Parameter", bound=Tensor | None)
+
 # Floats multiply far faster than integers, and float32 sums this many products of two bytes exactly.
 _EXACT_TERMS = 256
 _MAX_PARTS = 64
 
 
-def _spread(parameter: Any, x: Any, axis: int, block: int = 0) -> Any:
+def _spread(parameter: Parameter, x: Tensor, axis: int, block: int = 0) -> Parameter | Tensor:
     """A scale or a zero point, for the whole tensor, an axis or blocks along an axis, made to broadcast."""
     if parameter is None or parameter.ndim == 0:
         return parameter
@@ -29,11 +32,11 @@ def _spread(parameter: Any, x: Any, axis: int, block: int = 0) -> Any:
     return aten.reshape(parameter, []) if proved(parameter.size == 1) else along(parameter, axis, x.ndim)
 
 
-def _centred(x: Any, zero: Any, dtype: DType) -> Any:
+def _centred(x: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     return cast(x, dtype) if zero is None else aten.sub(cast(x, dtype), cast(zero, dtype))
 
 
-def _to_integers(scaled: Any, zero: Any, dtype: DType) -> Any:
+def _to_integers(scaled: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     require(dtype.kind in "iu", "quantisation gives integers, not {}", dtype)
     rounded = cast(aten.round(scaled), FLOAT32 if dtype.itemsize < 4 else FLOAT64)
     shifted = rounded if zero is None else aten.add(rounded, cast(zero, rounded.dtype))
@@ -44,7 +47,16 @@ def _to_integers(scaled: Any, zero: Any, dtype: DType) -> Any:
     "QuantizeLinear(Tensor x, Tensor y_scale, Tensor? y_zero_point=None, *, int axis=1, int block_size=0, "
     "ScalarType? output_dtype=None, ScalarType? precision=None, bool saturate=True) -> Tensor"
 )
-def quantise(x: Any, scale: Any, zero: Any, axis: int, block: int, dtype: Any, precision: Any, _: bool) -> Any:
+def quantise(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None,
+    axis: int,
+    block: int,
+    dtype: DType | None,
+    precision: DType | None,
+    _: bool,
+) -> Tensor:
     dtype = zero.dtype if zero is not None else UINT8 if dtype is None else dtype
     precision = dtypes.to_inexact(scale.dtype) if precision is None else precision
     scaled = aten.div(cast(x, precision), cast(_spread(scale, x, axis, block), precision))
@@ -55,27 +67,27 @@ def quantise(x: Any, scale: Any, zero: Any, axis: int, block: int, dtype: Any, p
     "DequantizeLinear(Tensor x, Tensor x_scale, Tensor? x_zero_point=None, *, int axis=1, int block_size=0, "
     "ScalarType? output_dtype=None) -> Tensor"
 )
-def dequantise(x: Any, scale: Any, zero: Any, axis: int, block: int, dtype: DType | None) -> Any:
+def dequantise(x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block: int, dtype: DType | None) -> Tensor:
     centred = _centred(x, _spread(zero, x, axis, block), FLOAT32)
     result = aten.mul(centred, cast(_spread(scale, x, axis, block), FLOAT32))
     return cast(result, scale.dtype if dtype is None else dtype)
 
 
 @onnx_op("DynamicQuantizeLinear(Tensor x) -> (Tensor y, Tensor y_scale, Tensor y_zero_point)")
-def quantise_dynamically(x: Any) -> Any:
+def quantise_dynamically(x: Tensor) -> Triple:
     low, high = aten.clamp(aten.amin(x), None, 0), aten.clamp(aten.amax(x), 0, None)
     scale = aten.where(aten.eq(low, high), 1, aten.div(aten.sub(high, low), 255))
     zero = _to_integers(aten.neg(aten.div(low, scale)), None, UINT8)
     return _to_integers(aten.div(x, scale), zero, UINT8), scale, zero
 
 
-def _for_rows(parameter: Any) -> Any:
+def _for_rows(parameter: Parameter) -> Parameter | Tensor:
     is_per_row = parameter is not None and parameter.ndim == 1 and not proved(parameter.size == 1)
     return aten.unsqueeze(parameter, 1) if is_per_row else parameter
 
 
 @onnx_op("MatMulInteger(Tensor A, Tensor B, Tensor? a_zero_point=None, Tensor? b_zero_point=None) -> Tensor")
-def integer_matmul(a: Any, b: Any, a_zero: Any, b_zero: Any) -> Any:
+def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
     inner = max(b.ndim - 2, 0)
     terms = b.shape[inner]
     require(a.shape[-1] == terms, "tensors of shapes {} and {} cannot be multiplied", a.shape, b.shape)
@@ -86,7 +98,7 @@ def integer_matmul(a: Any, b: Any, a_zero: Any, b_zero: Any) -> Any:
     return functools.reduce(aten.add, [cast(aten.matmul(*part), INT32) for part in parts])
 
 
-def _requantised(sums: Any, scale: Any, other_scale: Any, new_scale: Any, zero: Any) -> Any:
+def _requantised(sums: Tensor, scale: Tensor, other_scale: Tensor, new_scale: Tensor, zero: Tensor) -> Tensor:
     factor = aten.div(aten.mul(cast(scale, FLOAT32), cast(other_scale, FLOAT32)), cast(new_scale, FLOAT32))
     return _to_integers(aten.mul(cast(sums, FLOAT32), factor), zero, zero.dtype)
 
@@ -96,8 +108,8 @@ def _requantised(sums: Any, scale: Any, other_scale: Any, new_scale: Any, zero: 
     "Tensor y_scale, Tensor y_zero_point) -> Tensor"
 )
 def quantised_matmul(
-    a: Any, a_scale: Any, a_zero: Any, b: Any, b_scale: Any, b_zero: Any, scale: Any, zero: Any
-) -> Any:
+    a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor, scale: Tensor, zero: Tensor
+) -> Tensor:
     sums = integer_matmul(a, b, a_zero, b_zero)
     return _requantised(sums, _for_rows(a_scale), b_scale, _for_rows(scale), _for_rows(zero))
 
@@ -107,7 +119,9 @@ def quantised_matmul(
     " -> Tensor",
     auto_pad=AUTO_PADS,
 )
-def integer_convolution(x: Any, weight: Any, x_zero: Any, weight_zero: Any, *options: Any) -> Any:
+def integer_convolution(
+    x: Tensor, weight: Tensor, x_zero: Tensor | None, weight_zero: Tensor | None, *options: Any
+) -> Tensor:
     dtype = FLOAT32 if proved(product(weight.shape[1:]) <= _EXACT_TERMS) else FLOAT64
     x, weight = _centred(x, _spread(x_zero, x, 1), dtype), _centred(weight, _spread(weight_zero, weight, 0), dtype)
     return cast(convolve(x, weight, None, *options), INT32)
@@ -118,7 +132,9 @@ def integer_convolution(x: Any, weight: Any, x_zero: Any, weight_zero: Any, *opt
     f"Tensor y_scale, Tensor y_zero_point, Tensor? B=None, *, {CONVOLUTION}) -> Tensor",
     auto_pad=AUTO_PADS,
 )
-def quantised_convolution(x: Any, x_scale: Any, x_zero: Any, weight: Any, weight_scale: Any, *rest: Any) -> Any:
+def quantised_convolution(
+    x: Tensor, x_scale: Tensor, x_zero: Tensor, weight: Tensor, weight_scale: Tensor, *rest: Any
+) -> Tensor:
     weight_zero, scale, zero, bias, *options = rest
     sums = integer_convolution(x, weight, x_zero, weight_zero, *options)
     sums = sums if bias is None else aten.add(sums, along(bias, 1, sums.ndim))

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 from opscript.ops.builtin.onnx import activations
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import add_optional, known_to_hold, positions
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import require_same_shape
 from opscript.ops.core.staged import require, scan
 
-Activation = Callable[[Any], Any]
-State = Sequence[Any]  # the hidden state first
+Activation = Callable[[Tensor], Tensor]
+State = Sequence[Tensor]  # the hidden state first
 
 # name -> the function, and the defaults of the alpha and beta that it takes
-ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
+ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "Relu": (lambda x: aten.relu(x), ()),
     "Tanh": (lambda x: aten.tanh(x), ()),
     "Sigmoid": (lambda x: aten.sigmoid(x), ()),
@@ -42,7 +43,7 @@ OPTIONS = (
 )
 
 
-def _unchanged(x: Any) -> Any:
+def _unchanged(x: Tensor) -> Tensor:
     return x
 
 
@@ -62,29 +63,29 @@ class _Options(NamedTuple):
         require(len(names) >= len(usual) * directions, "expected {} activations", len(usual) * directions)
         supplies = iter(self.alphas or ()), iter(self.betas or ())
 
-        def bind(function: Callable[..., Any], defaults: Sequence[float]) -> Activation:
+        def bind(function: Callable[..., Tensor], defaults: Sequence[float]) -> Activation:
             parameters = list(map(next, supplies, defaults))
             return lambda x: function(x, *parameters)
 
         bound = [bind(*_BY_LOWER_CASE[name.lower()]) for name in names]
         return [bound[index * len(usual) :][: len(usual)] for index in range(directions)]
 
-    def clipped(self, x: Any) -> Any:
+    def clipped(self, x: Tensor) -> Tensor:
         return x if self.clip is None else aten.clamp(x, -self.clip, self.clip)
 
 
 class _Direction(NamedTuple):
     number: int
-    weights: Sequence[Any]  # for the hidden state, transposed, in the parts that the cell multiplies separately
-    biases: Sequence[Any]
+    weights: Sequence[Tensor]  # for the hidden state, transposed, in the parts that the cell multiplies separately
+    biases: Sequence[Tensor | None]
     functions: list[Activation]
 
-    def recur(self, hidden: Any, part: int = 0) -> Any:
+    def recur(self, hidden: Tensor, part: int = 0) -> Tensor:
         """The hidden state's share in one part of the gates."""
         return add_optional(aten.matmul(hidden, self.weights[part]), self.biases[part])
 
 
-Cell = Callable[[_Direction, Any, State], State]
+Cell = Callable[[_Direction, Tensor, State], State]
 
 
 def _run(cell: Cell, usual: Sequence[str], parts: Sequence[int], inputs: Sequence[Any], options: _Options) -> State:
@@ -110,7 +111,7 @@ def _run(cell: Cell, usual: Sequence[str], parts: Sequence[int], inputs: Sequenc
     for number, functions in enumerate(options.functions(usual, len(backwards))):
         # The input's part in every step is one large product.
         driven = aten.matmul(options.prepare(x), aten.t(aten.select(input_weights, 0, number)))
-        bias = [None] * len(parts)
+        bias: Sequence[Tensor | None] = [None] * len(parts)
         if biases is not None:
             first, *bias = aten.split_with_sizes(aten.select(biases, 0, number), [gates * size, *widths])
             driven = aten.add(driven, first)
@@ -124,23 +125,25 @@ def _run(cell: Cell, usual: Sequence[str], parts: Sequence[int], inputs: Sequenc
     return outputs, *(_by_direction(each, options.layout) for each in final)
 
 
-def _by_direction(parts: list[Any], axis: int) -> Any:
+def _by_direction(parts: list[Tensor], axis: int) -> Tensor:
     return aten.stack(parts, axis) if len(parts) > 1 else aten.unsqueeze(parts[0], axis)
 
 
-def _shaped(x: Any, shape: Sequence[Any]) -> Any:
+def _shaped(x: Tensor, shape: Sequence[int]) -> Tensor:
     """`x`, which must have this shape, under these very sizes."""
     require_same_shape(x.shape, shape, "a recurrent layer got the shape {} where it needs {}")
     return aten.reshape(x, shape)
 
 
-def _sweep(cell: Cell, direction: _Direction, driven: Any, state: State, running: Any, backwards: bool) -> State:
+def _sweep(
+    cell: Cell, direction: _Direction, driven: Tensor, state: State, running: Tensor | None, backwards: bool
+) -> State:
     """The hidden state at every step, then the final state. Past its length, a sequence gives zeros."""
     count = driven.shape[0]
     if known_to_hold(count == 0):
         return aten.expand(state[0], [0, -1, -1]), *state
 
-    def step(index: Any, state: State) -> tuple[Any, State]:
+    def step(index: int, state: State) -> tuple[Tensor, Sequence[Tensor]]:
         time = count - 1 - index if backwards else index
         following = cell(direction, aten.select(driven, 0, time), state)
         if running is not None:
@@ -153,7 +156,7 @@ def _sweep(cell: Cell, direction: _Direction, driven: Any, state: State, running
     return history if running is None else aten.where(running, history, 0), *last
 
 
-def _gates(x: Any, count: int) -> Any:
+def _gates(x: Tensor, count: int) -> list[Tensor]:
     return aten.split_with_sizes(x, [x.shape[-1] // count] * count, -1)
 
 
@@ -161,7 +164,7 @@ def _gates(x: Any, count: int) -> Any:
 def rnn(*arguments: Any) -> State:
     options = _Options(*arguments[6:])
 
-    def cell(direction: _Direction, driven: Any, state: State) -> State:
+    def cell(direction: _Direction, driven: Tensor, state: State) -> State:
         return (direction.functions[0](options.clipped(aten.add(driven, direction.recur(state[0])))),)
 
     return _run(cell, ["tanh"], [1], arguments[:6], options)
@@ -171,7 +174,7 @@ def rnn(*arguments: Any) -> State:
 def gru(*arguments: Any) -> State:
     linear_before_reset, options = arguments[6], _Options(*arguments[7:])
 
-    def cell(direction: _Direction, driven: Any, state: State) -> State:
+    def cell(direction: _Direction, driven: Tensor, state: State) -> State:
         (hidden,), (gate, squash) = state, direction.functions
         middle = 2 * hidden.shape[1]
         gated = aten.add(aten.slice(driven, 1, 0, middle), direction.recur(hidden))
@@ -194,11 +197,11 @@ def gru(*arguments: Any) -> State:
 def lstm(*arguments: Any, prepare: Activation = _unchanged) -> State:
     peepholes, coupled, options = arguments[7], arguments[8], _Options(*arguments[9:])._replace(prepare=prepare)
 
-    def cell(direction: _Direction, driven: Any, state: State) -> State:
+    def cell(direction: _Direction, driven: Tensor, state: State) -> State:
         (hidden, memory), (activate, squash_input, squash_memory) = state, direction.functions
         parts = _gates(aten.add(driven, direction.recur(prepare(hidden))), 4)  # input, output, forget, candidate
 
-        def gate(index: int, seen: Any) -> Any:
+        def gate(index: int, seen: Tensor) -> Tensor:
             total = parts[index]
             if peepholes is not None:
                 total = aten.add(total, aten.mul(_gates(aten.select(peepholes, 0, direction.number), 3)[index], seen))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import along, extremes, item, items, positions, same_rank, scalar, wrap_axes
+from opscript.ops.core.operands import Operand, Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import with_size
 from opscript.ops.core.staged import Staged, Undecided, greatest, proved, require
@@ -18,7 +19,7 @@ from opscript.types.dtypes import FLOAT32, FLOAT64, INT64
 
 _MAX_STAGED_REACH = 32
 _MAX_SOUGHT_RATIO = 16
-_ROUNDINGS: dict[str, Callable[[Any], Any]] = {
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "round_prefer_floor": lambda x: aten.ceil(aten.sub(cast(x, FLOAT64), _half(x))),
     "round_prefer_ceil": lambda x: aten.floor(aten.add(cast(x, FLOAT64), _half(x))),
     "floor": lambda x: aten.floor(x),
@@ -30,7 +31,7 @@ _TRANSFORMS = (
 )
 
 
-def _half(coordinates: Any) -> float:
+def _half(coordinates: Tensor) -> float:
     """A float32 coordinate comes from a rounded scale, so one within 1e-6 of a tie is a tie, as in onnxruntime."""
     return 0.5 + 1e-6 if coordinates.dtype == FLOAT32 else 0.5
 
@@ -58,15 +59,15 @@ class _Method(NamedTuple):
 
 class _Axis(NamedTuple):
     number: int
-    old: Any
-    new: Any
-    scale: Any  # a float32 tensor of rank 0, since models rely on how coordinates round in that dtype
+    old: int
+    new: int
+    scale: Tensor  # a float32 tensor of rank 0, since models rely on how coordinates round in that dtype
     repeats: int = 0  # the scale, where it is known to be a whole number
-    start: Any = 0.0  # of the region of interest
-    end: Any = 1.0
+    start: float = 0.0  # of the region of interest
+    end: float = 1.0
     is_exact: bool = False  # the scale is new / old, and coordinates are to be found without rounding it
 
-    def unscaled(self, target: Any) -> Any:
+    def unscaled(self, target: Tensor) -> Tensor:
         if self.is_exact:
             return aten.div(aten.mul(target, self.old), self.new)
         return aten.div(target, self.scale)
@@ -83,9 +84,17 @@ class _Axis(NamedTuple):
     nearest_mode=_ROUNDINGS,
     keep_aspect_ratio_policy=("stretch", "not_larger", "not_smaller"),
 )
-def resize(x: Any, region: Any, scales: Any, sizes: Any, chosen: Any, policy: str, *options: Any) -> Any:
+def resize(
+    x: Tensor,
+    region: Tensor | None,
+    given_scales: Tensor | None,
+    given_sizes: Tensor | None,
+    chosen: list[int] | None,
+    policy: str,
+    *options: Any,
+) -> Tensor:
     method, numbers = _Method(*options), wrap_axes(chosen or range(x.ndim), x.ndim)
-    scales, sizes = items(scales), items(sizes)
+    scales, sizes = items(given_scales), items(given_sizes)
     require(sorted([len(scales), len(sizes)]) == [0, len(numbers)], "Resize needs a scale or a size for each axis")
     axes = _by_scales(x, numbers, scales) if scales else _by_sizes(x, numbers, sizes, policy)
     if sizes and policy == "stretch" and method.breaks_ties:
@@ -104,13 +113,13 @@ def resize(x: Any, region: Any, scales: Any, sizes: Any, chosen: Any, policy: st
     shape=same_rank,
     mode=("nearest", "linear", "cubic"),
 )
-def upsample(x: Any, scales: Any, mode: str) -> Any:
+def upsample(x: Tensor, scales: Tensor | list[float], mode: str) -> Tensor:
     scales = scales if isinstance(scales, list) else items(scales)
     require(len(scales) == x.ndim, "expected {} scales, not {}", x.ndim, len(scales))
     return _resample(x, _by_scales(x, list(range(x.ndim)), scales), _Method(mode))
 
 
-def _by_scales(x: Any, numbers: list[int], scales: list[Any]) -> list[_Axis]:
+def _by_scales(x: Tensor, numbers: list[int], scales: list[float]) -> list[_Axis]:
     axes = []
     for number, scale in zip(numbers, scales):
         require((scale > 0) & (scale < 2**31), "{} is not a valid scale", scale)
@@ -125,7 +134,7 @@ def _by_scales(x: Any, numbers: list[int], scales: list[Any]) -> list[_Axis]:
     return axes
 
 
-def _by_sizes(x: Any, numbers: list[int], sizes: list[Any], policy: str) -> list[_Axis]:
+def _by_sizes(x: Tensor, numbers: list[int], sizes: list[int], policy: str) -> list[_Axis]:
     olds = [x.shape[number] for number in numbers]
     scales = [scalar(1, FLOAT32) if proved(old == new) else _ratio(new, old) for old, new in zip(olds, sizes)]
     if policy != "stretch":
@@ -135,15 +144,15 @@ def _by_sizes(x: Any, numbers: list[int], sizes: list[Any], policy: str) -> list
     return list(map(_Axis, numbers, olds, sizes, scales, map(_whole_ratio, sizes, olds)))
 
 
-def _whole_ratio(new: Any, old: Any) -> int:
+def _whole_ratio(new: int, old: int) -> int:
     return next((times for times in range(2, _MAX_SOUGHT_RATIO + 1) if proved(new == old * times)), 0)
 
 
-def _ratio(numerator: Any, denominator: Any) -> Any:
+def _ratio(numerator: int, denominator: int) -> Tensor:
     return aten.div(scalar(numerator, FLOAT32), denominator)
 
 
-def _resample(x: Any, axes: list[_Axis], method: _Method) -> Any:
+def _resample(x: Tensor, axes: list[_Axis], method: _Method) -> Tensor:
     dtype, cropping = x.dtype, method.transform == "tf_crop_and_resize"
     if method.mode != "nearest":
         x = cast(x, dtypes.for_arithmetic(dtypes.to_inexact(dtype)))
@@ -168,7 +177,7 @@ def _resample(x: Any, axes: list[_Axis], method: _Method) -> Any:
     return cast(x, dtype)
 
 
-def _source_coordinates(axis: _Axis, transform: str) -> Any:
+def _source_coordinates(axis: _Axis, transform: str) -> Tensor:
     """Where in the input each position of the output lies."""
     target, several = positions(axis.new, FLOAT64 if axis.is_exact else FLOAT32), aten.gt(scalar(axis.new), 1)
     if transform == "asymmetric":
@@ -188,23 +197,23 @@ def _source_coordinates(axis: _Axis, transform: str) -> Any:
     return aten.where(several, source, 0) if transform == "pytorch_half_pixel" else source
 
 
-def _repeated(x: Any, axis: _Axis) -> Any:
+def _repeated(x: Tensor, axis: _Axis) -> Tensor:
     spread = aten.unsqueeze(x, axis.number + 1)
     spread = aten.expand(spread, with_size(spread.shape, axis.number + 1, axis.repeats))
     return aten.reshape(aten.contiguous(spread), with_size(x.shape, axis.number, axis.new))
 
 
-def _take(x: Any, axis: _Axis, source: Any) -> Any:
+def _take(x: Tensor, axis: _Axis, source: Tensor) -> Tensor:
     return aten.index_select(x, axis.number, aten.clamp(cast(source, INT64), 0, axis.old - 1))
 
 
-def _nearest(x: Any, axis: _Axis, source: Any, method: _Method) -> Any:
+def _nearest(x: Tensor, axis: _Axis, source: Tensor, method: _Method) -> Tensor:
     if method.rounding is None:
         return _take(x, axis, aten.where(aten.lt(axis.scale, 1), aten.ceil(source), source))
     return _take(x, axis, _ROUNDINGS[method.rounding](source))
 
 
-def _interpolate(x: Any, axis: _Axis, source: Any, method: _Method) -> Any:
+def _interpolate(x: Tensor, axis: _Axis, source: Tensor, method: _Method) -> Tensor:
     # To antialias is to widen the filter by as much as the axis shrinks.
     squeeze = min(float(item(axis.scale)), 1.0) if method.antialias else 1.0
     reach = math.ceil((1 if method.mode == "linear" else 2) / squeeze)
@@ -225,15 +234,18 @@ def _interpolate(x: Any, axis: _Axis, source: Any, method: _Method) -> Any:
     return functools.reduce(aten.add, terms)
 
 
-def _linear(distance: Any) -> Any:
+def _linear(distance: Tensor) -> Tensor:
     return aten.relu(aten.sub(1, distance))
 
 
-def _cubic(distance: Any, a: float) -> Any:
+def _cubic(distance: Tensor, a: float) -> Tensor:
     """Keys' convolution kernel."""
 
-    def polynomial(*coefficients: float) -> Any:
-        return functools.reduce(lambda total, next_: aten.add(aten.mul(total, distance), next_), coefficients)
+    def polynomial(cubic: float, *rest: float) -> Operand:
+        total: Operand = cubic
+        for coefficient in rest:
+            total = aten.add(aten.mul(total, distance), coefficient)
+        return total
 
     far = aten.where(aten.lt(distance, 2), polynomial(a, -5 * a, 8 * a, -4 * a), 0)
     return aten.where(aten.le(distance, 1), polynomial(a + 2, -(a + 3), 0, 1), far)

@@ -1,7 +1,6 @@
 """Shapes, and operators that only rearrange a tensor's elements."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from opscript.ops.builtin.onnx.arithmetic import same_dtype
 from opscript.ops.builtin.onnx.forms import onnx_op
@@ -17,6 +16,7 @@ from opscript.ops.builtin.onnx.helpers import (
     vector,
     wrap_axes,
 )
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import broadcast_shapes, with_size, wrap_dim
 from opscript.ops.core.staged import Undecided, greatest, least, proved, require
@@ -27,23 +27,23 @@ _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate",
 
 
 @onnx_op("Shape(Tensor data, *, int start=0, int? end=None) -> Tensor")
-def shape_of(x: Any, start: int, end: int | None) -> Any:
+def shape_of(x: Tensor, start: int, end: int | None) -> Tensor:
     return vector(x.shape[start:end])
 
 
 @onnx_op("Size(Tensor data) -> Tensor")
-def size_of(x: Any) -> Any:
+def size_of(x: Tensor) -> Tensor:
     return scalar(x.size)
 
 
 @onnx_op("Reshape(Tensor data, Tensor shape, *, bool allowzero=False) -> Tensor")
-def reshape(x: Any, shape: Any, allow_zero: bool) -> Any:
+def reshape(x: Tensor, shape: Tensor, allow_zero: bool) -> Tensor:
     sizes = items(shape)
     meanings_of_zero = [0] * len(sizes) if allow_zero else [*x.shape, *[0] * len(sizes)]
     return aten.reshape(x, list(map(_new_size, sizes, meanings_of_zero)))
 
 
-def _new_size(size: Any, for_zero: Any) -> Any:
+def _new_size(size: int, for_zero: int) -> int:
     try:
         size = for_zero if proved(size == for_zero) or size == 0 else size
         return -1 if size == -1 else size
@@ -54,18 +54,18 @@ def _new_size(size: Any, for_zero: Any) -> Any:
 
 
 @onnx_op("Flatten(Tensor input, *, int axis=1) -> Tensor")
-def flatten(x: Any, axis: int) -> Any:
+def flatten(x: Tensor, axis: int) -> Tensor:
     require(-x.ndim <= axis <= x.ndim, "axis {} is out of range for rank {}", axis, x.ndim, error=IndexError)
     return aten.reshape(x, [product(x.shape[:axis]), product(x.shape[axis:])])
 
 
 @onnx_op("Squeeze(Tensor data, Tensor? axes=None) -> Tensor")
-def squeeze(x: Any, axes: Any) -> Any:
+def squeeze(x: Tensor, axes: Tensor | None) -> Tensor:
     return squeeze_by_attribute(x, items(axes))
 
 
 @onnx_op("Squeeze.until12(Tensor data, *, int[]? axes=None) -> Tensor")
-def squeeze_by_attribute(x: Any, axes: Sequence[int] | None) -> Any:
+def squeeze_by_attribute(x: Tensor, axes: Sequence[int] | None) -> Tensor:
     chosen = wrap_axes(axes, x.ndim) if axes else [axis for axis, size in enumerate(x.shape) if size == 1]
     for axis in sorted(chosen, reverse=True):
         require(x.shape[axis] == 1, "axis {} cannot be squeezed: its size is {}", axis, x.shape[axis])
@@ -74,24 +74,24 @@ def squeeze_by_attribute(x: Any, axes: Sequence[int] | None) -> Any:
 
 
 @onnx_op("Unsqueeze(Tensor data, Tensor axes) -> Tensor")
-def unsqueeze(x: Any, axes: Any) -> Any:
+def unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
     return unsqueeze_by_attribute(x, items(axes))
 
 
 @onnx_op("Unsqueeze.until12(Tensor data, *, int[] axes) -> Tensor")
-def unsqueeze_by_attribute(x: Any, axes: Sequence[int]) -> Any:
+def unsqueeze_by_attribute(x: Tensor, axes: Sequence[int]) -> Tensor:
     for axis in sorted(wrap_axes(axes, x.ndim + len(axes))):
         x = aten.unsqueeze(x, axis)
     return x
 
 
 @onnx_op("Transpose(Tensor data, *, int[]? perm=None) -> Tensor")
-def transpose(x: Any, order: list[int] | None) -> Any:
+def transpose(x: Tensor, order: list[int] | None) -> Tensor:
     return aten.permute(x, order or list(reversed(range(x.ndim))))
 
 
 @onnx_op("Expand(Tensor input, Tensor shape) -> Tensor")
-def expand(x: Any, shape: Any) -> Any:
+def expand(x: Tensor, shape: Tensor) -> Tensor:
     sizes = items(shape)
     for size in sizes:
         require(size >= 0, "a tensor cannot be expanded to the shape {}", sizes)
@@ -99,23 +99,23 @@ def expand(x: Any, shape: Any) -> Any:
 
 
 @onnx_op("Tile(Tensor input, Tensor repeats) -> Tensor")
-def tile(x: Any, repeats: Any) -> Any:
+def tile(x: Tensor, repeats: Tensor) -> Tensor:
     require(repeats.size == x.ndim, "Tile needs {} repeats, not {}", x.ndim, repeats.size)
     return aten.repeat(x, items(repeats))
 
 
 @onnx_op("Concat(Tensor[] inputs, *, int axis) -> Tensor")
-def concatenate(inputs: Any, axis: int) -> Any:
+def concatenate(inputs: list[Tensor], axis: int) -> Tensor:
     return aten.cat(list(same_dtype(*inputs)), axis)
 
 
 @onnx_op("Split(Tensor input, Tensor? split=None, *, int axis=0, int? num_outputs=None) -> Tensor[]")
-def split(x: Any, lengths: Any, axis: int, count: int | None) -> Any:
+def split(x: Tensor, lengths: Tensor | None, axis: int, count: int | None) -> list[Tensor]:
     return split_by_attribute(x, items(lengths), axis, count)
 
 
 @onnx_op("Split.until12(Tensor input, *, int[]? split=None, int axis=0, int? num_outputs=None) -> Tensor[]")
-def split_by_attribute(x: Any, lengths: list[Any] | None, axis: int, count: int | None) -> Any:
+def split_by_attribute(x: Tensor, lengths: list[int] | None, axis: int, count: int | None) -> list[Tensor]:
     if not lengths:
         require(count is not None and 0 < count <= _MAX_OUTPUTS, "Split needs lengths or a number of outputs")
         assert count is not None
@@ -128,12 +128,14 @@ def split_by_attribute(x: Any, lengths: list[Any] | None, axis: int, count: int 
 @onnx_op(
     "Slice(Tensor data, Tensor starts, Tensor ends, Tensor? axes=None, Tensor? steps=None) -> Tensor", shape=same_rank
 )
-def slice_(x: Any, *bounds: Any) -> Any:
+def slice_(x: Tensor, *bounds: Tensor | None) -> Tensor:
     return slice_by_attributes(x, *map(items, bounds))
 
 
 @onnx_op("Slice.until9(Tensor data, *, int[] starts, int[] ends, int[]? axes=None) -> Tensor")
-def slice_by_attributes(x: Any, starts: Any, ends: Any, axes: Any, steps: Any = None) -> Any:
+def slice_by_attributes(
+    x: Tensor, starts: list[int], ends: list[int], axes: list[int] | None, steps: list[int] | None = None
+) -> Tensor:
     axes, steps = wrap_axes(axes or range(len(starts)), x.ndim), steps or [1] * len(starts)
     require(len(starts) == len(ends) == len(axes) == len(steps), "Slice needs as many starts as ends, axes and steps")
     for start, end, axis, step in zip(starts, ends, axes, steps):
@@ -144,8 +146,9 @@ def slice_by_attributes(x: Any, starts: Any, ends: Any, axes: Any, steps: Any = 
         if isinstance(end, int) and _FAR <= end < 2**62 and not isinstance(x.shape[axis], int):
             # Taken to mean the end, which keeps formulas short. Where it does not, the kernel gets the call.
             require(x.shape[axis] <= end, "a slice ends at {}", end)
-            end = None
-        x = aten.slice(x, axis, start, end, step)
+            x = aten.slice(x, axis, start, None, step)
+        else:
+            x = aten.slice(x, axis, start, end, step)
     return x
 
 
@@ -154,13 +157,13 @@ def slice_by_attributes(x: Any, starts: Any, ends: Any, axes: Any, steps: Any = 
     shape=same_rank,
     mode=_PAD_MODES,
 )
-def pad(x: Any, pads: Any, value: Any, axes: Any, mode: str) -> Any:
-    value = 0 if value is None or proved(value.size == 0) else item(value)
-    return pad_by_attributes(x, items(pads), value, mode, None if axes is None else items(axes))
+def pad(x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor | None, mode: str) -> Tensor:
+    fill = 0 if value is None or proved(value.size == 0) else item(value)
+    return pad_by_attributes(x, items(pads), fill, mode, None if axes is None else items(axes))
 
 
 @onnx_op('Pad.until10(Tensor data, *, int[] pads, float value=0.0, str mode="constant") -> Tensor', mode=_PAD_MODES)
-def pad_by_attributes(x: Any, pads: list[Any], value: Any, mode: str, axes: list[int] | None = None) -> Any:
+def pad_by_attributes(x: Tensor, pads: list[int], value: float, mode: str, axes: list[int] | None = None) -> Tensor:
     axes = wrap_axes(range(x.ndim) if axes is None else axes, x.ndim)
     require(len(pads) == 2 * len(axes), "Pad needs {} amounts, not {}", 2 * len(axes), len(pads))
     before, after = [0] * x.ndim, [0] * x.ndim
@@ -185,14 +188,14 @@ def pad_by_attributes(x: Any, pads: list[Any], value: Any, mode: str, axes: list
     return x
 
 
-def _pad_with(value: Any, x: Any, before: list[Any], after: list[Any]) -> Any:
+def _pad_with(value: float, x: Tensor, before: list[int], after: list[int]) -> Tensor:
     added, cropped = ([[part(amount, 0) for amount in side] for side in (before, after)] for part in (greatest, least))
     if any(known_to_hold(size + first + last < 0) for size, first, last in zip(x.shape, *cropped)):
         x, before, after = pad_constant(x, added[0], added[1], value), *cropped  # padding is cropped too
     return pad_constant(x, before, after, value)
 
 
-def _fold_into(index: Any, size: Any, mode: str) -> Any:
+def _fold_into(index: Tensor, size: int, mode: str) -> Tensor:
     """Where in `range(size)` each position of a padded axis takes its element from."""
     if mode == "edge":
         return aten.clamp(index, 0, size - 1)
@@ -203,7 +206,7 @@ def _fold_into(index: Any, size: Any, mode: str) -> Any:
 
 
 @onnx_op('DepthToSpace(Tensor input, *, int blocksize, str mode="DCR") -> Tensor', mode=("DCR", "CRD"))
-def depth_to_space(x: Any, block: int, mode: str) -> Any:
+def depth_to_space(x: Tensor, block: int, mode: str) -> Tensor:
     require(x.ndim == 4 and block > 0, "DepthToSpace needs a tensor of rank 4 and a positive block size")
     batch, channels, height, width = x.shape
     depth = channels // block**2
@@ -215,7 +218,7 @@ def depth_to_space(x: Any, block: int, mode: str) -> Any:
 
 
 @onnx_op('SpaceToDepth(Tensor input, *, int blocksize, str mode="DCR") -> Tensor', mode=("DCR", "CRD"))
-def space_to_depth(x: Any, block: int, mode: str) -> Any:
+def space_to_depth(x: Tensor, block: int, mode: str) -> Tensor:
     require(x.ndim == 4 and block > 0, "SpaceToDepth needs a tensor of rank 4 and a positive block size")
     batch, channels, height, width = x.shape
     blocks = aten.reshape(x, [batch, channels, height // block, block, width // block, block])

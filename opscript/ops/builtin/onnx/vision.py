@@ -12,11 +12,12 @@ from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import along, item, positions, product, scalar
 from opscript.ops.builtin.onnx.windows import Windows
 from opscript.ops.core.declare import kernel
+from opscript.ops.core.operands import Aten, Tensor
 from opscript.ops.core.registry import Namespace, aten
 from opscript.ops.core.staged import meta, require
 from opscript.types import Array, TensorType, dtypes
 
-onnx = Namespace("onnx")
+onnx: Aten = Namespace("onnx")
 
 _INTERPOLATIONS = {"linear": 0, "bilinear": 0, "nearest": 1, "cubic": 2, "bicubic": 2}
 _PADDINGS = ("zeros", "border", "reflection")
@@ -28,7 +29,7 @@ _PADDINGS = ("zeros", "border", "reflection")
     mode=_INTERPOLATIONS,
     padding_mode=_PADDINGS,
 )
-def grid_sample(x: Any, grid: Any, mode: str, padding: str, align_corners: bool) -> Any:
+def grid_sample(x: Tensor, grid: Tensor, mode: str, padding: str, align_corners: bool) -> Tensor:
     options = _INTERPOLATIONS[mode], _PADDINGS.index(padding), align_corners
     return cast(aten.grid_sampler(cast(x, grid.dtype), grid, *options), x.dtype)
 
@@ -38,7 +39,9 @@ def grid_sample(x: Any, grid: Any, mode: str, padding: str, align_corners: bool)
     "int offset_group=1, int[]? kernel_shape=None, int[]? strides=None, int[]? dilations=None, int[]? pads=None)"
     " -> Tensor"
 )
-def deformable_convolution(x: Any, weight: Any, offset: Any, bias: Any, mask: Any, *options: Any) -> Any:
+def deformable_convolution(
+    x: Tensor, weight: Tensor, offset: Tensor, bias: Tensor | None, mask: Tensor | None, *options: Any
+) -> Tensor:
     groups, offset_groups, declared, strides, dilations, pads = options
     windows = Windows.over(x.shape, declared or weight.shape[2:], strides, dilations, pads, "NOTSET")
     (batch, channels), places, rank = x.shape[:2], offset.shape[2:], x.ndim - 2
@@ -62,7 +65,7 @@ def deformable_convolution(x: Any, weight: Any, offset: Any, bias: Any, mask: An
     return result if bias is None else aten.add(result, along(bias, 1, x.ndim))
 
 
-def _sample(x: Any, coordinates: list[Any]) -> Any:
+def _sample(x: Tensor, coordinates: list[Tensor]) -> Tensor:
     """Interpolate linearly along the last axes, with zeros all around."""
     sizes, flat, terms = x.shape[-len(coordinates) :], aten.flatten(x, -len(coordinates)), []
     for corner in itertools.product((0, 1), repeat=len(coordinates)):
@@ -89,8 +92,16 @@ _REGIONS = (
     coordinate_transformation_mode=("half_pixel", "output_half_pixel"),
 )
 def roi_align(
-    x: Any, boxes: Any, images: Any, mode: str, height: int, width: int, ratio: int, scale: float, transform: str = ""
-) -> Any:
+    x: Tensor,
+    boxes: Tensor,
+    images: Tensor,
+    mode: str,
+    height: int,
+    width: int,
+    ratio: int,
+    scale: float,
+    transform: str = "",
+) -> Tensor:
     require(x.ndim == 4 and boxes.ndim == 2 and min(height, width) > 0, "RoiAlign needs images, boxes and a size")
     require(boxes.shape[0] == images.size, "RoiAlign needs a batch index for each box")
     shifted = transform == "half_pixel"
@@ -98,7 +109,7 @@ def roi_align(
     return onnx.pool_regions(x, corners, images, [height, width], ratio, -math.inf if shifted else 1.0, mode == "max")
 
 
-def _regions_shape(x: Any, boxes: Any, _: Any, size: list[int], *options: Any) -> TensorType:
+def _regions_shape(x: Tensor, boxes: Tensor, _: object, size: list[int], *options: Any) -> TensorType:
     return meta(x.dtype, [boxes.shape[0], x.shape[1], *size])
 
 
@@ -121,7 +132,7 @@ def pool_regions(
     return result
 
 
-def _taps(start: Any, length: Any, bins: int, ratio: int, size: int) -> tuple[Array, Array]:
+def _taps(start: Array, length: Array | float, bins: int, ratio: int, size: int) -> tuple[Array, Array]:
     """For each bin and each sample in it, the two neighbours and their weights."""
     count = ratio if ratio > 0 else max(math.ceil(length / bins), 0)
     places = start + (np.arange(bins)[:, None] + (np.arange(count) + 0.5) / max(count, 1)) * (length / bins)
@@ -136,7 +147,9 @@ def _taps(start: Any, length: Any, bins: int, ratio: int, size: int) -> tuple[Ar
     "Tensor? iou_threshold=None, Tensor? score_threshold=None, *, bool center_point_box=False) -> Tensor",
     shape=lambda *_: meta(dtypes.INT64, [None, 3]),
 )
-def suppress(boxes: Array, scores: Array, most: Any, overlap: Any, least_score: Any, centred: bool) -> Array:
+def suppress(
+    boxes: Array, scores: Array, most: Array | None, overlap: Array | None, least_score: Array | None, centred: bool
+) -> Array:
     require(boxes.shape == (scores.shape[0], scores.shape[2], 4), "the boxes and the scores do not belong together")
     first, second = boxes[..., :2], boxes[..., 2:]
     ends = (first - second / 2, first + second / 2) if centred else (first, second)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opscript.ops.builtin.onnx.helpers import pad_constant
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import greatest, least, require
 
@@ -21,21 +22,29 @@ def per_axis(name: str, values: Sequence[int] | None, count: int, default: int) 
     return values
 
 
-def share_padding(totals: Sequence[Any], more_after: bool) -> tuple[list[Any], list[Any]]:
+def share_padding(totals: Sequence[int], more_after: bool) -> tuple[list[int], list[int]]:
     halves, rests = [total // 2 for total in totals], [total - total // 2 for total in totals]
     return (halves, rests) if more_after else (rests, halves)
 
 
 class Windows(NamedTuple):
-    sizes: Sequence[Any]  # of the input's spatial axes
-    kernel: Sequence[Any]
+    sizes: Sequence[int]  # of the input's spatial axes
+    kernel: Sequence[int]
     strides: list[int]
     dilations: list[int]
-    before: list[Any]
-    after: list[Any]
+    before: list[int]
+    after: list[int]
 
     @classmethod
-    def over(cls, shape: Sequence[Any], kernel: Any, strides: Any, dilations: Any, pads: Any, auto_pad: str) -> Windows:
+    def over(
+        cls,
+        shape: Sequence[int],
+        kernel: Sequence[int],
+        strides: Sequence[int] | None,
+        dilations: Sequence[int] | None,
+        pads: Sequence[int] | None,
+        auto_pad: str,
+    ) -> Windows:
         sizes, rank = shape[2:], len(shape) - 2
         require(rank == len(kernel) > 0, "a kernel of shape {} does not suit an input of shape {}", kernel, shape)
         for size in kernel:
@@ -50,7 +59,7 @@ class Windows(NamedTuple):
         return cls(sizes, kernel, *steps, *share_padding(totals, auto_pad == "SAME_UPPER"))
 
     @property
-    def spans(self) -> list[Any]:
+    def spans(self) -> list[int]:
         return [(size - 1) * dilation + 1 for size, dilation in zip(self.kernel, self.dilations)]
 
     def rounded_up(self) -> Windows:
@@ -61,7 +70,7 @@ class Windows(NamedTuple):
             after.append(steps * stride + span - size - first)
         return self._replace(after=after)
 
-    def of(self, x: Any, fill: Any) -> Any:
+    def of(self, x: Tensor, fill: float) -> Tensor:
         """A view of the padded tensor with the shape (batch, channels, *positions, *kernel)."""
         x = pad_constant(x, self.before, self.after, fill)
         for axis, (span, stride, dilation) in enumerate(zip(self.spans, self.strides, self.dilations), 2):

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Effect
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import known, require_cpu, require_sizes
 from opscript.ops.core.shapes import broadcast_shapes
 from opscript.ops.core.staged import is_tensor, require
 from opscript.types import dtypes
+from opscript.types.dtypes import DType
 
 composite("torch::from_numpy(Tensor(a) array) -> Tensor(a)")(lambda x: x)
 composite("torch::get_default_dtype() -> ScalarType")(lambda: dtypes.FLOAT32)
@@ -37,7 +39,7 @@ def seed_generator(source: Any, seed: int) -> Any:
 
 
 @composite("torch::broadcast_shapes(...) -> ((int, ...))")
-def common_shape(*shapes: Any) -> tuple[Any, ...]:
+def common_shape(*shapes: Any) -> tuple[int, ...]:
     listed = [shape if isinstance(known(shape), Sequence) else [shape] for shape in shapes]
     return tuple(broadcast_shapes(*map(require_sizes, listed)))
 
@@ -47,7 +49,9 @@ def common_shape(*shapes: Any) -> tuple[Any, ...]:
     " bool? requires_grad=None) -> Tensor",
     effects=Effect.ALIASES,
 )
-def asarray(data: Any, dtype: Any, device: Any, copy: bool | None, requires_grad: Any) -> Any:
+def asarray(
+    data: Any, dtype: DType | None, device: str | None, copy: bool | None, requires_grad: bool | None
+) -> Tensor:
     if copy is not None and not copy:
         shares = is_tensor(data) and (dtype is None or dtype == data.dtype)
         require(shares, "this cannot become such a tensor without a copy", error=ValueError)
@@ -58,7 +62,7 @@ def _declare_typed(name: str, dtype: str) -> None:
     """`torch.LongTensor([1, 2])` and its like. Given ints rather than a list, they take them for sizes."""
 
     @composite(f"torch::{name}Tensor(...) -> Tensor", effects=Effect.ALIASES)
-    def construct(*given: Any) -> Any:
+    def construct(*given: list[int]) -> Tensor:
         if len(given) == 1 and (is_tensor(given[0]) or isinstance(given[0], Sequence)):
             return aten.as_tensor(given[0], dtype=dtypes.named(dtype))
         return aten.empty(list(given) or [0], dtype=dtypes.named(dtype))
@@ -69,7 +73,7 @@ for _dtype in ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "f
 
 
 @composite("torch::unravel_index(Tensor indices, int[1] shape) -> ((Tensor, ...))")
-def unravel_index(indices: Any, shape: Sequence[Any]) -> tuple[Any, ...]:
+def unravel_index(indices: Tensor, shape: Sequence[int]) -> tuple[Tensor, ...]:
     require(indices.dtype.kind in "iu", "unravel_index needs integer indices, not {}", indices.dtype, error=ValueError)
     flat = aten.to(indices, dtypes.INT64)
     return tuple(

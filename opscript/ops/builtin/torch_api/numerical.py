@@ -1,9 +1,10 @@
 """Numerical functions that choose among several ATen operators, and methods that reorder their arguments."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.core.declare import OUT, composite
+from opscript.ops.core.operands import Operand, Scalar, Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import require
@@ -19,19 +20,23 @@ def _result_type(return_inverse: bool, return_counts: bool) -> Type:
     return TupleType((TENSOR,) * (1 + extra)) if extra else TENSOR
 
 
-def _asked_for(results: tuple[Any, Any, Any], with_inverse: bool, with_counts: bool) -> Any:
+def _asked_for(results: Sequence[Tensor], with_inverse: bool, with_counts: bool) -> Tensor | tuple[Tensor, ...]:
     kept = tuple(result for result, wanted in zip(results, (True, with_inverse, with_counts)) if wanted)
     return kept if len(kept) > 1 else kept[0]
 
 
 @composite(f"torch::unique(Tensor self, bool sorted=True, {_FLAGS}) -> {_RESULTS}", result=_result_type)
-def unique(x: Any, in_order: bool, with_inverse: bool, with_counts: bool, dim: int | None) -> Any:
+def unique(
+    x: Tensor, in_order: bool, with_inverse: bool, with_counts: bool, dim: int | None
+) -> Tensor | tuple[Tensor, ...]:
     flags = in_order, with_inverse, with_counts
     return _asked_for(aten._unique2(x, *flags) if dim is None else aten.unique_dim(x, dim, *flags), *flags[1:])
 
 
 @composite(f"torch::unique_consecutive(Tensor self, {_FLAGS}) -> {_RESULTS}", result=_result_type)
-def unique_consecutive(x: Any, with_inverse: bool, with_counts: bool, dim: int | None) -> Any:
+def unique_consecutive(
+    x: Tensor, with_inverse: bool, with_counts: bool, dim: int | None
+) -> Tensor | tuple[Tensor, ...]:
     return _asked_for(aten.unique_consecutive(x, with_inverse, with_counts, dim), with_inverse, with_counts)
 
 
@@ -41,12 +46,12 @@ _NORM_OPTIONS = "int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None
 @composite(
     f"torch::norm(Tensor self, Scalar? p=None, {_NORM_OPTIONS}) -> Tensor", variants=OUT, traits=Trait.MULTI_PASS
 )
-def norm(x: Any, order: Any, dims: list[int] | None, keepdim: bool, dtype: DType | None) -> Any:
+def norm(x: Tensor, order: Scalar | None, dims: list[int] | None, keepdim: bool, dtype: DType | None) -> Tensor:
     return aten.linalg_vector_norm(x, 2 if order is None else order, dims, keepdim, dtype=dtype)
 
 
 @composite(f"torch::norm.str(Tensor self, str p, {_NORM_OPTIONS}) -> Tensor", variants=OUT, traits=Trait.MULTI_PASS)
-def named_norm(x: Any, order: str, dims: list[int] | None, keepdim: bool, dtype: DType | None) -> Any:
+def named_norm(x: Tensor, order: str, dims: list[int] | None, keepdim: bool, dtype: DType | None) -> Tensor:
     require(order in ("fro", "nuc"), "p must be a number, 'fro' or 'nuc', not {!r}", order)
     if order == "fro":
         return norm(x, 2, dims, keepdim, dtype)
@@ -59,10 +64,10 @@ def named_norm(x: Any, order: str, dims: list[int] | None, keepdim: bool, dtype:
     "tensor::where.Scalar(Tensor self, Tensor condition, Scalar other) -> Tensor",
     traits=Trait.SAME_BITS,
 )
-def where(x: Any, condition: Any, other: Any) -> Any:
+def where(x: Tensor, condition: Tensor, other: Operand) -> Tensor:
     return aten.where(condition, x, other)
 
 
 @composite("tensor::polygamma(Tensor self, int n) -> Tensor")
-def polygamma(x: Any, n: int) -> Any:
+def polygamma(x: Tensor, n: int) -> Tensor:
     return aten.polygamma(n, x)

@@ -6,14 +6,16 @@ from typing import Any
 from opscript.ops.builtin.aten.copies import converted
 from opscript.ops.core.declare import composite
 from opscript.ops.core.naming import PROPERTY_PREFIX
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten, find_operator, get_overloads
 from opscript.types import dtypes
+from opscript.types.dtypes import DType
 
 _VIEW = "Tensor(a)"
 
 # name -> (its type, how to read it)
-_ATTRIBUTES: dict[str, tuple[str, Callable[[Any], Any]]] = {
+_ATTRIBUTES: dict[str, tuple[str, Callable[[Tensor], object]]] = {
     "shape": ("((int, ...))", lambda x: x.shape),
     "ndim": ("int", lambda x: x.ndim),
     "dtype": ("ScalarType", lambda x: x.dtype),
@@ -46,7 +48,7 @@ def _declare_conversion(method: str, dtype_name: str) -> None:
         fast=lambda x, memory_format: converted(x, dtypes.named(dtype_name), False, False, memory_format),
         traits=Trait.MAY_COPY,
     )
-    def convert(x: Any, memory_format: str | None) -> Any:
+    def convert(x: Tensor, memory_format: str | None) -> Tensor:
         return aten.to(x, dtypes.named(dtype_name), memory_format=memory_format)
 
 
@@ -59,12 +61,12 @@ _declare_conversion("char", "int8")
 @composite(
     "tensor::type(Tensor(a) self, ScalarType dtype, bool non_blocking=False) -> Tensor(a)", traits=Trait.MAY_COPY
 )
-def with_type(x: Any, dtype: Any, non_blocking: bool) -> Any:
+def with_type(x: Tensor, dtype: DType, non_blocking: bool) -> Tensor:
     return aten.to(x, dtype)
 
 
 @composite("tensor::type.name(Tensor self) -> str")
-def type_name(x: Any) -> str:
+def type_name(x: Tensor) -> str:
     return f"torch.{dtypes.SPELLINGS[x.dtype.name][0]}Tensor"
 
 
@@ -83,5 +85,5 @@ for _name in ("size", "stride"):
     "tensor::new_tensor(Tensor self, Any data, *, ScalarType? dtype=None, Device? device=None,"
     " bool requires_grad=False) -> Tensor"
 )
-def new_tensor(x: Any, data: Any, dtype: Any, device: Any, requires_grad: bool) -> Any:
+def new_tensor(x: Tensor, data: Any, dtype: DType | None, device: str | None, requires_grad: bool) -> Tensor:
     return aten.tensor(data, dtype=x.dtype if dtype is None else dtype, device=device)

@@ -8,7 +8,7 @@ import json
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -88,6 +88,10 @@ class Archive:
     def json(self, name: str) -> Any:
         with expecting(name):
             return json.loads(self.text(name))
+
+    def extra_files(self, names: Iterable[str]) -> dict[str, bytes]:
+        """Those of these files that the user saved beside the model."""
+        return {name: b"".join(self._chunks(f"extra/{name}")) for name in names if f"extra/{name}" in self}
 
     def nested(self, name: str) -> Archive:
         """A member that is a zip itself."""

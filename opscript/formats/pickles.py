@@ -7,9 +7,10 @@ memo index asks for, and lets BUILD set attributes on whatever is on the stack.
 from __future__ import annotations
 
 import pickletools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from attrs import define
 
 from opscript.errors import FormatError
@@ -59,10 +60,16 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "builtins.complex": lambda real, imag: complex(float(real), float(imag)),
     "torch.device": lambda *_: "cpu",
     "torch._utils._rebuild_parameter": _first,
+    # A tensor with attributes, as an nn.Buffer is. The attributes are dropped.
+    "torch._utils._rebuild_parameter_with_state": _first,
+    "torch._tensor._rebuild_from_type_v2": lambda rebuild, _, arguments, __: rebuild(*arguments),
+    **dict.fromkeys(("torch.Tensor", "torch.nn.parameter.Parameter", "torch.nn.parameter.Buffer"), _first),
+    **dict.fromkeys(("torch.Size", "__builtin__.set", "__builtin__.frozenset"), _first),
     "torch.jit._pickle.restore_type_tag": _first,
     **{f"torch.jit._pickle.build_{item}list": _first for item in ("int", "double", "bool", "tensor")},
 }
 _STORAGES = {f"torch.{spelling}Storage": name for name, (spelling, _) in dtypes.SPELLINGS.items()}
+_STORAGES["torch.storage.UntypedStorage"] = "uint8"
 _QUANTIZED_WORDS = ("qtensor", "QInt", "QUInt", "per_tensor_", "per_channel_", "torch.classes.quantized")
 _SINGLETONS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 
@@ -149,6 +156,10 @@ class _Machine:
             return _ArchiveClass(name)
         if name == "torch._utils._rebuild_tensor_v2":
             return self._tensor
+        if name == "torch._utils._rebuild_tensor_v3":
+            return self._tensor_of_dtype
+        if name.startswith("torch.") and name.removeprefix("torch.") in dtypes.SPELLINGS:
+            return dtypes.named(name.removeprefix("torch."))
         if name in _STORAGES:
             return dtypes.named(_STORAGES[name])
         if "sparse" in name:
@@ -157,11 +168,16 @@ class _Machine:
             raise FormatError(f"the file asks for the Python object {name[:200]!r}, which loading may not use")
         return _FUNCTIONS[name]
 
-    def _tensor(self, storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> Array:
+    def _tensor(
+        self, storage: _Storage, offset: int, shape: Sequence[int], strides: Sequence[int], *rest: Any
+    ) -> Array:
         tensor = self.tensors.view(storage.member, storage.dtype, offset, shape, strides)
-        if len(rest) > 2 and rest[2]:
-            raise FormatError(
-                "the model holds a lazily conjugated or negated tensor",
-                help="in torch, call .resolve_conj().resolve_neg() on it and save the model again",
-            )
-        return tensor
+        lazily = dict(rest[2] or {}) if len(rest) > 2 else {}
+        if lazily and tensor.nbytes > self.tensors.archive.storage(storage.member).size:  # it is copied
+            raise FormatError("the model holds an expanded tensor that is lazily conjugated or negated")
+        tensor = tensor.conj() if lazily.get("conj") else tensor
+        return np.negative(tensor, out=np.empty_like(tensor)) if lazily.get("neg") else tensor
+
+    def _tensor_of_dtype(self, storage: _Storage, *rest: Any) -> Array:
+        """The newer dtypes have no class of storage, and come after the other arguments."""
+        return self._tensor(storage._replace(dtype=dtypes.named(rest[5].name)), *rest[:5], *rest[6:])

@@ -12,6 +12,8 @@ import torch
 
 import opscript
 
+pytestmark = pytest.mark.filterwarnings("ignore")
+
 # They draw random numbers, act on the process, or belong to autograd or to graphs that are never saved.
 LEFT_OUT = """Generator _get_cpu_capability _get_tracing_state _size_if_not_equal dist_backward get_autocast_dtype hash
 is_grad_enabled manual_seed save set_grad_enabled warn __derive_index"""

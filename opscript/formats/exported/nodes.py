@@ -2,22 +2,38 @@
 
 from __future__ import annotations
 
-import functools
+import collections
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from opscript.errors import FormatError, Span
 from opscript.formats.building import RESHAPING_IN_PLACE, Builder, missing_operator
-from opscript.formats.exported.state import MEMORY_FORMATS, dtype_of, layout_of
+from opscript.formats.exported import higher_order
+from opscript.formats.exported.arguments import (
+    LITERALS,
+    ROWS,
+    Json,
+    Subgraph,
+    Unsupported,
+    name_of,
+    only,
+    type_of_argument,
+)
+from opscript.formats.exported.state import dtype_of
 from opscript.formats.tensors import quantized
-from opscript.ir import Block, Exit, Kind, Value
+from opscript.ir import Block, Kind, Value
 from opscript.ops.core.overloads import Overloads
-from opscript.ops.core.registry import find_overloads, get_overloads
+from opscript.ops.core.registry import find_overloads
 from opscript.schema import NoMatch
-from opscript.types import BOOL, FLOAT, INT, NONE, TENSOR, Type, erase_shapes, is_subtype, join, list_of, members
-
-Json: TypeAlias = dict[str, Any]
+from opscript.types import (
+    NONE,
+    TENSOR,
+    dtypes,
+    is_subtype,
+    members,
+)
+from opscript.types.dtypes import DType
 
 _KEYWORD = 2
 # They guard the exporter's own assumptions about strides and unbacked sizes.
@@ -39,20 +55,6 @@ _ON_NUMBERS = {
 }
 
 
-class Subgraph(NamedTuple):
-    graph: Json
-
-
-class Unsupported(Exception):
-    """A node needs an operator that is not defined. It is named by the one argument."""
-
-
-def only(union: Json) -> tuple[str, Any]:
-    """The one case of a union."""
-    (case,) = union.items()
-    return case
-
-
 def operator_name(target: str) -> tuple[str, str]:
     """`torch.ops.aten.add.Tensor` is the overload `Tensor` of `aten::add`."""
     namespace, name, overload = [*target.removeprefix("torch.ops.").split("."), "", ""][:3]
@@ -64,8 +66,15 @@ class Scope(Builder):
 
     def __init__(self, block: Block, missing: set[str]) -> None:
         super().__init__(block)
-        self.values: dict[str, Any] = {}
+        self.values: collections.ChainMap[str, Value] = collections.ChainMap()
         self.missing = missing
+        self.tensors: Json = {}  # what the exporter recorded of each tensor
+        self.is_autocast = False
+
+    def nested(self, block: Block) -> Scope:
+        scope = Scope(block, self.missing)
+        scope.span, scope.tensors, scope.is_autocast = self.span, self.tensors, self.is_autocast
+        return scope
 
     def read(self, argument: Json) -> Any:
         kind, content = only(argument)
@@ -78,13 +87,13 @@ class Scope(Builder):
                 return self.read(content)
             case "as_graph":
                 return Subgraph(content["graph"])
-            case _ if kind in _LITERALS:
-                return _LITERALS[kind](content)
+            case _ if kind in LITERALS:
+                return LITERALS[kind](content)
             case _ if kind.endswith("s"):
-                return [self.read({_ROWS.get(kind, kind[:-1]): item}) for item in content]
+                return [self.read({ROWS.get(kind, kind[:-1]): item}) for item in content]
         raise FormatError(f"the program has an argument of a kind that opscript cannot read: {kind}")
 
-    def bind(self, argument: Json, value: Any) -> None:
+    def bind(self, argument: Json, value: Value) -> None:
         kind, content = only(argument)
         if kind == "as_tensors":
             items = self.add(Kind.LIST_UNPACK, [value], *[TENSOR] * len(content))
@@ -98,50 +107,83 @@ class Scope(Builder):
 
     def run(self, graph: Json) -> list[Any]:
         """Translate a graph whose inputs are bound, and return its outputs."""
-        for node in graph["nodes"]:
-            self.span = _span_of(node)
-            try:
-                results = self._translate(node)
-            except Unsupported as unsupported:
-                results = self._leave_out(str(unsupported), node["outputs"])
-            if len(node["outputs"]) == 1 and len(results) != 1 and "as_tensors" in node["outputs"][0]:
-                results = [results]
-            for output, result in zip(node["outputs"], results):
-                self.bind(output, self.value(result))
+        self.tensors, nodes = graph["tensor_values"], iter(graph["nodes"])
+        for node in nodes:
+            self.translate(node, nodes)
         return [self.read(output) for output in graph["outputs"]]
 
-    def inline(self, subgraph: Subgraph, operands: Sequence[Any], block: Block | None = None) -> list[Value]:
-        scope = Scope(block or self.block, self.missing)
+    def inline(self, subgraph: Subgraph, operands: Sequence[object], block: Block | None = None) -> list[Value]:
+        scope = self.nested(block or self.block)
         for argument, operand in zip(subgraph.graph["inputs"], operands, strict=True):
             scope.bind(argument, scope.value(operand))
         return [scope.value(result) for result in scope.run(subgraph.graph)]
 
-    def _translate(self, node: Json) -> Sequence[Any]:
+    def translate(self, node: Json, following: Iterator[Json]) -> None:
+        self.span = _span_of(node)
+        if node["target"] == higher_order.VMAP_START:
+            return higher_order.vmap(self, node, following)
+        try:
+            results = self._results(node)
+        except Unsupported as unsupported:
+            results = self._leave_out(str(unsupported), node["outputs"])
+        if len(node["outputs"]) == 1 and len(results) != 1 and "as_tensors" in node["outputs"][0]:
+            results = [results]
+        for output, result in zip(node["outputs"], results):
+            self.bind(output, self.value(result))
+
+    def _results(self, node: Json) -> Sequence[object]:
         target, inputs = node["target"], node["inputs"]
-        name, overload = operator_name(target)
-        if name in _IGNORED:
+        if operator_name(target)[0] in _IGNORED:
             return ()
-        if name.startswith("quantized"):
-            raise quantized()
-        if target in _ON_NUMBERS or target in _STRUCTURED:
-            operands = [self.read(item["arg"]) for item in inputs]
-            if target in _STRUCTURED:
-                return _STRUCTURED[target](self, *operands)
+        operands = [self.read(item["arg"]) for item in inputs]
+        if target in _ON_NUMBERS:
             return [self.call(_ON_NUMBERS[target], *operands)]
-        if not target.startswith("torch.ops.") or (overloads := find_overloads(name)) is None:
-            raise Unsupported(name)
+        if self.is_autocast and target.startswith("torch.ops.aten."):
+            operands = self._autocast(node, operands)
         # An argument that is left out may come before one that is given, so all go by name where they can.
-        arguments = {item["name"]: self.read(item["arg"]) for item in inputs}
-        positional = [arguments[item["name"]] for item in inputs if item.get("kind") != _KEYWORD]
-        keywords = {item["name"]: arguments[item["name"]] for item in inputs if item.get("kind") == _KEYWORD}
-        for candidates in _narrowest_first(overloads, overload):
-            for call in (((), arguments), (positional, keywords)):
+        named = {item["name"]: operand for item, operand in zip(inputs, operands) if item["name"]}
+        if target in higher_order.TRANSLATIONS and not target.startswith("torch.ops.higher_order."):
+            return higher_order.TRANSLATIONS[target](self, *operands)
+        if target in higher_order.TRANSLATIONS:
+            unnamed = [operand for item, operand in zip(inputs, operands) if not item["name"]]
+            return higher_order.TRANSLATIONS[target](self, *unnamed, **named)
+        positional = [operand for item, operand in zip(inputs, operands) if item.get("kind") != _KEYWORD]
+        keywords = {item["name"]: named[item["name"]] for item in inputs if item.get("kind") == _KEYWORD}
+        return self._call_first(target, ((), named), (positional, keywords))
+
+    def call_target(self, target: str, positional: Sequence[object], keywords: Mapping[str, object]) -> list[Value]:
+        return self._call_first(target, (positional, keywords))
+
+    def _call_first(self, target: str, *calls: tuple[Sequence[object], Mapping[str, object]]) -> list[Value]:
+        """The results of the first of these ways to pass the arguments that an overload takes."""
+        for candidates in _candidates(target):
+            for call in calls:
                 mark = len(self.block.body)
                 try:
                     return self.call_overloads(candidates, *call)
                 except NoMatch:
                     del self.block.body[mark:]
-        raise Unsupported(f"{name}.{overload}")
+        raise Unsupported(".".join(operator_name(target)))
+
+    def written_arguments(self, target: str) -> list[str]:
+        return [each.name for each in next(_candidates(target)).operators[0].schema.arguments if each.is_write]
+
+    def _autocast(self, node: Json, operands: list[object]) -> list[object]:
+        """Autocast runs an operator in the dtype of its result, which the exporter recorded."""
+        result = self._floating_dtype(node["outputs"][0]) if node["outputs"] else None
+        is_conversion = any("as_scalar_type" in item["arg"] for item in node["inputs"])
+        if result is None or is_conversion or self.written_arguments(node["target"]):
+            return operands
+        return [
+            operand if self._floating_dtype(item["arg"]) is None else self.call("aten::to", operand, result)
+            for item, operand in zip(node["inputs"], operands)
+        ]
+
+    def _floating_dtype(self, argument: Json) -> DType | None:
+        if "as_tensor" not in argument:
+            return None
+        dtype = dtype_of(self.tensors[argument["as_tensor"]["name"]]["dtype"])
+        return dtype if dtypes.is_floating(dtype) else None
 
     def _leave_out(self, name: str, outputs: Sequence[Json]) -> list[Any]:
         """Fail here at run time, but go on reading, so that every missing operator is found."""
@@ -160,37 +202,18 @@ class Scope(Builder):
         return self.call("aten::Bool", value) if is_subtype(value.type, TENSOR) else value
 
 
-def _narrowest_first(overloads: Overloads, overload: str) -> Iterator[Overloads]:
+def _candidates(target: str) -> Iterator[Overloads]:
     """The overload that a node names; then the others, since a number may stand where that one has a tensor."""
+    name, overload = operator_name(target)
+    if name.startswith("quantized"):
+        raise quantized()
+    if not target.startswith("torch.ops."):
+        raise Unsupported(target)
+    if (overloads := find_overloads(name)) is None:
+        raise Unsupported(name)
     if any((operator.overload_name or "default") == overload for operator in overloads.operators):
         yield getattr(overloads, overload)
     yield overloads
-
-
-_LITERALS: dict[str, Callable[[Any], Any]] = {
-    "as_none": lambda _: None,
-    "as_int": int,
-    "as_bool": bool,
-    "as_float": float,  # also reads "Infinity" and "NaN"
-    "as_complex": lambda parts: complex(float(parts["real"]), float(parts["imag"])),
-    "as_string": str,
-    "as_scalar_type": dtype_of,
-    "as_layout": layout_of,
-    "as_memory_format": MEMORY_FORMATS.__getitem__,
-    "as_device": lambda _: "cpu",
-}
-_ROWS = {"as_int_lists": "as_ints", "as_float_lists": "as_floats", "as_nested_tensors": "as_tensors"}
-_NAMED_TYPES: dict[str, Type] = {"as_tensor": TENSOR, "as_sym_int": INT, "as_sym_float": FLOAT, "as_sym_bool": BOOL}
-
-
-def name_of(argument: Json) -> str | None:
-    """The name of the value that an argument stands for; None for a literal."""
-    kind, content = only(argument)
-    return content.get("name", content.get("as_name")) if kind in _NAMED_TYPES else None
-
-
-def type_of_argument(argument: Json) -> Type:
-    return _NAMED_TYPES.get(only(argument)[0], NONE)
 
 
 def _span_of(node: Json) -> Span | None:
@@ -199,71 +222,3 @@ def _span_of(node: Json) -> Span | None:
         return None
     filename, line, text = frames[-1]
     return Span(filename, int(line), 0, len(text), text)
-
-
-def _branch(scope: Scope, condition: Any, *arms: Callable[[Block], list[Value]]) -> list[Value]:
-    blocks = [Block(), Block()]
-    for block, arm in zip(blocks, arms):
-        block.close(Exit.YIELD, arm(block))
-    types = [join(one.type, other.type) for one, other in zip(*(block.results for block in blocks), strict=True)]
-    return scope.add(Kind.IF, [scope.truth(condition)], *types, blocks=blocks)
-
-
-def _cond(scope: Scope, condition: Any, then: Subgraph, otherwise: Subgraph, operands: list[Any]) -> list[Value]:
-    arms = (functools.partial(scope.inline, subgraph, operands) for subgraph in (then, otherwise))
-    return _branch(scope, condition, *arms)
-
-
-def _choose(scope: Scope, condition: Any, then: Any, otherwise: Any) -> list[Value]:
-    first, second = scope.value(then), scope.value(otherwise)
-    return _branch(scope, condition, lambda _: [first], lambda _: [second])
-
-
-def _while_loop(scope: Scope, test: Subgraph, step: Subgraph, carried: list[Any], shared: list[Any]) -> list[Value]:
-    initial = [scope.value(item) for item in carried]
-    types = [erase_shapes(value.type) for value in initial]
-    body = Scope(Block([Value(type_) for type_ in types]), scope.missing)
-    operands = [*body.block.parameters, *shared]
-    going = body.truth(body.inline(test, operands)[0])
-    body.add(Kind.IF, [going], blocks=[Block(), Block(exit=Exit.BREAK, results=list(body.block.parameters))])
-    body.block.close(Exit.CONTINUE, body.inline(step, operands))
-    return scope.add(Kind.LOOP, initial, *types, blocks=[body.block])
-
-
-def _scan(scope: Scope, step: Subgraph, carried: list[Any], sequences: list[Any], shared: list[Any]) -> list[Value]:
-    """Run `step` on each row of the sequences. Its first results are carried on, and the others are stacked."""
-    count = len(carried)
-    stacks = [scope.add(Kind.LIST_CONSTRUCT, [], list_of(TENSOR))[0] for _ in step.graph["outputs"][count:]]
-    body = Scope(Block([Value(INT), *(Value(TENSOR) for _ in carried)]), scope.missing)
-    index, *current = body.block.parameters
-    rows = [body.call("aten::select", sequence, 0, index) for sequence in sequences]
-    results = body.inline(step, [*current, *rows, *shared])
-    for stack, row in zip(stacks, results[count:]):
-        body.call_overloads(get_overloads("list::append"), [stack, row], {})
-    body.block.close(Exit.CONTINUE, results[:count])
-    indices = scope.call("py::range", scope.call("aten::size", sequences[0], 0))
-    final = scope.add(Kind.FOR, [indices, *carried], *[TENSOR] * count, blocks=[body.block])
-    return [*final, *(scope.call("aten::stack", stack) for stack in stacks)]
-
-
-def _autocast(scope: Scope, _: str, __: Any, enabled: bool, ___: Any, body: Subgraph, *operands: Any) -> list[Value]:
-    if enabled:
-        raise Unsupported("higher_order::wrap_with_autocast")
-    return scope.inline(body, operands)
-
-
-def _assert(scope: Scope, condition: Any, message: str = "an assertion of the model failed") -> list[Value]:
-    scope.check(scope.truth(condition), RuntimeError(message))
-    return []
-
-
-_STRUCTURED: dict[str, Callable[..., list[Value]]] = {
-    "torch.ops.higher_order.cond": _cond,
-    "torch.ops.higher_order.while_loop": _while_loop,
-    "torch.ops.higher_order.scan": _scan,
-    "torch.ops.higher_order.map_impl": lambda scope, step, sequences, shared: _scan(scope, step, [], sequences, shared),
-    "torch.ops.higher_order.wrap_with_set_grad_enabled": lambda scope, _, body, *operands: scope.inline(body, operands),
-    "torch.ops.higher_order.wrap_with_autocast": _autocast,
-    "torch.ops.aten._assert_scalar.default": _assert,
-    "torch.sym_ite": _choose,
-}

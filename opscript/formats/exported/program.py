@@ -6,48 +6,38 @@ import inspect
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from attrs import frozen
 
 from opscript.errors import FormatError
 from opscript.formats.archive import Archive, expecting
-from opscript.formats.exported.nodes import Json, Scope, name_of, only, type_of_argument
+from opscript.formats.exported.arguments import Json, name_of, only, type_of_argument
+from opscript.formats.exported.nodes import Scope
+from opscript.formats.exported.sizes import SizeChecks
 from opscript.formats.exported.state import layout_of, read_state
+from opscript.formats.programs import Program, Role, StateEntry
 from opscript.ir import Exit, Graph, Kind, Value
 from opscript.types import NONE, TENSOR, Array, TupleType, Type, dict_of, join, list_of, type_of
 
 _OLDEST_LAYOUT = "serialized_exported_program.json"
 _NEWEST_SCHEMA = 8
 _STATE_NAMES = {"parameter": "parameter_name", "buffer": "buffer_name", "tensor_constant": "tensor_constant_name"}
+_ROLES = {"parameter": Role.PARAMETER, "buffer": Role.BUFFER, "tensor_constant": Role.ATTRIBUTE}
 _DICTS = ("builtins.dict", "collections.OrderedDict", "torch.fx.immutable_collections.immutable_dict")
 _LISTS = ("builtins.list", "torch.fx.immutable_collections.immutable_list")
 
 
-class StateEntry(NamedTuple):
-    name: str  # dotted, through the submodules
-    tensor: Array
-    kind: str  # "parameter", "buffer", or "constant" for what a state dict leaves out
-
-
-@frozen
-class ExportedProgram:
-    graph: Graph  # its first inputs are the entries of `state`
-    signature: inspect.Signature  # of the other inputs
-    state: list[StateEntry]
-    missing_operators: set[str]
-
-
 @frozen
 class _Tree:
-    """How values nest. A leaf has the kind ""; `keys` are a dict's keys or a tuple's field names."""
+    """How values nest. `keys` are a dict's keys or a tuple's field names."""
 
-    kind: str
+    kind: Kind | None  # of the node that makes such a container; None for a leaf
     keys: tuple[Any, ...] | None
     children: tuple[_Tree, ...]
 
 
-def read_exported(archive: Archive) -> ExportedProgram:
+def read_exported(archive: Archive) -> Program:
     members = [name for name in archive if re.fullmatch(r"models/[^/]+\.json", name) or name == _OLDEST_LAYOUT]
     if not members:
         raise FormatError(
@@ -65,14 +55,14 @@ def read_exported(archive: Archive) -> ExportedProgram:
 
 class _Reader:
     def __init__(self, program: Json, tensors: dict[str, Array]) -> None:
-        self.module, self.ranges, self.tensors = program["graph_module"], program["range_constraints"], tensors
+        self.module, self.guards, self.tensors = program["graph_module"], program.get("guards_code", ()), tensors
         self.graph = Graph(name="forward")
         self.scope = Scope(self.graph, set())
         self.state: list[StateEntry] = []
         self.written_back: dict[str, Value] = {}  # by the name that a mutation gives for its target
-        self.sizes: dict[str, Value] = {}  # the first dimension that has each symbol
+        self.sizes = SizeChecks(self.scope, program["range_constraints"])
 
-    def read(self) -> ExportedProgram:
+    def read(self) -> Program:
         source, call = self.module["graph"], self.module["module_call_graph"][0]["signature"]
         leaves = []
         for argument, spec in zip(source["inputs"], self.module["signature"]["input_specs"], strict=True):
@@ -81,9 +71,12 @@ class _Reader:
                 self._add_state(argument, kind, content)
             elif kind in ("user_input", "constant_input"):
                 leaves.append(argument)
+            elif kind == "token":
+                self.scope.bind(argument, self.scope.add(Kind.UNINITIALIZED, [], TENSOR)[0])
             else:
                 raise FormatError(f"the program takes an input of a kind that opscript cannot give it: {kind}")
         signature = self._add_arguments(call, leaves)
+        self.sizes.finish(self.guards)
         results = []
         for result, spec in zip(self.scope.run(source), self.module["signature"]["output_specs"], strict=True):
             kind, content = only(spec)
@@ -92,12 +85,12 @@ class _Reader:
             elif kind == "user_output":
                 results.append(result)
         self.graph.close(Exit.RETURN, [self._pack(self._tree(json.loads(call["out_spec"])[1]), results[::-1])])
-        return ExportedProgram(self.graph, signature, self.state, self.scope.missing)
+        return Program(self.graph, signature, self.state, self.scope.missing)
 
     def _add_state(self, argument: Json, kind: str, spec: Json) -> None:
         name = spec[_STATE_NAMES[kind]]
-        in_state_dict = kind != "tensor_constant" and spec.get("persistent", True)
-        self.state.append(StateEntry(name, self.tensors[name], kind if in_state_dict else "constant"))
+        role = _ROLES[kind] if spec.get("persistent", True) else Role.NON_PERSISTENT_BUFFER
+        self.state.append(StateEntry(name, self.tensors[name], role))
         value = self.written_back[name] = Value(TENSOR)
         self.graph.inputs.append(value)
         self.scope.bind(argument, value)
@@ -118,19 +111,19 @@ class _Reader:
     def _tree(self, spec: Json) -> _Tree:
         kind, context, children = spec["type"], spec["context"], tuple(map(self._tree, spec["children_spec"]))
         if kind is None:
-            return _Tree("", None, ())
+            return _Tree(None, None, ())
         if kind == "collections.namedtuple":
             keys = self.module.get("treespec_namedtuple_fields", {}).get(context, {}).get("field_names")
         elif kind == "collections.defaultdict":
-            return _Tree("dict", tuple(context["dict_context"]), children)
+            return _Tree(Kind.DICT_CONSTRUCT, tuple(context["dict_context"]), children)
         else:
             keys = json.loads(context) if isinstance(context, str) and context.startswith("[") else None
         if kind in _DICTS or kind in _LISTS:
-            return _Tree("dict" if kind in _DICTS else "list", tuple(keys or ()), children)
+            return _Tree(Kind.DICT_CONSTRUCT if kind in _DICTS else Kind.LIST_CONSTRUCT, tuple(keys or ()), children)
         # Any other class, such as a dataclass, stands as a tuple with its field names.
         fields = keys[0] if keys and isinstance(keys[0], list) else keys
         named = fields and len(fields) == len(children) and all(isinstance(field, str) for field in fields)
-        return _Tree("tuple", tuple(fields) if named else None, children)
+        return _Tree(Kind.TUPLE_CONSTRUCT, tuple(fields) if named else None, children)
 
     def _type(self, tree: _Tree, leaves: Iterator[Json]) -> Type:
         if not tree.kind:
@@ -145,7 +138,7 @@ class _Reader:
             return self._bind_leaf(leaves.pop(), value, place)
         if isinstance(value.type, TupleType):
             items = scope.add(Kind.TUPLE_UNPACK, [value], *value.type.items)
-        elif tree.kind == "list":
+        elif tree.kind == Kind.LIST_CONSTRUCT:
             items = scope.add(Kind.LIST_UNPACK, [value], *value.type.children * len(tree.children))
         else:
             items = [scope.call("py::getitem", value, key) for key in tree.keys or ()]
@@ -168,44 +161,23 @@ class _Reader:
         if "as_tensor" in argument:
             meta = self.module["graph"]["tensor_values"][name]
             layout_of(meta["layout"])
-            self._check_shape(value, [size.get("as_int", size.get("as_expr")) for size in meta["sizes"]], place)
-
-    def _check_shape(self, tensor: Value, sizes: list[Any], place: str) -> None:
-        scope = self.scope
-        shown = ", ".join(str(size) if isinstance(size, int) else "*" for size in sizes)
-        wrong_shape = RuntimeError(f"the program was exported for {place} of shape [{shown}]")
-        scope.check(scope.call("py::eq", scope.call("aten::dim", tensor), len(sizes)), wrong_shape)
-        for dim, size in enumerate(sizes):
-            actual = scope.call("aten::size", tensor, dim)
-            if isinstance(size, int):
-                scope.check(scope.call("py::eq", actual, size), wrong_shape)
-            elif symbol := re.match(r"Symbol\('(\w+)'", size["expr_str"]):
-                self._check_symbol(symbol[1], actual, f"size {dim} of {place}")
-
-    def _check_symbol(self, symbol: str, size: Value, place: str) -> None:
-        scope = self.scope
-        if symbol in self.sizes:
-            error = RuntimeError(f"{place} differs from an earlier size that the program was exported to share with it")
-            return scope.check(scope.call("py::eq", size, self.sizes[symbol]), error)
-        self.sizes[symbol] = size
-        least, most = (self.ranges.get(symbol, {}).get(bound) for bound in ("min_val", "max_val"))
-        # The exporter assumes that every dynamic size is at least 2, and its programs run on 0 and 1 all the same.
-        if least is not None and least > 2:
-            scope.check(scope.call("py::ge", size, least), RuntimeError(f"{place} must be at least {least}"))
-        if most is not None:
-            scope.check(scope.call("py::le", size, most), RuntimeError(f"{place} must be at most {most}"))
+            self.sizes.check_shape(value, meta["sizes"], place)
+        elif "as_sym_int" in argument:
+            self.sizes.check_number(value, self.module["graph"]["sym_int_values"][name], place)
 
     def _pack(self, tree: _Tree, leaves: list[Any]) -> Value:
         if not tree.kind:
             return self.scope.value(leaves.pop())
         items = [self._pack(child, leaves) for child in tree.children]
         type_ = _container_type(tree, [item.type for item in items])
-        if tree.kind == "dict":
+        if tree.kind == Kind.DICT_CONSTRUCT:
             items = [each for pair in zip(tree.keys or (), items, strict=True) for each in pair]
-        return self.scope.add(f"prim::{tree.kind.title()}Construct", items, type_)[0]
+        return self.scope.add(tree.kind, items, type_)[0]
 
 
 def _container_type(tree: _Tree, items: list[Type]) -> Type:
-    if tree.kind == "tuple":
+    if tree.kind == Kind.TUPLE_CONSTRUCT:
         return TupleType(tuple(items), tree.keys)
-    return list_of(join(*items)) if tree.kind == "list" else dict_of(join(*map(type_of, tree.keys or ())), join(*items))
+    if tree.kind == Kind.LIST_CONSTRUCT:
+        return list_of(join(*items))
+    return dict_of(join(*map(type_of, tree.keys or ())), join(*items))

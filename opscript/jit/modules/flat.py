@@ -1,4 +1,4 @@
-"""An exported program as a module, whose submodules hold the state under its dotted names."""
+"""A flat program as a module, whose submodules hold the state under its dotted names."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import inspect
 import itertools
 
 from opscript.formats.archive import expecting
-from opscript.formats.exported import ExportedProgram
+from opscript.formats.programs import Program, Role
 from opscript.ir import Kind, Value
 from opscript.jit.modules.freezing import Model
 from opscript.jit.modules.module import Compiled, Module, ScriptObject, complete_class, declare_class
 from opscript.types import TENSOR, Type
 
 
-def build_exported(program: ExportedProgram, model: Model) -> ScriptObject:
+def module_of(program: Program, model: Model) -> ScriptObject:
     """Takes over the program's graph: the inputs for its state become reads of attributes."""
     graph, count, serial = program.graph, len(program.state), itertools.count()
     body, graph.body = graph.body, []
@@ -39,7 +39,10 @@ def build_exported(program: ExportedProgram, model: Model) -> ScriptObject:
                     attach(prefix, child, child_value, child_value.type)
             attach(path, entry.tensor, value, TENSOR)
             layout = modules[path[:-1]][0].__layout__
-            {"parameter": layout.parameters, "buffer": layout.buffers}.get(entry.kind, []).append(path[-1])
+            if entry.role is not Role.ATTRIBUTE:
+                (layout.parameters if entry.role is Role.PARAMETER else layout.buffers).append(path[-1])
+            if entry.role is Role.NON_PERSISTENT_BUFFER:
+                layout.non_persistent_buffers.append(path[-1])
         root, this = modules[()]
         this.name = "self"
         graph.inputs[:count] = [this]

@@ -6,7 +6,7 @@ Whenever that happens, or Python assigns to what is frozen, the code made so far
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -125,6 +125,18 @@ class Model:
             self._thaw(set(), ())
             self.refresh()
 
+    def replace(self, arrays: Mapping[int, Array]) -> None:
+        """Put other arrays in the place of those with these ids, wherever a module holds them."""
+        with self.lock:
+            frozen, plain = (_rebuilder(is_frozen, lambda old: arrays.get(id(old), old)) for is_frozen in (True, False))
+            for module in self._modules():
+                for name in module.__layout__.attributes.keys() & vars(module).keys():
+                    rebuild = frozen if name in module.__frozen_attributes__ else plain
+                    if any(id(part) in arrays for part in parts_of(vars(module)[name], stop=_is_module)):
+                        vars(module)[name] = rebuild(vars(module)[name])
+            self._thaw(set(), ())
+            self.refresh()
+
     def refresh(self) -> None:
         """Drop all compiled code, because something that it relies on has changed."""
         with self.lock:
@@ -159,6 +171,9 @@ class Model:
             for module in filter(_is_module, everything)
             for name in module.__layout__.attributes.keys() & vars(module).keys()
         ]
+        # What the model no longer holds must not be kept alive.
+        alive = {id(_memory(part)) for part in everything}
+        self._written = {key: memory for key, memory in self._written.items() if key in alive}
         news = [*written, *parts_of(*objects, stop=_is_module)]
         while True:
             self._written |= {id(_memory(part)): _memory(part) for part in news if self._can_thaw(part)}

@@ -17,8 +17,10 @@ from opscript.ir.editing import copy_graph
 from opscript.jit.modules.freezing import Model
 from opscript.jit.runtime.arguments import Parameters
 from opscript.jit.runtime.function import ScriptFunction
+from opscript.ops.core.rules import require_cpu
 from opscript.ops.eager.tensor import as_array, unwrap
-from opscript.types import Array, ClassType, Type
+from opscript.types import Array, ClassType, Type, dtypes
+from opscript.types.dtypes import DType
 
 # Python would call any other special method of a file's class at times that nobody asked for.
 _SPECIAL_METHODS = ("__len__", "__contains__", "__getitem__", "__lt__")
@@ -38,6 +40,7 @@ class Layout:
     attributes: dict[str, Type] = Factory(dict)
     parameters: list[str] = Factory(list)
     buffers: list[str] = Factory(list)
+    non_persistent_buffers: list[str] = Factory(list)  # those that a state dict leaves out
     constants: dict[str, Any] = Factory(dict)
     methods: dict[str, Callable[[], Compiled]] = Factory(dict)
     pre_hooks: list[str] = Factory(list)
@@ -46,6 +49,10 @@ class Layout:
     @property
     def name(self) -> str:
         return self.type.name
+
+    @property
+    def persistent(self) -> list[str]:
+        return self.parameters + [name for name in self.buffers if name not in self.non_persistent_buffers]
 
 
 class ScriptObject:
@@ -56,10 +63,8 @@ class ScriptObject:
     def __repr__(self) -> str:
         return f"<loaded {self.__layout__.name}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from opscript.jit.loading import reduce_function
-
-        return reduce_function(self)
+    def __reduce__(self) -> tuple[object, ...]:
+        return ScriptFunction.reducer(self)
 
 
 class _FromForward:
@@ -128,7 +133,7 @@ class Module(ScriptObject):
 
     def state_dict(self) -> dict[str, Array]:
         """The parameters and buffers themselves, not copies. Those that the model never writes are read-only."""
-        return dict(_named_tensors(self, lambda layout: layout.parameters + layout.buffers))
+        return dict(_named_tensors(self, lambda layout: layout.persistent))
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
         """Copy values into the parameters and buffers. If any does not fit, none is changed."""
@@ -163,6 +168,40 @@ class Module(ScriptObject):
 
     def eval(self) -> Self:
         return Module.train(self, False)
+
+    def to(self, *targets: object, device: object = None, dtype: object = None, non_blocking: bool = False) -> Self:
+        """Give the floating-point parameters and buffers a dtype, or a tensor's dtype. A device must be the CPU."""
+        for target in (device, dtype, *targets):
+            if (wanted := _dtype_of(target)) is not None:
+                _convert(self, wanted)
+            elif target is not None and not isinstance(target, bool):
+                require_cpu(str(target))
+        return self
+
+    cpu = functools.partialmethod(to, "cpu")
+    cuda = functools.partialmethod(to, "cuda")
+    half = functools.partialmethod(to, "float16")
+    bfloat16 = functools.partialmethod(to, "bfloat16")
+    float = functools.partialmethod(to, "float32")
+    double = functools.partialmethod(to, "float64")
+
+
+def _dtype_of(target: object) -> DType | None:
+    if hasattr(target, "__dlpack__") and not isinstance(target, type):
+        target = target.dtype
+    if isinstance(target, np.dtype) or (isinstance(target, type) and issubclass(target, np.generic)):
+        return np.dtype(target)
+    name = str(target).removeprefix("torch.")
+    return dtypes.named(name) if name in dtypes.SPELLINGS else None
+
+
+def _convert(root: Module, dtype: DType) -> None:
+    if not dtypes.is_inexact(dtype):
+        raise TypeError(f"a module can be converted only to a floating-point or complex dtype, not {dtype}")
+    tensors = (tensor for _, tensor in _named_tensors(root, lambda layout: layout.parameters + layout.buffers))
+    others = {id(each): each for each in tensors if dtypes.is_inexact(each.dtype) and each.dtype != dtype}
+    if others:
+        root.__layout__.model.replace({key: tensor.astype(dtype) for key, tensor in others.items()})
 
 
 def _named_tensors(root: Module, names: Callable[[Layout], list[str]]) -> Iterator[tuple[str, Array]]:

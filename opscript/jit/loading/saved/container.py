@@ -25,7 +25,7 @@ VERSION = 1
 
 
 def write_container(
-    file: IO[bytes], manifest: dict[str, Any], texts: Mapping[str, str], arrays: Sequence[Array]
+    file: IO[bytes], manifest: dict[str, Any], members: Mapping[str, str | bytes], arrays: Sequence[Array]
 ) -> None:
     """The manifest gains "format", "version" and "arrays". The same content always gives the same bytes."""
     groups = _overlapping(arrays)
@@ -49,7 +49,7 @@ def write_container(
             with archive.open(member, "w") as stream:
                 stream.write(storage.data)
         header = json.dumps({"format": "opscript", "version": VERSION, **manifest, "arrays": entries}, allow_nan=False)
-        for name, text in {**texts, MANIFEST: header}.items():
+        for name, text in {**members, MANIFEST: header}.items():
             archive.writestr(zipfile.ZipInfo(f"opscript/{name}"), text, zipfile.ZIP_DEFLATED)
 
 

@@ -25,6 +25,7 @@ from opscript.ops.core.registry import find_overloads
 from opscript.types import dtypes, named_tuple_class
 
 CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+NAME_LISTS = ("parameters", "buffers", "non_persistent_buffers", "pre_hooks", "hooks")
 
 _BY_PARTS: dict[str, Any] = {"complex": complex, "slice": slice, "range": range}
 _PARAMETER_KINDS = {kind.name.lower(): kind for kind in inspect._ParameterKind}
@@ -63,6 +64,7 @@ class _Reader:
         self.made: dict[int, Any] = {}
         self.method_constants: list[Any] = []
         self.unfinished: list[Callable[[], None]] = []
+        self.parsers: list[Callable[[], Graph]] = []
         self.text = functools.cache(archive.text)
 
     def read(self) -> Any:
@@ -72,6 +74,7 @@ class _Reader:
         while self.unfinished:
             self.unfinished.pop()()
         self.model.missing_operators.update(map(str, self.manifest["missing_operators"]))
+        self.model.find_missing = functools.partial(_undefined_operators, self.parsers)
         if objects := [each for each in self.made.values() if isinstance(each, ScriptObject)]:
             self.model.freeze(*objects, *(each for each in self.method_constants if isinstance(each, np.ndarray)))
             if isinstance(loaded, ScriptFunction):
@@ -192,8 +195,8 @@ class _Reader:
         layout.methods = {name: self._function(method) for name, method in entry["methods"].items()}
         for method in entry["methods"].values():
             self.method_constants += self.values(method["graph"]["objects"])
-        for key in ("parameters", "buffers", "pre_hooks", "hooks"):
-            setattr(layout, key, list(map(str, entry[key])))
+        for key in NAME_LISTS:
+            setattr(layout, key, list(map(str, entry.get(key, ()))))
         complete_class(cls)
 
     def _graph(self, entry: dict[str, Any]) -> Callable[[], Graph]:
@@ -207,16 +210,22 @@ class _Reader:
             )
             for each in entry["parameters"]
         ]
-        parse, signature = self._graph(entry["graph"]), inspect.Signature(parameters)
+        parse, signature = functools.cache(self._graph(entry["graph"])), inspect.Signature(parameters)
+        self.parsers.append(parse)
         return functools.cache(functools.partial(_compiled, parse, signature, entry["graph"]["member"]))
+
+
+def _undefined_operators(parsers: Iterable[Callable[[], Graph]]) -> set[str]:
+    with expecting("a graph"):
+        nodes = [node for parse in parsers for callee in parse().callees() for node in callee.nodes()]
+    return {node.kind for node in nodes if node.is_operator and not find_overloads(node.kind)}
 
 
 def _compiled(parse: Callable[[], Graph], signature: inspect.Signature, member: str) -> Compiled:
     with expecting(member):
         graph = parse()
-        for node in (node for callee in graph.callees() for node in callee.nodes()):
-            if node.is_operator and not find_overloads(node.kind):
-                raise FormatError(str(missing_operator(node.kind)))
+        if undefined := _undefined_operators([parse]):
+            raise FormatError(str(missing_operator(min(undefined))))
         verify(graph)
         check_attribute_names(graph)
         if len(signature.parameters) != len(graph.inputs):

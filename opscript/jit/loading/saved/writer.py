@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import IO, Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from opscript.ir.literals import describe
 from opscript.ir.printer import print_graph
 from opscript.jit.loading import classes
 from opscript.jit.loading.saved.container import write_container
-from opscript.jit.loading.saved.reader import CONTAINERS, check_attribute_names
+from opscript.jit.loading.saved.reader import CONTAINERS, NAME_LISTS, check_attribute_names
 from opscript.jit.modules.module import Layout, Method, Module, ScriptObject
 from opscript.jit.runtime.function import ScriptFunction
 from opscript.types import Array, dtypes
@@ -46,9 +46,10 @@ class Writer:
         except RecursionError:
             raise FormatError("the objects to save nest past the limit that Python's stack sets") from None
 
-    def write(self, file: IO[bytes]) -> None:
+    def write(self, file: IO[bytes], extra_files: Mapping[str, str | bytes] | None = None) -> None:
         manifest = {"root": self._root, "objects": self.entries, "missing_operators": sorted(self._missing)}
-        write_container(file, manifest, self.texts, self.arrays)
+        extras = {f"extra/{name}": content for name, content in (extra_files or {}).items()}
+        write_container(file, manifest, {**self.texts, **extras}, self.arrays)
 
     def value(self, value: Any) -> Any:
         """What JSON can hold exactly stands as itself; anything else is `[index]` into the table."""
@@ -156,7 +157,7 @@ class Writer:
             "types": self._graph(Graph([Value(type_) for type_ in layout.attributes.values()])),
             "constants": self._fields(layout.constants),
             "methods": methods,
-            **{key: getattr(layout, key) for key in ("parameters", "buffers", "pre_hooks", "hooks")},
+            **{key: getattr(layout, key) for key in NAME_LISTS},
         }
 
     def _function(self, graph: Graph, signature: inspect.Signature) -> Entry:

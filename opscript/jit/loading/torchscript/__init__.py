@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from opscript.formats.archive import expecting
-from opscript.jit.loading.torchscript.archive import TorchScriptArchive
+from opscript.formats.archive import Archive, expecting
+from opscript.jit.loading.torchscript.archive import read_archive
 from opscript.jit.loading.torchscript.code import Code
 from opscript.jit.modules.freezing import Model
 from opscript.jit.modules.module import ScriptObject
-from opscript.types import ANY
 
 
-def build_torchscript(archive: TorchScriptArchive, model: Model) -> ScriptObject:
+def read_torchscript(archive: Archive, model: Model) -> ScriptObject:
+    sources, pickled = read_archive(archive)
     with expecting("the archive's module"):
-        definitions = Code(archive, model).definitions
-        root: ScriptObject = definitions.build(archive.root, ANY)
+        definitions = Code(sources, model).definitions
+        root = definitions.build_root(pickled)
         model.freeze(root, definitions.constants)
     return root

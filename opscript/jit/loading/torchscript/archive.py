@@ -48,10 +48,10 @@ class TorchScriptArchive:
     version: int
     definitions: dict[str, ClassSource | FunctionSource]  # by qualified name
     constants: tuple[Any, ...]
-    root: PickledObject
 
 
-def read_torchscript(archive: Archive) -> TorchScriptArchive:
+def read_archive(archive: Archive) -> tuple[TorchScriptArchive, PickledObject]:
+    """The code, which a model keeps, and its root object, which holds the weights."""
     with expecting("the version"):
         version = int(archive.text(".data/version" if ".data/version" in archive else "version"))
     if not 1 <= version <= NEWEST_VERSION:
@@ -66,7 +66,7 @@ def read_torchscript(archive: Archive) -> TorchScriptArchive:
         if name.startswith("code/") and name.endswith(".py"):
             with expecting(name):
                 definitions |= _read_code(name, archive.text(name))
-    return TorchScriptArchive(version, definitions, constants, root)
+    return TorchScriptArchive(version, definitions, constants), root
 
 
 def _read_code(filename: str, text: str) -> dict[str, ClassSource | FunctionSource]:

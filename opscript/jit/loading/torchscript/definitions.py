@@ -187,6 +187,11 @@ class Definitions:
             return self.class_named(owner)[last]
         return NAMED_NUMBERS[name]
 
+    def build_root(self, pickled: PickledObject) -> ScriptObject:
+        root = self._object(pickled)
+        self._built.clear()  # or it would keep each weight after the model has replaced it
+        return root
+
     def build(self, pickled: Any, type_: Type) -> Any:
         """A pickled value as the code will see it. Only its declared type tells a NamedTuple from a tuple."""
         if isinstance(pickled, PickledEnum):

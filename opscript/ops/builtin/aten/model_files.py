@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opscript.ops.core.declare import composite
+from opscript.ops.core.declare import composite, kernel
 from opscript.ops.core.operands import Pair, Scalar, Tensor
 from opscript.ops.core.operator import Effect
 from opscript.ops.core.registry import aten
@@ -53,6 +53,16 @@ def get_device(x: Tensor) -> int:
 @composite("aten::_assert_async(Tensor self) -> ()", "aten::_assert_async.msg(Tensor self, str assert_msg) -> ()")
 def assert_async(condition: Tensor, message: str = "an assertion of the model failed") -> None:
     require(aten.Bool(condition), "{}", message)
+
+
+@composite("aten::_linalg_check_errors(Tensor info, str api_name, *, bool is_matrix) -> ()")
+def linalg_check_errors(info: Tensor, name: str, is_matrix: bool) -> None:
+    require(aten.Bool(aten.all(aten.eq(info, 0))), "{}: the input is singular or not positive-definite", name)
+
+
+@kernel("aten::_print(str s) -> ()", shape=None, effects=Effect.EXTERNAL)
+def print_text(text: str) -> None:
+    print(text)
 
 
 @composite("aten::_add_relu.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor", variants=("inplace",))

@@ -13,7 +13,7 @@ from opscript.jit.frontend.inference import describe
 from opscript.jit.frontend.items import Arguments, Item, Partial, Static
 from opscript.ops.core import naming
 from opscript.ops.core.registry import find_overloads, names_in
-from opscript.types import SCALAR, ClassType, TensorType, TupleType, Type, UnionType, is_subtype
+from opscript.types import NONE, SCALAR, ClassType, TensorType, TupleType, Type, UnionType, is_subtype
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
@@ -30,13 +30,15 @@ def _namespace(type_: Type) -> str | None:
 
 def attribute(b: FunctionBuilder, owner: Value, name: str) -> Item:
     type_ = owner.type
+    if type_ is NONE and b.is_helper:  # other callers may pass more than None
+        b.fail(AttributeError, f"'NoneType' object has no attribute '{name}'")
     if isinstance(type_, ClassType):
         return classes.instance_attribute(b, owner, name)
     if isinstance(type_, TupleType) and (found := named_tuples.attribute(b, owner, name)):
         return found
     if (namespace := _namespace(type_)) is None and isinstance(type_, UnionType):
         return _of_union(b, owner, name)
-    if namespace == "tensor" and (view := shape_writes.on_temporary(b, owner, name)):
+    if namespace == "tensor" and (view := shape_writes.as_view(b, owner, name)):
         return view
     if method := intrinsics.METHODS.get(f"{namespace}::{name}"):
         return Partial(method, (owner,))

@@ -41,6 +41,7 @@ class FunctionBuilder:
         self.env = Environment()
         self.scope = definition.scope
         self.at: ast.AST = definition.node  # the syntax that new nodes and errors point at
+        self.statement: ast.AST = definition.node  # the one that was begun last
         self.called: ast.AST | None = None  # the expression that is about to be called
         self.round: tuple[int, ...] = ()  # which copy of unrolled or distributed code this is
         self.declared: dict[Variable, Type] = {}
@@ -62,6 +63,11 @@ class FunctionBuilder:
         if self._span[0] is not self.at:
             self._span = self.at, self.definition.source.span(self.at)
         return self._span[1]
+
+    @property
+    def is_helper(self) -> bool:
+        """Whether the function is being compiled for a call in a script."""
+        return len(self.session.stack) > 1
 
     def error(self, message: str, help: str | None = None) -> ScriptError:
         return ScriptError(message, self.span, help)

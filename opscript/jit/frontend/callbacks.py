@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import field, frozen
 
-from opscript.ir import Kind
-from opscript.jit.frontend import python_objects, sequences, type_annotations
+from opscript.errors import ScriptError
+from opscript.ir import Kind, Value
+from opscript.jit.frontend import functions, python_objects, sequences, type_annotations
 from opscript.jit.frontend.definitions import annotations_of, resolver, signature_of
 from opscript.jit.frontend.items import Arguments, Item, Spread, Static
 from opscript.jit.frontend.session import ANYTHING
-from opscript.types import ANY, NONE, TENSOR, Type, optional, type_of
+from opscript.types import ANY, BOOL, NONE, TENSOR, Type, optional, type_of
 from opscript.types.checking import has_type
 from opscript.types.containers import map_arrays
 
@@ -78,9 +79,20 @@ class LeftToPython(Static):
     def __str__(self) -> str:
         return f"'{self.function.__name__}'"
 
+    def _constant_result(self, b: FunctionBuilder) -> Value | None:
+        """Libraries mark questions such as `is_compiling()` as unused. In a script those have a fixed answer."""
+        try:
+            instance = functions.entry(b.session, b.session.definition(self.function))
+        except ScriptError:
+            return None
+        is_fixed = len(instance.returned) == 1 and all(node.kind == Kind.CONSTANT for node in instance.graph.body)
+        return b.constant(instance.returned[0].constant) if is_fixed and instance.result is BOOL else None
+
     def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
         function = self.function
         if marked(function) == "unused":
+            if not arguments.positional and not arguments.keywords and (answer := self._constant_result(b)):
+                return answer
             b.fail(RuntimeError, f"{self} is marked as unused, and cannot be called from a script")
         signature = signature_of(function)
         bound = _bind(b, function.__name__, signature, arguments)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from opscript.ir import Value
-from opscript.jit.frontend import narrowing, sequences
+from opscript.jit.frontend import flow, narrowing, sequences
 from opscript.jit.frontend.inference import could_hold, describe, is_generic, revise_untyped, widen
 from opscript.jit.frontend.items import Item
 from opscript.types import (
+    ANY,
     BOOL,
     FLOAT,
     INT,
@@ -19,6 +20,7 @@ from opscript.types import (
     GenericType,
     TupleType,
     Type,
+    contains,
     is_assignable,
     is_subtype,
     item_type,
@@ -33,7 +35,7 @@ def coerce(b: FunctionBuilder, item: Item, declared: Type, what: str) -> Value:
     """The value, under a type that fits the declared one. `what` names the place for an error."""
     value = b.value(item, declared)
     if (fitted := fit(b, value, declared)) is None:
-        revise_untyped(b.session, value, [declared])
+        revise_untyped(b.session, value, [(value.name, declared)])
         hint = narrowing.explain_union(value) if any(is_assignable(o, declared) for o in members(value.type)) else None
         raise b.error(f"{what} must be {describe(declared)}, not {describe(value.type)}", hint)
     return fitted
@@ -50,9 +52,19 @@ def fit(b: FunctionBuilder, value: Value, declared: Type) -> Value | None:
     for option in members(declared):
         if (converted := _convert(b, value, option)) is not None:
             return converted
+    if value.type is ANY and not contains(declared, lambda part: is_generic(part, "Callable", "Iterable", "Iterator")):
+        message = f"a value of type Any must be {describe(declared)} here"
+        flow.branch(b, narrowing.has_type(b, value, declared), flow.nothing, lambda: b.fail(TypeError, message))
+        return b.refine(value, declared)
     if narrowing.is_accumulator(b, value) and is_assignable(TENSOR, declared):
         return b.value(narrowing.distribute(b, value, lambda each: coerce(b, each, declared, "this value")))
     return None
+
+
+def fit_loosely(b: FunctionBuilder, value: Value, declared: Type) -> Value | None:
+    """`fit` for a parameter or a result. A tuple keeps its length: `Tuple[int]` is often written for any length."""
+    keeps_length = is_generic(value.type, "Tuple") and isinstance(declared, TupleType) and is_near(value.type, declared)
+    return None if keeps_length else fit(b, value, declared)
 
 
 def is_near(given: Type, declared: Type) -> bool:

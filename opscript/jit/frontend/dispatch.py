@@ -301,7 +301,7 @@ def _adapt(
             return b.value(narrowing.distribute(b, values[index], lambda option, i=index: again(i, option)))  # type: ignore[misc]
     if mismatch.position is not None:
         wanting = _arguments_for(overloads, mismatch.position, len(values) - len(names), names)
-        revise_untyped(b.session, values[mismatch.position], [a.type for a in wanting], [a.name for a in wanting])
+        revise_untyped(b.session, values[mismatch.position], [(each.name, each.type) for each in wanting])
     hint = narrowing.explain_union(values[unions[0]]) if unions else None
     if not hint and values and is_container(types[0]) and has_holes(types[0]) and NEVER in types[0].children:
         hint = "annotate the variable that holds this empty container"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -13,16 +14,20 @@ from opscript.jit.frontend.flow import Arm, Body
 from opscript.jit.frontend.items import Arguments, Item, Static
 from opscript.jit.frontend.scopes import Variable, assigned_names
 from opscript.jit.frontend.unsupported import Unsupported
-from opscript.types import ANY, BOOL, NONE, class_type, is_subtype, list_of
+from opscript.types import ANY, BOOL, NONE, Type, class_type, is_subtype, list_of
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
 
 EXCEPTION = class_type(BaseException)
+_INERT = class_type(contextlib.nullcontext)
 
 
 class Inert(Static):
     """A context manager with nothing to do, such as `no_grad()`."""
+
+    def as_value(self, b: FunctionBuilder, expected: Type | None) -> Value:
+        return b.constant(contextlib.nullcontext(), _INERT)
 
 
 def raise_(b: FunctionBuilder, node: ast.Raise) -> NoReturn:
@@ -165,10 +170,11 @@ def with_(b: FunctionBuilder, node: ast.With, start: int = 0) -> None:
         b.at = clause.context_expr
         return b.value(b.call(b.attribute(manager, name), Arguments(list(arguments))))
 
-    entered = b.constant(None) if isinstance(manager, Inert) else method("__enter__")
+    is_inert = manager.type == _INERT if isinstance(manager, Value) else isinstance(manager, Inert)
+    entered = b.constant(None) if is_inert else method("__enter__")
     if clause.optional_vars is not None:
         statements.assign(b, clause.optional_vars, entered)
-    if isinstance(manager, Inert):
+    if is_inert:
         return rest()
     b.at = node
     failed = b.emit(Kind.LIST_CONSTRUCT, [b.constant(False)], list_of(BOOL))

@@ -19,6 +19,7 @@ from opscript.types import (
     TENSOR,
     ClassType,
     GenericType,
+    TensorType,
     TupleType,
     Type,
     TypeVariable,
@@ -237,26 +238,28 @@ def deepen(session: Session, value: Value) -> None:
             pending += session.sources.get(value, value.node.inputs if value.node else [])
 
 
-def revise_untyped(session: Session, value: Value, wanted: Iterable[Type], names: Iterable[str] = ()) -> None:
+def revise_untyped(session: Session, value: Value, wanted: Iterable[tuple[str, Type]]) -> None:
     """A value fits none of these types. If it comes from an untyped parameter, that takes one in the next pass.
 
-    `names` are those of the arguments that want the types. One that has the parameter's own name goes first.
+    Each type comes with the name of the argument that wants it. A parameter of that name goes first.
     """
-    pending, seen = [value], set()
+    pending, seen = [value], {value: None}
     while pending:
         value = pending.pop()
-        if (untyped := session.untyped.get(value)) and untyped not in session.notes:
-            wanted = list(wanted)
-            named = [type_ for type_, name in zip(wanted, names) if name == untyped.name]
-            for type_ in [*named, *wanted]:
-                if not contains_tensor(type_) and not contains(type_, lambda part: isinstance(part, TypeVariable)):
-                    type_ = without(type_, NONE)
-                    return session.note(untyped, (item_type(type_) or type_) if untyped.is_starred else type_)
-        if value not in seen:
-            seen.add(value)
-            sources = session.sources.get(value, value.node.inputs if value.node else [])
-            pending += [each for each in sources if each.type.children and contains_tensor(each.type)]
-    return None
+        for source in session.sources.get(value, value.node.inputs if value.node else []):
+            if source not in seen and source.type.children and contains_tensor(source.type):
+                seen[source] = None
+                pending.append(source)
+    suspects = [each for each in map(session.untyped.get, seen) if each and each not in session.notes]
+    options = [(name, without(type_, NONE)) for name, type_ in wanted if _is_plain(type_)]
+    pairs = [(suspect, name, type_) for suspect in suspects for name, type_ in options]
+    if pairs:
+        suspect, _, type_ = max(pairs, key=lambda pair: pair[0].name == pair[1])
+        session.note(suspect, (item_type(type_) or type_) if suspect.is_starred else type_)
+
+
+def _is_plain(type_: Type) -> bool:
+    return not contains(type_, lambda part: isinstance(part, TensorType | TypeVariable))
 
 
 def _tuple_position(value: Value) -> int | None:

@@ -34,6 +34,7 @@ from opscript.jit.frontend import (
     operators,
     python_objects,
     sequences,
+    type_annotations,
     variables,
 )
 from opscript.jit.frontend.inference import CONSTRUCTORS, could_hold, is_container, is_generic
@@ -41,6 +42,8 @@ from opscript.jit.frontend.items import Arguments, Group, Intrinsic, Item, Parti
 from opscript.jit.frontend.scopes import Scope, Variable
 from opscript.ops.core.registry import find_overloads
 from opscript.types import (
+    ANY,
+    BOOL,
     SCALAR,
     TENSOR,
     ClassType,
@@ -317,6 +320,14 @@ def _type(b: FunctionBuilder, item: Item, /) -> Item:
         if not issubclass(type_.cls, BaseException):
             return python_objects.PythonObject(type_.cls)
     return b.operator("py::type", item)
+
+
+@_intrinsic(issubclass)
+def _issubclass(b: FunctionBuilder, cls: Item, bases: Item, /) -> Value:
+    found = tuple(type_annotations.classes_named(b, bases))
+    if isinstance(cls, Static):
+        return b.constant(all(issubclass(each, found) for each in type_annotations.classes_named(b, cls)))
+    return b.emit("py::call", [b.constant(issubclass, ANY), b.constant(()), cls, b.constant(found, ANY)], BOOL)
 
 
 @_intrinsic(super)

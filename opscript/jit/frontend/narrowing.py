@@ -114,7 +114,7 @@ def truth(b: FunctionBuilder, item: Item) -> Value:
     if needs_distributing(b, type_, "__bool__", "__len__"):
         return b.value(distribute(b, item, partial(truth, b)))
     if type_ is ANY:
-        raise b.error("a value of type Any cannot be tested", "narrow it with isinstance first")
+        raise b.unsupported("a value of type Any cannot be tested", "narrow it with isinstance first")
     return proving(b, b.emit("py::bool", [item], BOOL), item, without(type_, NONE), None)
 
 

@@ -203,6 +203,15 @@ def contains(b: FunctionBuilder, items: Item, item: Item) -> Value:
 
 
 def compare(b: FunctionBuilder, op: ast.cmpop, left: Item, right: Item) -> Item:
+    subject = left.node.inputs[0] if isinstance(left, Value) and left.node and left.node.kind == "py::type" else None
+    if subject is None or not isinstance(right, Static) or not isinstance(op, ast.Is | ast.Eq | ast.In):
+        return _compare(b, op, left, right)
+    # `type(x) is int` proves what `isinstance(x, int)` does.
+    tests = [lambda: narrowing.is_instance(b, b.narrow(subject), right), lambda: b.value(_compare(b, op, left, right))]
+    return flow.short_circuit(b, tests)
+
+
+def _compare(b: FunctionBuilder, op: ast.cmpop, left: Item, right: Item) -> Item:
     match op:
         case ast.Is() | ast.IsNot():
             return identical(b, left, right, isinstance(op, ast.IsNot))

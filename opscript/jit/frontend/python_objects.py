@@ -24,6 +24,7 @@ from opscript.jit.frontend import (
     dispatch,
     expressions,
     intrinsics,
+    named_tuples,
     torch_names,
     type_annotations,
 )
@@ -160,7 +161,7 @@ def _as_function(b: FunctionBuilder, thing: Any) -> Item | None:
 
 
 def without_grad_modes(function: Any) -> Any:
-    """Look through `@torch.no_grad()` and `@torch.jit.script`, which do not change what a function computes."""
+    """Look through decorators such as `@torch.no_grad()`, which do not change what a function computes."""
     while True:
         if (
             getattr(getattr(function, "__code__", None), "co_qualname", "")
@@ -170,6 +171,8 @@ def without_grad_modes(function: Any) -> Any:
             if type(getattr(factory, "__self__", None)).__name__ not in intrinsics.GRAD_MODES:
                 return function
             function = function.__wrapped__
+        elif getattr(function, "_torchdynamo_disable", False) and hasattr(function, "_torchdynamo_orig_callable"):
+            function = function._torchdynamo_orig_callable
         elif original := type(function).__module__.startswith("torch") and getattr(
             function, "_torchdynamo_inline", None
         ):
@@ -249,7 +252,8 @@ class PythonObject(Static):
             name = _NUMPY_SPELLINGS.get(own := getattr(thing, "__name__", ""), own)
             hint = f"use opscript.{name}" if naming.find_member("", name) else "wrap it in an @opscript.op"
             raise b.unsupported(f"NumPy's '{own}' cannot be called in a script", hint)
-        if isinstance(thing, type) and (module not in (*_LIBRARIES, "torch") or issubclass(thing, BaseException)):
+        is_plain = module not in (*_LIBRARIES, "torch") or named_tuples.is_named_tuple(thing)
+        if isinstance(thing, type) and (is_plain or issubclass(thing, BaseException)):
             return classes.construct(b, thing, arguments)
         hint = "call it from a function marked with @opscript.jit.ignore"
         raise b.unsupported(f"{self} cannot be called in a script", hint)

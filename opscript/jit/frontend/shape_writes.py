@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING
 
 from opscript.ir import Node, Value
 from opscript.ir.kinds import FORMS
-from opscript.jit.frontend import calls, flow, variables
-from opscript.jit.frontend.items import Item
+from opscript.jit.frontend import variables
+from opscript.jit.frontend.items import Arguments, Intrinsic, Item, Static
 from opscript.ops.core.naming import SHAPE_WRITES
 from opscript.ops.core.registry import find_operator
-from opscript.types import TensorType
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
@@ -20,28 +19,30 @@ if TYPE_CHECKING:
 _VIEWS = {name: view for name, view in SHAPE_WRITES.items() if name == f"{view}_"}
 
 
-def on_temporary(b: FunctionBuilder, owner: Value, name: str) -> Item | None:
-    """The view that stands for the write in `torch.ones(3).unsqueeze_(0)`."""
-    is_temporary = not owner.name and owner.node is not None and _makes_its_results(owner.node)
-    return b.attribute(owner, _VIEWS[name]) if name in _VIEWS and is_temporary and not _users(b, owner) else None
+def as_view(b: FunctionBuilder, owner: Value, name: str) -> Item | None:
+    """The method that stands for a write to a shape, where nothing can tell it from a view."""
+    if name not in _VIEWS or owner.node is None or owner.node not in b.block.body:
+        return None
+    if not _makes_its_results(owner.node) or not all(map(_makes_its_results, _users(b, owner))):
+        return None
+    view = b.attribute(owner, _VIEWS[name])
+    match b.at:
+        case ast.Attribute(ast.Name(variable)) if b.called is b.at and _is_only_name(b, variable, owner):
+
+            def rebind(b: FunctionBuilder, arguments: Arguments) -> Item:
+                variables.store(b, variable, result := b.call(view, arguments))
+                return result
+
+            return Intrinsic(rebind)
+    return None if owner.name else view
 
 
-def rebind(b: FunctionBuilder, statement: ast.expr) -> bool:
-    """Compile `x.unsqueeze_(0)` as `x = x.unsqueeze(0)`, if this block made `x` and nothing else can hold it."""
-    match statement:
-        case ast.Call(ast.Attribute(ast.Name(name), method)) if method in _VIEWS and (variable := b.scope.find(name)):
-            owner = flow.settled(b.env.get(variable), b.env)
-        case _:
-            return False
-    if not isinstance(owner, Value) or not isinstance(owner.type, TensorType) or owner.node not in b.block.body:
-        return False
-    if owner.node is None or not all(map(_makes_its_results, [owner.node, *_users(b, owner)])):
-        return False
+def _is_only_name(b: FunctionBuilder, name: str, value: Value) -> bool:
+    """Whether one variable holds the value, and the current statement reads that just once."""
+    names = [node for node in ast.walk(b.statement) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
     held = [each for each in b.env.entries.values() if isinstance(each, Item)]
-    if sum(each is owner or (not isinstance(each, Value) and each.holds_values()) for each in held) != 1:
-        return False
-    variables.store(b, name, calls.call(b, statement, b.attribute(owner, _VIEWS[method]), None))
-    return True
+    holders = [each for each in held if each is value or (isinstance(each, Static) and each.holds_values())]
+    return holders == [value] and sum(node.id == name for node in names) == 1
 
 
 def _users(b: FunctionBuilder, value: Value) -> list[Node]:

@@ -22,7 +22,6 @@ from opscript.jit.frontend import (
     patterns,
     python_objects,
     sequences,
-    shape_writes,
     type_annotations,
     variables,
 )
@@ -38,7 +37,7 @@ if TYPE_CHECKING:
 def run(b: FunctionBuilder, body: list[ast.stmt]) -> None:
     at = b.at
     for node in body:
-        b.at = node
+        b.at = b.statement = node
         compile_statement: Callable[[FunctionBuilder, Any], object] = _STATEMENTS.get(type(node), refuse)
         compile_statement(b, node)
     b.at = at
@@ -67,7 +66,7 @@ def _declared_type(b: FunctionBuilder, target: ast.expr) -> Type | None:
 
 def _assign(b: FunctionBuilder, node: ast.Assign) -> None:
     comment = b.definition.type_comments.get(node.end_lineno or 0)
-    if comment and len(node.targets) == 1 and type_annotations.is_type(b, comment):
+    if comment and len(node.targets) == 1:
         return _declare(b, node.targets[0], comment, node.value)
     item = expressions.operand(b, node.value, _declared_type(b, node.targets[0]))
     for target in node.targets:
@@ -185,7 +184,7 @@ def _define(b: FunctionBuilder, node: ast.FunctionDef) -> None:
 
 
 def _expression(b: FunctionBuilder, node: ast.Expr) -> None:
-    if not isinstance(node.value, ast.Constant) and not shape_writes.rebind(b, node.value):
+    if not isinstance(node.value, ast.Constant):
         expressions.evaluate(b, node.value)
 
 

@@ -16,7 +16,7 @@ from opscript.jit.frontend import dispatch, intrinsics, python_objects
 from opscript.jit.frontend.items import Arguments, Item, Static
 from opscript.ops.core import naming
 from opscript.ops.core.registry import find_overloads, get_overloads
-from opscript.types import DEVICE, DTYPE, GENERATOR, INT, LAYOUT, MEMORY_FORMAT, TENSOR, Type, dtypes, tuple_of
+from opscript.types import DEVICE, DTYPE, FLOAT, GENERATOR, INT, LAYOUT, MEMORY_FORMAT, TENSOR, Type, dtypes, tuple_of
 from opscript.types.kinds import ATOMIC_TYPES
 from opscript.types.values import MEMORY_FORMATS
 
@@ -35,6 +35,8 @@ _TYPES: dict[str, Type] = {
     "memory_format": MEMORY_FORMAT,
     "Generator": GENERATOR,
     "Size": tuple_of(INT),
+    "SymInt": INT,
+    "SymFloat": FLOAT,
 }
 _CONSTANTS: dict[str, tuple[Any, Type | None]] = {
     **{name: (name, MEMORY_FORMAT) for name in MEMORY_FORMATS},
@@ -167,9 +169,11 @@ def lift(b: FunctionBuilder, thing: Any) -> Item | None:
         return b.attribute(lift(b, packet) or TorchName(), thing._overloadname)
     if type(thing) is in_torch("dtype"):
         return AbsentDType(str(thing).removeprefix("torch."))
+    is_binding = isinstance(thing, types.BuiltinFunctionType) and _package_of(thing) == "torch"  # from `torch._C`
+    if is_binding and (intrinsic := intrinsics.TORCH.get(f"_C.{thing.__name__}")):
+        return intrinsic
     if name := identify(thing):
         return name.resolved(b)
-    is_binding = isinstance(thing, types.BuiltinFunctionType) and _package_of(thing) == "torch"  # as in `torch._C._nn`
     overloads = find_overloads(f"aten::{thing.__name__}") if is_binding else None
     return None if overloads is None else dispatch.OperatorName(overloads)
 

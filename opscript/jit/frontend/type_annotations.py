@@ -8,9 +8,11 @@ import collections.abc as abc
 import dataclasses
 import inspect
 import numbers
+import re
 import sys
 import types
 import typing
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -38,6 +40,7 @@ from opscript.types import (
     dict_of,
     join,
     list_of,
+    optional,
     tuple_of,
     type_of,
 )
@@ -58,6 +61,7 @@ _GENERIC: dict[Any, tuple[str, int]] = {
     **dict.fromkeys((abc.Iterable, abc.Collection), ("Iterable", 1)),
 }
 _WRAPPERS = (typing.Final, typing.ClassVar, typing.Annotated, dataclasses.InitVar)
+_BROADCASTING_LIST = re.compile(r"BroadcastingList\d")  # TorchScript's own: a number, or one for each dimension
 _TYPE_ALIAS = getattr(typing, "TypeAliasType", ())  # what a `type` statement makes, since Python 3.12
 
 # As in TorchScript, a type that is only text, such as one in a comment, can use these without importing them.
@@ -85,6 +89,22 @@ class _Reader:
             return None if annotation is inspect.Parameter.empty else self.read(annotation)
         except _Open:
             return None
+        except ScriptError:
+            if self.concrete:
+                raise
+            return None  # Python does not mind what it says, and the value has a type of its own
+
+    def _union(self, annotations: Sequence[object]) -> Type:
+        """Alternatives that no script can be given, such as a PIL image, are left out."""
+        found, errors = [], []
+        for annotation in annotations:
+            try:
+                found.append(self.read(annotation))
+            except ScriptError as error:
+                errors.append(error)
+        if errors and (not found or not self.concrete):
+            raise errors[0]
+        return join(*found)
 
     def _open(self, fallback: Type = ANY) -> Type:
         if not self.concrete:
@@ -98,7 +118,9 @@ class _Reader:
             case str(text) | typing.ForwardRef(__forward_arg__=text):
                 return self.read(self._parse(text))
             case ast.BinOp(left, ast.BitOr(), right):
-                return join(self.read(left), self.read(right))
+                return self._union([left, right])
+            case ast.Subscript(ast.Name(name) | ast.Attribute(attr=name), index) if _BROADCASTING_LIST.fullmatch(name):
+                return self._open(join(item := self.read(index), list_of(item), tuple_of(item)))
             case ast.Subscript(origin, index):
                 return self._apply(self._object(origin), list(index.elts) if isinstance(index, ast.Tuple) else [index])
             case ast.AST():
@@ -134,6 +156,8 @@ class _Reader:
             )
             return self._apply(annotation, arguments)
         if isinstance(annotation, type) and annotation.__module__ not in ("collections", "numpy", "torch"):
+            if vars(annotation).get("_is_protocol") and not getattr(annotation, "_is_runtime_protocol", False):
+                return self._open()  # nothing can be tested against it
             type_ = type_of_class(self.session, annotation)
             return self._open(type_) if _is_open(annotation) else type_
         raise ScriptError(f"{annotation} is not a type that a script can use", self.span)
@@ -142,9 +166,11 @@ class _Reader:
         origin = origin.object if isinstance(origin, python_objects.PythonObject) else origin
         origin = typing.get_origin(origin) or origin if origin is not typing.Annotated else origin
         if origin in (typing.Union, types.UnionType, typing.Optional):
-            return join(*map(self.read, arguments), *[NONE] * (origin is typing.Optional))
+            return optional(self.read(arguments[0])) if origin is typing.Optional else self._union(arguments)
         if origin in _WRAPPERS:
             return self.read(arguments[0])
+        if origin is typing.Unpack:
+            return self._open()
         if origin is typing.Literal:
             return join(*(type_of(self._object(each)) for each in arguments))
         if origin is tuple:
@@ -217,7 +243,7 @@ class Applied(Static):
 def _is_open(cls: type) -> bool:
     """Whether a class says too little about its instances: a protocol, or a named tuple with no annotations."""
     is_bare = named_tuples.is_named_tuple(cls) and not any(annotations_of(base) for base in cls.__mro__)
-    return is_bare or bool(vars(cls).get("_is_protocol"))
+    return is_bare or cls.__module__ == "contextlib" or bool(vars(cls).get("_is_protocol"))
 
 
 def type_of_class(session: Session, cls: Any) -> Type:
@@ -274,14 +300,6 @@ def standalone_type(annotation: Any) -> Type:
     return _Reader(Session(), vars(builtins).__getitem__, None, concrete=True).declared(annotation) or ANY
 
 
-def is_type(b: FunctionBuilder, comment: str) -> bool:
-    try:
-        declared_type(b, comment)
-    except ScriptError:
-        return False
-    return True
-
-
 def declared_type(b: FunctionBuilder, annotation: Any) -> Type | None:
     return _Reader(b.session, b.definition.resolve, b.span).declared(annotation)
 
@@ -308,6 +326,15 @@ def type_of_item(b: FunctionBuilder, item: Item) -> Type:
     return type_of_annotation(b, Applied(typing.Union, annotation) if isinstance(annotation, tuple) else annotation)
 
 
+def _takes_tensors(definition: Definition) -> bool:
+    """Whether a function declares tensors. They are arrays only in how they are stored."""
+    annotations = [parameter.annotation for parameter in definition.signature.parameters.values()]
+    texts = [ast.unparse(each) if isinstance(each, ast.AST) else str(each) for each in annotations]
+    return any("Tensor" in text for text in texts) and all(
+        "Tensor" in text for text in texts if "ndarray" in text.lower()
+    )
+
+
 def classes_named(b: FunctionBuilder, item: Any) -> list[type]:
     """The classes that the second argument of `isinstance` stands for."""
     match annotation_in(b, item) if isinstance(item, Value | Group) else item:
@@ -318,6 +345,8 @@ def classes_named(b: FunctionBuilder, item: Any) -> list[type]:
         case python_objects.PythonObject(found) | (type() | None as found):
             if (name := torch_names.identify(found)) and name.as_type():
                 return classes_named(b, name)
+            if found is np.ndarray and _takes_tensors(b.definition):
+                return []
             if torch_names.in_torch("Tensor") in getattr(found, "__mro__", ()):
                 raise b.unsupported(f"a script cannot tell a {found.__name__} from another tensor")
             if isinstance(cls := type(None) if found is None else typing.get_origin(found) or found, type):

@@ -44,6 +44,9 @@ def load(b: FunctionBuilder, name: str) -> Item:
     if entry is None:
         raise b.error(f"'{name}' may be unset here", f"assign '{name}' before this point")
     if isinstance(entry, Unset):
+        if entry.value is not None and (b.is_helper or b.block is not b.instance.graph):
+            # The conditions that lead here may well imply an assignment. A cell tells at run time.
+            b.session.note(("cell", variable), True)
         raise b.error(f"'{name}' {entry.problem}", entry.help)
     static: Item = entry
     return static

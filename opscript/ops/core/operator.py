@@ -33,6 +33,7 @@ class Trait(Flag):
     NONE = 0
     PRIMITIVE = auto()  # backends lower it, and it has no decomposition
     MAY_COPY = auto()  # its alias note holds only for some arguments, as for `reshape` and `to`
+    MAY_FAIL = auto()  # a view that only some strides allow
     KEEPS_ORDER = auto()  # a view of all the elements, in the same row-major order
     OVERLAPS = auto()  # a view in which two indices may be one element
     OBSERVES_STRIDES = auto()  # the values that it gives depend on where its argument's elements lie

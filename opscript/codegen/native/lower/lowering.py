@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from opscript import types
 from opscript.codegen.native import expressions
 from opscript.codegen.native.expressions import Expr, Unsupported, of_size
-from opscript.codegen.native.lower import foreign, indexing, numbers, products, reductions, sorting, tensors
+from opscript.codegen.native.lower import foreign, indexing, layouts, numbers, products, reductions, sorting, tensors
 from opscript.codegen.native.lower.lists import RULES as LIST_RULES
 from opscript.codegen.native.lower.lists import Items, Range
 from opscript.codegen.native.lower.recorder import NUMBER_DTYPES, Recorder
@@ -26,7 +26,7 @@ assert products and reductions and sorting  # imported for the rules that they r
 
 _STRUCTURAL = {
     *(Kind.CONSTANT, Kind.UNINITIALIZED, Kind.REFINE, Kind.TUPLE_CONSTRUCT, Kind.LIST_CONSTRUCT),
-    Kind.LIST_ARGUMENT,
+    *(Kind.LIST_ARGUMENT, layouts.LAID_OUT),
     *(Kind.IF, Kind.LOOP, Kind.FOR, Kind.SCOPE, "py::range", "aten::size", "aten::item"),
 }
 
@@ -60,6 +60,11 @@ def _operator(node: Node) -> Operator | None:
         return None
 
 
+def _is_view(node: Node) -> bool:
+    operator = _operator(node)
+    return operator is not None and operator.is_view and operator.is_primitive
+
+
 class Lowering(Recorder):
     position: Node | Block  # being lowered; a block stands for its exit
 
@@ -71,12 +76,13 @@ class Lowering(Recorder):
         self.last_use: dict[Value, Node | Block] = {}
         self.loop_of: dict[Value | Node | Block, Node | None] = {}  # the innermost around it
         self._survey(graph, None)
+        self.observed = layouts.observed_values(graph)
 
     def _survey(self, block: Block, loop: Node | None) -> None:
         self.loop_of.update(dict.fromkeys([block, *block.parameters], loop))
         for node in block.body:
             self.loop_of.update(dict.fromkeys([node, *node.outputs], loop))
-            for value in dict.fromkeys(node.inputs):
+            for value in dict.fromkeys(node.inputs[:1] if node.kind == layouts.LAID_OUT else node.inputs):
                 self.users[value].append(node)
                 self.last_use[value] = node
             for inner in node.blocks:
@@ -104,22 +110,29 @@ class Lowering(Recorder):
         operator = _operator(node)
         if operator is not None and operator.address:
             return foreign.lower_call(self, node, operator)
-        if not has_native_form(node) or not node.outputs:
+        if operator is None or not has_native_form(node) or not node.outputs:
             raise Unsupported("it has no native form")
         type_, arguments = node.outputs[0].type, [self.argument(value) for value in node.inputs]
+        observed = [value in self.observed for value in node.outputs]
         self.times_read = self._times_read(node.outputs[0])
         try:
             if node.full_name in indexing.SIZED_BY_DATA:
                 made = tensors.RULES[node.full_name](self, *arguments)
                 self.bind_shape(type_, made.shape)
-                return made.mapped(self.result_of(type_).shape, tuple)
+                made = made.mapped(self.result_of(type_).shape, tuple)
+                return layouts.follow(self, operator, made, arguments, observed)
+            if node.kind == layouts.LAID_OUT:
+                x, layout, *operands = arguments
+                return layouts.laid_out(self, x, layout if observed[0] else None, operands)
             result = self.result_of(type_)
             if node.full_name in tensors.RULES:
-                return tensors.RULES[node.full_name](self, result, *arguments)
-            if operator is None or (family := operator.pointwise) is None:
+                made = tensors.RULES[node.full_name](self, result, *arguments)
+            elif (family := operator.pointwise) is not None:
+                kinds = family.dtypes([self._stand_in(value) for value in node.inputs])
+                made = tensors.pointwise(self, result, family, kinds, arguments)
+            else:
                 raise Unsupported("it has no native form for these arguments")
-            kinds = family.dtypes([self._stand_in(value) for value in node.inputs])
-            return tensors.pointwise(self, result, family, kinds, arguments)
+            return layouts.follow(self, operator, made, arguments, observed)
         except (TypeError, KeyError, OverflowError, RuntimeError, ValueError) as error:  # Python will say what is wrong
             raise Unsupported(f"native code cannot take these arguments ({error!r})") from None
         finally:
@@ -174,7 +187,7 @@ class Lowering(Recorder):
         """How often the average element is read, through views too."""
         total = 0.0
         for user in self.users[value]:
-            if user is not None and user.full_name in tensors.VIEWS and depth < 8:
+            if user is not None and (_is_view(user) or user.kind == layouts.LAID_OUT) and depth < 8:
                 share = self._count(user.output) / self._count(value) if user.kind != "aten::expand" else 1
                 total += self._times_read(user.output, depth + 1) * share
             else:
@@ -187,9 +200,8 @@ class Lowering(Recorder):
 
     def is_last_use(self, value: Value) -> bool:
         """Whether nothing else has a name for this tensor's memory."""
-        node = value.node
-        is_view = node is not None and (node.full_name in tensors.VIEWS or node.kind.endswith("_"))
-        return len(self.users[value]) == 1 and not is_view
+        operator = value.node and _operator(value.node)
+        return len(self.users[value]) == 1 and not (operator and (operator.is_view or operator.is_in_place))
 
     def hands_over(self, value: Value) -> bool:
         """Whether a list is never used again under its present name, nor twice where it is used now."""

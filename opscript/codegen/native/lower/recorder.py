@@ -30,6 +30,7 @@ from opscript.codegen.native.plan import (
     index_symbol,
     stride_along,
 )
+from opscript.ops.core.memory import stride_order
 from opscript.types import BOOL, FLOAT, INT, Type, dtypes, sizes
 from opscript.types.dtypes import DType
 from opscript.types.sizes import Size, Symbol
@@ -71,6 +72,9 @@ class Recorder:
             return _GUESS
         assert isinstance(found, int)
         return found
+
+    def examples_of(self, formulas: Sequence[Size]) -> tuple[int, ...]:
+        return tuple(map(self.example, formulas))
 
     def symbol(self, low: float = -math.inf) -> Symbol:
         self.bound.add(symbol := Symbol(f"$t{next(self._serial)}", low))
@@ -158,19 +162,8 @@ class Recorder:
 
     def order_like(self, shape: Sequence[Size], *operands: View) -> list[int]:
         """The dimensions, outermost first, as the operands lay them out. The first operand with an opinion wins."""
-        steps = [[abs(self.example(stride)) for stride in views.broadcast(x, shape).strides] for x in operands]
-        order: list[int] = []
-        for dim in range(len(shape)):
-            at = len(order)
-            for position in reversed(range(len(order))):
-                other = order[position]
-                votes = [s[dim] > s[other] for s in steps if s[dim] and s[other] and s[dim] != s[other]]
-                if shape[dim] != 1 != shape[other] and votes:
-                    if not votes[0]:
-                        break
-                    at = position
-            order.insert(at, dim)
-        return order
+        examples = [(self.examples_of(x.shape), self.examples_of(x.strides)) for x in operands]
+        return list(stride_order(self.examples_of(shape), *examples))
 
     def allocate(self, dtype: DType, shape: Sequence[Size], order: Sequence[int] | None = None) -> View:
         if not dtypes.is_machine_real(dtype):

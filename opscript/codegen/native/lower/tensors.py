@@ -29,8 +29,6 @@ class Result(NamedTuple):
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
-VIEWS = {f"aten::{name}" for name in ("permute", "expand", "select.int", "slice.Tensor", "unsqueeze", "squeeze.dims")}
-VIEWS |= {f"aten::{name}" for name in ("view", "reshape", "unfold", "diagonal", "alias", "contiguous")}
 
 
 def lowers(*names: str) -> Callable[[Rule], Rule]:

@@ -6,16 +6,17 @@ from typing import Any
 
 from opscript.ops.builtin.aten._operands import require_same_dtype
 from opscript.ops.core.declare import OUT, Body, kernel
+from opscript.ops.core.layouts import CONTIGUOUS, Layouts
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.staged import require
 from opscript.types import dtypes
 
 
-def matrix_kernel(*schemas: str, shape: Callable[..., Any]) -> Callable[[Body], Body]:
+def matrix_kernel(*schemas: str, shape: Callable[..., Any], layout: Layouts = CONTIGUOUS) -> Callable[[Body], Body]:
     """A kernel that is only run on arguments that its shape rule accepts."""
 
     def declare(body: Body) -> Body:
-        @kernel(*schemas, shape=shape, variants=OUT)
+        @kernel(*schemas, shape=shape, variants=OUT, layout=layout)
         @functools.wraps(body)
         def checked(*arguments: Any) -> object:
             shape(*arguments)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from opscript.ops.core.declare import BINARY, OUT, UNARY, composite, pointwise
+from opscript.ops.core.layouts import like
 from opscript.ops.core.math import Math
 from opscript.ops.core.operands import Element, Operand, Scalar, Tensor
 from opscript.ops.core.operator import Trait
@@ -49,6 +50,7 @@ def sub(m: Math, x: Element, y: Element, alpha: Element) -> Element:
     variants=["scalar"],
     check=_check_subtraction,
     traits=Trait.SAME_BITS,
+    layout=like(1, 0),
 )
 def rsub(m: Math, x: Element, y: Element, alpha: Element) -> Element:
     return sub(m, y, x, alpha)

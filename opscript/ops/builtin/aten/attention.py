@@ -7,6 +7,8 @@ from typing import Any
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import require_rank, require_same_dtype, require_shape
 from opscript.ops.core.declare import composite
+from opscript.ops.core.layouts import CONTIGUOUS, LIKE_INPUT, Layout
+from opscript.ops.core.memory import Order, Shape, Strided
 from opscript.ops.core.operands import Pair, Tensor
 from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
@@ -42,6 +44,15 @@ def scores(
     return aten.add(out, aten.expand(bias, out.shape))
 
 
+def _attention_order(shape: Shape, query: Strided, key: Strided, value: Strided) -> Order:
+    """Where torch takes its flash kernel, the result is laid out like the query."""
+    are_rows_dense = all(
+        len(x.shape) == 4 and x.strides[-1] == min(filter(None, x.strides), default=0) for x in (query, key, value)
+    )
+    is_flash = are_rows_dense and query.shape == shape and query.shape[0] == key.shape[0] == value.shape[0]
+    return LIKE_INPUT.rule(shape, query) if is_flash else CONTIGUOUS.rule(shape)
+
+
 def _shared_heads(x: Tensor, heads: int) -> Tensor:
     *batch, groups, length, width = x.shape
     require(heads % groups == 0, "{} query heads cannot share {} key or value heads", heads, groups)
@@ -54,6 +65,7 @@ def _shared_heads(x: Tensor, heads: int) -> Tensor:
     " float dropout_p=0.0, bool is_causal=False, *, float? scale=None, bool enable_gqa=False) -> Tensor",
     effects=Effect.RANDOM,
     traits=Trait.MULTI_PASS,
+    layout=Layout(_attention_order, (0, 1, 2)),
 )
 def attention(
     query: Tensor,
@@ -80,7 +92,8 @@ def attention(
 
 @composite(
     "aten::_scaled_dot_product_flash_attention_for_cpu(Tensor query, Tensor key, Tensor value, float dropout_p=0.0,"
-    " bool is_causal=False, *, Tensor? attn_mask=None, float? scale=None) -> (Tensor output, Tensor logsumexp)"
+    " bool is_causal=False, *, Tensor? attn_mask=None, float? scale=None) -> (Tensor output, Tensor logsumexp)",
+    layout=(LIKE_INPUT, None),
 )
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, dropout: float, causal: bool, mask: Tensor | None, scale: float | None

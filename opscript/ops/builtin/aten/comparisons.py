@@ -4,6 +4,7 @@ import numpy as np
 
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.core.declare import BINARY, OUT, UNARY, composite, pointwise
+from opscript.ops.core.layouts import CONTIGUOUS
 from opscript.ops.core.math import Math
 from opscript.ops.core.operands import Element, Tensor
 from opscript.ops.core.operator import Trait
@@ -215,6 +216,7 @@ def where_true(condition: Tensor) -> list[Tensor]:
     variants=["inplace"],
     parameters=["value"],
     traits=Trait.SAME_BITS,
+    layout=CONTIGUOUS,
 )
 def masked_fill(m: Math, x: Element, mask: Element, value: Element) -> Element:
     return m.where(mask, value, x)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from opscript.ops.core.declare import OUT, UNARY, composite, kernel, pointwise
+from opscript.ops.core.layouts import POINTWISE
 from opscript.ops.core.math import Math
 from opscript.ops.core.operands import Element, Tensor
 from opscript.ops.core.pointwise import Promotion
@@ -18,14 +19,14 @@ def _complex_shape(real: Tensor, imag: Tensor) -> TensorType:
     return meta(dtypes.to_complex(real.dtype), broadcast_shapes(real.shape, imag.shape))
 
 
-@kernel("aten::complex(Tensor real, Tensor imag) -> Tensor", shape=_complex_shape, variants=OUT)
+@kernel("aten::complex(Tensor real, Tensor imag) -> Tensor", shape=_complex_shape, variants=OUT, layout=POINTWISE)
 def complex_(real: Array, imag: Array) -> Array:
     result = np.empty(np.broadcast(real, imag).shape, _complex_shape(real, imag).dtype)
     result.real, result.imag = real, imag
     return result
 
 
-@composite("aten::polar(Tensor abs, Tensor angle) -> Tensor", variants=OUT)
+@composite("aten::polar(Tensor abs, Tensor angle) -> Tensor", variants=OUT, layout=POINTWISE)
 def polar(size: Tensor, angle: Tensor) -> Tensor:
     _complex_shape(size, angle)
     return aten.complex(aten.mul(size, aten.cos(angle)), aten.mul(size, aten.sin(angle)))

@@ -19,6 +19,7 @@ from opscript.ops.builtin.aten._sliding import (
     windows,
 )
 from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.layouts import CONTIGUOUS, image_format
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
@@ -63,6 +64,7 @@ def _convolution_rule(x: Tensor, *rest: Any) -> TensorType:
     " bool transposed, SymInt[] output_padding, SymInt groups) -> Tensor",
     shape=_convolution_rule,
     traits=Trait.PRIMITIVE | Trait.MULTI_PASS,
+    layout=image_format(0, 1),
 )
 def convolution(x: Array, weight: Array, bias: Array | None, *options: Any) -> Array:
     steps, shape = _plan(x, weight, bias, *options)
@@ -194,7 +196,7 @@ def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, pad: int) -> Tensor:
 _WINDOW = "int[2] kernel_size, int[2] dilation, int[2] padding, int[2] stride"
 
 
-@composite(f"aten::im2col(Tensor self, {_WINDOW}) -> Tensor", traits=Trait.MULTI_PASS)
+@composite(f"aten::im2col(Tensor self, {_WINDOW}) -> Tensor", traits=Trait.MULTI_PASS, layout=CONTIGUOUS)
 def im2col(x: Tensor, taps: list[int], dilation: list[int], padding: list[int], stride: list[int]) -> Tensor:
     require_rank("im2col", x, 3, 4)
     steps = slides(2, taps, stride, padding, dilation)

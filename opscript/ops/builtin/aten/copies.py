@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.layouts import CONTIGUOUS, Layout, laid_out, preserved
 from opscript.ops.core.memory import castable, copy_of, has_format, memory_order, require_writable
 from opscript.ops.core.operands import Scalar, Tensor
 from opscript.ops.core.operator import Effect, Trait
@@ -23,7 +24,12 @@ def _formatted(x: Tensor, memory_format: str | None) -> Sequence[int]:
     return list(x.shape)
 
 
-@kernel(f"aten::clone(Tensor self, *, {_FORMAT}) -> Tensor", shape=same_dtype(_formatted), traits=Trait.PRIMITIVE)
+@kernel(
+    f"aten::clone(Tensor self, *, {_FORMAT}) -> Tensor",
+    shape=same_dtype(_formatted),
+    traits=Trait.PRIMITIVE,
+    layout=preserved(memory_format=1),
+)
 def clone(x: Array, memory_format: str | None) -> Array:
     return copy_of(x, x.dtype, memory_format)
 
@@ -37,6 +43,17 @@ def contiguous(x: Array, memory_format: str) -> Array:
     return x if has_format(x, memory_format) else copy_of(x, x.dtype, memory_format)
 
 
+@kernel(
+    "aten::_laid_out(Tensor self, Any layout, ...) -> Tensor",
+    shape=same_dtype(lambda x, *_: x.shape),
+    traits=Trait.PRIMITIVE,
+    layout=None,
+)
+def in_layout(x: Array, layout: Layout, *operands: object) -> Array:
+    """What is left of a composite's declared layout once it is decomposed. Nothing else has a name for `x`."""
+    return laid_out(x, layout, *operands)
+
+
 def _converted_type(x: Tensor, dtype: DType | None, layout: int | None, device: str | None, *rest: Any) -> TensorType:
     require_cpu(device)
     return partly_known(x.dtype if dtype is None else known(dtype), _formatted, x, rest[-1])
@@ -46,6 +63,7 @@ def _converted_type(x: Tensor, dtype: DType | None, layout: int | None, device: 
     f"aten::_to_copy(Tensor self, *, {_OPTIONS}, bool non_blocking=False, {_FORMAT}) -> Tensor",
     shape=_converted_type,
     traits=Trait.PRIMITIVE,
+    layout=preserved(memory_format=6),
 )
 def to_copy(x: Array, dtype: DType | None, layout: int | None, device: str | None, *rest: Any) -> Array:
     require_cpu(device)
@@ -133,7 +151,7 @@ def copy_(x: Array, source: Array, non_blocking: bool = False) -> Array:
     return x
 
 
-@composite("aten::copy(Tensor self, Tensor src, bool non_blocking=False) -> Tensor")
+@composite("aten::copy(Tensor self, Tensor src, bool non_blocking=False) -> Tensor", layout=CONTIGUOUS)
 def copy(x: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
     return aten._to_copy(aten.expand_as(source, x), dtype=x.dtype, memory_format="contiguous_format")
 

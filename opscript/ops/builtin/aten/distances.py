@@ -3,6 +3,7 @@
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import require_rank, require_same_dtype
 from opscript.ops.core.declare import composite
+from opscript.ops.core.layouts import CONTIGUOUS
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
@@ -50,6 +51,7 @@ def _lengths(differences: Tensor, p: float) -> Tensor:
     "aten::cdist(Tensor x1, Tensor x2, float p=2.0, int? compute_mode=None) -> Tensor",
     aliases=["_cdist_forward"],
     traits=Trait.MULTI_PASS,
+    layout=CONTIGUOUS,
 )
 def cdist(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor:
     require(a.ndim >= 2 and b.ndim >= 2, "cdist needs matrices, not shapes {} and {}", a.shape, b.shape)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.core.declare import OUT, Body, composite, kernel
+from opscript.ops.core.layouts import preserved
 from opscript.ops.core.memory import copy_of, memory_order
 from opscript.ops.core.operands import Operand, Scalar, Tensor
 from opscript.ops.core.operator import Effect, Trait
@@ -79,6 +80,7 @@ def _empty_type(shape: Sequence[int], *options: Any) -> TensorType:
     *with_requires_grad(f"aten::empty.memory_format(SymInt[] size, *, {LIKE}) -> Tensor"),
     shape=_empty_type,
     traits=Trait.PRIMITIVE,
+    layout=None,
 )
 def empty(shape: Sequence[int], *options: Any) -> Array:
     result = np.empty(shape, chosen(FLOAT32, *options))
@@ -110,7 +112,7 @@ def new_empty_strided(x: Tensor, shape: Sequence[int], strides: Sequence[int], *
 
 def _empty_like(x: Array, *options: Any) -> Array:
     if options[4] is None:
-        return np.empty_like(x, chosen(x.dtype, *options), "C" if 0 in x.strides else "K")
+        return np.empty_like(x, chosen(x.dtype, *options))
     return copy_of(x, chosen(x.dtype, *options), options[4])
 
 
@@ -118,7 +120,7 @@ def _in_format(x: Tensor, memory_format: str | None) -> Tensor:
     return x if memory_format is None else aten.to(x, x.dtype, memory_format=memory_format)
 
 
-@factory(f"aten::empty_like(Tensor self, *, {LIKE}) -> Tensor", fast=_empty_like)
+@factory(f"aten::empty_like(Tensor self, *, {LIKE}) -> Tensor", layout=preserved(memory_format=5), fast=_empty_like)
 def empty_like(x: Tensor, *options: Any) -> Tensor:
     return _in_format(new_empty(x, list(x.shape), *options), options[4])
 
@@ -130,7 +132,10 @@ def _full_like(x: Array, value: Scalar, *options: Any) -> Array:
 
 
 @factory(
-    f"aten::full_like(Tensor self, Scalar fill_value, *, {LIKE}) -> Tensor", traits=Trait.SAME_BITS, fast=_full_like
+    f"aten::full_like(Tensor self, Scalar fill_value, *, {LIKE}) -> Tensor",
+    traits=Trait.SAME_BITS,
+    layout=preserved(memory_format=6),
+    fast=_full_like,
 )
 def full_like(x: Tensor, value: Scalar, *options: Any) -> Tensor:
     return _in_format(new_full(x, list(x.shape), value, *options), options[4])
@@ -161,6 +166,7 @@ def _declare_constant(name: str, value: bool, make: Callable[..., Array]) -> Non
     factory(
         f"aten::{name}_like(Tensor self, *, {LIKE}) -> Tensor",
         traits=Trait.SAME_BITS,
+        layout=preserved(memory_format=5),
         fast=lambda x, *options: _full_like(x, value, *options),
     )(lambda x, *options: full_like(x, int(value), *options))
 

@@ -10,6 +10,7 @@ from opscript.ops.builtin.aten._matrices import matrices, matrix_kernel, squares
 from opscript.ops.builtin.aten._operands import require_shape
 from opscript.ops.builtin.aten.products import conjugated
 from opscript.ops.core.declare import OUT, composite
+from opscript.ops.core.layouts import COLUMN_MAJOR, CONTIGUOUS
 from opscript.ops.core.operands import Pair, Tensor, Triple
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import least, meta, require
@@ -36,6 +37,7 @@ def with_info(a: Tensor, *_: object) -> tuple[TensorType, TensorType]:
 @matrix_kernel(
     "aten::linalg_cholesky_ex(Tensor self, *, bool upper=False, bool check_errors=False) -> (Tensor L, Tensor info)",
     shape=with_info,
+    layout=(COLUMN_MAJOR, CONTIGUOUS),
 )
 def cholesky_ex(a: Array, upper: bool, check: bool) -> tuple[Array, Array]:
     a = elimination.adjoint(a) if upper else a
@@ -67,6 +69,7 @@ def _pivoted_rule(a: Tensor, *_: object) -> tuple[TensorType, TensorType, Tensor
     "aten::linalg_lu_factor_ex(Tensor A, *, bool pivot=True, bool check_errors=False)"
     " -> (Tensor LU, Tensor pivots, Tensor info)",
     shape=_pivoted_rule,
+    layout=(COLUMN_MAJOR, CONTIGUOUS, CONTIGUOUS),
 )
 def lu_factor_ex(a: Array, pivot: bool, check: bool) -> tuple[Array, Array, Array]:
     require(pivot, "LU without pivoting is not implemented on the CPU")
@@ -129,6 +132,7 @@ def lu(a: Tensor, pivot: bool) -> Triple:
     "aten::linalg_ldl_factor_ex(Tensor self, *, bool hermitian=False, bool check_errors=False)"
     " -> (Tensor LD, Tensor pivots, Tensor info)",
     shape=_pivoted_rule,
+    layout=(COLUMN_MAJOR, CONTIGUOUS, CONTIGUOUS),
 )
 def ldl_factor_ex(a: Array, hermitian: bool, check: bool) -> tuple[Array, Array, Array]:
     batch, _ = squares(a)
@@ -152,7 +156,9 @@ def _qr_rule(a: Tensor, mode: str) -> tuple[TensorType, TensorType]:
     return meta(a.dtype, [0] if mode == "r" else [*batch, rows, inner]), meta(a.dtype, [*batch, inner, columns])
 
 
-@matrix_kernel('aten::linalg_qr(Tensor A, str mode="reduced") -> (Tensor Q, Tensor R)', shape=_qr_rule)
+@matrix_kernel(
+    'aten::linalg_qr(Tensor A, str mode="reduced") -> (Tensor Q, Tensor R)', shape=_qr_rule, layout=COLUMN_MAJOR
+)
 def linalg_qr(a: Array, mode: Literal["reduced", "complete", "r"]) -> Any:
     return (np.empty(0, a.dtype), np.linalg.qr(a, "r")) if mode == "r" else tuple(np.linalg.qr(a, mode))
 
@@ -165,6 +171,7 @@ def qr(a: Tensor, some: bool) -> Pair:
 @matrix_kernel(
     "aten::geqrf(Tensor self) -> (Tensor a, Tensor tau)",
     shape=lambda a: (meta(a.dtype, a.shape), meta(a.dtype, [*matrices(a)[0], least(*a.shape[-2:])])),
+    layout=(COLUMN_MAJOR, CONTIGUOUS),
 )
 def geqrf(a: Array) -> tuple[Array, Array]:
     reflectors, scales = np.linalg.qr(a, "raw")
@@ -183,6 +190,7 @@ def _reflection_rule(reflectors: Tensor, scales: Tensor) -> TensorType:
     "aten::linalg_householder_product(Tensor input, Tensor tau) -> Tensor",
     "aten::orgqr(Tensor self, Tensor input2) -> Tensor",
     shape=_reflection_rule,
+    layout=COLUMN_MAJOR,
 )
 def householder_product(reflectors: Array, scales: Array) -> Array:
     return elimination.reflect(reflectors, scales, elimination.identity_like(reflectors, *reflectors.shape[-2:]))
@@ -191,6 +199,7 @@ def householder_product(reflectors: Array, scales: Array) -> Array:
 @composite(
     "aten::ormqr(Tensor self, Tensor input2, Tensor input3, bool left=True, bool transpose=False) -> Tensor",
     variants=OUT,
+    layout=COLUMN_MAJOR,
 )
 def ormqr(reflectors: Tensor, scales: Tensor, other: Tensor, left: bool, transpose: bool) -> Tensor:
     _, rows, columns = matrices(reflectors, scales, other)
@@ -208,6 +217,7 @@ def _eigenvalues_rule(a: Tensor, triangle: str | None = None) -> TensorType:
 @matrix_kernel(
     "aten::linalg_eig(Tensor self) -> (Tensor eigenvalues, Tensor eigenvectors)",
     shape=lambda a: (_eigenvalues_rule(a), meta(dtypes.to_complex(a.dtype), a.shape)),
+    layout=(CONTIGUOUS, COLUMN_MAJOR),
 )
 def eig(a: Array) -> tuple[Array, ...]:
     return tuple(each.astype(dtypes.to_complex(a.dtype), copy=False) for each in np.linalg.eig(a))
@@ -221,6 +231,7 @@ def eigvals(a: Array) -> Array:
 @matrix_kernel(
     'aten::linalg_eigh(Tensor self, str UPLO="L") -> (Tensor eigenvalues, Tensor eigenvectors)',
     shape=lambda a, triangle: (_eigenvalues_rule(a, triangle), meta(a.dtype, a.shape)),
+    layout=(CONTIGUOUS, COLUMN_MAJOR),
 )
 def eigh(a: Array, triangle: Literal["L", "U"]) -> tuple[Array, ...]:
     return tuple(np.linalg.eigh(a, triangle))
@@ -254,6 +265,7 @@ def _finite(a: Array) -> Array:
 @matrix_kernel(
     "aten::linalg_svd(Tensor A, bool full_matrices=True, *, str? driver=None) -> (Tensor U, Tensor S, Tensor Vh)",
     shape=_svd_rule,
+    layout=(COLUMN_MAJOR, CONTIGUOUS, COLUMN_MAJOR),
 )
 def linalg_svd(a: Array, full: bool, _: None) -> tuple[Array, ...]:
     return tuple(np.linalg.svd(_finite(a), bool(full)))

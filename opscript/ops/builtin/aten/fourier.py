@@ -9,6 +9,8 @@ from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.aten._operands import require_all, require_rank, require_shape
 from opscript.ops.builtin.aten.products import conjugated
 from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.layouts import Layout
+from opscript.ops.core.memory import Order, Shape, Strided
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import with_size, wrap_dim
@@ -25,9 +27,29 @@ def _norm(code: int, forward: bool) -> _Norm:
     return _NUMPY_NORMS[code if forward else _BY_SIZE - code]
 
 
+def _complex_order(shape: Shape, x: Strided, dims: Sequence[int]) -> Order:
+    """The transformed dimensions go innermost. Otherwise the input's order stays."""
+    transformed = {dim % len(shape) for dim in dims}
+    return sorted(range(len(shape)), key=lambda dim: (dim in transformed, -x.strides[dim]))
+
+
+def _real_order(shape: Shape, x: Strided, dims: Sequence[int]) -> Order:
+    return _with_innermost(_complex_order(shape, x, dims), dims[-1])
+
+
+def _inverse_real_order(shape: Shape, x: Strided, dims: Sequence[int]) -> Order:
+    """torch takes the other dimensions first, in a transform of their own."""
+    return _with_innermost(_complex_order(shape, x, dims[:-1]), dims[-1])
+
+
+def _with_innermost(order: Order, last: int) -> Order:
+    return sorted(order, key=lambda dim: dim == last % len(order))
+
+
 @kernel(
     "aten::_fft_c2c(Tensor self, SymInt[] dim, int normalization, bool forward) -> Tensor",
     shape=lambda x, *_: meta(x.dtype, x.shape),
+    layout=Layout(_complex_order, (0, 1), keeps_contiguous=False),
 )
 def complex_transform(x: Array, dims: list[int], scaling: int, forward: bool) -> Array:
     return (np.fft.fftn if forward else np.fft.ifftn)(x, axes=dims, norm=_norm(scaling, forward)) if dims else x.copy()
@@ -39,7 +61,9 @@ def _real_transform_rule(x: Tensor, dims: list[int], _: int, onesided: bool) -> 
 
 
 @kernel(
-    "aten::_fft_r2c(Tensor self, int[] dim, int normalization, bool onesided) -> Tensor", shape=_real_transform_rule
+    "aten::_fft_r2c(Tensor self, int[] dim, int normalization, bool onesided) -> Tensor",
+    shape=_real_transform_rule,
+    layout=Layout(_real_order, (0, 1), keeps_contiguous=False),
 )
 def real_transform(x: Array, dims: list[int], scaling: int, onesided: bool) -> Array:
     return (np.fft.rfftn if onesided else np.fft.fftn)(x, axes=dims, norm=_norm(scaling, True))
@@ -48,6 +72,7 @@ def real_transform(x: Array, dims: list[int], scaling: int, onesided: bool) -> A
 @kernel(
     "aten::_fft_c2r(Tensor self, int[] dim, int normalization, SymInt last_dim_size) -> Tensor",
     shape=lambda x, dims, _, size: meta(dtypes.to_real(x.dtype), with_size(x.shape, wrap_dim(dims[-1], x.ndim), size)),
+    layout=Layout(_inverse_real_order, (0, 1), keeps_contiguous=False),
 )
 def inverse_real_transform(x: Array, dims: list[int], scaling: int, size: int) -> Array:
     return np.fft.irfftn(x, [*(x.shape[dim] for dim in dims[:-1]), size], dims, _norm(scaling, False))

@@ -8,6 +8,7 @@ import numpy as np
 
 from opscript.ops.builtin.aten._operands import decompose_only_if, require_all
 from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.layouts import COLUMN_MAJOR, INDEXED
 from opscript.ops.core.memory import ALL
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
@@ -82,6 +83,7 @@ def _numpy_item(index: Array) -> Array:
     "aten::index.Tensor(Tensor self, Tensor?[] indices) -> Tensor",
     shape=same_dtype(indexed_shape),
     traits=Trait.PRIMITIVE,
+    layout=INDEXED,
 )
 def index(x: Array, indices: Sequence[Array | None]) -> Array:
     *before, last = numpy_index(indices) or (ALL,)
@@ -261,6 +263,7 @@ def _nonzero_type(x: Tensor) -> TensorType:
     "aten::argwhere(Tensor self) -> Tensor",
     shape=_nonzero_type,
     traits=Trait.PRIMITIVE,
+    layout=COLUMN_MAJOR,
 )
 def nonzero(x: Array) -> Array:
     if not x.ndim:

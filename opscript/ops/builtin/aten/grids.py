@@ -8,6 +8,7 @@ from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import along, require_dtype, require_rank, require_same_dtype, require_shape
 from opscript.ops.builtin.aten.resizing import neighbours
 from opscript.ops.core.declare import composite
+from opscript.ops.core.layouts import CONTIGUOUS
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
@@ -47,6 +48,7 @@ def _reads(
     " -> Tensor",
     aliases=["grid_sampler_2d", "grid_sampler_3d"],
     traits=Trait.MULTI_PASS,
+    layout=CONTIGUOUS,
 )
 def grid_sampler(x: Tensor, grid: Tensor, interpolation: int, padding: int, align_corners: bool) -> Tensor:
     require_rank("grid_sampler", x, 4, 5)

@@ -143,6 +143,7 @@ def _declare_quantile(name: str, skips_nan: bool) -> None:
         f"aten::{name}.scalar(Tensor self, float q, {options}) -> Tensor",
         shape=_quantile_shape,
         variants=OUT,
+        layout=None,
     )
     def quantile(x: Array, q: Array | float, dim: int | None, keepdim: bool, interpolation: str) -> Tensor:
         shape: Any = _quantile_shape(x, q, dim, keepdim, interpolation).shape

@@ -8,6 +8,7 @@ import numpy as np
 
 from opscript.ops.builtin.aten.derived_views import with_rank
 from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.layouts import CONCATENATED, STACKED
 from opscript.ops.core.memory import ALL
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
@@ -57,6 +58,7 @@ def _cat_type(tensors: Sequence[Tensor], dim: int) -> TensorType:
     shape=_cat_type,
     variants=OUT,
     traits=Trait.PRIMITIVE | Trait.SAME_BITS,
+    layout=CONCATENATED,
 )
 def cat(tensors: Sequence[Array], dim: int) -> Array:
     dtype = _common_dtype(tensors, ValueError)
@@ -74,6 +76,7 @@ def cat(tensors: Sequence[Array], dim: int) -> Array:
     variants=OUT,
     fast=cat,
     traits=Trait.SAME_BITS,
+    layout=CONCATENATED,
 )
 def concat(tensors: Sequence[Tensor], dim: int) -> Tensor:
     return aten.cat(tensors, dim)
@@ -92,6 +95,7 @@ def _stack_shape(tensors: Sequence[Tensor], dim: int) -> Sequence[int]:
     shape=lambda tensors, dim: partly_known(_common_dtype(tensors), _stack_shape, tensors, dim),
     variants=OUT,
     traits=Trait.PRIMITIVE | Trait.SAME_BITS,
+    layout=STACKED,
 )
 def stack(tensors: Sequence[Array], dim: int) -> Array:
     dtype = _common_dtype(tensors)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.layouts import CONTIGUOUS
 from opscript.ops.core.operands import Pair, Scalar, Tensor
 from opscript.ops.core.operator import Effect
 from opscript.ops.core.registry import aten
@@ -11,7 +12,8 @@ from opscript.ops.core.staged import require
 
 @composite(
     "aten::_trilinear(Tensor i1, Tensor i2, Tensor i3, int[] expand1, int[] expand2, int[] expand3, int[] sumdim, "
-    "int unroll_dim=1) -> Tensor"
+    "int unroll_dim=1) -> Tensor",
+    layout=CONTIGUOUS,
 )
 def trilinear(*arguments: Any) -> Tensor:
     *factors, summed, _ = arguments

@@ -15,6 +15,7 @@ from opscript.ops.builtin.aten._common import (
 )
 from opscript.ops.builtin.aten._summation import add_up
 from opscript.ops.core.declare import OUT, UNARY, composite
+from opscript.ops.core.layouts import CONTIGUOUS
 from opscript.ops.core.operands import Pair, Scalar, Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
@@ -215,6 +216,7 @@ def dist(x: Tensor, y: Tensor, order: Scalar) -> Tensor:
     variants=UNARY,
     shape=lambda x, *_: tensor_type(x),
     traits=Trait.MULTI_PASS,
+    layout=CONTIGUOUS,
 )
 def renorm(x: Tensor, order: float, dim: int, limit: float) -> Tensor:
     require(x.ndim > 1, "renorm needs a tensor of rank 2 or more, not {}", x.ndim)

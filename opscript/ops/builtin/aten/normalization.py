@@ -9,6 +9,7 @@ import numpy as np
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import along, require_dtype, require_shape
 from opscript.ops.core.declare import composite
+from opscript.ops.core.layouts import CONTIGUOUS, IMAGE_FORMAT
 from opscript.ops.core.operands import Pair, Tensor, Triple
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
@@ -70,6 +71,7 @@ def _last_dims(name: str, x: Tensor, shape: Sequence[int]) -> list[int]:
     "aten::native_layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, float eps)"
     " -> (Tensor, Tensor, Tensor)",
     traits=Trait.MULTI_PASS,
+    layout=CONTIGUOUS,
 )
 def native_layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Triple:
     dims = _last_dims("layer_norm", x, shape)
@@ -123,6 +125,7 @@ def fused_rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, eps: floa
 @composite(
     "aten::rms_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, float? eps=None) -> Tensor",
     traits=Trait.MULTI_PASS,
+    layout=IMAGE_FORMAT,
 )
 def rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, eps: float | None) -> Tensor:
     return fused_rms_norm(x, shape, weight, eps)[0]
@@ -147,6 +150,7 @@ def _group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | No
     "aten::group_norm(Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1e-05,"
     " bool cudnn_enabled=True) -> Tensor",
     traits=Trait.MULTI_PASS,
+    layout=IMAGE_FORMAT,
 )
 def group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, _: bool) -> Tensor:
     return _group_norm(x, groups, weight, bias, eps)[0]
@@ -156,6 +160,7 @@ def group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | Non
     "aten::native_group_norm(Tensor input, Tensor? weight, Tensor? bias, SymInt N, SymInt C, SymInt HxW, int group,"
     " float eps) -> (Tensor, Tensor, Tensor)",
     traits=Trait.MULTI_PASS,
+    layout=(IMAGE_FORMAT, None, None),
 )
 def native_group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, n: int, c: int, area: int, groups: int, eps: float
@@ -206,6 +211,7 @@ def _with_running_statistics(
     f" {_RATES}) -> {_WITH_STATISTICS}",
     writes_if=dict.fromkeys(("running_mean", "running_var"), "training"),
     traits=Trait.MULTI_PASS,
+    layout=(IMAGE_FORMAT, None, None),
 )
 def native_batch_norm(
     x: Tensor,
@@ -235,6 +241,7 @@ def native_batch_norm(
     f"aten::batch_norm({_AFFINE}, {_RUNNING}, bool training, {_RATES}, bool cudnn_enabled) -> Tensor",
     writes_if=dict.fromkeys(("running_mean", "running_var"), "training"),
     traits=Trait.MULTI_PASS,
+    layout=IMAGE_FORMAT,
 )
 def batch_norm(
     x: Tensor,
@@ -254,7 +261,10 @@ def batch_norm(
     return _with_running_statistics(x, weight, bias, mean, variance, eps)
 
 
-@composite(f"aten::_native_batch_norm_legit.no_stats({_AFFINE}, bool training, {_RATES}) -> {_WITH_STATISTICS}")
+@composite(
+    f"aten::_native_batch_norm_legit.no_stats({_AFFINE}, bool training, {_RATES}) -> {_WITH_STATISTICS}",
+    layout=(IMAGE_FORMAT, None, None),
+)
 def batch_norm_without_statistics(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool, momentum: float, eps: float
 ) -> Triple:
@@ -263,7 +273,8 @@ def batch_norm_without_statistics(
 
 @composite(
     f"aten::_native_batch_norm_legit_no_training({_AFFINE}, Tensor running_mean, Tensor running_var, {_RATES})"
-    f" -> {_WITH_STATISTICS}"
+    f" -> {_WITH_STATISTICS}",
+    layout=(IMAGE_FORMAT, None, None),
 )
 def batch_norm_no_training(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, momentum: float, eps: float
@@ -291,6 +302,7 @@ def batch_norm_functional(
     f"aten::instance_norm({_AFFINE}, {_RUNNING}, bool use_input_stats, {_RATES}, bool cudnn_enabled) -> Tensor",
     writes_if=dict.fromkeys(("running_mean", "running_var"), "use_input_stats"),
     traits=Trait.MULTI_PASS,
+    layout=CONTIGUOUS,
 )
 def instance_norm(
     x: Tensor,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from opscript.ops.builtin.aten._operands import require_rank
 from opscript.ops.core.declare import composite
+from opscript.ops.core.layouts import CONTIGUOUS, image_format
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
@@ -55,7 +56,10 @@ def _pad(margin: Margin, x: Tensor, amounts: Sequence[int]) -> Tensor:
 
 
 def _declare(name: str, margin: Margin, count: int) -> None:
-    @composite(f"aten::{name}_pad{count}d(Tensor self, SymInt[{2 * count}] padding) -> Tensor")
+    @composite(
+        f"aten::{name}_pad{count}d(Tensor self, SymInt[{2 * count}] padding) -> Tensor",
+        layout=image_format(0, ranks=[count + 2]) if count > 1 else CONTIGUOUS,
+    )
     def pad_with_margin(x: Tensor, amounts: list[int]) -> Tensor:
         require(len(amounts) == 2 * count, "padding must have {} items, not {}", 2 * count, amounts)
         return _pad(margin, x, amounts)
@@ -65,7 +69,7 @@ for _count in (1, 2, 3):
     _declare("reflection", _reflected, _count)
     _declare("replication", _replicated, _count)
 
-_MARGINS = {"reflect": _reflected, "replicate": _replicated, "circular": _wrapped}
+_PADS = {"reflect": "reflection_pad{}d", "replicate": "replication_pad{}d", "circular": "_pad_circular"}
 
 
 @composite(
@@ -77,13 +81,13 @@ def pad(x: Tensor, amounts: list[int], mode: str, value: float | None) -> Tensor
     if mode == "constant":
         return aten.constant_pad_nd(x, amounts, 0 if value is None else value)
     require(value is None or value == 0, "the padding mode '{}' takes no value", mode)
-    require(mode in _MARGINS, "there is no padding mode '{}'", mode, error=NotImplementedError)
+    require(mode in _PADS, "there is no padding mode '{}'", mode, error=NotImplementedError)
     fits = 2 <= len(amounts) <= 6 and x.ndim - len(amounts) // 2 in (1, 2)
     message = "the mode '{}' pads all but the first one or two dimensions: {} does not fit shape {}"
     require(fits, message, mode, amounts, x.shape, error=NotImplementedError)
-    return _pad(_MARGINS[mode], x, amounts)
+    return getattr(aten, _PADS[mode].format(len(amounts) // 2))(x, amounts)
 
 
-@composite("aten::_pad_circular(Tensor self, SymInt[] pad) -> Tensor")
+@composite("aten::_pad_circular(Tensor self, SymInt[] pad) -> Tensor", layout=CONTIGUOUS)
 def pad_circular(x: Tensor, amounts: list[int]) -> Tensor:
     return _pad(_wrapped, x, amounts)

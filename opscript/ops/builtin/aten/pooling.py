@@ -11,6 +11,7 @@ from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import along, remembered, require_dtype, require_rank, require_shape
 from opscript.ops.builtin.aten._sliding import Slide, padded_array, per_dim, slides, taps_view, windows
 from opscript.ops.core.declare import composite
+from opscript.ops.core.layouts import CONTIGUOUS, Layout, image_format
 from opscript.ops.core.operands import Pair, Tensor, Triple
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
@@ -233,13 +234,21 @@ def _max_unpool(count: int, x: Tensor, indices: Tensor, sizes: list[int], *_: ob
 
 
 def _declare(n: int) -> None:
+    by_input = image_format(0, ranks=[n + 2])
+
     def declare(
         body: Callable[..., Any],
         *schemas: str,
         fast: Callable[..., Any] | None = None,
         traits: Trait = Trait.MULTI_PASS,
+        layout: Layout = by_input,
     ) -> None:
-        @composite(*(f"aten::{schema}" for schema in schemas), fast=fast and functools.partial(fast, n), traits=traits)
+        @composite(
+            *(f"aten::{schema}" for schema in schemas),
+            fast=fast and functools.partial(fast, n),
+            traits=traits,
+            layout=layout,
+        )
         def pool(*arguments: Any) -> object:
             return body(n, *arguments)
 
@@ -247,7 +256,13 @@ def _declare(n: int) -> None:
     dilated, both = f"{window}, int[{n}] dilation=1, bool ceil_mode=False", "(Tensor, Tensor)"
     divisor = ", int? divisor_override=None" if n > 1 else ""
     sized = f"Tensor self, SymInt[{n}] output_size"
-    declare(_max_pool, f"max_pool{n}d({dilated}) -> Tensor", fast=_max_pool_fast, traits=Trait.SAME_BITS)
+    declare(
+        _max_pool,
+        f"max_pool{n}d({dilated}) -> Tensor",
+        fast=_max_pool_fast,
+        layout=by_input if n > 1 else CONTIGUOUS,
+        traits=Trait.SAME_BITS,
+    )
     declare(_max_pool_with_indices, f"max_pool{n}d_with_indices({dilated}) -> {both}")
     declare(
         functools.partial(_avg_pool, _window_sums),
@@ -259,9 +274,13 @@ def _declare(n: int) -> None:
     if n > 1:
         declare(_adaptive_avg_pool, f"_adaptive_avg_pool{n}d({sized}) -> Tensor")
         random = f"Tensor self, int[{n}] kernel_size, int[{n}] output_size, Tensor random_samples"
-        declare(_fractional_max_pool, f"fractional_max_pool{n}d({random}) -> {both}")
+        declare(_fractional_max_pool, f"fractional_max_pool{n}d({random}) -> {both}", layout=CONTIGUOUS)
         unused = ", int[3] stride, int[3] padding" if n == 3 else ""
-        declare(_max_unpool, f"max_unpool{n}d(Tensor self, Tensor indices, SymInt[{n}] output_size{unused}) -> Tensor")
+        declare(
+            _max_unpool,
+            f"max_unpool{n}d(Tensor self, Tensor indices, SymInt[{n}] output_size{unused}) -> Tensor",
+            layout=by_input if n == 2 else CONTIGUOUS,
+        )
 
 
 for _count in (1, 2, 3):

@@ -10,6 +10,7 @@ import numpy as np
 from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import require_dtype, require_rank, require_same_dtype
 from opscript.ops.core.declare import OUT, UNARY, composite, kernel
+from opscript.ops.core.layouts import CONTIGUOUS, LIKE_INPUT
 from opscript.ops.core.operands import Scalar, Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
@@ -145,7 +146,7 @@ def _summed_products(a: Tensor, b: Tensor) -> Tensor:
 def _declare_accumulating(name: str, operands: str, multiply: Callable[[Tensor, Tensor], Tensor]) -> None:
     schema = f"aten::{name}(Tensor self, {operands}, *, Scalar beta=1, Scalar alpha=1) -> Tensor"
 
-    @composite(schema, variants=UNARY)
+    @composite(schema, variants=UNARY, layout=LIKE_INPUT if name == "addr" else CONTIGUOUS)
     def accumulating(addend: Tensor, a: Tensor, b: Tensor, beta: Scalar, alpha: Scalar) -> Tensor:
         if name == "addr":
             dtype = functools.reduce(dtypes.promote, (addend.dtype, a.dtype, b.dtype))
@@ -211,7 +212,10 @@ def kron(a: Tensor, b: Tensor) -> Tensor:
 
 
 @composite(
-    "aten::linalg_cross(Tensor self, Tensor other, *, int dim=-1) -> Tensor", variants=OUT, traits=Trait.SAME_BITS
+    "aten::linalg_cross(Tensor self, Tensor other, *, int dim=-1) -> Tensor",
+    variants=OUT,
+    traits=Trait.SAME_BITS,
+    layout=CONTIGUOUS,
 )
 def linalg_cross(a: Tensor, b: Tensor, dim: int) -> Tensor:
     require_same_dtype("cross", a, b)

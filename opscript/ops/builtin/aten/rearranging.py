@@ -8,6 +8,7 @@ import numpy as np
 
 from opscript.ops.builtin.aten.gathering import require_integers
 from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.layouts import LIKE_INPUT, PADDED
 from opscript.ops.core.memory import ALL
 from opscript.ops.core.operands import Scalar, Tensor
 from opscript.ops.core.operator import Effect, Trait
@@ -29,6 +30,7 @@ def _flipped(x: Tensor, dims: Sequence[int]) -> Sequence[int]:
     "aten::flip(Tensor self, int[] dims) -> Tensor",
     shape=same_dtype(_flipped),
     traits=Trait.PRIMITIVE | Trait.SAME_BITS,
+    layout=LIKE_INPUT,
 )
 def flip(x: Array, dims: Sequence[int]) -> Array:
     where: list[Any] = [ALL] * x.ndim
@@ -79,6 +81,7 @@ def _roll(x: Array, shifts: Sequence[int], dims: Sequence[int]) -> Array:
     fast=_roll,
     shape=only_dtype,
     traits=Trait.SAME_BITS,
+    layout=None,
 )
 def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
     _check_roll(x, shifts, dims)
@@ -202,6 +205,7 @@ def _padded(x: Tensor, pad: Sequence[int], value: Scalar) -> Sequence[int]:
     "aten::constant_pad_nd(Tensor self, SymInt[] pad, Scalar value=0) -> Tensor",
     shape=same_dtype(_padded),
     traits=Trait.PRIMITIVE,
+    layout=PADDED,
 )
 def constant_pad_nd(x: Array, pad: Sequence[int], value: Scalar) -> Array:
     result = np.empty(_padded(x, pad, value), x.dtype)

@@ -15,6 +15,8 @@ from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import require_dtype, require_rank, require_same_dtype, require_shape
 from opscript.ops.builtin.aten.products import linear_on_arrays
 from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.layouts import CONTIGUOUS, Layout
+from opscript.ops.core.memory import Order, Shape
 from opscript.ops.core.operands import Scalar, Tensor
 from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
@@ -210,6 +212,10 @@ def _unpacked(data: Array, active: Array, fill: Scalar, length: int) -> Array:
     return out
 
 
+def _time_major(shape: Shape, batch_first: bool) -> Order:
+    return (1, 0, 2) if batch_first else (0, 1, 2)
+
+
 def _declare(cell: _Cell) -> None:
     hx, results = ("Tensor[] hx", "Tensor, Tensor") if cell.name == "lstm" else ("Tensor hx", "Tensor")
     options = f"{hx}, Tensor[] params, bool has_biases, int num_layers, float dropout, bool train, bool bidirectional"
@@ -228,6 +234,7 @@ def _declare(cell: _Cell) -> None:
         effects=Effect.RANDOM,
         fast=functools.partial(_run_padded, _NUMPY, cell),
         shape=lambda x, *rest: _padded_network(cell, x, *rest).result_types(x),
+        layout=(Layout(_time_major, (8,), keeps_contiguous=False), CONTIGUOUS, CONTIGUOUS),
         traits=Trait.MULTI_PASS,
     )
     def padded(*arguments: Any) -> tuple[Tensor, ...]:
@@ -271,6 +278,7 @@ def pack_padded_sequence(x: Array, lengths: Array, batch_first: bool) -> tuple[A
     "aten::_pad_packed_sequence(Tensor data, Tensor batch_sizes, bool batch_first, Scalar padding_value,"
     " int total_length) -> (Tensor, Tensor)",
     shape=lambda data, *_: (meta(data.dtype, (None, None, *data.shape[1:])), meta(dtypes.INT64, (None,))),
+    layout=None,
 )
 def pad_packed_sequence(
     data: Array, batch_sizes: Array, batch_first: bool, fill: Scalar, length: int

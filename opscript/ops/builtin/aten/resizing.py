@@ -8,6 +8,7 @@ from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten._operands import along, fresh, remembered, require_rank
 from opscript.ops.builtin.aten._sliding import per_dim
 from opscript.ops.core.declare import composite
+from opscript.ops.core.layouts import IMAGE_FORMAT
 from opscript.ops.core.operands import Pair, Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
@@ -162,6 +163,7 @@ def _declare(name: str, mode: str, count: int, antialias: bool = False) -> None:
     @composite(
         f"aten::{name}(Tensor self, SymInt[{count}] output_size,{corners} {each_scale}) -> Tensor",
         traits=Trait.MULTI_PASS,
+        layout=IMAGE_FORMAT,
     )
     def to_size(x: Tensor, targets: list[int], *rest: Any) -> Tensor:
         return resize(
@@ -171,6 +173,7 @@ def _declare(name: str, mode: str, count: int, antialias: bool = False) -> None:
     @composite(
         f"aten::{name}.vec(Tensor input, SymInt[]? output_size,{corners} float[]? scale_factors) -> Tensor",
         traits=Trait.MULTI_PASS,
+        layout=IMAGE_FORMAT,
     )
     def to_size_or_scale(x: Tensor, targets: list[int] | None, *rest: Any) -> Tensor:
         require((targets is None) != (rest[-1] is None), "give either output_size or scale_factors")
@@ -196,6 +199,7 @@ _OPTIONS = 'str mode="nearest", bool? align_corners=None, bool? recompute_scale_
     f" {_OPTIONS}) -> Tensor",
     f"aten::__interpolate(Tensor input, int? size=None, float? scale_factor=None, {_OPTIONS}) -> Tensor",
     f"aten::__interpolate.size_list(Tensor input, int[]? size=None, float? scale_factor=None, {_OPTIONS}) -> Tensor",
+    layout=IMAGE_FORMAT,
 )
 def interpolate(
     x: Tensor,
@@ -240,7 +244,9 @@ def _planes(x: Tensor, factor: int) -> tuple[int, ...]:
     return x.shape[-3:]
 
 
-@composite("aten::pixel_shuffle(Tensor self, int upscale_factor) -> Tensor", traits=Trait.SAME_BITS)
+@composite(
+    "aten::pixel_shuffle(Tensor self, int upscale_factor) -> Tensor", traits=Trait.SAME_BITS, layout=IMAGE_FORMAT
+)
 def pixel_shuffle(x: Tensor, n: int) -> Tensor:
     channels, height, width = _planes(x, n)
     require(channels % (n * n) == 0, "{} channels do not divide into blocks of {} by {}", channels, n, n)
@@ -248,7 +254,9 @@ def pixel_shuffle(x: Tensor, n: int) -> Tensor:
     return _regrouped(x, [left, n, n, height, width], [0, 3, 1, 4, 2], [left, height * n, width * n])
 
 
-@composite("aten::pixel_unshuffle(Tensor self, int downscale_factor) -> Tensor", traits=Trait.SAME_BITS)
+@composite(
+    "aten::pixel_unshuffle(Tensor self, int downscale_factor) -> Tensor", traits=Trait.SAME_BITS, layout=IMAGE_FORMAT
+)
 def pixel_unshuffle(x: Tensor, n: int) -> Tensor:
     channels, height, width = _planes(x, n)
     require((height % n == 0) & (width % n == 0), "shape {} does not divide into blocks of {} by {}", x.shape, n, n)
@@ -260,6 +268,7 @@ def pixel_unshuffle(x: Tensor, n: int) -> Tensor:
     "aten::channel_shuffle(Tensor self, SymInt groups) -> Tensor",
     aliases=["native_channel_shuffle"],
     traits=Trait.SAME_BITS,
+    layout=IMAGE_FORMAT,
 )
 def channel_shuffle(x: Tensor, groups: int) -> Tensor:
     require(x.ndim >= 3, "channel_shuffle needs a tensor of rank 3 or more, not shape {}", x.shape)

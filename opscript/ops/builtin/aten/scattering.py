@@ -14,6 +14,7 @@ from opscript.ops.builtin.aten import gathering
 from opscript.ops.builtin.aten._operands import decompose_only_if
 from opscript.ops.builtin.aten.gathering import along, check_along, require_in_range, require_integers
 from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.layouts import CONTIGUOUS, LIKE_INPUT, Layout
 from opscript.ops.core.memory import ALL, assign, castable, copy_of, require_writable
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
@@ -49,6 +50,7 @@ def updating(
     checks_itself: bool = False,
     staged: Write | None = None,
     traits: Trait = Trait.NONE,
+    layout: Layout = CONTIGUOUS,
 ) -> Callable[[Write], Write]:
     """Declare a write twice: as `name_`, and as `name`, which writes to a copy. `staged` is its decomposition.
 
@@ -68,7 +70,7 @@ def updating(
             return x
 
         def on_copy(x: Array, *arguments: Any) -> Array:
-            return in_place(copy_of(x, x.dtype), *arguments)
+            return in_place(x.copy() if layout is CONTIGUOUS else copy_of(x, x.dtype), *arguments)
 
         def decomposed(x: Tensor, *arguments: Any) -> Tensor:
             assert staged is not None
@@ -85,7 +87,7 @@ def updating(
                 kernel(text, shape=same_dtype(shape), traits=traits, **how)(run)
 
         for text in schemas:
-            add(text, on_copy, lambda x, *rest: decomposed(aten.clone(x), *rest), variants=OUT)
+            add(text, on_copy, lambda x, *rest: decomposed(aten.clone(x), *rest), variants=OUT, layout=layout)
             add(re.sub(r"([\w:]+)(\S*)\(Tensor ", r"\1_\2(Tensor(a!) ", text, count=1) + "(a!)", in_place, decomposed)
         return write
 
@@ -144,11 +146,13 @@ def _check_index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor
     "aten::_index_put_impl(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False, bool unsafe=False)"
     " -> Tensor",
     check=_check_index_put,
+    layout=LIKE_INPUT,
     checks_itself=True,
 )
 @updating(
     "aten::index_put(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor",
     check=_check_index_put,
+    layout=LIKE_INPUT,
     checks_itself=True,
     traits=Trait.PRIMITIVE,
 )
@@ -295,6 +299,7 @@ def _fill_by_index_put(x: Tensor, dim: int, index: Tensor, value: Tensor | int) 
     "aten::index_fill.int_Tensor(Tensor self, int dim, Tensor index, Tensor value) -> Tensor",
     "aten::index_fill.int_Scalar(Tensor self, int dim, Tensor index, Scalar value) -> Tensor",
     check=_check_index_fill,
+    layout=LIKE_INPUT,
     traits=Trait.SAME_BITS,
     staged=_fill_by_index_put,
 )
@@ -309,7 +314,11 @@ def _check_put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> No
     require(index.size == source.size, "{} indices cannot place {} values", index.size, source.size, error=IndexError)
 
 
-@updating("aten::put(Tensor self, Tensor index, Tensor source, bool accumulate=False) -> Tensor", check=_check_put)
+@updating(
+    "aten::put(Tensor self, Tensor index, Tensor source, bool accumulate=False) -> Tensor",
+    check=_check_put,
+    layout=LIKE_INPUT,
+)
 def put(x: Array, index: Array, source: Array, accumulate: bool) -> None:
     if index.size:
         require_in_range(index, x.size, IndexError, -x.size)

@@ -78,6 +78,7 @@ def unique_without_counts(x: Tensor, in_order: bool, with_inverse: bool) -> Pair
     "aten::unique_dim(Tensor self, int dim, bool sorted=True, bool return_inverse=False, bool return_counts=False)"
     " -> (Tensor, Tensor, Tensor)",
     shape=lambda x, dim, *_: _distinct_shape(x, dim, True, True),
+    layout=None,
 )
 def unique_dim(x: Array, dim: int, *_: bool) -> Triple:
     return _distinct(x, dim, False, True, True)  # torch gives all three along a dimension, asked for or not
@@ -87,6 +88,7 @@ def unique_dim(x: Array, dim: int, *_: bool) -> Triple:
     "aten::unique_consecutive(Tensor self, bool return_inverse=False, bool return_counts=False, int? dim=None)"
     " -> (Tensor, Tensor, Tensor)",
     shape=lambda x, with_inverse, with_counts, dim: _distinct_shape(x, dim, with_inverse, with_counts),
+    layout=None,
 )
 def unique_consecutive(x: Array, with_inverse: bool, with_counts: bool, dim: int | None) -> Triple:
     return _distinct(x, dim, True, with_inverse or dim is not None, with_counts or dim is not None)

@@ -8,6 +8,7 @@ import numpy as np
 from opscript.ops.builtin.aten._common import Dims, cast, count_along, reduced, require_floating, size_along, widened
 from opscript.ops.builtin.aten._summation import add_up, reduce
 from opscript.ops.core.declare import OUT, composite
+from opscript.ops.core.layouts import CONTIGUOUS
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
@@ -83,23 +84,25 @@ def log_softmax(x: Tensor, dim: int, dtype: DType | None) -> Tensor:
     return cast(aten.sub(shifted, aten.log(aten.sum(aten.exp(shifted), [dim], True))), x.dtype)
 
 
-@composite("aten::_softmax(Tensor self, int dim, bool half_to_float) -> Tensor")
+@composite("aten::_softmax(Tensor self, int dim, bool half_to_float) -> Tensor", layout=CONTIGUOUS)
 def core_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return aten.softmax(x, dim, dtypes.FLOAT32 if half_to_float else None)
 
 
-@composite("aten::_log_softmax(Tensor self, int dim, bool half_to_float) -> Tensor")
+@composite("aten::_log_softmax(Tensor self, int dim, bool half_to_float) -> Tensor", layout=CONTIGUOUS)
 def core_log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return aten.log_softmax(x, dim, dtypes.FLOAT32 if half_to_float else None)
 
 
-@composite("aten::_safe_softmax(Tensor self, int dim, ScalarType? dtype=None) -> Tensor")
+@composite("aten::_safe_softmax(Tensor self, int dim, ScalarType? dtype=None) -> Tensor", layout=CONTIGUOUS)
 def safe_softmax(x: Tensor, dim: int, dtype: DType | None) -> Tensor:
     """Gives zeros, not NaNs, for a row that is wholly masked."""
     return aten.masked_fill(aten.softmax(x, dim, dtype), aten.all(aten.isneginf(x), dim, True), 0)
 
 
-@composite("aten::_masked_softmax(Tensor self, Tensor mask, int? dim=None, int? mask_type=None) -> Tensor")
+@composite(
+    "aten::_masked_softmax(Tensor self, Tensor mask, int? dim=None, int? mask_type=None) -> Tensor", layout=CONTIGUOUS
+)
 def masked_softmax(x: Tensor, mask: Tensor, dim: int | None, mask_type: int | None) -> Tensor:
     require(mask_type in (0, 1, 2), "mask_type must be 0 (attention), 1 (padding) or 2 (the input's shape)")
     if mask_type == 1 and mask.ndim == 2 and x.ndim == 4:

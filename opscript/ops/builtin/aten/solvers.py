@@ -9,12 +9,19 @@ from opscript.ops.builtin.aten._matrices import is_stack_of_vectors, matrices, m
 from opscript.ops.builtin.aten._operands import require_all
 from opscript.ops.builtin.aten.factorizations import adjoint, require_pivots, require_success, with_info
 from opscript.ops.core.declare import OUT, composite
+from opscript.ops.core.layouts import COLUMN_MAJOR, CONTIGUOUS, Layout
+from opscript.ops.core.memory import Order, Shape, Strided
 from opscript.ops.core.operands import Pair, Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import broadcast_shapes, wrap_dim
 from opscript.ops.core.staged import greatest, is_tensor, meta, proved, require
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import INT32, INT64
+
+
+def _solution_order(shape: Shape, a: Strided, left: bool = True) -> Order:
+    """Vectors are contiguous, and so are matrices that LAPACK found as their transposes."""
+    return (COLUMN_MAJOR if left and len(shape) >= len(a.shape) else CONTIGUOUS).rule(shape)
 
 
 def _solution_shape(a: Tensor, b: Tensor, left: bool = True) -> list[int]:
@@ -31,6 +38,7 @@ def _writable(a: Array, b: Array, left: bool = True) -> Array:
     "aten::linalg_solve_triangular(Tensor self, Tensor B, *, bool upper, bool left=True, bool unitriangular=False)"
     " -> Tensor",
     shape=lambda a, b, upper, left, unit: meta(a.dtype, _solution_shape(a, b, left)),
+    layout=COLUMN_MAJOR,
 )
 def solve_triangular(a: Array, b: Array, upper: bool, left: bool, unit: bool) -> Array:
     x = _writable(a, b, left)
@@ -43,6 +51,7 @@ def solve_triangular(a: Array, b: Array, upper: bool, left: bool, unit: bool) ->
     "aten::triangular_solve(Tensor self, Tensor A, bool upper=True, bool transpose=False, bool unitriangular=False)"
     " -> (Tensor solution, Tensor cloned_coefficient)",
     variants=OUT,
+    layout=COLUMN_MAJOR,
 )
 def triangular_solve(b: Tensor, a: Tensor, upper: bool, transpose: bool, unit: bool) -> Pair:
     system = aten.transpose(a, -1, -2) if transpose else a
@@ -50,13 +59,15 @@ def triangular_solve(b: Tensor, a: Tensor, upper: bool, transpose: bool, unit: b
     return x, aten.clone(aten.expand(a, [*x.shape[:-2], *a.shape[-2:]]))
 
 
-@composite("aten::cholesky_solve(Tensor self, Tensor input2, bool upper=False) -> Tensor", variants=OUT)
+@composite(
+    "aten::cholesky_solve(Tensor self, Tensor input2, bool upper=False) -> Tensor", variants=OUT, layout=COLUMN_MAJOR
+)
 def cholesky_solve(b: Tensor, factor: Tensor, upper: bool) -> Tensor:
     lower = adjoint(factor) if upper else factor
     return aten.linalg_solve_triangular(adjoint(lower), aten.linalg_solve_triangular(lower, b, upper=False), upper=True)
 
 
-@composite("aten::cholesky_inverse(Tensor self, bool upper=False) -> Tensor", variants=OUT)
+@composite("aten::cholesky_inverse(Tensor self, bool upper=False) -> Tensor", variants=OUT, layout=COLUMN_MAJOR)
 def cholesky_inverse(factor: Tensor, upper: bool) -> Tensor:
     _, size = squares(factor)
     require_all(aten.ne(aten.diagonal(factor, 0, -2, -1), 0), "the factor is singular")
@@ -66,6 +77,7 @@ def cholesky_inverse(factor: Tensor, upper: bool) -> Tensor:
 @composite(
     "aten::linalg_lu_solve(Tensor LU, Tensor pivots, Tensor B, *, bool left=True, bool adjoint=False) -> Tensor",
     variants=OUT,
+    layout=COLUMN_MAJOR,
 )
 def linalg_lu_solve(lu: Tensor, pivots: Tensor, b: Tensor, left: bool, conjugate: bool) -> Tensor:
     _solution_shape(lu, b, left)
@@ -86,6 +98,7 @@ def lu_solve(b: Tensor, lu: Tensor, pivots: Tensor) -> Tensor:
 @matrix_kernel(
     "aten::linalg_ldl_solve(Tensor LD, Tensor pivots, Tensor B, *, bool hermitian=False) -> Tensor",
     shape=lambda factors, pivots, b, _: meta(b.dtype, _solution_shape(factors, b)),
+    layout=COLUMN_MAJOR,
 )
 def ldl_solve(factors: Array, pivots: Array, b: Array, hermitian: bool) -> Array:
     require_pivots(pivots.astype(INT32), factors.shape[:-1])
@@ -121,6 +134,7 @@ def _solve(a: Array, b: Array, check: bool) -> tuple[Array, Array]:
     "aten::linalg_solve_ex(Tensor A, Tensor B, *, bool left=True, bool check_errors=False)"
     " -> (Tensor result, Tensor info)",
     shape=_solve_rule,
+    layout=(Layout(_solution_order, (0, 2), keeps_contiguous=False), CONTIGUOUS),
 )
 def solve_ex(a: Array, b: Array, left: bool, check: bool) -> tuple[Array, Array]:
     if is_stack_of_vectors(a, b):
@@ -144,7 +158,9 @@ def core_solve(a: Tensor, b: Tensor, left: bool, check: bool) -> tuple[Tensor, T
 
 
 @matrix_kernel(
-    "aten::linalg_inv_ex(Tensor A, *, bool check_errors=False) -> (Tensor inverse, Tensor info)", shape=with_info
+    "aten::linalg_inv_ex(Tensor A, *, bool check_errors=False) -> (Tensor inverse, Tensor info)",
+    shape=with_info,
+    layout=(COLUMN_MAJOR, CONTIGUOUS),
 )
 def inv_ex(a: Array, check: bool) -> tuple[Array, Array]:
     return _solve(a, np.eye(a.shape[-1], dtype=a.dtype), check)
@@ -191,7 +207,7 @@ def _with_tolerances(name: str) -> list[str]:
     ]
 
 
-@composite(*_with_tolerances("linalg_pinv"), variants=OUT)
+@composite(*_with_tolerances("linalg_pinv"), variants=OUT, layout=CONTIGUOUS)
 def pinv(a: Tensor, atol: Tensor | float | None, rtol: Tensor | float | None, hermitian: bool) -> Tensor:
     batch, rows, columns = matrices(a)
     if proved(a.size == 0):
@@ -209,6 +225,7 @@ def pinv(a: Tensor, atol: Tensor | float | None, rtol: Tensor | float | None, he
     "aten::linalg_pinv(Tensor self, float rcond, bool hermitian=False) -> Tensor",
     "aten::linalg_pinv.rcond_tensor(Tensor self, Tensor rcond, bool hermitian=False) -> Tensor",
     "aten::pinverse(Tensor self, float rcond=1e-15) -> Tensor",
+    layout=CONTIGUOUS,
 )
 def pinv_relative(a: Tensor, rcond: Tensor | float, hermitian: bool = False) -> Tensor:
     return pinv(a, None, rcond, hermitian)
@@ -235,6 +252,7 @@ _DRIVERS = ("gelsy", "gels", "gelsd", "gelss")
     "aten::linalg_lstsq(Tensor self, Tensor b, float? rcond=None, *, str? driver=None)"
     " -> (Tensor solution, Tensor residuals, Tensor rank, Tensor singular_values)",
     variants=OUT,
+    layout=(Layout(_solution_order, (0,), keeps_contiguous=False), CONTIGUOUS, CONTIGUOUS, CONTIGUOUS),
 )
 def lstsq(a: Tensor, b: Tensor, rcond: float | None, driver: str | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Always by singular values; the driver only decides which results are left empty."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from opscript.ops.builtin.aten._common import reduced, require_elements, require_ordered, size_along
 from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.layouts import LIKE_INPUT
 from opscript.ops.core.operands import Pair, Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
@@ -95,6 +96,7 @@ def _sort_shape(x: Tensor, dim: int, descending: bool) -> PairType:
     shape=_sort_shape,
     variants=OUT,
     traits=Trait.PRIMITIVE | Trait.SAME_BITS,
+    layout=LIKE_INPUT,
 )
 def sort(x: Array, dim: int, descending: bool) -> Pair:
     require_ordered(x.dtype, "sort")
@@ -115,6 +117,7 @@ def sort_stable(x: Tensor, stable: bool | None, dim: int, descending: bool) -> P
     "aten::argsort(Tensor self, int dim=-1, bool descending=False) -> Tensor",
     shape=lambda *arguments: _sort_shape(*arguments)[1],
     traits=Trait.PRIMITIVE | Trait.SAME_BITS,
+    layout=LIKE_INPUT,
 )
 def argsort(x: Array, dim: int, descending: bool) -> Array:
     require_ordered(x.dtype, "argsort")

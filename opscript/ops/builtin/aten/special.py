@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opscript.ops.core.declare import OUT, UNARY, composite, pointwise
+from opscript.ops.core.layouts import CONTIGUOUS
 from opscript.ops.core.math import Math
 from opscript.ops.core.operands import Element, Tensor
 from opscript.ops.core.pointwise import Promotion
@@ -103,6 +104,7 @@ def polygamma_(x: Tensor, n: int) -> Tensor:
     promotion=Promotion.TO_REAL_FLOAT | Promotion.NO_BOOL,
     variants=UNARY,
     aliases=["special_multigammaln"],
+    layout=CONTIGUOUS,
 )
 def mvlgamma(m: Math, x: Element, p: int) -> Element:
     require(p >= 1, "mvlgamma needs a p of 1 or more, not {}", p)

@@ -10,6 +10,7 @@ import numpy as np
 
 from opscript.ops.builtin.aten import copies, gathering
 from opscript.ops.core.declare import composite
+from opscript.ops.core.layouts import INDEXED, follow
 from opscript.ops.core.memory import assign, require_writable
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
@@ -134,10 +135,10 @@ def _is_numpy_advanced(index: Any) -> bool:
 
 def _getitem(x: Array, index: Any) -> Any:
     if type(index) is np.ndarray and index.ndim:
-        return gathering.index(x, [index])
+        return follow(INDEXED, gathering.index(x, [index]), (x, [index]))
     if (basic := _basic(index)) is not None:
         return x[basic]
-    return np.ascontiguousarray(x[index]) if _is_numpy_advanced(index) else getitem(x, index)
+    return np.ascontiguousarray(x[index]) if x.flags.c_contiguous and _is_numpy_advanced(index) else getitem(x, index)
 
 
 @composite(

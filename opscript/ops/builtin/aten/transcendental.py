@@ -7,6 +7,7 @@ import numpy as np
 
 from opscript.ops.builtin.aten._common import cast
 from opscript.ops.core.declare import OUT, UNARY, composite, kernel, pointwise
+from opscript.ops.core.layouts import LIKE_INPUT
 from opscript.ops.core.math import Math
 from opscript.ops.core.operands import Element, Operand, Tensor
 from opscript.ops.core.operator import Trait
@@ -161,7 +162,10 @@ def _frexp_shape(x: Tensor) -> tuple[TensorType, TensorType]:
 
 
 @kernel(
-    "aten::frexp.Tensor(Tensor self) -> (Tensor mantissa, Tensor exponent)", shape=_frexp_shape, traits=Trait.PRIMITIVE
+    "aten::frexp.Tensor(Tensor self) -> (Tensor mantissa, Tensor exponent)",
+    shape=_frexp_shape,
+    traits=Trait.PRIMITIVE,
+    layout=LIKE_INPUT,
 )
 def frexp(x: Array) -> tuple[Array, Array]:
     _frexp_shape(x)

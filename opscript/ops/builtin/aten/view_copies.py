@@ -8,6 +8,7 @@ import numpy as np
 from opscript.ops.builtin.aten import copies, properties, views
 from opscript.ops.builtin.aten.triangles import diagonal_numbers
 from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.layouts import LIKE_INPUT
 from opscript.ops.core.memory import copy_of, storage_extent
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
@@ -92,6 +93,7 @@ def _writing_through(view: Callable[..., Array]) -> Callable[..., Array]:
 @composite(
     "aten::select_scatter(Tensor self, Tensor src, int dim, SymInt index) -> Tensor",
     fast=_writing_through(views.select),
+    layout=LIKE_INPUT,
 )
 def select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
     source, dim = _replacement(aten.select(x, dim, index), source), wrap_dim(dim, x.ndim)
@@ -100,7 +102,11 @@ def select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
     return aten.where(chosen, aten.unsqueeze(source, dim), x)
 
 
-@composite(f"aten::slice_scatter(Tensor self, Tensor src, {_BOUNDS}) -> Tensor", fast=_writing_through(views.slice_))
+@composite(
+    f"aten::slice_scatter(Tensor self, Tensor src, {_BOUNDS}) -> Tensor",
+    fast=_writing_through(views.slice_),
+    layout=LIKE_INPUT,
+)
 def slice_scatter(x: Tensor, source: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Tensor:
     source, dim = _replacement(aten.slice(x, dim, start, end, step), source), wrap_dim(dim, x.ndim)
     size, later = x.shape[dim], [0, 0] * (x.ndim - 1 - dim)
@@ -118,7 +124,9 @@ def slice_scatter(x: Tensor, source: Tensor, dim: int, start: int | None, end: i
 
 
 @composite(
-    f"aten::diagonal_scatter(Tensor self, Tensor src, {_DIAGONAL}) -> Tensor", fast=_writing_through(views.diagonal)
+    f"aten::diagonal_scatter(Tensor self, Tensor src, {_DIAGONAL}) -> Tensor",
+    fast=_writing_through(views.diagonal),
+    layout=LIKE_INPUT,
 )
 def diagonal_scatter(x: Tensor, source: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
     source = _replacement(aten.diagonal(x, offset, dim1, dim2), source)
@@ -134,6 +142,7 @@ def diagonal_scatter(x: Tensor, source: Tensor, offset: int, dim1: int, dim2: in
     f"aten::as_strided_scatter(Tensor self, Tensor src, {_STRIDES}) -> Tensor",
     shape=same_dtype(lambda x, *_: x.shape),
     traits=Trait.OBSERVES_STRIDES,
+    layout=None,
 )
 def as_strided_scatter(x: Array, source: Array, *where: Any) -> Array:
     """The strides count in the storage of `x`, so all of that is copied."""

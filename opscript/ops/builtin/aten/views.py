@@ -60,7 +60,7 @@ def reshape(x: Array, shape: list[int]) -> Array:
 @kernel(
     "aten::view(Tensor(a) self, SymInt[] size) -> Tensor(a)",
     shape=same_dtype(_reshaped),
-    traits=Trait.PRIMITIVE | Trait.KEEPS_ORDER,
+    traits=Trait.PRIMITIVE | Trait.MAY_FAIL | Trait.KEEPS_ORDER,
 )
 def view(x: Array, shape: list[int]) -> Array:
     if shape and min(shape) < -1:

@@ -7,11 +7,12 @@ import itertools
 import math
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from attrs import frozen
 
+from opscript.codegen.mlir.dialect import OPERATIONS
 from opscript.errors import VerifyError
 from opscript.types import (
     BOOL,
@@ -38,11 +39,11 @@ _SIMPLE_TYPES: dict[Type, str] = {
     **{TENSOR: "vtensor", optional(TENSOR): "optional<vtensor>"},
 }
 _NUMBER_CASTS: dict[tuple[Type, Type], str] = {
-    (BOOL, INT): "torch.aten.Int.bool",
-    (INT, FLOAT): "torch.aten.Float.Scalar",
-    (INT, BOOL): "torch.aten.Bool.int",
-    (FLOAT, INT): "torch.aten.Int.Scalar",
-    (FLOAT, BOOL): "torch.aten.Bool.float",
+    (BOOL, INT): "aten.Int.bool",
+    (INT, FLOAT): "aten.Float.Scalar",
+    (INT, BOOL): "aten.Bool.int",
+    (FLOAT, INT): "aten.Int.Scalar",
+    (FLOAT, BOOL): "aten.Bool.float",
 }
 
 
@@ -54,6 +55,10 @@ class Operand:
     @property
     def text(self) -> str:
         return type_text(self.type)
+
+
+# An operand, or a Python value that has yet to be written in the way that its user expects.
+Known: TypeAlias = "Operand | complex | str | Array | dtypes.DType | Sequence[Known] | None"
 
 
 def _element(dtype: dtypes.DType) -> str:
@@ -102,7 +107,7 @@ def _dense(array: Array) -> str:
     )
 
 
-class Builder:
+class TextWriter:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.constants: list[str] = []  # they go first, where every region sees them
@@ -123,26 +128,41 @@ class Builder:
         return Operand(f"%{next(self._serial)}", type_)
 
     def emit(self, name: str, operands: Sequence[Operand], types: Sequence[Type]) -> list[Operand]:
+        if name not in OPERATIONS:
+            raise self.lacks(name.replace(".", "::", 1))
         results = list(map(self.fresh, types))
-        self.line(f"{names(results)} = {name} {names(operands)} : {types_of(operands)} -> {types_of(results)}")
+        self.line(f"{names(results)} = torch.{name} {names(operands)} : {types_of(operands)} -> {types_of(results)}")
         return results
+
+    def lacks(self, what: str) -> VerifyError:
+        advice = "compute it in an operator of your own, which is printed as a torch.operator"
+        return VerifyError(f"the torch dialect has no counterpart of {what}", None, advice)
+
+    def fixed(self, value: Known, what: str) -> int:
+        if not isinstance(value, int):
+            raise VerifyError(f"the torch dialect needs {what} to be a constant")
+        return value
+
+    def check(self, holds: Known, message: str) -> None:
+        self.line(f"torch.runtime.assert {self.operand(holds).name}, {quoted(message)}")
 
     def emit_opaque(self, name: str, operands: Sequence[Operand], types: Sequence[Type]) -> list[Operand]:
         """An operator that the dialect does not define."""
         results = list(map(self.fresh, types))
-        call = f"torch.operator {quoted(name)}({names(operands)}) : ({types_of(operands)}) -> ({types_of(results)})"
+        signature = f"({types_of(operands)}) -> ({types_of(results)})"
+        call = f"torch.operator {quoted(f'torch.{name}')}({names(operands)}) : {signature}"
         self.line(f"{names(results)} = {call}" if results else call)
         return results
 
-    def call(self, name: str, *arguments: Any, result: Type) -> Operand:
-        return self.emit(f"torch.{name}", list(map(self.operand, arguments)), [result])[0]
+    def call(self, name: str, *arguments: Known, result: Type) -> Operand:
+        return self.emit(name, list(map(self.operand, arguments)), [result])[0]
 
     def list(self, items: Sequence[Operand], item_type: Type) -> Operand:
         result = self.fresh(list_of(item_type))
         self.line(f"{result.name} = torch.prim.ListConstruct {names(items)} : ({types_of(items)}) -> {result.text}")
         return result
 
-    def operand(self, value: Any) -> Operand:
+    def operand(self, value: Known) -> Operand:
         return value if isinstance(value, Operand) else self.constant(value)
 
     def _define(self, text: str, type_: Type) -> Operand:
@@ -154,7 +174,7 @@ class Builder:
     def device(self, name: str) -> Operand:
         return self._define(f"torch.constant.device {quoted(name)}", DEVICE)
 
-    def constant(self, value: Any) -> Operand:
+    def constant(self, value: Known) -> Operand:
         match value:
             case None:
                 return self._define("torch.constant.none", NONE)
@@ -183,7 +203,7 @@ class Builder:
         zeros = self.call("aten.zeros", sizes, type_.dtype, None, None, None, result=TensorType(type_.dtype, shape))
         return self.convert(zeros, type_)
 
-    def convert(self, value: Any, type_: Type) -> Operand:
+    def convert(self, value: Known, type_: Type) -> Operand:
         """The value under exactly this type: a number of another kind, or a tensor with other sizes known."""
         classes: dict[Type, type] = {BOOL: bool, INT: int, FLOAT: float}
         if isinstance(value, int | float) and type_ in classes:

@@ -188,7 +188,7 @@ def _dtype(torch_dtype: object) -> dtypes.DType:
     return dtypes.named(str(torch_dtype).removeprefix("torch."))
 
 
-def _example(torch: Any, value: object) -> object:
+def _example(torch: Any, value: object) -> Any:
     """A constant that picks the same overload as the value, even while torch traces it. `...` stands for a tensor."""
     if isinstance(value, list | tuple):
         items = [_example(torch, item) for item in value]

@@ -5,26 +5,28 @@ from __future__ import annotations
 import bisect
 import functools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 
-from opscript.errors import VerifyError
-from opscript.ir import Block, Builder, Graph, Kind, Node, Value
-from opscript.ir.editing import copy_node
-from opscript.jit.passes.effects import Effects
+from opscript.errors import Span, VerifyError
+from opscript.ir import Block, Builder, Exit, Graph, Kind, Node, Value
+from opscript.ir.editing import copy_node, escaping_blocks, free_values, replace_uses
+from opscript.jit.passes.effects import Effects, acts_itself
+from opscript.jit.passes.fusion.literals import Literals, is_literal
 from opscript.jit.passes.fusion.matching import Match, Matcher
-from opscript.jit.passes.fusion.patterns import Rule
-from opscript.jit.passes.fusion.terms import is_literal, literal_key
+from opscript.jit.passes.fusion.patterns import Rule, result_leaves
+from opscript.jit.passes.fusion.terms import Terms
 from opscript.ops.core.overloads import Overloads
 from opscript.schema import NoMatch
-from opscript.types import TupleType, erase_shapes, is_consistent
+from opscript.types import TupleType, contains_tensor, erase_shapes, is_consistent
 
 
 class BlockRewriter:
     """Each node has a place, which is a number. A match takes one between its inputs and its first outside use."""
 
-    def __init__(self, block: Block, uses: Counter[Value], effects: Effects) -> None:
-        self.block, self.uses, self.effects = block, uses, effects
-        self.matcher = Matcher(block, uses)
+    def __init__(self, block: Block, literals: Literals, effects: Effects) -> None:
+        self.block, self.literals, self.effects = block, literals, effects
+        self.terms = Terms(block, literals)
+        self.matcher = Matcher(self.terms)
         self.places: dict[Node, float] = {node: index for index, node in enumerate(block.body)}
         self.replaced: dict[Node, list[Node]] = {}
 
@@ -41,34 +43,46 @@ class BlockRewriter:
 
     @functools.cached_property
     def barriers(self) -> list[int]:
-        return [index for index, node in enumerate(self.block.body) if self.effects(node)]
+        """Where the nodes are that nothing may cross. One that only raises is none, since any node may raise."""
+        acting = (each for each in enumerate(self.block.body) if self.effects(each[1]))
+        return [index for index, node in acting if node not in self.terms.harmless and not _only_raises(node)]
 
     def apply(self, rule: Rule) -> None:
         for anchor in self.matcher.anchors(rule):
             for match in self.matcher.matches(rule, anchor):
-                if self._take(rule, match):
+                if (reason := self._take(rule, match)) is None:
                     break
+                self.matcher.miss(anchor, match, reason)
 
     def finish(self) -> None:
         in_order = sorted(self.block.body, key=self.places.__getitem__)
         self.block.body = [new for node in in_order for new in self.replaced.get(node, [node])]
 
-    def _take(self, rule: Rule, match: Match) -> bool:
+    def _take(self, rule: Rule, match: Match) -> str | None:
+        """Says why not, if the match cannot be taken."""
         inputs = [match.values[value] for value in rule.wildcards]
         results = [match.values[value] for value in rule.results]
         if any(value.node in match.nodes for value in inputs):
-            return False  # the node would need its own output
-        nodes = sorted(match.nodes, key=self.places.__getitem__)
-        shared = [node for node in nodes if self._is_needed_outside(node, results, match)]
+            return "the match would need one of its own values as an input"
+        if any(value.node not in match.nodes for value in results):
+            return "the graph does not compute every result of the pattern"
         # Only taking items from a wildcard is cheap enough to do both inside and outside.
         items = {term.node for term in match.terms.values() if term.is_item and term.operands[0] in inputs}
-        if not items.issuperset(shared) or any(value.node in shared for value in results):
-            return False
-        place = self._place(nodes, inputs, results, match)
-        if place is None or not self._keeps_effects(rule, nodes, match):
-            return False
-        if rule.check and not rule.check(*(value.type for value in inputs)):
-            return False
+        items.difference_update(value.node for value in results)
+        checks: dict[Node, None] = {}
+        for value in (value for node in match.nodes if node not in items for value in node.outputs):
+            if value not in results and not self._is_only_checked(value, match, checks):
+                return f"the result of {value.node and value.node.full_name} is also used outside the match"
+        shared = [node for node in items if any(u not in match.nodes for v in node.outputs for u in self.users[v])]
+        match.nodes.update(checks)
+        nodes = sorted(match.nodes, key=self.places.__getitem__)
+
+        if (place := self._place(nodes, inputs, results, match)) is None:
+            return "one of its inputs is computed after one of its results is used"
+        if barrier := self._barrier(rule, nodes, match):
+            return f"{barrier.full_name}, which has an effect, lies between its nodes"
+        if reason := self._objection(rule, match, inputs):
+            return reason
 
         added = self._replacement(rule, nodes, inputs, results)
         taken = [node for node in nodes if node not in shared]
@@ -76,42 +90,67 @@ class BlockRewriter:
         for node in taken:
             self.matcher.remove(node)
             self.replaced[node] = added if node is taken[-1] else []
-        return True
+        return None
 
-    def _is_needed_outside(self, node: Node, results: list[Value], match: Match) -> bool:
-        inner = (value for value in node.outputs if value not in results)
-        return any(user not in match.nodes for value in inner for user in self.users[value])
+    def _is_only_checked(self, value: Value, match: Match, checks: dict[Node, None]) -> bool:
+        """Whether all that its uses outside the match can do is raise, as a layer's test of its input's rank does.
+
+        Those uses are added to `checks`, and go with the match.
+        """
+        pending = [value]
+        while pending:
+            for user in self.users[pending.pop()]:
+                if user not in match.nodes and user not in checks:
+                    if user is None or user not in self.matcher.free or not _only_raises(user):
+                        return False
+                    checks[user] = None
+                    pending += user.outputs
+        outer = (each for node in checks for each in free_values(node))
+        return all(each.node in match.nodes or each.node in checks or each in self.literals for each in outer)
+
+    def _objection(self, rule: Rule, match: Match, inputs: list[Value]) -> str | None:
+        """What the pattern's options have against a match."""
+        if rule.replacement and any(term.may_change_dtype for term in match.terms.values()):
+            return "the graph works in place, and only known dtypes can show that this changes none: infer shapes first"
+        if rule.check and not rule.check(*(value.type for value in inputs)):
+            return "its check said no"
+        known = (self.literals.read(value) if self.literals.is_fixed(value) else value.type for value in inputs)
+        return "its 'where' said no" if rule.where and not rule.where(*known) else None
 
     def _place(self, nodes: list[Node], inputs: list[Value], results: list[Value], match: Match) -> float | None:
         """There is none if an input comes after a use of a result, which covers every cycle."""
-        computed = [value.node for value in inputs if value.node and literal_key(value, self.uses) is None]
+        computed = [value.node for value in inputs if value.node and value not in self.literals]
         earliest = max([self.places[nodes[0]], *(self.places.get(node, -1) for node in computed)])
         outside = (user for value in results for user in self.users[value] if user and user not in match.nodes)
         first_use, last = min(map(self.places.__getitem__, outside), default=math.inf), self.places[nodes[-1]]
         return last if last < first_use else (earliest + first_use) / 2 if earliest < first_use else None
 
-    def _keeps_effects(self, rule: Rule, nodes: list[Node], match: Match) -> bool:
+    def _barrier(self, rule: Rule, nodes: list[Node], match: Match) -> Node | None:
+        """A node with an effect that the match would have to cross."""
         first, last = int(self.places[nodes[0]]), int(self.places[nodes[-1]])
-        if bisect.bisect_left(self.barriers, first) == bisect.bisect_right(self.barriers, last):
-            return True
+        start, stop = bisect.bisect_left(self.barriers, first), bisect.bisect_right(self.barriers, last)
+        if start == stop:
+            return None
         # A pattern may have effects of its own, if the graph does the same steps in the same order and nothing else.
         order = [self.places[match.terms[term].node] for term in rule.terms if not term.is_item]
         between = (self.block.body[index] for index in range(first, last))
-        return order == sorted(order) and all(node in match.nodes or is_literal(node) for node in between)
+        is_alone = order == sorted(order) and all(node in match.nodes or is_literal(node) for node in between)
+        return None if is_alone else self.block.body[self.barriers[start]]
 
     def _replacement(self, rule: Rule, nodes: list[Node], inputs: list[Value], results: list[Value]) -> list[Node]:
         added, span = Block(), nodes[-1].span
         arguments = [self._with_literals(value, added, {}) for value in inputs]
-        if rule.operator is None:
+        if rule.replacement is None:
             body = self._body(rule, nodes, inputs, results)
             types = [value.type for value in results]
             outputs = added.add(Kind.COMPOSITE, arguments, types, span, name=rule.name, callee=body).outputs
         else:
-            outputs = _call(rule.operator, rule.name, arguments, results, added, nodes[-1])
+            outputs = _call(rule.replacement, rule.name, arguments, results, added, nodes[-1])
         # The old values become the new outputs, so every use outside follows.
         for result, output in dict(zip(results, outputs)).items():
             assert output.node is not None
             result.node, output.node.outputs[output.node.outputs.index(output)] = output.node, result
+        replace_uses(added, dict(zip(outputs, results)))
         return added.body
 
     def _body(self, rule: Rule, nodes: list[Node], inputs: list[Value], results: list[Value]) -> Graph:
@@ -119,7 +158,7 @@ class BlockRewriter:
         body = Graph([Value(value.type, named.name) for value, named in zip(inputs, rule.wildcards)], name=rule.name)
         copies = dict(zip(inputs, body.inputs))
         for node in nodes:
-            for value in node.inputs:
+            for value in free_values(node):
                 self._with_literals(value, body, copies)
             body.body.append(copy_node(node, copies))
         body.results = [copies[value] for value in results]
@@ -127,22 +166,37 @@ class BlockRewriter:
 
     def _with_literals(self, value: Value, block: Block, copies: dict[Value, Value]) -> Value:
         """The value for use in another block, which gets its own copy of a literal."""
-        if value not in copies and value.node and literal_key(value, self.uses) is not None:
+        if value not in copies and value.node and value in self.literals:
             for item in value.node.inputs:
                 self._with_literals(item, block, copies)
             block.body.append(copy_node(value.node, copies))
         return copies.get(value, value)
 
 
+def _only_raises(node: Node) -> bool:
+    """Whether a node gives no tensor, and has no effect but to raise."""
+    if any(contains_tensor(value.type) for value in node.outputs) or any(escaping_blocks(node)):
+        return False
+    inside = [node, *(inner for block in node.blocks for inner in block.nodes())]
+    return not any(acts_itself(each) or "callee" in each.attributes for each in inside)
+
+
 def _call(
-    overloads: Overloads, name: str, arguments: list[Value], results: list[Value], block: Block, origin: Node
+    callee: Overloads | Graph, name: str, arguments: list[Value], results: list[Value], block: Block, origin: Node
 ) -> list[Value]:
-    """Call the user's operator, and unpack what it returns into one value for each of the pattern's results."""
-    span, problem = origin.span, f"{overloads.name} cannot stand for the pattern '{name}'"
-    try:
-        _, found = overloads.match([erase_shapes(value.type) for value in arguments])
-    except NoMatch as error:
-        raise VerifyError(f"{problem}: {error}", span) from None
+    """Call the user's operator or function, and unpack what it returns into one value for each of the results."""
+    span, problem = origin.span, f"{callee.name} cannot stand for the pattern '{name}'"
+    if isinstance(callee, Graph):
+        given, wanted = ([value.type for value in values] for values in (arguments, callee.inputs))
+        if len(given) != len(wanted) or not all(map(is_consistent, given, wanted)):
+            raise VerifyError(f"{problem}: it takes {TupleType(tuple(wanted))}, not {TupleType(tuple(given))}", span)
+        returned = _inlined(callee, arguments, block, span)
+    else:
+        try:
+            _, plan = callee.match([erase_shapes(value.type) for value in arguments])
+        except NoMatch as error:
+            raise VerifyError(f"{problem}: {error}", span) from None
+        returned = Builder(block, span).follow(plan, arguments)
 
     def leaves(value: Value) -> list[Value]:
         if not isinstance(value.type, TupleType) or any(is_consistent(value.type, result.type) for result in results):
@@ -150,8 +204,19 @@ def _call(
         items = block.add(Kind.TUPLE_UNPACK, [value], value.type.items, span).outputs
         return [leaf for item in items for leaf in leaves(item)]
 
-    outputs = [leaf for value in Builder(block, span).follow(found, arguments) for leaf in leaves(value)]
+    outputs = [leaf for value in returned for leaf in leaves(value)]
     if len(outputs) != len(results) or not all(is_consistent(new.type, old.type) for new, old in zip(outputs, results)):
-        expected = ", ".join(str(value.type) for value in results)
-        raise VerifyError(f"{problem}: it returns {found.result}, and the pattern's results are {expected}", span)
+        found, expected = (", ".join(str(value.type) for value in each) for each in (returned, results))
+        raise VerifyError(f"{problem}: it returns {found}, and the pattern's results are {expected}", span)
     return outputs
+
+
+def _inlined(callee: Graph, arguments: list[Value], block: Block, span: Span | None) -> list[Value]:
+    """A function's nodes, where its results are distinct new values; else a call of it."""
+    results = [leaf for value in callee.outputs for leaf in result_leaves(value, set())]
+    is_plain = len(set(results)) == len(results) and all(value.node for value in results)
+    if not is_plain or any(inner.exit is Exit.RETURN for inner in callee.walk() if inner is not callee):
+        return block.add(Kind.CALL_FUNCTION, arguments, callee.result_types(), span, callee=callee).outputs
+    copies = dict(zip(callee.inputs, arguments))
+    block.body += [copy_node(node, copies) for node in callee.body]
+    return [copies[value] for value in results]

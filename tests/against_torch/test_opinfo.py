@@ -1,13 +1,16 @@
 """Every operator family against torch, on the samples of torch's own operator database.
 
-A few samples of each operator run by default. OPSCRIPT_OPINFO=full takes more samples, more dtypes and every backend.
+A few samples of each operator run by default, in the interpreter and in native code. OPSCRIPT_OPINFO=full takes more
+samples, more dtypes and every backend.
 """
 
+import itertools
 import math
 import os
 import random
 import warnings
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -23,7 +26,7 @@ from opscript.types import sizes
 FULL = os.environ.get("OPSCRIPT_OPINFO") == "full"
 SAMPLES = 8 if FULL else 2
 DTYPES = [torch.float32, torch.int64, *[torch.bool, torch.uint8, torch.float64, torch.complex64] * FULL]
-BACKENDS = ["interpreter", *["python", "native"] * FULL]
+BACKENDS = ["interpreter", *["python"] * FULL, "native"]
 
 # Their shapes and dtypes are compared, but not their values.
 NOT_UNIQUE = {
@@ -31,8 +34,24 @@ NOT_UNIQUE = {
     *("svd", "linalg.svd", "linalg.eig", "linalg.eigh", "linalg.eigvals"),  # signs, phases and order
     *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"),
 }
-# Their samples are not valid input.
-SKIPPED = {"histogramdd"}  # the edges of its bins are not sorted
+SKIPPED = {
+    "histogramdd",  # the edges of its bins are not sorted
+    "nn.functional.batch_norm.without_cudnn",  # it has no samples for the CPU
+    *("nn.functional.linear_cross_entropy.chunked", "nn.functional.linear_cross_entropy.chunked_none"),  # no `options`
+}
+# Where a sample's arguments are not in the order of torch's function, or that is not what is called.
+SPELLINGS = {
+    "einsum": "torch.einsum({1}, {0})",
+    "polygamma": "torch.polygamma({1}, {0})",
+    "special.polygamma": "torch.special.polygamma({1}, {0})",
+    "where": "torch.where({1}, {0}, {2})",
+    "nn.functional.embedding": "torch.nn.functional.embedding({1}, {0}, {keywords})",
+    "normal.in_place": "{0}.normal_({1}, {2})",
+    "mT": "{0}.mT",
+    "mH": "{0}.mH",
+}
+# The last takes an object that has no literal, and its default serves.
+DROPPED_KEYWORDS = {"requires_grad", "layout", "distance_function"}
 # With no elements they skip checks, as in torch, so samples that would otherwise be refused run and cannot be inferred.
 LAX_WHEN_EMPTY = {"gather", "linalg.pinv", "nn.functional.local_response_norm"}
 
@@ -45,23 +64,30 @@ def home(name):
     return "method" if not module and hasattr(torch.Tensor, name) and naming.find_member("Tensor", name) else None
 
 
-INFOS = [info for info in op_db if home(info.name) and info.name not in SKIPPED]
+INFOS = [info for info in op_db if home(info.name) and info.full_name not in SKIPPED]
 
 
 class Case:
     """One sample, as the source of a function of its tensors."""
 
-    def __init__(self, name, sample):
+    def __init__(self, info, sample):
         self.tensors = []
-        first, *rest = map(self.literal, (sample.input, *sample.args))
-        rest += [f"{key}={self.literal(value)}" for key, value in sample.kwargs.items() if key != "requires_grad"]
-        callee, given = (f"torch.{name}", [first, *rest]) if home(name) == "function" else (f"{first}.{name}", rest)
+        given = list(map(self.literal, (sample.input, *sample.args)))
+        keywords = [f"{key}={self.literal(each)}" for key, each in sample.kwargs.items() if key not in DROPPED_KEYWORDS]
+        if spelling := SPELLINGS.get(info.full_name, SPELLINGS.get(info.name)):
+            call = spelling.format(*given, keywords=", ".join(keywords))
+        elif home(info.name) == "function":
+            call = f"torch.{info.name}({', '.join(given + keywords)})"
+        else:
+            call = f"{given[0]}.{info.name}({', '.join(given[1:] + keywords)})"
         self.parameters = [f"t{index}" for index in range(len(self.tensors))]
-        self.source = f"def f({', '.join(self.parameters)}):\n    return {callee}({', '.join(given)})\n"
+        self.source = f"def f({', '.join(self.parameters)}):\n    return {call}\n"
         scope = {"torch": torch}
         exec(self.source, scope)
         self.arrays()
+        before = torch.get_rng_state()
         self.expected = as_numpy(scope["f"](*(tensor.clone() for tensor in self.tensors)))
+        self.has_one_answer = info.name not in NOT_UNIQUE and torch.equal(before, torch.get_rng_state())
 
     def literal(self, value):
         match value:
@@ -89,25 +115,31 @@ class Case:
 def as_numpy(value):
     if isinstance(value, list | tuple):
         return [as_numpy(item) for item in value]
+    if isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16:
+        return value.float().numpy(force=True).astype(ml_dtypes.bfloat16)
     return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
 
 
 def cases(info):
-    """Samples that torch accepts, that have a spelling, and that draw no random numbers."""
+    """Samples that torch accepts and that have a spelling. There is always one."""
     found = []
+    supported = [dtype for dtype in DTYPES if info.supports_dtype(dtype, "cpu")] or [torch.complex64]
     with warnings.catch_warnings(action="ignore"):
-        for dtype in filter(lambda dtype: info.supports_dtype(dtype, "cpu"), DTYPES):
+        for dtype in supported:
             torch.manual_seed(0)
             samples = list(info.sample_inputs("cpu", dtype))
-            for sample in random.Random(0).sample(samples, min(SAMPLES, len(samples))):
-                before = torch.get_rng_state()
-                try:
-                    case = Case(info.name, sample)
-                except (TypeError, RuntimeError, IndexError, ValueError):
-                    continue
-                if torch.equal(before, torch.get_rng_state()):
-                    found.append(case)
+            random.Random(0).shuffle(samples)
+            found += itertools.islice(accepted(info, samples), SAMPLES)
+    assert found, f"no sample of {info.full_name} can be tried"
     return found
+
+
+def accepted(info, samples):
+    for sample in samples:
+        try:
+            yield Case(info, sample)
+        except (TypeError, RuntimeError, IndexError, ValueError):
+            continue
 
 
 def assert_same(got, expected, compare_values):
@@ -159,7 +191,7 @@ def test_eager_calls_in_native_code(info, monkeypatch):
         exec(case.source, scope)
         for _ in range(2):
             result = scope["f"](*map(opscript.from_numpy, case.arrays()))
-            assert_same(unwrap(result, []), case.expected, info.name not in NOT_UNIQUE)
+            assert_same(unwrap(result, []), case.expected, case.has_one_answer)
 
 
 def test_nearly_all_of_the_database_is_covered():
@@ -173,7 +205,7 @@ def test_operator(info):
             for backend in BACKENDS:
                 function = case.script(backend)
                 result = function(*case.arrays())
-                assert_same(result, case.expected, info.name not in NOT_UNIQUE)
+                assert_same(result, case.expected, case.has_one_answer)
             if info.name in LAX_WHEN_EMPTY and not all(tensor.numel() for tensor in case.tensors):
                 continue
             for input_types, symbols in descriptions(case.arrays()):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol, Self, TypeAlias, TypeVar, overload
 
 from opscript.types.dtypes import DType
+from opscript.types.values import Typed
 
 
 class Tensor(Protocol):
@@ -26,7 +27,7 @@ class Tensor(Protocol):
 
 Scalar: TypeAlias = bool | int | float | complex
 Operand: TypeAlias = Tensor | Scalar
-Argument: TypeAlias = "Operand | str | DType | Sequence[Argument] | None"
+Argument: TypeAlias = "Operand | Typed | str | DType | Sequence[Argument] | None"
 
 
 class Element(Protocol):

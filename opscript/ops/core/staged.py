@@ -52,7 +52,7 @@ class Stage(Protocol):
     def is_input(self, value: Value) -> bool:
         """Whether a value is an input of the graph itself."""
 
-    def check(self, condition: Staged, message: str, error: type[Exception]) -> None:
+    def check(self, condition: Any, message: str, error: type[Exception]) -> None:
         """Stage a run-time check."""
 
     def scan(self, count: Any, step: Step, state: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
@@ -204,7 +204,7 @@ def require(condition: object, message: str, *details: object, error: type[Excep
     """
     if condition is True:
         return
-    if isinstance(condition, Staged):
+    if isinstance(condition, Staged) or (not condition and CURRENT.get() is not None):
         current().check(condition, message.format(*details), error)
     elif not condition:
         raise (InvalidValue if error is ValueError else error)(message.format(*details))

@@ -1,188 +1,160 @@
-"""The walk over a graph, and its nodes that hold no blocks."""
+"""The walk over a graph, which hands each node to the part that knows it."""
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+from attrs import Factory, define
 
 from opscript import types
 from opscript.errors import VerifyError
-from opscript.ir import Block, Exit, Graph, Kind, Node, Value
+from opscript.ir import Block, Exit, Kind, Node, Value
 from opscript.ir.kinds import DIRECT_CALLS
-from opscript.jit.passes.specialize.merging import MergeStage
-from opscript.jit.passes.specialize.operators import REFUSALS
-from opscript.jit.passes.specialize.sequences import ITERATORS
-from opscript.jit.passes.specialize.spelled_out import spelled_out
-from opscript.jit.passes.specialize.values import Rows, StagedList, Unset, is_constant, known_type
-from opscript.ops.core.registry import BUILTIN_NAMESPACES, find_operator
-from opscript.ops.core.staged import Staged, StagedTensor, Undecided
-from opscript.types import TupleType, tuple_class
+from opscript.jit.passes.specialize import structure
+from opscript.jit.passes.specialize.branches import Branches
+from opscript.jit.passes.specialize.builtins import Builtins, is_pythons
+from opscript.jit.passes.specialize.calls import Calls
+from opscript.jit.passes.specialize.checks import REFUSALS, Checks, Refusal
+from opscript.jit.passes.specialize.contents import Contents
+from opscript.jit.passes.specialize.iteration import Iteration
+from opscript.jit.passes.specialize.jumps import Jumps, Outcome
+from opscript.jit.passes.specialize.lists import Lists
+from opscript.jit.passes.specialize.loops import Loops
+from opscript.jit.passes.specialize.merging import Merger
+from opscript.jit.passes.specialize.mode import Mode
+from opscript.jit.passes.specialize.numbers import Numbers
+from opscript.jit.passes.specialize.operators import Operators
+from opscript.jit.passes.specialize.residual import Residual
+from opscript.jit.passes.specialize.values import Known, StagedList, known_type, unpacked
+from opscript.ops.core.operator import Operator
+from opscript.ops.core.registry import find_operator
+from opscript.ops.core.staged import Int, Stage, Staged, StagedTensor, Step, Undecided
+from opscript.types import Type
 
 
-class Outcome(NamedTuple):
-    """How a block ends, whatever the inputs are."""
+@define
+class Policy:
+    """What one run may do."""
 
-    exit: Exit
-    values: Sequence[Any] = ()
+    mode: Mode
+    keep: Callable[[Operator], bool] = lambda _: False  # the composites that stay whole
+    speculates: bool = False  # guards may settle branches
+    freezes_contents: bool = False  # tensors whose items are known become constants
+    fused_iterators: set[Value] = Factory(set)
+    rolled: set[Node] = Factory(set)  # loops that must not be unrolled
 
 
-class Evaluator(MergeStage):
-    root: Graph
-    known: dict[Value, Any]  # of the function being walked
-    calls: list[Graph]  # the functions being inlined
-    is_certain = True  # the current node runs whenever the graph does
-    walked_once: set[Value]
+class Evaluator:
+    def __init__(self, residual: Residual, policy: Policy) -> None:
+        self.residual = residual
+        self.contents = Contents(residual)
+        checks = Checks(residual)
+        numbers = Numbers(residual, checks)
+        self.operators = Operators(residual, self.contents, policy.keep, policy.freezes_contents)
+        self.builtins = Builtins(residual, numbers, Lists(residual), self.operators)
+        self.iteration = Iteration(self.builtins, policy.fused_iterators)
+        self.jumps = Jumps(residual, Merger(residual), checks)
+        branches = Branches(self.jumps, self.walk, policy.speculates)
+        loops = Loops(self.jumps, self.iteration, self.walk, policy.rolled)
+        self.stage: Stage = _Stage(self.builtins, checks, branches, loops)
+        self._control: dict[str, Callable[..., Outcome]] = {
+            Kind.IF: branches.if_,
+            Kind.TRY: branches.try_,
+            Kind.FINALLY: branches.try_,
+            Kind.LOOP: loops.while_,
+            Kind.FOR: loops.for_,
+            **dict.fromkeys(DIRECT_CALLS, Calls(self.jumps, self.walk, self._copy).call),
+        }
+        self._known: dict[Value, Known] = {}  # one table does for all functions, since recursion is never inlined
 
-    def control(self, node: Node) -> Outcome:
-        raise NotImplementedError
-
-    def walk(self, block: Block, arguments: Sequence[Any] = ()) -> Outcome:
-        known = self.known
+    def walk(self, block: Block, arguments: Sequence[Known] = ()) -> Outcome:
+        residual, known = self.residual, self._known
         known.update(zip(block.parameters, arguments))
         for node in block.body:
-            self.span = node.span or self.span
-            if not self.calls:
-                self.origin = node
-            if node.blocks or node.kind in DIRECT_CALLS:
-                outcome = self.control(node)
-            else:
-                outcome = self._step(node, [known[value] for value in node.inputs])
+            residual.span = node.span or residual.span
+            if not self.jumps.calls:
+                residual.origin = node
+            evaluate = self._control.get(node.kind, self._step)
+            outcome = evaluate(node, *[known[value] for value in node.inputs])
             if outcome.exit is not Exit.YIELD:
                 return outcome
             for value, result in zip(node.outputs, outcome.values):
                 known[value] = result
                 if isinstance(result, Staged) and result.value is not None and not result.value.name:
                     result.value.name = value.name
-        self.span = block.exit_span or self.span
+        residual.span = block.exit_span or residual.span
         return Outcome(block.exit, [known[value] for value in block.results])
 
-    def _step(self, node: Node, arguments: list[Any]) -> Outcome:
+    def _step(self, node: Node, *arguments: Known) -> Outcome:
+        """A node that is not control flow."""
         try:
-            if node.kind in _STRUCTURAL:
-                found = _STRUCTURAL[node.kind](self, node, *arguments)
-            else:
-                found = self._operator(node, arguments)
+            rule = structure.RULES.get(node.kind)
+            found = rule(self.residual, node, *arguments) if rule else self._operator(node, arguments)
         except Undecided:
             found = None
         except REFUSALS as error:
-            if self.is_exact:
-                return Outcome(Exit.RAISE)
-            if self.is_certain:
+            if self.residual.mode is Mode.NATIVE:
+                return Outcome(Exit.RAISE, [error.error if isinstance(error, Refusal) else error])
+            if self.jumps.is_certain:
                 shown = " and ".join(str(known_type(each)) for each in arguments if isinstance(each, StagedTensor))
-                raise VerifyError(
-                    f"{node.kind} cannot work on {shown or 'these arguments'}: {error}", self.span
-                ) from None
+                message = f"{node.kind} cannot work on {shown or 'these arguments'}: {error}"
+                raise VerifyError(message, self.residual.span) from None
             found = None
-        return Outcome(Exit.YIELD, self.copy(node, arguments) if found is None else found)
+        return Outcome(Exit.YIELD, self.residual.lift_outputs(self._copy(node, arguments)) if found is None else found)
 
-    def copy(self, node: Node, arguments: Sequence[Any]) -> list[Any]:
-        """The node as it is, with nothing learnt."""
-        inputs = [self.materialize(argument, value.type) for argument, value in zip(arguments, node.inputs)]
-        if node.kind not in _STRUCTURAL:
-            self.forget_contents()
-        added = self.emit(node.kind, inputs, [value.type for value in node.outputs], overload=node.overload)
-        added.attributes = node.attributes
-        return [self.lift(output) for output in added.outputs]
-
-    def _operator(self, node: Node, arguments: list[Any]) -> Sequence[Any] | None:
+    def _operator(self, node: Node, arguments: Sequence[Known]) -> list[Known] | None:
         try:
             operator = find_operator(node.kind, node.overload)
         except AttributeError:  # a missing operator fails when it is reached
             return None
+        if rows := self.iteration.fused(node, arguments):
+            return [rows]
         declared = [value.type for value in node.outputs]
-        if node.kind in ITERATORS and self.infers and node.output in self.walked_once:
-            if rows := self.iterator(operator, arguments):
-                return [rows]
-            if any(isinstance(each, Rows) for each in arguments):
-                raise Unfused(node.output)
         has_rule = operator.decomposition or operator.shape_rule
-        if BUILTIN_NAMESPACES.get(node.kind.partition("::")[0]) == "python" or not has_rule or not self.infers:
-            result = self.python(operator, arguments, declared)
-        elif self.is_exact and (found := spelled_out(operator, arguments)):
-            result = self.inline(*found)
+        if has_rule and self.residual.mode.infers and not is_pythons(operator):
+            result = self.operators.stage(operator, arguments, declared)
         else:
-            result = self.stage(operator, arguments, declared)
-        results = list(result) if len(declared) > 1 else [result][: len(declared)]
-        return [self.adopt(each, type_) for each, type_ in zip(results, declared)]
+            result = self.builtins.apply(operator, arguments, declared)
+        return list(map(self.residual.adopt, unpacked(result, len(declared)), declared))
 
-    def _constant(self, node: Node) -> list[Any]:
-        return [self.constant(node.attributes["value"], node.output.type, node.attributes.get("frozen", False))]
-
-    def _refine(self, node: Node, value: Any) -> list[Any] | None:
-        if not isinstance(value, Staged) or types.is_subtype(value.type, node.output.type):
-            return [value]
-        narrowed = types.meet(value.type, node.output.type)
-        if narrowed is types.NEVER and self.infers:
-            return [value]  # what was inferred outranks what was claimed
-        type_ = narrowed if self.infers else node.output.type
-        return [self.lift(self.emit_safe(Kind.REFINE, [self.materialize(value)], [type_]).output)]
-
-    def _tuple(self, node: Node, *items: Any) -> list[Any]:
-        assert isinstance(node.output.type, TupleType)
-        return [tuple.__new__(tuple_class(node.output.type), items)]
-
-    def _list(self, node: Node, *items: Any) -> list[Any] | None:
-        return [StagedList(None, node.output.type, self.block, list(items))] if self.infers else None
-
-    def _index(self, node: Node, sequence: Any, index: Any) -> list[Any] | None:
-        if isinstance(sequence, Unset):
-            return [Unset(None, node.output.type)]
-        if not isinstance(index, int):
-            return None
-        items = self.items_of(sequence)
-        return [items[index]] if items is not None and -len(items) <= index < len(items) else None
-
-    def _unpack(self, node: Node, sequence: Any) -> list[Any] | None:
-        count = len(node.outputs)
-        if isinstance(sequence, StagedList) and isinstance(rows := sequence.items, Rows):
-            self.check(rows.length() == count, f"expected {count} values to unpack", ValueError)
-            return [rows.item(index) for index in range(count)]
-        items = self.items_of(sequence)
-        return items if items is not None and len(items) == count else None
-
-    def _attribute(self, node: Node, owner: Any) -> list[Any] | None:
-        if isinstance(owner, Staged) and owner.value is not None and owner.value.is_constant:
-            instance, name = owner.value.constant, node.attributes["name"]
-            if name in getattr(type(instance), "__frozen_attributes__", ()):
-                return [self.constant(getattr(instance, name), None, frozen=True)]
-        return [getattr(owner, node.attributes["name"])] if is_constant(owner) and _is_enum_field(node, owner) else None
+    def _copy(self, node: Node, arguments: Sequence[Known]) -> Node:
+        """The node as it is, with nothing learnt."""
+        inputs = [self.residual.materialize(argument, value.type) for argument, value in zip(arguments, node.inputs)]
+        if node.kind not in structure.RULES:
+            self.contents.forget()
+        copy = self.residual.emit(node.kind, inputs, [value.type for value in node.outputs], node.overload)
+        copy.attributes = node.attributes
+        return copy
 
 
-class Unfused(Exception):
-    """An iterator that was left unbuilt is needed after all."""
+class _Stage:
+    """The parts as decompositions and shape rules see them."""
 
+    def __init__(self, builtins: Builtins, checks: Checks, branches: Branches, loops: Loops) -> None:
+        self._builtins, self._residual = builtins, builtins.residual
+        self.scalar: Callable[..., Any] = builtins.numbers.scalar
+        self.decide, self.check = builtins.residual.guards.decide, checks.check
+        self.choose, self.repeat = branches.choose, loops.repeat
 
-def _is_enum_field(node: Node, owner: Any) -> bool:
-    name = node.attributes["name"]
-    return name in ("name", "value") and not isinstance(owner, type) and is_constant(getattr(owner, name, []))
+    def call(self, operator: Operator, arguments: Sequence[Known]) -> Known:
+        if is_pythons(operator):
+            return self._builtins.call(operator.full_name, *arguments)
+        result = self._builtins.operators.stage(operator, arguments)
+        return self._residual.exposed(result) if isinstance(result, StagedList) else result
 
+    def is_input(self, value: Value) -> bool:
+        return value in self._residual.graph.inputs
 
-_STRUCTURAL: dict[str, Callable[..., Sequence[Any] | None]] = {
-    Kind.CONSTANT: Evaluator._constant,
-    Kind.UNINITIALIZED: lambda _, node: [Unset(None, node.output.type)],
-    Kind.REFINE: Evaluator._refine,
-    Kind.TUPLE_CONSTRUCT: Evaluator._tuple,
-    Kind.LIST_CONSTRUCT: Evaluator._list,
-    Kind.TUPLE_INDEX: Evaluator._index,
-    Kind.TUPLE_UNPACK: Evaluator._unpack,
-    Kind.LIST_UNPACK: Evaluator._unpack,
-    Kind.GET_ATTR: Evaluator._attribute,
-    Kind.SET_ATTR: lambda *_: None,
-    Kind.DICT_CONSTRUCT: lambda *_: None,
-}
+    def scan(self, count: Int, step: Step, state: Sequence[Known]) -> tuple[Known, Sequence[Known]]:
+        rows = self.empty_list(types.TENSOR)
 
+        def step_and_keep(index: Int, *state: Known) -> Sequence[Known]:
+            row, following = step(index, state)
+            self._builtins.call("list::append", rows, row)
+            return following
 
-def iterators_walked_once(graph: Graph) -> set[Value]:
-    """The iterators whose only use is a loop in their own block, directly or through other such iterators."""
-    found: set[Value] = set()
-    for callee in graph.callees():
-        uses = collections.Counter(value for node in callee.nodes() for value in node.inputs)
-        uses.update(value for block in callee.walk() for value in block.results)
-        for block in callee.walk():
-            made_here = {node.output for node in block.body if node.kind in ITERATORS}
-            for node in reversed(block.body):
-                if node.kind == Kind.FOR or (node.kind in ITERATORS and node.output in found):
-                    walked = node.inputs[:1] if node.kind == Kind.FOR else node.inputs
-                    found.update(value for value in walked if value in made_here and uses[value] == 1)
-    return found
+        return rows, self.repeat(count, step_and_keep, state, None)
+
+    def empty_list(self, item_type: Type) -> Staged:
+        return self._residual.new_list(types.list_of(item_type), [])

@@ -2,233 +2,265 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
-
-import numpy as np
 
 from opscript import types
-from opscript.ir import Block, Kind, Node
-from opscript.jit.passes.specialize.contents import ContentStage
-from opscript.jit.passes.specialize.values import Rows, StagedList, formula, is_constant, known_type
+from opscript.ir import Block, Kind, Node, Value
+from opscript.jit.passes.specialize.checks import REFUSALS
+from opscript.jit.passes.specialize.contents import Contents
+from opscript.jit.passes.specialize.mode import Mode
+from opscript.jit.passes.specialize.residual import Residual
+from opscript.jit.passes.specialize.values import (
+    Known,
+    Rows,
+    StagedList,
+    formula,
+    is_constant,
+    known_type,
+    packed,
+    unpacked,
+)
 from opscript.ops.core.operator import Effect, Operator
-from opscript.ops.core.registry import aten
+from opscript.ops.core.registry import BUILTIN_NAMESPACES, aten
 from opscript.ops.core.shapes import wrap_dim
-from opscript.ops.core.staged import InvalidValue, Staged, StagedTensor, Undecided, least, require, staged_size
+from opscript.ops.core.staged import (
+    Int,
+    Staged,
+    StagedNumber,
+    StagedTensor,
+    Undecided,
+    greatest,
+    least,
+    require,
+    staged_size,
+)
 from opscript.types import TensorType, Type, dtypes
 from opscript.types.dtypes import Category
-
-# What a rule raises when the call cannot work. Anything else means that it could not run on staged values.
-REFUSALS = (RuntimeError, IndexError, InvalidValue)
 
 _NUMBER_TYPES = dict(zip(Category, (types.BOOL, types.INT, types.FLOAT, types.COMPLEX)))
 _MAX_UNPACKED = 64
 
 
-class OperatorStage(ContentStage):
-    may_write = True  # whether anything in the whole graph writes to a tensor
+class Operators:
+    def __init__(
+        self, residual: Residual, contents: Contents, keep: Callable[[Operator], bool], freezes_contents: bool
+    ) -> None:
+        """`keep` names the composites that stay whole. If it `freezes_contents`, known tensors become constants."""
+        self.residual, self.scopes, self.contents = residual, residual.scopes, contents
+        self.keep, self.freezes_contents = keep, freezes_contents
+        self.is_native = residual.mode is Mode.NATIVE
+        self.reasons: dict[Node, str] = {}  # why a node could be neither decomposed nor inferred
 
-    def call(self, operator: Operator, arguments: Sequence[Any]) -> Any:
-        """An operator as a composite calls it: lists of known length come and go as Python's own."""
-        result = self.stage(operator, list(arguments))
-        return self.exposed(result) if isinstance(result, StagedList) else result
-
-    def exposed(self, value: Any) -> Any:
-        if isinstance(value, StagedList) and (items := self.items_of(value)) is not None:
-            return [self.exposed(item) for item in items]
-        if isinstance(value, tuple):
-            return tuple.__new__(type(value), map(self.exposed, value))
-        return self.constant(value) if isinstance(value, np.ndarray) else value
-
-    def stage(self, operator: Operator, given: Sequence[Any], declared: Sequence[Type] | None = None) -> Any:
+    def stage(self, operator: Operator, given: Sequence[Known], declared: Sequence[Type] | None = None) -> Known:
         """The result, packed as a kernel's is. Raises one of `REFUSALS` if the call cannot work."""
         declared = [item.type for item in operator.schema.returns] if declared is None else declared
-        arguments = [self.exposed(argument) for argument in given]
-        assert self.keep is not None
-        mark = len(self.block.body)
+        arguments = [self.residual.exposed(argument) for argument in given]
+        if (found := self.decompose_natively(operator, arguments)) is not NotImplemented:
+            return found
+        mark = len(self.scopes.block.body)
         try:
             if special := _SPECIAL.get(operator.full_name):
-                return special(self, operator, *arguments)
-            if operator.decomposition is not None and not self.keep(operator):
-                return operator.decomposition(*arguments)
-            return self._kept(operator, given, arguments, declared)
-        except REFUSALS:
-            raise
-        except Exception as error:
-            reason = f"it depends on {error}" if isinstance(error, Undecided) else "it cannot be staged"
-        self._retract(mark)
+                return _run(operator, functools.partial(special, self, operator), arguments)
+            return self._decompose_or_keep(operator, given, arguments, declared)
+        except Undecided as error:
+            reason = f"it depends on {error}"
+        self.residual.retract(mark)
         if operator.decomposition is not None and operator.shape_rule is not None:
-            try:
-                return self._kept(operator, given, arguments, declared, operator.shape_rule)
-            except Undecided:
-                pass
-        node = self.emit_operator(operator, given, declared)
-        self.result.reasons[node] = reason
-        return _packed([self.lift(output) for output in node.outputs])
+            with contextlib.suppress(Undecided):
+                return self._kept(operator, operator.shape_rule, given, arguments, declared)
+        node = self.emit(operator, given, declared)
+        self.reasons[node] = reason
+        return packed(self.residual.lift_outputs(node))
 
-    def _retract(self, mark: int) -> None:
-        """Undo a decomposition that stopped half-way. Lists that it put in the graph stay."""
-        added = self.block.body[mark:]
-        self.block.body[mark:] = [node for node in added if node in self.discardable]
+    def decompose_natively(self, operator: Operator, arguments: Sequence[Known]) -> Known:
+        """The result of the operator's decomposition for native code, or NotImplemented."""
+        if operator.native_decomposition is None or not self.is_native:
+            return NotImplemented
+        mark = len(self.scopes.block.body)
+        try:
+            return _run(operator, operator.native_decomposition, arguments)
+        except Undecided:
+            self.residual.retract(mark)
+            return NotImplemented
 
-    def emit_operator(self, operator: Operator, arguments: Sequence[Any], results: Sequence[Type]) -> Node:
-        formal = [argument.type for argument in operator.schema.arguments]
-        reads_only = self.infers and operator.is_pure and operator.name.startswith("aten::")
+    def emit(self, operator: Operator, arguments: Sequence[Known], results: Sequence[Type]) -> Node:
+        """A node that calls the operator."""
+        residual, formal = self.residual, operator.schema.arguments
+        if residual.mode.infers and operator.is_pure and operator.name.startswith("aten::"):
+            arguments = [residual.exposed(argument) for argument in arguments]  # it gets copies, so lists stay known
         inputs = [
-            self.materialize(self.exposed(argument) if reads_only else argument, formal[i] if i < len(formal) else None)
-            for i, argument in enumerate(arguments)
+            residual.materialize(argument, formal[at].type if at < len(formal) else None)
+            for at, argument in enumerate(arguments)
         ]
         if writes_tensors(operator):
-            self.forget_contents()
-        return self.emit(operator.name, inputs, results, overload=operator.overload_name)
+            self.contents.forget()
+        return residual.emit(operator.name, inputs, results, operator.overload_name)
+
+    def _decompose_or_keep(
+        self, operator: Operator, given: Sequence[Known], arguments: Sequence[Known], declared: Sequence[Type]
+    ) -> Known:
+        if operator.decomposition is not None and not self.keep(operator):
+            return _run(operator, operator.decomposition, arguments)
+        if (rule := operator.decomposition or operator.shape_rule) is None:
+            raise Undecided("a kernel with no shape rule")
+        return self._kept(operator, rule, given, arguments, declared)
 
     def _kept(
         self,
         operator: Operator,
-        given: Sequence[Any],
-        arguments: Sequence[Any],
+        rule: Callable[..., Known],
+        given: Sequence[Known],
+        arguments: Sequence[Known],
         declared: Sequence[Type],
-        rule: Callable[..., Any] | None = None,
-    ) -> Any:
-        rule = rule or operator.decomposition or operator.shape_rule
-        if rule is None:
-            raise Undecided("a kernel with no shape rule")
-        if self.is_exact and rule is operator.shape_rule:
-            found = rule(*arguments)  # native code has no kernel to make the rule's checks
+    ) -> Known:
+        residual = self.residual
+        if self.is_native:
+            found = _run(operator, rule, arguments)  # native code has no kernel to make the rule's checks
         else:
-            was_scratch, self.is_scratch = self.is_scratch, True
-            try:
-                with self.inside(Block()):
-                    found = rule(*arguments)
-            finally:
-                self.is_scratch = was_scratch
-        results = list(found) if len(declared) > 1 else [found][: len(declared)]
+            with residual.scratch():
+                found = _run(operator, rule, arguments)
+        results = unpacked(found, len(declared))
         contents = None
         if operator.is_pure and isinstance(found, TensorType):
-            contents = self.compute_contents(operator, arguments, found)
+            contents = self.contents.compute(operator, arguments, found)
         elif operator.is_pure and isinstance(found, StagedTensor):
-            contents = self.contents_of(found)
-        if contents is not None and contents.dtype != object and self.is_exact and not self.may_write:
-            return self.constant(contents, frozen=True)
-        node = self.emit_operator(operator, given, [self._result_type(*pair) for pair in zip(results, declared)])
+            contents = self.contents.of(found)
+        if contents is not None and contents.dtype != object and self.freezes_contents:
+            return residual.constant(contents, frozen=True)
+        node = self.emit(operator, given, list(map(self._result_type, results, declared)))
         if contents is not None:
-            self.contents[node.output] = contents
-            self.discardable.add(node)
-        if self.is_exact and _returns_self(operator):
+            self.contents.remember(node.output, contents)
+            residual.discardable.add(node)
+        if self.is_native and operator.is_in_place and operator.is_primitive:
             return arguments[0]
         if operator.is_pure and results and all(map(self._is_plain, results)):
-            self.discardable.add(node)
-        return _packed([self._described(*pair) for pair in zip(results, node.outputs)])
+            residual.discardable.add(node)
+        return packed(list(map(self._described, results, node.outputs)))
 
-    def _is_plain(self, result: Any) -> bool:
+    def _is_plain(self, result: Known) -> bool:
         """Whether a rule has given the result itself, in terms that mean the same outside the rule."""
         if isinstance(result, tuple | list):
             return all(map(self._is_plain, result))
-        return is_constant(result) or self.in_scope(formula(result))
+        return is_constant(result) or self.scopes.in_scope(formula(result))
 
-    def _result_type(self, result: Any, declared: Type) -> Type:
+    def _result_type(self, result: Known, declared: Type) -> Type:
         type_ = result if isinstance(result, Type) else known_type(result) if isinstance(result, Staged) else declared
-        return self.scoped(type_) if types.is_assignable(type_, declared) else declared
+        return self.scopes.scoped(type_) if types.is_assignable(type_, declared) else declared
 
-    def _described(self, result: Any, value: Any) -> Any:
+    def _described(self, result: Known, value: Value) -> Known:
         """The stand-in for an output, given what the rule said of it."""
-        if isinstance(result, list | tuple) and not self._is_plain(result):
-            declared = (
-                value.type.children if isinstance(value.type, types.TupleType) else value.type.children * len(result)
-            )
+        residual, is_plain = self.residual, self._is_plain(result)
+        if isinstance(result, list | tuple) and not is_plain:
+            is_tuple = isinstance(value.type, types.TupleType)
+            declared = value.type.children if is_tuple else value.type.children * len(result)
             kind = Kind.LIST_UNPACK if isinstance(result, list) else Kind.TUPLE_UNPACK
-            node = self.emit_safe(kind, [value], list(map(self._result_type, result, declared)))
-            result = type(result)(map(self._described, result, node.outputs))
-            return self.adopt(result, value.type)
-        if not self._is_plain(result) or (result is None and value.type is not types.NONE):
-            return self.lift(value)
-        return self.adopt(_detached(result), value.type)
+            node = residual.emit_safe(kind, [value], list(map(self._result_type, result, declared)))
+            return residual.adopt(type(result)(map(self._described, result, node.outputs)), value.type)
+        if not is_plain or (result is None and value.type is not types.NONE):
+            return residual.lift(value)
+        return residual.adopt(_detached(result), value.type)
 
-    def _item(self, operator: Operator, tensor: Any) -> Any:
+    def _item(self, operator: Operator, tensor: StagedTensor) -> Known:
         require(tensor.size == 1, "a tensor of shape {} is not one number", list(tensor.shape))
-        if (contents := self.contents_of(tensor)) is not None:
+        if (contents := self.contents.of(tensor)) is not None:
             return contents.item()
-        return self.lift(self.emit_operator(operator, [tensor], [_NUMBER_TYPES[dtypes.category(tensor.dtype)]]).output)
+        return self.residual.lift(self.emit(operator, [tensor], [_NUMBER_TYPES[dtypes.category(tensor.dtype)]]).output)
 
-    def _unbind(self, operator: Operator, tensor: Any, dim: Any) -> StagedList:
+    def _unbind(self, operator: Operator, tensor: StagedTensor, dim: int) -> StagedList:
         require(tensor.ndim > 0, "a tensor of rank 0 has no rows", error=IndexError)
         dim = wrap_dim(dim, tensor.ndim)
         return self._pieces(operator, [tensor, dim], tensor.shape[dim], lambda index: aten.select(tensor, dim, index))
 
-    def _split(self, operator: Operator, tensor: Any, length: Any, dim: Any) -> Any:
+    def _split(self, operator: Operator, tensor: StagedTensor, length: Int, dim: int) -> StagedList:
         require(tensor.ndim > 0, "a tensor of rank 0 cannot be split")
         dim = wrap_dim(dim, tensor.ndim)
         size = tensor.shape[dim]
         require((length > 0) | ((length == 0) & (size == 0)), "cannot split size {} into pieces of {}", size, length)
-        count = 1 if length == 0 else self.scalar("max", (size + length - 1) // length, 1)
+        count = 1 if length == 0 else greatest((size + length - 1) // length, 1)
 
-        def piece(index: Any) -> Any:
+        def piece(index: Int) -> Known:
             return aten.slice(tensor, dim, index * length, least(index * length + length, size))
 
         return self._pieces(operator, [tensor, length, dim], count, piece)
 
-    def _pieces(self, operator: Operator, arguments: list[Any], count: Any, piece: Callable[[Any], Any]) -> StagedList:
+    def _pieces(
+        self, operator: Operator, arguments: list[Known], count: Int, piece: Callable[[Int], Known]
+    ) -> StagedList:
         """A list of views that is read without being built."""
-        node = self.emit_operator(operator, arguments, [types.list_of(types.TENSOR)])
-        self.discardable.add(node)
-        if self.keep and self.keep(operator) and isinstance(count, int) and count <= _MAX_UNPACKED:
-            with self.inside(Block()):  # the operator stays, so its pieces come from it and not from new views
-                shapes = [piece(index).type for index in range(count)]
-            items = self.emit_safe(Kind.LIST_UNPACK, node.outputs, list(map(self.scoped, shapes))).outputs
-            return StagedList(None, node.output.type, self.block, list(map(self.lift, items)))
-        return StagedList(node.output, node.output.type, self.block, Rows(lambda: count, piece))
+        residual = self.residual
+        node = self.emit(operator, arguments, [types.list_of(types.TENSOR)])
+        residual.discardable.add(node)
+        if self.keep(operator) and isinstance(count, int) and count <= _MAX_UNPACKED:
+            with self.scopes.inside(Block()):  # the operator stays, so its pieces come from it and not from new views
+                shapes = [known_type(piece(index)) for index in range(count)]
+            unpacking = residual.emit_safe(Kind.LIST_UNPACK, node.outputs, list(map(self.scopes.scoped, shapes)))
+            return residual.new_list(node.output.type, residual.lift_outputs(unpacking))
+        return StagedList(node.output, node.output.type, self.scopes.block, Rows(lambda: count, piece))
 
-    def _join(self, operator: Operator, tensors: Any, dim: Any) -> Any:
+    def _join(self, operator: Operator, tensors: Known, dim: int) -> Known:
         """`stack` or `cat`, which for a list of unknown length start from its items laid one after another."""
-        declared = [types.TENSOR]
-        if isinstance(tensors, list):
-            assert self.keep is not None
-            if operator.decomposition is not None and not self.keep(operator):
-                return operator.decomposition(tensors, dim)
-            return self._kept(operator, [tensors, dim], [tensors, dim], declared)
-        value, item = self.realize(tensors), tensors.item_type
+        if not isinstance(tensors, StagedList):
+            return self._decompose_or_keep(operator, [tensors, dim], [tensors, dim], [types.TENSOR])
+        residual = self.residual
+        value, item = residual.realize(tensors), tensors.item_type
         if not isinstance(item, TensorType) or item.shape is None:
             raise Undecided("a list of tensors of unknown rank")
         stacks = operator.name == "aten::stack"
+        require(stacks or len(item.shape) > 0, "tensors of rank 0 cannot be concatenated")
         dim = wrap_dim(dim, len(item.shape) + stacks)
-        if not self.is_exact:
+        if not self.is_native:
             shape = (*item.shape[:dim], None, *item.shape[dim + (not stacks) :])
             known = TensorType(item.dtype, shape if stacks or item.shape != (0,) else None)
-            return self.lift(self.emit_operator(operator, [Staged(value, value.type), dim], [known]).output)
-        require(stacks or len(item.shape) > 0, "tensors of rank 0 cannot be concatenated")
-        inputs = [value, self.materialize(0)]
-        rows = self.lift(self.emit("aten::stack", inputs, [TensorType(item.dtype, (None, *item.shape))]).output)
+            return residual.lift(self.emit(operator, [Staged(value, value.type), dim], [known]).output)
+        stacked = TensorType(item.dtype, (None, *item.shape))
+        rows = residual.lift_tensor(residual.emit("aten::stack", [value, residual.materialize(0)], [stacked]).output)
         moved = aten.contiguous(aten.movedim(rows, 0, dim))
         return moved if stacks else aten.flatten(moved, dim, dim + 1)
 
 
-_SPECIAL: dict[str, Callable[..., Any]] = {
-    "aten::item": OperatorStage._item,
-    "aten::unbind.int": OperatorStage._unbind,
-    "aten::split.Tensor": OperatorStage._split,
-    "aten::stack": OperatorStage._join,
-    "aten::cat": OperatorStage._join,
+# The operators that make a number from a tensor, or that make or take a list of any length.
+_SPECIAL: dict[str, Callable[..., Known]] = {
+    "aten::item": Operators._item,
+    "aten::unbind.int": Operators._unbind,
+    "aten::split.Tensor": Operators._split,
+    "aten::stack": Operators._join,
+    "aten::cat": Operators._join,
 }
 
 
+def _run(operator: Operator, rule: Callable[..., Known], arguments: Sequence[Known]) -> Known:
+    """Run one of an operator's rules. An error that the program cannot have caused is a fault of ours, and goes on."""
+    try:
+        return rule(*arguments)
+    except (Undecided, *REFUSALS):
+        raise
+    except ArithmeticError as error:  # from the program's own constants, such as a stride of 0
+        raise Undecided(f"a call that raises {error!r}") from None
+    except Exception as error:
+        if operator.name.partition("::")[0] not in BUILTIN_NAMESPACES:  # a user's rule need not work on stand-ins
+            raise Undecided(f"code that raises {error!r} while compiling") from None
+        if isinstance(error, TypeError | AttributeError) and (opaque := _find_opaque(arguments)):
+            raise Undecided(f"a value of type {opaque[0].type}") from None
+        raise
+
+
+def _find_opaque(value: Known) -> list[Staged]:
+    """The stand-ins that are neither tensors nor numbers of one class, which is all that rules are written for."""
+    if isinstance(value, tuple | list):
+        return [found for item in value for found in _find_opaque(item)]
+    if isinstance(value, StagedNumber):
+        return [] if value.type in _NUMBER_TYPES.values() else [value]
+    return [value] if isinstance(value, Staged) and not isinstance(value, StagedTensor) else []
+
+
 def writes_tensors(operator: Operator) -> bool:
-    if operator.effects & (Effect.WRITES | Effect.EXTERNAL):
-        return True
-    written = (argument.type for argument in operator.schema.arguments if argument.is_write)
-    return any(map(types.contains_tensor, written))
+    written = (operator.schema.arguments[write.argument].type for write in operator.writes)
+    return Effect.EXTERNAL in operator.effects or any(map(types.contains_tensor, written))
 
 
-def _returns_self(operator: Operator) -> bool:
-    """Whether it is a built-in operator that writes to the elements of its first argument, and returns that."""
-    returns, arguments = operator.schema.returns, operator.schema.arguments
-    return operator.name.startswith("aten::") and len(returns) == 1 and returns[0].is_write and arguments[0].is_write
-
-
-def _packed(results: Sequence[Any]) -> Any:
-    return tuple(results) if len(results) > 1 else results[0] if results else None
-
-
-def _detached(result: Any) -> Any:
+def _detached(result: Known) -> Known:
     """A plain result with no ties to the nodes that the rule made."""
     if isinstance(result, tuple | list):
         return (list if isinstance(result, list) else tuple)(map(_detached, result))

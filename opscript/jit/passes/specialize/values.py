@@ -6,15 +6,19 @@ Everything else is a `Staged`, or one of the kinds below.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 
 from opscript.ir import Block, Value
-from opscript.ops.core.staged import Staged, StagedNumber
-from opscript.types import NEVER, GenericType, TupleType, Type, type_of
+from opscript.ops.core.operator import Operator
+from opscript.ops.core.staged import CURRENT, Int, Staged, StagedNumber, Undecided, greatest, proved
+from opscript.types import NEVER, RANGE, GenericType, TupleType, Type, members, type_of
+from opscript.types.sizes import Size
+
+Known: TypeAlias = object
 
 _IMMUTABLE = (bool, int, float, complex, str, type(None), type(...), range, np.dtype, Enum, type)
 
@@ -22,27 +26,28 @@ _IMMUTABLE = (bool, int, float, complex, str, type(None), type(...), range, np.d
 class Fixed(NamedTuple):
     """An input whose value is known."""
 
-    value: Any
+    value: object
 
 
 class Rows(NamedTuple):
     """A sequence that is never built: its items are computed where they are read."""
 
-    length: Callable[[], Any]
-    item: Callable[[Any], Any]
+    length: Callable[[], Int]
+    item: Callable[[Int], Known]
 
 
 class Unset(Staged):
-    """The placeholder that `prim::Uninitialized` makes. It merges with anything."""
+    """The placeholder that `Kind.UNINITIALIZED` makes. It merges with anything."""
 
     __slots__ = ()
 
 
 class StagedRange(Staged):
     __slots__ = ("start", "step", "stop")
-    start: Any
-    stop: Any
-    step: Any
+
+    def __init__(self, value: Value, start: Int, stop: Int, step: Int) -> None:
+        super().__init__(value, RANGE)
+        self.start, self.stop, self.step = start, stop, step
 
 
 class StagedList(Staged):
@@ -51,7 +56,7 @@ class StagedList(Staged):
     __slots__ = ("escaped", "home", "is_argument", "item_type", "items")
     type: GenericType
 
-    def __init__(self, value: Value | None, type_: Type, home: Block, items: list[Any] | Rows | None) -> None:
+    def __init__(self, value: Value | None, type_: Type, home: Block, items: list[Known] | Rows | None) -> None:
         super().__init__(value, type_)
         self.home, self.items = home, items
         self.item_type: Type = NEVER if items is not None else self.type.arguments[0]
@@ -59,7 +64,7 @@ class StagedList(Staged):
         self.is_argument = False
 
 
-def is_constant(value: Any) -> bool:
+def is_constant(value: Known) -> bool:
     """Whether an operator may be run on it while compiling."""
     if isinstance(value, tuple):
         return all(map(is_constant, value))
@@ -68,26 +73,40 @@ def is_constant(value: Any) -> bool:
     return isinstance(value, _IMMUTABLE)
 
 
-def is_number(value: Any) -> bool:
+def is_frozen(value: Value | None) -> TypeGuard[Value]:
+    """Whether it is a constant array or list that nothing changes."""
+    return value is not None and value.node is not None and "frozen" in value.node.attributes
+
+
+def is_number(value: Known) -> TypeGuard[Int]:
     return type(value) in (bool, int, float) or isinstance(value, StagedNumber)
 
 
-def formula(value: Any) -> Any:
-    """The `Size` of an int, or None."""
+def as_int(value: Known) -> Int:
+    assert isinstance(value, int | StagedNumber)
+    return value
+
+
+def formula(value: Known) -> Size | None:
     return value if type(value) is int else value.size if isinstance(value, StagedNumber) else None
 
 
-def known_type(value: Any) -> Type:
+def known_type(value: Known) -> Type:
     """A value's type, with the dtypes and shapes that are known."""
     if isinstance(value, Staged):
         return value.type
     found = type_of(value)
-    if isinstance(found, TupleType):
+    if isinstance(value, tuple) and isinstance(found, TupleType):
         return TupleType(tuple(map(known_type, value)), found.fields, found.cls)
     return found
 
 
-def is_same(left: Any, right: Any) -> bool:
+def list_member(type_: Type) -> GenericType | None:
+    """The type itself if it is a list's, or the first list in a union."""
+    return next((each for each in members(type_) if isinstance(each, GenericType) and each.name == "List"), None)
+
+
+def is_same(left: Known, right: Known) -> bool:
     if left is right:
         return True
     if isinstance(left, Staged) or isinstance(right, Staged):
@@ -95,3 +114,37 @@ def is_same(left: Any, right: Any) -> bool:
     if isinstance(left, tuple) or not is_constant(left):
         return False
     return type(left) is type(right) and repr(left) == repr(right)  # -0.0 is not 0.0
+
+
+def tuple_like(model: tuple[Known, ...], items: Iterable[Known]) -> tuple[Known, ...]:
+    return tuple.__new__(type(model), items)
+
+
+def packed(results: Sequence[Known]) -> Known:
+    """An operator's results as its kernel returns them."""
+    return tuple(results) if len(results) > 1 else results[0] if results else None
+
+
+def unpacked(result: Known, count: int) -> list[Known]:
+    if count < 2:
+        return [result][:count]
+    assert isinstance(result, tuple | list)
+    return list(result)
+
+
+def rows_of_range(numbers: range | StagedRange) -> Rows:
+    start, stop, step = numbers.start, numbers.stop, numbers.step
+    distance, stride = (start - stop, -step) if proved(step < 0) else (stop - start, step)
+    count = greatest((distance + stride - 1) // stride, 0)
+    return Rows(lambda: count, lambda index: start + index * step)
+
+
+def fold(operator: Operator, constants: Iterable[object]) -> Any:
+    """Run a kernel now. What it raises is not lost: the call stays in the graph, and raises that when it is reached."""
+    token = CURRENT.set(None)
+    try:
+        return operator.kernel(*constants)
+    except Exception as error:
+        raise Undecided(f"a call that raises {error!r}") from None
+    finally:
+        CURRENT.reset(token)

@@ -11,7 +11,6 @@ from opscript.codegen.native.lower import numbers
 from opscript.codegen.native.lower.lowering import has_native_form
 from opscript.ir import Block, Exit, Graph, Kind, Node, Value
 from opscript.ir.kinds import DIRECT_CALLS, LOOPS
-from opscript.jit.passes.specialize.spelled_out import KERNELS
 from opscript.ops.core.registry import BUILTIN_NAMESPACES, find_operator
 from opscript.types import GenericType, TupleType, Type, UnionType, contains_tensor
 
@@ -97,7 +96,7 @@ class Partitioner:
                 return "it has no native form"
         if foreign := next((v.type for v in values if not v.is_constant and not _is_native_type(v.type)), None):
             return f"native code has no {foreign}"
-        if node.kind in _STRUCTURAL or node.full_name in KERNELS:
+        if node.kind in _STRUCTURAL:
             return None
         if BUILTIN_NAMESPACES.get(node.kind.partition("::")[0]) == "python":
             has_text = any(types.contains(value.type, lambda each: each is types.STR) for value in values)
@@ -108,7 +107,9 @@ class Partitioner:
         except AttributeError:
             return "there is no such operator"
         is_native = (
-            bool(operator.decomposition) or has_native_form(node) or node.kind in ("aten::unbind", "aten::split")
+            bool(operator.decomposition or operator.native_decomposition)
+            or has_native_form(node)
+            or node.kind in ("aten::unbind", "aten::split")
         )
         return None if is_native else "it has no native form"
 

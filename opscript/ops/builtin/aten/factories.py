@@ -7,12 +7,13 @@ import numpy as np
 
 from opscript.ops.core.declare import OUT, Body, composite, kernel
 from opscript.ops.core.layouts import preserved
+from opscript.ops.core.loops import NUMBER_LISTS, for_each, native_decomposition, py
 from opscript.ops.core.memory import copy_of, memory_order
 from opscript.ops.core.operands import Operand, Scalar, Tensor
 from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import fitted, known, number_class, partly_known, require_cpu, require_fits, require_sizes
-from opscript.ops.core.staged import CURRENT, Staged, StagedNumber, StagedTensor, greatest, is_tensor, require
+from opscript.ops.core.staged import CURRENT, Staged, StagedNumber, StagedTensor, assume, greatest, is_tensor, require
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import FLOAT32, DType
 
@@ -276,3 +277,19 @@ composite(
 )
 def as_tensor(data: Any, dtype: DType | None, device: str | None) -> Tensor:
     return aten.to(data, dtype=dtype, device=device) if is_tensor(data) else from_data(data, dtype, device)
+
+
+@native_decomposition("aten::tensor", "aten::as_tensor.list")
+def _from_growing_list(data: object, dtype: DType | None, device: object, requires_grad: bool = False) -> object:
+    """For a list of numbers whose length is known only at run time."""
+    if not isinstance(data, Staged) or data.type not in NUMBER_LISTS:
+        return NotImplemented
+    require_cpu(device)
+    length = py.len(data)
+    assume(length > 0, "the items settle the dtype")
+    usual = dtypes.OF_NUMBER[number_class(py.getitem(data, 0))]
+    if dtype is not None and dtype not in (usual, dtypes.FLOAT32, dtypes.FLOAT64):
+        return NotImplemented
+    made = aten.empty([length], dtype=usual if dtype is None else dtype)
+    for_each(length, lambda at: aten.copy_(aten.select(made, 0, at), _staged_leaf(py.getitem(data, at), made.dtype)))
+    return made

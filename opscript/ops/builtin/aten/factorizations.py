@@ -6,11 +6,13 @@ from typing import Any, Literal
 import numpy as np
 
 from opscript.ops.builtin.aten import _elimination as elimination
+from opscript.ops.builtin.aten import _small_matrices
 from opscript.ops.builtin.aten._matrices import matrices, matrix_kernel, squares
 from opscript.ops.builtin.aten._operands import require_shape
 from opscript.ops.builtin.aten.products import conjugated
 from opscript.ops.core.declare import OUT, composite
 from opscript.ops.core.layouts import COLUMN_MAJOR, CONTIGUOUS
+from opscript.ops.core.loops import native_decomposition
 from opscript.ops.core.operands import Pair, Tensor, Triple
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import least, meta, require
@@ -58,6 +60,9 @@ def cholesky_ex(a: Array, upper: bool, check: bool) -> tuple[Array, Array]:
 )
 def cholesky(a: Tensor, upper: bool) -> Tensor:
     return aten.linalg_cholesky_ex(a, upper=upper, check_errors=True)[0]
+
+
+native_decomposition("aten::linalg_cholesky", "aten::cholesky")(_small_matrices.cholesky)
 
 
 def _pivoted_rule(a: Tensor, *_: object) -> tuple[TensorType, TensorType, TensorType]:

@@ -8,10 +8,11 @@ import numpy as np
 
 from opscript.ops.builtin.aten._common import reduced, require_floating
 from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.loops import native_decomposition
 from opscript.ops.core.operands import Pair, Scalar, Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim
-from opscript.ops.core.staged import is_tensor, meta, require, tensor_type
+from opscript.ops.core.staged import assume, greatest, is_tensor, meta, require, tensor_type
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
 
@@ -29,6 +30,16 @@ def bincount(x: Array, weights: Array | None, at_least: int) -> Array:
     require(x.ndim == 1 and x.min(initial=0) >= 0, "bincount needs a vector of integers that are not negative")
     counts = np.bincount(x.astype(np.intp, copy=False), weights, at_least)
     return counts.astype(_counts_dtype(weights if x.size else None), copy=False)
+
+
+@native_decomposition("aten::bincount")
+def _count_by_adding(x: Tensor, weights: Tensor | None, at_least: int) -> object:
+    if weights is not None or x.ndim != 1 or x.dtype not in (dtypes.UINT8, dtypes.INT32, dtypes.INT64):
+        return NotImplemented
+    assume((x.size > 0) & (at_least >= 0), "there is something to count")
+    assume(aten.item(aten.min(x)) >= 0, "no item is negative")
+    counts = aten.zeros([greatest(aten.item(aten.max(x)) + 1, at_least)], dtype=dtypes.INT64)
+    return aten.index_add(counts, 0, aten.to(x, dtypes.INT64), aten.ones_like(x, dtype=dtypes.INT64))
 
 
 def _span(values: Array, given: Sequence[float] | None) -> tuple[float, float]:

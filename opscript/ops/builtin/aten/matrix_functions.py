@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from opscript.ops.builtin.aten import _small_matrices
 from opscript.ops.builtin.aten._common import cast, require_inexact
 from opscript.ops.builtin.aten._matrices import matrices, matrix_kernel, squares
 from opscript.ops.builtin.aten._operands import fresh
 from opscript.ops.core.declare import OUT, composite
+from opscript.ops.core.loops import native_decomposition
 from opscript.ops.core.operands import Scalar, Tensor, Triple
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import known
@@ -27,6 +29,9 @@ _TAYLOR_TERMS = 18  # enough for float64, once the norm is at most 1
 )
 def det(a: Array) -> Any:
     return np.linalg.det(a)
+
+
+native_decomposition("aten::linalg_det", "aten::det")(_small_matrices.determinant)
 
 
 @matrix_kernel(

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.loops import build_list, native_decomposition
 from opscript.ops.core.memory import has_format, storage_extent
 from opscript.ops.core.operands import Operand, Tensor
 from opscript.ops.core.operator import Operator, Trait
@@ -12,7 +13,7 @@ from opscript.ops.core.registry import aten, register
 from opscript.ops.core.rules import NUMBER_TYPES, known, number_class
 from opscript.ops.core.shapes import wrap_dim
 from opscript.ops.core.staged import Staged, current, is_tensor, require
-from opscript.types import Array, Type, dtypes
+from opscript.types import BOOL, FLOAT, INT, Array, Type, dtypes
 from opscript.types.dtypes import DType
 
 
@@ -185,6 +186,14 @@ def _to_number(x: Tensor, cls: type) -> Any:
 
 # Not a `@kernel`, which would search the lists for NumPy's scalars.
 register(Operator("aten::tolist(Tensor self) -> Any", np.ndarray.tolist, inline="{0}.tolist()", module=__name__))
+
+
+@native_decomposition("aten::tolist")
+def _list_items(x: Tensor) -> object:
+    item_type = {"b": BOOL, "i": INT, "u": INT, "f": FLOAT}.get(x.dtype.kind)
+    if x.ndim != 1 or item_type is None:
+        return NotImplemented
+    return build_list(item_type, x.shape[0], lambda index: aten.item(aten.select(x, 0, index)))
 
 
 @composite(

@@ -5,11 +5,13 @@ import math
 import numpy as np
 
 from opscript.ops.builtin.aten import _elimination as elimination
+from opscript.ops.builtin.aten import _small_matrices
 from opscript.ops.builtin.aten._matrices import is_stack_of_vectors, matrices, matrix_kernel, squares
 from opscript.ops.builtin.aten._operands import require_all
 from opscript.ops.builtin.aten.factorizations import adjoint, require_pivots, require_success, with_info
 from opscript.ops.core.declare import OUT, composite
 from opscript.ops.core.layouts import COLUMN_MAJOR, CONTIGUOUS, Layout
+from opscript.ops.core.loops import native_decomposition
 from opscript.ops.core.memory import Order, Shape, Strided
 from opscript.ops.core.operands import Pair, Tensor
 from opscript.ops.core.registry import aten
@@ -149,6 +151,9 @@ def solve(a: Tensor, b: Tensor, left: bool) -> Tensor:
     return aten.linalg_solve_ex(a, b, left=left, check_errors=True)[0]
 
 
+native_decomposition("aten::linalg_solve")(_small_matrices.solve)
+
+
 @composite(
     "aten::_linalg_solve_ex(Tensor A, Tensor B, *, bool left=True, bool check_errors=False)"
     " -> (Tensor result, Tensor LU, Tensor pivots, Tensor info)"
@@ -169,6 +174,9 @@ def inv_ex(a: Array, check: bool) -> tuple[Array, Array]:
 @composite("aten::linalg_inv(Tensor A) -> Tensor", "aten::inverse(Tensor self) -> Tensor", variants=OUT)
 def inv(a: Tensor) -> Tensor:
     return aten.linalg_inv_ex(a, check_errors=True)[0]
+
+
+native_decomposition("aten::linalg_inv", "aten::inverse")(_small_matrices.inverse)
 
 
 @composite("aten::linalg_tensorinv(Tensor self, int ind=2) -> Tensor", variants=OUT)

@@ -1,0 +1,175 @@
+"""Loops: unrolled where that reveals something, and otherwise rebuilt around what every pass agrees on."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from opscript import types
+from opscript.ir import Block, Exit, Kind, Node, Value
+from opscript.jit.passes.specialize.iteration import Iteration
+from opscript.jit.passes.specialize.jumps import Jumps, Outcome, Rolled, Target, Walk
+from opscript.jit.passes.specialize.merging import Pattern, Slot, same_patterns, slots
+from opscript.jit.passes.specialize.mode import Mode
+from opscript.jit.passes.specialize.values import Known, Rows, formula, is_same, known_type
+from opscript.ops.core.staged import Int, Undecided, assume
+from opscript.types import Type, sizes
+
+_MAX_UNROLLED_NODES = 600
+_MAX_UNROLLED_TRIPS = 32
+_MAX_UNROLLED_NATIVE_RANGE = 8
+_LIST_USES = ("py::getitem", "list::append", Kind.TUPLE_INDEX)
+
+
+class _Body(NamedTuple):
+    block: Block
+    patterns: list[Pattern]  # of the carried values
+    target: Target
+
+
+class Loops:
+    def __init__(self, jumps: Jumps, iteration: Iteration, walk: Walk, rolled: set[Node]) -> None:
+        """The loops in `rolled` are never unrolled."""
+        self.residual, self.merger, self.jumps = jumps.residual, jumps.merger, jumps
+        self.iteration, self.walk, self.rolled = iteration, walk, rolled
+        self.is_native = self.residual.mode is Mode.NATIVE
+        self._varying: dict[Node, list[bool]] = {}  # what each loop changed last time, to spare nested loops a pass
+
+    def while_(self, node: Node, *initial: Known) -> Outcome:
+        block, patterns, target = self._fixed_point(node, initial, lambda _: [])
+        self.merger.deliver(patterns, target.arrivals[Exit.CONTINUE])
+        return self.jumps.merge(Kind.LOOP, self.merger.fill(patterns, initial), [block], target.arrivals[Exit.BREAK])
+
+    def for_(self, node: Node, iterable: Known, *initial: Known) -> Outcome:
+        residual = self.residual
+        rows = self.iteration.rows_of(iterable) if residual.mode.infers else None
+        if rows is None:
+            item, value = node.blocks[0].parameters[0], residual.materialize(iterable)
+            body = self._fixed_point(
+                node, initial, lambda _: [residual.lift(residual.parameter(item.type, first=True))]
+            )
+            return self._emit_for(value, body, initial)
+        length = rows.length()
+        if isinstance(length, int) and self._unrolls(node, length, isinstance(iterable, range)):
+            return self._unroll(node, rows, initial, None)
+        count, body = self._counted(node, rows, 0, initial)
+        is_unsettled = any(_is_mixed(slot.type) for slot in slots(body.patterns))
+        if is_unsettled and self.is_native and node not in self.rolled and _runs_once(length):
+            # The first pass often settles the types: `total = 0`, `state = None`.
+            outcome = self._unroll(node, rows, initial, 1)
+            if outcome.exit is not Exit.CONTINUE:
+                return outcome
+            initial = tuple(outcome.values)
+            count, body = self._counted(node, rows, 1, initial)
+        return self._emit_for(residual.emit_call("py::range", count), body, initial)
+
+    def repeat(
+        self, count: Int, step: Callable[..., Sequence[Known]], state: Sequence[Known], until: Callable[..., Int] | None
+    ) -> list[Known]:
+        """A decomposition's own loop. Its state keeps its types, so one pass is enough."""
+        residual, kinds = self.residual, [known_type(each) for each in state]
+        with self.jumps.uncertain() as block:
+            index, carried = residual.counter(), [residual.lift(residual.parameter(kind)) for kind in kinds]
+            if until is not None:
+                test = residual.materialize(until(*carried))
+                ending = Block(exit=Exit.BREAK, results=list(block.parameters[1:]))
+                residual.emit(Kind.IF, [test], [], blocks=[ending, Block()])
+            following = step(index, *carried)
+            if [known_type(each) for each in following] != kinds:
+                raise Undecided("a loop whose state changes its type")
+            block.close(Exit.CONTINUE, [residual.materialize(each) for each in following])
+        inputs = [residual.emit_call("py::range", count), *map(residual.materialize, state)]
+        return residual.lift_outputs(residual.emit(Kind.FOR, inputs, kinds, blocks=[block]))
+
+    def _unrolls(self, node: Node, trips: int, is_range: bool) -> bool:
+        if trips == 0 or node in self.rolled:
+            return trips == 0
+        body = [each for each in node.blocks[0].nodes() if each.kind != Kind.CONSTANT]
+        uses_lists = not is_range or any(each.kind in _LIST_USES for each in body)
+        limit = _MAX_UNROLLED_NATIVE_RANGE if is_range and self.is_native else _MAX_UNROLLED_TRIPS
+        return trips == 1 or (uses_lists and trips <= limit and trips * len(body) <= _MAX_UNROLLED_NODES)
+
+    def _unroll(self, node: Node, rows: Rows, carried: Sequence[Known], trips: int | None) -> Outcome:
+        """Run all of a loop, or its first `trips` passes, in which case the outcome may be to continue."""
+        with self.jumps.in_loop(unrolled=node):
+            index = 0
+            while index != trips:
+                if trips is None:
+                    if not isinstance(length := rows.length(), int) or index > 4 * _MAX_UNROLLED_TRIPS:
+                        raise Rolled(node)
+                    if index >= length:
+                        return Outcome(Exit.YIELD, carried)
+                outcome = self.walk(node.blocks[0], [rows.item(index), *carried])
+                if outcome.exit is not Exit.CONTINUE:
+                    return Outcome(Exit.YIELD, outcome.values) if outcome.exit is Exit.BREAK else outcome
+                carried, index = outcome.values, index + 1
+            return Outcome(Exit.CONTINUE, carried)
+
+    def _counted(self, node: Node, rows: Rows, skip: int, initial: Sequence[Known]) -> tuple[Int, _Body]:
+        """A loop over indices. If the body can change the length, the loop has no end but a test in the body."""
+        residual = self.residual
+        count = length = rows.length()
+
+        def enter(carried: Sequence[Known]) -> list[Known]:
+            nonlocal count
+            now = rows.length()
+            count = length - skip if is_same(now, length) else sys.maxsize
+            most = formula(count)
+            assert most is not None
+            index = residual.counter(last=max(sizes.bounds(most)[1] - 1, 0)) + skip
+            if not is_same(now, length):
+                test = residual.materialize(index >= now)
+                with self.jumps.uncertain() as ending:
+                    self.jumps.leave(Outcome(Exit.BREAK, carried))
+                residual.emit(Kind.IF, [test], [], blocks=[ending, Block()])
+            return [rows.item(index)]
+
+        body = self._fixed_point(node, initial, enter)
+        return count, body
+
+    def _emit_for(self, iterable: Value, body: _Body, initial: Sequence[Known]) -> Outcome:
+        block, patterns, target = body
+        self.merger.deliver(patterns, target.arrivals[Exit.CONTINUE] + target.arrivals[Exit.BREAK])
+        inputs = [iterable, *self.merger.fill(patterns, initial)]
+        return Outcome(Exit.YIELD, self.merger.emit(Kind.FOR, inputs, [block], patterns))
+
+    def _fixed_point(
+        self, node: Node, initial: Sequence[Known], enter: Callable[[Sequence[Known]], list[Known]]
+    ) -> _Body:
+        """Walk a loop's body until what it assumes on entry is what it leaves for the next pass."""
+        residual, scopes, merger, jumps = self.residual, self.residual.scopes, self.merger, self.jumps
+        patterns = list(initial)
+        if len(jumps.loops) > 1 and node in self._varying:
+            patterns = [
+                Slot(known_type(value)) if varies and not isinstance(value, tuple) else value
+                for value, varies in zip(initial, self._varying[node])
+            ]
+        while True:
+            mark = len(scopes.revised)
+            with jumps.in_loop() as target, jumps.uncertain() as block:
+                carried = merger.instantiate(patterns, residual.parameter)
+                jumps.leave(self.walk(node.blocks[0], [*enter(carried), *carried]))
+            arrivals = target.arrivals[Exit.CONTINUE] + (target.arrivals[Exit.BREAK] if node.kind == Kind.FOR else [])
+            widened = merger.cover(arrivals, patterns)
+            with residual.scratch():  # a list that travels in a slot has a second name in the body, so it escapes
+                for values in (initial, *(arrival.values for arrival in arrivals)):
+                    merger.fill(widened, values)
+            if same_patterns(patterns, widened) and not any(map(scopes.is_open, scopes.revised[mark:])):
+                self._varying[node] = [isinstance(pattern, Slot) for pattern in patterns]
+                return _Body(block, patterns, target)
+            patterns = widened
+
+
+def _runs_once(length: Int) -> bool:
+    try:
+        return bool(length > 0)
+    except Undecided:
+        assume(length > 0, "the loop runs at least once")
+        return True
+
+
+def _is_mixed(type_: Type) -> bool:
+    if isinstance(type_, types.TensorType):
+        return type_.dtype is None or type_.shape is None or None in type_.shape
+    return isinstance(type_, types.UnionType)

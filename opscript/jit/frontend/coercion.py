@@ -11,11 +11,14 @@ from opscript.jit.frontend.items import Item
 from opscript.types import (
     ANY,
     BOOL,
+    DEVICE,
+    DTYPE,
     FLOAT,
     INT,
     NEVER,
     RANGE,
     SCALAR,
+    STR,
     TENSOR,
     GenericType,
     TupleType,
@@ -63,23 +66,37 @@ def fit(b: FunctionBuilder, value: Value, declared: Type) -> Value | None:
 
 def fit_loosely(b: FunctionBuilder, value: Value, declared: Type) -> Value | None:
     """`fit` for a parameter or a result. A tuple keeps its length: `Tuple[int]` is often written for any length."""
-    keeps_length = is_generic(value.type, "Tuple") and isinstance(declared, TupleType) and is_near(value.type, declared)
+    keeps_length = (
+        is_generic(value.type, "Tuple") and isinstance(declared, TupleType) and is_other_sequence(value.type, declared)
+    )
     return None if keeps_length else fit(b, value, declared)
 
 
 def is_near(given: Type, declared: Type) -> bool:
-    """Whether a parameter or a result may differ so from its annotation, as it often does in working code.
+    """Whether a helper's parameter or result may differ so from its annotation, as it often does in working code.
 
     A tuple passes for a list, a tensor for a number, a function for a message. The value keeps its own type.
     """
     return all(any(_is_near(option, wanted) for wanted in members(declared)) for option in members(given))
 
 
+def is_other_sequence(given: Type, declared: Type) -> bool:
+    """Whether the two differ only as a list differs from a tuple."""
+    if not is_near(given, declared) or not _is_sequence(given) or not _is_sequence(declared):
+        return False
+    are_fixed = isinstance(given, TupleType) and isinstance(declared, TupleType)
+    return not are_fixed and could_hold(item_type(given) or NEVER, item_type(declared) or NEVER)
+
+
 def _is_near(given: Type, declared: Type) -> bool:
     if could_hold(given, declared) or is_generic(given, "Callable"):
         return True
+    if (given, declared) in ((DTYPE, INT), (DEVICE, STR)):  # as TorchScript has them
+        return True
     if TENSOR in (given, declared):
         return is_subtype(given, SCALAR) or is_subtype(declared, SCALAR)
+    if is_subtype(given, SCALAR) and _is_sequence(declared):  # one size for all dimensions
+        return could_hold(given, item_type(declared) or NEVER)
     if not _is_sequence(given) or not _is_sequence(declared) or getattr(declared, "fields", None):
         return False
     if isinstance(given, TupleType) and isinstance(declared, TupleType):

@@ -25,7 +25,6 @@ from opscript.types import (
     TypeVariable,
     UnionType,
     contains,
-    contains_tensor,
     is_assignable,
     item_type,
     join,
@@ -246,13 +245,14 @@ def revise_untyped(session: Session, value: Value, wanted: Iterable[tuple[str, T
     pending, seen = [value], {value: None}
     while pending:
         value = pending.pop()
-        for source in session.sources.get(value, value.node.inputs if value.node else []):
-            if source not in seen and source.type.children and contains_tensor(source.type):
+        holders = [each for each in value.node.inputs if each.type.children] if value.node else []
+        for source in session.sources.get(value, holders):
+            if source not in seen:
                 seen[source] = None
                 pending.append(source)
     suspects = [each for each in map(session.untyped.get, seen) if each and each not in session.notes]
     options = [(name, without(type_, NONE)) for name, type_ in wanted if _is_plain(type_)]
-    pairs = [(suspect, name, type_) for suspect in suspects for name, type_ in options]
+    pairs = [(suspect, name, type_) for suspect in suspects for name, type_ in options if suspect.only in (None, type_)]
     if pairs:
         suspect, _, type_ = max(pairs, key=lambda pair: pair[0].name == pair[1])
         session.note(suspect, (item_type(type_) or type_) if suspect.is_starred else type_)

@@ -58,6 +58,7 @@ class Untyped(NamedTuple):
     definition: Definition
     name: str
     is_starred: bool
+    only: Type | None = None  # TorchScript's users annotate a dtype as an int, so an int may become just that
 
 
 def _nesting(type_: Type) -> int:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, overload
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar, overload
 
 import numpy as np
 from attrs import evolve
+from numpy.typing import DTypeLike
 
 from opscript import ops
 from opscript.errors import SchemaError, did_you_mean
@@ -46,7 +47,9 @@ __all__ = [
     "register_fake",
 ]
 
-Body = TypeVar("Body", bound=Callable[..., Any])
+Named: TypeAlias = str | Callable[..., object]  # an operator, or its name
+DTypes: TypeAlias = DTypeLike | Sequence[DTypeLike] | None
+Body = TypeVar("Body", bound=Callable[..., object])
 
 
 class Library:
@@ -59,14 +62,14 @@ class Library:
     def __repr__(self) -> str:
         return f"Library({self.ns!r})"
 
-    def define(self, schema: str, *, tags: Any = (), pure: bool = False) -> str:
+    def define(self, schema: str, *, tags: object = (), pure: bool = False) -> str:
         """Add an overload, and return its name. `pure` promises that it depends on nothing but its arguments."""
         parsed = parse_schema(schema)
         parsed = evolve(parsed, name=self._qualified(parsed.name))
         define_operator(parsed, places.caller(), pure=pure)
         return parsed.full_name.partition("::")[2]
 
-    def impl(self, op_name: Any, fn: Kernel | None = None, dispatch_key: str = "", *, dtype: Any = None) -> Any:
+    def impl(self, op_name: Named, fn: Kernel | None = None, dispatch_key: str = "", *, dtype: DTypes = None) -> Any:
         """Give an overload a kernel: "CPU" (the default), "Composite" or "Meta". Without `fn` it is a decorator.
 
         A CPU kernel with a `dtype`, or several, runs when the first tensor has that dtype.
@@ -74,7 +77,7 @@ class Library:
         name = self._qualified(op_name) if isinstance(op_name, str) else op_name
         return impl(name, dispatch_key or self.dispatch_key, fn, dtype=dtype)
 
-    def register_fake(self, op_name: Any, fn: Kernel | None = None) -> Any:
+    def register_fake(self, op_name: Named, fn: Kernel | None = None) -> Any:
         """Give an overload a shape rule. Without `fn` it is a decorator."""
         return self.impl(op_name, fn, "Meta")
 
@@ -85,16 +88,17 @@ class Library:
         return f"{self.ns}::{short}"
 
 
-def define(qualname: str, schema: str, *, lib: Library | None = None, tags: Any = (), pure: bool = False) -> None:
+def define(qualname: str, schema: str, *, lib: Library | None = None, tags: object = (), pure: bool = False) -> None:
     """`define("ns::name", "(Tensor x) -> Tensor")`"""
     (lib or Library(qualname.partition("::")[0])).define(qualname + schema, pure=pure)
 
 
-def impl(op: Any, types: str | Iterable[str] = "", func: Kernel | None = None, *, dtype: Any = None) -> Any:
+def impl(op: Named, types: str | Iterable[str] = "", func: Kernel | None = None, *, dtype: DTypes = None) -> Any:
     """As `Library.impl`, for an operator or its full name. `types` holds one dispatch key or several."""
     definition, place = _definition(op), places.caller()
     keys = {dispatch_key(name) for name in ([types] if isinstance(types, str) else types)}
-    dtypes = [np.dtype(each) for each in (dtype if isinstance(dtype, list | tuple) else [dtype]) if each is not None]
+    given: Sequence[Any] = dtype if isinstance(dtype, list | tuple) else [dtype]
+    dtypes = [np.dtype(each) for each in given if each is not None]
 
     def register(kernel: Kernel) -> Kernel:
         for key in filter(None, keys):
@@ -104,13 +108,13 @@ def impl(op: Any, types: str | Iterable[str] = "", func: Kernel | None = None, *
     return register if func is None else register(func)
 
 
-def register_fake(op: Any, func: Kernel | None = None) -> Any:
+def register_fake(op: Named, func: Kernel | None = None) -> Any:
     """As `Library.register_fake`, for an operator or its full name."""
     return impl(op, "Meta", func)
 
 
-def _definition(op: Any) -> Definition:
-    name = (op if isinstance(op, str) else op.__opscript_overloads__.name).removesuffix(".default")
+def _definition(op: Named) -> Definition:
+    name = (op if isinstance(op, str) else vars(op)["__opscript_overloads__"].name).removesuffix(".default")
     if name not in DEFINITIONS:
         raise SchemaError(f"{name} has not been defined", help=did_you_mean(name, DEFINITIONS))
     return DEFINITIONS[name]
@@ -130,18 +134,25 @@ class CustomOp(Function):
         register_fake(self, function)
         return function
 
-    def register_kernel(self, types: str = "CPU", fn: Kernel | None = None, *, dtype: Any = None) -> Any:
+    def register_kernel(self, types: str = "CPU", fn: Kernel | None = None, *, dtype: DTypes = None) -> Any:
         """Add a kernel, as `Library.impl` does."""
         return impl(self, types, fn, dtype=dtype)
 
 
 @overload
-def op(schema: Callable[..., Any], /) -> CustomOp: ...
+def op(schema: Callable[..., object], /) -> CustomOp: ...
 @overload
 def op(
     schema: str = "", /, *, mutates_args: Iterable[str] = (), composite: bool = False, pure: bool = False
-) -> Callable[[Callable[..., Any]], CustomOp]: ...
-def op(schema: Any = "", /, *, mutates_args: Iterable[str] = (), composite: bool = False, pure: bool = False) -> Any:
+) -> Callable[[Callable[..., object]], CustomOp]: ...
+def op(
+    schema: str | Callable[..., object] = "",
+    /,
+    *,
+    mutates_args: Iterable[str] = (),
+    composite: bool = False,
+    pure: bool = False,
+) -> Any:
     """Make a function the kernel of a new operator. It takes and returns NumPy arrays.
 
     Given only "ns::name", or nothing, the schema comes from the annotations and `mutates_args`. The
@@ -151,7 +162,7 @@ def op(schema: Any = "", /, *, mutates_args: Iterable[str] = (), composite: bool
     if callable(schema):
         return op(mutates_args=mutates_args, composite=composite, pure=pure)(schema)
 
-    def decorate(function: Callable[..., Any]) -> CustomOp:
+    def decorate(function: Callable[..., object]) -> CustomOp:
         text = schema
         if "(" not in text:
             text = infer_schema(function, mutates_args=mutates_args, op_name=text or function.__name__)
@@ -186,12 +197,14 @@ def _signature(schema: FunctionSchema) -> inspect.Signature:
     )
 
 
-def _package_of(function: Callable[..., Any]) -> str:
+def _package_of(function: Callable[..., object]) -> str:
     package = (function.__module__ or "main").partition(".")[0]
     return "main" if package == "__mp_main__" else package.strip("_")
 
 
-def custom_op(name: str, fn: Any = None, /, *, mutates_args: Iterable[str] = (), schema: str = "") -> Any:
+def custom_op(
+    name: str, fn: Callable[..., object] | None = None, /, *, mutates_args: Iterable[str] = (), schema: str = ""
+) -> Any:
     """`op`, as torch spells it."""
     decorate = op(name + schema, mutates_args=mutates_args)
     return decorate if fn is None else decorate(fn)

@@ -7,7 +7,6 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -81,7 +80,7 @@ class PythonFile:
             section += [line for _, line in sorted(lines, key=lambda pair: _import_order(pair[0]))]
         return "\n\n".join([docstring(f"{title} {NOTICE}", ""), *("\n".join(lines) for lines in sections if lines)])
 
-    def value(self, value: Any) -> str:
+    def value(self, value: object) -> str:
         match value:
             case str():
                 return string(value)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opscript.codegen.python import idioms, spellings
 from opscript.codegen.python.scope import Scope
@@ -302,7 +302,7 @@ def _name(name: str) -> Expression:
     return Expression([name])
 
 
-def _call(function: Part, arguments: Sequence[Any], span: Span | None = None) -> Expression:
+def _call(function: Part, arguments: Sequence[Part], span: Span | None = None) -> Expression:
     return Expression([function, "(", *separated(arguments), ")"], span=span)
 
 

@@ -168,7 +168,7 @@ ATOMS: dict[Type, CType] = {
     types.SCALAR: CType(
         "scalar", "opscript_scalar ", _Scalar, _box_scalar, lambda _, c: c.integer if c.is_integer else c.real
     ),
-    **dict.fromkeys((types.STR, types.DEVICE), _STRING),
+    **dict.fromkeys((types.STR, types.DEVICE, types.LAYOUT, types.MEMORY_FORMAT), _STRING),
 }
 _LISTS_IN_RUNTIME = ("tensor", "bool", "int", "float")
 

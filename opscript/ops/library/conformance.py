@@ -26,7 +26,7 @@ class KernelError(Error, RuntimeError):
     """A kernel did not do what its schema or its shape rule says."""
 
 
-def held_to(schema: FunctionSchema, kernel: Callable[..., Any], *, may_alias: bool = False) -> Callable[..., Any]:
+def held_to(schema: FunctionSchema, kernel: Callable[..., object], *, may_alias: bool = False) -> Callable[..., object]:
     """The kernel as an `Operator` holds it: it takes every argument by position, and can be trusted.
 
     The usual case, fresh arrays from array arguments, is written out so that it makes no further call.
@@ -71,11 +71,11 @@ def held_to(schema: FunctionSchema, kernel: Callable[..., Any], *, may_alias: bo
         "dtypes": _USUAL_DTYPES,
     }
     exec(compile("\n    ".join(lines), f"<kernel of {schema.full_name}>", "exec"), scope)
-    held: Callable[..., Any] = scope["held"]
+    held: Callable[..., object] = scope["held"]
     return held
 
 
-def joined(returns: Sequence[Any]) -> Any:
+def joined(returns: Sequence[object]) -> object:
     """What a kernel returns, given a value for each of its schema's returns."""
     return tuple(returns) if len(returns) > 1 else returns[0] if returns else None
 
@@ -120,7 +120,7 @@ def _usual_value(type_: Type, value: str) -> str:
     return f"type({value}) is {type_}" if type_ in _PLAIN_TYPES else "False"
 
 
-def read_only(value: Any) -> Any:
+def read_only(value: object) -> Any:
     """Read-only views of a value's arrays, in copies of its containers."""
     return map_arrays(_read_only_view, value, copy=True)
 
@@ -139,7 +139,7 @@ def _explain(schema: FunctionSchema, error: Exception) -> None:
     error.add_note(note)
 
 
-def _check_and_settle(schema: FunctionSchema, may_alias: bool, result: Any, arguments: Sequence[Any]) -> Any:
+def _check_and_settle(schema: FunctionSchema, may_alias: bool, result: object, arguments: Sequence[object]) -> object:
     def settle(aliases: bool, array: Array) -> Array:
         """A view of an argument is as writable as the argument. Where the schema promises a new tensor, copy it."""
         if array.flags.writeable:
@@ -159,7 +159,7 @@ def _check_and_settle(schema: FunctionSchema, may_alias: bool, result: Any, argu
     return joined(values)
 
 
-def split_returns(schema: FunctionSchema, result: Any, culprit: str = "kernel") -> Sequence[Any]:
+def split_returns(schema: FunctionSchema, result: object, culprit: str = "kernel") -> Sequence[object]:
     """One value for each of the schema's returns."""
     count = len(schema.returns)
     values = [result] if count == 1 else () if result is None else result
@@ -175,7 +175,7 @@ def slot_name(schema: FunctionSchema, index: int) -> str:
     return f"result '{name}'" if name else f"result {index}" if len(schema.returns) > 1 else "the result"
 
 
-def checked_returns(schema: FunctionSchema, result: Any) -> list[Any]:
+def checked_returns(schema: FunctionSchema, result: object) -> list[object]:
     values = []
     for index, (item, value) in enumerate(zip(schema.returns, split_returns(schema, result))):
         try:
@@ -218,7 +218,7 @@ class _Result(Converter):
 _NAMED_BY_STRINGS = (types.DEVICE, types.LAYOUT, types.MEMORY_FORMAT)
 
 
-def _describe(value: Any) -> str:
+def _describe(value: object) -> str:
     if isinstance(value, np.ndarray):
         return f"an array of {value.dtype} and shape {list(value.shape)}"
     if isinstance(value, tuple | list):

@@ -7,7 +7,7 @@ import pkgutil
 import re
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from attrs import define, field
@@ -16,7 +16,7 @@ from opscript import ops
 from opscript.errors import SchemaError, did_you_mean
 from opscript.ops.core.operator import Effect, Operator, Trait
 from opscript.ops.core.registry import BUILTIN_NAMESPACES, register
-from opscript.ops.eager.calls import forget
+from opscript.ops.eager.calls import Function, forget
 from opscript.ops.eager.functions import add_method
 from opscript.ops.eager.tensor import unwrap, wrap
 from opscript.ops.library import conformance, inlining, shape_rules
@@ -27,7 +27,7 @@ from opscript.types.dtypes import DType
 from opscript.types.values import python_name
 
 # A function, or its dotted path, which is imported at the first call.
-Kernel: TypeAlias = Callable[..., Any] | str
+Kernel: TypeAlias = Function | str
 
 
 class Key(Enum):
@@ -159,7 +159,7 @@ class UserOperator(Operator):
             self.decomposition = self._decompose
 
     @functools.cached_property
-    def eager_kernel(self) -> Callable[..., Any]:
+    def eager_kernel(self) -> Function:
         """The kernel, held to the schema."""
         names = [name for key, name in self._kernels if key is Key.CPU]
         held = {name: conformance.held_to(self.schema, self.function(Key.CPU, name)) for name in names}
@@ -168,12 +168,12 @@ class UserOperator(Operator):
         return held[None] if list(held) == [None] else functools.partial(self._by_dtype, held)
 
     @functools.cached_property
-    def _compiled_kernel(self) -> Callable[..., Any]:
+    def _compiled_kernel(self) -> Function:
         if self.shape_rule is None:
             return self.eager_kernel
         return shape_rules.held_to_rule(self.schema, self.eager_kernel, self.on_tensors(Key.META))
 
-    def function(self, key: Key, dtype: str | None = None) -> Callable[..., Any]:
+    def function(self, key: Key, dtype: str | None = None) -> Function:
         """The user's function, made to take arrays. Keyword-only arguments go to it by keyword."""
         kernel = self._kernels[key, dtype]
         function = _import_kernel(kernel, key, self.full_name) if isinstance(kernel, str) else kernel
@@ -184,12 +184,12 @@ class UserOperator(Operator):
     def has(self, key: Key) -> bool:
         return (key, None) in self._kernels
 
-    def select(self, arguments: Sequence[Any]) -> Slot | None:
+    def select(self, arguments: Sequence[object]) -> Slot | None:
         """Which implementation runs: the dtype of the first tensor decides."""
         slots = [(Key.CPU, _first_dtype(arguments)), (Key.CPU, None), (Key.COMPOSITE, None)]
         return next((slot for slot in slots if slot in self._kernels), None)
 
-    def _by_dtype(self, held: dict[str | None, Callable[..., Any]], *arguments: Any) -> Any:
+    def _by_dtype(self, held: dict[str | None, Function], *arguments: object) -> object:
         dtype = _first_dtype(arguments)
         if (kernel := held.get(dtype) or held.get(None)) is not None:
             return kernel(*arguments)
@@ -198,10 +198,10 @@ class UserOperator(Operator):
         known = f" for {dtype}, only for {', '.join(map(str, held))}" if held else ""
         raise NotImplementedError(f"{self.full_name} has no kernel{known} (it is defined at {self.definition.place})")
 
-    def on_tensors(self, key: Key) -> Callable[..., Any]:
+    def on_tensors(self, key: Key) -> Function:
         return lambda *arguments: call_by_schema(self.schema, self.function(key), arguments)
 
-    def _decompose(self, *arguments: Any) -> Any:
+    def _decompose(self, *arguments: object) -> object:
         return inlining.inlined(self.schema, self.on_tensors(Key.COMPOSITE), arguments)
 
 
@@ -222,20 +222,20 @@ def _call_on_tensors(function: Callable[..., object], /, *positional: object, **
     return unwrap(result, [])
 
 
-def call_by_schema(schema: FunctionSchema, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+def call_by_schema(schema: FunctionSchema, function: Function, arguments: Sequence[object]) -> object:
     keywords = {python_name(a.name): value for a, value in zip(schema.arguments, arguments) if a.kwarg_only}
     return function(*arguments[: len(arguments) - len(keywords)], **keywords)
 
 
-def _first_dtype(arguments: Sequence[Any]) -> str | None:
+def _first_dtype(arguments: Sequence[object]) -> str | None:
     return next((leaf.dtype.name for leaf in leaves(arguments) if isinstance(leaf, np.ndarray)), None)
 
 
-def _import_kernel(paths: str, key: Key, operator: str) -> Callable[..., Any]:
+def _import_kernel(paths: str, key: Key, operator: str) -> Function:
     """The function at a dotted path, or at the first of several: "kernels.add_Scalar or kernels.add"."""
     for path in paths.split(" or "):
         try:
-            function: Callable[..., Any] = pkgutil.resolve_name(":".join(path.rsplit(".", 1)))
+            function: Function = pkgutil.resolve_name(":".join(path.rsplit(".", 1)))
         except (ImportError, AttributeError, ValueError) as error:
             cause = error
         else:

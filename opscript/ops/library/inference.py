@@ -30,7 +30,7 @@ _TYPES: dict[Any, Type] = {
 _SEQUENCES = (list, collections.abc.Sequence)
 
 
-def infer_schema(function: Callable[..., Any], *, mutates_args: Iterable[str] = (), op_name: str = "") -> str:
+def infer_schema(function: Callable[..., object], *, mutates_args: Iterable[str] = (), op_name: str = "") -> str:
     """`op_name(arguments) -> returns`. A parameter with no annotation has its default's type, or is a Tensor."""
     title = getattr(function, "__name__", repr(function))
     try:
@@ -70,7 +70,7 @@ def _argument(parameter: inspect.Parameter, written: list[str]) -> str:
     return f"{spelling} {parameter.name}" + (f"={_literal(parameter.default)}" if has_default else "")
 
 
-def _returns(annotation: Any) -> str:
+def _returns(annotation: object) -> str:
     if annotation is inspect.Signature.empty:
         raise TypeError("it has no return annotation")
     type_ = _type(annotation)
@@ -103,7 +103,7 @@ def _type(annotation: Any) -> Type:
     raise TypeError(f"a schema has no type for {inspect.formatannotation(annotation)}")
 
 
-def _literal(value: Any) -> str:
+def _literal(value: object) -> str:
     match value:
         case str():
             return json.dumps(value, ensure_ascii=False)

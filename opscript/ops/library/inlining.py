@@ -13,7 +13,7 @@ from opscript.schema import FunctionSchema
 from opscript.types.containers import leaves, map_leaves
 
 
-def inlined(schema: FunctionSchema, body: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+def inlined(schema: FunctionSchema, body: Callable[..., object], arguments: Sequence[object]) -> object:
     """Run a composite on staged values. One that breaks its schema stays a call, which then reports it."""
     require_plain(arguments)
     if any(a.is_write and isinstance(value, list | dict) for a, value in zip(schema.arguments, arguments)):
@@ -39,7 +39,7 @@ def inlined(schema: FunctionSchema, body: Callable[..., Any], arguments: Sequenc
     return joined(returns)
 
 
-def require_plain(arguments: Sequence[Any]) -> None:
+def require_plain(arguments: Sequence[object]) -> None:
     """A user's code would take the wrong branch at `x is None`, or the like, on a stand-in that may be anything."""
     for leaf in leaves(arguments):
         if isinstance(leaf, Staged) and not is_tensor(leaf) and leaf.type not in (types.BOOL, types.INT, types.FLOAT):
@@ -49,13 +49,13 @@ def require_plain(arguments: Sequence[Any]) -> None:
 class _Guard:
     """A stage that refuses writes to some values, and to whatever may be a view of them."""
 
-    def __init__(self, stage: Stage, kept: list[Any]) -> None:
+    def __init__(self, stage: Stage, kept: list[object]) -> None:
         self._stage, self._kept = stage, {id(value): value for value in kept if is_tensor(value)}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stage, name)
 
-    def call(self, operator: Operator, arguments: Sequence[Any]) -> Any:
+    def call(self, operator: Operator, arguments: Sequence[object]) -> object:
         pairs = zip(operator.schema.arguments, arguments)
         reached = [argument for argument, value in pairs if any(id(leaf) in self._kept for leaf in leaves(value))]
         if any(argument.is_write for argument in reached):

@@ -20,7 +20,7 @@ from opscript.schema import FunctionSchema
 from opscript.types.containers import arrays_in, leaves
 
 
-def opcheck(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> dict[str, str]:
+def opcheck(op: Any, args: Sequence[object], kwargs: Mapping[str, object] | None = None) -> dict[str, str]:
     """Run an operator on copies of the arguments, and raise `KernelError` at the first promise that it breaks.
 
     It checks the results' types, writes, aliasing, the shape rule, and that a pure operator repeats itself.
@@ -44,12 +44,12 @@ def opcheck(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = Non
 class _Recorder:
     """A stage that gives back the call, which is the overload chosen and its arguments, converted and in order."""
 
-    def call(self, *call: Any) -> Any:
+    def call(self, *call: object) -> object:
         self.recorded = call
         return ()
 
 
-def _bound(overloads: Overloads, positional: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+def _bound(overloads: Overloads, positional: Sequence[object], keywords: Mapping[str, object]) -> Any:
     recorder: Any = _Recorder()
     token = CURRENT.set(recorder)
     try:
@@ -59,8 +59,8 @@ def _bound(overloads: Overloads, positional: Sequence[Any], keywords: Mapping[st
     return recorder.recorded
 
 
-def _same(left: Any, right: Any) -> bool:
-    def facts(value: Any) -> list[Any]:
+def _same(left: object, right: object) -> bool:
+    def facts(value: object) -> list[object]:
         return [
             (x.dtype, x.shape, x.tobytes()) if isinstance(x, np.ndarray) else _fingerprint(x) for x in leaves(value)
         ]
@@ -68,22 +68,22 @@ def _same(left: Any, right: Any) -> bool:
     return facts(left) == facts(right)
 
 
-def _fingerprint(value: Any) -> Any:
+def _fingerprint(value: object) -> object:
     return repr(value) if isinstance(value, int | float | complex | str) else type(value)
 
 
-def _check_writes(schema: FunctionSchema, before: Sequence[Any], after: Sequence[Any]) -> None:
+def _check_writes(schema: FunctionSchema, before: Sequence[object], after: Sequence[object]) -> None:
     for argument, old, new in zip(schema.arguments, before, after):
         if not argument.is_write and not _same(old, new):
             message = f"the kernel of {schema.full_name} writes to '{argument.name}', which is not marked as written"
             raise KernelError(message, help=f"declare it as in Tensor(a!) {argument.name}")
 
 
-def _overlap(left: Any, right: Any) -> bool:
+def _overlap(left: object, right: object) -> bool:
     return any(itertools.starmap(np.shares_memory, itertools.product(arrays_in(left), arrays_in(right))))
 
 
-def _check_aliases(schema: FunctionSchema, arguments: Sequence[Any], returns: Sequence[Any]) -> None:
+def _check_aliases(schema: FunctionSchema, arguments: Sequence[object], returns: Sequence[object]) -> None:
     for index, (item, value) in enumerate(zip(schema.returns, returns)):
         subject = f"{slot_name(schema, index)} of {schema.full_name}"
         sets = item.alias_info.before if item.alias_info else frozenset()

@@ -6,9 +6,8 @@ import importlib
 import inspect
 import pkgutil
 import sys
-from typing import Any
 
-from opscript.ops.library.definitions import DEFINITIONS, Definition, Implementation, Kernel
+from opscript.ops.library.definitions import DEFINITIONS, Definition, Implementation, Kernel, Slot
 from opscript.ops.library.places import Place
 from opscript.schema import parse_schema
 
@@ -19,7 +18,7 @@ class Carried:
     def __init__(self, name: str) -> None:
         self.definitions = [each for each in list(DEFINITIONS.values()) if each.schema.name == name]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         modules, recipes = [], []
         for definition in self.definitions:
             implementations = definition.implementations
@@ -50,7 +49,7 @@ def _bare(place: Place) -> Place:
     return place._replace(run=None)
 
 
-def _arrive(modules: list[str], recipes: list[Any]) -> None:
+def _arrive(modules: list[str], recipes: list[tuple[str, Place, bool, dict[Slot, tuple[Kernel, Place]]]]) -> None:
     for module in modules:
         importlib.import_module(module)
     for text, place, pure, kernels in recipes:

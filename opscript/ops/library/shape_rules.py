@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from opscript.ops.core.staged import Staged, Undecided, is_tensor, tensor_type
+from opscript.ops.core.staged import Undecided, is_tensor, tensor_type
 from opscript.ops.library.conformance import KernelError, joined, read_only, slot_name, split_returns
 from opscript.ops.library.inlining import require_plain
 from opscript.schema import FunctionSchema
-from opscript.types import TensorType, contains_tensor
+from opscript.types import TensorType, Type, contains_tensor
 
 _MAX_REMEMBERED = 1024
 
 
-def predicted(schema: FunctionSchema, rule: Callable[..., Any], *arguments: Any) -> Any:
+def predicted(schema: FunctionSchema, rule: Callable[..., object], *arguments: object) -> object:
     """What an `Operator.shape_rule` returns, from a rule that returns tensors such as `x.new_empty(...)`."""
     require_plain(arguments)
     returns = split_returns(schema, rule(*arguments), "shape rule")
@@ -30,7 +29,7 @@ def predicted(schema: FunctionSchema, rule: Callable[..., Any], *arguments: Any)
     )
 
 
-def _description(value: Any, declared: Any) -> Any:
+def _description(value: object, declared: Type) -> object:
     if is_tensor(value):
         return tensor_type(value)
     if isinstance(value, TensorType):
@@ -41,13 +40,17 @@ def _description(value: Any, declared: Any) -> Any:
     raise Undecided("a result that is not a tensor")
 
 
-def held_to_rule(schema: FunctionSchema, kernel: Callable[..., Any], rule: Callable[..., Any]) -> Callable[..., Any]:
+def held_to_rule(
+    schema: FunctionSchema, kernel: Callable[..., object], rule: Callable[..., object]
+) -> Callable[..., object]:
     """The kernel, with its results compared to the rule's. The rule runs once for each set of shapes."""
-    remembered: dict[Hashable, Any] = {}
+    remembered: dict[Hashable, Sequence[object] | None] = {}
 
-    def held(*arguments: Any) -> Any:
+    def held(*arguments: object) -> object:
         key = _shape_key(arguments)
-        if (expected := remembered.get(key, Staged)) is Staged:
+        try:
+            expected = remembered[key]
+        except KeyError:
             if len(remembered) > _MAX_REMEMBERED:
                 remembered.clear()
             expected = remembered[key] = _expected(schema, rule, arguments)
@@ -64,7 +67,9 @@ def held_to_rule(schema: FunctionSchema, kernel: Callable[..., Any], rule: Calla
     return held
 
 
-def _expected(schema: FunctionSchema, rule: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _expected(
+    schema: FunctionSchema, rule: Callable[..., object], arguments: tuple[object, ...]
+) -> Sequence[object] | None:
     try:
         return split_returns(schema, predicted(schema, rule, *read_only(arguments)))
     except Undecided:
@@ -72,7 +77,7 @@ def _expected(schema: FunctionSchema, rule: Callable[..., Any], arguments: tuple
 
 
 @functools.singledispatch
-def _shape_key(value: Any) -> Hashable:
+def _shape_key(value: object) -> Hashable:
     return (type(value), value) if isinstance(value, Hashable) else object()
 
 
@@ -81,7 +86,7 @@ _shape_key.register(tuple | list, lambda items: tuple(map(_shape_key, items)))
 _shape_key.register(dict, lambda table: _shape_key(list(table.items())))
 
 
-def _agrees(expected: Any, value: Any) -> bool:
+def _agrees(expected: object, value: object) -> bool:
     if isinstance(expected, list | tuple):
         return isinstance(value, list | tuple) and len(value) == len(expected) and all(map(_agrees, expected, value))
     if not isinstance(expected, TensorType):

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from opscript.ops.library.conformance import split_returns
+from opscript.ops.library.conformance import joined, split_returns
 from opscript.schema import FunctionSchema
 from opscript.types.containers import leaves, map_leaves
 
@@ -49,7 +49,7 @@ def autograd_kernel(torch: Any, schema: FunctionSchema, overload: Any) -> Callab
             else map_leaves(functools.partial(without_derivative, sources, bool(item.alias_info)), value)
             for item, value in zip(schema.returns, split_returns(schema, result))
         ]
-        return tuple(values) if len(values) > 1 else values[0]
+        return joined(values)
 
     return kernel
 

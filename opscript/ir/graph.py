@@ -105,7 +105,7 @@ class Block:
         self.body.append(node)
         return node
 
-    def constant(self, value: Any, type_: Type | None = None, span: Span | None = None) -> Value:
+    def constant(self, value: object, type_: Type | None = None, span: Span | None = None) -> Value:
         return self.add(Kind.CONSTANT, (), [type_ or type_of(value)], span, value=value).outputs[0]
 
     def close(self, exit: Exit, results: Sequence[Value] = (), span: Span | None = None) -> None:

@@ -81,6 +81,7 @@ class Kind(StrEnum):
 
 FORMS: dict[str, Form] = {kind: kind.form for kind in Kind}
 
+INERT = frozenset(kind for kind in Kind if kind.form.is_inert)
 LOOPS = frozenset({Kind.LOOP, Kind.FOR})
 DIRECT_CALLS = frozenset({Kind.CALL_FUNCTION, Kind.COMPOSITE})
 SEQUENCE_CONSTRUCTS = frozenset({Kind.TUPLE_CONSTRUCT, Kind.LIST_CONSTRUCT})

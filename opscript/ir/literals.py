@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from attrs import evolve, frozen
 from opscript.errors import VerifyError
 from opscript.ir.graph import Value
 from opscript.types import Array, ClassType, GenericType, TupleType, Type, UnionType, dtypes, join
+from opscript.types.dtypes import DType
 
 MAX_INLINE_ITEMS = 256
 MAX_DEPTH = 50
@@ -61,10 +62,10 @@ def describe(value: object) -> str:
     return name if isinstance(name, str) else f"{type(value).__qualname__} instance"
 
 
-def write_literal(value: Any, refer: Callable[[Any], str], shared: bool, depth: int = 0) -> str:
+def write_literal(value: Any, refer: Callable[[object], str], shared: bool, depth: int = 0) -> str:
     """`refer` spells what has no literal. With `shared`, that includes all that can be written to."""
 
-    def items(values: Any) -> str:
+    def items(values: Iterable[object]) -> str:
         return ", ".join(write_literal(item, refer, shared, depth + 1) for item in values)
 
     cls = type(value)
@@ -105,7 +106,7 @@ def _shortest(array: Array) -> list[Any]:
     return items
 
 
-def _dtype(name: str) -> Any:
+def _dtype(name: str) -> DType:
     if name not in dtypes.SPELLINGS:
         raise ValueError(f"there is no dtype {name!r}")
     return dtypes.named(name)
@@ -117,14 +118,14 @@ def _class(name: str) -> type:
     return _CLASSES[name]
 
 
-def _array(dtype: str, shape: list[int], items: list[Any]) -> Array:
+def _array(dtype: str, shape: list[int], items: list[object]) -> Array:
     if not all(isinstance(item, int | float | complex) for item in items):
         raise ValueError("its items must be numbers")
     with np.errstate(all="ignore"):
         return np.array(items, _dtype(dtype)).reshape(shape)
 
 
-CONSTRUCTORS: dict[str, Callable[..., Any]] = {
+CONSTRUCTORS: dict[str, Callable[..., object]] = {
     "array": _array,
     "class": _class,
     "complex": complex,

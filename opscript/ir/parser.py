@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ _TERMINALS = {
 
 
 @collector_paused()
-def parse_ir(text: str, objects: Sequence[Any] = ()) -> Graph:
+def parse_ir(text: str, objects: Sequence[object] = ()) -> Graph:
     """Read what `str(graph)` or `print_graph(graph, objects)` wrote, importing nothing. Raises `VerifyError`."""
     try:
         tree = _parser().parse(text)
@@ -57,11 +57,11 @@ def _syntax_error(error: UnexpectedInput, text: str) -> VerifyError:
 
 
 class _Reader:
-    def __init__(self, text: str, objects: Sequence[Any]) -> None:
+    def __init__(self, text: str, objects: Sequence[object]) -> None:
         self.lines, self.objects = text.split("\n"), objects
         self.graphs: dict[str, Graph] = {}
         self.values: dict[str, Value] = {}
-        self.types: dict[tuple[str, tuple[Any, ...]], Type] = {}
+        self.types: dict[tuple[str, tuple[type | None, ...]], Type] = {}
 
     def span(self, token: Any) -> Span:
         return Span(_FILENAME, token.line, token.column - 1, token.column - 1 + len(token), self.lines[token.line - 1])
@@ -154,36 +154,32 @@ class _Reader:
         is_call = tree.data == "call"
         near = tree.children[0] if is_call else near
         items = [self.literal(each, near, depth + 1) for each in tree.children[is_call:]]
-        if is_call and near not in (known := {**CONSTRUCTORS, "object": self.object}):
+        if is_call and near not in (known := {**CONSTRUCTORS, "object": self.referred}):
             raise VerifyError(
                 f"there is no constant of the form {near}(...)", self.span(near), did_you_mean(near, known)
             )
         try:
             if is_call:
                 return known[near](*items)
-            return (
-                dict(zip(items[::2], items[1::2]))
-                if tree.data == "dict"
-                else items
-                if tree.data == "list"
-                else (*items,)
-            )
+            if tree.data == "dict":
+                return dict(zip(items[::2], items[1::2]))
+            return items if tree.data == "list" else tuple(items)
         except (TypeError, ValueError, OverflowError) as error:
             raise VerifyError(f"this constant is malformed: {error}", self.span(near)) from None
 
-    def atom(self, token: Token, depth: int) -> Any:
+    def atom(self, token: Token, depth: int) -> object:
         if token.type == "STRING":
             return self.string(token, token)
         if token.type == "NUMBER":
             if len(token) > 4000 and "x" not in token:
                 raise VerifyError("this number is over the limit of 4,000 digits", self.span(token), "write it in hex")
             return int(token, 16) if "x" in token else int(token) if token.lstrip("-").isdigit() else float(token)
-        known: dict[str, Any] = self.graphs if token.type == "GRAPH_NAME" and not depth else {**WORDS, "...": ...}
+        known: Mapping[str, object] = self.graphs if token.type == "GRAPH_NAME" and not depth else {**WORDS, "...": ...}
         if token not in known:
             raise VerifyError(f"{token} is not defined", self.span(token), did_you_mean(token, known))
         return known[token]
 
-    def object(self, key: Any) -> Any:
+    def referred(self, key: object) -> object:
         if isinstance(key, str):
             return Missing(key)
         if type(key) is not int or not 0 <= key < len(self.objects):

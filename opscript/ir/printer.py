@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
 
 from opscript.ir.graph import Block, Graph, Node, Value
 from opscript.ir.literals import classes_in, describe, quote, write_literal
@@ -14,7 +13,7 @@ from opscript.types import Type
 _MAX_INDENT = 80  # an `elif` chain nests once for each arm, and its text should still grow linearly
 
 
-def print_graph(graph: Graph, objects: list[Any] | None = None) -> str:
+def print_graph(graph: Graph, objects: list[object] | None = None) -> str:
     """The text of a graph.
 
     Given `objects`, each class and each constant that can be written to is appended to it, and the text
@@ -46,7 +45,7 @@ class Spellings:
 
 
 class _Printer:
-    def __init__(self, objects: list[Any] | None) -> None:
+    def __init__(self, objects: list[object] | None) -> None:
         self.objects = objects
         self.indices = {id(each): index for index, each in enumerate(objects or ())}
         self.graphs, self.values = Spellings("@"), Spellings("%")
@@ -82,13 +81,13 @@ class _Printer:
         classes = [] if self.objects is None else list(classes_in(type_))
         return f"{type_} @[{', '.join(map(self.literal, classes))}]" if any(classes) else str(type_)
 
-    def attribute(self, name: str, value: Any) -> str:
-        return self.graphs.spell(value, value.name) if name == "callee" else self.literal(value)
+    def attribute(self, name: str, value: object) -> str:
+        return self.graphs.spell(value, value.name) if isinstance(value, Graph) else self.literal(value)
 
-    def literal(self, value: Any) -> str:
+    def literal(self, value: object) -> str:
         return write_literal(value, self.refer, shared=self.objects is not None)
 
-    def refer(self, value: Any) -> str:
+    def refer(self, value: object) -> str:
         if self.objects is None:
             return f"object({quote(describe(value))})"
         if id(value) not in self.indices:

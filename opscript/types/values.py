@@ -98,7 +98,7 @@ def named_tuple_class(fields: tuple[str, ...]) -> Any:
     return type("Result", (base, NamedResult), members)
 
 
-def _rebuild(fields: tuple[str, ...], items: tuple[Any, ...]) -> Any:
+def _rebuild(fields: tuple[str, ...], items: tuple[object, ...]) -> object:
     return named_tuple_class(fields)(*items)
 
 

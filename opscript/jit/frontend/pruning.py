@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from opscript.ir import Graph, Kind, Node, Value
 from opscript.ir.dead_code import remove_dead_code
+from opscript.ir.kinds import INERT
 
 
 def prune(graph: Graph) -> None:
@@ -11,7 +12,7 @@ def prune(graph: Graph) -> None:
 
 
 def _is_optional(node: Node) -> bool:
-    return node.form.is_inert or (node.kind in ("py::load", "py::store") and _is_mirror(_cell_of(node)))
+    return node.kind in INERT or (node.kind in ("py::load", "py::store") and _is_mirror(_cell_of(node)))
 
 
 def _cell_of(access: Node) -> Value:

@@ -7,8 +7,8 @@ batch norm in eval mode, or an embedding with no `max_norm`, is not taken to wri
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from opscript.jit.passes.effects import is_off, shared_inputs, written_inputs
 from opscript.jit.runtime.arguments import may_hold_tensors
 from opscript.types import ClassType, GenericType, Type, contains, members
 
-_FOLDED: dict[str, Callable[..., Any]] = {
+_FOLDED: dict[str, Callable[..., object]] = {
     "py::is_": operator.is_,
     "py::is_not": operator.is_not,
     "py::not_": operator.not_,
@@ -27,11 +27,11 @@ _FOLDED: dict[str, Callable[..., Any]] = {
 class Fact(NamedTuple):
     """What a value may be, hold or be a view of, by `id`. An exact fact has one object: the value itself."""
 
-    objects: dict[int, Any]
+    objects: dict[int, object]
     is_exact: bool = False
 
     @property
-    def value(self) -> Any:
+    def value(self) -> object:
         return next(iter(self.objects.values()))
 
     @property
@@ -42,7 +42,7 @@ class Fact(NamedTuple):
 UNKNOWN = Fact({})
 
 
-def _exactly(value: Any) -> Fact:
+def _exactly(value: object) -> Fact:
     return Fact({id(value): value}, True)
 
 
@@ -67,11 +67,11 @@ def _narrow(fact: Fact, type_: Type) -> Fact:
 class Writes:
     """`assigned` gathers the attributes that are set; `written`, the objects that are changed or stored away."""
 
-    def __init__(self, modules: Sequence[Any]) -> None:
+    def __init__(self, modules: Sequence[object]) -> None:
         self.modules = modules
         self.assigned: set[tuple[type, str]] = set()
-        self.written: dict[int, Any] = {}
-        self._results: dict[Any, list[Fact]] = {}
+        self.written: dict[int, object] = {}
+        self._results: dict[Hashable, list[Fact]] = {}
 
     def call(self, graph: Graph, arguments: Sequence[Fact] | None = None) -> list[Fact]:
         arguments = arguments or [UNKNOWN] * len(graph.inputs)
@@ -86,7 +86,7 @@ class Writes:
     def write(self, *facts: Fact) -> None:
         self.written |= _loosely(facts).objects
 
-    def owners(self, value: Value, fact: Fact) -> list[Any]:
+    def owners(self, value: Value, fact: Fact) -> list[object]:
         if fact.is_exact:
             return [fact.value]
         classes = tuple(each.cls for each in members(value.type) if isinstance(each, ClassType) and each.cls)

@@ -38,13 +38,13 @@ class Structure:
     cls: Any = None
     items: tuple[Structure, ...] = ()
 
-    def build(self, leaves: Iterator[Any]) -> Any:
+    def build(self, leaves: Iterator[object]) -> object:
         if self.cls is None:
             return next(leaves)
         items = [item.build(leaves) for item in self.items]
         return None if self.cls is type(None) else items if self.cls is list else tuple.__new__(self.cls, items)
 
-    def flatten(self, value: Any) -> Iterator[Any]:
+    def flatten(self, value: Any) -> Iterator[object]:
         if self.cls is None:
             yield value
         elif self.cls is not type(None):

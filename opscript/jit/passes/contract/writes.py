@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterable
-from typing import Any
 
 from opscript.errors import Span, VerifyError
 from opscript.ir import Block, Exit, Graph, Kind, Node, Value
@@ -13,6 +12,7 @@ from opscript.jit.passes.contract.aliases import Aliases, holds_tensors, keeps_o
 from opscript.jit.passes.contract.tidying import yielding_blocks
 from opscript.jit.passes.effects import out_of_place, written_inputs
 from opscript.types import INT, TensorType, list_of
+from opscript.types.sizes import Size
 
 # How each view's items are put back.
 _SCATTERS = {
@@ -180,7 +180,7 @@ class _Versions:
         message = f"this writes through {kind}, whose items cannot be put back one for one"
         raise VerifyError(message, self.span, "write to a clone() of the view")
 
-    def size(self, tensor: Value, dim: int, size: Any) -> Value:
+    def size(self, tensor: Value, dim: int, size: Size | None) -> Value:
         if isinstance(size, int):
             return self.current.constant(size)
         return self.current.add("aten::size", [tensor, self.current.constant(dim)], [INT], self.span, "int").output

@@ -10,7 +10,7 @@ from typing import TypeAlias, TypeVar
 
 from opscript.ir import Kind, Node, Value
 from opscript.ops.core.registry import aten
-from opscript.ops.core.staged import Staged, StagedTensor, Undecided
+from opscript.ops.core.staged import StagedTensor, Undecided
 from opscript.types import TENSOR
 
 Tensor: TypeAlias = StagedTensor
@@ -178,9 +178,9 @@ def _addmm(bias: Tensor, x: Tensor, columns: Tensor, beta: float, alpha: float) 
     return aten.linear(x, _untransposed(columns), bias) if alpha == 1 and beta == 1 and bias.ndim == 1 else None
 
 
-def _untransposed(matrix: Tensor) -> Staged:
+def _untransposed(matrix: Tensor) -> Tensor:
     """The matrix of which this one is the transpose. The node that transposes it becomes part of the spelling."""
-    node = matrix.value and matrix.value.node
+    node = None if matrix.value is None else matrix.value.node
     if node is not None and node.kind in ("aten::t", "aten::permute"):
         orders = [value.node for value in node.inputs[1:]]
         if all(each and each.kind == Kind.LIST_CONSTRUCT and _constants(each.inputs) == [1, 0] for each in orders):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from operator_values import algebra, elementwise, layers, shapes
 
+from opscript.ops.core.layouts import CONTIGUOUS
 from opscript.ops.core.registry import aten, names_in
 
 ROWS = [*elementwise.ROWS, *shapes.ROWS, *algebra.ROWS, *layers.ROWS]
@@ -46,6 +47,19 @@ def test_uninitialised_tensors_have_the_strides_asked_for():
     made = aten.empty_permuted([2, 3], [1, 0]), aten.empty_strided([2, 3], [1, 2])
     for each in (*made, aten.new_empty_strided(like, [2, 3], [1, 2])):
         assert (each.shape, each.strides) == ((2, 3), (4, 8))
+
+
+def test_operators_that_only_act(capsys):
+    aten._print("100%")
+    assert capsys.readouterr().out == "100%\n"
+    aten._linalg_check_errors(np.array([0, 0]), "inv", is_matrix=False)
+    with pytest.raises(RuntimeError, match="inv: the input is singular"):
+        aten._linalg_check_errors(np.array([0, 2]), "inv", is_matrix=False)
+
+
+def test_a_declared_layout_is_applied():
+    result = aten._laid_out(np.arange(4).reshape(2, 2).T, CONTIGUOUS)
+    assert result.flags.c_contiguous and result.tolist() == [[0, 2], [1, 3]]
 
 
 def test_randn_like_follows_the_seed():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from opscript import ir
 from opscript.ir import Value
@@ -24,12 +23,12 @@ def missing_operator(name: str) -> NotImplementedError:
 class Builder(ir.Builder):
     """A builder that finds operators by name."""
 
-    def call(self, name: str, *positional: Any) -> Value:
+    def call(self, name: str, *positional: object) -> Value:
         """The one result of an operator."""
         return self.call_overloads(get_overloads(name), positional, {})[0]
 
     def call_overloads(
-        self, overloads: Overloads, positional: Sequence[Any], keywords: Mapping[str, Any]
+        self, overloads: Overloads, positional: Sequence[object], keywords: Mapping[str, object]
     ) -> list[Value]:
         """Every result of the overload that fits. Raises `NoMatch`."""
         given = [self.value(item) for item in (*positional, *keywords.values())]

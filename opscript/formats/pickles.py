@@ -44,18 +44,18 @@ class _Storage(NamedTuple):
     dtype: DType
 
 
-def _first(value: Any, *_: Any) -> Any:
+def _first(value: object, *_: object) -> object:
     return value
 
 
-def _key(value: Any) -> Any:
+def _key(value: object) -> Any:
     """Hashing a tuple recurses in C with no limit, so only keys without parts get that far."""
     if not isinstance(value, int | float | complex | str | PickledEnum | None):
         raise FormatError(f"a dict with keys of type {type(value).__name__} is not supported")
     return value
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., object]] = {
     "collections.OrderedDict": lambda: {},
     "builtins.complex": lambda real, imag: complex(float(real), float(imag)),
     "torch.device": lambda *_: "cpu",
@@ -85,9 +85,9 @@ class _Machine:
         self.tensors, self.folder = TorchTensors(archive), folder
         self.stack: list[Any] = []
         self.marks: list[int] = []
-        self.memo: dict[int, Any] = {}
+        self.memo: dict[int, object] = {}
 
-    def run(self, data: bytes) -> Any:
+    def run(self, data: bytes) -> object:
         for opcode, argument, _ in pickletools.genops(data):
             self._step(opcode.name, argument)
         (result,) = self.stack
@@ -147,7 +147,7 @@ class _Machine:
         del self.stack[start:]
         return items
 
-    def _global(self, name: str) -> Any:
+    def _global(self, name: str) -> object:
         if any(word in name for word in _QUANTIZED_WORDS):
             raise quantized()
         if name.startswith("__torch__.torch.classes."):

@@ -19,7 +19,7 @@ _FUNCTORCH = "torch._functorch.predispatch."
 VMAP_START = f"{_FUNCTORCH}_vmap_increment_nesting"
 
 
-def _branch(scope: Scope, condition: Any, *arms: Callable[[Block], list[Value]]) -> list[Value]:
+def _branch(scope: Scope, condition: object, *arms: Callable[[Block], list[Value]]) -> list[Value]:
     blocks = [Block(), Block()]
     for block, arm in zip(blocks, arms):
         block.close(Exit.YIELD, arm(block))
@@ -27,17 +27,19 @@ def _branch(scope: Scope, condition: Any, *arms: Callable[[Block], list[Value]])
     return scope.add(Kind.IF, [scope.truth(condition)], *types, blocks=blocks)
 
 
-def _cond(scope: Scope, condition: Any, then: Subgraph, otherwise: Subgraph, operands: list[Any]) -> list[Value]:
+def _cond(scope: Scope, condition: object, then: Subgraph, otherwise: Subgraph, operands: list[object]) -> list[Value]:
     arms = (functools.partial(scope.inline, subgraph, operands) for subgraph in (then, otherwise))
     return _branch(scope, condition, *arms)
 
 
-def _choose(scope: Scope, condition: Any, then: Any, otherwise: Any) -> list[Value]:
+def _choose(scope: Scope, condition: object, then: object, otherwise: object) -> list[Value]:
     first, second = scope.value(then), scope.value(otherwise)
     return _branch(scope, condition, lambda _: [first], lambda _: [second])
 
 
-def _while_loop(scope: Scope, test: Subgraph, step: Subgraph, carried: list[Any], shared: list[Any]) -> list[Value]:
+def _while_loop(
+    scope: Scope, test: Subgraph, step: Subgraph, carried: list[object], shared: list[object]
+) -> list[Value]:
     initial = [scope.value(item) for item in carried]
     types = [erase_shapes(value.type) for value in initial]
     body = scope.nested(Block([Value(type_) for type_ in types]))
@@ -48,7 +50,9 @@ def _while_loop(scope: Scope, test: Subgraph, step: Subgraph, carried: list[Any]
     return scope.add(Kind.LOOP, initial, *types, blocks=[body.block])
 
 
-def _scan(scope: Scope, step: Subgraph, carried: list[Any], sequences: list[Any], shared: list[Any]) -> list[Value]:
+def _scan(
+    scope: Scope, step: Subgraph, carried: list[object], sequences: list[Value], shared: list[object]
+) -> list[Value]:
     """Run `step` on each row of the sequences. Its first results are carried on, and the others are stacked."""
     count = len(carried)
     stacks = [scope.new_list([], TENSOR) for _ in step.graph["outputs"][count:]]
@@ -116,6 +120,10 @@ def _with_effects(scope: Scope, token: object, target: str, *positional: object,
     return [token, *scope.call_target(target, positional, keywords)]
 
 
+def _results_or_none(scope: Scope, target: str, arguments: dict[str, object]) -> list[Value]:
+    return scope.call_target(target, (), arguments) or [scope.value(None)]
+
+
 def _functionalized(scope: Scope, target: str, /, **arguments: Any) -> list[object]:
     """Call an operator on copies of the tensors that it writes. The copies follow its results."""
 
@@ -125,7 +133,7 @@ def _functionalized(scope: Scope, target: str, /, **arguments: Any) -> list[obje
         return given and scope.call("aten::clone", given)
 
     copies = {name: copied(arguments.get(name)) for name in scope.written_arguments(target)}
-    return [*(scope.call_target(target, (), arguments | copies) or [None]), *copies.values()]
+    return [*_results_or_none(scope, target, arguments | copies), *copies.values()]
 
 
 def _functionalized_views(scope: Scope, target: str, /, _all_bases: list[Value], **arguments: Any) -> list[object]:
@@ -148,7 +156,7 @@ def _functionalized_views(scope: Scope, target: str, /, _all_bases: list[Value],
         return None if index is None else bases[index]
 
     views = {name: view(f"_{name}") for name in scope.written_arguments(target)}
-    return [*(scope.call_target(target, (), arguments | views) or [None]), *bases]
+    return [*_results_or_none(scope, target, arguments | views), *bases]
 
 
 _HIGHER_ORDER: dict[str, Callable[..., Sequence[object]]] = {

@@ -105,7 +105,7 @@ class Scope(Builder):
             value.name = value.name or name
             self.values[name] = value
 
-    def run(self, graph: Json) -> list[Any]:
+    def run(self, graph: Json) -> list[object]:
         """Translate a graph whose inputs are bound, and return its outputs."""
         self.tensors, nodes = graph["tensor_values"], iter(graph["nodes"])
         for node in nodes:
@@ -185,19 +185,19 @@ class Scope(Builder):
         dtype = dtype_of(self.tensors[argument["as_tensor"]["name"]]["dtype"])
         return dtype if dtypes.is_floating(dtype) else None
 
-    def _leave_out(self, name: str, outputs: Sequence[Json]) -> list[Any]:
+    def _leave_out(self, name: str, outputs: Sequence[Json]) -> list[object]:
         """Fail here at run time, but go on reading, so that every missing operator is found."""
         self.missing.add(name)
         self.check(self.value(False), missing_operator(name))
         return [self._placeholder(output) for output in outputs]
 
-    def _placeholder(self, output: Json) -> Any:
+    def _placeholder(self, output: Json) -> object:
         kind, content = only(output)
         if kind == "as_tensors":
             return [self._placeholder({"as_tensor": tensor}) for tensor in content]
         return self.add(Kind.UNINITIALIZED, [], type_of_argument(output))[0]
 
-    def truth(self, condition: Any) -> Value:
+    def truth(self, condition: object) -> Value:
         value = self.value(condition)
         return self.call("aten::Bool", value) if is_subtype(value.type, TENSOR) else value
 

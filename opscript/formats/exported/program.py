@@ -165,7 +165,7 @@ class _Reader:
         elif "as_sym_int" in argument:
             self.sizes.check_number(value, self.module["graph"]["sym_int_values"][name], place)
 
-    def _pack(self, tree: _Tree, leaves: list[Any]) -> Value:
+    def _pack(self, tree: _Tree, leaves: list[object]) -> Value:
         if not tree.kind:
             return self.scope.value(leaves.pop())
         items = [self._pack(child, leaves) for child in tree.children]

@@ -73,7 +73,7 @@ class _StandIn(type):
         return issubclass(type(instance), cls)
 
 
-def _names(name: str) -> tuple[str, dict[str, Any]]:
+def _names(name: str) -> tuple[str, dict[str, object]]:
     module, _, qualified = name.partition(":")
     return qualified.rpartition(".")[2], {"__module__": module, "__qualname__": qualified}
 
@@ -92,7 +92,7 @@ def _named_tuple_stand_in(name: str, fields: tuple[str, ...]) -> type:
     return _StandIn(short, (collections.namedtuple("Fields", fields, rename=True),), members)
 
 
-def _make_tuple(name: str, fields: tuple[str, ...], items: tuple[Any, ...]) -> Any:
+def _make_tuple(name: str, fields: tuple[str, ...], items: tuple[object, ...]) -> object:
     return tuple.__new__(named_tuple(name, fields), items)
 
 
@@ -100,19 +100,19 @@ def enum_base(cls: type) -> str:
     return next((name for name, base in _ENUM_BASES.items() if issubclass(cls, base)), "Enum")
 
 
-def enumeration(name: str, base: str, members: tuple[tuple[str, Any], ...]) -> Any:
+def enumeration(name: str, base: str, members: tuple[tuple[str, object], ...]) -> Any:
     for cls in (_TRUSTED.get(name), imported(name)):
         if isinstance(cls, enum.EnumType) and members == members_of(cls):
             return cls
     return _enum_stand_in(name, base, members)
 
 
-def members_of(cls: Any) -> tuple[tuple[str, Any], ...]:
+def members_of(cls: Any) -> tuple[tuple[str, object], ...]:
     return tuple((key, member.value) for key, member in cls.__members__.items())
 
 
 @functools.cache
-def _enum_stand_in(name: str, base: str, members: tuple[tuple[str, Any], ...]) -> Any:
+def _enum_stand_in(name: str, base: str, members: tuple[tuple[str, object], ...]) -> Any:
     if any(key.startswith("_") and key.endswith("_") for key, _ in members):
         raise ValueError(f"{name} has a member with a reserved name")
     short, names = _names(name)
@@ -122,11 +122,11 @@ def _enum_stand_in(name: str, base: str, members: tuple[tuple[str, Any], ...]) -
     return cls
 
 
-def _make_member(name: str, base: str, members: tuple[tuple[str, Any], ...], value: Any) -> Any:
+def _make_member(name: str, base: str, members: tuple[tuple[str, object], ...], value: object) -> object:
     return member(enumeration(name, base, members), value)
 
 
-def member(cls: Any, value: Any) -> Any:
+def member(cls: Any, value: object) -> object:
     """Calling an enum with a value that it lacks would run its `_missing_`, which only combined flags need."""
     return cls(value) if issubclass(cls, enum.Flag) else {each.value: each for each in cls.__members__.values()}[value]
 
@@ -169,7 +169,7 @@ def _class_stand_in(name: str, bases: tuple[type, ...], traits: Traits) -> type:
     def refuse(*_: object) -> NoReturn:
         raise NotImplementedError(f"this needs a special method of {name} in Python, which a saved file does not hold")
 
-    def key(instance: object) -> tuple[Any, ...]:
+    def key(instance: object) -> tuple[object, ...]:
         return tuple(vars(instance)[field] for field in traits.fields)
 
     short, members = _names(name)

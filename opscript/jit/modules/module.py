@@ -41,7 +41,7 @@ class Layout:
     parameters: list[str] = Factory(list)
     buffers: list[str] = Factory(list)
     non_persistent_buffers: list[str] = Factory(list)  # those that a state dict leaves out
-    constants: dict[str, Any] = Factory(dict)
+    constants: dict[str, object] = Factory(dict)
     methods: dict[str, Callable[[], Compiled]] = Factory(dict)
     pre_hooks: list[str] = Factory(list)
     hooks: list[str] = Factory(list)
@@ -64,7 +64,7 @@ class ScriptObject:
         return f"<loaded {self.__layout__.name}>"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return ScriptFunction.reducer(self)
+        return ScriptFunction.reducer(self)  # type: ignore[arg-type]
 
 
 class _FromForward:
@@ -91,11 +91,11 @@ class Module(ScriptObject):
     graph, code, schema, signature, explain = (_FromForward() for _ in range(5))
 
     @functools.cached_property
-    def __call_target__(self) -> Callable[..., Any]:
+    def __call_target__(self) -> Callable[..., object]:
         layout = self.__layout__
         if "forward" not in layout.methods:
             raise TypeError(f"{layout.name} has no forward; its methods are: {', '.join(layout.methods) or 'none'}")
-        forward: Callable[..., Any] = self.forward  # type: ignore[attr-defined]
+        forward: Callable[..., object] = self.forward  # type: ignore[attr-defined]
         return functools.partial(_call_with_hooks, self) if layout.pre_hooks or layout.hooks else forward
 
     @property
@@ -135,7 +135,7 @@ class Module(ScriptObject):
         """The parameters and buffers themselves, not copies. Those that the model never writes are read-only."""
         return dict(_named_tensors(self, lambda layout: layout.persistent))
 
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
+    def load_state_dict(self, state: Mapping[str, object], strict: bool = True) -> IncompatibleKeys:
         """Copy values into the parameters and buffers. If any does not fit, none is changed."""
         own = Module.state_dict(self)
         keys = IncompatibleKeys([key for key in own if key not in state], [key for key in state if key not in own])
@@ -188,7 +188,7 @@ class Module(ScriptObject):
 
 def _dtype_of(target: object) -> DType | None:
     if hasattr(target, "__dlpack__") and not isinstance(target, type):
-        target = target.dtype
+        target = getattr(target, "dtype", None)
     if isinstance(target, np.dtype) or (isinstance(target, type) and issubclass(target, np.generic)):
         return np.dtype(target)
     name = str(target).removeprefix("torch.")
@@ -216,7 +216,7 @@ def _distinct(named: Iterator[tuple[str, Array]]) -> Iterator[tuple[str, Array]]
     return (pair for pair in named if first.setdefault(id(pair[1]), pair) is pair)
 
 
-def _call_with_hooks(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_with_hooks(module: Any, /, *args: object, **kwargs: object) -> object:
     for name in module.__layout__.pre_hooks:
         if (changed := getattr(module, name)(args)) is not None:
             args = changed if isinstance(changed, tuple) else (changed,)
@@ -233,7 +233,7 @@ class Method(ScriptFunction):
     __self__: Module
     attribute: str
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return getattr, (self.__self__, self.attribute)
 
 
@@ -276,7 +276,7 @@ class _Attribute:
 
     name: str
 
-    def __set__(self, module: Module, value: Any) -> None:
+    def __set__(self, module: Module, value: object) -> None:
         if self.name in module.__frozen_attributes__:
             module.__layout__.model.assign(module, self.name, self._checked(module.__layout__, unwrap(value, [])))
         elif type(value) is np.ndarray or not hasattr(value, "__dlpack__"):
@@ -284,7 +284,7 @@ class _Attribute:
         else:
             module.__dict__[self.name] = as_array(value)
 
-    def _checked(self, layout: Layout, value: Any) -> Any:
+    def _checked(self, layout: Layout, value: object) -> object:
         type_ = layout.attributes[self.name]
         if not Parameters(Graph([Value(type_)], exit=Exit.RETURN), [self.name]).test(type_)(value):
             raise TypeError(f"attribute '{self.name}' of {layout.name} must be {type_}, not {type(value).__name__}")

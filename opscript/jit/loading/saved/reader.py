@@ -24,16 +24,18 @@ from opscript.jit.runtime.function import ScriptFunction
 from opscript.ops.core.registry import find_overloads
 from opscript.types import dtypes, named_tuple_class
 
-CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+Entry = dict[str, Any]  # of the manifest
+
+CONTAINERS: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 NAME_LISTS = ("parameters", "buffers", "non_persistent_buffers", "pre_hooks", "hooks")
 
-_BY_PARTS: dict[str, Any] = {"complex": complex, "slice": slice, "range": range}
+_BY_PARTS: dict[str, type] = {"complex": complex, "slice": slice, "range": range}
 _PARAMETER_KINDS = {kind.name.lower(): kind for kind in inspect._ParameterKind}
 _HARMLESS_SPECIALS = ("__name__", "__cause__", "__context__")
 _LARGEST_KEY = 1000
 
 
-def read_saved(archive: Archive, model: Model, outside: Sequence[Any] = ()) -> Any:
+def read_saved(archive: Archive, model: Model, outside: Sequence[object] = ()) -> object:
     with expecting(MANIFEST):
         reader = _Reader(archive, model, outside)
         return reader.read()
@@ -47,7 +49,7 @@ def check_attribute_names(graph: Graph) -> None:
             raise FormatError(f"a saved function may not use the attribute {name}", node.span)
 
 
-def _hashable(key: Any) -> Any:
+def _hashable(key: object) -> object:
     """Hashing walks a tuple in C, with no limit on depth or time."""
     parts = [key]
     for part in parts:
@@ -58,16 +60,16 @@ def _hashable(key: Any) -> Any:
 
 
 class _Reader:
-    def __init__(self, archive: Archive, model: Model, outside: Sequence[Any]) -> None:
+    def __init__(self, archive: Archive, model: Model, outside: Sequence[object]) -> None:
         self.archive, self.model, self.outside = archive, model, outside
         self.manifest, self.arrays = read_container(archive)
-        self.made: dict[int, Any] = {}
-        self.method_constants: list[Any] = []
-        self.unfinished: list[Callable[[], None]] = []
+        self.made: dict[int, object] = {}
+        self.method_constants: list[object] = []
+        self.unfinished: list[Callable[[], object]] = []
         self.parsers: list[Callable[[], Graph]] = []
         self.text = functools.cache(archive.text)
 
-    def read(self) -> Any:
+    def read(self) -> object:
         root = self.manifest["root"]
         entry = self.manifest["objects"][root[0]]
         loaded = self.value(entry["owner"] if entry["kind"] == "method" else root)
@@ -94,18 +96,18 @@ class _Reader:
             self.made[index] = self._make(entry["kind"], entry)
         return self.made[index]
 
-    def values(self, written: Iterable[Any]) -> list[Any]:
+    def values(self, written: Iterable[object]) -> list[Any]:
         return [self.value(each) for each in written]
 
-    def _keys(self, written: Iterable[Any]) -> list[Any]:
+    def _keys(self, written: Iterable[object]) -> list[Any]:
         return [_hashable(self.value(each)) for each in written]
 
-    def _later(self, made: Any, fill: Callable[[], object]) -> Any:
+    def _later(self, made: object, fill: Callable[[], object]) -> object:
         """What can change is filled afterwards, so that it may hold itself."""
-        self.unfinished.append(fill)  # type: ignore[arg-type]
+        self.unfinished.append(fill)
         return made
 
-    def _make(self, kind: str, entry: dict[str, Any]) -> Any:
+    def _make(self, kind: str, entry: Entry) -> object:
         made: Any
         match kind:
             case "array":
@@ -145,7 +147,7 @@ class _Reader:
                 return made
         return self._class(kind, entry)
 
-    def _class(self, kind: str, entry: dict[str, Any]) -> Any:
+    def _class(self, kind: str, entry: Entry) -> object:
         match kind:
             case "builtin_class" if cls := classes.builtin(entry["name"]):
                 return cls
@@ -169,7 +171,7 @@ class _Reader:
                 return self._later(cls, functools.partial(self._fill_class, cls, entry))
         raise ValueError(f"an object has the unknown kind {kind!r}, or an unknown name")
 
-    def _instance(self, cls: Any, fields: dict[str, Any]) -> Any:
+    def _instance(self, cls: Any, fields: Entry) -> object:
         if not classes.is_plain(cls) or any(map(is_special, fields)):
             raise ValueError("an instance has a class or a field that cannot be saved")
         instance = object.__new__(cls)
@@ -187,7 +189,7 @@ class _Reader:
         fill()
         return instance
 
-    def _fill_class(self, cls: type[ScriptObject], entry: dict[str, Any]) -> None:
+    def _fill_class(self, cls: type[ScriptObject], entry: Entry) -> None:
         layout = cls.__layout__
         types = (value.type for value in self._graph(entry["types"])().inputs)
         layout.attributes = dict(zip(entry["attributes"], types, strict=True))
@@ -199,11 +201,11 @@ class _Reader:
             setattr(layout, key, list(map(str, entry.get(key, ()))))
         complete_class(cls)
 
-    def _graph(self, entry: dict[str, Any]) -> Callable[[], Graph]:
+    def _graph(self, entry: Entry) -> Callable[[], Graph]:
         """The text is read and its checksum verified now; it is parsed when the graph is needed."""
         return functools.partial(parse_ir, self.text(entry["member"]), self.values(entry["objects"]))
 
-    def _function(self, entry: dict[str, Any]) -> Callable[[], Compiled]:
+    def _function(self, entry: Entry) -> Callable[[], Compiled]:
         parameters = [
             inspect.Parameter(each["name"], _PARAMETER_KINDS[each["kind"]]).replace(
                 default=self.value(each["default"]) if "default" in each else inspect.Parameter.empty

@@ -16,14 +16,12 @@ from opscript.ir.literals import describe
 from opscript.ir.printer import print_graph
 from opscript.jit.loading import classes
 from opscript.jit.loading.saved.container import write_container
-from opscript.jit.loading.saved.reader import CONTAINERS, NAME_LISTS, check_attribute_names
+from opscript.jit.loading.saved.reader import CONTAINERS, NAME_LISTS, Entry, check_attribute_names
 from opscript.jit.modules.module import Layout, Method, Module, ScriptObject
 from opscript.jit.runtime.function import ScriptFunction
 from opscript.types import Array, dtypes
 from opscript.types.containers import fields_of
 from opscript.types.values import NamedResult
-
-Entry = dict[str, Any]
 
 
 class Writer:
@@ -32,14 +30,14 @@ class Writer:
     For a pickle, `outside` gathers what has no entry, such as Python functions, for pickle itself to carry.
     """
 
-    def __init__(self, root: ScriptFunction | ScriptObject, outside: list[Any] | None = None) -> None:
+    def __init__(self, root: ScriptFunction | ScriptObject, outside: list[object] | None = None) -> None:
         self.outside = outside
         self.entries: list[Entry] = []
         self.arrays: list[Array] = []
         self.texts: dict[str, str] = {}
         self.kinds: set[str] = set()  # of every node
         self.user_classes: list[type] = []
-        self._places: dict[int, tuple[Any, int]] = {}
+        self._places: dict[int, tuple[object, int]] = {}
         self._missing: set[str] = set()
         try:
             self._root = self.value(root)
@@ -51,10 +49,12 @@ class Writer:
         extras = {f"extra/{name}": content for name, content in (extra_files or {}).items()}
         write_container(file, manifest, {**self.texts, **extras}, self.arrays)
 
-    def value(self, value: Any) -> Any:
+    def value(self, value: object) -> object:
         """What JSON can hold exactly stands as itself; anything else is `[index]` into the table."""
         cls = type(value)
-        if cls in (type(None), bool, str) or (cls in (int, float) and abs(value) < 2**53):
+        if cls in (type(None), bool, str) or (
+            cls in (int, float) and isinstance(value, int | float) and abs(value) < 2**53
+        ):
             return value
         if id(value) not in self._places:
             self._places[id(value)] = value, len(self.entries)
@@ -62,13 +62,13 @@ class Writer:
             entry.update(self._class(value) if isinstance(value, type) else self._entry(value))
         return [self._places[id(value)][1]]
 
-    def values(self, values: Iterable[Any]) -> list[Any]:
+    def values(self, values: Iterable[object]) -> list[object]:
         return [self.value(each) for each in values]
 
-    def _fields(self, fields: dict[str, Any]) -> dict[str, Any]:
+    def _fields(self, fields: dict[str, object]) -> dict[str, object]:
         return dict(zip(fields, self.values(fields.values())))
 
-    def _entry(self, value: Any) -> Entry:
+    def _entry(self, value: object) -> Entry:
         match value:
             case enum.Enum():
                 return {"kind": "member", "class": self.value(type(value)), "value": self.value(value.value)}
@@ -107,7 +107,7 @@ class Writer:
             return {"kind": "instance", "class": self.value(type(value)), "fields": self._fields(fields_of(value))}
         return self._outside(value)
 
-    def _outside(self, value: Any) -> Entry:
+    def _outside(self, value: object) -> Entry:
         if self.outside is None:
             raise FormatError(
                 f"cannot save {describe(value)}: only Python can make it again",
@@ -174,7 +174,7 @@ class Writer:
         return {"graph": self._graph(graph), "parameters": parameters}
 
     def _graph(self, graph: Graph) -> Entry:
-        objects: list[Any] = []
+        objects: list[object] = []
         member = f"graphs/{len(self.texts)}.ir"
         self.texts[member] = print_graph(graph, objects) + "\n"
         return {"member": member, "objects": self.values(objects)}

@@ -6,7 +6,6 @@ import ast
 import keyword
 import re
 import warnings
-from typing import Any
 
 from attrs import Factory, define, frozen
 
@@ -47,7 +46,7 @@ class ClassSource:
 class TorchScriptArchive:
     version: int
     definitions: dict[str, ClassSource | FunctionSource]  # by qualified name
-    constants: tuple[Any, ...]
+    constants: tuple[object, ...]
 
 
 def read_archive(archive: Archive) -> tuple[TorchScriptArchive, PickledObject]:

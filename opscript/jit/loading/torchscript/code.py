@@ -7,7 +7,6 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from opscript.errors import FormatError, ScriptError
 from opscript.formats.archive import expecting
@@ -19,6 +18,7 @@ from opscript.jit.frontend import (
     Definition,
     FunctionBuilder,
     Intrinsic,
+    Item,
     Source,
     compile_function,
     intrinsics,
@@ -51,7 +51,7 @@ _CLASS_OF_TYPE = {type_: cls for cls, type_ in TYPE_OF_CLASS.items()}
 _CLASS_OF_TYPE |= {ANY_CONTAINERS[cls.__name__]: cls for cls in (list, tuple, dict)}
 
 
-def _on_values(expand: Callable[..., Any]) -> Intrinsic:
+def _on_values(expand: Callable[..., object]) -> Intrinsic:
     """An intrinsic whose arguments are all values, and that may return a constant in place of a value."""
 
     def run(b: FunctionBuilder, arguments: Arguments) -> Value:
@@ -102,7 +102,7 @@ def _class_of(value: Value) -> type[ScriptObject] | None:
     return cls if cls is not None and issubclass(cls, ScriptObject) else None
 
 
-def _get(b: FunctionBuilder, owner: Value, name: Value) -> Any:
+def _get(b: FunctionBuilder, owner: Value, name: Value) -> object:
     if (cls := _class_of(owner)) is None:
         if is_special(name.constant):
             raise b.error(f"{owner.type} has no attribute '{name.constant}'")
@@ -123,11 +123,11 @@ def _attribute_type(b: FunctionBuilder, owner: Value, name: str) -> Type:
     return cls.__layout__.attributes[name]
 
 
-def _run_now(b: FunctionBuilder, arguments: Arguments) -> Any:
+def _run_now(b: FunctionBuilder, arguments: Arguments) -> Item:
     return b.call(arguments.positional[0], Arguments(arguments.positional[1:]))
 
 
-_INTRINSICS: dict[str, Any] = {
+_INTRINSICS: dict[str, object] = {
     "range": range,
     "annotate": _on_type(_annotate),
     "unchecked_cast": _on_type(lambda b, type_, value: b.refine(value, type_)),
@@ -173,7 +173,7 @@ class Code:
         rewriter = Rewriter(definitions.type_of)
         tree = rewriter.rewrite(function.tree)
 
-        def resolve(name: str) -> Any:
+        def resolve(name: str) -> object:
             return rewriter.types[name] if name in rewriter.types else self._global(name)
 
         try:
@@ -186,7 +186,7 @@ class Code:
         parameters = [inspect.Parameter(name, kind, default=each) for name, each in zip(signature.parameters, defaults)]
         return Compiled(graph, inspect.Signature(parameters))
 
-    def _global(self, name: str) -> Any:
+    def _global(self, name: str) -> object:
         if name in _INTRINSICS:
             return _INTRINSICS[name]
         if name == "<call>":

@@ -75,10 +75,10 @@ class Definitions:
     def __init__(self, archive: TorchScriptArchive, model: Model, compile: Callable[[FunctionSource], Compiled]):
         self.archive, self.model, self._compile = archive, model, compile
         self._types: dict[str, Type] = {}
-        self._built: dict[Any, tuple[Any, Any]] = {}
+        self._built: dict[object, tuple[object, object]] = {}
 
     @functools.cached_property
-    def constants(self) -> tuple[Any, ...]:
+    def constants(self) -> tuple[object, ...]:
         return tuple(self.build(each, types.ANY) for each in self.archive.constants)
 
     def type_of(self, tree: ast.expr) -> Type:
@@ -178,7 +178,7 @@ class Definitions:
                 return value
         return self.named_constant(dotted_name(tree))
 
-    def named_constant(self, name: str) -> Any:
+    def named_constant(self, name: str) -> object:
         """`inf`, `CONSTANTS.c0` or a member of an enum. Raises KeyError for any other name."""
         owner, _, last = name.rpartition(".")
         if owner == "CONSTANTS":
@@ -192,7 +192,7 @@ class Definitions:
         self._built.clear()  # or it would keep each weight after the model has replaced it
         return root
 
-    def build(self, pickled: Any, type_: Type) -> Any:
+    def build(self, pickled: object, type_: Type) -> object:
         """A pickled value as the code will see it. Only its declared type tells a NamedTuple from a tuple."""
         if isinstance(pickled, PickledEnum):
             return classes.member(self.class_named(pickled.class_name), pickled.value)
@@ -204,7 +204,7 @@ class Definitions:
             self._built[key] = pickled, made  # holding the original keeps its id from being used again
         return self._built[key][1]
 
-    def _container(self, pickled: Any, type_: Type) -> Any:
+    def _container(self, pickled: Any, type_: Type) -> object:
         kind = TupleType if isinstance(pickled, tuple) else GenericType
         option = next((each for each in types.members(type_) if isinstance(each, kind)), types.ANY)
         if isinstance(option, TupleType) and len(option.items) == len(pickled):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 from opscript.formats.building import Builder as Emitter
 from opscript.ir import Block, Exit, Kind, Value
@@ -29,6 +28,7 @@ from opscript.types import (
     without,
 )
 
+_ZEROS: dict[Type, complex] = {FLOAT: 0.0, COMPLEX: 0j}
 _DTYPE_OF_NUMBER: dict[Type, dtypes.DType] = {BOOL: dtypes.BOOL, INT: dtypes.INT64, FLOAT: dtypes.FLOAT64}
 
 
@@ -75,7 +75,7 @@ def _same(b: FunctionBuilder, value: Value) -> Value:
     return value
 
 
-ON_ANYTHING: dict[str, Callable[..., Any]] = {
+ON_ANYTHING: dict[str, Callable[..., object]] = {
     "__is__": _is,
     "__isnot__": _is_not,
     "RaiseException": _raise,
@@ -92,7 +92,7 @@ ON_ANYTHING: dict[str, Callable[..., Any]] = {
 
 
 def _choose(
-    b: FunctionBuilder, condition: Value, usual: Callable[[Emitter], Any], rare: Callable[[Emitter], Any]
+    b: FunctionBuilder, condition: Value, usual: Callable[[Emitter], object], rare: Callable[[Emitter], object]
 ) -> Value:
     arms = [Emitter(Block(), b.span), Emitter(Block(), b.span)]
     for arm, compute in zip(arms, (usual, rare)):
@@ -133,7 +133,7 @@ def _extreme(name: str, b: FunctionBuilder, *values: Value) -> Value:
 
 
 def _sum(b: FunctionBuilder, items: Value) -> Value:
-    return b.operator("py::sum", items, b.constant({FLOAT: 0.0, COMPLEX: 0j}.get(items.type.children[0], 0)))
+    return b.operator("py::sum", items, b.constant(_ZEROS.get(items.type.children[0], 0)))
 
 
 def _truth_of_items(name: str, b: FunctionBuilder, items: Value) -> Value:
@@ -175,7 +175,7 @@ def _listing(name: str) -> Callable[..., Value]:
     return lambda b, *values: b.operator("py::list", b.operator(name, *values))
 
 
-ON_PLAIN_VALUES: dict[str, Callable[..., Any]] = {
+ON_PLAIN_VALUES: dict[str, Callable[..., object]] = {
     "div": _divide,
     "sqrt": _square_root,
     "pow": _power,

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from attrs import evolve, frozen
@@ -86,7 +85,7 @@ _FALSE = (
     "_nested_tensor_from_mask_left_aligned"  # which keeps nn.TransformerEncoder off its path for nested tensors
 )
 # What a program always finds with no gradients, on the CPU, with dense tensors.
-_ANSWERS: dict[str, Any] = {
+_ANSWERS: dict[str, object] = {
     **dict.fromkeys(_FALSE.split(), False),
     **dict.fromkeys(("warn", "set_grad_enabled", "grad"), None),
     **dict.fromkeys(("is_cpu", "is_scripting"), True),
@@ -99,7 +98,7 @@ _ANSWERS: dict[str, Any] = {
 class Constant(Static):
     """A value from the archive. An array is frozen until some method turns out to write to it."""
 
-    value: Any
+    value: object
 
     def as_value(self, b: FunctionBuilder, expected: Type | None) -> Value:
         constant = b.constant(self.value)
@@ -118,7 +117,7 @@ def is_defined(name: str) -> bool:
     return known or any(map(find_overloads, _candidates(name, "str::", "list::", "dict::", "math::")))
 
 
-def call(name: str, version: int, model: Model, b: FunctionBuilder, /, *positional: Value, **keywords: Value) -> Any:
+def call(name: str, version: int, model: Model, b: FunctionBuilder, /, *positional: Value, **keywords: Value) -> object:
     """A value or a constant. A call that no operator takes fails when it is reached."""
     short, given = _short_name(name), [*positional, *keywords.values()]
     if short in _ANSWERS:
@@ -179,7 +178,7 @@ def _as_torchscript(schema: FunctionSchema) -> FunctionSchema:
     return evolve(schema, arguments=tuple(arguments))
 
 
-def _apply(b: FunctionBuilder, overloads: Overloads, positional: Sequence[Value], keywords: dict[str, Value]) -> Any:
+def _apply(b: FunctionBuilder, overloads: Overloads, positional: Sequence[Value], keywords: dict[str, Value]) -> object:
     schemas = [_as_torchscript(operator.schema) for operator in overloads.operators]
     plan = match(schemas, [value.type for value in positional], [(name, v.type) for name, v in keywords.items()])
     operator, given = overloads.operators[plan.overload], [*positional, *keywords.values()]

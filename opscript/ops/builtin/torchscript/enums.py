@@ -1,10 +1,10 @@
 """TorchScript has an int wherever we have a dtype, a layout or a memory format."""
 
 from collections.abc import Callable
-from typing import Any
 
 from opscript.ops.builtin.python.declaring import declare
 from opscript.ops.core.declare import composite
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.rules import known
 from opscript.types import dtypes
 from opscript.types.dtypes import DType
@@ -17,13 +17,13 @@ def code_of_dtype(dtype: DType) -> int:
 
 
 @composite("prim::dtype(Tensor a) -> int")
-def dtype(x: Any) -> int:
+def dtype(x: Tensor) -> int:
     return code_of_dtype(x.dtype)
 
 
-def _declare_decoder(name: str, type_: str, decode: Callable[[int], Any]) -> None:
+def _declare_decoder(name: str, type_: str, decode: Callable[[int], object]) -> None:
     @composite(f"torchscript::{name}(int code) -> {type_}", f"torchscript::{name}.optional(int? code) -> {type_}?")
-    def run(code: Any) -> Any:
+    def run(code: int | None) -> object:
         try:
             return None if code is None else decode(known(code))
         except (ValueError, LookupError):

@@ -1,9 +1,8 @@
 """`is` on tensors, with which attention layers choose their path. Compiling can usually tell the answer."""
 
-from typing import Any
-
 from opscript.ir import Value
 from opscript.ops.core.declare import composite
+from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Effect
 from opscript.ops.core.registry import find_operator
 from opscript.ops.core.staged import Staged, Undecided, current
@@ -19,7 +18,7 @@ def _is_new(value: Value) -> bool:
 
 
 @composite("torchscript::is_same(Tensor a, Tensor b) -> bool")
-def is_same(a: Any, b: Any) -> bool:
+def is_same(a: Tensor, b: Tensor) -> bool:
     if a is b or not (isinstance(a, Staged) or isinstance(b, Staged)):
         return a is b
     values = [each.value for each in (a, b) if isinstance(each, Staged) and each.value]

@@ -15,10 +15,10 @@ from opscript.ops.core.rules import known
 from opscript.ops.core.shapes import broadcast_shapes
 from opscript.ops.core.staged import Staged, Undecided
 from opscript.schema import parse_type
-from opscript.types import GenericType, TupleType, Type, UnionType, dtypes, is_subtype, type_of
+from opscript.types import Array, GenericType, TupleType, Type, UnionType, dtypes, is_subtype, type_of
 
 
-def text_of(value: Any) -> str:
+def text_of(value: object) -> str:
     """What TorchScript prints for a value."""
     match value:
         case Staged():
@@ -36,7 +36,7 @@ def text_of(value: Any) -> str:
 
 # These are composites so that compiling can run them: torch.nn builds and tests many messages to choose its fast path.
 @composite("torchscript::format(str self, ...) -> str")
-def format_(text: str, *values: Any) -> str:
+def format_(text: str, *values: object) -> str:
     """Only `{}` is a field, and values may be left over."""
     text = known(text)
     if text.count("{}") > len(values):
@@ -51,12 +51,12 @@ def length(text: str) -> int:
 
 
 @composite("torchscript::any(bool[] items) -> bool")
-def any_(items: list[Any]) -> Any:
+def any_(items: list[bool]) -> bool:
     return functools.reduce(operator.or_, items, False)
 
 
 @composite("torchscript::all(bool[] items) -> bool")
-def all_(items: list[Any]) -> Any:
+def all_(items: list[bool]) -> bool:
     return functools.reduce(operator.and_, items, True)
 
 
@@ -103,7 +103,7 @@ def infer_size(a: list[int], b: list[int]) -> list[int]:
     return broadcast_shapes(a, b)
 
 
-def _is_instance(value: Any, type_: Type) -> bool:
+def _is_instance(value: object, type_: Type) -> bool:
     match type_, value:
         case TupleType(items), tuple():
             return len(value) == len(items) and all(map(_is_instance, value, items))
@@ -121,7 +121,7 @@ def _submodule(container: Any, key: int | str) -> Any:
     return children[key] if isinstance(key, str) else list(children.values())[key]
 
 
-def _number_to_tensor(number: Any) -> Any:
+def _number_to_tensor(number: complex) -> Array:
     return np.array(number, dtypes.INT64 if type(number) is int else None)
 
 

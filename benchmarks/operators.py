@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import opscript
-from opscript.ops.eager import tiers as handover
+from opscript.ops.eager import tiers
 
 SIDES = {"small": 4, "large": 1024}
 
@@ -69,9 +69,9 @@ def compare(calls: str, scopes: dict[str, list[dict[str, Any]]], description: st
     parser.add_argument("--cold", action="store_true", help="time calls as they run before they have become hot")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    handover.Handover.is_compiler_loaded = True  # so that the first line needs no more calls than the rest
+    tiers.Tiering.is_compiler_loaded = True  # so that the first line needs no more calls than the rest
     if options.cold:
-        handover.HOT = sys.maxsize
+        tiers.HOT = sys.maxsize
     lines = calls.strip().replace("\n", "; ").split("; ")
     width, ratios = max(map(len, lines)) + 1, []
     print("microseconds".ljust(width) + "".join(f"{size:>11}{'torch':>11}{'ratio':>7}" for size in scopes))

@@ -12,7 +12,7 @@ from opscript.jit.runtime.native.eager import Versions
 from opscript.ops.core import naming
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import get_overloads, names_in
-from opscript.ops.eager import tiers as handover
+from opscript.ops.eager import tiers
 from opscript.ops.eager.calls import eager
 
 pytestmark = pytest.mark.filterwarnings("error::opscript.jit.runtime.native.versions.NativeFault")
@@ -85,7 +85,7 @@ def compiled(monkeypatch):
         return is_new
 
     monkeypatch.setattr(Versions, "add", record)
-    monkeypatch.setattr(handover.Handover, "is_compiler_loaded", True)
+    monkeypatch.setattr(tiers.Tiering, "is_compiler_loaded", True)
     return names
 
 
@@ -122,7 +122,7 @@ def test_every_exact_operator_is_checked():
 @pytest.mark.parametrize(("name", "arguments"), CASES)
 @pytest.mark.filterwarnings("ignore:invalid value")  # some operands are inf * 0
 def test_a_hot_operator_gives_what_it_gave_before(name, arguments, compiled, monkeypatch):
-    monkeypatch.setattr(handover, "HOT", 0)
+    monkeypatch.setattr(tiers, "HOT", 0)
     for kind in [("float32", "C"), ("float32", "F"), ("float16", "C"), ("int32", "C")]:
         function = fresh(name)
         assert outcome(function, arguments, *kind) == outcome(function, arguments, *kind), kind
@@ -131,10 +131,10 @@ def test_a_hot_operator_gives_what_it_gave_before(name, arguments, compiled, mon
 
 def test_small_calls_change_over_only_when_hot_and_exact(compiled):
     x, add, softmax = torch.ones(3), fresh("add"), fresh("softmax")
-    for _ in range(handover.HOT - 1):
+    for _ in range(tiers.HOT - 1):
         add(x, x)
     assert not compiled
-    for _ in range(handover.HOT + 200):
+    for _ in range(tiers.HOT + 200):
         assert add(x, x).tolist() == [2] * 3
         softmax(x, 0)
     assert compiled == ["aten::add"]
@@ -144,7 +144,7 @@ def test_small_calls_change_over_only_when_hot_and_exact(compiled):
 
 
 def test_only_the_size_decides_for_an_inexact_operator(compiled):
-    large, gelu = torch.linspace(-4, 4, handover.LARGE), fresh("gelu")
+    large, gelu = torch.linspace(-4, 4, tiers.LARGE), fresh("gelu")
     small = gelu(large[1:]).numpy()
     assert not compiled
     first = gelu(large).numpy()
@@ -156,7 +156,7 @@ def test_only_the_size_decides_for_an_inexact_operator(compiled):
 
 
 def test_large_calls_that_native_code_cannot_make_run_in_numpy(compiled):
-    x, product = torch.ones(handover.LARGE, dtype=torch.complex64), fresh("prod")
+    x, product = torch.ones(tiers.LARGE, dtype=torch.complex64), fresh("prod")
     assert product(x).item() == product(x).item() == 1
     with pytest.raises(IndexError, match="out of range"):
         product(x.real, 3)

@@ -235,7 +235,7 @@ def test_a_cell_can_be_edited_and_run_again(lib):
         exec(compile(cell + cell, "<cell 3>", "exec"), notebook)
 
 
-@pytest.mark.parametrize("namespace", ["aten", "math", "registry", "library", "_private", "not a name"])
+@pytest.mark.parametrize("namespace", ["aten", "math", "__private", "not a name"])
 def test_namespaces_that_are_taken_are_refused(namespace):
     with pytest.raises(SchemaError, match=namespace):
         Library(namespace)

@@ -30,7 +30,7 @@ def put(self, operator, put=registry.Overloads.put):
     stack = traceback.walk_stack(inspect.currentframe())
     modules = [frame.f_globals for frame, _ in stack if frame.f_code.co_name == "<module>"]
     home = next((module for module in modules if "__path__" in module), modules[0])  # a package that loads as one
-    print(f"{self.name}.{operator.overload_name}", home["__name__"])
+    print(f"{self.name}.{operator.overload_name}", home["__name__"].replace(".primitives.", ".builtin.aten."))
     put(self, operator)
 
 registry.Overloads.put = put

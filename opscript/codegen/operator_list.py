@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterator
 
 from opscript.ops.core.overloads import Overloads
-from opscript.ops.core.registry import BUILTIN_NAMESPACES, get_overloads, names_in
+from opscript.ops.core.registry import BUILTIN_NAMESPACES, family_of, get_overloads, names_in
 
 _INTRODUCTION = """\
 # Built-in operators
@@ -25,12 +25,14 @@ def _kind(overloads: Overloads) -> str:
     operators = [operator for operator in overloads.operators if not operator.is_out_form] or overloads.operators
     if any(operator.pointwise for operator in operators):
         return "Pointwise"
+    if any(operator.is_primitive for operator in operators):
+        return "Primitive"
     return "Composite" if all(operator.decomposition for operator in operators) else "Kernel"
 
 
 def _family(namespace: str, overloads: Overloads) -> tuple[str, str]:
     """The heading that an operator is listed under, and a line about it."""
-    module = overloads.operators[0].module
+    module = family_of(overloads.operators[0])
     if not module.startswith(f"opscript.ops.builtin.{BUILTIN_NAMESPACES[namespace]}."):
         return f"`{namespace}`", ""
     return module.rpartition(".")[2].replace("_", " ").strip().capitalize(), _summary(module)

@@ -19,7 +19,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 import opscript
 from opscript import types
 from opscript.ops.core import naming
-from opscript.ops.eager import tiers as handover
+from opscript.ops.eager import tiers
 from opscript.ops.eager.tensor import unwrap
 from opscript.types import sizes
 
@@ -184,8 +184,8 @@ def descriptions(arrays):
 @pytest.mark.skipif(not FULL, reason="it compiles every operator")
 @pytest.mark.parametrize("info", INFOS, ids=lambda info: info.full_name)
 def test_eager_calls_in_native_code(info, monkeypatch):
-    monkeypatch.setattr(handover, "HOT", 0)
-    monkeypatch.setattr(handover, "LARGE", 0)
+    monkeypatch.setattr(tiers, "HOT", 0)
+    monkeypatch.setattr(tiers, "LARGE", 0)
     for case in cases(info):
         scope = {"torch": opscript}
         exec(case.source, scope)

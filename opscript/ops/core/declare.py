@@ -1,4 +1,4 @@
-"""The three ways to declare a built-in operator. Each takes one schema, or several that share the body.
+"""The ways to declare a built-in operator. Each takes one schema, or several that share the body.
 
 `variants` derives more overloads: "inplace" (`name_`), "out" (an `out=` argument), and for pointwise
 operators "scalar" (a number in place of either of the first two tensors). `aliases` are other
@@ -151,6 +151,14 @@ def kernel(
         return body
 
     return declare
+
+
+def primitive(
+    *schemas: str, shape: Callable[..., Any], variants: Sequence[str] = (), **facts: Unpack[Facts]
+) -> Callable[[Body], Body]:
+    """A kernel that every backend must also implement. Only `ops/primitives` declares them."""
+    facts["traits"] = facts.get("traits", Trait.NONE) | Trait.PRIMITIVE
+    return kernel(*schemas, shape=shape, variants=variants, **facts)
 
 
 def _default_layout(operator: Operator) -> Layout | None:

@@ -109,6 +109,10 @@ class Operator:
         """The kernel without any checks that only compiled code needs."""
         return self.kernel
 
+    def definitions_to_pickle(self) -> object:
+        """What must come before its name in a pickle, for another process to know it. A built-in one needs nothing."""
+        return None
+
     @functools.cached_property
     def aliases(self) -> tuple[tuple[Alias, ...], ...]:
         """For each result, the arguments that it may be, hold, or be a view of. A new tensor has none."""

@@ -1,4 +1,4 @@
-"""The table of operators. Built-in families load on first use, so all overloads of a name share a module."""
+"""The table of operators. Built-in families load on first use, so all overloads of a name share a family."""
 
 from __future__ import annotations
 
@@ -68,7 +68,12 @@ def find_overloads(name: str) -> Overloads | None:
 
 
 def _is_complete(overloads: Overloads) -> bool:
-    return bool(importlib.import_module(overloads.operators[0].module))
+    return bool(importlib.import_module(family_of(overloads.operators[0])))
+
+
+def family_of(operator: Operator) -> str:
+    """The module whose import declares every overload of the operator's name."""
+    return operator.module.replace(".primitives.", ".builtin.aten.")
 
 
 def get_overloads(name: str) -> Overloads:

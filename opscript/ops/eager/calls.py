@@ -18,7 +18,7 @@ from opscript.ops.core.generated import QUIET, code_of, define
 from opscript.ops.core.overloads import Overloads
 from opscript.ops.core.registry import BUILTIN_NAMESPACES
 from opscript.ops.core.staged import CURRENT
-from opscript.ops.eager import tiers as handover
+from opscript.ops.eager import tiers
 from opscript.ops.eager.tensor import PLAIN, Size, Tensor, unwrap, wrap
 from opscript.schema import NoMatch
 from opscript.types import named_tuple_class
@@ -104,18 +104,18 @@ class Calls:
         if not self.built_in and not wraps:
             return run
         operator, _ = self.overloads.match_values(values, names)
-        is_exact = handover.is_exact(operator)
-        sizes = [f"{array}.size >= {handover.LARGE}" for _, array in _tensors(given)]
+        is_exact = tiers.is_exact(operator)
+        sizes = [f"{array}.size >= {tiers.LARGE}" for _, array in _tensors(given)]
         call = "quiet().run(run, {0})" if self.built_in else "run({0})"
         if is_exact:
             call = "native({0})"
-        elif sizes and handover.is_slow_when_large(operator):
+        elif sizes and tiers.is_slow_when_large(operator):
             call = f"native({{0}}) if {' or '.join(sizes)} else {call}"
         shortcut = define(_shortcut_source(given, call, wraps), run=run, **_SHORTCUT_SCOPE)
         if call.startswith("native"):
             install = functools.partial(shortcut.__globals__.__setitem__, "native")
-            way = handover.Handover(self.overloads, names, run, install)
-            install(way.when_hot(operator) if is_exact else way.at_once())
+            tiering = tiers.Tiering(self.overloads, names, run, install)
+            install(tiering.when_hot(operator) if is_exact else tiering.at_once())
         return shortcut
 
     def _remember(self, given: Sequence[Any], names: tuple[str, ...], shortcut: Function) -> Function:

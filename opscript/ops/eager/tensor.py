@@ -10,6 +10,7 @@ import numpy as np
 
 from opscript.errors import did_you_mean
 from opscript.ops.core import naming
+from opscript.ops.core.printing import tensor_repr
 from opscript.ops.core.staged import Staged, StagedTensor, Undecided
 from opscript.types import Array
 from opscript.types.containers import CONTAINER_CLASSES, map_items
@@ -173,13 +174,7 @@ class Tensor(_Methods, metaclass=_Members):
     def __repr__(self) -> str:
         if isinstance(self._array, Staged):
             return f"tensor(<{self._array.type}>)"
-        array = self.numpy()
-        parts = [np.array2string(array, precision=4, separator=", ", prefix="tensor(")]
-        if not array.size and array.ndim > 1:
-            parts.append(f"size={array.shape}")
-        if array.dtype.name not in ("float32", "int64", "bool", "complex64"):
-            parts.append(f"dtype={array.dtype}")
-        return f"tensor({', '.join(parts)})"
+        return tensor_repr(self.numpy())
 
     def __format__(self, spec: str) -> str:
         return object.__format__(self, spec) if self._array.ndim else format(self.numpy().item(), spec)

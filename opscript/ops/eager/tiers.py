@@ -10,10 +10,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-import opscript
 from opscript.ops.core.generated import QUIET
 from opscript.ops.core.operator import Operator, Trait
 from opscript.ops.core.overloads import Overloads
+from opscript.ops.eager import compiler
 from opscript.platforms import HAS_NATIVE_CODE
 from opscript.types import Array
 from opscript.types.containers import arrays_in
@@ -40,13 +40,13 @@ def is_slow_when_large(operator: Operator) -> bool:
     return _has_tier(operator, Trait.MULTI_PASS)
 
 
-class Handover:
+class Tiering:
     """The calls of an operator with values of certain classes. `install` is given the way into their native code."""
 
     is_compiler_loaded: ClassVar[bool] = False
 
     def __init__(
-        self, overloads: Overloads, names: Sequence[str], run: Function, install: Callable[[Function], None]
+        self, overloads: Overloads, names: tuple[str, ...], run: Function, install: Callable[[Function], None]
     ) -> None:
         self._overloads, self._names, self._run, self._install = overloads, names, run, install
         self._heat = 0
@@ -55,9 +55,9 @@ class Handover:
         return QUIET.copy().run(self._run, *values)
 
     @functools.cached_property
-    def _versions(self) -> Any:
-        Handover.is_compiler_loaded = True
-        return opscript._native_versions(self._overloads, self._names, self._miss, self._in_numpy)
+    def _versions(self) -> compiler.Versions:
+        Tiering.is_compiler_loaded = True
+        return compiler.load()(self._overloads, self._names, self._miss, self._in_numpy)
 
     def _compile(self, values: Sequence[Any]) -> bool:
         if is_new := self._versions.add(values):
@@ -93,7 +93,7 @@ class Handover:
         """Returns how many calls are taken to be like this one."""
         if not all(array.flags.c_contiguous for array in arrays):
             return _MAX_UNSEEN  # native code might lay the result out in another order
-        if self._heat >= HOT * (1 if Handover.is_compiler_loaded else _LOADING):
+        if self._heat >= HOT * (1 if Tiering.is_compiler_loaded else _LOADING):
             self._heat = 0
             self._compile(values)
             return 1

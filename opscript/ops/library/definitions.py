@@ -12,12 +12,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from attrs import define, field
 
-from opscript import ops
 from opscript.errors import SchemaError, did_you_mean
 from opscript.ops.core.operator import Effect, Operator, Trait
 from opscript.ops.core.registry import BUILTIN_NAMESPACES, register
 from opscript.ops.eager.calls import Function, forget
-from opscript.ops.eager.functions import add_method
+from opscript.ops.eager.functions import add_method, expose_namespace
 from opscript.ops.eager.tensor import unwrap, wrap
 from opscript.ops.library import conformance, inlining, shape_rules
 from opscript.ops.library.places import Place
@@ -61,9 +60,11 @@ def dispatch_key(name: str) -> Key | None:
 
 @functools.cache
 def check_namespace(namespace: str) -> None:
-    if not (namespace.isascii() and namespace.isidentifier()) or namespace.startswith("_"):
-        raise SchemaError(f"{namespace!r} cannot be a namespace", help="use a name that starts with a letter")
-    if namespace in BUILTIN_NAMESPACES or ops._is_submodule(namespace):
+    if not (namespace.isascii() and namespace.isidentifier()) or namespace.startswith("__"):
+        raise SchemaError(
+            f"{namespace!r} cannot be a namespace", help="use an ASCII name that does not start with two underscores"
+        )
+    if namespace in BUILTIN_NAMESPACES:
         raise SchemaError(f"the namespace '{namespace}' is opscript's own", help="choose another name")
 
 
@@ -97,6 +98,7 @@ class Definition:
         DEFINITIONS[self.schema.full_name] = self
         register(UserOperator(self))
         forget(self.schema.name)
+        expose_namespace(self.schema.name.partition("::")[0])
 
     def implement(self, key: Key, kernel: Kernel, place: Place, dtypes: Sequence[DType] = ()) -> None:
         if not callable(kernel) and not isinstance(kernel, str):
@@ -157,6 +159,11 @@ class UserOperator(Operator):
             self.shape_rule = functools.partial(shape_rules.predicted, self.schema, self.on_tensors(Key.META))
         if (Key.COMPOSITE, None) in self._kernels and not any(key is Key.CPU for key, _ in self._kernels):
             self.decomposition = self._decompose
+
+    def definitions_to_pickle(self) -> object:
+        from opscript.ops.library.pickling import Carried
+
+        return Carried(self.name)
 
     @functools.cached_property
     def eager_kernel(self) -> Function:

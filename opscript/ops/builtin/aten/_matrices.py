@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from opscript.ops.builtin.aten._operands import require_same_dtype
+from opscript.ops.core.checks import require_same_dtype
 from opscript.ops.core.declare import OUT, Body, kernel
 from opscript.ops.core.layouts import CONTIGUOUS, Layouts
 from opscript.ops.core.operands import Tensor

@@ -2,7 +2,7 @@
 
 import math
 
-from opscript.ops.builtin.aten._operands import require_dtype
+from opscript.ops.core.checks import require_dtype
 from opscript.ops.core.declare import OUT, UNARY, composite, pointwise
 from opscript.ops.core.math import Math
 from opscript.ops.core.operands import Element, Pair, Tensor, Term

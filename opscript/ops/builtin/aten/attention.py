@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from opscript.ops.builtin.aten._common import cast, widened
-from opscript.ops.builtin.aten._operands import require_rank, require_same_dtype, require_shape
+from opscript.ops.core.accumulation import cast, widened
+from opscript.ops.core.checks import require_rank, require_same_dtype, require_shape
 from opscript.ops.core.declare import composite
 from opscript.ops.core.layouts import CONTIGUOUS, LIKE_INPUT, Layout
 from opscript.ops.core.memory import Order, Shape, Strided

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opscript.ops.builtin.aten._common import cast
+from opscript.ops.core.accumulation import cast
 from opscript.ops.core.declare import BINARY, OUT, UNARY, composite, pointwise
 from opscript.ops.core.layouts import CONTIGUOUS
 from opscript.ops.core.math import Math

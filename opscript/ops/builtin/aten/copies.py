@@ -1,73 +1,20 @@
 """Copies, conversions to another dtype or layout, and writes to a whole tensor."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from opscript.ops.core.declare import composite, kernel
-from opscript.ops.core.layouts import CONTIGUOUS, Layout, laid_out, preserved
-from opscript.ops.core.memory import castable, copy_of, has_format, memory_order, require_writable
+from opscript.ops.core.declare import composite
+from opscript.ops.core.layouts import CONTIGUOUS
+from opscript.ops.core.memory import copy_of, memory_order, require_writable
 from opscript.ops.core.operands import Scalar, Tensor
 from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
-from opscript.ops.core.rules import fitted, known, partly_known, require_broadcasts, require_cpu, same_dtype
+from opscript.ops.core.rules import fitted, known, require_cpu
 from opscript.ops.core.staged import meta, require, tensor_type
-from opscript.types import Array, TensorType
+from opscript.ops.primitives.copies import FORMAT, OPTIONS
+from opscript.types import Array
 from opscript.types.dtypes import DType
 
-_OPTIONS = "ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"
 _HOW = "bool non_blocking=False, bool copy=False"
-_FORMAT = "MemoryFormat? memory_format=None"
-
-
-def _formatted(x: Tensor, memory_format: str | None) -> Sequence[int]:
-    memory_order(known(memory_format), x.ndim)
-    return list(x.shape)
-
-
-@kernel(
-    f"aten::clone(Tensor self, *, {_FORMAT}) -> Tensor",
-    shape=same_dtype(_formatted),
-    traits=Trait.PRIMITIVE,
-    layout=preserved(memory_format=1),
-)
-def clone(x: Array, memory_format: str | None) -> Array:
-    return copy_of(x, x.dtype, memory_format)
-
-
-@kernel(
-    "aten::contiguous(Tensor(a) self, *, MemoryFormat memory_format=contiguous_format) -> Tensor(a)",
-    shape=same_dtype(_formatted),
-    traits=Trait.PRIMITIVE | Trait.MAY_COPY | Trait.KEEPS_ORDER,
-)
-def contiguous(x: Array, memory_format: str) -> Array:
-    return x if has_format(x, memory_format) else copy_of(x, x.dtype, memory_format)
-
-
-@kernel(
-    "aten::_laid_out(Tensor self, Any layout, ...) -> Tensor",
-    shape=same_dtype(lambda x, *_: x.shape),
-    traits=Trait.PRIMITIVE,
-    layout=None,
-)
-def in_layout(x: Array, layout: Layout, *operands: object) -> Array:
-    """What is left of a composite's declared layout once it is decomposed. Nothing else has a name for `x`."""
-    return laid_out(x, layout, *operands)
-
-
-def _converted_type(x: Tensor, dtype: DType | None, layout: int | None, device: str | None, *rest: Any) -> TensorType:
-    require_cpu(device)
-    return partly_known(x.dtype if dtype is None else known(dtype), _formatted, x, rest[-1])
-
-
-@kernel(
-    f"aten::_to_copy(Tensor self, *, {_OPTIONS}, bool non_blocking=False, {_FORMAT}) -> Tensor",
-    shape=_converted_type,
-    traits=Trait.PRIMITIVE,
-    layout=preserved(memory_format=6),
-)
-def to_copy(x: Array, dtype: DType | None, layout: int | None, device: str | None, *rest: Any) -> Array:
-    require_cpu(device)
-    return copy_of(x, x.dtype if dtype is None else dtype, rest[-1])
 
 
 def converted(
@@ -81,7 +28,7 @@ def converted(
 
 
 @composite(
-    f"aten::to.dtype(Tensor(a) self, ScalarType dtype, {_HOW}, {_FORMAT}) -> Tensor(a)",
+    f"aten::to.dtype(Tensor(a) self, ScalarType dtype, {_HOW}, {FORMAT}) -> Tensor(a)",
     fast=converted,
     shape=lambda x, dtype, *_: meta(known(dtype), None if tensor_type(x).shape is None else x.shape),
     traits=Trait.MAY_COPY,
@@ -98,7 +45,7 @@ def to_dtype(
 
 
 @composite(
-    f"aten::to.other(Tensor(a) self, Tensor other, {_HOW}, {_FORMAT}) -> Tensor(a)",
+    f"aten::to.other(Tensor(a) self, Tensor other, {_HOW}, {FORMAT}) -> Tensor(a)",
     "aten::type_as(Tensor self, Tensor other) -> Tensor",
     effects=Effect.ALIASES,
     fast=lambda x, other, *how: converted(x, other.dtype, *how),
@@ -109,7 +56,7 @@ def to_other(x: Tensor, other: Tensor, *how: Any) -> Tensor:
 
 
 @composite(
-    f"aten::to.device(Tensor(a) self, Device device, ScalarType dtype, {_HOW}, {_FORMAT}) -> Tensor(a)",
+    f"aten::to.device(Tensor(a) self, Device device, ScalarType dtype, {_HOW}, {FORMAT}) -> Tensor(a)",
     f"aten::to.prim_Device(Tensor(a) self, Device? device, ScalarType? dtype=None, {_HOW}) -> Tensor(a)",
     traits=Trait.MAY_COPY,
 )
@@ -118,9 +65,7 @@ def to_device(x: Tensor, device: str | None, *how: Any) -> Tensor:
     return to_dtype(x, *how)
 
 
-@composite(
-    f"aten::to.dtype_layout(Tensor(a) self, *, {_OPTIONS}, {_HOW}, {_FORMAT}) -> Tensor(a)", traits=Trait.MAY_COPY
-)
+@composite(f"aten::to.dtype_layout(Tensor(a) self, *, {OPTIONS}, {_HOW}, {FORMAT}) -> Tensor(a)", traits=Trait.MAY_COPY)
 def to_options(
     x: Tensor, dtype: DType | None, layout: int | None, device: str | None, pin_memory: bool | None, *how: Any
 ) -> Tensor:
@@ -130,25 +75,6 @@ def to_options(
 composite(f"aten::to.prim_dtype(Tensor(a) self, ScalarType? dtype=None, {_HOW}) -> Tensor(a)", traits=Trait.MAY_COPY)(
     to_dtype
 )
-
-
-def _written(x: Tensor, source: Tensor, non_blocking: bool = False) -> Sequence[int]:
-    require_broadcasts(source.shape, x.shape)
-    return list(x.shape)
-
-
-@kernel(
-    "aten::copy_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)",
-    shape=same_dtype(_written),
-    traits=Trait.PRIMITIVE,
-)
-def copy_(x: Array, source: Array, non_blocking: bool = False) -> Array:
-    """Overlapping memory is read before it is written. One value may go to an expanded tensor, as in `fill_`."""
-    require_writable(x, expanded_too=not source.ndim)
-    if source.shape != x.shape:
-        require_broadcasts(source.shape, x.shape)
-    x[...] = castable(source, x.dtype)
-    return x
 
 
 @composite("aten::copy(Tensor self, Tensor src, bool non_blocking=False) -> Tensor", layout=CONTIGUOUS)

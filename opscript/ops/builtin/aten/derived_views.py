@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from opscript.ops.builtin.aten import views
 from opscript.ops.core.declare import composite
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Effect, Trait
@@ -11,6 +10,7 @@ from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import only_dtype, require_broadcasts
 from opscript.ops.core.shapes import broadcast_shapes, with_size, wrap_dim, wrap_dims, wrap_index
 from opscript.ops.core.staged import proved, require
+from opscript.ops.primitives import views
 from opscript.types import Array
 
 

@@ -1,7 +1,7 @@
 """Distances and similarities between vectors."""
 
-from opscript.ops.builtin.aten._common import cast, widened
-from opscript.ops.builtin.aten._operands import require_rank, require_same_dtype
+from opscript.ops.core.accumulation import cast, widened
+from opscript.ops.core.checks import require_rank, require_same_dtype
 from opscript.ops.core.declare import composite
 from opscript.ops.core.layouts import CONTIGUOUS
 from opscript.ops.core.operands import Tensor

@@ -5,29 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.core.declare import OUT, Body, composite, kernel
+from opscript.ops.core.declare import OUT, Body, composite
 from opscript.ops.core.layouts import preserved
 from opscript.ops.core.loops import NUMBER_LISTS, for_each, native_decomposition, py
-from opscript.ops.core.memory import copy_of, memory_order
+from opscript.ops.core.memory import copy_of
 from opscript.ops.core.operands import Operand, Scalar, Tensor
 from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
-from opscript.ops.core.rules import fitted, known, number_class, partly_known, require_cpu, require_fits, require_sizes
+from opscript.ops.core.rules import fitted, known, number_class, require_cpu
 from opscript.ops.core.staged import CURRENT, Staged, StagedNumber, StagedTensor, assume, greatest, is_tensor, require
-from opscript.types import Array, TensorType, dtypes
+from opscript.ops.primitives.factories import LIKE, OPTIONS, chosen, full
+from opscript.types import Array, dtypes
 from opscript.types.dtypes import FLOAT32, DType
-
-OPTIONS = "ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"
-LIKE = f"{OPTIONS}, MemoryFormat? memory_format=None"
-
-
-def chosen(
-    default: DType, dtype: DType | None = None, layout: object = None, device: str | None = None, *_: object
-) -> DType:
-    """The dtype that a factory's options ask for."""
-    if device is not None:
-        require_cpu(device)
-    return default if dtype is None else known(dtype)
 
 
 def with_requires_grad(*schemas: str) -> list[str]:
@@ -44,24 +33,6 @@ def factory(*schemas: str, **how: Any) -> Callable[[Body], Body]:
     return composite(*with_requires_grad(*schemas), **how)
 
 
-def _full_type(shape: Sequence[int], value: Scalar, dtype: DType | None, *options: str | None) -> TensorType:
-    dtype = chosen(dtypes.OF_NUMBER[number_class(value)], dtype, *options)
-    require_fits(value, dtype)
-    return partly_known(dtype, require_sizes, shape)
-
-
-@kernel(
-    f"aten::full(SymInt[] size, Scalar fill_value, *, {OPTIONS}) -> Tensor",
-    shape=_full_type,
-    variants=OUT,
-    traits=Trait.PRIMITIVE | Trait.SAME_BITS,
-)
-def full(shape: Sequence[int], value: Scalar, *options: Any) -> Array:
-    result = np.empty(shape, chosen(dtypes.OF_NUMBER[type(value)], *options))
-    result[...] = fitted(value, result.dtype)
-    return result
-
-
 @composite(
     f"aten::full.requires_grad(SymInt[] size, Scalar fill_value, *, {OPTIONS}, bool requires_grad) -> Tensor",
     traits=Trait.SAME_BITS,
@@ -72,20 +43,9 @@ def full_with_keyword(
     return aten.full(shape, value, dtype=dtype, device=device)
 
 
-def _empty_type(shape: Sequence[int], *options: Any) -> TensorType:
-    memory_order(known(options[4]), len(shape))
-    return partly_known(chosen(FLOAT32, *options), require_sizes, shape)
-
-
-@kernel(
-    *with_requires_grad(f"aten::empty.memory_format(SymInt[] size, *, {LIKE}) -> Tensor"),
-    shape=_empty_type,
-    traits=Trait.PRIMITIVE,
-    layout=None,
-)
-def empty(shape: Sequence[int], *options: Any) -> Array:
-    result = np.empty(shape, chosen(FLOAT32, *options))
-    return result if options[4] is None else copy_of(result, result.dtype, options[4])
+@composite(f"aten::empty.memory_format_requires_grad(SymInt[] size, *, {LIKE}, bool requires_grad) -> Tensor")
+def empty_with_keyword(shape: Sequence[int], *options: Any) -> Tensor:
+    return aten.empty(shape, dtype=options[0], device=options[2], memory_format=options[4])
 
 
 @factory(f"aten::empty_strided(SymInt[] size, SymInt[] stride, *, {OPTIONS}) -> Tensor")

@@ -8,8 +8,8 @@ import numpy as np
 from opscript.ops.builtin.aten import _elimination as elimination
 from opscript.ops.builtin.aten import _small_matrices
 from opscript.ops.builtin.aten._matrices import matrices, matrix_kernel, squares
-from opscript.ops.builtin.aten._operands import require_shape
 from opscript.ops.builtin.aten.products import conjugated
+from opscript.ops.core.checks import require_shape
 from opscript.ops.core.declare import OUT, composite
 from opscript.ops.core.layouts import COLUMN_MAJOR, CONTIGUOUS
 from opscript.ops.core.loops import native_decomposition

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from opscript.ops.builtin.aten._common import cast
-from opscript.ops.builtin.aten._operands import require_all, require_rank, require_shape
 from opscript.ops.builtin.aten.products import conjugated
+from opscript.ops.core.accumulation import cast
+from opscript.ops.core.checks import require_all, require_rank, require_shape
 from opscript.ops.core.declare import OUT, composite, kernel
 from opscript.ops.core.layouts import Layout
 from opscript.ops.core.memory import Order, Shape, Strided

@@ -4,9 +4,9 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from opscript.ops.builtin.aten._common import cast, widened
-from opscript.ops.builtin.aten._operands import along, require_dtype, require_rank, require_same_dtype, require_shape
 from opscript.ops.builtin.aten.resizing import neighbours
+from opscript.ops.core.accumulation import cast, widened
+from opscript.ops.core.checks import along, require_dtype, require_rank, require_same_dtype, require_shape
 from opscript.ops.core.declare import composite
 from opscript.ops.core.layouts import CONTIGUOUS
 from opscript.ops.core.operands import Tensor

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.builtin.aten._common import reduced, require_floating
+from opscript.ops.core.accumulation import reduced, require_floating
 from opscript.ops.core.declare import OUT, composite, kernel
 from opscript.ops.core.loops import native_decomposition
 from opscript.ops.core.operands import Pair, Scalar, Tensor

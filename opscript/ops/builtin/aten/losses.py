@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.builtin.aten._common import cast, widened
-from opscript.ops.builtin.aten._operands import (
+from opscript.ops.core.accumulation import cast, widened
+from opscript.ops.core.checks import (
     along,
     require_all,
     require_dtype,

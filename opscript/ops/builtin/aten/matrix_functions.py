@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.builtin.aten import _small_matrices
-from opscript.ops.builtin.aten._common import cast, require_inexact
 from opscript.ops.builtin.aten._matrices import matrices, matrix_kernel, squares
-from opscript.ops.builtin.aten._operands import fresh
+from opscript.ops.core.accumulation import cast, require_inexact
+from opscript.ops.core.checks import fresh
 from opscript.ops.core.declare import OUT, composite
 from opscript.ops.core.loops import native_decomposition
 from opscript.ops.core.operands import Scalar, Tensor, Triple

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opscript.ops.builtin.aten._common import (
+from opscript.ops.core.accumulation import (
     Dims,
     cast,
     count_along,
@@ -13,7 +13,6 @@ from opscript.ops.builtin.aten._common import (
     require_inexact,
     widened,
 )
-from opscript.ops.builtin.aten._summation import add_up
 from opscript.ops.core.declare import OUT, UNARY, composite
 from opscript.ops.core.layouts import CONTIGUOUS
 from opscript.ops.core.operands import Pair, Scalar, Tensor
@@ -21,6 +20,7 @@ from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim, wrap_dims
 from opscript.ops.core.staged import greatest, require, tensor_type
+from opscript.ops.primitives.summation import add_up
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
 

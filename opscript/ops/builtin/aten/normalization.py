@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.builtin.aten._common import cast, widened
-from opscript.ops.builtin.aten._operands import along, require_dtype, require_shape
+from opscript.ops.core.accumulation import cast, widened
+from opscript.ops.core.checks import along, require_dtype, require_shape
 from opscript.ops.core.declare import composite
 from opscript.ops.core.layouts import CONTIGUOUS, IMAGE_FORMAT
 from opscript.ops.core.operands import Pair, Tensor, Triple

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from opscript.ops.builtin.aten._operands import require_rank
+from opscript.ops.core.checks import require_rank
 from opscript.ops.core.declare import composite
 from opscript.ops.core.layouts import CONTIGUOUS, image_format
 from opscript.ops.core.operands import Tensor

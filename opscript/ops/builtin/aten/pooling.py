@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.builtin.aten._common import cast, widened
-from opscript.ops.builtin.aten._operands import along, remembered, require_dtype, require_rank, require_shape
-from opscript.ops.builtin.aten._sliding import Slide, padded_array, per_dim, slides, taps_view, windows
+from opscript.ops.core.accumulation import cast, widened
+from opscript.ops.core.checks import along, remembered, require_dtype, require_rank, require_shape
 from opscript.ops.core.declare import composite
 from opscript.ops.core.layouts import CONTIGUOUS, Layout, image_format
 from opscript.ops.core.operands import Pair, Tensor, Triple
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import CURRENT, least, proved, require
+from opscript.ops.primitives.sliding import Slide, padded_array, per_dim, slides, taps_view, windows
 from opscript.types import Array, dtypes
 from opscript.types.dtypes import DType
 

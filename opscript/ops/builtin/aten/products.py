@@ -5,56 +5,18 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from opscript.ops.builtin.aten._common import cast, widened
-from opscript.ops.builtin.aten._operands import require_dtype, require_rank, require_same_dtype
-from opscript.ops.core.declare import OUT, UNARY, composite, kernel
+from opscript.ops.core.accumulation import cast, widened
+from opscript.ops.core.checks import require_rank, require_same_dtype
+from opscript.ops.core.declare import OUT, UNARY, composite
 from opscript.ops.core.layouts import CONTIGUOUS, LIKE_INPUT
 from opscript.ops.core.operands import Scalar, Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import number_class, require_broadcasts
-from opscript.ops.core.shapes import broadcast_shapes, wrap_dim
-from opscript.ops.core.staged import meta, proved, require
-from opscript.types import Array, TensorType, dtypes
-
-_BLAS_DTYPES = frozenset(map(np.dtype, "fdFD"))
-_FEW = 1024
-
-
-def _product_shape(a: Tensor, b: Tensor) -> list[int]:
-    require(a.ndim > 0 and b.ndim > 0, "matmul needs tensors of rank 1 or more, not {} and {}", a.ndim, b.ndim)
-    require_same_dtype("matmul", a, b)
-    require_dtype("matmul", a, "ifc")
-    left, right = a.shape, b.shape
-    require(left[-1] == right[-2:][0], "shapes {} and {} cannot be multiplied", list(left), list(right))
-    return [*broadcast_shapes(left[:-2], right[:-2]), *left[-2:-1], *right[1:][-1:]]
-
-
-def _product_rule(a: Tensor, b: Tensor) -> TensorType:
-    return meta(a.dtype, _product_shape(a, b))
-
-
-@kernel("aten::matmul(Tensor self, Tensor other) -> Tensor", shape=_product_rule, variants=OUT, traits=Trait.PRIMITIVE)
-def matmul(a: Array, b: Array) -> Array:
-    if a.dtype != b.dtype or a.dtype not in _BLAS_DTYPES:
-        _product_shape(a, b)
-        return np.asarray(_blas_product(widened(a), widened(b)), a.dtype)
-    try:
-        product: Array = _blas_product(a, b)
-        return product
-    except ValueError:
-        _product_shape(a, b)  # says which shapes
-        raise
-
-
-def _blas_product(a: Array, b: Array) -> Any:
-    if a.ndim == b.ndim == 2 and len(b) > 1 and a.size + b.size <= _FEW:  # half the cost of a call of `matmul`
-        return a.dot(b)
-    if a.ndim > 2 and b.ndim == 2 and a.size:  # one large product beats a stack of small ones
-        return np.matmul(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], b.shape[1])
-    return np.matmul(a, b)
+from opscript.ops.core.shapes import wrap_dim
+from opscript.ops.core.staged import proved, require
+from opscript.ops.primitives.products import matmul
+from opscript.types import Array, dtypes
 
 
 def _declare_fixed_ranks(schema: str, left: int, right: int) -> None:

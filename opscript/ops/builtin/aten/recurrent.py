@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opscript.ops.builtin.aten._common import cast, widened
-from opscript.ops.builtin.aten._operands import require_dtype, require_rank, require_same_dtype, require_shape
 from opscript.ops.builtin.aten.products import linear_on_arrays
+from opscript.ops.core.accumulation import cast, widened
+from opscript.ops.core.checks import require_dtype, require_rank, require_same_dtype, require_shape
 from opscript.ops.core.declare import composite, kernel
 from opscript.ops.core.layouts import CONTIGUOUS, Layout
 from opscript.ops.core.memory import Order, Shape

@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opscript.ops.builtin.aten._common import cast, widened
-from opscript.ops.builtin.aten._operands import along, fresh, remembered, require_rank
-from opscript.ops.builtin.aten._sliding import per_dim
+from opscript.ops.core.accumulation import cast, widened
+from opscript.ops.core.checks import along, fresh, remembered, require_rank
 from opscript.ops.core.declare import composite
 from opscript.ops.core.layouts import IMAGE_FORMAT
 from opscript.ops.core.operands import Pair, Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import StagedNumber, greatest, proved, require
+from opscript.ops.primitives.sliding import per_dim
 from opscript.types import dtypes
 from opscript.types.dtypes import DType
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opscript.ops.builtin.aten.factories import LIKE, OPTIONS, chosen, factory, with_requires_grad
+from opscript.ops.builtin.aten.factories import factory, with_requires_grad
 from opscript.ops.core.declare import composite, kernel
 from opscript.ops.core.memory import require_writable
 from opscript.ops.core.operands import Tensor
@@ -16,6 +16,7 @@ from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import limits, partly_known, require_broadcasts, require_sizes, same_dtype
 from opscript.ops.core.shapes import broadcast_shapes
 from opscript.ops.core.staged import is_tensor, meta, require
+from opscript.ops.primitives.factories import LIKE, OPTIONS, chosen
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 

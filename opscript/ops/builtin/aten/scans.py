@@ -1,80 +1,26 @@
 """Running totals, differences and integrals along a dimension."""
 
-import itertools
 import math
 
 import numpy as np
 
-from opscript.ops.builtin.aten._common import cast, require_floating, require_ordered, size_along, total_dtype, widened
-from opscript.ops.builtin.aten._operands import along
-from opscript.ops.core.declare import OUT, UNARY, composite, kernel
+from opscript.ops.core.accumulation import cast, require_floating, size_along, widened
+from opscript.ops.core.checks import along
+from opscript.ops.core.declare import OUT, composite, kernel
 from opscript.ops.core.operands import Operand, Pair, Scalar, Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim, wrap_dims
-from opscript.ops.core.staged import greatest, is_tensor, require, tensor_type
-from opscript.types import Array, TensorType, dtypes
-from opscript.types.dtypes import DType
-
-_WIDE = 256
+from opscript.ops.core.staged import greatest, is_tensor, require
+from opscript.ops.primitives.scans import accumulate, scan_shape
+from opscript.types import Array, dtypes
 
 
-def _scan_shape(x: Tensor, dim: int) -> TensorType:
-    if tensor_type(x).shape is not None:
-        wrap_dim(dim, x.ndim)
-    return tensor_type(x)
-
-
-def _total_shape(x: Tensor, dim: int, dtype: DType | None) -> TensorType:
-    known = _scan_shape(x, dim)
-    return TensorType(dtype if known.dtype is None else total_dtype(known.dtype, dtype), known.shape)
-
-
-def _accumulate(function: np.ufunc, x: Array, dim: int, dtype: DType) -> Array:
-    """As in torch, a running total of float32 is kept in float64."""
-    axis, wide = wrap_dim(dim, x.ndim), dtypes.for_arithmetic(dtype)
-    if dtype in (dtypes.FLOAT32, dtypes.COMPLEX64):
-        wide = dtypes.promote(dtype, dtypes.FLOAT64)
-    return _scan(function, cast(x, dtype).astype(wide), axis).astype(dtype, copy=False)
-
-
-def _scan(function: np.ufunc, x: Array, axis: int) -> Array:
-    """`function.accumulate`, in place. NumPy's is never vectorised, so wide slices are better taken one by one."""
-    if x.ndim and x.size >= _WIDE * x.shape[axis] > 0 and x.strides[axis] > x.itemsize:
-        for before, slice_ in itertools.pairwise(np.moveaxis(x, axis, 0)):
-            function(before, slice_, out=slice_)
-    elif x.ndim:
-        function.accumulate(x, axis, x.dtype, x)
-    return x
-
-
-@kernel(
-    "aten::cumsum(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor",
-    shape=_total_shape,
-    variants=UNARY,
-    traits=Trait.PRIMITIVE | Trait.MULTI_PASS,
-)
-def cumsum(x: Array, dim: int, dtype: DType | None) -> Array:
-    return _accumulate(np.add, x, dim, total_dtype(x.dtype, dtype))
-
-
-@kernel(
-    "aten::cumprod(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor",
-    shape=_total_shape,
-    variants=UNARY,
-    traits=Trait.PRIMITIVE | Trait.MULTI_PASS,
-)
-def cumprod(x: Array, dim: int, dtype: DType | None) -> Array:
-    return _accumulate(np.multiply, x, dim, total_dtype(x.dtype, dtype))
-
-
-@kernel(
-    "aten::logcumsumexp(Tensor self, int dim) -> Tensor", shape=_scan_shape, variants=OUT, aliases=["_logcumsumexp"]
-)
+@kernel("aten::logcumsumexp(Tensor self, int dim) -> Tensor", shape=scan_shape, variants=OUT, aliases=["_logcumsumexp"])
 def logcumsumexp(x: Array, dim: int) -> Array:
     if x.dtype.kind != "c":
         require_floating(x.dtype, "logcumsumexp")
-        return _accumulate(np.logaddexp, x, dim, x.dtype)
+        return accumulate(np.logaddexp, x, dim, x.dtype)
     # NumPy has no complex logaddexp to accumulate, so the span that each total covers doubles in steps.
     terms = np.moveaxis(np.atleast_1d(x), wrap_dim(dim, x.ndim), 0)
     totals = terms.copy("K")
@@ -93,41 +39,6 @@ def _turn_as_if_in_order(totals: Array, terms: Array) -> None:
     starts = np.maximum.accumulate(np.concatenate([np.zeros_like(turns[:1], bool), restarts]) * steps)
     running = turns.cumsum(0)
     totals.imag += math.tau * (running - np.take_along_axis(running - turns, starts, 0))
-
-
-def _extremes_shape(x: Tensor, dim: int) -> tuple[TensorType, TensorType]:
-    known = _scan_shape(x, dim)
-    return known, TensorType(dtypes.INT64, known.shape)
-
-
-def _running_extremes(pick: np.ufunc, x: Array, dim: int) -> tuple[Array, Array]:
-    """Of equal values the last one counts, and so does each NaN."""
-    require_ordered(x.dtype, f"cum{pick.__name__[:3]}")
-    axis, line = wrap_dim(dim, x.ndim), np.atleast_1d(x)
-    values = _scan(pick, line.copy(), axis)
-    steps = np.arange(line.shape[axis]).reshape(-1, *[1] * (line.ndim - axis - 1))
-    indices = _scan(np.maximum, ((line == values) | (line != line)) * steps, axis)
-    return values.reshape(x.shape), indices.reshape(x.shape)
-
-
-@kernel(
-    "aten::cummax(Tensor self, int dim) -> (Tensor values, Tensor indices)",
-    shape=_extremes_shape,
-    variants=OUT,
-    traits=Trait.PRIMITIVE | Trait.SAME_BITS,
-)
-def cummax(x: Array, dim: int) -> tuple[Array, Array]:
-    return _running_extremes(np.maximum, x, dim)
-
-
-@kernel(
-    "aten::cummin(Tensor self, int dim) -> (Tensor values, Tensor indices)",
-    shape=_extremes_shape,
-    variants=OUT,
-    traits=Trait.PRIMITIVE | Trait.SAME_BITS,
-)
-def cummin(x: Array, dim: int) -> tuple[Array, Array]:
-    return _running_extremes(np.minimum, x, dim)
 
 
 def _neighbours(x: Tensor, dim: int) -> Pair:

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.builtin.aten._common import cast, require_ordered, widened
-from opscript.ops.builtin.aten._operands import decompose_only_if, require_shape
+from opscript.ops.core.accumulation import cast, require_ordered, widened
+from opscript.ops.core.checks import decompose_only_if, require_shape
 from opscript.ops.core.declare import OUT, composite, kernel
 from opscript.ops.core.operands import Operand, Pair, Scalar, Tensor, Triple
 from opscript.ops.core.operator import Trait

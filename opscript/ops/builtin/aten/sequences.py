@@ -1,62 +1,26 @@
 """Evenly spaced numbers."""
 
-import math
 from typing import Any
 
 import numpy as np
 
-from opscript.ops.builtin.aten._common import cast
-from opscript.ops.builtin.aten.factories import OPTIONS, chosen, factory, with_requires_grad
-from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.builtin.aten.factories import factory, with_requires_grad
+from opscript.ops.core.accumulation import cast
+from opscript.ops.core.declare import OUT, composite
 from opscript.ops.core.operands import Operand, Scalar, Tensor
-from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import number_class
-from opscript.ops.core.staged import CURRENT, Staged, current, greatest, is_tensor, meta, require
-from opscript.types import Array, TensorType, dtypes
-from opscript.types.dtypes import FLOAT32, INT64, DType
-
-
-def truncated(number: float) -> int:
-    return current().scalar("int", number) if isinstance(number, Staged) else int(number)
-
-
-def _arange_plan(start: float, end: float, step: float, *options: Any) -> tuple[DType, Any]:
-    """The dtype and the length, which is None where it depends on a float that is not known yet."""
-    whole = {number_class(start), number_class(end), number_class(step)} <= {int, bool}
-    dtype = chosen(INT64 if whole else FLOAT32, *options)
-    require(dtype.kind not in "bc", "arange cannot make a tensor of dtype {}", dtype, error=NotImplementedError)
-    if dtype == INT64 and not whole:  # unlike for any other dtype, torch counts after it has truncated
-        start, end, step, whole = truncated(start), truncated(end), truncated(step), True
-    require(step != 0, "arange needs a step that is not 0")
-    require((end - start) * step >= 0, "steps of {} do not lead from {} to {}", step, start, end)
-    if whole:
-        return dtype, (end - start + step - 1) // step if step > 0 else (start - end - step - 1) // -step
-    require(abs(end - start) < math.inf, "arange needs finite bounds, not {} and {}", start, end)
-    count = (end - start) / step
-    return dtype, None if isinstance(count, Staged) else math.ceil(count)
-
-
-def _arange_type(*arguments: Any) -> TensorType:
-    dtype, count = _arange_plan(*arguments)
-    return meta(dtype, [count])
-
-
-def _arange(start: float, end: float, step: float, *options: Any) -> Array:
-    dtype, count = _arange_plan(start, end, step, *options)
-    number = float if dtypes.is_floating(dtype) else int
-    values: Array = np.arange(count, dtype=number)
-    if step != 1:
-        values *= number(step)
-    if start != 0:
-        values += number(start)
-    return values.astype(dtype, copy=False)
+from opscript.ops.core.staged import CURRENT, greatest, is_tensor, meta, require
+from opscript.ops.primitives.factories import OPTIONS, chosen
+from opscript.ops.primitives.sequences import evenly_spaced, truncated
+from opscript.types import TensorType, dtypes
+from opscript.types.dtypes import FLOAT32, DType
 
 
 @factory(
     f"aten::arange(Scalar end, *, {OPTIONS}) -> Tensor",
     variants=OUT,
-    fast=lambda end, *options: _arange(0, end, 1, *options),
+    fast=lambda end, *options: evenly_spaced(0, end, 1, *options),
 )
 def arange_to(end: Scalar, *options: DType | None) -> Tensor:
     return arange_between(0, end, *options)
@@ -64,19 +28,16 @@ def arange_to(end: Scalar, *options: DType | None) -> Tensor:
 
 @factory(
     f"aten::arange.start(Scalar start, Scalar end, *, {OPTIONS}) -> Tensor",
-    fast=lambda start, end, *options: _arange(start, end, 1, *options),
+    fast=lambda start, end, *options: evenly_spaced(start, end, 1, *options),
 )
 def arange_between(start: Scalar, end: Scalar, *options: Any) -> Tensor:
     return arange_by(start, end, 1, *options)
 
 
-_ARANGE, _ARANGE_WITH_KEYWORD = with_requires_grad(
-    f"aten::arange.start_step(Scalar start, Scalar end, Scalar step=1, *, {OPTIONS}) -> Tensor"
+@composite(
+    "aten::arange.start_step_requires_grad(Scalar start, Scalar end, Scalar step=1, *,"
+    f" {OPTIONS}, bool requires_grad) -> Tensor"
 )
-kernel(_ARANGE, shape=_arange_type, variants=OUT, traits=Trait.PRIMITIVE)(_arange)
-
-
-@composite(_ARANGE_WITH_KEYWORD)
 def arange_by(
     start: Scalar, end: Scalar, step: Scalar, dtype: DType | None, layout: int | None, device: str | None, *_: object
 ) -> Tensor:

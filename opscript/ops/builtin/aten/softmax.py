@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opscript.ops.builtin.aten._common import Dims, cast, count_along, reduced, require_floating, size_along, widened
-from opscript.ops.builtin.aten._summation import add_up, reduce
+from opscript.ops.core.accumulation import Dims, cast, count_along, reduced, require_floating, size_along, widened
 from opscript.ops.core.declare import OUT, composite
 from opscript.ops.core.layouts import CONTIGUOUS
 from opscript.ops.core.operands import Tensor
@@ -14,6 +13,7 @@ from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dims
 from opscript.ops.core.staged import require, tensor_type
+from opscript.ops.primitives.summation import add_up, reduce
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
 

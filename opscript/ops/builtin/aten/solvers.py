@@ -7,8 +7,8 @@ import numpy as np
 from opscript.ops.builtin.aten import _elimination as elimination
 from opscript.ops.builtin.aten import _small_matrices
 from opscript.ops.builtin.aten._matrices import is_stack_of_vectors, matrices, matrix_kernel, squares
-from opscript.ops.builtin.aten._operands import require_all
 from opscript.ops.builtin.aten.factorizations import adjoint, require_pivots, require_success, with_info
+from opscript.ops.core.checks import require_all
 from opscript.ops.core.declare import OUT, composite
 from opscript.ops.core.layouts import COLUMN_MAJOR, CONTIGUOUS, Layout
 from opscript.ops.core.loops import native_decomposition

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.builtin.aten import copies, gathering
 from opscript.ops.core.declare import composite
 from opscript.ops.core.layouts import INDEXED, follow
 from opscript.ops.core.memory import assign, require_writable
@@ -17,6 +16,7 @@ from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import fitted, known, number_class, only_dtype, require_same_shape
 from opscript.ops.core.staged import StagedNumber, is_tensor, require
+from opscript.ops.primitives import copies, gathering
 from opscript.types import Array, dtypes
 
 _SEQUENCES = (list, tuple, range)

@@ -3,18 +3,16 @@
 import math
 from typing import Any
 
-import numpy as np
-
-from opscript.ops.builtin.aten._common import cast
-from opscript.ops.core.declare import OUT, UNARY, composite, kernel, pointwise
-from opscript.ops.core.layouts import LIKE_INPUT
+from opscript.ops.core.accumulation import cast
+from opscript.ops.core.declare import OUT, UNARY, composite, pointwise
 from opscript.ops.core.math import Math
 from opscript.ops.core.operands import Element, Operand, Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.pointwise import Promotion
 from opscript.ops.core.registry import aten
-from opscript.ops.core.staged import is_tensor, require, tensor_type
-from opscript.types import Array, TensorType, dtypes
+from opscript.ops.core.staged import is_tensor
+from opscript.ops.primitives import transcendental  # noqa: F401 (loads with this family)
+from opscript.types import dtypes
 
 
 def _declare(
@@ -154,22 +152,6 @@ def ldexp(m: Math, x: Element, exponent: Element) -> Element:
     # In two steps, because the power may overflow where the product does not.
     half = m.trunc(m.minimum(m.maximum(exponent, -250), 250) / 2)
     return x * m.exp2(half) * m.exp2(exponent - half)
-
-
-def _frexp_shape(x: Tensor) -> tuple[TensorType, TensorType]:
-    require(dtypes.is_floating(x.dtype), "frexp needs a floating-point tensor, not {}", x.dtype)
-    return tensor_type(x), TensorType(dtypes.INT32, tensor_type(x).shape)
-
-
-@kernel(
-    "aten::frexp.Tensor(Tensor self) -> (Tensor mantissa, Tensor exponent)",
-    shape=_frexp_shape,
-    traits=Trait.PRIMITIVE,
-    layout=LIKE_INPUT,
-)
-def frexp(x: Array) -> tuple[Array, Array]:
-    _frexp_shape(x)
-    return np.frexp(x)
 
 
 @pointwise(

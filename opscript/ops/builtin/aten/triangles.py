@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.builtin.aten import views
-from opscript.ops.builtin.aten.factories import chosen
 from opscript.ops.core.declare import OUT, UNARY, composite
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
@@ -14,6 +12,8 @@ from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import only_dtype
 from opscript.ops.core.shapes import wrap_dim
 from opscript.ops.core.staged import greatest, least, require
+from opscript.ops.primitives import views
+from opscript.ops.primitives.factories import chosen
 from opscript.types import Array
 from opscript.types.dtypes import INT64
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.builtin.aten import copies, properties, views
+from opscript.ops.builtin.aten import properties
 from opscript.ops.builtin.aten.triangles import diagonal_numbers
+from opscript.ops.builtin.aten.views import as_strided
 from opscript.ops.core.declare import composite, kernel
 from opscript.ops.core.layouts import LIKE_INPUT
 from opscript.ops.core.memory import copy_of, storage_extent
@@ -16,6 +17,7 @@ from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import require_same_shape, same_dtype
 from opscript.ops.core.shapes import slice_bounds, with_size, wrap_dim, wrap_index
 from opscript.ops.core.staged import greatest, least, proved
+from opscript.ops.primitives import copies, views
 from opscript.types import Array
 from opscript.types.dtypes import BOOL, DType
 
@@ -147,9 +149,9 @@ def diagonal_scatter(x: Tensor, source: Tensor, offset: int, dim1: int, dim2: in
 def as_strided_scatter(x: Array, source: Array, *where: Any) -> Array:
     """The strides count in the storage of `x`, so all of that is copied."""
     start, length = storage_extent(x)
-    storage = views.as_strided(x, [length], [1], 0).copy()
-    result = views.as_strided(storage, list(x.shape), properties.strides(x), start)
+    storage = as_strided(x, [length], [1], 0).copy()
+    result = as_strided(storage, list(x.shape), properties.strides(x), start)
     shape, strides, offset = where
-    part = views.as_strided(storage, shape, strides, start if offset is None else offset)
+    part = as_strided(storage, shape, strides, start if offset is None else offset)
     copies.copy_(part, np.asarray(_replacement(part, source)))
     return result

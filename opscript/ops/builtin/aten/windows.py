@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from opscript.ops.builtin.aten.factories import OPTIONS, chosen, factory
+from opscript.ops.builtin.aten.factories import factory
 from opscript.ops.core.operands import Operand, Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import require
+from opscript.ops.primitives.factories import OPTIONS, chosen
 from opscript.types import dtypes
 
 

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from opscript.ops.builtin.aten._common import cast
-from opscript.ops.builtin.aten._operands import require_rank, require_shape
 from opscript.ops.builtin.aten.attention import merge_heads, scores, split_heads
+from opscript.ops.core.accumulation import cast
+from opscript.ops.core.checks import require_rank, require_shape
 from opscript.ops.core.declare import composite
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Effect, Trait

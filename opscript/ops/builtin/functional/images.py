@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opscript.ops.builtin.aten._sliding import per_dim
 from opscript.ops.builtin.aten.grids import INTERPOLATIONS, PADDINGS
 from opscript.ops.builtin.aten.pooling import adaptive_maxima
 from opscript.ops.builtin.aten.resizing import interpolate, scaled_size
@@ -14,6 +13,7 @@ from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import require
+from opscript.ops.primitives.sliding import per_dim
 from opscript.types import TENSOR, TupleType, Type, dtypes
 
 

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from opscript.ops.builtin.aten._operands import require_rank, require_shape
 from opscript.ops.builtin.aten.dropout import EFFECTS
 from opscript.ops.builtin.functional.activations import with_inplace_flag
+from opscript.ops.core.checks import require_rank, require_shape
 from opscript.ops.core.declare import OUT, composite
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait

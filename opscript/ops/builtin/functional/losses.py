@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from opscript.ops.builtin.aten._operands import require_all, require_rank, require_shape
 from opscript.ops.builtin.aten.losses import MEAN, NONE, SUM, reduce_loss
+from opscript.ops.core.checks import require_all, require_rank, require_shape
 from opscript.ops.core.declare import Body, composite
 from opscript.ops.core.operands import Argument, Tensor
 from opscript.ops.core.operator import Trait

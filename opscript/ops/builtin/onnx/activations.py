@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import along, positions, product
+from opscript.ops.core.accumulation import cast
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import item, items, positions
+from opscript.ops.core.accumulation import cast
 from opscript.ops.core.declare import kernel
 from opscript.ops.core.operands import Aten, Pair, Tensor
 from opscript.ops.core.operator import Effect

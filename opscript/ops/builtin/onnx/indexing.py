@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import along, item, positions, product, wrap_axes
+from opscript.ops.core.accumulation import cast
 from opscript.ops.core.declare import kernel
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten

@@ -1,7 +1,7 @@
 """Matrix products."""
 
-from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
+from opscript.ops.core.accumulation import cast
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import require

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.onnx import activations, convolution, linear, normalisation, pooling, quantisation, recurrent
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import add_optional, positions, scalar
 from opscript.ops.builtin.onnx.windows import AUTO_PADS, WINDOW
+from opscript.ops.core.accumulation import cast, widened
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import require

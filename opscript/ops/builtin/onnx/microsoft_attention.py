@@ -6,9 +6,9 @@ Inside, queries, keys and values have the shape (batch, heads, length, depth).
 from collections.abc import Sequence
 from typing import Any
 
-from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import add_optional, along, extremes, item, pad_constant, positions
+from opscript.ops.core.accumulation import cast, widened
 from opscript.ops.core.operands import Pair, Tensor, Triple
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import greatest, proved, require

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.aten.normalization import moments
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import add_optional, along, pad_constant, product, wrap_axes
 from opscript.ops.builtin.onnx.pooling import norm
+from opscript.ops.core.accumulation import cast, widened
 from opscript.ops.core.operands import Tensor, Triple
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import extremes, items, pad_constant, positions, product
 from opscript.ops.builtin.onnx.windows import AUTO_PADS, WINDOW, Windows, per_axis
+from opscript.ops.core.accumulation import cast, widened
 from opscript.ops.core.operands import Pair, Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import proved, require

@@ -3,11 +3,11 @@
 import functools
 from typing import Any, TypeVar
 
-from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.convolution import CONVOLUTION, convolve
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import along, extremes, positions, product
 from opscript.ops.builtin.onnx.windows import AUTO_PADS
+from opscript.ops.core.accumulation import cast
 from opscript.ops.core.operands import Tensor, Triple
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import along, extremes, item, items, positions, same_rank, scalar, wrap_axes
+from opscript.ops.core.accumulation import cast
 from opscript.ops.core.operands import Operand, Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import with_size

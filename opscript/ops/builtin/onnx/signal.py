@@ -1,8 +1,8 @@
 """Fourier transforms. ONNX holds a complex number as a last axis of size 2, and a real one as one of size 1."""
 
-from opscript.ops.builtin.aten._common import cast, widened
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import item, positions
+from opscript.ops.core.accumulation import cast, widened
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.builtin.aten._common import cast
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import along, item, positions, product, scalar
 from opscript.ops.builtin.onnx.windows import Windows
+from opscript.ops.core.accumulation import cast
 from opscript.ops.core.declare import kernel
 from opscript.ops.core.operands import Aten, Tensor
 from opscript.ops.core.registry import Namespace, aten

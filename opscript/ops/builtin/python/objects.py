@@ -5,6 +5,7 @@ import operator
 from typing import Any
 
 from opscript.ops.builtin.python.declaring import declare
+from opscript.ops.core import type_info
 from opscript.ops.core.operator import Effect
 from opscript.types.checking import has_type
 
@@ -70,9 +71,7 @@ def _dtype_test(kinds: str) -> Any:
 
 def _declare_limits(kind: str, default: str, **fields: str) -> None:
     def limits(dtype: Any) -> Any:
-        from opscript.ops.eager import helpers
-
-        return operator.attrgetter(*fields)(getattr(helpers, kind)(dtype))
+        return operator.attrgetter(*fields)(getattr(type_info, kind)(dtype))
 
     returns = ", ".join(f"{type_} {name}" for name, type_ in fields.items())
     declare(f"py::{kind}", limits, default=f"(ScalarType type{default}) -> ({returns})")

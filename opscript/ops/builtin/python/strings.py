@@ -7,6 +7,7 @@ import numpy as np
 
 from opscript.ops.builtin.python.declaring import declare, declare_methods
 from opscript.ops.core.operator import Effect
+from opscript.ops.core.printing import tensor_repr
 
 _WITHIN = "int? start=None, int? end=None)"
 _SIGNATURES = {
@@ -42,9 +43,7 @@ class _Shown:
     def __repr__(self) -> str:
         if isinstance(self.value, np.dtype):
             return f"torch.{self.value.name}"
-        from opscript.ops.eager.tensor import from_numpy
-
-        return repr(from_numpy(self.value))
+        return tensor_repr(self.value)
 
     def __format__(self, spec: str) -> str:
         is_number = isinstance(self.value, np.ndarray) and self.value.ndim == 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from opscript.ops.builtin.aten._common import cast
+from opscript.ops.core.accumulation import cast
 from opscript.ops.core.declare import OUT, composite
 from opscript.ops.core.operands import Operand, Scalar, Tensor
 from opscript.ops.core.operator import Trait

@@ -1,4 +1,4 @@
-"""The parts of torch's Python API that are not operators."""
+"""`finfo` and `iinfo`: the limits of a dtype."""
 
 from __future__ import annotations
 
@@ -8,25 +8,6 @@ from typing import Any
 import numpy as np
 
 from opscript.types import dtypes
-
-
-class no_grad:
-    """Does nothing, since opscript never records gradients. For `with` and as a decorator."""
-
-    def __new__(cls, function: Any = None) -> Any:
-        return function if callable(function) else super().__new__(cls)
-
-    def __call__(self, function: Any) -> Any:
-        return function
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *error: object) -> None:
-        pass
-
-
-inference_mode = enable_grad = set_grad_enabled = no_grad
 
 
 class finfo(SimpleNamespace):

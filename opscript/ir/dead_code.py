@@ -14,16 +14,20 @@ def remove_dead_code(
     graph: Graph,
     is_removable: Callable[[Node], bool],
     stored_into: Callable[[Node], Value | None] = lambda node: None,
+    keep_merges: bool = False,
 ) -> None:
     """A node stays unless it is removable and nothing that stays uses its outputs.
 
     A removable node with blocks also stays if anything in them does, or if they leave it by an exit that matters.
     A removable node without outputs stays if the value that `stored_into` gives for it does.
+    With `keep_merges`, every block keeps its parameters and results, for graphs whose types refer to them.
     """
     blocks = list(exits(graph))
     liveness = _Liveness()
     for each in blocks:
         liveness.note_block(each, is_removable, stored_into)
+        if keep_merges and each.holder is not None:
+            liveness.pending += [*each.block.parameters, *each.holder.outputs]
     for merged, source in merges(blocks):
         liveness.needs[merged].append(source)
     _sweep(blocks, liveness.solve())

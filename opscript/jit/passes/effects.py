@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from opscript.ir import Exit, Graph, Node, Value
+from opscript.ir import Exit, Graph, Kind, Node, Value
 from opscript.ir.editing import escaping_blocks
 from opscript.ir.kinds import DIRECT_CALLS
 from opscript.ops.core.operator import Effect, Operator
 from opscript.ops.core.registry import find_operator
-from opscript.types import TensorType
+from opscript.types import TensorType, contains_tensor
 
 
 def operator_of(node: Node) -> Operator | None:
@@ -42,6 +42,18 @@ def written_inputs(node: Node, is_known_off: Callable[[Value], bool] = _is_const
         each for each in operator.writes if each.condition is None or not is_known_off(node.inputs[each.condition])
     )
     return [node.inputs[write.argument] for write in writes]
+
+
+def writes_tensors(operator: Operator) -> bool:
+    """Whether any call of it may change a tensor."""
+    written = (operator.schema.arguments[write.argument].type for write in operator.writes)
+    return Effect.EXTERNAL in operator.effects or any(map(contains_tensor, written))
+
+
+def may_write_tensors(graph: Graph) -> bool:
+    """Whether anything in the graph, or in its callees, may change a tensor."""
+    nodes = {node.full_name: node for callee in graph.callees() for node in callee.nodes()}
+    return Kind.CALL_VALUE in nodes or any(map(writes_tensors, filter(None, map(operator_of, nodes.values()))))
 
 
 def shared_inputs(node: Node, output: int) -> list[Value]:

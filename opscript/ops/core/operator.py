@@ -22,7 +22,6 @@ class Effect(Flag):
 
     NONE = 0
     RANDOM = auto()  # draws random numbers
-    WRITES = auto()  # follows from `writes_if`; ask `Operator.writes`
     ALIASES = auto()  # may return an argument, or a view of one, with no alias note
     EXTERNAL = auto()  # prints, reads global state or calls unknown code: it may do anything
 
@@ -78,10 +77,6 @@ class Operator:
     writes_if: Mapping[str, str] = field(factory=dict)
     # Of a primitive: (the results' gradients, the results, *arguments) -> a gradient for each argument.
     derivative: Callable[..., Any] | None = None
-
-    def __attrs_post_init__(self) -> None:
-        if self.writes_if:
-            self.effects |= Effect.WRITES
 
     @functools.cached_property
     def full_name(self) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from opscript import types
 from opscript.ir import Block, Kind, Node, Value
+from opscript.jit.passes.effects import writes_tensors
 from opscript.jit.passes.specialize.checks import REFUSALS
 from opscript.jit.passes.specialize.contents import Contents
 from opscript.jit.passes.specialize.mode import Mode
@@ -22,7 +23,7 @@ from opscript.jit.passes.specialize.values import (
     packed,
     unpacked,
 )
-from opscript.ops.core.operator import Effect, Operator
+from opscript.ops.core.operator import Operator
 from opscript.ops.core.registry import BUILTIN_NAMESPACES, aten
 from opscript.ops.core.shapes import wrap_dim
 from opscript.ops.core.staged import (
@@ -253,11 +254,6 @@ def _find_opaque(value: Known) -> list[Staged]:
     if isinstance(value, StagedNumber):
         return [] if value.type in _NUMBER_TYPES.values() else [value]
     return [value] if isinstance(value, Staged) and not isinstance(value, StagedTensor) else []
-
-
-def writes_tensors(operator: Operator) -> bool:
-    written = (operator.schema.arguments[write.argument].type for write in operator.writes)
-    return Effect.EXTERNAL in operator.effects or any(map(types.contains_tensor, written))
 
 
 def _detached(result: Known) -> Known:

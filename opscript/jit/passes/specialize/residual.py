@@ -12,6 +12,7 @@ import numpy as np
 from opscript import types
 from opscript.errors import Span
 from opscript.ir import Block, Graph, Kind, Node, Value
+from opscript.ir.dead_code import remove_dead_code
 from opscript.jit.passes.specialize.guards import Guards
 from opscript.jit.passes.specialize.mode import Mode
 from opscript.jit.passes.specialize.scopes import Scopes
@@ -277,17 +278,4 @@ class Residual:
         body[mark:] = [node for node in body[mark:] if node in self.discardable]
 
     def remove_unused(self) -> None:
-        used: set[Value] = set()
-
-        def sweep(block: Block) -> None:
-            used.update(block.results)
-            kept = []
-            for node in reversed(block.body):
-                if node not in self.discardable or not used.isdisjoint(node.outputs):
-                    for inner in node.blocks:
-                        sweep(inner)
-                    used.update(node.inputs)
-                    kept.append(node)
-            block.body = kept[::-1]
-
-        sweep(self.graph)
+        remove_dead_code(self.graph, self.discardable.__contains__, keep_merges=True)

@@ -13,6 +13,7 @@ from opscript.schema import Argument, FunctionSchema, parse_schema
 from opscript.types import Type
 
 if TYPE_CHECKING:
+    from opscript.ir import Graph
     from opscript.ops.core.layouts import Layouts
     from opscript.ops.core.pointwise import Pointwise
 
@@ -106,6 +107,11 @@ class Operator:
 
     def definitions_to_pickle(self) -> object:
         """What must come before its name in a pickle, for another process to know it. A built-in one needs nothing."""
+        return None
+
+    @property
+    def kernel_graph(self) -> Graph | None:
+        """The graph of a user's kernel, if it is scripted and takes the schema's arguments in their order."""
         return None
 
     @functools.cached_property

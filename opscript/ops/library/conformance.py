@@ -41,7 +41,7 @@ def held_to(schema: FunctionSchema, kernel: Callable[..., object], *, may_alias:
             before.append(f"v{index} = {value} if {value} is None else list({value})")
             after.append(f"if v{index} != {value} and v{index} != list({value}): refuse_write({index})")
             value = f"v{index}"
-        elif types.contains(argument.type, _is_mutable) and not argument.is_write:
+        elif types.contains(argument.type, is_mutable) and not argument.is_write:
             before.append(f"v{index} = read_only({value}); s{index} = snapshot(v{index})")
             after.append(f"if has_changed(v{index}, s{index}): refuse_write({index})")
             value = f"v{index}"
@@ -80,7 +80,7 @@ def joined(returns: Sequence[object]) -> object:
     return tuple(returns) if len(returns) > 1 else returns[0] if returns else None
 
 
-def _is_mutable(type_: Type) -> bool:
+def is_mutable(type_: Type) -> bool:
     return isinstance(type_, TensorType | GenericType | TypeVariable) or type_ is types.ANY
 
 
@@ -90,7 +90,7 @@ def _is_flat_list(type_: Type) -> bool:
 
 def writes_container(argument: Argument) -> bool:
     """Whether its `!` can only mean a list, a set or a dict, since it holds no tensor."""
-    return argument.is_write and not types.contains_tensor(argument.type) and types.contains(argument.type, _is_mutable)
+    return argument.is_write and not types.contains_tensor(argument.type) and types.contains(argument.type, is_mutable)
 
 
 def snapshot(value: object) -> list[object]:
@@ -133,7 +133,7 @@ def _read_only_view(array: Array) -> Array:
 
 def _explain(schema: FunctionSchema, error: Exception) -> None:
     note = f"in the kernel of {schema.full_name}"
-    names = [f"'{a.name}'" for a in schema.arguments if not a.is_write and types.contains(a.type, _is_mutable)]
+    names = [f"'{a.name}'" for a in schema.arguments if not a.is_write and types.contains(a.type, is_mutable)]
     if names and ("read-only" in str(error) or "writeable" in str(error)):
         note += f", which may only read {', '.join(names)}: the schema marks what a kernel writes, as in Tensor(a!)"
     error.add_note(note)

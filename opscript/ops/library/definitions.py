@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import pkgutil
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,7 @@ import numpy as np
 from attrs import define, field
 
 from opscript.errors import SchemaError, did_you_mean
+from opscript.ir import Graph
 from opscript.ops.core.operator import Effect, Operator, Trait
 from opscript.ops.core.registry import BUILTIN_NAMESPACES, register
 from opscript.ops.eager.calls import Function, forget
@@ -182,11 +184,26 @@ class UserOperator(Operator):
 
     def function(self, key: Key, dtype: str | None = None) -> Function:
         """The user's function, made to take arrays. Keyword-only arguments go to it by keyword."""
-        kernel = self._kernels[key, dtype]
-        function = _import_kernel(kernel, key, self.full_name) if isinstance(kernel, str) else kernel
-        if key is Key.CPU:
-            return function
-        return functools.partial(_call_on_tensors, function)
+        function = self._imported((key, dtype))
+        return function if key is Key.CPU else functools.partial(_call_on_tensors, function)
+
+    def _imported(self, slot: Slot) -> Function:
+        kernel = self._kernels[slot]
+        return _import_kernel(kernel, slot[0], self.full_name) if isinstance(kernel, str) else kernel
+
+    @property
+    def kernel_graph(self) -> Graph | None:
+        if any(dtype for _, dtype in self._kernels) or (slot := self.select(())) is None:
+            return None
+        try:
+            function = self._imported(slot)
+        except NotImplementedError:  # the call will say so, if it is reached
+            return None
+        graph, arguments = getattr(function, "graph", None), self.schema.arguments
+        if not isinstance(graph, Graph) or len(graph.inputs) != len(arguments):
+            return None
+        names = inspect.signature(function).parameters
+        return graph if all(python_name(a.name) == name for a, name in zip(arguments, names) if a.kwarg_only) else None
 
     def has(self, key: Key) -> bool:
         return (key, None) in self._kernels

@@ -94,6 +94,12 @@ def test_graph_as_a_picture(cli):
     assert "aten::max" in "".join(ElementTree.parse("best.svg").getroot().itertext())
 
 
+def test_gen_takes_several_targets(cli):
+    Path("listing.txt").write_text("_C::f(Tensor x) -> Tensor")
+    said = cli("gen", "listing.txt", "--target", "c", "--target", "python", "--target", "torch", "--library", "lib.so")
+    assert said.split()[1::2] == ["_C.h", "_C_glue.c", "_C.py", "_C.pyi", "_C_torch.py"]
+
+
 def test_convert(cli):
     cli("convert", "functions.py:best", "best.opscript")
     assert cli("run", "best.opscript", "x.npy") == cli("run", "functions.py:best", "x.npy")

@@ -71,6 +71,13 @@ def test_a_write_to_a_container_arrives_or_raises(lib, declared, value, write, c
     assert repr(given) != repr(value)
 
 
+def test_a_marked_list_of_tensors_grows(lib):
+    f = define(lib, "(Tensor[](a!) items) -> ()", lambda items: items.append(items[0] * 2))
+    items = [first := opscript.ones(1)]
+    f(items), f(items)
+    assert items[0] is first and [item.item() for item in items] == [1, 2, 2] and type(items[2]) is opscript.Tensor
+
+
 def test_containers_reach_the_kernel_as_read_only_copies(lib):
     def kernel(pair, items, table, maybe, sizes):
         assert not any(array.flags.writeable for array in (pair[0], items[0], table["a"])) and maybe is None

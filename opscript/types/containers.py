@@ -43,6 +43,12 @@ def map_items(change: Change, container: Iterable[object], *, copy: bool = False
     return dict(zip(container, items)) if isinstance(container, dict) else items
 
 
+def refill(container: list[object] | dict[object, object], contents: Any) -> None:
+    """Give a list or a dict the contents of another, as when a write to a copy is carried back."""
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(contents)
+
+
 def map_leaves(change: Change, value: object, *, copy: bool = False) -> Any:
     if isinstance(value, CONTAINER_CLASSES):
         return map_items(lambda item: map_leaves(change, item, copy=copy), value, copy=copy)

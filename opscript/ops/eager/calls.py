@@ -21,7 +21,8 @@ from opscript.ops.core.staged import CURRENT
 from opscript.ops.eager import tiers
 from opscript.ops.eager.tensor import PLAIN, Size, Tensor, unwrap, wrap
 from opscript.schema import NoMatch
-from opscript.types import named_tuple_class
+from opscript.types import NONE, GenericType, named_tuple_class, without
+from opscript.types.containers import map_leaves, refill
 
 Function = Callable[..., Any]
 
@@ -68,6 +69,8 @@ class Calls:
             if self.declines:
                 return NotImplemented
             raise
+        if wraps and not self.built_in and self._may_change_containers(given, values, names):
+            return _call_and_refill(run, given, values, seen)
         if len(self.shortcuts) < _MAX_SHORTCUTS and all(map(_is_flat, given)):
             shortcut = self._shortcut(given, values, names, run, wraps)
             return self._remember(given, names, self._resizing(shortcut, values, names))(*given)
@@ -77,6 +80,13 @@ class Calls:
             return _wrap_result(result, seen) if wraps else result
 
         return self._resizing(once, values, names)(*given)
+
+    def _may_change_containers(self, given: Sequence[object], values: Sequence[object], names: tuple[str, ...]) -> bool:
+        has_container = any(isinstance(value, list | dict) for value in given)
+        return has_container and any(
+            argument.is_write and isinstance(without(argument.type, NONE), GenericType)
+            for argument in self.overloads.match_values(values, names)[1].schema.arguments
+        )
 
     def _resizing(self, call: Function, values: Sequence[Any], names: tuple[str, ...]) -> Function:
         """The call, made to give the Tensors in `out=` the shapes of its results."""
@@ -164,6 +174,17 @@ def _wrap_result(result: Any, tensors: Sequence[Any]) -> Any:
         if type(tensor) is Tensor and tensor._array is result:
             return tensor
     return wrap(result)
+
+
+def _call_and_refill(
+    run: Function, given: Sequence[object], values: Sequence[object], seen: Sequence[object]
+) -> object:
+    """Taking the Tensors off a list or a dict copies it, so what a kernel does to the copy is carried back."""
+    result = run(*values)
+    for original, copy in zip(given, values):
+        if isinstance(original, list | dict) and copy is not original:
+            refill(original, map_leaves(lambda leaf: _wrap_result(leaf, seen), copy))
+    return _wrap_result(result, seen)
 
 
 def _is_flat(value: Any) -> bool:

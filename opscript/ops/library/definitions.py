@@ -23,7 +23,7 @@ from opscript.ops.eager.tensor import unwrap, wrap
 from opscript.ops.library import conformance, inlining, shape_rules
 from opscript.ops.library.places import Place
 from opscript.schema import FunctionSchema
-from opscript.types.containers import leaves
+from opscript.types.containers import leaves, refill
 from opscript.types.dtypes import DType
 from opscript.types.values import python_name
 
@@ -241,8 +241,7 @@ def _call_on_tensors(function: Callable[..., object], /, *positional: object, **
     result = function(*wrapped[: len(positional)], **dict(zip(keywords, wrapped[len(positional) :])))
     for original, copy, before in copies:
         if conformance.has_changed(copy, before):
-            original.clear()
-            (original.extend if isinstance(original, list) else original.update)(unwrap(copy, []))
+            refill(original, unwrap(copy, []))
     return unwrap(result, [])
 
 

@@ -137,7 +137,7 @@ def _sum(b: FunctionBuilder, items: Value) -> Value:
 
 
 def _truth_of_items(name: str, b: FunctionBuilder, items: Value) -> Value:
-    return b.operator(f"torchscript::{name}" if items.type == list_of(BOOL) else f"py::{name}", items)
+    return b.operator(f"py::{name}" if items.type == list_of(STR) else f"torchscript::{name}", items)
 
 
 def _dict(b: FunctionBuilder, *items: Value) -> Value:

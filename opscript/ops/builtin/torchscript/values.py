@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -50,14 +51,18 @@ def length(text: str) -> int:
     return len(text)
 
 
-@composite("torchscript::any(bool[] items) -> bool")
-def any_(items: list[bool]) -> bool:
-    return functools.reduce(operator.or_, items, False)
+def _declare_truth_of_items(name: str, combine: Callable[[bool, bool], bool], start: bool) -> None:
+    @composite(f"torchscript::{name}(bool[] items) -> bool")
+    def of_bools(items: list[bool]) -> bool:
+        return functools.reduce(combine, items, start)
+
+    @composite(*(f"torchscript::{name}.{type_}({type_}[] items) -> bool" for type_ in ("int", "float")))
+    def of_numbers(items: list[float]) -> bool:
+        return functools.reduce(combine, (item != 0 for item in items), start)
 
 
-@composite("torchscript::all(bool[] items) -> bool")
-def all_(items: list[bool]) -> bool:
-    return functools.reduce(operator.and_, items, True)
+_declare_truth_of_items("any", operator.or_, False)
+_declare_truth_of_items("all", operator.and_, True)
 
 
 def _split(text: str, separator: str | None, most: int) -> list[str]:

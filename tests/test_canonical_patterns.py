@@ -6,11 +6,12 @@ from test_fusion import MATMUL_RELU, X, fused, scripted
 
 import opscript
 from opscript import VerifyError, jit
-from opscript.ir import Graph, Value
+from opscript.ir import Builder, Graph, Value
 from opscript.jit.passes.fusion.literals import Literals
 from opscript.jit.passes.fusion.spellings import spellings
 from opscript.jit.passes.fusion.synonyms import SYNONYMS
 from opscript.ops.core.registry import BUILTIN_NAMESPACES, get_overloads, names_in
+from opscript.types import TENSOR, TensorType
 
 F = "torch.nn.functional"
 LINEAR_RELU = scripted(f"return {F}.relu({F}.linear(x, w))", "x, w")
@@ -134,13 +135,19 @@ def test_a_write_through_a_kept_view_is_not_lost():
         jit.lower_to_contract(function.graph, ["Float(4, 4)"], keep=["aten::t"])
 
 
-def test_every_operator_can_be_spelled_without_knowing_its_arguments():
+@pytest.mark.parametrize("tensor", [TENSOR, TensorType(X.dtype, (2, 3, 4, 4))])
+def test_every_operator_can_be_spelled_whatever_its_arguments(tensor):
     respelled = set()
     for name in (f"{namespace}::{name}" for namespace in BUILTIN_NAMESPACES for name in names_in(namespace)):
         for operator in get_overloads(name).operators:
             graph, schema = Graph(), operator.schema
-            inputs, results = [Value(each.type) for each in schema.arguments], [each.type for each in schema.returns]
-            node = graph.add(name, inputs, results, overload=operator.overload_name)
+            inputs = [
+                Builder(graph).default(each)
+                if each.has_default
+                else Value(tensor if each.type == TENSOR else each.type)
+                for each in schema.arguments
+            ]
+            node = graph.add(name, inputs, [each.type for each in schema.returns], overload=operator.overload_name)
             if len(spellings(node, Literals(graph))) > 1:
                 respelled.add(operator.full_name)
     assert {"functional::relu", "onnx::Relu", "aten::relu_"} <= respelled

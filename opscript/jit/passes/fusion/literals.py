@@ -29,7 +29,7 @@ class Literals:
         self.uses = count_uses(graph)
         self._other_uses = self.uses.copy()
         for node in graph.nodes():
-            if _only_reads_lists(node):
+            if any(value.node and value.node.kind in _LISTING for value in node.inputs) and _only_reads_lists(node):
                 self._other_uses.subtract(node.inputs)
 
     def __contains__(self, value: Value) -> bool:

@@ -5,7 +5,7 @@ Most follow from the operators' own decompositions, run on stand-ins. `synonyms`
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -22,7 +22,7 @@ from opscript.types import NONE, SCALAR, TensorType, Type, is_subtype, without
 from opscript.types.containers import leaves, map_leaves
 
 # What a body raises when it needs to know more, or when the call cannot work, which is for the call itself to report.
-_NO_SPELLING = (Undecided, RuntimeError, IndexError, ValueError, TypeError, AssertionError)
+_NO_SPELLING = (Undecided, RuntimeError, IndexError, ValueError, TypeError)
 
 
 class Spelling(NamedTuple):
@@ -36,31 +36,28 @@ class Spelling(NamedTuple):
 def spellings(node: Node, literals: Literals) -> list[Spelling]:
     """The node itself, then each other spelling. The canonical one is the last."""
     found = [Spelling(node, (node,))]
-    seen = {_identity(node, literals)}
-    while (last := found[-1]).call is not None:
-        for step in _steps(last.call, literals):
-            if step.call is None or _identity(step.call, literals) not in seen:
-                break
-        else:
+    while (last := found[-1]).call is not None and (step := _next_spelling(last.call, literals)) is not None:
+        if step.call is not None and any(_is_same(step.call, each.call, literals) for each in found):
             break
-        seen.add(step.call and _identity(step.call, literals))
         found.append(Spelling(step.call, (*step.nodes, *last.nodes), last.is_in_place or step.is_in_place))
     return found
 
 
-def _identity(call: Node, literals: Literals) -> object:
-    return call.full_name, *(literals.key(value) or value for value in call.inputs)
+def _is_same(one: Node, other: Node | None, literals: Literals) -> bool:
+    def keys(call: Node) -> list[object]:
+        return [literals.key(value) or value for value in call.inputs]
+
+    return other is not None and one.full_name == other.full_name and keys(one) == keys(other)
 
 
-def _steps(call: Node, literals: Literals) -> Iterator[Spelling]:
+def _next_spelling(call: Node, literals: Literals) -> Spelling | None:
     operator = operator_of(call)
     if operator is None or operator.name.partition("::")[0] not in BUILTIN_NAMESPACES:
-        return
-    if (twin := out_of_place(call)) is not None:
-        yield Spelling(Node(twin.name, call.inputs, call.outputs, call.span, twin.overload_name), (), True)
-    elif body := SYNONYMS.get(operator.full_name, operator.decomposition):
-        if (step := _trace(body, call, literals)) is not None:
-            yield step
+        return None
+    if operator.is_in_place and (twin := out_of_place(call)) is not None:
+        return Spelling(Node(twin.name, call.inputs, call.outputs, call.span, twin.overload_name), (), True)
+    body = SYNONYMS.get(operator.full_name, operator.decomposition)
+    return None if body is None else _trace(body, call, literals)
 
 
 def keeps_dtype(call: Node) -> bool:
@@ -97,8 +94,9 @@ class _Recorder:
     def scalar(self, name: str, *operands: object) -> StagedNumber:
         return StagedNumber(None, SCALAR)
 
-    def check(self, condition: Staged, message: str, error: type[Exception]) -> None:
-        pass
+    def check(self, condition: object, message: str, error: type[Exception]) -> None:
+        if not isinstance(condition, Staged):
+            raise Undecided("a call that fails")
 
     def is_input(self, value: Value) -> bool:
         return False

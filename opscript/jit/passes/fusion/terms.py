@@ -69,6 +69,8 @@ class Terms:
 
     def _respelled(self, node: Node) -> Iterator[Term]:
         _, *others = spellings(node, self.literals)
+        if not others:
+            return
         calls = [each.call for each in others if each.call is not None]
         for call, nodes, is_in_place in others:
             if is_in_place and not self._is_temporary(node.inputs[0]):

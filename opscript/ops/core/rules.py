@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opscript.ops.core.operands import Tensor
-from opscript.ops.core.staged import Staged, Undecided, meta, require, tensor_type
+from opscript.ops.core.staged import Staged, Undecided, meta, proved, require, tensor_type
 from opscript.types import BOOL, COMPLEX, FLOAT, INT, TensorType, Type, dtypes
 from opscript.types.dtypes import Category, DType
 
@@ -64,11 +64,21 @@ def require_same_shape(have: Sequence[int], want: Sequence[int], message: str, *
         require(one == other, message, list(have), list(want), **how)
 
 
+def broadcasts(have: int, want: int) -> bool:
+    """Whether one size can stand for another. Native code must know whether it is 1, so that is asked if it can be."""
+    if proved(have == want):
+        return True
+    try:
+        return bool(have == 1) or have == want
+    except Undecided:
+        return (have == want) | (have == 1)
+
+
 def require_broadcasts(have: Sequence[int], want: Sequence[int]) -> None:
     message = "a tensor of shape {} does not broadcast to {}"
     require(len(have) <= len(want), message, list(have), list(want))
     for one, other in zip(reversed(have), reversed(want)):
-        require((one == other) | (one == 1), message, list(have), list(want))
+        require(broadcasts(one, other), message, list(have), list(want))
 
 
 def require_sizes(shape: Sequence[int]) -> Sequence[int]:

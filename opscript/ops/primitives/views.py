@@ -7,7 +7,7 @@ from opscript.ops.core.declare import primitive
 from opscript.ops.core.memory import ALL, restrided
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
-from opscript.ops.core.rules import require_sizes, same_dtype
+from opscript.ops.core.rules import broadcasts, require_sizes, same_dtype
 from opscript.ops.core.shapes import slice_bounds, with_size, wrap_dim, wrap_dims
 from opscript.ops.core.staged import greatest, least, proved, require
 from opscript.types import Array
@@ -90,7 +90,7 @@ def _expanded(x: Tensor, shape: Sequence[int], implicit: bool = False) -> Sequen
         if sizes[dim] == -1:
             sizes[dim] = have
         elif not proved(have == 1):
-            require((have == sizes[dim]) | (have == 1), message, x.shape, shape)
+            require(broadcasts(have, sizes[dim]), message, x.shape, shape)
     return require_sizes(sizes)
 
 

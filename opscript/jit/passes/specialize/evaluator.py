@@ -26,7 +26,7 @@ from opscript.jit.passes.specialize.mode import Mode
 from opscript.jit.passes.specialize.numbers import Numbers
 from opscript.jit.passes.specialize.operators import Operators
 from opscript.jit.passes.specialize.residual import Residual
-from opscript.jit.passes.specialize.values import Known, StagedList, known_type, unpacked
+from opscript.jit.passes.specialize.values import Known, known_type, unpacked
 from opscript.ops.core.operator import Operator
 from opscript.ops.core.registry import find_operator
 from opscript.ops.core.staged import Int, Stage, Staged, StagedTensor, Step, Undecided
@@ -140,8 +140,7 @@ class _Stage:
     def call(self, operator: Operator, arguments: Sequence[Known]) -> Known:
         if is_pythons(operator):
             return self._builtins.call(operator.full_name, *arguments)
-        result = self._builtins.operators.stage(operator, arguments)
-        return self._residual.exposed(result) if isinstance(result, StagedList) else result
+        return self._builtins.operators.call(operator, arguments)
 
     def is_input(self, value: Value) -> bool:
         return value in self._residual.graph.inputs

@@ -12,6 +12,8 @@ from opscript.ops.core.staged import Staged, Undecided
 from opscript.types import sizes
 from opscript.types.sizes import Size, Symbol
 
+Shape = tuple[Size | None, ...]
+
 OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
 
 
@@ -24,11 +26,18 @@ class Guards:
         self.comparisons: dict[tuple[str, Size], None] = {}  # with 0
         self.pinned: dict[Value, float] = {}  # inputs that must have these values
         self._formulas = formulas
-        self._fixed: dict[Size, int] = {}
+        self._fixed: dict[Size, int] = {}  # formulas, less their constant terms, that a guard leaves one value
 
     def settled(self, size: Size) -> Size:
         """A formula, given what the guards have fixed."""
-        return self._fixed.get(size, size) if self._fixed else size
+        if not self._fixed or isinstance(size, int):
+            return size
+        constant = size.terms.get((), 0)
+        fixed = self._fixed.get(size - constant)
+        return size if fixed is None else fixed + constant
+
+    def settled_shape(self, shape: Shape) -> Shape:
+        return tuple(size and self.settled(size) for size in shape) if self._fixed else shape
 
     def example(self, size: Size) -> int | None:
         try:
@@ -42,7 +51,11 @@ class Guards:
         example = self._required_example(size)
         holds: bool = getattr(operator, relation)(example, 0)
         if not isinstance(size, int):
-            self.comparisons[relation if holds else OPPOSITES[relation], size] = None
+            relation = relation if holds else OPPOSITES[relation]
+            self.comparisons[relation, size] = None
+            if relation == "eq":
+                constant = size.terms.get((), 0)
+                self._fixed.update({size - constant: -constant, constant - size: constant})
         return holds
 
     def decide(self, scalar: Staged, may_pin: bool = True) -> object:
@@ -58,7 +71,7 @@ class Guards:
         return example
 
     def _pin(self, size: Size) -> int:
-        example = self._fixed[size] = self._required_example(size)
+        example = self._required_example(size)
         self.compare("eq", size - example)
         return example
 

@@ -21,6 +21,7 @@ from opscript.jit.passes.specialize.values import (
     is_constant,
     known_type,
     packed,
+    tuple_like,
     unpacked,
 )
 from opscript.ops.core.operator import Operator
@@ -53,6 +54,13 @@ class Operators:
         self.keep, self.freezes_contents = keep, freezes_contents
         self.is_native = residual.mode is Mode.NATIVE
         self.reasons: dict[Node, str] = {}  # why a node could be neither decomposed nor inferred
+        self._given_out: list[Known] = []  # the results that the rules which are running have got
+
+    def call(self, operator: Operator, arguments: Sequence[Known]) -> Known:
+        """An operator as a rule calls it: lists of known length come and go as Python's own."""
+        result = self.stage(operator, arguments)
+        self._given_out.append(self.residual.exposed(result) if isinstance(result, StagedList) else result)
+        return self._given_out[-1]
 
     def stage(self, operator: Operator, given: Sequence[Known], declared: Sequence[Type] | None = None) -> Known:
         """The result, packed as a kernel's is. Raises one of `REFUSALS` if the call cannot work."""
@@ -63,7 +71,7 @@ class Operators:
         mark = len(self.scopes.block.body)
         try:
             if special := _SPECIAL.get(operator.full_name):
-                return _run(operator, functools.partial(special, self, operator), arguments)
+                return self._run(operator, functools.partial(special, self, operator), arguments)
             return self._decompose_or_keep(operator, given, arguments, declared)
         except Undecided as error:
             reason = f"it depends on {error}"
@@ -81,7 +89,7 @@ class Operators:
             return NotImplemented
         mark = len(self.scopes.block.body)
         try:
-            return _run(operator, operator.native_decomposition, arguments)
+            return self._run(operator, operator.native_decomposition, arguments)
         except Undecided:
             self.residual.retract(mark)
             return NotImplemented
@@ -99,11 +107,31 @@ class Operators:
             self.contents.forget()
         return residual.emit(operator.name, inputs, results, operator.overload_name)
 
+    def _run(self, operator: Operator, rule: Callable[..., Known], arguments: Sequence[Known]) -> Known:
+        """Run one of an operator's rules. An error that the program cannot have caused is ours, and is not caught."""
+        mark = len(self._given_out)
+        try:
+            return rule(*arguments)
+        except (Undecided, *REFUSALS):
+            raise
+        except ArithmeticError as error:  # from the program's own constants, such as a stride of 0
+            raise Undecided(f"a call that raises {error!r}") from None
+        except Exception as error:
+            if operator.name.partition("::")[0] not in BUILTIN_NAMESPACES:  # a user's rule need not work on stand-ins
+                raise Undecided(f"code that raises {error!r} while compiling") from None
+            if isinstance(error, TypeError | AttributeError) and (
+                opaque := _find_opaque([arguments, self._given_out[mark:]])
+            ):
+                raise Undecided(f"a value of type {opaque[0].type}") from None
+            raise
+        finally:
+            del self._given_out[mark:]
+
     def _decompose_or_keep(
         self, operator: Operator, given: Sequence[Known], arguments: Sequence[Known], declared: Sequence[Type]
     ) -> Known:
         if operator.decomposition is not None and not self.keep(operator):
-            return _run(operator, operator.decomposition, arguments)
+            return self._run(operator, operator.decomposition, arguments)
         if (rule := operator.decomposition or operator.shape_rule) is None:
             raise Undecided("a kernel with no shape rule")
         return self._kept(operator, rule, given, arguments, declared)
@@ -116,12 +144,16 @@ class Operators:
         arguments: Sequence[Known],
         declared: Sequence[Type],
     ) -> Known:
-        residual = self.residual
+        residual, first = self.residual, arguments[0] if arguments else None
         if self.is_native:
-            found = _run(operator, rule, arguments)  # native code has no kernel to make the rule's checks
+            found = self._run(operator, rule, arguments)  # native code has no kernel to make the rule's checks
+            settled = [self._settled(argument) for argument in arguments]
+            if any(new is not old for new, old in zip(settled, arguments)):
+                given = arguments = settled
+                found = self._run(operator, rule, arguments)
         else:
             with residual.scratch():
-                found = _run(operator, rule, arguments)
+                found = self._run(operator, rule, arguments)
         results = unpacked(found, len(declared))
         contents = None
         if operator.is_pure and isinstance(found, TensorType):
@@ -135,10 +167,23 @@ class Operators:
             self.contents.remember(node.output, contents)
             residual.discardable.add(node)
         if self.is_native and operator.is_in_place and operator.is_primitive:
-            return arguments[0]
+            return first
         if operator.is_pure and results and all(map(self._is_plain, results)):
             residual.discardable.add(node)
         return packed(list(map(self._described, results, node.outputs)))
+
+    def _settled(self, argument: Known) -> Known:
+        """A view whose sizes are the constants that guards have made them. Lowering tells a size of 1 by its form."""
+        residual = self.residual
+        if isinstance(argument, list):
+            items = [self._settled(item) for item in argument]
+            return items if any(new is not old for new, old in zip(items, argument)) else argument
+        if not isinstance(argument, StagedTensor) or argument.type.shape is None:
+            return argument
+        if (shape := residual.guards.settled_shape(argument.type.shape)) == argument.type.shape:
+            return argument
+        inputs = [residual.materialize(each) for each in (argument, list(map(staged_size, shape)), False)]
+        return residual.lift(residual.emit_safe("aten::expand", inputs, [TensorType(argument.dtype, shape)]).output)
 
     def _is_plain(self, result: Known) -> bool:
         """Whether a rule has given the result itself, in terms that mean the same outside the rule."""
@@ -158,7 +203,8 @@ class Operators:
             declared = value.type.children if is_tuple else value.type.children * len(result)
             kind = Kind.LIST_UNPACK if isinstance(result, list) else Kind.TUPLE_UNPACK
             node = residual.emit_safe(kind, [value], list(map(self._result_type, result, declared)))
-            return residual.adopt(type(result)(map(self._described, result, node.outputs)), value.type)
+            items = list(map(self._described, result, node.outputs))
+            return residual.adopt(items if isinstance(result, list) else tuple_like(result, items), value.type)
         if not is_plain or (result is None and value.type is not types.NONE):
             return residual.lift(value)
         return residual.adopt(_detached(result), value.type)
@@ -229,22 +275,6 @@ _SPECIAL: dict[str, Callable[..., Known]] = {
     "aten::stack": Operators._join,
     "aten::cat": Operators._join,
 }
-
-
-def _run(operator: Operator, rule: Callable[..., Known], arguments: Sequence[Known]) -> Known:
-    """Run one of an operator's rules. An error that the program cannot have caused is a fault of ours, and goes on."""
-    try:
-        return rule(*arguments)
-    except (Undecided, *REFUSALS):
-        raise
-    except ArithmeticError as error:  # from the program's own constants, such as a stride of 0
-        raise Undecided(f"a call that raises {error!r}") from None
-    except Exception as error:
-        if operator.name.partition("::")[0] not in BUILTIN_NAMESPACES:  # a user's rule need not work on stand-ins
-            raise Undecided(f"code that raises {error!r} while compiling") from None
-        if isinstance(error, TypeError | AttributeError) and (opaque := _find_opaque(arguments)):
-            raise Undecided(f"a value of type {opaque[0].type}") from None
-        raise
 
 
 def _find_opaque(value: Known) -> list[Staged]:

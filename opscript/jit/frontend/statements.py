@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from opscript.ir import Exit, Value
 from opscript.jit.frontend import (
+    accumulators,
     attributes,
     closures,
     expressions,
@@ -83,8 +84,11 @@ def _declare(b: FunctionBuilder, target: ast.expr, annotation: Any, initial: ast
 
 def _augmented(b: FunctionBuilder, node: ast.AugAssign) -> None:
     def updated(current: Item) -> Item:
-        name = operators.OPERATORS[type(node.op)][0]
-        return operators.binary(b, name, current, expressions.operand(b, node.value), in_place=True)
+        operator, operand = operators.OPERATORS[type(node.op)][0], expressions.operand(b, node.value)
+        if isinstance(node.target, ast.Name) and isinstance(current, Value):
+            if accumulators.is_private(b, node.target.id, current):
+                return accumulators.update(b, operator, current, operand)
+        return operators.binary(b, operator, current, operand, in_place=True)
 
     match node.target:
         case ast.Name(name):

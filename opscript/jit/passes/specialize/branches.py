@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+from collections.abc import Callable
 
 from opscript import types
 from opscript.ir import Block, Exit, Kind, Node
 from opscript.jit.passes.specialize.jumps import Jumps, Outcome, Walk
 from opscript.jit.passes.specialize.merging import Arrival
-from opscript.jit.passes.specialize.values import Known
+from opscript.jit.passes.specialize.values import Known, Variant
 from opscript.ops.core.staged import Staged, Undecided
 
 
@@ -18,17 +20,21 @@ class Branches:
         self.residual, self.jumps, self.walk, self.speculates = jumps.residual, jumps, walk, speculates
 
     def if_(self, node: Node, condition: Known) -> Outcome:
-        residual, jumps = self.residual, self.jumps
         if isinstance(condition, Staged) and self.speculates:
             if any(types.contains_tensor(output.type) for output in node.outputs):
                 with contextlib.suppress(Undecided):
-                    condition = residual.guards.decide(condition, may_pin=False)
+                    condition = self.residual.guards.decide(condition, may_pin=False)
+        return self.fork(condition, *(functools.partial(self.walk, block) for block in node.blocks))
+
+    def fork(self, condition: Known, *ways: Callable[[], Outcome]) -> Outcome:
+        """Go the first way if the condition holds, and else the second."""
+        residual, jumps = self.residual, self.jumps
         if not isinstance(condition, Staged):
-            return self.walk(node.blocks[0 if condition else 1])
+            return ways[0 if condition else 1]()
         test, blocks, arrivals = residual.materialize(condition), [], []
-        for source in node.blocks:
+        for way in ways:
             with jumps.uncertain() as block:
-                outcome = self.walk(source)
+                outcome = way()
                 if outcome.exit is Exit.YIELD:
                     arrivals.append(Arrival(block, outcome.values))
                 else:
@@ -65,4 +71,5 @@ class Branches:
             return if_true if condition else if_false
         arrivals = [Arrival(Block(), [if_true]), Arrival(Block(), [if_false])]
         test = self.residual.materialize(condition)
-        return self.jumps.merge(Kind.IF, [test], [each.block for each in arrivals], arrivals).values[0]
+        (chosen,) = self.jumps.merge(Kind.IF, [test], [each.block for each in arrivals], arrivals).values
+        return self.residual.lift(self.residual.materialize(chosen)) if isinstance(chosen, Variant) else chosen

@@ -136,6 +136,8 @@ class Builtins:
         items = self.lists.plain(arguments[0]) if operator.overload_name == "items" else None
         if not isinstance(items, list | tuple) or not items or not all(map(is_number, items)):
             raise Undecided("items that are not numbers")
+        if self.is_native and len(set(map(types.type_of, items))) > 1:
+            raise Undecided("numbers of several classes")
         return functools.reduce(least if operator.name == "py::min" else greatest, items)
 
     def _through_numbers(self, operator: Operator, arguments: Sequence[Known], result: Type) -> Known:

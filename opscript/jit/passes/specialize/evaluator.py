@@ -27,6 +27,7 @@ from opscript.jit.passes.specialize.numbers import Numbers
 from opscript.jit.passes.specialize.operators import Operators
 from opscript.jit.passes.specialize.residual import Residual
 from opscript.jit.passes.specialize.values import Known, known_type, unpacked
+from opscript.jit.passes.specialize.variants import Variants
 from opscript.ops.core.operator import Operator
 from opscript.ops.core.registry import find_operator
 from opscript.ops.core.staged import Int, Stage, Staged, StagedTensor, Step, Undecided
@@ -58,6 +59,7 @@ class Evaluator:
         branches = Branches(self.jumps, self.walk, policy.speculates)
         loops = Loops(self.jumps, self.iteration, self.walk, policy.rolled)
         self.stage: Stage = _Stage(self.builtins, checks, branches, loops)
+        self.variants = Variants(branches, numbers, self._step)
         self._control: dict[str, Callable[..., Outcome]] = {
             Kind.IF: branches.if_,
             Kind.TRY: branches.try_,
@@ -75,7 +77,7 @@ class Evaluator:
             residual.span = node.span or residual.span
             if not self.jumps.calls:
                 residual.origin = node
-            evaluate = self._control.get(node.kind, self._step)
+            evaluate = self._control.get(node.kind, self.variants.step)
             outcome = evaluate(node, *[known[value] for value in node.inputs])
             if outcome.exit is not Exit.YIELD:
                 return outcome
@@ -84,7 +86,10 @@ class Evaluator:
                 if isinstance(result, Staged) and result.value is not None and not result.value.name:
                     result.value.name = value.name
         residual.span = block.exit_span or residual.span
-        return Outcome(block.exit, [known[value] for value in block.results])
+        results = [known[value] for value in block.results]
+        if block.exit is Exit.RETURN and not self.jumps.calls:  # each `return` has its own types
+            return self.variants.split(results, lambda *values: Outcome(Exit.RETURN, values))
+        return Outcome(block.exit, results)
 
     def _step(self, node: Node, *arguments: Known) -> Outcome:
         """A node that is not control flow."""

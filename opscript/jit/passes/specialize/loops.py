@@ -142,7 +142,7 @@ class Loops:
         patterns = list(initial)
         if len(jumps.loops) > 1 and node in self._varying:
             patterns = [
-                Slot(known_type(value)) if varies and not isinstance(value, tuple) else value
+                Slot.of(value, known_type(value)) if varies and not isinstance(value, tuple) else value
                 for value, varies in zip(initial, self._varying[node])
             ]
         while True:

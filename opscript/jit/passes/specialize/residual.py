@@ -21,6 +21,7 @@ from opscript.jit.passes.specialize.values import (
     Rows,
     StagedList,
     Unset,
+    Variant,
     as_int,
     is_constant,
     is_frozen,
@@ -234,6 +235,8 @@ class Residual:
             if not staged.escaped:
                 self.scopes.revised.append(staged.home)
                 staged.escaped, staged.item_type = True, staged.type.arguments[0]
+        elif isinstance(staged, Variant):
+            return self._as_union(staged, list(staged.alternatives))
         elif isinstance(staged, Unset):
             return self.emit_safe(Kind.UNINITIALIZED, [], [type_ or staged.type]).output
         elif isinstance(staged, StagedNumber) and staged.size is not None:
@@ -242,6 +245,20 @@ class Residual:
                 return self._compute(size)
         assert staged.value is not None
         return staged.value
+
+    def has_tag(self, variant: Variant, tag: int) -> Value:
+        return self.emit_call("py::eq", variant.tag, tag)
+
+    def _as_union(self, variant: Variant, tags: list[int]) -> Value:
+        if len(tags) == 1:
+            return self.materialize(variant.alternatives[tags[0]])
+        test, blocks = self.has_tag(variant, tags[0]), [Block(), Block()]
+        for block, some in zip(blocks, (tags[:1], tags[1:])):
+            with self.scopes.inside(block):
+                block.results = [self._as_union(variant, some)]
+        choice = self.emit(Kind.IF, [test], [variant.type], blocks=blocks)
+        self.discardable.add(choice)
+        return choice.output
 
     def _compute(self, size: Size) -> Value:
         """Nodes that evaluate a formula."""

@@ -15,11 +15,26 @@ import numpy as np
 from opscript.ir import Block, Value
 from opscript.ops.core.operator import Operator
 from opscript.ops.core.staged import CURRENT, Int, Staged, StagedNumber, Undecided, greatest, proved
-from opscript.types import NEVER, RANGE, GenericType, TupleType, Type, members, type_of
+from opscript.types import (
+    BOOL,
+    FLOAT,
+    INT,
+    NEVER,
+    NONE,
+    RANGE,
+    GenericType,
+    TensorType,
+    TupleType,
+    Type,
+    join,
+    members,
+    type_of,
+)
 from opscript.types.sizes import Size
 
 Known: TypeAlias = object
 
+_TAGGED = (NONE, BOOL, INT, FLOAT)
 _IMMUTABLE = (bool, int, float, complex, str, type(None), type(...), range, np.dtype, Enum, type)
 
 
@@ -40,6 +55,26 @@ class Unset(Staged):
     """The placeholder that `Kind.UNINITIALIZED` makes. It merges with anything."""
 
     __slots__ = ()
+
+
+class Variant(Staged):
+    """A value that is None, a number of some class, or a tensor of rank 0 and some dtype: its tag says which.
+
+    `value` is the tag. Each alternative has a value of the graph to itself, which is valid only under its tag.
+    """
+
+    __slots__ = ("alternatives", "tag")
+
+    def __init__(self, tag: StagedNumber, alternatives: dict[int, Known]) -> None:
+        super().__init__(tag.value, join(*map(known_type, alternatives.values())))
+        self.tag, self.alternatives = tag, alternatives
+
+
+def tag_of(type_: Type) -> int | None:
+    """The tag under which a `Variant` holds this type, if it can."""
+    if isinstance(type_, TensorType):
+        return len(_TAGGED) + type_.dtype.num if type_.dtype is not None and type_.shape == () else None
+    return _TAGGED.index(type_) if type_ in _TAGGED else None
 
 
 class StagedRange(Staged):

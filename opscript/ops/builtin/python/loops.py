@@ -165,7 +165,7 @@ def _sum_tensors(items: object, start: Operand) -> object:
     return repeat(length - 1, lambda index, total: [aten.add(total, py.getitem(items, index + 1))], total)[0]
 
 
-@native_decomposition("py::pow.int")
+@native_decomposition("py::pow.int", "py::pow.Scalar")
 def _power(base: int, exponent: int) -> object:
     if type(exponent) is int or {types.type_of(base), types.type_of(exponent)} != {types.INT}:
         return NotImplemented

@@ -22,7 +22,8 @@ def test_help_shows_the_signature_and_the_docstring():
     scripted = opscript.script(opscript.script(scale), backend="python")
     assert inspect.signature(scripted) == inspect.signature(scale)
     text = pydoc.plain(pydoc.render_doc(scripted))
-    assert "scale(x: opscript.Tensor, k: int = 2)" in text or "scale(Tensor x, int k=2)" in text  # from Python 3.13 on
+    spellings = "x: opscript.Tensor, k: int = 2", "Tensor x, int k=2", "x: Tensor, k: int = 2"  # 3.11, 3.13 and 3.14
+    assert any(f"scale({parameters})" in text for parameters in spellings)
     assert "Multiply by k." in text
 
 

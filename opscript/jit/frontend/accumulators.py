@@ -6,6 +6,7 @@ Native code copies a tensor where paths meet, which it may not do if the tensor 
 from __future__ import annotations
 
 import ast
+from functools import partial
 from typing import TYPE_CHECKING
 
 from opscript.ir import Value
@@ -42,13 +43,26 @@ def is_private(b: FunctionBuilder, name: str, total: Value) -> bool:
 
 
 def update(b: FunctionBuilder, operator: str, total: Value, operand: Item) -> Item:
-    """The augmented assignment, made on a copy where that is only one element."""
+    """The augmented assignment. A tensor of rank 0 is replaced where the new one has its rank and dtype."""
+
+    def is_single(tensor: Value) -> Value:
+        return b.operator("py::eq", b.operator("aten::dim", tensor), b.constant(0))
 
     def on(option: Value) -> Item:
-        if isinstance(option.type, TensorType):
-            is_single = b.operator("py::eq", b.operator("aten::dim", option), b.constant(0))
-            option = flow.branch(b, is_single, lambda: b.operator("aten::clone", option), lambda: option)
-        return operators.binary(b, operator, option, operand, in_place=True)
+        in_place = partial(operators.binary, b, operator, option, operand, in_place=True)
+
+        def replaced() -> Item:
+            new = b.value(operators.binary(b, operator, option, operand))
+            has_dtype = partial(b.operator, "py::eq", b.attribute(new, "dtype"), b.attribute(option, "dtype"))
+            chosen: Item = flow.branch(
+                b, flow.short_circuit(b, [partial(is_single, new), has_dtype]), lambda: new, in_place
+            )
+            return chosen
+
+        result: Item = (
+            flow.branch(b, is_single(option), replaced, in_place) if isinstance(option.type, TensorType) else in_place()
+        )
+        return result
 
     updated: Item = narrowing.distribute(b, total, on)
     return updated

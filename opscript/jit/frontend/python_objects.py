@@ -72,8 +72,18 @@ def as_data(thing: Any) -> Any:
     raise _NotData
 
 
-_LIBRARIES = ("builtins", "types", "typing", "functools", "argparse", "numpy", "collections", "logging", "re")
-_LIBRARIES += ("contextlib",)
+_LIBRARIES = (
+    "builtins",
+    "types",
+    "typing",
+    "functools",
+    "argparse",
+    "numpy",
+    "collections",
+    "logging",
+    "re",
+    "contextlib",
+)
 
 
 def _attributes(instance: Any) -> dict[str, Any]:

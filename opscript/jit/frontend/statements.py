@@ -29,7 +29,7 @@ from opscript.jit.frontend import (
 from opscript.jit.frontend.items import Arguments, Item
 from opscript.jit.frontend.scopes import assigned_names, statements_in
 from opscript.jit.frontend.unsupported import refuse
-from opscript.types import Type
+from opscript.types import SCALAR, TENSOR, Type, is_subtype, join
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
@@ -85,8 +85,8 @@ def _declare(b: FunctionBuilder, target: ast.expr, annotation: Any, initial: ast
 def _augmented(b: FunctionBuilder, node: ast.AugAssign) -> None:
     def updated(current: Item) -> Item:
         operator, operand = operators.OPERATORS[type(node.op)][0], expressions.operand(b, node.value)
-        if isinstance(node.target, ast.Name) and isinstance(current, Value):
-            if accumulators.is_private(b, node.target.id, current):
+        if isinstance(node.target, ast.Name) and isinstance(current, Value) and isinstance(operand, Value):
+            if is_subtype(operand.type, join(TENSOR, SCALAR)) and accumulators.is_private(b, node.target.id, current):
                 return accumulators.update(b, operator, current, operand)
         return operators.binary(b, operator, current, operand, in_place=True)
 

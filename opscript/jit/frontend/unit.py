@@ -57,7 +57,7 @@ class SourceFunction(Definition):
     def __init__(self, node: ast.FunctionDef, source: Source, unit: Unit, class_name: str) -> None:
         super().__init__(node, source, unit.resolve, class_name=class_name)
         self.unit = unit
-        self._scripted = functools.cache(self._script)
+        self._scripted: dict[type | None, Callable[..., object]] = {}
 
     def default(self, name: str) -> object:
         return self.unit.evaluate(self.signature.parameters[name].default, self.source)
@@ -66,7 +66,10 @@ class SourceFunction(Definition):
         return self if instance is None else functools.partial(self, instance)
 
     def __call__(self, *arguments: object, **keywords: object) -> object:
-        return self._scripted(type(arguments[0]) if self.class_name and arguments else None)(*arguments, **keywords)
+        cls = type(arguments[0]) if self.class_name and arguments else None
+        if cls not in self._scripted:
+            self._scripted[cls] = self._script(cls)
+        return self._scripted[cls](*arguments, **keywords)
 
     def _script(self, cls: type | None) -> Callable[..., object]:
         self_type = None if cls is None else type_annotations.type_of_class(Session(), cls)

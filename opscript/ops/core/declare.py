@@ -122,7 +122,7 @@ def composite(
             operator = Operator(text, body, body, shape, result_rule=result, module=body.__module__, **facts)
             if fast:
                 operator.layout = facts.get("layout", _default_layout(operator))
-                operator.kernel = _numpy_kernel(fast, operator.layout)
+                operator.kernel, operator.has_fast_body = _numpy_kernel(fast, operator.layout), True
             elif operator.layout:
                 operator.kernel = functools.partial(_in_layout, body, operator.layout)
             if operator.layout:

@@ -76,6 +76,7 @@ class Operator:
     layout: Layouts = None  # of its new tensors; None for a view, and for a composite whose steps decide
     # The writes that the schema does not mark: the argument's name, and the name of the one that turns the write on.
     writes_if: Mapping[str, str] = field(factory=dict)
+    has_fast_body: bool = False  # a composite whose kernel is a second body, in NumPy
     # Of a primitive: (the results' gradients, the results, *arguments) -> a gradient for each argument.
     derivative: Callable[..., Any] | None = None
 

@@ -142,7 +142,7 @@ class Overloads:
 
     def _stage(self, stage: Stage, values: Sequence[Any], names: tuple[str, ...]) -> Any:
         operator, found = self.match_values(values, names)
-        return _caller(found, len(values), lambda *arguments: stage.call(operator, arguments))(*values)
+        return caller_of(found, len(values), lambda *arguments: stage.call(operator, arguments))(*values)
 
     def caller(self, values: Sequence[Any], names: tuple[str, ...]) -> Callable[..., Any]:
         """The function that runs calls like this one. It takes the positional values, then the keywords' values."""
@@ -160,7 +160,7 @@ class Overloads:
         node = self._callers
         for value in values:
             node = node.setdefault(_class_key(value), {})
-        caller = node[names] = _caller(found, len(values), operator.eager_kernel)
+        caller = node[names] = caller_of(found, len(values), operator.eager_kernel)
         return caller
 
     def match_values(self, values: Sequence[Any], names: tuple[str, ...]) -> tuple[Operator, Match]:
@@ -172,7 +172,7 @@ class Overloads:
 _FACTORIES: dict[str, Callable[..., Any]] = {}
 
 
-def _caller(found: Match, count: int, run: Callable[..., Any]) -> Callable[..., Any]:
+def caller_of(found: Match, count: int, run: Callable[..., Any]) -> Callable[..., Any]:
     """A function of the given values that does what the plan says, with no loop left in it."""
     given, steps = [f"v{position}" for position in range(count)], _SourceText()
     pieces = found.arguments(given, steps)

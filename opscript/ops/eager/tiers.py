@@ -91,8 +91,6 @@ class Tiering:
 
     def _weigh(self, values: Sequence[Any], arrays: Sequence[Array], cost: int) -> int:
         """Returns how many calls are taken to be like this one."""
-        if not all(array.flags.c_contiguous for array in arrays):
-            return _MAX_UNSEEN  # native code might lay the result out in another order
         if self._heat >= HOT * (1 if Tiering.is_compiler_loaded else _LOADING):
             self._heat = 0
             self._compile(values)

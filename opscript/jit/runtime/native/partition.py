@@ -11,6 +11,7 @@ from opscript.codegen.native.lower import numbers
 from opscript.codegen.native.lower.lowering import has_native_form
 from opscript.ir import Block, Exit, Graph, Kind, Node, Value
 from opscript.ir.kinds import DIRECT_CALLS, LOOPS
+from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import BUILTIN_NAMESPACES, find_operator
 from opscript.types import GenericType, TupleType, Type, UnionType, contains_tensor
 
@@ -152,11 +153,8 @@ def is_worthwhile(nodes: Sequence[Node]) -> bool:
 
 
 def _is_plain_view(node: Node) -> bool:
-    returns = find_operator(node.kind, node.overload).schema.returns
-    return all(item.alias_info is not None and not item.is_write for item in returns) and node.kind not in _COPYING
-
-
-_COPYING = {"aten::to", "aten::contiguous", "aten::reshape", "aten::flatten"}
+    operator = find_operator(node.kind, node.overload)
+    return operator.is_view and Trait.MAY_COPY not in operator.traits
 
 
 class Splitter(Partitioner, Generic[Region]):

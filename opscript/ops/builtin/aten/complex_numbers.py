@@ -1,4 +1,4 @@
-"""Complex numbers and their parts. Conjugating copies: there is no lazy conjugate bit as in torch."""
+"""Complex numbers and their parts. There is no lazy conjugate bit as in torch: `conj` gives a read-only copy."""
 
 import numpy as np
 
@@ -6,10 +6,11 @@ from opscript.ops.core.declare import OUT, UNARY, composite, kernel, pointwise
 from opscript.ops.core.layouts import POINTWISE
 from opscript.ops.core.math import Math
 from opscript.ops.core.operands import Element, Tensor
+from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.pointwise import Promotion
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import broadcast_shapes
-from opscript.ops.core.staged import meta, require
+from opscript.ops.core.staged import meta, require, tensor_type
 from opscript.types import Array, TensorType, dtypes
 
 
@@ -37,14 +38,37 @@ def angle(m: Math, x: Element) -> Element:
     return m.angle(x) if x.dtype.kind == "c" else m.where(x != x, x, m.cast(x < 0, x.dtype) * np.pi)
 
 
-@pointwise("aten::conj_physical(Tensor self) -> Tensor", "aten::_conj_physical(Tensor self) -> Tensor", variants=UNARY)
-def conj_physical(m: Math, x: Element) -> Element:
+@pointwise("aten::_conj_physical(Tensor self) -> Tensor", variants=UNARY)
+def conjugate(m: Math, x: Element) -> Element:
     return m.conjugate(x) if x.dtype.kind == "c" else x
 
 
-@composite("aten::conj(Tensor(a) self) -> Tensor(a)", aliases=["_conj"])
+@composite("aten::conj_physical(Tensor self) -> Tensor", variants=UNARY, effects=Effect.ALIASES)
+def conj_physical(x: Tensor) -> Tensor:
+    return aten._conj_physical(x) if x.dtype.kind == "c" else x
+
+
+@kernel("aten::_conj(Tensor(a) self) -> Tensor(a)", shape=tensor_type, traits=Trait.MAY_COPY)
+def read_only_conjugate(x: Array) -> Array:
+    """A write to it could not reach `x`, as it does in torch, so it takes none."""
+    result = np.asarray(np.conjugate(x))
+    result.flags.writeable = False
+    return result
+
+
+@composite("aten::conj(Tensor(a) self) -> Tensor(a)", traits=Trait.MAY_COPY)
 def conj(x: Tensor) -> Tensor:
-    return aten.conj_physical(x) if x.dtype.kind == "c" else x
+    return aten._conj(x) if x.dtype.kind == "c" else x
+
+
+@composite(
+    "aten::resolve_conj(Tensor(a) self) -> Tensor(a)",
+    fast=lambda x: x.copy("K") if x.dtype.kind == "c" and not x.flags.writeable else x,
+    traits=Trait.MAY_COPY,
+)
+def resolve_conj(x: Tensor) -> Tensor:
+    """Only an array can be read-only, and native code has no complex ones."""
+    return x
 
 
 @composite("aten::is_conj(Tensor self) -> bool", aliases=["is_neg"])

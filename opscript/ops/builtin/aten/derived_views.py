@@ -23,7 +23,6 @@ def detach(x: Tensor) -> Tensor:
     "aten::detach_(Tensor(a) self) -> Tensor(a)",
     "aten::requires_grad_(Tensor(a) self, bool requires_grad=True) -> Tensor(a)",
     "aten::lift_fresh(Tensor(a) self) -> Tensor(a)",
-    "aten::resolve_conj(Tensor(a) self) -> Tensor(a)",
     "aten::resolve_neg(Tensor(a) self) -> Tensor(a)",
     "aten::cpu(Tensor(a) self) -> Tensor(a)",
 )
@@ -68,12 +67,12 @@ def matrix_transpose(x: Tensor) -> Tensor:
     return aten.transpose(x, -2, -1) if x.ndim else x
 
 
-@composite("aten::mH(Tensor(a) self) -> Tensor(a)", "aten::adjoint(Tensor(a) self) -> Tensor(a)")
+@composite("aten::mH(Tensor(a) self) -> Tensor(a)", "aten::adjoint(Tensor(a) self) -> Tensor(a)", traits=Trait.MAY_COPY)
 def adjoint(x: Tensor) -> Tensor:
     return matrix_transpose(aten.conj(x) if x.dtype.kind == "c" else x)
 
 
-@composite("aten::matrix_H(Tensor(a) self) -> Tensor(a)")
+@composite("aten::matrix_H(Tensor(a) self) -> Tensor(a)", traits=Trait.MAY_COPY)
 def matrix_adjoint(x: Tensor) -> Tensor:
     require(x.ndim <= 2, "H is for matrices; use mH for a batch of them")
     return adjoint(x)

@@ -34,7 +34,8 @@ def _declare(name: str, whole_channels: bool, keeps_moments: bool) -> None:
         if not keeps_moments or p == 1:
             return _rescaled(x, kept, p)
         scale = ((_SELU_FLOOR**2 * p + 1) * (1 - p)) ** -0.5
-        return aten.mul(aten.add(aten.where(kept, x, -_SELU_FLOOR), _SELU_FLOOR * p), scale)
+        factor = aten.mul(cast(kept, x.dtype), scale)
+        return aten.add(aten.mul(x, factor), aten.mul(aten.add(factor, (p - 1) * scale), _SELU_FLOOR))
 
     @composite(f"aten::{name}_(Tensor(a!) self, float p, bool train) -> Tensor(a!)", effects=EFFECTS)
     def dropout_(x: Tensor, p: float, train: bool) -> Tensor:

@@ -6,6 +6,7 @@ import numpy as np
 
 from opscript.ops.core.checks import decompose_only_if, require_all
 from opscript.ops.core.declare import OUT, composite
+from opscript.ops.core.layouts import CONTIGUOUS
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
@@ -87,7 +88,7 @@ def nonzero_as_tuple(x: Tensor, as_tuple: bool) -> Tensor | tuple[Tensor, ...]:
     return tuple(nonzero_by_dim(x)) if as_tuple else aten.nonzero(x)
 
 
-@composite("aten::nonzero_static(Tensor self, *, SymInt size, int fill_value=-1) -> Tensor")
+@composite("aten::nonzero_static(Tensor self, *, SymInt size, int fill_value=-1) -> Tensor", layout=CONTIGUOUS)
 def nonzero_static(x: Tensor, size: int, fill_value: int) -> Tensor:
     require(size >= 0, "nonzero_static needs a size that is not negative")
     found = aten.nonzero(x)

@@ -8,7 +8,9 @@ import numpy as np
 
 from opscript.ops.core.accumulation import reduced, require_floating
 from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.layouts import Layout
 from opscript.ops.core.loops import native_decomposition
+from opscript.ops.core.memory import Order, Shape
 from opscript.ops.core.operands import Pair, Scalar, Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim
@@ -136,6 +138,10 @@ def histogram_by_edges(x: Tensor, edges: Tensor, weights: Tensor | None, density
 _ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint, "linear": np.floor, "midpoint": np.floor}
 
 
+def _quantiles_innermost(shape: Shape, q: Array | float) -> Order:
+    return [*range(1, len(shape)), 0] if np.ndim(q) else range(len(shape))
+
+
 def _quantile_shape(x: Tensor, q: Tensor | float, dim: int | None, keepdim: bool, interpolation: str) -> TensorType:
     require(interpolation in _ROUNDINGS, "interpolation must be one of {}", ", ".join(_ROUNDINGS))
     require(x.dtype in (dtypes.FLOAT32, dtypes.FLOAT64), "quantiles need float32 or float64, not {}", x.dtype)
@@ -154,7 +160,7 @@ def _declare_quantile(name: str, skips_nan: bool) -> None:
         f"aten::{name}.scalar(Tensor self, float q, {options}) -> Tensor",
         shape=_quantile_shape,
         variants=OUT,
-        layout=None,
+        layout=Layout(_quantiles_innermost, (1,), keeps_contiguous=False),
     )
     def quantile(x: Array, q: Array | float, dim: int | None, keepdim: bool, interpolation: str) -> Tensor:
         shape: Any = _quantile_shape(x, q, dim, keepdim, interpolation).shape

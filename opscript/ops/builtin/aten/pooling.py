@@ -241,7 +241,7 @@ def _declare(n: int) -> None:
         *schemas: str,
         fast: Callable[..., Any] | None = None,
         traits: Trait = Trait.MULTI_PASS,
-        layout: Layout = by_input,
+        layout: Layout = by_input if n < 3 else CONTIGUOUS,
     ) -> None:
         @composite(
             *(f"aten::{schema}" for schema in schemas),
@@ -263,7 +263,7 @@ def _declare(n: int) -> None:
         layout=by_input if n > 1 else CONTIGUOUS,
         traits=Trait.SAME_BITS,
     )
-    declare(_max_pool_with_indices, f"max_pool{n}d_with_indices({dilated}) -> {both}")
+    declare(_max_pool_with_indices, f"max_pool{n}d_with_indices({dilated}) -> {both}", layout=by_input)
     declare(
         functools.partial(_avg_pool, _window_sums),
         f"avg_pool{n}d({window}, bool ceil_mode=False, bool count_include_pad=True{divisor}) -> Tensor",

@@ -50,7 +50,7 @@ def linalg_matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def conjugated(x: Tensor) -> Tensor:
-    return aten.conj(x) if x.dtype.kind == "c" else x
+    return aten.conj_physical(x) if x.dtype.kind == "c" else x
 
 
 @composite("aten::vdot(Tensor self, Tensor other) -> Tensor", variants=OUT)

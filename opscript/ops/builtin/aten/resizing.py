@@ -155,7 +155,11 @@ def scaled_size(size: int, scale: float) -> int:
     return size * numerator // denominator if denominator <= 1024 else int(size * scale)
 
 
+_OPERATORS: dict[tuple[str, int, bool], str] = {}  # by mode, count of dimensions and antialiasing
+
+
 def _declare(name: str, mode: str, count: int, antialias: bool = False) -> None:
+    _OPERATORS[mode, count, antialias] = name
     corners = "" if mode in _NEAREST else " bool align_corners,"
     names = ["scales"] if count == 1 else [f"scales_{axis}" for axis in "dhw"[-count:]]
     each_scale = ", ".join(f"float? {each}=None" for each in names)
@@ -199,7 +203,6 @@ _OPTIONS = 'str mode="nearest", bool? align_corners=None, bool? recompute_scale_
     f" {_OPTIONS}) -> Tensor",
     f"aten::__interpolate(Tensor input, int? size=None, float? scale_factor=None, {_OPTIONS}) -> Tensor",
     f"aten::__interpolate.size_list(Tensor input, int[]? size=None, float? scale_factor=None, {_OPTIONS}) -> Tensor",
-    layout=IMAGE_FORMAT,
 )
 def interpolate(
     x: Tensor,
@@ -228,7 +231,8 @@ def interpolate(
     if mode == "area":
         return aten[f"adaptive_avg_pool{count}d"](x, targets)
     scales = given if size is None and not recompute else [None] * count
-    return resize(x, mode, bool(antialias), targets, align_corners, scales)
+    corners = [] if mode in _NEAREST else [bool(align_corners)]
+    return aten[_OPERATORS[mode, count, bool(antialias)]](x, targets, *corners, *scales)
 
 
 def _regrouped(x: Tensor, split: Sequence[int], order: Sequence[int], merged: Sequence[int]) -> Tensor:

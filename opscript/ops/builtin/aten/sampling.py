@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from attrs import evolve
 
 from opscript.ops.builtin.aten.factories import factory, with_requires_grad
 from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.layouts import CONTIGUOUS, preserved
 from opscript.ops.core.memory import require_writable
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Effect
@@ -180,7 +182,13 @@ def _declare_factory(schema: str, draw: Callable[..., Any], request: Callable[..
             shape, dtype, _ = requested(given)
             return partly_known(dtype, require_sizes, shape)
 
-        @kernel(*(with_requires_grad(text) if "Layout" in text else [text]), shape=rule, effects=RANDOM)
+        layout = (
+            evolve(preserved(text.replace("*,", "").count(",")), is_by_input=False)
+            if "MemoryFormat" in text
+            else CONTIGUOUS
+        )
+
+        @kernel(*(with_requires_grad(text) if "Layout" in text else [text]), shape=rule, effects=RANDOM, layout=layout)
         def make(*given: Any) -> Array:
             shape, dtype, parameters = requested(given)
             return _filled(np.empty(shape, dtype), draw, parameters, given[position] if takes_generator else None)

@@ -7,6 +7,8 @@ import numpy as np
 from opscript.ops.core.accumulation import cast, require_ordered, widened
 from opscript.ops.core.checks import decompose_only_if, require_shape
 from opscript.ops.core.declare import OUT, composite, kernel
+from opscript.ops.core.layouts import CONTIGUOUS, Layout
+from opscript.ops.core.memory import Order, Shape
 from opscript.ops.core.operands import Operand, Pair, Scalar, Tensor, Triple
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
@@ -74,11 +76,18 @@ def unique_without_counts(x: Tensor, in_order: bool, with_inverse: bool) -> Pair
     return aten._unique2(x, in_order, with_inverse)[:2]
 
 
+def _dim_outermost(shape: Shape, dim: int) -> Order:
+    """torch swaps the dimension with the first, and back."""
+    order = list(range(len(shape)))
+    order[0], order[dim] = order[dim], order[0]
+    return order
+
+
 @kernel(
     "aten::unique_dim(Tensor self, int dim, bool sorted=True, bool return_inverse=False, bool return_counts=False)"
     " -> (Tensor, Tensor, Tensor)",
     shape=lambda x, dim, *_: _distinct_shape(x, dim, True, True),
-    layout=None,
+    layout=(Layout(_dim_outermost, (1,), keeps_contiguous=False), CONTIGUOUS, CONTIGUOUS),
 )
 def unique_dim(x: Array, dim: int, *_: bool) -> Triple:
     return _distinct(x, dim, False, True, True)  # torch gives all three along a dimension, asked for or not
@@ -88,7 +97,7 @@ def unique_dim(x: Array, dim: int, *_: bool) -> Triple:
     "aten::unique_consecutive(Tensor self, bool return_inverse=False, bool return_counts=False, int? dim=None)"
     " -> (Tensor, Tensor, Tensor)",
     shape=lambda x, with_inverse, with_counts, dim: _distinct_shape(x, dim, with_inverse, with_counts),
-    layout=None,
+    layout=(Layout(_dim_outermost, (3,), keeps_contiguous=False), CONTIGUOUS, CONTIGUOUS),
 )
 def unique_consecutive(x: Array, with_inverse: bool, with_counts: bool, dim: int | None) -> Triple:
     return _distinct(x, dim, True, with_inverse or dim is not None, with_counts or dim is not None)

@@ -28,7 +28,6 @@ def arange_to(end: Scalar, *options: DType | None) -> Tensor:
 
 @factory(
     f"aten::arange.start(Scalar start, Scalar end, *, {OPTIONS}) -> Tensor",
-    fast=lambda start, end, *options: evenly_spaced(start, end, 1, *options),
 )
 def arange_between(start: Scalar, end: Scalar, *options: Any) -> Tensor:
     return arange_by(start, end, 1, *options)

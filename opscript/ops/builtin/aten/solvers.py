@@ -79,7 +79,7 @@ def cholesky_inverse(factor: Tensor, upper: bool) -> Tensor:
 @composite(
     "aten::linalg_lu_solve(Tensor LU, Tensor pivots, Tensor B, *, bool left=True, bool adjoint=False) -> Tensor",
     variants=OUT,
-    layout=COLUMN_MAJOR,
+    layout=Layout(_solution_order, (0, 3), keeps_contiguous=False),
 )
 def linalg_lu_solve(lu: Tensor, pivots: Tensor, b: Tensor, left: bool, conjugate: bool) -> Tensor:
     _solution_shape(lu, b, left)

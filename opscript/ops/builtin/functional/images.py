@@ -8,7 +8,6 @@ from opscript.ops.builtin.aten.grids import INTERPOLATIONS, PADDINGS
 from opscript.ops.builtin.aten.pooling import adaptive_maxima
 from opscript.ops.builtin.aten.resizing import interpolate, scaled_size
 from opscript.ops.core.declare import composite
-from opscript.ops.core.layouts import IMAGE_FORMAT
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
@@ -142,7 +141,6 @@ def _declare_resizing(name: str, options: str, fixed: tuple[Any, ...]) -> None:
             for form, (size, scale) in forms.items()
         ),
         traits=Trait.SAME_BITS,
-        layout=IMAGE_FORMAT,
     )
     def resize(*arguments: Any) -> Tensor:
         return interpolate(*arguments, *fixed)

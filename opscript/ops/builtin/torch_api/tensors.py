@@ -39,7 +39,10 @@ _ATTRIBUTES: dict[str, tuple[str, Callable[[Tensor], object]]] = {
 }
 
 for _name, (_type, _read) in _ATTRIBUTES.items():
-    composite(f"tensor::{PROPERTY_PREFIX}{_name}({_VIEW if _type == _VIEW else 'Tensor'} self) -> {_type}")(_read)
+    composite(
+        f"tensor::{PROPERTY_PREFIX}{_name}({_VIEW if _type == _VIEW else 'Tensor'} self) -> {_type}",
+        traits=Trait.MAY_COPY if _name in ("H", "mH") else Trait.NONE,
+    )(_read)
 
 
 def _declare_conversion(method: str, dtype_name: str) -> None:

@@ -3,7 +3,6 @@
 from opscript.ir import Value
 from opscript.ops.core.declare import composite
 from opscript.ops.core.operands import Tensor
-from opscript.ops.core.operator import Effect
 from opscript.ops.core.registry import find_operator
 from opscript.ops.core.staged import Staged, Undecided, current
 
@@ -13,8 +12,7 @@ def _is_new(value: Value) -> bool:
     if value.node is None or not value.node.kind.startswith("aten::"):
         return False
     operator = find_operator(value.node.kind, value.node.overload)
-    may_alias = operator.effects & Effect.ALIASES or any(item.alias_info for item in operator.schema.returns)
-    return not may_alias or operator.name == "aten::permute"
+    return not operator.may_alias or operator.name == "aten::permute"
 
 
 @composite("torchscript::is_same(Tensor a, Tensor b) -> bool")

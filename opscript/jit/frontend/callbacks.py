@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from opscript.jit.frontend import functions, python_objects, sequences, type_ann
 from opscript.jit.frontend.definitions import annotations_of, resolver, signature_of
 from opscript.jit.frontend.items import Arguments, Item, Spread, Static
 from opscript.jit.frontend.session import ANYTHING
+from opscript.ops.eager.frameworks import Framework, framework_of
+from opscript.ops.eager.tensor import from_numpy
 from opscript.types import ANY, BOOL, NONE, TENSOR, Type, optional, type_of
 from opscript.types.checking import has_type
 from opscript.types.containers import map_arrays
@@ -122,10 +125,14 @@ class Callback:
     result: Type | None
 
     def __call__(self, *positional: Any, **keywords: Any) -> Any:
-        given, wrap = [*positional, *keywords.values()], self._wrapper()
+        given, framework = [*positional, *keywords.values()], self._framework()
+        wrap = framework.wrapper() if framework else (lambda array: array) if self._takes_arrays() else from_numpy
         passed = [map_arrays(wrap, value) for value in given]
+        run = functools.partial(
+            self.function, *passed[: len(positional)], **dict(zip(keywords, passed[len(positional) :]))
+        )
         try:
-            result = self.function(*passed[: len(positional)], **dict(zip(keywords, passed[len(positional) :])))
+            result = framework.call_back(run, self.function.__name__) if framework else run()
         finally:
             for original, copy in zip(given, passed):
                 if copy is not original and isinstance(original, list | dict):
@@ -137,13 +144,10 @@ class Callback:
             raise TypeError(f"{message} {self.result or 'a Tensor, since it has no annotation'}")
         return result
 
-    def _wrapper(self) -> Callable[[Any], Any]:
-        function = inspect.unwrap(self.function)
-        if "ndarray" in str(annotations_of(function)).lower():
-            return lambda array: array
-        torch = sys.modules.get("torch")
-        if torch is not None and any(each is torch or each is torch.Tensor for each in function.__globals__.values()):
-            return lambda array: torch.from_numpy(array if min(array.strides, default=0) >= 0 else array.copy())
-        from opscript.ops.eager.tensor import from_numpy
+    def _takes_arrays(self) -> bool:
+        return "ndarray" in str(annotations_of(inspect.unwrap(self.function))).lower()
 
-        return from_numpy
+    def _framework(self) -> Framework | None:
+        torch, names = sys.modules.get("torch"), inspect.unwrap(self.function).__globals__
+        uses_torch = torch is not None and any(each is torch or each is torch.Tensor for each in names.values())
+        return framework_of(torch.Tensor) if torch and uses_torch and not self._takes_arrays() else None

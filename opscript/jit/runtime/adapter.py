@@ -11,17 +11,16 @@ from typing import Any
 import numpy as np
 
 from opscript.ir import Graph
-from opscript.ir.names import Names
-from opscript.jit.runtime.arguments import Parameters
+from opscript.jit.runtime.foreign import ForeignCalls
 from opscript.jit.runtime.retargetable import Function
+from opscript.ops.eager.frameworks import hide_from_tracers
 from opscript.types import TensorType, Type
 from opscript.types.checking import leaf_classes
 
 
-def make_adapter(graph: Graph, signature: inspect.Signature | None, run: Function) -> Function:
+def make_adapter(graph: Graph, signature: inspect.Signature, run: Function, foreign: ForeignCalls) -> Function:
     """A function with this signature that checks and converts its arguments, then passes them to `run` in order."""
-    signature = signature or default_signature(graph)
-    parameters = Parameters(graph, list(signature.parameters))
+    parameters = foreign.parameters
     if parameters.has_tensors:
         run = np.errstate(all="ignore")(run)
 
@@ -44,18 +43,20 @@ def make_adapter(graph: Graph, signature: inspect.Signature | None, run: Functio
     def slow_way(*arguments: object) -> object:
         from opscript.jit.runtime.conversion import Marshaller
 
-        return Marshaller(parameters).call(run, arguments)
+        return Marshaller(parameters, foreign).call(run, arguments)
 
     arguments = ", ".join(parameters.names)
     tests = list(map(quick_test, parameters.names, parameters.types))
     if parameters.shared_sizes:
         tests.append(f"not {bind(parameters.size_conflict)}({arguments})")
+    if foreign.concerns_every_call:
+        tests = ["False"]
     declared = list(signature.parameters.values())
     bare = inspect.Signature([inspect.Parameter(each.name, each.kind) for each in declared])
     body = f"{bind(run)}({arguments}) if {' and '.join(tests) or True} else {bind(slow_way)}({arguments})"
     exec(compile(f"def adapter{bare}: return {body}", "<opscript call>", "exec"), namespace)
 
-    adapter = namespace.pop("adapter")
+    adapter = hide_from_tracers(namespace.pop("adapter"))
     defaulted = [each for each in declared if each.default is not each.empty]
     adapter.__defaults__ = tuple(each.default for each in defaulted if each.kind is not each.KEYWORD_ONLY)
     adapter.__kwdefaults__ = {each.name: each.default for each in defaulted if each.kind is each.KEYWORD_ONLY}
@@ -64,10 +65,7 @@ def make_adapter(graph: Graph, signature: inspect.Signature | None, run: Functio
     spelled = {value.name: name for value, name in zip(graph.inputs, parameters.names)}
     spelled = {given: name for given, name in spelled.items() if given and given not in parameters.names}
     if spelled:
-        return lambda *args, **kwargs: adapter(*args, **{spelled.get(key, key): each for key, each in kwargs.items()})
-    return adapter  # type: ignore[no-any-return]
-
-
-def default_signature(graph: Graph) -> inspect.Signature:
-    names, kind = Names(), inspect.Parameter.POSITIONAL_OR_KEYWORD
-    return inspect.Signature([inspect.Parameter(names.fresh(value.name or "input"), kind) for value in graph.inputs])
+        return hide_from_tracers(
+            lambda *args, **kwargs: adapter(*args, **{spelled.get(key, key): each for key, each in kwargs.items()})
+        )
+    return adapter

@@ -50,6 +50,7 @@ class Parameters:
         for value in values:
             if value.is_constant:
                 refuse_missing(value)
+        self.constants = [value.constant for value in values if value.is_constant and may_hold_tensors(value.type)]
         used = {value.type for value in values}
         parts = {part for type_ in used.union(self.types) for part in _parts(type_)}
         self.has_tensors = any(part is ANY or isinstance(part, TensorType) for part in parts)

@@ -14,11 +14,15 @@ from typing import Any
 import numpy as np
 
 from opscript.jit.runtime.arguments import Parameters, may_hold_tensors
+from opscript.jit.runtime.foreign import ForeignCalls
+from opscript.jit.runtime.retargetable import Function
+from opscript.ops.eager.frameworks import Framework, framework_of
 from opscript.ops.eager.tensor import Tensor, as_array, wrap
 from opscript.types import (
     ANY,
     DEVICE,
     DTYPE,
+    GENERATOR,
     LAYOUT,
     MEMORY_FORMAT,
     Array,
@@ -36,39 +40,50 @@ from opscript.types.containers import fields_of
 
 
 class Marshaller(Converter):
-    def __init__(self, parameters: Parameters) -> None:
-        self.parameters = parameters
+    def __init__(self, parameters: Parameters, foreign: ForeignCalls) -> None:
+        self.parameters, self.foreign = parameters, foreign
         self.given: list[Any] = []  # everything that the arguments hold
-        self.wraps = False
+        self.framework: Framework | None = None  # whose tensors the caller gets
+        self.wrap: Callable[[Array], object] | None = None
         self.inner: dict[int, Any] = {}  # by the id of the caller's object: what the graph gets for it
         self.outer: dict[int, tuple[Any, Any]] = {}  # by the id of the graph's object: it, and the caller's
         self.twins: list[tuple[Any, Any]] = []
         self.swapped: dict[int, tuple[Array, Array]] = {}  # big-endian arrays, with their native copies
 
-    def call(self, run: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    def call(self, run: Function, arguments: Sequence[object]) -> object:
         parameters = self.parameters
         self.given = list(parameters.reachable(*arguments))
         if late := next(filter(None, map(parameters.late_override, self.given)), None):
             raise TypeError(f"{parameters.name}() was scripted before {late} was defined; script it after that class")
-        self.wraps = any(isinstance(value, Tensor) for value in self.given)
+        self.framework = self.foreign.framework_for(self.given)
+        if self.framework:
+            self.wrap = self.framework.wrapper()
+        elif any(isinstance(value, Tensor) for value in self.given):
+            self.wrap = wrap
+        return self.foreign.call(lambda: self._convert_and_run(run, arguments), self.framework, self.given)
+
+    def _convert_and_run(self, run: Function, arguments: Sequence[object]) -> object:
+        parameters = self.parameters
         try:
             plain = list(map(self.convert, arguments, parameters.types, parameters.names))
         except WrongType as wrong:
-            raise TypeError(
-                f"{parameters.name}(): argument '{wrong.path}' {wrong.reason or _mismatch(wrong)}"
-            ) from None
+            reason = wrong.reason or _mismatch(wrong)
+            raise TypeError(f"{parameters.name}(): argument '{wrong.path}' {reason}") from None
         if conflict := parameters.size_conflict(*plain):
             raise TypeError(f"{parameters.name}(): argument {conflict}")
+        written = self.foreign.written_arrays(plain) if self.framework or self.foreign.captured else []
         try:
             result = run(*plain)
         finally:
+            for framework, array in written:
+                framework.note_write(array)
             self.write_back()
         return self.leave(result)
 
     def convert(self, value: object, type_: Type, path: str = "") -> Any:
         """The value as the graph takes it."""
         test = self.parameters.test(type_)
-        if not (self.wraps and may_hold_tensors(type_)) and test(value):
+        if not (self.wrap and may_hold_tensors(type_)) and test(value):
             return self.inner.get(id(value), value)
         if isinstance(value, np.generic) and not isinstance(type_, TensorType) and test(value.item()):
             return value.item()
@@ -104,6 +119,8 @@ class Marshaller(Converter):
                 return value  # of a subclass, such as an IntEnum
             case _ if self.parameters.test(type_)(setting := _torch_setting(value, type_)):
                 return setting
+            case _ if type_ is GENERATOR and self.framework and (generator := self.framework.generator(value)):
+                return generator
         raise WrongType(path, type_, value)
 
     def _enter_any(self, value: object, path: str) -> object:
@@ -133,7 +150,7 @@ class Marshaller(Converter):
     def _enter_tensor(self, value: Any, path: str) -> Array:
         if id(value) not in self.inner:
             try:
-                array = np.asarray(value) if isinstance(value, np.generic) else as_array(value)
+                array = _shared(value)
             except (TypeError, BufferError, RuntimeError) as error:
                 raise WrongType(path, TensorType(), value, f"cannot be used: {error}") from None
             array = self.inner[id(value)] = array if array.dtype.isnative else self._native(array)
@@ -171,20 +188,22 @@ class Marshaller(Converter):
         """The value as the caller gets it."""
         known = self.outer.get(id(value))
         if type(value) is np.ndarray:
-            if known and isinstance(known[1], Tensor):
+            if known and isinstance(known[1], Tensor) and not self.framework:
                 return known[1]
-            if not self.wraps:
+            if not self.wrap:
                 return value
-            self.outer[id(value)] = value, (wrapped := wrap(value))
+            self.outer[id(value)] = value, (wrapped := self.wrap(value))
             return wrapped
         if known:
             return known[1]
+        if self.framework and isinstance(value, np.dtype):
+            return self.framework.wrap_dtype(value)
         if isinstance(value, tuple):
             return _like(value, list(map(self.leave, value)))
         if not isinstance(value, (list, set, dict, *self.parameters.classes)):
             return value
         parts = self.parameters.reachable(value)
-        if not any(self.wraps if type(part) is np.ndarray else id(part) in self.outer for part in parts):
+        if not any(self.wrap if type(part) is np.ndarray else id(part) in self.outer for part in parts):
             return value
         self.outer[id(value)] = (
             value,
@@ -192,6 +211,12 @@ class Marshaller(Converter):
         )  # the value itself may be a global that the graph keeps
         _fill(copied, _map_contents(self.leave, value))
         return copied
+
+
+def _shared(tensor: object) -> Array:
+    if framework := framework_of(type(tensor)):
+        return framework.share(tensor)  # `ForeignCalls` has seen to its gradient
+    return np.asarray(tensor) if isinstance(tensor, np.generic) else as_array(tensor)
 
 
 def _is_tensor(value: object) -> bool:

@@ -14,12 +14,14 @@ from opscript.errors import did_you_mean
 from opscript.ir import Graph
 from opscript.jit.runtime.interpreter import interpret
 from opscript.jit.runtime.retargetable import Function, Retargetable
+from opscript.ops.eager.frameworks import hide_from_tracers
 from opscript.platforms import HAS_NATIVE_CODE
 from opscript.schema import Argument, FunctionSchema
 from opscript.schema.model import Declared
 from opscript.types import Type
 
 if TYPE_CHECKING:
+    from opscript.jit.runtime.foreign import ForeignCalls
     from opscript.jit.runtime.native import Dispatcher
 
 BACKENDS = ("interpreter", "python", "native")
@@ -52,6 +54,7 @@ class ScriptFunction(Retargetable):
     ) -> ScriptFunction:
         check_backend(backend)
         self: ScriptFunction = super().__new__(cls, print)
+        hide_from_tracers(ScriptFunction._first_call)
         self.retarget(self._first_call)
         self._lock = forks.new_lock()
         self.graph, self.backend, self.__name__ = graph, backend, graph.name
@@ -72,8 +75,6 @@ class ScriptFunction(Retargetable):
         return adapter(*args, **kwargs)
 
     def _generate(self) -> Function:
-        from opscript.jit.runtime.adapter import make_adapter
-
         run: Function
         if self.backend == "interpreter":
             run = functools.partial(interpret, self.graph)
@@ -85,11 +86,18 @@ class ScriptFunction(Retargetable):
             from opscript.jit.runtime.native import dispatcher_for
 
             run = self._dispatcher = dispatcher_for(self.graph)
-        adapter = make_adapter(self.graph, self.signature, run)
-        if dispatcher := self._dispatcher:
+        adapter, foreign = self._adapt(run)
+        if (dispatcher := self._dispatcher) and not foreign.concerns_every_call:
             dispatcher.shortcut(self.signature, adapter, functools.partial(self._install, dispatcher))
         self.retarget(adapter)
         return adapter
+
+    def _adapt(self, run: Function) -> tuple[Function, ForeignCalls]:
+        from opscript.jit.runtime.adapter import make_adapter
+        from opscript.jit.runtime.foreign import ForeignCalls
+
+        foreign = ForeignCalls(self.graph, list(self.signature.parameters), self._dispatcher and self._dispatcher.graph)
+        return make_adapter(self.graph, self.signature, run, foreign), foreign
 
     def _install(self, dispatcher: Dispatcher, entry: Function) -> None:
         with self._lock:
@@ -122,12 +130,11 @@ class ScriptFunction(Retargetable):
                 "this platform has no native code" if self.backend == "native" else f"the backend is {self.backend!r}"
             )
             return f"{self.__name__}: nothing runs natively, because {cause}"
-        from opscript.jit.runtime.adapter import make_adapter
         from opscript.jit.runtime.native import explain
 
         reports: list[str] = []
         run = lambda *arguments: reports.append(explain(self.graph, arguments))  # noqa: E731
-        make_adapter(self.graph, self.signature, run)(*args, **kwargs)
+        self._adapt(run)[0](*args, **kwargs)
         return reports[0]
 
     def __get__(self, instance: object, owner: type | None = None) -> Function:

@@ -5,8 +5,10 @@ Both use the Mersenne Twister. What is reproduced here is how its 32-bit words b
 
 from __future__ import annotations
 
+import contextvars
 import math
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,7 +31,7 @@ class Generator(np.random.Generator):
         if not -(2**63) <= seed < 2**64:
             raise RuntimeError(f"the seed {seed} does not fit in 64 bits")
         self.bit_generator.state = np.random.RandomState(seed % 2**32).get_state(legacy=False)
-        self._seed = seed % 2**64
+        self.last_seed = seed % 2**64
         self.spare_normals: list[float] = []  # they come in pairs
         return self
 
@@ -37,11 +39,23 @@ class Generator(np.random.Generator):
         return self.manual_seed(int.from_bytes(os.urandom(8))).initial_seed()
 
     def initial_seed(self) -> int:
-        return self._seed
+        return self.last_seed
 
 
 DEFAULT = Generator()
 DEFAULT.seed()
+_FIRST_SEED = DEFAULT.last_seed
+# Gives the generator of calls that name none. A call on another library's tensors draws from that library's.
+AMBIENT: contextvars.ContextVar[Callable[[], Generator] | None] = contextvars.ContextVar("generator", default=None)
+
+
+def default_generator() -> Generator:
+    borrow = AMBIENT.get()
+    return DEFAULT if borrow is None else borrow()
+
+
+def has_been_seeded() -> bool:
+    return DEFAULT.last_seed != _FIRST_SEED
 
 
 def _words(source: np.random.Generator, count: int, wide: bool) -> Array:

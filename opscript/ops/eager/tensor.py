@@ -12,6 +12,8 @@ from opscript.errors import did_you_mean
 from opscript.ops.core import naming
 from opscript.ops.core.printing import tensor_repr
 from opscript.ops.core.staged import Staged, StagedTensor, Undecided
+from opscript.ops.eager.dlpack import Producer, export_array, import_array
+from opscript.ops.eager.frameworks import framework_of
 from opscript.types import Array
 from opscript.types.containers import CONTAINER_CLASSES, map_items
 from opscript.types.dtypes import DType
@@ -163,7 +165,7 @@ class Tensor(_Methods, metaclass=_Members):
         return np.asarray(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.numpy().__dlpack__(**options)
+        return export_array(self.numpy(), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.numpy().__dlpack_device__()
@@ -241,7 +243,14 @@ def from_numpy(array: Array) -> Tensor:
 
 def from_dlpack(tensor: Any) -> Tensor:
     """A Tensor on the memory of any object that has `__dlpack__`."""
-    return Tensor(np.from_dlpack(tensor))
+    return Tensor(_from_producer(tensor))
+
+
+def _from_producer(tensor: Producer) -> Array:
+    if (framework := framework_of(type(tensor))) is None:
+        return import_array(tensor)
+    framework.refuse_gradients("opscript cannot take this tensor", [tensor])
+    return framework.share(tensor)
 
 
 def is_tensor(value: object) -> bool:
@@ -255,7 +264,7 @@ def as_array(value: Any) -> Array:
     if not isinstance(value, np.ndarray):
         if not hasattr(value, "__dlpack__"):
             raise TypeError(f"expected a tensor or an array, not {type(value).__name__}")
-        return np.from_dlpack(value)
+        return _from_producer(value)
     if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
         raise TypeError("a masked array is not a tensor: its mask would be ignored; pass array.filled(value)")
     return np.asarray(value)

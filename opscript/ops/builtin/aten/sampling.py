@@ -35,22 +35,22 @@ def _stream() -> Any:
 
 
 def _or_default(generator: Any) -> Any:
-    return _stream().DEFAULT if generator is None else generator
+    return _stream().default_generator() if generator is None else generator
 
 
 @kernel("aten::manual_seed(int seed) -> ()", shape=None, effects=RANDOM)
 def manual_seed(seed: int) -> None:
-    _stream().DEFAULT.manual_seed(seed)
+    _stream().default_generator().manual_seed(seed)
 
 
 @kernel("aten::initial_seed() -> int", shape=None, effects=RANDOM)
 def initial_seed() -> Any:
-    return _stream().DEFAULT.initial_seed()
+    return _stream().default_generator().initial_seed()
 
 
 @kernel("aten::seed() -> int", shape=None, effects=RANDOM)
 def seed() -> Any:
-    return _stream().DEFAULT.seed()
+    return _stream().default_generator().seed()
 
 
 def _filled(x: Array, draw: Callable[..., Any], parameters: Sequence[float], generator: Any) -> Array:

@@ -1,0 +1,23 @@
+"""The plug-in for torch."""
+
+from __future__ import annotations
+
+from opscript.interop.torch import calls, tensors
+from opscript.ops.eager.frameworks import Framework
+
+
+class _Torch:
+    share = staticmethod(tensors.share)
+    owner_of = staticmethod(tensors.owner_of)
+    wrapper = staticmethod(tensors.Wrapper)
+    wrap_dtype = staticmethod(tensors.wrap_dtype)
+    note_write = staticmethod(tensors.note_write)
+    generator = staticmethod(calls.generator)
+    refuse_gradients = staticmethod(calls.refuse_gradients)
+    call = staticmethod(calls.call)
+    call_back = staticmethod(calls.call_back)
+    hide_from_tracers = staticmethod(calls.hide_from_dynamo)
+    exchange = staticmethod(calls.exchange)
+
+
+FRAMEWORK: Framework = _Torch()

@@ -1,0 +1,82 @@
+"""Calls of one function on another library's tensors: whose they are, and what that library has to be told."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from opscript.ir import Graph
+from opscript.jit.runtime.arguments import Parameters, may_hold_tensors
+from opscript.jit.runtime.footprint import Footprint, inlined
+from opscript.ops.eager import frameworks
+from opscript.ops.eager.frameworks import Framework, Result, framework_of
+from opscript.types import Array
+from opscript.types.containers import arrays_in
+
+
+class ForeignCalls:
+    def __init__(self, graph: Graph, names: Sequence[str], inlined: Graph | None) -> None:
+        self.parameters, self._graph, self._inlined = Parameters(graph, names), graph, inlined
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        """Only calls on such tensors pay for it."""
+        return Footprint(self._inlined or inlined(self._graph))
+
+    @functools.cached_property
+    def captured(self) -> list[tuple[Framework, Array]]:
+        """The graph's own constants that lie in a library's tensors, as a global parameter does."""
+        return _with_owners(arrays_in(self.footprint.constants)) if any(frameworks.in_use()) else []
+
+    @functools.cached_property
+    def concerns_every_call(self) -> bool:
+        """Whether a library has a part even in calls that pass nothing of its own."""
+        if not any(frameworks.in_use()):
+            return False
+        if not any(map(may_hold_tensors, self.parameters.types)):
+            return self.parameters.has_tensors and bool(self.captured or self.footprint.conduct.is_random)
+        holds_tensors = _with_owners(arrays_in(self.parameters.constants))
+        return bool(holds_tensors and _with_owners(arrays_in(self.footprint.written_constants)))
+
+    def framework_for(self, given: Sequence[object]) -> Framework | None:
+        """That of the tensors in a call. With no tensor or array, that of anything else in it, or in the graph."""
+        tensors = [value for value in given if hasattr(type(value), "__dlpack__")]
+        found = next(filter(None, (framework_of(type(value)) for value in tensors or given)), None)
+        return found or (self.captured[0][0] if not tensors and self.captured else None)
+
+    def captured_tensors(self, framework: Framework) -> list[object]:
+        return [framework.owner_of(array) for owner, array in self.captured if owner is framework]
+
+    def call(self, run: Callable[[], Result], framework: Framework | None, given: Sequence[object]) -> Result:
+        tensors = [value for value in given if hasattr(type(value), "__dlpack__")]
+        if framework:
+            own = [tensor for tensor in tensors if framework_of(type(tensor)) is framework]
+            return framework.call(run, self.footprint.conduct, [*own, *self.captured_tensors(framework)])
+        if not tensors and (seeded := next(frameworks.in_use(), None)) and self._draws_unseeded():
+            return seeded.call(run, self.footprint.conduct._replace(makes_tensors=False), [])
+        return run()
+
+    def _draws_unseeded(self) -> bool:
+        """A program that has never seeded opscript means the seed that it gave its own library."""
+        if not self.footprint.conduct.is_random:
+            return False
+        from opscript.ops.core.random_stream import has_been_seeded  # numpy.random is slow to import
+
+        return not has_been_seeded()
+
+    def written_arrays(self, arguments: Sequence[object]) -> list[tuple[Framework, Array]]:
+        """Those of the libraries' that a call with these converted arguments may write to."""
+        footprint = self.footprint
+        if not (footprint.written_inputs or footprint.written_constants):
+            return []
+        held = self.parameters.reachable(*(arguments[index] for index in footprint.written_inputs))
+        return _with_owners(
+            [*(part for part in held if isinstance(part, np.ndarray)), *arrays_in(footprint.written_constants)]
+        )
+
+
+def _with_owners(arrays: Iterable[Array]) -> list[tuple[Framework, Array]]:
+    in_use = list(frameworks.in_use())
+    return [(each, array) for array in arrays for each in in_use if each.owner_of(array) is not None]

@@ -1,0 +1,93 @@
+"""Other libraries whose tensors come back as their own. Each has a plug-in, named after it, in `opscript.interop`."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
+from typing import NamedTuple, Protocol, TypeVar
+
+from opscript.types import Array
+from opscript.types.dtypes import DType
+
+Result = TypeVar("Result")
+PACKAGES = ("torch",)
+
+
+class Conduct(NamedTuple):
+    """What a library may need to know about a function that is called on its tensors."""
+
+    name: str
+    makes_tensors: bool = True  # it returns them, writes to them or hands them on
+    is_random: bool = False
+    is_elementwise: bool = False  # it has only pointwise operators and views
+
+
+class Exchange(NamedTuple):
+    """How native code reads and makes a library's tensors, and when it must leave that to Python."""
+
+    table: int  # the address of its DLPackExchangeAPI
+    classes: tuple[type, ...]
+    usual_modes: tuple[tuple[Callable[[], object], object], ...]  # questions, each with its one acceptable answer
+    is_lazy: Callable[[object], bool]  # whether memory holds something other than the tensor's values
+    needs_gradient: Callable[[object], bool]
+    records_gradients: Callable[[], bool]
+    note_writes: Callable[[tuple[object, ...]], None]
+
+
+class Framework(Protocol):
+    def share(self, tensor: object) -> Array:
+        """An array on a tensor's memory, whether or not it needs a gradient. Raises TypeError if there can be none."""
+
+    def owner_of(self, array: Array) -> object | None:
+        """The tensor whose memory an array from `share`, or a view of one, lies in."""
+
+    def wrapper(self) -> Callable[[Array], object]:
+        """Makes tensors of the arrays in one result. What came from a tensor is that tensor, or a view of it."""
+
+    def wrap_dtype(self, dtype: DType) -> object: ...
+
+    def generator(self, value: object) -> object | None:
+        """What draws the numbers of one of the library's generators, if that is what the value is."""
+
+    def note_write(self, array: Array) -> None:
+        """Let the array's owner know that its values may have changed."""
+
+    def refuse_gradients(self, name: str, tensors: Sequence[object]) -> None: ...
+
+    def call(self, run: Callable[[], Result], conduct: Conduct, tensors: Sequence[object]) -> Result:
+        """Run a function that reads these tensors, under the library's current modes; or refuse to."""
+
+    def call_back(self, run: Callable[[], Result], name: str) -> Result:
+        """Run the library's own code, from within a script."""
+
+    def hide_from_tracers(self, function: FunctionType) -> None:
+        """Keep the library's bytecode compiler out of one of our Python functions, and out of all that it calls."""
+
+    def exchange(self) -> Exchange | None: ...
+
+
+@functools.cache
+def plug_in(package: str) -> Framework:
+    framework: Framework = importlib.import_module(f"opscript.interop.{package}").FRAMEWORK
+    return framework
+
+
+def in_use() -> Iterator[Framework]:
+    """Those that the program has imported. opscript itself may be answering to such a name."""
+    return (plug_in(name) for name in PACKAGES if getattr(sys.modules.get(name), "__name__", None) == name)
+
+
+def hide_from_tracers(function: FunctionType) -> FunctionType:
+    for framework in in_use():
+        framework.hide_from_tracers(function)
+    return function
+
+
+@functools.lru_cache(maxsize=256)
+def framework_of(cls: type) -> Framework | None:
+    """The library that a class, or a base of it, comes from."""
+    packages = (str(base.__module__).partition(".")[0] for base in cls.__mro__)
+    return next((plug_in(package) for package in packages if package in PACKAGES), None)

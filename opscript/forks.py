@@ -63,7 +63,7 @@ def _begin_child() -> None:
         if lock.acquire(blocking=False):
             lock.release()
         else:
-            lock._at_fork_reinit()  # type: ignore[attr-defined]
+            lock._at_fork_reinit()  # type: ignore[union-attr]
 
 
 if hasattr(os, "register_at_fork"):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import weakref
 from collections.abc import Callable, Sequence
-from types import FunctionType
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -97,12 +97,16 @@ def _refuse_modes(conduct: Conduct) -> None:
     raise RuntimeError(f"{conduct.name} cannot run {reason}")
 
 
-def hide_from_dynamo(function: FunctionType) -> None:
+def hide_from_dynamo(function: Callable[..., object]) -> None:
     """What `torch.compiler.disable` does, without the seconds that importing Dynamo takes, and at no cost to a call."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     vars(function)["_torchdynamo_disable"] = True
+
+
+def _keep_memory(array: TorchObject) -> None:
+    weakref.finalize(array, id, array.base.detach())  # an alias, which an assignment to `.data` does not reach
 
 
 @functools.cache
@@ -125,4 +129,5 @@ def exchange() -> Exchange | None:
         needs_gradient=torch.Tensor.requires_grad.__get__,
         records_gradients=torch.is_grad_enabled,
         note_writes=torch._C._increment_version,
+        keep_memory=_keep_memory,
     )

@@ -150,4 +150,4 @@ class Callback:
     def _framework(self) -> Framework | None:
         torch, names = sys.modules.get("torch"), inspect.unwrap(self.function).__globals__
         uses_torch = torch is not None and any(each is torch or each is torch.Tensor for each in names.values())
-        return framework_of(torch.Tensor) if torch and uses_torch and not self._takes_arrays() else None
+        return framework_of(torch.float32) if torch and uses_torch and not self._takes_arrays() else None

@@ -184,7 +184,7 @@ def as_data(thing: Any) -> tuple[Any, Type | None] | None:
     kinds = (cls.__name__ for cls in type(thing).__mro__ if cls.__module__.partition(".")[0] in PACKAGES)
     match kind := next(filter(_TYPES.__contains__, kinds), ""):
         case "Tensor":
-            return framework.share(thing) if (framework := framework_of(type(thing))) else thing.numpy(), None
+            return framework.share(thing) if (framework := framework_of(thing)) else thing.numpy(), None
         case "dtype" if not _ABSENT_DTYPE.fullmatch(str(thing).removeprefix("torch.")):
             return dtypes.named(str(thing).removeprefix("torch.")), None
         case "Size":

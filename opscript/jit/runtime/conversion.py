@@ -214,7 +214,7 @@ class Marshaller(Converter):
 
 
 def _shared(tensor: object) -> Array:
-    if framework := framework_of(type(tensor)):
+    if framework := framework_of(tensor):
         return framework.share(tensor)  # `ForeignCalls` has seen to its gradient
     return np.asarray(tensor) if isinstance(tensor, np.generic) else as_array(tensor)
 

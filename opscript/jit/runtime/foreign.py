@@ -43,7 +43,7 @@ class ForeignCalls:
     def framework_for(self, given: Sequence[object]) -> Framework | None:
         """That of the tensors in a call. With no tensor or array, that of anything else in it, or in the graph."""
         tensors = [value for value in given if hasattr(type(value), "__dlpack__")]
-        found = next(filter(None, (framework_of(type(value)) for value in tensors or given)), None)
+        found = next(filter(None, (framework_of(value) for value in tensors or given)), None)
         return found or (self.captured[0][0] if not tensors and self.captured else None)
 
     def captured_tensors(self, framework: Framework) -> list[object]:
@@ -52,7 +52,7 @@ class ForeignCalls:
     def call(self, run: Callable[[], Result], framework: Framework | None, given: Sequence[object]) -> Result:
         tensors = [value for value in given if hasattr(type(value), "__dlpack__")]
         if framework:
-            own = [tensor for tensor in tensors if framework_of(type(tensor)) is framework]
+            own = [tensor for tensor in tensors if framework_of(tensor) is framework]
             return framework.call(run, self.footprint.conduct, [*own, *self.captured_tensors(framework)])
         if not tensors and (seeded := next(frameworks.in_use(), None)) and self._draws_unseeded():
             return seeded.call(run, self.footprint.conduct._replace(makes_tensors=False), [])

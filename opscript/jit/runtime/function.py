@@ -96,7 +96,8 @@ class ScriptFunction(Retargetable):
         from opscript.jit.runtime.adapter import make_adapter
         from opscript.jit.runtime.foreign import ForeignCalls
 
-        foreign = ForeignCalls(self.graph, list(self.signature.parameters), self._dispatcher and self._dispatcher.graph)
+        inlined = self._dispatcher.graph if self._dispatcher else None
+        foreign = ForeignCalls(self.graph, list(self.signature.parameters), inlined)
         return make_adapter(self.graph, self.signature, run, foreign), foreign
 
     def _install(self, dispatcher: Dispatcher, entry: Function) -> None:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType
-from typing import NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple, Protocol, TypeVar, cast
 
 from opscript.types import Array
 from opscript.types.dtypes import DType
@@ -35,6 +34,7 @@ class Exchange(NamedTuple):
     needs_gradient: Callable[[object], bool]
     records_gradients: Callable[[], bool]
     note_writes: Callable[[tuple[object, ...]], None]
+    keep_memory: Callable[[Array], None]  # for an array, with a tensor as its base, that outlives the call
 
 
 class Framework(Protocol):
@@ -63,7 +63,7 @@ class Framework(Protocol):
     def call_back(self, run: Callable[[], Result], name: str) -> Result:
         """Run the library's own code, from within a script."""
 
-    def hide_from_tracers(self, function: FunctionType) -> None:
+    def hide_from_tracers(self, function: Callable[..., object]) -> None:
         """Keep the library's bytecode compiler out of one of our Python functions, and out of all that it calls."""
 
     def exchange(self) -> Exchange | None: ...
@@ -80,14 +80,18 @@ def in_use() -> Iterator[Framework]:
     return (plug_in(name) for name in PACKAGES if getattr(sys.modules.get(name), "__name__", None) == name)
 
 
-def hide_from_tracers(function: FunctionType) -> FunctionType:
+def hide_from_tracers(function: Callable[..., Result]) -> Callable[..., Result]:
     for framework in in_use():
         framework.hide_from_tracers(function)
     return function
 
 
+def framework_of(value: object) -> Framework | None:
+    """The library that a value's class, or a base of that, comes from."""
+    return _framework_of_class(cast(Hashable, type(value)))
+
+
 @functools.lru_cache(maxsize=256)
-def framework_of(cls: type) -> Framework | None:
-    """The library that a class, or a base of it, comes from."""
+def _framework_of_class(cls: type) -> Framework | None:
     packages = (str(base.__module__).partition(".")[0] for base in cls.__mro__)
     return next((plug_in(package) for package in packages if package in PACKAGES), None)

@@ -247,7 +247,7 @@ def from_dlpack(tensor: Any) -> Tensor:
 
 
 def _from_producer(tensor: Producer) -> Array:
-    if (framework := framework_of(type(tensor))) is None:
+    if (framework := framework_of(tensor)) is None:
         return import_array(tensor)
     framework.refuse_gradients("opscript cannot take this tensor", [tensor])
     return framework.share(tensor)

@@ -72,3 +72,7 @@ def did_you_mean(word: str, candidates: Iterable[str]) -> str | None:
 
     close = difflib.get_close_matches(word, list(candidates), n=1)
     return f"did you mean '{close[0]}'?" if close else None
+
+
+class OutOfMemory(MemoryError, RuntimeError):
+    """A tensor is too large to allocate. torch raises a RuntimeError for that, and NumPy a MemoryError."""

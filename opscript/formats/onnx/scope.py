@@ -132,7 +132,7 @@ class Scope:
         array.flags.writeable = False
         return self.block.add(Kind.CONSTANT, (), [tensor_type_of(array)], value=array, frozen=True).output
 
-    def constant(self, value: Any, type_: Type | None = None) -> Value:
+    def constant(self, value: object, type_: Type | None = None) -> Value:
         key = (repr(value), type_)
         if key not in self.shared.constants:
             marks: dict[str, Any] = {"frozen": True} if isinstance(value, list) else {}
@@ -143,7 +143,7 @@ class Scope:
     def add(self, kind: str, inputs: Sequence[Value], types: Sequence[Type], *blocks: Block) -> list[Value]:
         return self.block.add(kind, inputs, types, self.span, blocks=blocks).outputs
 
-    def call(self, name: str, *given: Any, **keywords: Any) -> list[Value]:
+    def call(self, name: str, *given: object, **keywords: object) -> list[Value]:
         """Add a call of an operator, on values of the graph or on Python's."""
         values = [each if isinstance(each, Value) else self.constant(each) for each in (*given, *keywords.values())]
         types = [value.type for value in values]

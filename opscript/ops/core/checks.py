@@ -54,7 +54,7 @@ def fresh(result: Tensor, x: Tensor) -> Tensor:
     return aten.clone(x) if result is x else result
 
 
-def remembered(tables: Callable[..., Any]) -> Callable[..., Any]:
+def remembered(tables: Callable[..., object]) -> Callable[..., Any]:
     """Cache index or weight tables, which depend on sizes alone, except while they are being staged."""
     cached = functools.lru_cache(maxsize=32)(tables)
     return lambda *arguments: (cached if CURRENT.get() is None else tables)(*arguments)

@@ -17,6 +17,7 @@ from typing import Any, TypedDict, TypeVar, Unpack
 
 import numpy as np
 
+from opscript.errors import OutOfMemory
 from opscript.ops.core.elementwise import elementwise_kernel
 from opscript.ops.core.layouts import CONTIGUOUS, POINTWISE, Layout, Layouts, follow, of_result
 from opscript.ops.core.operator import Effect, Operator, Trait
@@ -105,8 +106,8 @@ def composite(
     *schemas: str,
     variants: Sequence[str] = (),
     aliases: Sequence[str] = (),
-    fast: Callable[..., Any] | None = None,
-    shape: Callable[..., Any] | None = None,
+    fast: Callable[..., object] | None = None,
+    shape: Callable[..., object] | None = None,
     result: Callable[..., Type] | None = None,
     **facts: Unpack[Facts],
 ) -> Callable[[Body], Body]:
@@ -135,7 +136,7 @@ def composite(
 
 def kernel(
     *schemas: str,
-    shape: Callable[..., Any] | None,
+    shape: Callable[..., object] | None,
     variants: Sequence[str] = (),
     aliases: Sequence[str] = (),
     **facts: Unpack[Facts],
@@ -154,7 +155,7 @@ def kernel(
 
 
 def primitive(
-    *schemas: str, shape: Callable[..., Any], variants: Sequence[str] = (), **facts: Unpack[Facts]
+    *schemas: str, shape: Callable[..., object], variants: Sequence[str] = (), **facts: Unpack[Facts]
 ) -> Callable[[Body], Body]:
     """A kernel that every backend must also implement. Only `ops/primitives` declares them."""
     facts["traits"] = facts.get("traits", Trait.NONE) | Trait.PRIMITIVE
@@ -167,14 +168,14 @@ def _default_layout(operator: Operator) -> Layout | None:
     return CONTIGUOUS if makes_tensors else None
 
 
-def _in_layout(body: Callable[..., Any], layouts: Layouts, *arguments: Any) -> Any:
+def _in_layout(body: Callable[..., object], layouts: Layouts, *arguments: object) -> Any:
     return follow(layouts, body(*arguments), arguments)
 
 
-def _staged_in_layout(body: Callable[..., Any], layouts: Layouts, *arguments: Any) -> Any:
+def _staged_in_layout(body: Callable[..., object], layouts: Layouts, *arguments: object) -> Any:
     """Strides are known only to the lowering, which is told the layout by a primitive."""
 
-    def marked(result: Any, layout: Layout | None) -> Any:
+    def marked(result: object, layout: Layout | None) -> Any:
         if layout is None or not isinstance(result, StagedTensor) or sum(not proved(n == 1) for n in result.shape) < 2:
             return result
         return current().call(find_operator("aten::_laid_out"), [result, layout, *layout.select(arguments)])
@@ -185,7 +186,7 @@ def _staged_in_layout(body: Callable[..., Any], layouts: Layouts, *arguments: An
     return marked(results, of_result(layouts, 0))
 
 
-def _numpy_kernel(body: Callable[..., Any], layouts: Layouts) -> Callable[..., Any]:
+def _numpy_kernel(body: Callable[..., object], layouts: Layouts) -> Callable[..., Any]:
     """Give a NumPy body torch's conventions: its layouts, arrays at rank 0 too, and its exception classes."""
     # The usual call is settled in line, by one look at the result and at most one at the first argument.
     is_free = layouts is CONTIGUOUS
@@ -198,6 +199,8 @@ def _numpy_kernel(body: Callable[..., Any], layouts: Layouts) -> Callable[..., A
             raise
         except np.exceptions.AxisError as error:
             raise IndexError(str(error)) from None
+        except MemoryError as error:
+            raise OutOfMemory(str(error)) from None
         except (ValueError, TypeError) as error:
             raise RuntimeError(str(error)) from None
         if type(result) is not np.ndarray:
@@ -211,7 +214,7 @@ def _numpy_kernel(body: Callable[..., Any], layouts: Layouts) -> Callable[..., A
     return run
 
 
-def _as_arrays(result: Any) -> Any:
+def _as_arrays(result: object) -> Any:
     if isinstance(result, (tuple, list)):
         items = [item if type(item) is np.ndarray else _as_arrays(item) for item in result]
         return items if isinstance(result, list) else tuple(items)
@@ -269,12 +272,12 @@ def _out_schema(text: str) -> str | None:
     return f"{name}.{overload}({arguments}, {star}{out} out) -> {returns.replace('Tensor', '{}').format(*targets)}"
 
 
-def _functional(operator: Operator, *arguments: Any) -> Any:
+def _functional(operator: Operator, *arguments: object) -> Any:
     stage = CURRENT.get()
     return operator.kernel(*arguments) if stage is None else stage.call(operator, arguments)
 
 
-def _in_place(operator: Operator, target: Any, *rest: Any) -> Any:
+def _in_place(operator: Operator, target: object, *rest: object) -> Any:
     return write(target, _functional(operator, target, *rest), f"{operator.name}_")
 
 

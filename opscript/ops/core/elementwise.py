@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from opscript import types
+from opscript.errors import OutOfMemory
 from opscript.ops.core.generated import define
 from opscript.ops.core.layouts import follow
 from opscript.ops.core.math import NUMPY, cast_number
@@ -47,7 +48,7 @@ def elementwise_kernel(family: Pointwise, in_place: Kernel | None = None) -> Ker
         elif family.roles[index] is not Role.OPTION:
             key += f"type(v{index}), "
 
-    def prepare(*example: Any) -> Kernel:
+    def prepare(*example: object) -> Kernel:
         dtypes = family.dtypes(example)
         general = in_place or _general(family, dtypes, example)
         return traced_kernel(family, dtypes, example, general, in_place is not None) or general
@@ -63,14 +64,14 @@ def _general(family: Pointwise, dtypes: Dtypes, example: Sequence[Any]) -> Kerne
     formula, layout, block = family.formula, family.layout, _BLOCK_BYTES // max(arithmetic.itemsize, 2)
     ranked = [index for index, value in enumerate(example) if type(value) is np.ndarray and value.ndim]
 
-    def wrapping(number: Any) -> Any:
+    def wrapping(number: object) -> Any:
         return cast_number(number, arithmetic)
 
-    def exponent(number: Any) -> Any:
+    def exponent(number: object) -> Any:
         family.check_number(number, common)
         return cast_number(number, arithmetic)
 
-    def exact(number: Any) -> Any:
+    def exact(number: object) -> Any:
         return cast_number(fitted(number, common), arithmetic)
 
     casts: list[tuple[int, Callable[[Any], Any]]] = []
@@ -109,6 +110,8 @@ def _general(family: Pointwise, dtypes: Dtypes, example: Sequence[Any]) -> Kerne
         except ValueError:
             broadcast_shapes(*(arguments[index].shape for index in ranked))  # says which shapes
             raise
+        except MemoryError as error:
+            raise OutOfMemory(str(error)) from None
         if type(out) is not np.ndarray or out.dtype != result or not ranked:
             out = np.array(out, result)
         for index in ranked:

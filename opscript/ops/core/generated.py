@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextvars
 import functools
 from types import CodeType, FunctionType
-from typing import Any
 
 import numpy as np
 
@@ -24,6 +23,6 @@ def code_of(source: str) -> CodeType:
     return _compile(source).replace()
 
 
-def define(source: str, /, **scope: Any) -> FunctionType:
+def define(source: str, /, **scope: object) -> FunctionType:
     """The function that `source` defines, with `scope` as its globals."""
     return FunctionType(code_of(source), scope)

@@ -55,7 +55,7 @@ def laid_out(result: Array, layout: Layout, *operands: object) -> Array:
     return result if result.transpose(order).flags.c_contiguous else copy_in_order(result, result.dtype, order)
 
 
-def follow(layouts: Layouts, result: Any, arguments: Sequence[object]) -> Any:
+def follow(layouts: Layouts, result: object, arguments: Sequence[object]) -> Any:
     """The result of a call, or each of its results, laid out."""
     if type(result) is np.ndarray:
         if result.ndim < 2 or not isinstance(layouts, Layout):

@@ -50,13 +50,13 @@ class NumpyMath:
     def known(self, x: object, number: float) -> bool:
         return not isinstance(x, np.ndarray) and bool(x == number)
 
-    def constant(self, number: Any, dtype: DType) -> Any:
+    def constant(self, number: object, dtype: DType) -> Any:
         return cast_number(number, dtype)
 
     def cast(self, x: Any, dtype: DType) -> Any:
         return x.astype(dtype, copy=False)
 
-    def multiply_add(self, x: Any, y: Any, z: Any) -> Any:
+    def multiply_add(self, x: Any, y: object, z: object) -> Any:
         product = x * y
         product += z
         return product
@@ -100,7 +100,7 @@ class NumpyMath:
 
         return erf(self, x)
 
-    def checked(self, x: Any, holds: Any, message: str) -> Any:
+    def checked(self, x: object, holds: Any, message: str) -> Any:
         if not holds.all():
             raise RuntimeError(message)
         return x
@@ -133,7 +133,7 @@ def _exact_quotient(x: Any, y: Any) -> Any:
     return quotient if quotient.min(initial=0) > -(2**20) and quotient.max(initial=0) < 2**20 else None
 
 
-def cast_number(number: Any, dtype: DType) -> Any:
+def cast_number(number: object, dtype: DType) -> Any:
     """A Python number as a NumPy scalar. Integers wrap, as in torch."""
     if type(number) is int and not -(2**63) <= number < 2**64:
         raise OverflowError(f"{number} does not fit in 64 bits")

@@ -126,7 +126,7 @@ class Pointwise:
             require(number >= 0, "integers cannot be raised to a negative integer power")
             require_fits(number, dtype)
 
-    def infer(self, *arguments: Any) -> TensorType:
+    def infer(self, *arguments: object) -> TensorType:
         tensors = [argument for argument in arguments if is_tensor(argument)]
         unranked = [tensor for tensor in tensors if tensor_type(tensor).shape is None]
         try:
@@ -142,5 +142,5 @@ class Pointwise:
         return meta(dtype, None if unranked else broadcast_shapes(*(x.shape for x in tensors)))
 
 
-def _dtype_of(value: Any) -> Any:
+def _dtype_of(value: object) -> Any:
     return None if value is None else value.dtype if is_tensor(value) else dtypes.OF_NUMBER[number_class(value)]

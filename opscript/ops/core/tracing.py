@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -13,6 +13,7 @@ from opscript.ops.core.layouts import POINTWISE, follow
 from opscript.ops.core.math import MANY, NUMPY, NumpyMath
 from opscript.ops.core.pointwise import Dtypes, Pointwise, Promotion, Role
 from opscript.ops.core.rules import limits
+from opscript.types import Array
 from opscript.types.dtypes import DType
 
 Kernel = Callable[..., Any]
@@ -22,7 +23,7 @@ def kernel({names}):
     if {guard}:
         try:
             {steps}
-        except ValueError:
+        except (ValueError, MemoryError):
             pass  # nothing is written yet, and the long way says what is wrong
     return otherwise({names})
 """
@@ -40,20 +41,20 @@ class _Symbol(NDArrayOperatorsMixin):
 
     size = 1
 
-    def __init__(self, trace: _Trace, name: str, sample: Any, number: Any = None) -> None:
+    def __init__(self, trace: _Trace, name: str, sample: Array, number: object = None) -> None:
         self.trace, self.name, self.sample, self.dtype, self.number = trace, name, sample, sample.dtype, number
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **_: Any) -> _Symbol:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **_: object) -> _Symbol:
         return self.trace.step(ufunc, *operands)
 
 
 class _Trace(NumpyMath):
     def __init__(self) -> None:
-        self.scope: dict[str, Any] = {}
+        self.scope: dict[str, object] = {}
         self.guards: list[str] = []
-        self.steps: list[tuple[Any, list[str]]] = []
+        self.steps: list[tuple[Kernel, list[str]]] = []
 
-    def step(self, function: Any, *operands: Any) -> _Symbol:
+    def step(self, function: Kernel, *operands: Any) -> _Symbol:
         samples = [each.sample if isinstance(each, _Symbol) else each for each in operands]
         dtype, names = np.result_type(*samples), []
         for operand in operands:
@@ -69,13 +70,13 @@ class _Trace(NumpyMath):
             self.guards.append(f"v{x.name[1:]} {'==' if is_equal else '!='} {number}")
         return is_equal
 
-    def where(self, condition: Any, x: Any, y: Any) -> Any:
+    def where(self, condition: object, x: object, y: object) -> _Symbol:
         return self.step(np.where, condition, x, y)
 
-    def power(self, x: Any, y: Any) -> Any:
+    def power(self, x: object, y: object) -> _Symbol:
         return self.step(NUMPY.power, x, y)
 
-    def erf(self, x: Any) -> Any:
+    def erf(self, x: object) -> _Symbol:
         return self.step(NUMPY.erf, x)
 
     def __getattr__(self, name: str) -> np.ufunc:
@@ -84,14 +85,14 @@ class _Trace(NumpyMath):
             raise _Untraceable
         return function
 
-    def cast(self, *_: Any) -> Any:
+    def cast(self, *_: object) -> NoReturn:
         raise _Untraceable
 
-    def checked(self, *_: Any) -> Any:
+    def checked(self, *_: object) -> NoReturn:
         raise _Untraceable
 
 
-def _receive(trace: _Trace, family: Pointwise, dtype: DType, index: int, value: Any) -> Any:
+def _receive(trace: _Trace, family: Pointwise, dtype: DType, index: int, value: object) -> Any:
     """What the formula is given for an argument."""
     name, role, default = f"v{index}", family.roles[index], family.arguments[index].default_value
     if role is Role.OPTION:

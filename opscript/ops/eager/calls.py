@@ -55,7 +55,7 @@ class Calls:
         self.function = define(_CHOOSE.format(branches=""), the_long_way=self.the_long_way, **_SCOPE)
         _CALLS.setdefault(name, weakref.WeakSet()).add(self)
 
-    def the_long_way(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def the_long_way(self, positional: tuple[object, ...], keywords: dict[str, Any]) -> Any:
         given, names = (*positional, *keywords.values()), tuple(keywords)
         seen: list[Any] = []
         values = [unwrap(value, seen) for value in given]
@@ -75,7 +75,7 @@ class Calls:
             shortcut = self._shortcut(given, values, names, run, wraps)
             return self._remember(given, names, self._resizing(shortcut, values, names))(*given)
 
-        def once(*_: Any) -> Any:
+        def once(*_: object) -> Any:
             result = QUIET.copy().run(run, *values) if self.built_in else run(*values)
             return _wrap_result(result, seen) if wraps else result
 
@@ -108,7 +108,7 @@ class Calls:
         return resize_and_call
 
     def _shortcut(
-        self, given: Sequence[Any], values: Sequence[Any], names: tuple[str, ...], run: Function, wraps: bool
+        self, given: Sequence[object], values: Sequence[object], names: tuple[str, ...], run: Function, wraps: bool
     ) -> Function:
         """What `the_long_way` does for values of these classes, with no loop left in it."""
         if not self.built_in and not wraps:
@@ -128,7 +128,7 @@ class Calls:
             install(tiering.when_hot(operator) if is_exact else tiering.at_once())
         return shortcut
 
-    def _remember(self, given: Sequence[Any], names: tuple[str, ...], shortcut: Function) -> Function:
+    def _remember(self, given: Sequence[object], names: tuple[str, ...], shortcut: Function) -> Function:
         tests = [f"type({name}) is {_CLASS_NAMES[type(value)]}{_length(name, value)}" for name, value in _parts(given)]
         self.function.__globals__[name := f"shortcut{next(_serials)}"] = shortcut
         name = self.shortcuts.setdefault((len(given), names, " and ".join(tests) or "True"), name)
@@ -169,7 +169,7 @@ def eager(overloads: Overloads, *, makes_tensors: bool = False, declines: bool =
     return call
 
 
-def _wrap_result(result: Any, tensors: Sequence[Any]) -> Any:
+def _wrap_result(result: object, tensors: Sequence[object]) -> Any:
     for tensor in tensors:
         if type(tensor) is Tensor and tensor._array is result:
             return tensor
@@ -214,7 +214,7 @@ def _unwrapped(name: str, value: Any) -> str:
     return f"[{items}]" if type(value) is list else f"({items})"
 
 
-def _tensors(given: Sequence[Any]) -> list[tuple[str, str]]:
+def _tensors(given: Sequence[object]) -> list[tuple[str, str]]:
     """How generated code spells each tensor, and its array."""
     return [(name, _unwrapped(name, value)) for name, value in _parts(given) if type(value) in (Tensor, np.ndarray)]
 
@@ -222,7 +222,7 @@ def _tensors(given: Sequence[Any]) -> list[tuple[str, str]]:
 _SHORTCUT_SCOPE = {"quiet": QUIET.copy, "ndarray": np.ndarray, "Tensor": Tensor, "new": object.__new__, "wrap": wrap}
 
 
-def _shortcut_source(given: Sequence[Any], call: str, wraps: bool) -> str:
+def _shortcut_source(given: Sequence[object], call: str, wraps: bool) -> str:
     names = [f"v{index}" for index in range(len(given))]
     lines = [f"result = {call.format(', '.join(map(_unwrapped, names, given)))}"]
     if wraps:

@@ -8,10 +8,10 @@ from typing import Any
 class no_grad:
     """Does nothing, since opscript never records gradients. For `with` and as a decorator."""
 
-    def __new__(cls, function: Any = None) -> Any:
+    def __new__(cls, function: object = None) -> Any:
         return function if callable(function) else super().__new__(cls)
 
-    def __call__(self, function: Any) -> Any:
+    def __call__(self, function: object) -> Any:
         return function
 
     def __enter__(self) -> None:

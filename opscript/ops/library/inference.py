@@ -79,7 +79,7 @@ def _returns(annotation: object) -> str:
     return "()" if type_ is types.NONE else f"({type_})"  # the parentheses keep a one-element tuple one
 
 
-def _type(annotation: Any) -> Type:
+def _type(annotation: object) -> Type:
     origin, parameters = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if origin is typing.Annotated:
         return _type(parameters[0])

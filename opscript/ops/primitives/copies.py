@@ -49,7 +49,9 @@ def in_layout(x: Array, layout: Layout, *operands: object) -> Array:
     return laid_out(x, layout, *operands)
 
 
-def _converted_type(x: Tensor, dtype: DType | None, layout: int | None, device: str | None, *rest: Any) -> TensorType:
+def _converted_type(
+    x: Tensor, dtype: DType | None, layout: int | None, device: str | None, *rest: object
+) -> TensorType:
     require_cpu(device)
     return partly_known(x.dtype if dtype is None else known(dtype), _formatted, x, rest[-1])
 

@@ -1,7 +1,6 @@
 """Sums, products and extremes along dimensions."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -50,7 +49,7 @@ def prod(x: Array, dim: int, keepdim: bool, dtype: DType | None) -> Array:
     return reduce(np.multiply, wide, wrap_dims([dim], x.ndim), keepdim).astype(dtype, copy=False)
 
 
-def _declare_extremes(name: str, pick: np.ufunc, locate: Callable[..., Any]) -> None:
+def _declare_extremes(name: str, pick: np.ufunc, locate: Callable[..., object]) -> None:
     """`max`, `amax` and `argmax`, or their opposites. A NaN wins, and of equal values the first."""
 
     def check(x: Tensor, dims: Dims) -> None:

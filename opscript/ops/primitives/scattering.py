@@ -42,7 +42,7 @@ _WORTH_FLATTENING = 200  # elements
 
 def updating(
     *schemas: str,
-    check: Callable[..., Any],
+    check: Callable[..., object],
     checks_itself: bool = False,
     staged: Write | None = None,
     traits: Trait = Trait.NONE,
@@ -58,17 +58,17 @@ def updating(
         return list(x.shape)
 
     def declare(write: Write) -> Write:
-        def in_place(x: Array, *arguments: Any) -> Array:
+        def in_place(x: Array, *arguments: object) -> Array:
             if not checks_itself:
                 check(x, *arguments)
             require_writable(x)
             write(x, *arguments)
             return x
 
-        def on_copy(x: Array, *arguments: Any) -> Array:
+        def on_copy(x: Array, *arguments: object) -> Array:
             return in_place(x.copy() if layout is CONTIGUOUS else copy_of(x, x.dtype), *arguments)
 
-        def decomposed(x: Tensor, *arguments: Any) -> Tensor:
+        def decomposed(x: Tensor, *arguments: object) -> Tensor:
             assert staged is not None
             check(x, *arguments)
             decompose_only_if(x.ndim > 0, "a tensor of rank 0")

@@ -43,7 +43,7 @@ def _arange_type(*arguments: Any) -> TensorType:
     shape=_arange_type,
     variants=OUT,
 )
-def evenly_spaced(start: float, end: float, step: float, *options: Any) -> Array:
+def evenly_spaced(start: float, end: float, step: float, *options: object) -> Array:
     dtype, count = _arange_plan(start, end, step, *options)
     number = float if dtypes.is_floating(dtype) else int
     values: Array = np.arange(count, dtype=number)

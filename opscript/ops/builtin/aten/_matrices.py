@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from opscript.ops.core.checks import require_same_dtype
 from opscript.ops.core.declare import OUT, Body, kernel
@@ -12,13 +11,13 @@ from opscript.ops.core.staged import require
 from opscript.types import dtypes
 
 
-def matrix_kernel(*schemas: str, shape: Callable[..., Any], layout: Layouts = CONTIGUOUS) -> Callable[[Body], Body]:
+def matrix_kernel(*schemas: str, shape: Callable[..., object], layout: Layouts = CONTIGUOUS) -> Callable[[Body], Body]:
     """A kernel that is only run on arguments that its shape rule accepts."""
 
     def declare(body: Body) -> Body:
         @kernel(*schemas, shape=shape, variants=OUT, layout=layout)
         @functools.wraps(body)
-        def checked(*arguments: Any) -> object:
+        def checked(*arguments: object) -> object:
             shape(*arguments)
             return body(*arguments)
 

@@ -36,7 +36,7 @@ def _check_rows(weight: Array, indices: Array) -> None:
 
 
 def _bag_rule(
-    weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any
+    weight: Tensor, indices: Tensor, offsets: Tensor, *options: object
 ) -> tuple[TensorType, TensorType, TensorType, TensorType]:
     require_rank("embedding_bag's weight", weight, 2)
     require_rank("embedding_bag's indices", indices, 1)
@@ -131,6 +131,7 @@ def core_embedding_bag(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]
 )
 def embedding_renorm_(weight: Array, indices: Array, limit: float, p: float) -> Array:
     require_rank("embedding_renorm_", weight, 2)
+    require_dtype("embedding_renorm_'s indices", indices, "i")
     used = np.unique(indices)
     norms = np.linalg.norm(weight[used].astype(np.float64), p, axis=1)
     weight[used[norms > limit]] *= (limit / (norms[norms > limit, None] + 1e-7)).astype(weight.dtype)

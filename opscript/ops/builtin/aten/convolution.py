@@ -41,7 +41,7 @@ _TUNING = "SymInt groups, bool benchmark, bool deterministic, bool cudnn_enabled
     f"aten::_convolution({_COMMON}, bool transposed, SymInt[] output_padding, {_TUNING}, bool allow_tf32) -> Tensor",
     f"aten::_convolution.deprecated({_COMMON}, bool transposed, int[] output_padding, {_TUNING}) -> Tensor",
 )
-def tuned_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+def tuned_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: object) -> Tensor:
     return _convolve(weight.ndim - 2, x, weight, bias, *options[:6])
 
 
@@ -93,7 +93,7 @@ def _declare_convolutions(n: int) -> None:
         f"{name}({start}, {padding}, SymInt[{n}] output_padding=0, {groups}, {dilation}) -> Tensor",
         traits=Trait.MULTI_PASS,
     )
-    def conv_transpose(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    def conv_transpose(x: Tensor, weight: Tensor, bias: Tensor | None, *options: object) -> Tensor:
         stride, padding, output_padding, groups, dilation = options
         return _convolve(n, x, weight, bias, stride, padding, dilation, True, output_padding, groups)
 

@@ -67,7 +67,7 @@ def to_device(x: Tensor, device: str | None, *how: Any) -> Tensor:
 
 @composite(f"aten::to.dtype_layout(Tensor(a) self, *, {OPTIONS}, {_HOW}, {FORMAT}) -> Tensor(a)", traits=Trait.MAY_COPY)
 def to_options(
-    x: Tensor, dtype: DType | None, layout: int | None, device: str | None, pin_memory: bool | None, *how: Any
+    x: Tensor, dtype: DType | None, layout: int | None, device: str | None, pin_memory: bool | None, *how: object
 ) -> Tensor:
     return to_device(x, device, dtype, *how)
 

@@ -86,7 +86,7 @@ def empty_like(x: Tensor, *options: Any) -> Tensor:
     return _in_format(new_empty(x, list(x.shape), *options), options[4])
 
 
-def _full_like(x: Array, value: Scalar, *options: Any) -> Array:
+def _full_like(x: Array, value: Scalar, *options: object) -> Array:
     result = _empty_like(x, *options)
     result[...] = fitted(value, result.dtype)
     return result
@@ -158,7 +158,7 @@ def eye(rows: int, columns: int, *options: Any) -> Tensor:
     traits=Trait.SAME_BITS,
     fast=lambda n, *rest: _eye(n, n, *rest),
 )
-def square_eye(size: int, *options: Any) -> Tensor:
+def square_eye(size: int, *options: object) -> Tensor:
     return eye(size, size, *options)
 
 
@@ -197,7 +197,9 @@ def _staged_leaf(leaf: Operand, dtype: DType) -> Tensor:
     return aten.to(aten.full([], leaf, dtype=dtypes.FLOAT64 if dtypes.is_floating(dtype) else dtype), dtype)
 
 
-def from_data(data: Any, dtype: DType | None = None, device: str | None = None, requires_grad: bool = False) -> Tensor:
+def from_data(
+    data: object, dtype: DType | None = None, device: str | None = None, requires_grad: bool = False
+) -> Tensor:
     """A new tensor from a tensor, a number, or lists of numbers nested to any depth."""
     require_cpu(device)
     if is_tensor(data):
@@ -235,7 +237,7 @@ composite(
     f"aten::as_tensor.any(Any data, {_DATA_OPTIONS}) -> Tensor",
     effects=Effect.ALIASES,
 )
-def as_tensor(data: Any, dtype: DType | None, device: str | None) -> Tensor:
+def as_tensor(data: object, dtype: DType | None, device: str | None) -> Tensor:
     return aten.to(data, dtype=dtype, device=device) if is_tensor(data) else from_data(data, dtype, device)
 
 

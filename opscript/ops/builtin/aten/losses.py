@@ -150,6 +150,8 @@ def cross_entropy_loss(
         return aten.neg(aten.sum(terms if weight is None else aten.mul(terms, along(weight, dim, x.ndim)), [dim]))
 
     if target.ndim == x.ndim and dtypes.is_floating(target.dtype):  # probabilities
+        if dim:
+            require_shape("the target", target, (x.shape[0], *target.shape[1:]), ValueError)
         require_shape("the target", target, x.shape)
         require(ignored < 0, "ignore_index does not go with a target of probabilities")
         target = aten.add(aten.mul(target, 1 - smoothing), smoothing / classes) if smoothing > 0 else target

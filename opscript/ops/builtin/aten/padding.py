@@ -85,7 +85,7 @@ def pad(x: Tensor, amounts: list[int], mode: str, value: float | None) -> Tensor
     fits = 2 <= len(amounts) <= 6 and x.ndim - len(amounts) // 2 in (1, 2)
     message = "the mode '{}' pads all but the first one or two dimensions: {} does not fit shape {}"
     require(fits, message, mode, amounts, x.shape, error=NotImplementedError)
-    return getattr(aten, _PADS[mode].format(len(amounts) // 2))(x, amounts)
+    return aten[_PADS[mode].format(len(amounts) // 2)](x, amounts)
 
 
 @composite("aten::_pad_circular(Tensor self, SymInt[] pad) -> Tensor", layout=CONTIGUOUS)

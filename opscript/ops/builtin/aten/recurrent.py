@@ -193,7 +193,7 @@ def _padded_network(cell: _Cell, x: Tensor, *rest: Any) -> _Network:
     return _network(cell, x, batch, *rest[:-1])
 
 
-def _run_padded(f: Any, cell: _Cell, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def _run_padded(f: object, cell: _Cell, x: Tensor, *rest: object) -> tuple[Tensor, ...]:
     batch_first = rest[-1]
     out, *finals = _padded_network(cell, x, *rest).run(f, aten.transpose(x, 0, 1) if batch_first else x)
     return aten.transpose(out, 0, 1) if batch_first else out, *finals

@@ -56,7 +56,7 @@ def _spaced_type(start: Operand, end: Operand, steps: int, *options: Any) -> Ten
 def _spaced(start: float, end: float, steps: int) -> Tensor:
     """Counted from the nearer end, so that both ends are exact."""
     f: Any = np if CURRENT.get() is None else aten  # they share these names, and NumPy's cost less
-    counts, step = f.arange(steps, dtype=dtypes.FLOAT64), 0.0 if steps == 1 else (end - start) / (steps - 1)
+    counts, step = aten.arange(steps, dtype=dtypes.FLOAT64), 0.0 if steps == 1 else (end - start) / (steps - 1)
     rising, falling = f.multiply(counts, step), f.multiply(f.subtract(counts, steps - 1), step)
     spaced: Tensor = f.where(f.less(counts, greatest(steps // 2, 1)), f.add(rising, start), f.add(falling, end))
     return spaced
@@ -81,7 +81,7 @@ def _ends(start: Any, end: Any, truncates: bool) -> tuple[float, float]:
 
 
 @composite(*_spaced_schemas("linspace", "int steps"), shape=_spaced_type)
-def linspace(start: Operand, end: Operand, steps: int, *options: Any) -> Tensor:
+def linspace(start: Operand, end: Operand, steps: int, *options: object) -> Tensor:
     dtype: Any = _spaced_type(start, end, steps, *options).dtype
     return cast(_spaced(*_ends(start, end, not dtypes.is_inexact(dtype)), steps), dtype)
 
@@ -90,7 +90,7 @@ def linspace(start: Operand, end: Operand, steps: int, *options: Any) -> Tensor:
     *_spaced_schemas("logspace", "int steps, float base=10."),
     shape=lambda start, end, steps, base, *options: _spaced_type(start, end, steps, *options),
 )
-def logspace(start: Operand, end: Operand, steps: int, base: float, *options: Any) -> Tensor:
+def logspace(start: Operand, end: Operand, steps: int, base: float, *options: object) -> Tensor:
     dtype: Any = _spaced_type(start, end, steps, *options).dtype
     powers = _spaced(*_ends(start, end, not dtypes.is_inexact(dtype) and steps > 1), steps)
     return cast(aten.pow(base, cast(powers, dtypes.COMPLEX128) if dtype.kind == "c" else powers), dtype)

@@ -33,7 +33,7 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float | StagedNumber)
 
 
-def _item(item: Any) -> Any:
+def _item(item: object) -> Any:
     if isinstance(item, _SEQUENCES):
         item = aten.tensor(item)
         return item if item.dtype == dtypes.BOOL else aten.to(item, dtypes.INT64)
@@ -58,14 +58,14 @@ def _bound(bound: int | None) -> int | None:
     return bound
 
 
-def _width(item: Any) -> int:
+def _width(item: object) -> int:
     """How many of the tensor's dimensions a part of an index takes."""
     if is_tensor(item):
         return item.ndim if gathering.is_mask(item) else 1
     return int(isinstance(item, slice) or (_is_number(item) and number_class(item) is int))
 
 
-def _locate(x: Tensor, index: Any) -> tuple[Tensor, list[Tensor | None]]:
+def _locate(x: Tensor, index: object) -> tuple[Tensor, list[Tensor | None]]:
     """The view that the basic parts of an index give, and the tensors that index it, as `aten::index` takes them."""
     items = _items(index)
     require(sum(item is ... for item in items) < 2, "an index can have only one '...'", error=IndexError)
@@ -117,7 +117,7 @@ def _basic(index: Any) -> Any:
     return index if closed else (*index, ...)  # without `...`, one element would come as a NumPy scalar
 
 
-def _is_numpy_advanced(index: Any) -> bool:
+def _is_numpy_advanced(index: object) -> bool:
     """Whether an index has tensors, and means the same to NumPy. They differ where ints and tensors stand apart."""
     runs, in_run, has_tensor = 0, False, False
     for item in index if type(index) is tuple else (index,):
@@ -144,7 +144,7 @@ def _getitem(x: Array, index: Any) -> Any:
 @composite(
     "aten::getitem(Tensor(a) self, Any index) -> Tensor(a)", fast=_getitem, shape=only_dtype, traits=Trait.MAY_COPY
 )
-def getitem(x: Tensor, index: Any) -> Tensor:
+def getitem(x: Tensor, index: object) -> Tensor:
     view, indices = _locate(x, index)
     if indices:
         return aten.index.Tensor(view, indices)
@@ -166,7 +166,7 @@ def _setitem(x: Array, index: Any, value: Any) -> None:
 
 
 @composite("aten::setitem(Tensor(a!) self, Any index, Any value) -> ()", fast=_setitem)
-def setitem(x: Tensor, index: Any, value: Any) -> None:
+def setitem(x: Tensor, index: object, value: Any) -> None:
     if not is_tensor(value):
         number = isinstance(value, StagedNumber) or type(known(value)) in dtypes.OF_NUMBER
         require(number, "a {} cannot be assigned to a tensor", type(value).__name__, error=TypeError)

@@ -1,7 +1,6 @@
 """Activations, whose Python functions take an `inplace` flag or guess a dimension."""
 
 from collections.abc import Callable
-from typing import Any
 
 from opscript.ops.core.declare import composite
 from opscript.ops.core.operands import Tensor
@@ -22,7 +21,7 @@ def with_inplace_flag(
     parameters = parameters and f", {parameters}"
 
     @composite(f"functional::{name}(Tensor input{parameters}) -> Tensor", effects=effects, traits=traits)
-    def plain(x: Tensor, *rest: Any) -> Tensor:
+    def plain(x: Tensor, *rest: object) -> Tensor:
         return body(x, *rest)
 
     @composite(

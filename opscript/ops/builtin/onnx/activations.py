@@ -8,6 +8,7 @@ from opscript.ops.core.accumulation import cast
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim
+from opscript.ops.core.staged import proved
 
 
 @onnx_op("LeakyRelu(Tensor X, *, float alpha=0.01) -> Tensor")
@@ -67,6 +68,8 @@ def shrink(x: Tensor, bias: float, limit: float) -> Tensor:
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
+    if proved(x.size == 0):
+        return x
     candidates = along(positions(x.shape[wrap_dim(axis, x.ndim)]), axis, x.ndim)
     return cast(aten.eq(candidates, aten.argmax(x, axis, True)), x.dtype)
 

@@ -11,7 +11,6 @@ import functools
 import math
 import re
 from collections.abc import Callable, Collection
-from typing import Any
 
 from opscript.ops.core.declare import Body, composite
 from opscript.ops.core.operator import Effect, Operator
@@ -47,7 +46,7 @@ def _checking(body: Callable[..., object], name: str, text: str) -> Callable[...
         return [argument.name for argument in parse_schema(text).arguments]
 
     @functools.wraps(body)
-    def checked(*arguments: Any) -> object:
+    def checked(*arguments: object) -> object:
         for attribute, value in zip(attributes(), arguments):
             check_choice(name, attribute, value)
         return body(*arguments)

@@ -194,7 +194,7 @@ def _declare_quantised_unary(name: str, attributes: str, function: Callable[...,
 
     @onnx_op(f"microsoft_QLinear{name}({operands}{attributes and ', *, '}{attributes}) -> Tensor", **choices)
     def unary(
-        x: Tensor, x_scale: Tensor, x_zero: Tensor | None, scale: Tensor, zero: Tensor | None, *options: Any
+        x: Tensor, x_scale: Tensor, x_zero: Tensor | None, scale: Tensor, zero: Tensor | None, *options: object
     ) -> Tensor:
         return _like(function(_real(x, x_scale, x_zero), *options), x, scale, zero)
 

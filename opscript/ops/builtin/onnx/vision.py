@@ -109,7 +109,7 @@ def roi_align(
     return onnx.pool_regions(x, corners, images, [height, width], ratio, -math.inf if shifted else 1.0, mode == "max")
 
 
-def _regions_shape(x: Tensor, boxes: Tensor, _: object, size: list[int], *options: Any) -> TensorType:
+def _regions_shape(x: Tensor, boxes: Tensor, _: object, size: list[int], *options: object) -> TensorType:
     return meta(x.dtype, [boxes.shape[0], x.shape[1], *size])
 
 

@@ -1,7 +1,6 @@
 """Short ways to register a function that Python already has."""
 
 from collections.abc import Callable
-from typing import Any
 
 from opscript.ops.core.operator import Effect, Operator
 from opscript.ops.core.registry import register
@@ -13,7 +12,7 @@ REAL = "Union(bool, int, float)"
 
 def declare(
     name: str,
-    kernel: Callable[..., Any],
+    kernel: Callable[..., object],
     inline: str | None = None,
     effects: Effect = Effect.NONE,
     /,

@@ -105,7 +105,7 @@ declare(
 )
 
 
-def _declare_extreme(pick: Callable[..., Any]) -> None:
+def _declare_extreme(pick: Callable[..., object]) -> None:
     name, key = f"py::{pick.__name__}", "Callable(t, Any) key"
     two = {"int": "(int a, int b) -> int", "float": "(float a, float b) -> float"}
     declare(name, pick, f"{pick.__name__}({{0}}, {{1}})", **two)
@@ -242,7 +242,7 @@ for _name in ("bisect_left", "bisect_right"):
     declare(f"py::{_name}", getattr(bisect, _name), default="(t[] a, Any x, int lo=0, int? hi=None) -> int")
 
 
-def _unpack_starred(iterable: Iterable[Any], before: int, after: int) -> tuple[list[Any], ...]:
+def _unpack_starred(iterable: Iterable[object], before: int, after: int) -> tuple[list[Any], ...]:
     items = list(iterable)
     if len(items) < before + after:
         raise ValueError(f"not enough values to unpack (expected at least {before + after}, got {len(items)})")
@@ -255,7 +255,7 @@ def _arguments(items: list[Any], count: int) -> list[Any]:
     return list(items)
 
 
-def _first_to_reduce(items: Iterable[Any]) -> Any:
+def _first_to_reduce(items: Iterable[object]) -> Any:
     for item in items:
         return item
     raise TypeError("reduce() of empty iterable with no initial value")

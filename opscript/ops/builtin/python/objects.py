@@ -23,7 +23,7 @@ declare("py::copy", copy.copy, None, Effect.ALIASES, default="(t x) -> t")
 declare("py::deepcopy", copy.deepcopy, default="(t x) -> t")
 
 
-def _conforms_to_text(value: Any, text: str) -> bool:
+def _conforms_to_text(value: object, text: str) -> bool:
     from opscript.schema import parse_type
 
     return has_type(value, parse_type(text))
@@ -38,7 +38,7 @@ def _load(cell: list[Any]) -> Any:
     return cell[0]
 
 
-def _store(cell: list[Any], value: Any) -> None:
+def _store(cell: list[Any], value: object) -> None:
     cell[:] = (value,)
 
 
@@ -70,7 +70,7 @@ def _dtype_test(kinds: str) -> Any:
 
 
 def _declare_limits(kind: str, default: str, **fields: str) -> None:
-    def limits(dtype: Any) -> Any:
+    def limits(dtype: object) -> Any:
         return operator.attrgetter(*fields)(getattr(type_info, kind)(dtype))
 
     returns = ", ".join(f"{type_} {name}" for name, type_ in fields.items())

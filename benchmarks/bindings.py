@@ -1,6 +1,7 @@
 """The cost of a call through bindings and through the eager API, against torch's, and of generating bindings."""
 
 import importlib
+import subprocess
 import sys
 import tempfile
 import time
@@ -62,6 +63,17 @@ def time_calls(folder):
         report(statement, *microseconds(statement, *scopes))
 
 
+def time_c_kernels(folder):
+    example = Path(__file__).parents[1] / "examples/c_kernels"
+    opscript.generate(example / "ops.yaml", "c", folder)
+    sources = [example / "kernels.c", folder / "audio_glue.c"]
+    subprocess.run(["gcc", "-O2", "-shared", "-fPIC", f"-I{folder}", *sources, "-o", folder / "audio.so"], check=True)
+    sys.path.insert(0, str(example))
+    scope = {"audio": opscript.library.load_library(folder / "audio.so"), "x": np.ones((2, 4), np.float32)}
+    for statement in ("audio.smooth_(x)", "audio.peak(x)"):
+        print(f"{statement + ', in C':28}{microseconds(statement, scope)[0]:9.2f}")
+
+
 def time_generation(folder):
     text = (Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml").read_text()
     for copies in (1, 10):
@@ -75,4 +87,5 @@ def time_generation(folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         time_calls(Path(name))
+        time_c_kernels(Path(name))
         time_generation(Path(name))

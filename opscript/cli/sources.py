@@ -11,6 +11,7 @@ import sys
 import typing
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import opscript
@@ -46,14 +47,14 @@ def define_operators(modules: Iterable[str]) -> None:
             importlib.import_module(module)
 
 
-def _import_file(path: Path) -> Any:
+def _import_file(path: Path) -> ModuleType:
     """Import a file as `python FILE` would find its neighbours, with the names that a source string has."""
     path.stat()
     if importlib.util.find_spec("torch") is None:  # opscript then answers to its name
         for suffix in ("", ".nn", ".nn.functional", ".linalg", ".fft", ".special", ".jit", ".library"):
             sys.modules[f"torch{suffix}"] = importlib.import_module(f"opscript{suffix}")
-    if getattr(loaded := sys.modules.get(path.stem), "__file__", None) == str(path.resolve()):
-        return loaded
+    if getattr(sys.modules.get(path.stem), "__file__", None) == str(path.resolve()):
+        return sys.modules[path.stem]
     sys.path.insert(0, str(path.resolve().parent))
     spec = importlib.util.spec_from_file_location(path.stem + "_" * (path.stem in sys.modules), path.resolve())
     assert spec is not None and spec.loader is not None
@@ -64,7 +65,7 @@ def _import_file(path: Path) -> Any:
     return module
 
 
-def _script(module: Any, name: str, path: Path, backend: str) -> Any:
+def _script(module: ModuleType, name: str, path: Path, backend: str) -> Any:
     if not name:
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         scripted = [key for key in own if isinstance(vars(module)[key], opscript.jit.ScriptFunction)]
@@ -79,7 +80,7 @@ def _script(module: Any, name: str, path: Path, backend: str) -> Any:
     return function if hasattr(function, "graph") else opscript.script(function, backend=backend)
 
 
-def _member(owner: Any, dotted: str, path: Path) -> Any:
+def _member(owner: object, dotted: str, path: Path) -> Any:
     for name in filter(None, dotted.split(".")):
         if not hasattr(owner, name):
             raise Error(f"{path} has no '{dotted}'", help=did_you_mean(name, dir(owner)))

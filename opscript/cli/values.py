@@ -20,10 +20,10 @@ from opscript.types import TensorType, TupleType, Type
 from opscript.types.checking import Converter
 
 
-def read_arguments(function: Any, inputs: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
+def read_arguments(function: Any, inputs: Sequence[str]) -> tuple[list[object], dict[str, object]]:
     declared = {argument.name: argument.type for argument in function.schema.arguments}
-    positional: list[Any] = []
-    keywords: dict[str, Any] = {}
+    positional: list[object] = []
+    keywords: dict[str, object] = {}
     for text in inputs:
         found = None if os.path.exists(text) else re.fullmatch(r"([^\W\d][\w./:]*)=(.*)", text, re.DOTALL)
         if found:
@@ -49,7 +49,7 @@ def _parameter(name: str) -> str:
     return re.sub(r"\W", "_", name)
 
 
-def _read_value(text: str, type_: Type) -> Any:
+def _read_value(text: str, type_: Type) -> object:
     if text.endswith((".npy", ".npz")) and type_ is not types.STR:
         return _as_declared(_read_file(text), type_)
     if found := re.fullmatch(r"[\[(](.*\.npy)\s*,?\s*[\])]", text):
@@ -93,7 +93,7 @@ class _Literal(Converter):
 _as_declared = _Literal().convert
 
 
-def named_results(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+def named_results(value: object, name: str = "") -> Iterator[tuple[str, object]]:
     """The parts of a result under dotted names. A part with no name of its own goes by its position."""
     if isinstance(value, dict):
         parts = list(value.items())
@@ -107,7 +107,7 @@ def named_results(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield from named_results(part, f"{name}.{key}" if name else str(key))
 
 
-def describe(name: str, value: Any) -> str:
+def describe(name: str, value: object) -> str:
     if not isinstance(value, np.ndarray):
         return f"{name} = {value!r}"
     text = np.array2string(value, separator=", ")

@@ -139,6 +139,17 @@ def test_sizes_stay_symbolic_and_results_keep_their_names(lab):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+def test_inductor_keeps_writes_in_order(lab):
+    def f(x):
+        y = lab.twice(x.t()).reshape(-1) + 1
+        lab.scale_(y)
+        lab.add_into(total := torch.zeros_like(y), y)
+        return lab.twice(total, out=y).sin()
+
+    torch.testing.assert_close(torch.compile(f, fullgraph=True)(x := torch.randn(4, 6)), f(x))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 def test_one_listing_takes_kernels_in_c_to_torch(tmp_path, monkeypatch):
     build_package(tmp_path, "both", ["c", "python", "torch"])
     monkeypatch.syspath_prepend(tmp_path)
@@ -148,3 +159,12 @@ def test_one_listing_takes_kernels_in_c_to_torch(tmp_path, monkeypatch):
     torch.library.opcheck(torch.ops.both.step.default, (x, 0))
     both.negate8(out := torch.empty(2, 3, dtype=torch.float8_e4m3fn), x.to(torch.float8_e4m3fn))
     assert torch.equal(out.float(), -x) and both.schedules(None, [x], []).names == ["a", "bc"]
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"])
+def test_casts_to_float8_round_and_overflow_as_in_torch(name):
+    x = torch.tensor([0.3, -1.7, 464, 470, -1e9, torch.inf, torch.nan, 1e-3, 1e-9])
+    ours, dtype = opscript.from_numpy(x.numpy()), getattr(opscript, name)
+    for cast in (ours.to(dtype), opscript.empty(len(x), dtype=dtype).copy_(ours)):
+        expected = x.to(getattr(torch, name)).float()
+        torch.testing.assert_close(torch.from_numpy(cast.float().numpy()), expected, rtol=0, atol=0, equal_nan=True)

@@ -13,6 +13,7 @@ from opscript.ops.core.staged import require
 from opscript.types import Array
 from opscript.types.dtypes import DType
 
+_LARGEST_E4M3 = 448
 _RANK_OF_FORMAT = {"channels_last": 4, "channels_last_3d": 5}
 ALL = slice(None)
 
@@ -67,7 +68,10 @@ def assign(x: Array, index: Any, values: Array) -> None:
 
 def castable(x: Array, dtype: DType) -> Array:
     """What to cast in place of `x`: torch drops an imaginary part in silence, where NumPy warns."""
-    return x.real if x.dtype.kind == "c" and dtype.kind not in "cb" else x
+    real = x.real if x.dtype.kind == "c" and dtype.kind not in "cb" else x
+    if dtype.kind == "V" and dtype.itemsize == 1 and dtype.name == "float8_e4m3fn":  # torch saturates this one
+        return np.asarray(real.astype(np.float32).clip(-_LARGEST_E4M3, _LARGEST_E4M3))
+    return real
 
 
 def memory_order(memory_format: str | None, rank: int) -> list[int] | None:

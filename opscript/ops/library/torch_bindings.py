@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from attrs import evolve
 
 from opscript import types
 from opscript.ops.core.overloads import Overloads
@@ -39,31 +40,45 @@ class TorchBindings(Bindings):
         return self._function(Overloads(operators[0].name, operators), defined)
 
     def _define(self, operator: UserOperator) -> Function:
-        torch, schema = self.torch, operator.schema
-        self.library.define(operator.text.partition("::")[2], tags=self._tags(schema))
-        packet = getattr(getattr(torch.ops, self.namespace), operator.name.partition("::")[2])
-        overload: Function = getattr(packet, schema.overload_name or "default")
-        # With no device it serves every backend, and calls that have no tensor to dispatch on.
-        torch.library.register_kernel(overload, None, functools.partial(self._run, operator), lib=self.library)
-        self.library.impl(overload, autograd_kernel(torch, schema, overload), "Autograd", with_keyset=True)
+        schema, overload = operator.schema, self._declare(operator.schema)
+        written = {
+            a.alias_info.before: index for index, a in enumerate(schema.arguments) if a.alias_info and a.is_write
+        }
+        positions = [written.get(item.alias_info.before) if item.alias_info else None for item in schema.returns]
+        if not positions or None in positions or not all(item.is_write for item in schema.returns):
+            self._implement(overload, schema, operator)
+            return overload
+        # `torch.compile` cannot take an operator that returns what it writes, so this one only calls one that does not.
+        plain = evolve(schema, name=f"{schema.name}_without_result", returns=())
+        self._implement(writer := self._declare(plain), plain, operator)
 
-        def fake(*positional: object, **keywords: object) -> object:
-            return self._fake(operator, in_order(schema, positional, keywords))
+        def write_and_return(*positional: object, **keywords: object) -> object:
+            writer(*positional, **keywords)
+            given = in_order(schema, positional, keywords)
+            return joined([given[position] for position in positions if position is not None])
 
-        torch.library.register_fake(overload, fake, lib=self.library)
+        self.library.impl(overload, write_and_return, "CompositeImplicitAutograd")
         return overload
 
-    def _tags(self, schema: FunctionSchema) -> list[object]:
-        """`torch.compile` takes an operator that returns what it writes only if a tag says which form it has."""
-        written = [argument for argument in schema.arguments if argument.is_write]
-        returned = [(item.type, item.alias_info) for item in schema.returns]
-        if not written or returned != [(item.type, item.alias_info) for item in written]:
-            return []
-        if any(item.type != types.TENSOR for item in written):
-            return []
-        is_out, is_in_place = all(item.kwarg_only for item in written), written == list(schema.arguments[:1])
-        name = "out" if is_out else "inplace" if is_in_place else ""
-        return [getattr(self.torch.Tag, name)] if hasattr(self.torch.Tag, name) else []
+    def _declare(self, schema: FunctionSchema) -> Function:
+        self.library.define(str(schema).partition("::")[2])
+        packet = getattr(getattr(self.torch.ops, self.namespace), schema.name.partition("::")[2])
+        overload: Function = getattr(packet, schema.overload_name or "default")
+        return overload
+
+    def _implement(self, overload: Function, schema: FunctionSchema, operator: UserOperator) -> None:
+        """`schema` is the operator's, or that with no returns."""
+
+        def real(*positional: object, **keywords: object) -> object:
+            return self._run(operator, schema, in_order(schema, positional, keywords))
+
+        def fake(*positional: object, **keywords: object) -> object:
+            return self._fake(operator, schema, in_order(schema, positional, keywords))
+
+        # With no device it serves every backend, and calls that have no tensor to dispatch on.
+        self.torch.library.register_kernel(overload, None, real, lib=self.library)
+        self.torch.library.register_fake(overload, fake, lib=self.library)
+        self.library.impl(overload, autograd_kernel(self.torch, schema, overload), "Autograd", with_keyset=True)
 
     def _function(self, overloads: Overloads, defined: Sequence[Function]) -> Function:
         """torch drops the field names of results, so this puts them back. `torch.compile` can trace it."""
@@ -87,8 +102,7 @@ class TorchBindings(Bindings):
 
         return call
 
-    def _run(self, operator: UserOperator, /, *positional: object, **keywords: object) -> object:
-        schema, given = operator.schema, in_order(operator.schema, positional, keywords)
+    def _run(self, operator: UserOperator, schema: FunctionSchema, given: Sequence[object]) -> object:
         seen: list[tuple[Array, TorchTensor]] = []  # the arguments' tensors, then the results'
 
         def to_array(tensor: TorchTensor) -> Array:
@@ -111,11 +125,11 @@ class TorchBindings(Bindings):
 
         arguments = self._converted(given, to_array)
         self.torch.autograd.graph.increment_version(written_tensors(self.torch, schema, given))
-        returns = zip(schema.returns, split_returns(schema, operator.kernel(*arguments)))
+        returns = zip(schema.returns, split_returns(operator.schema, operator.kernel(*arguments)))
         return joined([map_leaves(functools.partial(to_result, item), value) for item, value in returns])
 
-    def _fake(self, operator: UserOperator, given: Sequence[object]) -> object:
-        torch, schema, stage = self.torch, operator.schema, SymbolicStage(self.torch)
+    def _fake(self, operator: UserOperator, schema: FunctionSchema, given: Sequence[object]) -> object:
+        torch, stage = self.torch, SymbolicStage(self.torch)
         torch.autograd.graph.increment_version(written_tensors(torch, schema, given))
         device = next((leaf.device for leaf in leaves(given) if isinstance(leaf, torch.Tensor)), "cpu")
         written = {a.alias_info.before: value for a, value in zip(schema.arguments, given) if a.alias_info}

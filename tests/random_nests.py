@@ -13,8 +13,7 @@ from unittest import mock
 import numpy as np
 
 import opscript
-from opscript.codegen.native.emit import host
-from opscript.codegen.native.schedule import grouping, packing
+from opscript.codegen.native.cpu import target
 
 STEPS = [
     "{a} + {b}", "{a} - {b} * 2", "torch.maximum({a}, {b})", "torch.where({a} > {b}, {a}, 1 - {b})", "{a}.abs() % 3",
@@ -99,11 +98,9 @@ def check(seed):
 @contextlib.contextmanager
 def _small_tiles():
     """Let small inputs take the paths that are meant for large ones."""
-    with (
-        mock.patch.multiple(grouping, PARALLEL_CYCLES=50, _TILE_CYCLES=40),
-        mock.patch.multiple(host, PARALLEL_CYCLES=50),
-        mock.patch.multiple(packing, _CHUNK=64, _CACHE_BYTES=256, _MIN_PANEL_REUSE=4),
-    ):
+    small = {"parallel_cycles": 50, "tile_cycles": 40, "sum_chunk": 64, "first_level_bytes": 256, "min_panel_reuse": 4}
+    machine = target.host()
+    with mock.patch.object(target, "host", lambda: machine._replace(tuning=machine.tuning._replace(**small))):
         yield
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from native_programs import agree, assert_same, script
 
-from opscript.codegen.native import target
+from opscript.codegen.native.cpu import target
 from opscript.codegen.native.runtime import cache, engine
 
 PRELUDE = "import os, signal, numpy as np, opscript\nunit = lambda text: opscript.CompilationUnit(text).f\n"

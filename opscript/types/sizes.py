@@ -218,6 +218,12 @@ def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
     return total
 
 
+def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
+    found = substitute(size, values)
+    assert isinstance(found, int), f"{found} has no value"
+    return found
+
+
 @functools.lru_cache(maxsize=4096)
 def bounds(size: Size, splits: int = 6) -> tuple[float, float]:
     """The least and the greatest value that `size` can take, as far as can be proved.

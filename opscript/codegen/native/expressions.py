@@ -170,6 +170,11 @@ def walk(roots: Iterable[Expr], into: Callable[[Expr], bool] = lambda _: True) -
                 pending += [(arg, False) for arg in reversed(expr.args) if arg not in seen]
 
 
+def has_position(reduction: Expr) -> bool:
+    """Whether a reduction gives where its best item is."""
+    return reduction.data in ("argmax", "argmin")
+
+
 def own_cost(expr: Expr) -> int:
     return _COSTS.get(expr.op, 1)
 

@@ -10,6 +10,8 @@ from attrs import frozen
 from opscript.types.dtypes import DType
 from opscript.types.sizes import Size
 
+MAX_SIZE = 2**48  # of a dimension whose size is a symbol, so that most arithmetic on it cannot overflow
+
 
 @frozen
 class ArraySpec:

@@ -348,7 +348,7 @@ def classes_named(b: FunctionBuilder, item: Any) -> list[type]:
             if found is np.ndarray and _takes_tensors(b.definition):
                 return []
             if torch_names.in_torch("Tensor") in getattr(found, "__mro__", ()):
-                raise b.unsupported(f"a script cannot tell the subclasses of Tensor apart")
+                raise b.unsupported("a script cannot tell the subclasses of Tensor apart")
             if isinstance(cls := type(None) if found is None else typing.get_origin(found) or found, type):
                 if not typing.get_args(found):
                     return [cls]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Concatenate
 
 from opscript.errors import Span
@@ -18,6 +18,26 @@ Outcome = tuple[Exit, Sequence[Any]]
 def interpret(graph: Graph, *arguments: Any) -> Any:
     """Run a graph. Several results come back as a tuple."""
     results = _Frame().run(graph, arguments)[1]
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def run_node(node: Node, values: Mapping[Value, Any]) -> None:
+    _Frame(values).run(Block(body=[node]))
+
+
+def resume(graph: Graph, block: Block, start: int, values: Mapping[Value, Any]) -> Any:
+    """Run the rest of a graph, from a node of one of its blocks. A counted loop around it must count from 0 by 1."""
+    holders = {
+        inner: (outer, at) for outer in graph.walk() for at, node in enumerate(outer.body) for inner in node.blocks
+    }
+    frame = _Frame(values)
+    exit, results = frame.run(block, start=start)
+    while block is not graph:
+        block, at = holders[block]
+        exit, results = frame.complete(block.body[at], exit, results)
+        if exit is Exit.YIELD:
+            frame.values.update(zip(block.body[at].outputs, results))
+            exit, results = frame.run(block, start=at + 1)
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -49,6 +69,7 @@ STRUCTURAL: dict[str, Callable[..., Sequence[Any]]] = {
     Kind.REFINE: lambda node, value: [value],
     Kind.TUPLE_CONSTRUCT: _construct_tuple,
     Kind.LIST_CONSTRUCT: lambda node, *items: [list(items)],
+    Kind.LIST_ARGUMENT: lambda node, *items: [list(items)],
     Kind.DICT_CONSTRUCT: lambda node, *items: [dict(zip(items[::2], items[1::2]))],
     Kind.TUPLE_INDEX: lambda node, items, index: [items[index]],
     Kind.TUPLE_UNPACK: lambda node, items: unpack(items, len(node.outputs)),
@@ -70,14 +91,20 @@ def evaluate(node: Node, arguments: Sequence[Any]) -> Sequence[Any]:
     return [result] if len(node.outputs) == 1 else result if node.outputs else ()
 
 
-class _Frame:
-    def __init__(self) -> None:
-        self.values: dict[Value, Any] = {}
+class _Values(dict[Value, Any]):
+    def __missing__(self, value: Value) -> Any:
+        """A constant whose node lies before the place where the run began."""
+        return value.constant
 
-    def run(self, block: Block, arguments: Sequence[Any] = ()) -> Outcome:
+
+class _Frame:
+    def __init__(self, values: Mapping[Value, Any] | None = None) -> None:
+        self.values = _Values(values or {})
+
+    def run(self, block: Block, arguments: Sequence[Any] = (), start: int = 0) -> Outcome:
         values = self.values
         values.update(zip(block.parameters, arguments))
-        for node in block.body:
+        for node in block.body[start:]:
             inputs = [values[value] for value in node.inputs]
             if node.blocks:
                 exit, outputs = _CONTROL[node.kind](self, node, *inputs)
@@ -112,6 +139,21 @@ class _Frame:
     def for_each(self, node: Node, iterable: Iterable[Any], *carried: Any) -> Outcome:
         return self.iterate(node, zip(iterable), carried)
 
+    def scope(self, node: Node) -> Outcome:
+        return self.complete(node, *self.run(node.blocks[0]))
+
+    def complete(self, node: Node, exit: Exit, results: Sequence[Any]) -> Outcome:
+        """The rest of a node, one of whose blocks has ended so."""
+        match node.kind, exit:
+            case (Kind.SCOPE, Exit.RETURN) | (Kind.LOOP | Kind.FOR, Exit.BREAK):
+                return Exit.YIELD, results
+            case Kind.LOOP, Exit.CONTINUE:
+                return self.loop(node, *results)
+            case Kind.FOR, Exit.CONTINUE:
+                indices, index = self.values[node.inputs[0]], self.values[node.blocks[0].parameters[0]]
+                return self.for_each(node, indices[index + 1 :], *results)
+        return exit, results
+
     def attempt(self, node: Node) -> Outcome:
         try:
             return self.run(node.blocks[0])
@@ -134,6 +176,7 @@ _CONTROL: dict[str, _Handler] = {
     Kind.IF: _Frame.branch,
     Kind.LOOP: _Frame.loop,
     Kind.FOR: _Frame.for_each,
+    Kind.SCOPE: _Frame.scope,
     Kind.TRY: _Frame.attempt,
     Kind.FINALLY: _Frame.finish,
 }

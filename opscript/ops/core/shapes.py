@@ -79,14 +79,14 @@ def _broadcast_size(left: int, right: int, shapes: Sequence[Sequence[int]]) -> i
     except Undecided:
         if isinstance(left, int) or isinstance(right, int):
             known, other = (left, right) if isinstance(left, int) else (right, left)
-            require((other == known) | (other == 1), "shapes {} do not broadcast", _listed(shapes))
+            require((other == known) | (other == 1), *_complaint(shapes))
             return known
-        require((left == right) | (left == 1) | (right == 1), "shapes {} do not broadcast", _listed(shapes))
+        require((left == right) | (left == 1) | (right == 1), *_complaint(shapes))
         for one, other in ((left, right), (right, left)):
             if _prevails(size_of(one), size_of(other)):
                 return one
         return greatest(left, right) * least(least(left, right), 1)  # 0 against 1 gives 0
-    require(left == right, "shapes {} do not broadcast", _listed(shapes))
+    require(left == right, *_complaint(shapes))
     return right if isinstance(right, int) else left
 
 
@@ -100,5 +100,5 @@ def _prevails(size: Size, other: Size) -> bool:
     return sizes.bounds(size - other)[0] >= 0 and sizes.is_zero_with(size, other)
 
 
-def _listed(shapes: Sequence[Sequence[int]]) -> str:
-    return " and ".join(str(list(shape)) for shape in shapes)
+def _complaint(shapes: Sequence[Sequence[object]]) -> tuple[str, *tuple[object, ...]]:
+    return f"shapes {' and '.join(['{}'] * len(shapes))} do not broadcast", *map(list, shapes)

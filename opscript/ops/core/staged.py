@@ -52,8 +52,8 @@ class Stage(Protocol):
     def is_input(self, value: Value) -> bool:
         """Whether a value is an input of the graph itself."""
 
-    def check(self, condition: Any, message: str, error: type[Exception]) -> None:
-        """Stage a run-time check."""
+    def check(self, condition: Any, message: str, error: type[Exception], details: Sequence[object] = ()) -> None:
+        """Stage a run-time check. The message has a place for each of the details."""
 
     def scan(self, count: Any, step: Step, state: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
         """Stage a loop that stays a loop."""
@@ -205,7 +205,7 @@ def require(condition: object, message: str, *details: object, error: type[Excep
     if condition is True:
         return
     if isinstance(condition, Staged) or (not condition and CURRENT.get() is not None):
-        current().check(condition, message.format(*details), error)
+        current().check(condition, message, error, details)
     elif not condition:
         raise (InvalidValue if error is ValueError else error)(message.format(*details))
 

@@ -102,8 +102,8 @@ class SymbolicStage:
     def is_input(self, value: object) -> bool:
         return False
 
-    def check(self, condition: Staged, message: str, error: type[Exception]) -> None:
-        self.torch._check_with(error, self._number(condition), lambda: message)
+    def check(self, condition: Staged, message: str, error: type[Exception], details: Sequence[object] = ()) -> None:
+        self.torch._check_with(error, self._number(condition), lambda: message.format(*details))
 
     def scan(self, *_: object) -> NoReturn:
         raise Undecided("a loop")

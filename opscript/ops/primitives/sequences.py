@@ -46,6 +46,7 @@ def _arange_type(*arguments: Any) -> TensorType:
 def evenly_spaced(start: float, end: float, step: float, *options: object) -> Array:
     dtype, count = _arange_plan(start, end, step, *options)
     number = float if dtypes.is_floating(dtype) else int
+    require(count < 2**62, "a range of {} elements is too long", count)  # NumPy would give an empty one
     values: Array = np.arange(count, dtype=number)
     if step != 1:
         values *= number(step)

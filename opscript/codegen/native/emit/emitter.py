@@ -1,4 +1,4 @@
-"""Expressions as LLVM instructions, on one element or on a vector of them."""
+"""Expressions as LLVM instructions. Arithmetic takes scalars and vectors alike; a target adds its vector memory."""
 
 from __future__ import annotations
 
@@ -10,10 +10,8 @@ import numpy as np
 
 from opscript.codegen.native import llvm
 from opscript.codegen.native.expressions import Access, Expr, Unsupported, walk
-from opscript.codegen.native.llvm import UNLIKELY, Function, Val, i32, i64, vector, vector_of
+from opscript.codegen.native.llvm import UNLIKELY, Function, Val, i64, vector_of
 from opscript.codegen.native.plan import Storage, stride_along
-from opscript.codegen.native.schedule.blocking import SMALL_STRIDES
-from opscript.codegen.native.target import Target
 from opscript.types import dtypes, sizes
 from opscript.types.dtypes import DType
 from opscript.types.sizes import Size, Symbol
@@ -58,8 +56,8 @@ class Point(NamedTuple):
 class Emitter:
     """Emits one straight run of code: what it has computed once, it reuses."""
 
-    def __init__(self, f: Function, environment: Environment, target: Target) -> None:
-        self.f, self.environment, self.target = f, environment, target
+    def __init__(self, f: Function, environment: Environment) -> None:
+        self.f, self.environment = f, environment
         self._values: dict[Any, Val] = {}
         self._sizes: dict[Size, Val] = {}
 
@@ -118,8 +116,6 @@ class Emitter:
 
     def _compute(self, expr: Expr, operands: list[Val], point: Point) -> Val:
         f, op, dtype = self.f, expr.op, expr.dtype
-        if dtype == dtypes.FLOAT16 and not self.target.has_half:
-            raise Unsupported("this processor cannot convert float16")
         match op:
             case "const":
                 return llvm.literal(expr.data, dtype)
@@ -228,10 +224,6 @@ class Emitter:
     def _scale(self, expr: Expr, x: Val, power: Val) -> Val:
         """x * 2**power, for a whole power that may be beyond the range of normal numbers."""
         f, width = self.f, expr.dtype.itemsize * 8
-        if self.target.has("avx512vl") and x.lanes * width in (128, 256, 512):
-            name = f"llvm.x86.avx512.mask.scalef.p{'s' if width == 32 else 'd'}.{x.lanes * width}"
-            everything, rounding = Val(f"i{max(x.lanes, 8)}", "-1"), [i32(4)] * (x.lanes * width == 512)
-            return f.call(x.type, name, x, power, x, everything, *rounding)
 
         def whole(number: int) -> Val:
             return f.splat(Val(f"i{width}", str(number)), x.lanes)
@@ -243,11 +235,6 @@ class Emitter:
             bits = f.binary("shl", f.binary("add", part, whole(info.maxexp - 1)), whole(info.nmant))
             x = f.binary("fmul", x, f.convert("bitcast", bits, x.element))
         return x
-
-    def mask(self, point: Point) -> Val:
-        if isinstance(point.active, Val):
-            return point.active
-        return vector_of("i1", [int(lane < point.active) for lane in range(point.lanes)])
 
     def _steps(self, address: Size, point: Point) -> Val:
         """How far each lane is from the first."""
@@ -264,75 +251,18 @@ class Emitter:
     def load(self, access: Access, point: Point, indirect: Val | None = None) -> Val:
         f, dtype = self.f, access.storage.dtype
         element, pointer = llvm.memory_type(dtype), self.address(access, point)
-        stride = stride_along(access.address, point.axis) if point.axis else 0
-        if indirect is not None:
-            pointer = f.offset(pointer, indirect, element)
-        if stride == 0 and not pointer.lanes:
-            found = f.load(element, pointer, align=dtype.itemsize)
-        elif pointer.lanes or not (stride == 1 or (stride in (-1, *SMALL_STRIDES) and point.is_full)):
-            type_, pointers = (
-                vector(element, point.lanes),
-                f.offset(pointer, self._steps(access.address, point), element),
-            )
-            name = f"llvm.masked.gather.{llvm.suffix(type_)}.{llvm.suffix(pointers.type)}"
-            found = f.call(type_, name, pointers, i32(dtype.itemsize), self.mask(point), Val(type_, "zeroinitializer"))
-        elif stride == 1:
-            found = self._load_run(pointer, dtype, point)
-        elif stride == -1:
-            run = self._load_run(f.offset(pointer, 1 - point.lanes, element), dtype, point)
-            found = f.shuffle(run, None, range(point.lanes)[::-1])
-        else:
-            found = self._load_strided(pointer, dtype, point, stride)  # type: ignore[arg-type]
+        found = self._read(pointer if indirect is None else f.offset(pointer, indirect, element), access, point)
         return f.compare("ne", found, Val(found.type, "zeroinitializer")) if dtype.kind == "b" else found
 
-    def _load_run(self, pointer: Val, dtype: DType, point: Point) -> Val:
-        f, element, count = self.f, llvm.memory_type(dtype), point.active
-        if isinstance(count, int) and count.bit_count() <= 2:  # plain loads, which LLVM can keep in registers
-            run = f.load(vector(element, count), pointer, align=dtype.itemsize)
-            return run if point.is_full else f.shuffle(run, None, [min(lane, count) for lane in range(point.lanes)])
-        type_ = vector(element, point.lanes)
-        name = f"llvm.masked.load.{llvm.suffix(type_)}.p0"
-        return f.call(type_, name, pointer, i32(dtype.itemsize), self.mask(point), Val(type_, "zeroinitializer"))
-
-    def _load_strided(self, pointer: Val, dtype: DType, point: Point, stride: int) -> Val:
-        """Whole vectors that cover the elements and nothing past the last, shuffled together."""
-        f, element, lanes = self.f, llvm.memory_type(dtype), point.lanes
-        found, last = None, (lanes - 1) * stride
-        for start in range(0, last + 1, lanes):
-            start = min(start, last + 1 - lanes)
-            run = self._load_run(f.offset(pointer, start, element), dtype, point)
-            picks = [
-                lanes + lane * stride - start if 0 <= lane * stride - start < lanes else lane for lane in range(lanes)
-            ]
-            found = f.shuffle(found or run, run, picks)
-        assert found is not None
-        return found
+    def _read(self, pointer: Val, access: Access, point: Point) -> Val:
+        dtype = access.storage.dtype
+        return self.f.load(llvm.memory_type(dtype), pointer, align=dtype.itemsize)
 
     def store(self, access: Access, value: Val, point: Point, indirect: Val | None = None) -> None:
-        f, dtype = self.f, access.storage.dtype
-        element, pointer, count = llvm.memory_type(dtype), self.address(access, point), point.active
+        f, element = self.f, llvm.memory_type(access.storage.dtype)
+        pointer = self.address(access, point)
         pointer = pointer if indirect is None else f.offset(pointer, indirect, element)
-        value = f.splat(f.convert("zext", value, element), point.lanes)
-        if point.axis is None:
-            f.store(value, pointer, align=dtype.itemsize)
-        elif stride_along(access.address, point.axis) != 1:
-            pointers = f.offset(pointer, self._steps(access.address, point), element)
-            name = f"llvm.masked.scatter.{llvm.suffix(value.type)}.{llvm.suffix(pointers.type)}"
-            f.call("void", name, value, pointers, i32(dtype.itemsize), self.mask(point))
-        elif isinstance(count, int) and count.bit_count() <= 2:
-            f.store(value if point.is_full else f.shuffle(value, None, range(count)), pointer, align=dtype.itemsize)
-        else:
-            name = f"llvm.masked.store.{llvm.suffix(value.type)}.p0"
-            f.call("void", name, value, pointer, i32(dtype.itemsize), self.mask(point))
+        self._write(pointer, f.convert("zext", value, element), access, point)
 
-    def transpose(self, rows: Sequence[Val]) -> list[Val]:
-        """A square of vectors, turned. Each round swaps the off-diagonal blocks of one size."""
-        turned, count, block = list(rows), len(rows), 1
-        while block < count:
-            low = [lane if not lane & block else count + lane - block for lane in range(count)]
-            high = [lane + block if not lane & block else count + lane for lane in range(count)]
-            for row in (row for row in range(count) if not row & block):
-                pair = turned[row], turned[row + block]
-                turned[row], turned[row + block] = self.f.shuffle(*pair, low), self.f.shuffle(*pair, high)
-            block *= 2
-        return turned
+    def _write(self, pointer: Val, value: Val, access: Access, point: Point) -> None:
+        self.f.store(value, pointer, align=access.storage.dtype.itemsize)

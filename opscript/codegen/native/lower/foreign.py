@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def lower_call(r: Lowering, node: Node, operator: Operator) -> Any:
     schema = operator.schema
-    arguments: list[Any] = []
+    arguments: list[ArrayResult | Expr | None] = []
     if any(item.alias_info for item in schema.returns):
         raise Unsupported("it may return one of its arguments")
     for formal, value in zip(schema.arguments, node.inputs):

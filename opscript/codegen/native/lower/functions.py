@@ -74,7 +74,7 @@ def _unless_rare(is_rare: Expr, usual: Expr, name: str, *operands: Expr) -> Expr
 
 class NativeMath:
     def __init__(self) -> None:
-        self.conditions: list[Expr] = []  # that every element must meet
+        self.conditions: list[tuple[Expr, str]] = []  # that every element must meet, and the error if not
 
     def __getattr__(self, name: str) -> Callable[..., Expr]:
         if name in _INTRINSICS:
@@ -87,7 +87,7 @@ class NativeMath:
         return bool(x.op == "const" and x.data == number) if isinstance(x, Expr) else bool(x == number)
 
     def checked(self, x: Any, holds: Any, message: str) -> Any:
-        self.conditions.append(holds if isinstance(holds, Expr) else expressions.constant(holds, BOOL))
+        self.conditions.append((holds if isinstance(holds, Expr) else expressions.constant(holds, BOOL), message))
         return x
 
     constant = staticmethod(expressions.constant)

@@ -1,4 +1,4 @@
-"""Reading and writing the elements that tensors of indices pick out. A bad index hands the call to Python."""
+"""Reading and writing the elements that tensors of indices pick out."""
 
 from __future__ import annotations
 
@@ -14,12 +14,21 @@ from opscript.codegen.native.lower.recorder import Recorder
 from opscript.codegen.native.lower.reductions import reduction
 from opscript.codegen.native.lower.tensors import RULES, Result, lowers, reshaped, spread
 from opscript.codegen.native.lower.views import Index, View
-from opscript.codegen.native.plan import Loop, Nest, Store, as_size, index_symbol
+from opscript.codegen.native.plan import (
+    Cause,
+    Check,
+    Compaction,
+    Failure,
+    Loop,
+    Map,
+    Scatter,
+    Store,
+    as_size,
+    index_symbol,
+)
 from opscript.ops.core.shapes import wrap_dim
 from opscript.types import dtypes, sizes
 from opscript.types.sizes import Size
-
-_SPARSE = 16  # picking one element in this many costs less than computing them all
 
 # These rules are not told their result's shape, which inference may not know: they work it out.
 SIZED_BY_DATA = {
@@ -36,15 +45,15 @@ class Selection(NamedTuple):
     wraps: bool = False
 
 
-def _places(x: View, chosen: Selection, index: Index, conditions: list[Expr]) -> list[Any]:
-    """A bad index counts as 0, and fails a condition."""
-    places = chosen.places(index)
+def _places(r: Recorder, x: View, chosen: Selection, index: Index, checks: list[Check]) -> list[Any]:
+    """A bad index counts as 0, and fails a check."""
+    places, failure = chosen.places(index), Failure(Cause.ERROR, "an index is out of range", r.place, is_bad_index=True)
     for dim, (place, size) in enumerate(zip(places, x.shape)):
         if isinstance(place, Expr):
             place = cast(place, dtypes.INT64)
             place = select(place < 0, place + of_size(size), place) if chosen.wraps else place
-            conditions.append(Expr("within", dtypes.BOOL, place, of_size(size)))
-            places[dim] = select(conditions[-1], place, 0)
+            checks.append(Check(Expr("within", dtypes.BOOL, place, of_size(size)), failure))
+            places[dim] = select(checks[-1].condition, place, 0)
     return places
 
 
@@ -53,7 +62,7 @@ def _check_not_empty(r: Recorder, x: View, chosen: Selection) -> None:
         raise Unsupported("it indexes an empty tensor, or with one")
     for size in (*x.shape, *chosen.shape):
         if sizes.bounds(size)[0] < 1:
-            r.check((of_size(size) > 0) | (of_size(chosen.picks) == 0))
+            r.check((of_size(size) > 0) | (of_size(chosen.picks) == 0), Cause.LIMIT, "it indexes an empty tensor")
 
 
 def _slices(r: Recorder, x: View, dim: int, index: View) -> Selection:
@@ -88,7 +97,7 @@ def _nonzero(r: Recorder, x: View) -> View:
     found = r.allocate(dtypes.INT64, [len(x.shape), as_size(count) + 1])
     places = [Access(found.storage, found.address([dim, 0])) for dim in range(len(x.shape))]
     values = [Expr("placed", dtypes.INT64, of_size(position), so_far - is_kept) for position in at]
-    r.add_nest(Nest([], list(map(Store, places, values)), inner, is_scan=True))
+    r.add_nest(Compaction([], list(map(Store, places, values)), inner))
     return views.permute(views.narrow(found, 1, 0, as_size(count)), [1, 0])
 
 
@@ -130,13 +139,13 @@ def _advanced(r: Recorder, x: View, indices: list[View | None]) -> Selection:
 
 def _gather(r: Recorder, x: View, chosen: Selection) -> View:
     _check_not_empty(r, x, chosen)
-    conditions: list[Expr] = []
-    is_rare = r.example(sizes.product(chosen.shape)) * _SPARSE <= r.example(sizes.product(x.shape))
+    checks: list[Check] = []
+    is_rare = r.example(sizes.product(chosen.shape)) * r.costs.sparse_ratio <= r.example(sizes.product(x.shape))
 
     def formula(index: Index) -> Expr:
-        return r.pick(x, _places(x, chosen, index, conditions), is_rare)
+        return r.pick(x, _places(r, x, chosen, index, checks), is_rare)
 
-    return r.compute(x.dtype, chosen.shape, formula, None, conditions)
+    return r.compute(x.dtype, chosen.shape, formula, None, checks)
 
 
 @lowers("masked_select")
@@ -155,20 +164,20 @@ def _scatter(r: Recorder, x: View, chosen: Selection, source: Callable[[Index], 
     _check_not_empty(r, x, chosen)
     r.check_writable(x)
     loops, index = r.loops_over(chosen.shape)
-    conditions: list[Expr] = []
-    places, value = _places(x, chosen, index, conditions), source(index)
+    checks: list[Check] = []
+    places, value = _places(r, x, chosen, index, checks), source(index)
     address = x.address([0 if isinstance(place, Expr) else place for place in places])
     steps = [place * of_size(stride) for place, stride in zip(places, x.strides) if isinstance(place, Expr)]
     offset = functools.reduce(operator.add, steps)
     if any(each.op == "load" and each.data.storage is x.storage for each in expressions.walk([offset, value])):
         raise Unsupported("it reads the tensor that it writes to")
     # Every index is checked before the first write.
-    r.add_nest(Nest([loop for loop in loops if loop.index in offset.symbols], [], conditions=conditions))
+    r.add_nest(Map([loop for loop in loops if loop.index in offset.symbols], [], checks=checks))
     if accumulates:
         if x.dtype != dtypes.for_arithmetic(x.dtype):
             raise Unsupported(f"native code does not accumulate in {x.dtype}")
         value = expressions.load(x.storage, address, offset) + value
-    r.add_nest(Nest(loops, [Store(Access(x.storage, address), Expr("placed", x.dtype, value, offset))]))
+    r.add_nest(Scatter(loops, [Store(Access(x.storage, address), Expr("placed", x.dtype, value, offset))]))
     r.note_write(x.storage)
 
 

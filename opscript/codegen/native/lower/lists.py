@@ -10,7 +10,20 @@ from opscript.codegen.native.expressions import Access, Expr, Unsupported, of_si
 from opscript.codegen.native.lower import views
 from opscript.codegen.native.lower.recorder import NUMBER_DTYPES, Formula
 from opscript.codegen.native.lower.views import View
-from opscript.codegen.native.plan import Assign, Grow, Home, Put, Storage, Store, as_size, dense_strides
+from opscript.codegen.native.plan import (
+    Assign,
+    Cause,
+    Check,
+    Failure,
+    Grow,
+    Home,
+    Put,
+    Storage,
+    Store,
+    as_size,
+    dense_strides,
+)
+from opscript.codegen.native.signature import MAX_SIZE
 from opscript.ir import Node, Value
 from opscript.types import INT, GenericType, TensorType, Type, dtypes, sizes
 from opscript.types.sizes import Size
@@ -29,6 +42,7 @@ class Items:
     def __init__(self, r: Lowering, length: Size | None = 0, is_argument: bool = False) -> None:
         """With no length, it gets its items from elsewhere."""
         self.length = r.symbol(0)  # unlike other symbols it changes, so steps that run later take a snapshot
+        r.magnitudes.of_symbol[self.length] = MAX_SIZE
         self.storage = Storage(dtypes.INT64, (), (), Home.LIST)
         self.item_type: Type | None = None
         self.item_shape: tuple[Size, ...] = ()
@@ -57,6 +71,7 @@ class Items:
 
     def snapshot(self, r: Lowering, value: Expr) -> Size:
         symbol = r.symbol(0)
+        r.magnitudes.of_symbol[symbol] = r.magnitudes.of(value)
         r.add(Assign({symbol: value}))
         return as_size(symbol)
 
@@ -79,7 +94,8 @@ class Items:
     def position(self, r: Lowering, index: Expr) -> Size:
         index = expressions.cast(index, dtypes.INT64)
         place = self.snapshot(r, select(index < 0, index + self.count, index))
-        r.check(Expr("within", dtypes.BOOL, of_size(place), self.count))
+        failure = Failure(Cause.ERROR, "an index is out of range", r.place, is_bad_index=True)
+        r.add(Check(Expr("within", dtypes.BOOL, of_size(place), self.count), failure))
         return place
 
     def put(self, r: Lowering, place: Size, item: Value, tensor: Any) -> None:
@@ -89,7 +105,7 @@ class Items:
             r.add(Put(Store(Access(self.storage, place + (self.start or 0)), r.scalar(item))))
             return
         for have, want in zip(tensor.shape, self.item_shape):
-            r.check_equal(have, want)
+            r.check_equal(have, want, Cause.ASSUMPTION)
         r.aliasing.copied(tensor.storage, self.storage)
         r.fill(views.select(self.rows(place, tensor.shape, 1), 0, 0), lambda index: r.read(tensor, index))
         r.forget_formulas()
@@ -166,7 +182,7 @@ def _pop(r: Lowering, node: Node, items: Items, index: Any) -> Any:
 
 def _stack(r: Lowering, node: Node, items: Items, _: Any) -> Any:
     count = items.snapshot(r, items.count)
-    r.check(of_size(count) > 0)
+    r.check(of_size(count) > 0, Cause.ERROR, "there are no tensors to join")
     return items.take(r, 0, count, node.output)
 
 
@@ -190,7 +206,8 @@ def _listed(r: Lowering, node: Node, source: Items | Range) -> Items:
 
 def _filled(r: Lowering, type_: Type | None, count: Size, formula: Formula) -> Items:
     count = sizes.maximum(count, 0)
-    r.check(of_size(count) < 2**40)
+    r.check_fits(count)
+    r.check(of_size(count) < 2**40, Cause.LIMIT, "a list is too long")
     items = Items(r, count)
     items.hold(r, type_)
     r.add(Grow(items.storage, count))

@@ -14,6 +14,8 @@ from opscript.codegen.native.lower.lists import RULES as LIST_RULES
 from opscript.codegen.native.lower.lists import Items, Range
 from opscript.codegen.native.lower.recorder import NUMBER_DTYPES, Recorder
 from opscript.codegen.native.lower.views import View
+from opscript.codegen.native.plan.checks import Cause, Place
+from opscript.codegen.native.plan.costs import Costs
 from opscript.ir import Block, Exit, Graph, Kind, Node, Value
 from opscript.ir.kinds import LOOPS
 from opscript.ops.core.operator import Operator
@@ -66,10 +68,11 @@ def _is_view(node: Node) -> bool:
 
 
 class Lowering(Recorder):
-    position: Node | Block  # being lowered; a block stands for its exit
-
-    def __init__(self, graph: Graph, formulas: Mapping[Value, Size], examples: Mapping[Symbol, int]) -> None:
-        super().__init__(examples)
+    def __init__(
+        self, graph: Graph, formulas: Mapping[Value, Size], examples: Mapping[Symbol, int], costs: Costs
+    ) -> None:
+        super().__init__(examples, costs)
+        self.place = Place(graph, 0)
         self.formulas = formulas
         self.values: dict[Value, Any] = {}
         self.users: dict[Value, list[Node | None]] = collections.defaultdict(list)
@@ -143,7 +146,9 @@ class Lowering(Recorder):
             raise Unsupported("the dtype or rank of its result is known only at run time")
         if not all(size is not None and sizes.symbols(size) <= self.bound for size in type_.shape):
             raise Unsupported("the size of its result depends on the data")
-        return tensors.Result(type_.dtype, type_.shape)  # type: ignore[arg-type]
+        shape = tuple(size for size in type_.shape if size is not None)
+        self.check_fits(*shape, sizes.product(shape))
+        return tensors.Result(type_.dtype, shape)
 
     def bind_shape(self, type_: Type, shape: Sequence[Size]) -> None:
         """Give the symbols that first appear in a type their values, and check the rest."""
@@ -153,7 +158,7 @@ class Lowering(Recorder):
                 self.assign(of_size(actual), symbol)
                 self.examples[symbol] = self.example(actual)
             elif declared is not None:
-                self.check_equal(declared, actual)
+                self.check_equal(declared, actual, Cause.ASSUMPTION)
 
     def _stand_in(self, value: Value) -> Any:
         if isinstance(value.type, TensorType):
@@ -205,7 +210,7 @@ class Lowering(Recorder):
 
     def hands_over(self, value: Value) -> bool:
         """Whether a list is never used again under its present name, nor twice where it is used now."""
-        place = self.position
+        place = self.place.node or self.place.block
         names = place.results if isinstance(place, Block) else place.inputs
         leaves_loop = isinstance(place, Block) and place.exit in (Exit.CONTINUE, Exit.BREAK)
         is_local = self.loop_of.get(value) is self.loop_of.get(place)

@@ -9,10 +9,14 @@ from collections.abc import Callable
 
 from opscript.codegen.native.expressions import Expr, Unsupported, binary, call, cast, constant, select
 from opscript.codegen.native.lower.functions import NativeMath
+from opscript.codegen.native.lower.magnitudes import ANY_INT
 from opscript.codegen.native.lower.recorder import Recorder
+from opscript.codegen.native.plan import Cause
 from opscript.types.dtypes import BOOL, FLOAT64, INT64
 
 _EXACT_IN_FLOAT = 2**53
+_TOO_LONG = "an int outgrows 64 bits"
+_INEXACT = "an int has no exact float"
 _MATH = NativeMath()
 RULES: dict[str, Callable[..., Expr]] = {}
 
@@ -29,10 +33,15 @@ def _is_exact_in_float(x: Expr) -> Expr:
     return (x >= -_EXACT_IN_FLOAT) & (x <= _EXACT_IN_FLOAT)
 
 
+def _check_divisor(r: Recorder, y: Expr) -> None:
+    if y.op != "const" or y.data == 0:
+        r.check(y != 0, Cause.ERROR, "division by zero")
+
+
 def _arithmetic(name: str, r: Recorder, *operands: Expr) -> Expr:
     x, y = _as_numbers(*operands)
-    if x.dtype == INT64:
-        r.check(~Expr("overflows", BOOL, x, y, data=name))
+    if x.dtype == INT64 and r.magnitudes.of_result(name, x, y) >= ANY_INT:
+        r.check(~Expr("overflows", BOOL, x, y, data=name), Cause.LIMIT, _TOO_LONG)
     result: Expr = getattr(operator, name)(x, y)
     return result
 
@@ -40,8 +49,10 @@ def _arithmetic(name: str, r: Recorder, *operands: Expr) -> Expr:
 def _compare(name: str, r: Recorder, *operands: Expr) -> Expr:
     x, y = _as_numbers(*operands)
     for each in operands:
-        if each.dtype == INT64 and _is_float(x) and not (each.op == "const" and float(each.data) == each.data):
-            r.check(_is_exact_in_float(each) | (x != y))  # rounding keeps the order, but may make a tie
+        if each.dtype == INT64 and _is_float(x) and r.magnitudes.of(each) > _EXACT_IN_FLOAT:
+            r.check(
+                _is_exact_in_float(each) | (x != y), Cause.LIMIT, _INEXACT
+            )  # rounding keeps the order, but may make a tie
     result: Expr = getattr(operator, name)(x, y)
     return result
 
@@ -53,9 +64,9 @@ def _bitwise(name: str, r: Recorder, x: Expr, y: Expr) -> Expr:
 
 def _true_divide(r: Recorder, x: Expr, y: Expr) -> Expr:
     x, y = _as_numbers(x, y)
-    if not _is_float(x):
-        r.check(_is_exact_in_float(x) & _is_exact_in_float(y))
-    r.check(y != 0)
+    if not _is_float(x) and max(r.magnitudes.of(x), r.magnitudes.of(y)) > _EXACT_IN_FLOAT:
+        r.check(_is_exact_in_float(x) & _is_exact_in_float(y), Cause.LIMIT, _INEXACT)
+    _check_divisor(r, y)
     return cast(x, FLOAT64) / cast(y, FLOAT64)
 
 
@@ -63,10 +74,11 @@ def _divide(wants_rest: bool, r: Recorder, *operands: Expr) -> Expr:
     x, y = _as_numbers(*operands)
     if y.dtype == INT64 and y.op == "const" and y.data > 0 and y.data.bit_count() == 1:
         return binary("and", x, y.data - 1) if wants_rest else binary("rshift", x, y.data.bit_length() - 1)
-    r.check(y != 0)
+    _check_divisor(r, y)
     if x.dtype == FLOAT64:
         return _MATH.remainder(x, y) if wants_rest else _MATH.floor_divide(x, y)
-    r.check((x != -(2**63)) | (y != -1))
+    if r.magnitudes.of(x) >= ANY_INT and (y.op != "const" or y.data == -1):
+        r.check((x != -(2**63)) | (y != -1), Cause.LIMIT, _TOO_LONG)
     rest = Expr("rest", INT64, x, y)
     overshoots = (rest != 0) & ((rest ^ y) < 0)
     return select(overshoots, rest + y, rest) if wants_rest else Expr("quotient", INT64, x, y) - cast(overshoots, INT64)
@@ -74,6 +86,9 @@ def _divide(wants_rest: bool, r: Recorder, *operands: Expr) -> Expr:
 
 def _power(r: Recorder, x: Expr, y: Expr, *modulus: Expr) -> Expr:
     if _is_float(x, y) or (y.op == "const" and y.data < 0):
+        if _is_float(y) and not (y.op == "const" and y.data.is_integer()):
+            is_complex = (cast(x, FLOAT64) < 0) & _MATH.isfinite(y) & (call("intrinsic", "floor", y) != y)
+            r.check(~is_complex, Cause.LIMIT, "a power is complex")
         return _libm("pow", r, x, y)
     if modulus or y.op != "const" or y.data > 16:
         raise Unsupported("native code raises ints only to small constant powers")
@@ -82,14 +97,13 @@ def _power(r: Recorder, x: Expr, y: Expr, *modulus: Expr) -> Expr:
 
 def _shift_left(r: Recorder, *operands: Expr) -> Expr:
     x, count = _as_numbers(*operands)
-    r.check((count >= 0) & (count < 63))
-    r.check((x << count) >> count == x)
+    r.check((count >= 0) & (count < 63) & ((x << count) >> count == x), Cause.LIMIT, _TOO_LONG)
     return x << count
 
 
 def _shift_right(r: Recorder, *operands: Expr) -> Expr:
     x, count = _as_numbers(*operands)
-    r.check(count >= 0)
+    r.check(count >= 0, Cause.ERROR, "a shift count is negative")
     return x >> select(count > 63, 63, count)
 
 
@@ -102,17 +116,21 @@ def _to_int(rounding: str, r: Recorder, x: Expr, *digits: Expr) -> Expr:
         raise Unsupported("native code rounds only to whole numbers")
     if not _is_float(x):
         return cast(x, INT64)
-    r.check(_MATH.abs(x) < 2.0**63)
+    r.check(_MATH.abs(x) < 2.0**63, Cause.LIMIT, _TOO_LONG)
     return cast(call("intrinsic", rounding, x), INT64)
 
 
 def _libm(name: str, r: Recorder, *operands: Expr) -> Expr:
-    """The same C function that CPython calls, which is left to decide what a result that is not finite means."""
+    """The same C function that CPython calls. As there, it is an error to make a NaN or an infinity."""
     if name == "log" and len(operands) == 2:
         return _true_divide(r, *(_libm(name, r, each) for each in operands))
     kind = "intrinsic" if name in ("sqrt", "fabs", "copysign") else "libm"
-    result = r.assign(call(kind, name, *(cast(each, FLOAT64) for each in operands)))
-    r.check(_MATH.isfinite(result))
+    floats = [cast(each, FLOAT64) for each in operands]
+    result = r.assign(call(kind, name, *floats))
+    had_nan = functools.reduce(operator.or_, map(_MATH.isnan, floats))
+    was_finite = functools.reduce(operator.and_, map(_MATH.isfinite, floats))
+    is_passed_on = select(_MATH.isnan(result), had_nan, ~was_finite)
+    r.check(_MATH.isfinite(result) | is_passed_on, Cause.ERROR, f"{name} has no finite result")
     return result
 
 

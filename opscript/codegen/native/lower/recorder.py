@@ -14,14 +14,19 @@ from opscript.codegen.native import expressions
 from opscript.codegen.native.expressions import Access, Expr, Unsupported, of_size
 from opscript.codegen.native.lower import views
 from opscript.codegen.native.lower.aliasing import Aliasing
+from opscript.codegen.native.lower.magnitudes import MAX_SAFE, Magnitudes, fits
 from opscript.codegen.native.lower.views import Index, View
 from opscript.codegen.native.plan import (
-    Assign,
+    Cause,
     Check,
     Compute,
+    Failure,
     Home,
+    Let,
     Loop,
+    Map,
     Nest,
+    Reduction,
     Step,
     Storage,
     Store,
@@ -30,6 +35,8 @@ from opscript.codegen.native.plan import (
     index_symbol,
     stride_along,
 )
+from opscript.codegen.native.plan.checks import Place
+from opscript.codegen.native.plan.costs import Costs
 from opscript.ops.core.memory import stride_order
 from opscript.types import BOOL, FLOAT, INT, Type, dtypes, sizes
 from opscript.types.dtypes import DType
@@ -39,7 +46,6 @@ Formula = Callable[[Index], Expr]
 
 NUMBER_DTYPES: dict[Type, DType] = {BOOL: dtypes.BOOL, INT: dtypes.INT64, FLOAT: dtypes.FLOAT64}
 
-_CHEAP = 4  # instructions: computing this again costs no more than storing and loading it
 _MAX_DEPTH = 120
 _GUESS = 32  # for a size that has no example
 
@@ -50,8 +56,11 @@ def _guess(symbol: Symbol) -> int:
 
 
 class Recorder:
-    def __init__(self, examples: Mapping[Symbol, int]) -> None:
-        self.examples = dict(examples)
+    place: Place  # being lowered
+
+    def __init__(self, examples: Mapping[Symbol, int], costs: Costs) -> None:
+        self.examples, self.costs = dict(examples), costs
+        self.magnitudes = Magnitudes()
         self.bound: set[Symbol] = set()  # the symbols that have a value
         self.aliasing = Aliasing()
         self.steps: list[Step] = []
@@ -61,17 +70,16 @@ class Recorder:
         self._formulas: dict[Storage, Formula] = {}
         self._constants: dict[int, View] = {}
         self._serial = itertools.count()
+        self._fitting: set[Size] = set()  # checked on every path to here
 
     def example(self, size: Size) -> int:
         if isinstance(size, int):
             return size
         guesses = {each: self.examples.get(each, _guess(each)) for each in size.symbols}
         try:
-            found = sizes.substitute(size, guesses)
+            return sizes.evaluate(size, guesses)
         except ZeroDivisionError:
             return _GUESS
-        assert isinstance(found, int)
-        return found
 
     def examples_of(self, formulas: Sequence[Size]) -> tuple[int, ...]:
         return tuple(map(self.example, formulas))
@@ -83,43 +91,49 @@ class Recorder:
     def add(self, step: Step) -> None:
         self.steps.append(step)
 
-    def add_early(self, step: Step, *roots: Expr) -> None:
-        """Add a step ahead of the nests before it, if it reads no memory, so that they stay together."""
-        follows_nests = self.steps and isinstance(self.steps[-1], Compute)
-        if follows_nests and not any(expr.op == "load" for expr in expressions.walk(roots)):
-            self.steps.insert(len(self.steps) - 1, step)
-        else:
-            self.steps.append(step)
-
     def assign(self, value: Expr, symbol: Symbol | None = None) -> Expr:
         self.bound.add(symbol := symbol or self.symbol())
-        self.add_early(Assign({symbol: value}), value)
+        self.magnitudes.of_symbol[symbol] = self.magnitudes.of(value)
+        self.add(Let(symbol, value))
         return expressions.variable(symbol, value.dtype)
 
-    def check(self, condition: Expr) -> None:
+    def check(self, condition: Expr, cause: Cause, reason: str) -> None:
+        """`reason` says what is so if the condition does not hold."""
         if condition.op != "const" or not condition.data:
-            self.add_early(Check(condition), condition)
+            self.add(Check(condition, Failure(cause, reason, self.place)))
 
-    def require(self, condition: Expr) -> None:
+    def require(self, condition: Expr, reason: str) -> None:
         """A limit of this version of the code. Where the arguments settle it, a call past it gets another version."""
         if condition.symbols and condition.symbols <= self.inputs:
             self.guards.append(condition)
         else:
-            self.check(condition)
+            self.check(condition, Cause.LIMIT, reason)
 
-    def check_equal(self, left: Size, right: Size) -> None:
+    def check_equal(self, left: Size, right: Size, cause: Cause = Cause.LIMIT) -> None:
         if left != right:
-            self.check(of_size(left) == of_size(right))
+            self.check(of_size(left) == of_size(right), cause, "two sizes differ")
+
+    def check_fits(self, *formulas: Size) -> None:
+        """Sizes are computed with arithmetic that wraps, so each formula is checked before its first use."""
+        for formula in formulas:
+            if isinstance(formula, int) and abs(formula) >= MAX_SAFE:
+                raise Unsupported("a size does not fit in 64 bits")
+            if formula not in self._fitting:
+                for part in self.magnitudes.might_wrap(formula):
+                    if part not in self._fitting:
+                        self.check(fits(part), Cause.LIMIT, "a size does not fit in 64 bits")
+                        self._fitting.add(part)
+                self._fitting.add(formula)
 
     @contextlib.contextmanager
     def nested(self) -> Iterator[list[Step]]:
         """Record the steps of an inner block. What was computed outside it is loaded there, never computed again."""
-        outer, self.steps = self.steps, []
+        outer, self.steps = (self.steps, self.place, set(self._fitting)), []
         self.forget_formulas()
         try:
             yield self.steps
         finally:
-            self.steps = outer
+            self.steps, self.place, self._fitting = outer
             self.forget_formulas()
 
     def forget_formulas(self) -> None:
@@ -168,6 +182,8 @@ class Recorder:
     def allocate(self, dtype: DType, shape: Sequence[Size], order: Sequence[int] | None = None) -> View:
         if not dtypes.is_machine_real(dtype):
             raise Unsupported(f"native code has no {dtype}")
+        if self.place.node:  # an exit only copies tensors that exist
+            self.check_fits(*shape, sizes.product(shape))
         storage = Storage(dtype, tuple(shape), dense_strides(shape, order))
         self._compute.fresh.append(storage)
         self.aliasing.born(storage)
@@ -188,15 +204,15 @@ class Recorder:
         self,
         target: View,
         formula: Formula,
-        conditions: Sequence[Expr] = (),
+        checks: Sequence[Check] = (),
         order: Sequence[int] | None = None,
-        **rest: Any,
+        inner: Sequence[Loop] = (),
     ) -> Expr:
-        """Add a nest that computes each element of `target`. Running the formula may add to `conditions`."""
+        """Add a nest that computes each element of `target`. Running the formula may add to `checks`."""
         loops, index = self.loops_over(target.shape, order or self.order_like(target.shape, target))
         value = expressions.cast(formula(index), target.dtype)
         store = Store(Access(target.storage, target.address(index)), value)
-        self.add_nest(Nest(loops, [store], conditions=list(conditions), **rest))
+        self.add_nest((Reduction if inner else Map)(loops, [store], list(inner), list(checks)))
         return value
 
     def compute(
@@ -205,14 +221,14 @@ class Recorder:
         shape: Sequence[Size],
         formula: Formula,
         order: Sequence[int] | None = None,
-        conditions: Sequence[Expr] = (),
+        checks: Sequence[Check] = (),
     ) -> View:
         """A new tensor. Its nest is dropped later if every reader takes its formula instead."""
         result = self.allocate(dtype, shape, order)
         remembered = functools.cache(lambda index: expressions.cast(formula(index), dtype))
-        value = self.fill(result, remembered, conditions)
+        value = self.fill(result, remembered, checks)
         is_worthwhile = self.times_read <= 1 or self._is_cheap(value, result)
-        if is_worthwhile and value.depth < _MAX_DEPTH and not conditions:
+        if is_worthwhile and value.depth < _MAX_DEPTH and not checks:
             # The operands' formulas may be forgotten by the time of the next read, but then so is this one.
             self._formulas[result.storage] = remembered
         return result
@@ -225,7 +241,8 @@ class Recorder:
             sharing = sizes.product(loop.extent for loop in loops if loop.index not in part.symbols)
             return 1 if part.op == "load" else expressions.own_cost(part) / max(self.example(sharing), 1)
 
-        return value.depth <= _CHEAP + 1 and sum(map(cost, expressions.walk([value]))) <= _CHEAP
+        cheap = self.costs.recomputed_instructions
+        return value.depth <= cheap + 1 and sum(map(cost, expressions.walk([value]))) <= cheap
 
     def copy(self, x: View, order: Sequence[int] | None = None, dtype: DType | None = None) -> View:
         return self.compute(x.dtype if dtype is None else dtype, x.shape, lambda index: self.read(x, index), order)

@@ -9,10 +9,11 @@ from opscript.codegen.native.expressions import Access, Expr, cast, of_size
 from opscript.codegen.native.lower.recorder import Recorder
 from opscript.codegen.native.lower.tensors import Result, lowers, reshaped
 from opscript.codegen.native.lower.views import Index, View
-from opscript.codegen.native.plan import Loop, Nest, Store, index_symbol
+from opscript.codegen.native.plan import Cause, Loop, Scan, Store, index_symbol
 from opscript.ops.core.shapes import wrap_dims
 from opscript.types import dtypes, sizes
 from opscript.types.dtypes import DType
+from opscript.types.sizes import Size
 
 
 def reduction(kind: str, *operands: Expr) -> Expr:
@@ -22,6 +23,12 @@ def reduction(kind: str, *operands: Expr) -> Expr:
 
 def widened(value: Expr) -> Expr:
     return cast(value, dtypes.for_arithmetic(value.dtype))
+
+
+def check_positions(r: Recorder, length: Size) -> None:
+    """Positions along a row are tracked in 32 bits."""
+    if sizes.bounds(length)[1] >= 2**31 - 1:
+        r.check(of_size(length) < 2**31 - 1, Cause.LIMIT, "a row has 2**31 elements or more")
 
 
 def _comparable(value: Expr) -> Expr:
@@ -53,7 +60,7 @@ def _scan(r: Recorder, x: View, dim: int, *outputs: tuple[DType, Callable[[Expr]
     at, outs = [a + b for a, b in zip(index, along)], [r.allocate(dtype, x.shape) for dtype, _ in outputs]
     values = [cast(running(r.read(x, at)), dtype) for dtype, running in outputs]
     stores = [Store(Access(out.storage, out.address(at)), value) for out, value in zip(outs, values)]
-    r.add_nest(Nest(loops, stores, inner or [Loop(index_symbol("r", 0), 1)], is_scan=True))
+    r.add_nest(Scan(loops, stores, inner or [Loop(index_symbol("r", 0), 1)]))
     return outs
 
 
@@ -84,7 +91,7 @@ def _declare_extremes(kind: str) -> None:
             x, dim = reshaped(r, x, [sizes.product(x.shape)]), 0
         dims = wrap_dims([dim], len(x.shape))
         for each in dims:
-            r.check(of_size(x.shape[each]) < 2**31)  # positions are tracked in 32 bits
+            check_positions(r, x.shape[each])
         return _reduce(r, x, dims, Result(dtypes.INT64, result.shape), f"arg{kind}")
 
     @lowers(f"{kind}.dim")
@@ -94,7 +101,7 @@ def _declare_extremes(kind: str) -> None:
     @lowers(f"cum{kind}")
     def scan(r: Recorder, result: Result, x: View, dim: int) -> list[View]:
         for each in wrap_dims([dim], len(x.shape)):
-            r.check(of_size(x.shape[each]) < 2**31)
+            check_positions(r, x.shape[each])
         value = x.dtype, lambda element: reduction(kind, _comparable(element))
         return _scan(r, x, dim, value, (dtypes.INT64, lambda element: reduction(f"arg{kind}", _comparable(element))))
 

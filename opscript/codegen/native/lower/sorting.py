@@ -16,18 +16,14 @@ from opscript.codegen.native.expressions import Access, Expr, Unsupported, cast,
 from opscript.codegen.native.lower import views
 from opscript.codegen.native.lower.functions import NativeMath
 from opscript.codegen.native.lower.recorder import Recorder
-from opscript.codegen.native.lower.reductions import reduction, widened
+from opscript.codegen.native.lower.reductions import check_positions, reduction, widened
 from opscript.codegen.native.lower.tensors import Result, lowers, reshaped
 from opscript.codegen.native.lower.views import Index, View
-from opscript.codegen.native.plan import MAX_TOP, Nest, Store
+from opscript.codegen.native.plan import Cause, Map, Sort, Store, TopK
 from opscript.ops.core.shapes import wrap_dim
 from opscript.types import dtypes, sizes
 from opscript.types.dtypes import INT32, INT64, DType
 from opscript.types.sizes import Size
-
-_BLOCK_WORDS = 64  # what the registers hold
-_LONG = 1 << 14
-_FEW = 24  # picking one item in this many, or fewer, is quicker than sorting
 
 
 def _encode(x: Expr) -> tuple[Expr, Expr]:
@@ -67,18 +63,18 @@ class _Ranking:
         rows = views.permute(self.x, [*others, self.dim])
         *outer, length = rows.shape
         self.length = length
-        r.check(of_size(length) < 2**31 - 1)
+        check_positions(r, length)
         self.words = 2 if x.dtype.itemsize == 8 else 1
-        block = min(max(1 << (r.example(length) - 1).bit_length(), 8), _BLOCK_WORDS // self.words)
+        block = min(max(1 << (r.example(length) - 1).bit_length(), 8), r.costs.sort_block_words // self.words)
         self.keys = r.allocate(INT64, [*outer, self.words, (length + block - 1) // block * block])
         loops, (*row, at) = r.loops_over(rows.shape)
         key = self._key(r.read(rows, [*row, at]), at)
-        r.add_nest(Nest(loops, [Store(self._place(row, word, at), part) for word, part in enumerate(key)]))
+        r.add_nest(Map(loops, [Store(self._place(row, word, at), part) for word, part in enumerate(key)]))
         (loops, row_index), (inner, (at,)) = r.loops_over(outer), r.loops_over([length], None, "r")
         place = self._place(row_index, 0, at)
         if inner:
-            sort = reduction("sort", expressions.load(*place), of_size(self.words), of_size(block))
-            r.add_nest(Nest(loops, [Store(place, sort)], inner, top=length))
+            sort = reduction("sort", expressions.load(*place))
+            r.add_nest(Sort(loops, [Store(place, sort)], inner, words=self.words, block=block))
 
     def _place(self, row: Index, word: int, rank: Size) -> Access:
         return Access(self.keys.storage, self.keys.address([*row, word, rank]))
@@ -118,7 +114,7 @@ lowers("argsort")(lambda *arguments: _sort(*arguments)[1])
 
 
 def _refuse_long_rows(r: Recorder, x: View, dim: int) -> None:
-    if x.shape and x.dtype.itemsize < 8 and r.example(x.shape[dim]) > _LONG:
+    if x.shape and x.dtype.itemsize < 8 and r.example(x.shape[dim]) > r.costs.longest_selection:
         raise Unsupported("on rows this long NumPy's selection is quicker than a sort")
 
 
@@ -126,7 +122,7 @@ def _refuse_long_rows(r: Recorder, x: View, dim: int) -> None:
 def _kthvalue(r: Recorder, result: Result, x: View, k: Size, dim: int, *_: Any) -> Any:
     _refuse_long_rows(r, x, dim)
     ranking = _Ranking(r, x, dim)
-    r.check((of_size(k) > 0) & (of_size(k) <= of_size(ranking.length)))
+    r.check((of_size(k) > 0) & (of_size(k) <= of_size(ranking.length)), Cause.LIMIT, "k is out of range")
     return ranking.results(result.shape, 1, lambda row, _: ranking.item(row, k - 1))
 
 
@@ -134,7 +130,7 @@ def _kthvalue(r: Recorder, result: Result, x: View, k: Size, dim: int, *_: Any) 
 def _median(r: Recorder, result: Result, x: View, dim: int, *_: Any) -> Any:
     _refuse_long_rows(r, x, dim)
     ranking = _Ranking(r, x, dim, nan_first=True)
-    r.check(of_size(ranking.length) > 0)
+    r.check(of_size(ranking.length) > 0, Cause.LIMIT, "a row is empty")
 
     def pick(row: Index, _: Size) -> list[Expr]:
         first, middle = ranking.item(row, 0), ranking.item(row, (ranking.length - 1) // 2)
@@ -152,10 +148,10 @@ def _topk(r: Recorder, result: Result, x: View, k: Size, dim: int, largest: bool
         raise Unsupported("its direction is known only at run time")
     dim = wrap_dim(dim, len(x.shape))
     wanted, length = r.example(k), r.example(x.shape[dim]) if x.shape else 1
-    if x.dtype == dtypes.BOOL or not 0 < wanted <= min(MAX_TOP, length // _FEW):
+    if x.dtype == dtypes.BOOL or not 0 < wanted <= min(r.costs.max_top, length // r.costs.top_ratio):
         ranking = _Ranking(r, x, dim, largest)
         return ranking.results(result.shape, k if x.shape else 1, ranking.item)
-    r.require((of_size(k) > 0) & (of_size(k) <= MAX_TOP))
+    r.require((of_size(k) > 0) & (of_size(k) <= r.costs.max_top), "k is 0 or large")
     loops, index = r.loops_over(x.shape, [each for each in range(len(x.shape)) if each != dim])
     inner, along = r.loops_over(x.shape, [dim], "r")
     at = [a + b for a, b in zip(index, along)]
@@ -163,5 +159,5 @@ def _topk(r: Recorder, result: Result, x: View, k: Size, dim: int, largest: bool
     outs = r.allocate(*result), r.allocate(INT64, result.shape)
     found = cast(reduction(kind, value), x.dtype), reduction(f"arg{kind}", value)
     stores = [Store(Access(out.storage, out.address(at)), each) for out, each in zip(outs, found)]
-    r.add_nest(Nest(loops, stores, inner, top=k))
+    r.add_nest(TopK(loops, stores, inner, count=k))
     return outs

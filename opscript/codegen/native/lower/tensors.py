@@ -12,6 +12,7 @@ from opscript.codegen.native.lower import views
 from opscript.codegen.native.lower.functions import NativeMath
 from opscript.codegen.native.lower.recorder import Recorder
 from opscript.codegen.native.lower.views import Index, View
+from opscript.codegen.native.plan import Cause, Check, Failure
 from opscript.ops.core.memory import memory_order
 from opscript.ops.core.pointwise import Dtypes, Pointwise, Role
 from opscript.ops.core.shapes import wrap_dim, wrap_dims
@@ -51,7 +52,7 @@ def spread(r: Recorder, x: View, shape: Sequence[Size]) -> View:
 
 def pointwise(r: Recorder, result: Result, family: Pointwise, kinds: Dtypes, arguments: Sequence[Any]) -> View:
     operands = [spread(r, each, result.shape) if isinstance(each, View) else each for each in arguments]
-    math = NativeMath()
+    checks: list[Check] = []
 
     def element(role: Role, operand: Any, index: Index) -> Any:
         if operand is None or role is Role.OPTION:
@@ -64,11 +65,13 @@ def pointwise(r: Recorder, result: Result, family: Pointwise, kinds: Dtypes, arg
         return value if role is Role.MASK else cast(cast(value, kinds.common), kinds.arithmetic)
 
     def formula(index: Index) -> Expr:
+        math = NativeMath()
         value = family.formula(math, *(element(*pair, index) for pair in zip(family.roles, operands)))
+        checks.extend(Check(holds, Failure(Cause.ERROR, message, r.place)) for holds, message in math.conditions)
         return value if isinstance(value, Expr) else expressions.constant(value, result.dtype)
 
     order = r.order_like(result.shape, *(each for each in operands if isinstance(each, View)))
-    return r.compute(result.dtype, result.shape, formula, order, math.conditions)
+    return r.compute(result.dtype, result.shape, formula, order, checks)
 
 
 def wrapped(index: Size, size: Size) -> Size:

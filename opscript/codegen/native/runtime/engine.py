@@ -17,11 +17,12 @@ import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
 
+from opscript.codegen.native.cpu.target import Target, thread_count
+from opscript.codegen.native.cpu.threads import MAX_THREADS, POOL_BYTES
 from opscript.codegen.native.expressions import Unsupported
+from opscript.codegen.native.hosts.cpython import allocator
 from opscript.codegen.native.llvm import Module
-from opscript.codegen.native.runtime import allocator, cache, support
-from opscript.codegen.native.runtime.threads import MAX_THREADS, POOL_BYTES
-from opscript.codegen.native.target import Target, thread_count
+from opscript.codegen.native.runtime import cache, support
 
 # Places in NumPy's table, which never move.
 _NUMPY_API = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282, "PyDataMem_SetHandler": 304}
@@ -172,9 +173,7 @@ def _address(name: str, target: Target) -> int:
 
 
 _serial = iter(range(1 << 62))
-_RUNTIME_FUNCTIONS = [
-    f"opscript.{n}" for n in ("take_arena", "return_arena", "grow", "record", "close_journal", "run_tasks")
-]
+_RUNTIME_FUNCTIONS = [f"opscript.{n}" for n in ("take_arena", "return_arena", "grow", "run_tasks")]
 
 
 @functools.cache

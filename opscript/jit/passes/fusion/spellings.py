@@ -94,7 +94,7 @@ class _Recorder:
     def scalar(self, name: str, *operands: object) -> StagedNumber:
         return StagedNumber(None, SCALAR)
 
-    def check(self, condition: object, message: str, error: type[Exception]) -> None:
+    def check(self, condition: object, message: str, error: type[Exception], details: Sequence[object] = ()) -> None:
         if not isinstance(condition, Staged):
             raise Undecided("a call that fails")
 

@@ -15,7 +15,7 @@ from opscript.jit.passes.specialize import structure
 from opscript.jit.passes.specialize.branches import Branches
 from opscript.jit.passes.specialize.builtins import Builtins, is_pythons
 from opscript.jit.passes.specialize.calls import Calls
-from opscript.jit.passes.specialize.checks import REFUSALS, Checks, Refusal
+from opscript.jit.passes.specialize.checks import REFUSALS, Checks
 from opscript.jit.passes.specialize.contents import Contents
 from opscript.jit.passes.specialize.iteration import Iteration
 from opscript.jit.passes.specialize.jumps import Jumps, Outcome
@@ -30,7 +30,7 @@ from opscript.jit.passes.specialize.values import Known, known_type, unpacked
 from opscript.jit.passes.specialize.variants import Variants
 from opscript.ops.core.operator import Operator
 from opscript.ops.core.registry import find_operator
-from opscript.ops.core.staged import Int, Stage, Staged, StagedTensor, Step, Undecided
+from opscript.ops.core.staged import Bailout, Int, Stage, Staged, StagedTensor, Step, Undecided
 from opscript.types import Type
 
 
@@ -100,7 +100,7 @@ class Evaluator:
             found = None
         except REFUSALS as error:
             if self.residual.mode is Mode.NATIVE:
-                return Outcome(Exit.RAISE, [error.error if isinstance(error, Refusal) else error])
+                return Outcome(Exit.RAISE, [Bailout(error)])  # Python says what is wrong, with the real sizes
             if self.jumps.is_certain:
                 shown = " and ".join(str(known_type(each)) for each in arguments if isinstance(each, StagedTensor))
                 message = f"{node.kind} cannot work on {shown or 'these arguments'}: {error}"

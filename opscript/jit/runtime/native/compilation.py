@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
-from opscript.codegen.native import signature, target
-from opscript.codegen.native.emit.entry import emit_module
+from opscript.codegen.native import signature
+from opscript.codegen.native.cpu import target
+from opscript.codegen.native.cpu.device import Cpu
 from opscript.codegen.native.expressions import Refused, Unsupported
+from opscript.codegen.native.hosts.cpython.entry import emit_module
 from opscript.codegen.native.llvm import Module
 from opscript.codegen.native.lower.control import lower_graph
+from opscript.codegen.native.lower.failures import native_length, native_nodes
 from opscript.codegen.native.lower.lowering import has_native_form
-from opscript.codegen.native.plan import Plan
+from opscript.codegen.native.passes.fusion import fuse
 from opscript.codegen.native.runtime.engine import Code
-from opscript.codegen.native.schedule.fusion import computes
-from opscript.codegen.native.schedule.scheduler import schedule
 from opscript.ir import Exit, Graph, Kind, Node, Value
 from opscript.jit.passes.specialize import Specialization, specialize_exactly
+from opscript.jit.runtime.native.recovery import Recovery
 from opscript.jit.runtime.native.signatures import Description, as_input
 from opscript.types import ANY, SCALAR, TensorType, Type, contains
 from opscript.types.sizes import Symbol
@@ -33,6 +36,7 @@ class Compiled(NamedTuple):
     objects: list[object]  # a template for the builtin's `self`
     module: Module
     summary: str
+    recovery: Recovery
 
 
 class Obstacles(Exception):
@@ -56,10 +60,12 @@ def compile_native(graph: Graph, description: Description) -> Compiled:
         examples = {key: value for key, value in found.examples.items() if isinstance(key, Symbol)}
         leaves = list(signature.leaves(description.specs))
         try:
-            plan = lower_graph(found.graph, leaves, found.sizes, found.guards, found.pinned, examples)
-            schedule(plan, target.host())
-            module, objects = emit_module(plan, description.specs, target.host())
-            return Compiled(Code(module, target.host()), objects, module, _summary(plan))
+            machine, recovery = target.host(), Recovery(found.graph)
+            costs = machine.tuning.lowering
+            plan = lower_graph(found.graph, leaves, found.sizes, found.guards, found.pinned, examples, costs)
+            fuse(plan)
+            module, objects, cpu = emit_module(plan, description.specs, functools.partial(Cpu, plan, machine), recovery)
+            return Compiled(Code(module, machine), objects, module, cpu.summary(), recovery)
         except Refused as refusal:
             node = refusal.node and found.origins.get(refusal.node)
             raise Obstacles({node: refusal.reason}) from None
@@ -69,8 +75,8 @@ def compile_native(graph: Graph, description: Description) -> Compiled:
 
 def _find_obstacles(found: Specialization) -> None:
     """All at once, where lowering would stop at the first."""
-    nodes = [node for node in found.graph.nodes() if node.kind != Kind.CONSTANT]
-    if found.graph.exit is Exit.RAISE:
+    nodes = [node for node in native_nodes(found.graph) if node.kind != Kind.CONSTANT]
+    if found.graph.exit is Exit.RAISE and not native_length(found.graph):
         raise AlwaysRaises
     if len(nodes) > MAX_NODES:
         raise Obstacles({None: f"it has more than {MAX_NODES:,} operations"})
@@ -90,16 +96,6 @@ def _find_obstacles(found: Specialization) -> None:
 
 def _is_vague(type_: Type) -> bool:
     return type_ in (ANY, SCALAR) or (isinstance(type_, TensorType) and (type_.dtype is None or type_.shape is None))
-
-
-def _summary(plan: Plan) -> str:
-    groups = [group for compute in computes(plan) for group in compute.groups]
-    nests = [nest for group in groups for nest in group.nests]
-    if not nests:
-        return "scalar code"
-    vectorised = sum(nest.blocking.vector is not None for nest in nests)
-    threaded = sum(len(group.nests) for group in groups if group.loops)
-    return f"{len(nests)} loop nest{'s' * (len(nests) > 1)} ({vectorised} vectorised, {threaded} tiled for threads)"
 
 
 @contextlib.contextmanager

@@ -79,7 +79,7 @@ class Dispatcher(Retargetable):
         return _as_python(self.graph)
 
     def _fail(self, *arguments: object) -> object:
-        """Native code met an error or an overflow, and has undone its writes."""
+        """Native code has failed before doing anything that the caller can see."""
         self.failures += 1
         return self._python(*arguments)
 

@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from opscript import types
 from opscript.codegen.native.lower import numbers
+from opscript.codegen.native.lower.failures import native_length
 from opscript.codegen.native.lower.lowering import has_native_form
 from opscript.ir import Block, Exit, Graph, Kind, Node, Value
 from opscript.ir.kinds import DIRECT_CALLS, LOOPS
@@ -115,14 +116,7 @@ class Partitioner:
         return None if is_native else "it has no native form"
 
     def is_clear(self, block: Block, depth: int = 0) -> bool:
-        """A block that ends by raising always is: native code leaves it to Python."""
-        return (block.exit is Exit.RAISE and not _jumps(block)) or all(
-            self.obstacle(n, depth) is None for n in block.body
-        )
-
-
-def _jumps(block: Block) -> bool:
-    return any(each.exit in (Exit.RETURN, Exit.BREAK, Exit.CONTINUE) for each in block.walk())
+        return all(self.obstacle(node, depth) is None for node in block.body[: native_length(block)])
 
 
 def _leaves(node: Node, in_loop: bool = False) -> bool:

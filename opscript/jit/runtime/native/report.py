@@ -13,8 +13,10 @@ def describe(dispatcher: Dispatcher) -> Iterator[str]:
     place, count = _lines(dispatcher.graph.body), size(dispatcher.graph.body)
     for compiled in dispatcher.versions:
         yield f"native  {place}: {count} operation{'s' * (count != 1)} as {compiled.summary}"
+        for failure in compiled.recovery.limits:
+            yield f"python  {failure.place.span}: the rest of the call, because {failure.reason}"
     if dispatcher.failures:
-        yield f"python  {place}: run again, after an error, an overflow or tensors that share memory"
+        yield f"python  {place}: the whole call, because of an error, an overflow or tensors that share memory"
     for split in dispatcher.splits.values():
         for part in split.parts:
             if isinstance(part, Dispatcher):

@@ -10,8 +10,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import numpy as np
 
 from opscript import forks
-from opscript.codegen.native.emit import cpython
 from opscript.codegen.native.expressions import Unsupported
+from opscript.codegen.native.hosts.cpython import api as cpython
 from opscript.ir import Graph
 from opscript.jit.runtime.native.compilation import AlwaysRaises, Compiled, Obstacles, compile_native
 from opscript.jit.runtime.native.signatures import Description, History, kind_of

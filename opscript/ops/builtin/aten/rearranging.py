@@ -117,6 +117,11 @@ def _require_total(total: int, output_size: int | None) -> None:
         require(total == output_size, "output_size is {}, but the repeats add up to {}", output_size, total)
 
 
+def _require_countable(total: float) -> None:
+    """NumPy's `repeat` lets its count wrap around, and then writes past its result."""
+    require(total < 2**62, "a result of {} elements is too large", total)
+
+
 def _positions_shape(repeats: Tensor, output_size: int | None) -> Sequence[int | None]:
     require(repeats.ndim == 1, "repeats must have rank 1, not {}", repeats.ndim)
     require_integers(repeats, NotImplementedError)
@@ -130,6 +135,7 @@ def _positions_shape(repeats: Tensor, output_size: int | None) -> Sequence[int |
 )
 def repeated_positions(repeats: Array, output_size: int | None) -> Array:
     _positions_shape(repeats, output_size)
+    _require_countable(float(repeats.sum(dtype=np.float64)))
     positions = np.arange(len(repeats), dtype=repeats.dtype).repeat(repeats)
     _require_total(len(positions), output_size)
     return positions
@@ -150,6 +156,7 @@ def repeat_by_tensor(x: Tensor, repeats: Tensor, dim: int | None, output_size: i
 def _repeat_each(x: Array, count: int, dim: int | None, output_size: int | None) -> Array:
     source, dim = _interleaved_dim(x, dim)
     _require_total(source.shape[dim] * count, output_size)
+    _require_countable(max(source.size, source.shape[dim]) * count)
     return np.asarray(source).repeat(count, dim)
 
 

@@ -1,0 +1,155 @@
+"""Running a scheduled plan on the CPU: memory for its storages, and launching its kernels."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from opscript.codegen.native import llvm
+from opscript.codegen.native.cpu import memory, tasks
+from opscript.codegen.native.cpu.arena import block_offset
+from opscript.codegen.native.cpu.blocking import BlockedNest
+from opscript.codegen.native.cpu.grouping import Group
+from opscript.codegen.native.cpu.kernels import Kernel, emit_kernel
+from opscript.codegen.native.cpu.scheduler import schedule
+from opscript.codegen.native.cpu.target import Target
+from opscript.codegen.native.emit.frame import Frame, Host
+from opscript.codegen.native.llvm import NULL, UNLIKELY, Val, i64
+from opscript.codegen.native.plan import Compute, Home, Move, Nest, Plan, Storage
+from opscript.types import Array, sizes
+from opscript.types.sizes import Size
+
+_CACHE_LINE = 64
+
+
+class Cpu:
+    def __init__(self, plan: Plan, target: Target, frame: Frame, host: Host) -> None:
+        self.f, self.target, self.frame, self.host = frame.f, target, frame, host
+        self.schedule = schedule(plan, target)
+        self.layout = memory.lay_out(plan, self.schedule)
+        self.used = self.layout.used
+        self._arena = self.f.slot("ptr", "null")
+        self._on_stack: dict[Storage, Val] = {}
+        for storage in self.used.union(*(nest.reads() | nest.writes() for nest, _ in self.schedule.once)):
+            if storage.home is Home.FROZEN:
+                frame.pin(storage, functools.partial(self._frozen, storage))
+            elif storage in self.layout.on_stack:
+                frame.pin(storage, functools.partial(self._stack_slot, storage))
+
+    def _frozen(self, storage: Storage) -> Val:
+        if storage.array is None:
+            storage.array = _aligned_bytes(_fixed_count(storage) * storage.dtype.itemsize)
+        return self.host.constant(storage.array)
+
+    def _stack_slot(self, storage: Storage) -> Val:
+        if storage not in self._on_stack:
+            type_ = f"[{max(_fixed_count(storage), 1)} x {llvm.memory_type(storage.dtype)}]"
+            self._on_stack[storage] = self.f.slot(type_, None, _CACHE_LINE)
+        return self._on_stack[storage]
+
+    def open(self) -> None:
+        f = self.f
+        if self.layout.block:
+            f.store(arena := f.call("ptr", "opscript.take_arena"), self._arena)
+            f.jump_if(f.compare("eq", arena, NULL), self.frame.out_of_memory)
+        if self.schedule.once:
+            with self.host.first_call():
+                for member in self.schedule.once:
+                    self._call_kernel(member)
+
+    def close(self) -> None:
+        if self.layout.block:
+            self.f.call("void", "opscript.return_arena", self.f.load("ptr", self._arena))
+
+    def _block(self, storage: Storage) -> Val:
+        return self.f.offset(self.f.load("ptr", self._arena), block_offset(self.layout.block[storage]))
+
+    def reserve(self, storage: Storage, size: Val, keep: bool = False) -> None:
+        f, block = self.f, self._block(storage)
+        with f.when(f.compare("ugt", size, f.load("i64", block, 8)), UNLIKELY):
+            grown = f.call("i64", "opscript.grow", f.load("ptr", self._arena), block, size, i64(keep))
+            f.jump_if(f.compare("eq", grown, 0), self.frame.out_of_memory)
+        self.frame.set(storage, f.load("ptr", block))
+
+    def move(self, step: Move) -> None:
+        f, frame, (target, source) = self.f, self.frame, step
+        if target in self.layout.on_stack:
+            size = frame.byte_count([target.count, target.dtype.itemsize])
+            f.copy(frame.pointer(target), frame.pointer(source), size)
+            return
+        blocks = self._block(target), self._block(source)
+        for block, contents in zip(blocks, [f.load("{ptr, i64}", block) for block in blocks[::-1]]):
+            f.store(contents, block)
+        frame.set(target, frame.pointer(source))
+
+    def cycles(self, step: Compute) -> Size:
+        return sum(sizes.maximum(group.cycles, 0) for group in self.schedule.groups[step])
+
+    def compute(self, step: Compute) -> None:
+        fresh = [storage for storage in step.fresh if storage in self.used]
+        for storage in fresh:
+            if storage.home is Home.RESULT:  # first, since the host lets go of its lock for long work
+                self.host.create_result(storage)
+        waiting = {storage: None for storage in fresh if storage in self.layout.block}
+        for group in self.schedule.groups[step]:
+            for storage in group.storages():
+                if storage in waiting:
+                    del waiting[storage]
+                    self.reserve(storage, self._bytes(storage, group))
+            self._launch(group)
+        for storage in waiting:
+            self.reserve(storage, self._bytes(storage, None))
+
+    def _bytes(self, storage: Storage, group: Group | None) -> Val:
+        if group is None or storage not in group.private:
+            return self.frame.byte_count([*storage.shape, storage.dtype.itemsize])
+        threads = self.f.load("i64", self.f.module.external("opscript.threads"))
+        return self.f.binary("mul", self.frame.emitter().size(tasks.tile_bytes(group, storage)), threads)
+
+    def _launch(self, group: Group) -> None:
+        f, frame = self.f, self.frame
+        self.host.before_work(group.cycles)
+        if not group.loops:
+            for member in group.members:
+                self._call_kernel(member)
+            return
+        task, emitter = tasks.emit_task(f.module, group, self.target), frame.emitter()
+        shared = frame.words([i64(0), *self._arguments(task)])
+        is_long = f.compare("sge", emitter.size(group.cycles), self.target.tuning.parallel_cycles)
+        count, is_parallel = emitter.size(tasks.task_count(group)), f.convert("zext", is_long, "i64")
+        f.call("void", "opscript.run_tasks", Val("ptr", f"@{task.name}"), shared, count, is_parallel)
+        self._fail_if(f.compare("ne", f.load("i64", shared), 0), group.nests)
+
+    def _call_kernel(self, member: BlockedNest) -> None:
+        kernel = emit_kernel(self.f.module, member, self.target)
+        self._fail_if(self.f.call("i1", kernel.name, *self._arguments(kernel)), [member.nest])
+
+    def _arguments(self, kernel: Kernel) -> list[Val]:
+        frame = self.frame
+        return [frame.pointer(each) if isinstance(each, Storage) else frame.symbol(*each) for each in kernel.parameters]
+
+    def _fail_if(self, has_failed: Val, nests: list[Nest]) -> None:
+        if failures := list(dict.fromkeys(check.failure for nest in nests for check in nest.checks)):
+            with self.f.when(has_failed, UNLIKELY):
+                self.host.fail(failures)
+
+    def summary(self) -> str:
+        groups = self.schedule.all_groups()
+        members = [member for group in groups for member in group.members]
+        if not members:
+            return "scalar code"
+        vectorised = sum(member.blocking.vector is not None for member in members)
+        threaded = sum(len(group.members) for group in groups if group.loops)
+        nests = f"{len(members)} loop nest{'s' * (len(members) > 1)}"
+        return f"{nests} ({vectorised} vectorised, {threaded} tiled for threads)"
+
+
+def _fixed_count(storage: Storage) -> int:
+    assert isinstance(storage.count, int)
+    return storage.count
+
+
+def _aligned_bytes(count: int) -> Array:
+    buffer = np.empty(count + _CACHE_LINE, np.uint8)
+    return buffer[-buffer.ctypes.data % _CACHE_LINE :][:count]

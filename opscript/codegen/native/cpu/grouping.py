@@ -1,0 +1,187 @@
+"""Running neighbouring nests tile by tile: what passes between them stays in cache, and threads share the tiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from attrs import Factory, define
+
+from opscript.codegen.native.cpu.analysis import Analysis, Context, can_coalesce, index_formulas
+from opscript.codegen.native.cpu.blocking import BlockedNest
+from opscript.codegen.native.plan import Loop, Nest, Scatter, Storage, panels_along, stride_along
+from opscript.types import sizes
+from opscript.types.sizes import Size
+
+
+@define(eq=False)
+class Group:
+    """Nests that run tile by tile: each tile is a stretch of `loops[-1]`, at one index of the loops before."""
+
+    members: list[BlockedNest]
+    loops: list[Loop] = Factory(list)  # shared by all the nests; none if the work is too small to divide
+    tile: Size = 1
+    cycles: Size = 0  # an estimate for the whole
+    private: dict[Storage, tuple[Size, ...]] = Factory(dict)  # needed only within a tile -> each loop's step in it
+    scales: list[Size] = Factory(list)  # for each nest, the indices of its own loop that one of the tiled loop covers
+    unjoined: list[Nest] = Factory(list)  # the nests before their loops were coalesced
+
+    @property
+    def nests(self) -> list[Nest]:
+        return [member.nest for member in self.members]
+
+    def storages(self) -> list[Storage]:
+        accessed = [access.storage for nest in self.nests for access in nest.accesses()]
+        return list(dict.fromkeys([*accessed, *(storage for nest in self.nests for storage in nest.evidence())]))
+
+
+def cycles(member: BlockedNest, context: Context) -> Size:
+    nest, vector = member.nest, member.blocking.vector
+    analysis = Analysis(nest, context)
+    instructions = (
+        analysis.cost(vector) if vector in analysis.runs and vector else analysis.total * analysis.instructions
+    )
+    moved = sum(each.dtype.itemsize * analysis.total / analysis.reuse(each) for each in analysis.loads)
+    moved += sum(store.value.dtype.itemsize * analysis.outputs for store in nest.stores)
+    instructions = max(instructions, moved / analysis.tuning.bytes_per_instruction)
+    count = sizes.product(loop.extent for loop in nest.loops)
+    for loop in nest.inner:
+        is_ragged = not sizes.symbols(loop.extent).isdisjoint(analysis.counts)
+        count = count * (analysis.counts[loop.index] if is_ragged else loop.extent)
+    return count * max(round(instructions / analysis.total * 128), 1) // 256
+
+
+def _divisible_depth(member: BlockedNest, context: Context) -> int:
+    """How many of the outer loops a tile may cut: all but the last of them are then taken one index at a time."""
+    nest, blocking = member
+    if isinstance(nest, Scatter):  # passes cannot meet where they differ in a loop that is part of the address
+        return int(bool(nest.loops) and nest.loops[0].index in sizes.symbols(nest.stores[0].target.address))
+    blocked = [at for at, loop in enumerate(nest.loops) if loop.index in (blocking.vector, blocking.jam)]
+    depth = min(blocked, default=len(nest.loops) - 1) + 1
+    formulas = index_formulas(nest)
+    while blocked and depth > 1 and can_coalesce(nest, nest.loops[depth - 2], nest.loops[depth - 1], formulas):
+        if not isinstance(extent := nest.loops[depth - 1].extent, int) or extent >= context.target.tuning.short_loop:
+            break
+        depth -= 1
+    return depth
+
+
+def _row_step(address: Size, loop: Loop) -> tuple[Size, Size]:
+    """The elements that one index of a loop spans, and the loop's extent. Panels count whole."""
+    if panels := panels_along(address, loop.index):
+        width, step = panels
+        return step // width, (loop.extent + width - 1) // width * width
+    return stride_along(address, loop.index), loop.extent
+
+
+def row_sizes(storage: Storage, nests: Sequence[Nest], loops: Sequence[Loop]) -> tuple[Size, ...] | None:
+    """If each index of `loops` has its own stretch of the storage, in order and with no gaps: each loop's step."""
+    loads = [load for nest in nests for load in nest.loads() if load.data.storage is storage]
+    addresses = {store.target.address for nest in nests for store in nest.stores if store.target.storage is storage}
+    found = set()
+    for address in addresses | {load.data.address for load in loads}:
+        steps = [storage.count]
+        for loop in loops:
+            step, extent = _row_step(address, loop)
+            if step * extent != steps[-1]:
+                return None
+            steps.append(step)
+        found.add(tuple(steps[1:]))
+    is_dense = not storage.is_external and storage.shape and not any(load.args for load in loads)
+    return found.pop() if is_dense and len(found) == 1 else None
+
+
+def _is_independent(storage: Storage, nests: Sequence[Nest], loops: Sequence[Loop]) -> bool:
+    """Whether tiles can run in any order, as far as a storage that the nests write is concerned."""
+    users = [nest for nest in nests if storage in nest.reads() | nest.writes()]
+    return len(users) == 1 or row_sizes(storage, users, loops) is not None
+
+
+def _shared_depth(nests: Sequence[Nest], limit: int, added: Nest) -> int:
+    """How many outer loops a group can still be cut along, once a nest has joined it."""
+    if any(added.must_stay_apart(nest) for nest in nests):
+        return 0
+    nests = [*nests, added]
+    written = set().union(*(nest.writes() for nest in nests)) & (added.reads() | added.writes())
+    for depth in range(limit, 0, -1):
+        loops = nests[0].loops[:depth]
+        if added.loops[:depth] == loops and all(_is_independent(storage, nests, loops) for storage in written):
+            return depth
+    return 0
+
+
+def _has_tasks_for_all_cores(members: Sequence[BlockedNest], depth: int, context: Context) -> bool:
+    loops = members[-1].nest.loops[:depth]
+    step = max(member.blocking.step(loops[-1].index) for member in members)
+    return context.example(sizes.product(loop.extent for loop in loops)) >= 2 * context.target.cores * step
+
+
+def form_groups(members: Sequence[BlockedNest], context: Context) -> list[Group]:
+    groups: list[Group] = []
+    depths: list[int] = []
+    for member in members:
+        work, own = cycles(member, context), _divisible_depth(member, context)
+        if groups and len(groups[-1].members) < context.target.tuning.max_tile_nests:
+            group = groups[-1]
+            depth = _shared_depth(group.nests, min(depths[-1], own), member.nest)
+            loses_no_tasks = depth == own == depths[-1]
+            if depth and (loses_no_tasks or _has_tasks_for_all_cores([*group.members, member], depth, context)):
+                group.members.append(member)
+                group.cycles, depths[-1] = group.cycles + work, depth
+                continue
+        groups.append(Group([member], cycles=work))
+        depths.append(own)
+    for group, depth in zip(groups, depths):
+        _choose_tile(group, depth, context)
+    return groups
+
+
+def _choose_tile(group: Group, most: int, context: Context) -> None:
+    tuning = context.target.tuning
+    is_small = isinstance(group.cycles, int) and group.cycles < tuning.parallel_cycles
+    if is_small or not most:
+        group.members = [coalesced(member, 0)[0] for member in group.members]
+        return
+    loops = group.nests[0].loops
+    per_index = [
+        group.cycles // sizes.maximum(sizes.product(loop.extent for loop in loops[:d]), 1) for d in range(most + 1)
+    ]
+    depth = next((d for d in range(1, most) if context.example(per_index[d]) <= tuning.tile_cycles), most)
+    group.loops, granule, aligned = loops[:depth], 1, 1
+    group.unjoined = group.nests
+    group.members, group.scales = map(list, zip(*(coalesced(member, depth) for member in group.members)))
+    for (nest, blocking), scale in zip(group.members, group.scales):
+        step = blocking.step(nest.loops[depth - 1].index)
+        whole = step // math.gcd(step, scale) if isinstance(scale, int) else step
+        aligned = math.lcm(aligned, whole)
+        if scale == 1 or blocking.jam:  # a ragged end would waste most of a block of registers
+            granule = math.lcm(granule, whole)
+        for address in (access.address for access in nest.accesses()):
+            padded = _row_step(address, Loop(nest.loops[depth - 1].index, 1))[1]
+            granule = math.lcm(granule, padded if isinstance(padded, int) else 1)
+    wanted = tuning.tile_cycles // sizes.maximum(per_index[depth], 1)
+    aligned = math.lcm(aligned, granule)
+    if aligned <= max(context.example(wanted), granule):  # then no tile needs a ragged end of its own
+        granule = aligned
+    group.tile = sizes.maximum(wanted // granule, 1) * granule
+
+
+def coalesced(member: BlockedNest, depth: int) -> tuple[BlockedNest, Size]:
+    """The nest with neighbouring loops joined, from the tiled one inwards; and by how much that stretches a tile."""
+    nest, blocking = member
+    formulas = index_formulas(nest)
+    scale: Size = 1
+    dropped: dict[sizes.Symbol, Size] = {}
+    parts = []
+    for loops, first in ((nest.loops, max(depth - 1, 0)), (nest.inner, 0)):
+        joined = list(loops[: first + 1])
+        for outer, loop in zip(loops[first:], loops[first + 1 :]):
+            if outer.index in (blocking.vector, blocking.jam) or not can_coalesce(nest, outer, loop, formulas):
+                joined.append(loop)
+                continue
+            if loops is nest.loops and len(joined) == depth:
+                scale = scale * loop.extent
+            dropped[outer.index] = 0
+            joined[-1] = Loop(loop.index, joined[-1].extent * loop.extent)
+        parts.append(joined)
+    return BlockedNest(nest.reindexed(dropped, *parts), blocking), scale

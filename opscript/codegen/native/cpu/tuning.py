@@ -1,0 +1,59 @@
+"""The numbers behind the CPU's decisions. Work counts in instructions, and time in cycles."""
+
+from typing import NamedTuple
+
+from opscript.codegen.native.plan.costs import Costs
+
+
+class Tuning(NamedTuple):
+    lowering: Costs = Costs(
+        recomputed_instructions=4,
+        sparse_ratio=16,
+        sort_block_words=64,
+        longest_selection=1 << 14,
+        max_top=128,
+        top_ratio=24,
+    )
+
+    # What instructions cost, against a plain load.
+    gathered_lane: float = 1.5
+    transposed_vector: int = 6
+    store: float = 1.25
+    packed_vector: int = 8
+    horizontal_fold: int = 16  # of a vector into one number
+    tracked_position: int = 3  # a step of argmax
+    sorted_key: int = 100
+    jammed_load_share: float = 0.25  # the rows of a block share a load
+    bytes_per_instruction: int = 16  # what the second-level cache delivers
+
+    # Register blocks, by the instructions in a nest's body.
+    trivial_body: int = 3
+    short_body: int = 6  # up to here, the loop's own overhead shows
+    jammed_body: int = 12  # a longer one needs the registers that more rows would take
+    small_nest_body: int = 24  # a longer one is slow to compile unrolled, for a nest of little work
+    transposed_body: int = 40  # a longer one hides the cost of a gather
+    long_chain: int = 48  # past this, the processor cannot overlap one pass with the next by itself
+    huge_body: int = 256
+    interleaved_body: int = 400  # with all its rows
+    worth_unrolling: int = 1 << 13  # elements
+    long_loop: int = 8  # vectors
+    chains: int = 4  # independent ones that keep the arithmetic units busy
+    product_rows: int = 6  # the fewest that a product's block should have room for
+    max_rows: int = 8
+    max_narrow_rows: int = 12  # where a row is one vector
+    widest_transpose: int = 16  # lanes
+
+    # Packing.
+    min_reuse: int = 4
+    min_panel_reuse: int = 24
+    worth_packing: int = 1024  # elements
+    first_level_bytes: int = 32768
+    far_elements: int = 1 << 16  # this many weights are unlikely to stay in a near cache from call to call
+    sum_chunk: int = 16384  # elements that one run of accumulators adds up
+
+    # Tiles and threads.
+    parallel_cycles: int = 24_000  # below this, waking another thread costs more than it saves
+    tile_cycles: int = 6_000
+    max_tile_nests: int = 24
+    short_loop: int = 64  # it fills its registers only together with the loop around it
+    inlined_elements: int = 2048

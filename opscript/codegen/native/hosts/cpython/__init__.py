@@ -1,0 +1,1 @@
+"""CPython as a host. `entry.emit_module` is the way in."""

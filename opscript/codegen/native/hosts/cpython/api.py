@@ -1,0 +1,117 @@
+"""What generated code knows of CPython's and NumPy's objects, and the references that a call owns."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from opscript.codegen.native.emit.frame import Frame
+from opscript.codegen.native.llvm import NULL, Val, i32, i64
+from opscript.codegen.native.plan import Storage
+from opscript.types.dtypes import DType
+
+# Byte offsets in the structs, which both projects keep stable on 64-bit builds with a GIL.
+TYPE, LENGTH, FLOAT_VALUE, LIST_ITEMS = 8, 16, 16, 24
+TUPLE_ITEMS = tuple.__basicsize__
+ARRAY_DATA, ARRAY_RANK, ARRAY_SHAPE, ARRAY_STRIDES, ARRAY_DESCR, ARRAY_FLAGS = 16, 24, 32, 40, 56, 64
+DESCR_BYTE_ORDER, DESCR_TYPE_NUMBER = 26, 28
+ALIGNED, WRITEABLE = 0x100, 0x400
+
+# The builtin's `self` is a list: where to send calls that do not fit, where to send those that fail before
+# anything has happened, a tuple with a default for each parameter, then constants.
+ON_MISMATCH, ON_FAILURE, DEFAULTS = 0, 1, 2
+
+
+class Objects:
+    """The references that a call holds. All are dropped when it ends, however it ends."""
+
+    def __init__(self, frame: Frame, context: Val) -> None:
+        self.f, self.frame, self._context = frame.f, frame, context
+        self.constants: list[object] = [None] * (DEFAULTS + 1)
+        self.error = self.f.label()  # an exception is set
+        self._owned: list[Val] = []
+        self._positions: dict[int, int] = {}
+        self._arrays: dict[Storage, Val] = {}
+
+    def context_item(self, position: int) -> Val:
+        return self.f.load("ptr", self.f.load("ptr", self._context, LIST_ITEMS), 8 * position)
+
+    def constant(self, value: object) -> Val:
+        """A borrowed reference to an object that exists now. Its address stays out of the code, which is cached."""
+        if id(value) not in self._positions:
+            self._positions[id(value)] = len(self.constants)
+            self.constants.append(value)
+        return self.context_item(self._positions[id(value)])
+
+    def is_a(self, value: Val, cls: type) -> Val:
+        return self.f.compare("eq", self.f.load("ptr", value, TYPE), self.constant(cls))
+
+    def retain(self, value: Val) -> Val:
+        self.f.call("void", "Py_IncRef", value)
+        return value
+
+    def slot(self) -> Val:
+        self._owned.append(self.f.slot("ptr", "null"))
+        return self._owned[-1]
+
+    def own(self, value: Val, slot: Val | None = None) -> Val:
+        """Take over a new reference, or leave with the error that left it null."""
+        slot = slot or self.slot()
+        self._drop(slot)
+        self.f.store(value, slot)
+        self.f.jump_if(self.f.compare("eq", value, NULL), self.error)
+        return value
+
+    def _drop(self, slot: Val) -> None:
+        held = self.f.load("ptr", slot)
+        with self.f.when(self.f.compare("ne", held, NULL)):
+            self.f.call("void", "Py_DecRef", held)
+
+    def drop_all(self) -> None:
+        for slot in self._owned:
+            self._drop(slot)
+
+    def adopt(self, storage: Storage, array: Val) -> None:
+        """Let a storage be an array's memory."""
+        self.f.store(array, self._array_slot(storage))
+        self.frame.set(storage, self.f.load("ptr", array, ARRAY_DATA))
+
+    def array_of(self, storage: Storage) -> Val:
+        return self.f.load("ptr", self._array_slot(storage))
+
+    def _array_slot(self, storage: Storage) -> Val:
+        if storage not in self._arrays:
+            self._arrays[storage] = self.f.slot("ptr", "null")
+        return self._arrays[storage]
+
+    def new_array(
+        self,
+        dtype: DType,
+        shape: Sequence[Val],
+        strides: Sequence[Val] | None,
+        data: Val = NULL,
+        flags: Val | None = None,
+    ) -> Val:
+        """A new reference, or null. Strides are in bytes; with no `data`, NumPy allocates."""
+        head = self.constant(np.ndarray), self.retain(self.constant(dtype)), i32(len(shape)), self.frame.words(shape)
+        steps = NULL if strides is None else self.frame.words(strides)
+        return self.f.call("ptr", "PyArray_NewFromDescr", *head, steps, data, flags or i32(0), NULL)
+
+    def number(self, value: Val) -> Val:
+        """A new reference, or null."""
+        if value.type == "i1":
+            return self.retain(self.f.select(value, self.constant(True), self.constant(False)))
+        return self.f.call("ptr", "PyLong_FromLongLong" if value.type == "i64" else "PyFloat_FromDouble", value)
+
+    def sequence(self, cls: type, items: Sequence[Val]) -> Val:
+        """An owned list or tuple of borrowed items."""
+        f, kind = self.f, "List" if cls is list else "Tuple"
+        made = self.own(f.call("ptr", f"Py{kind}_New", i64(len(items))))
+        for position, item in enumerate(items):
+            f.call("i32", f"Py{kind}_SetItem", made, i64(position), self.retain(item))
+        if cls in (list, tuple):
+            return made
+        convert = self.constant(functools.partial(tuple.__new__, cls))
+        return self.own(f.call("ptr", "PyObject_CallOneArg", convert, made))

@@ -1,0 +1,60 @@
+"""The function that CPython calls: check the arguments, run the plan, box the results, clean up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from opscript.codegen.native.emit.body import Body
+from opscript.codegen.native.emit.frame import Device, Frame, Host
+from opscript.codegen.native.hosts.cpython import api as py
+from opscript.codegen.native.hosts.cpython.arguments import Arguments
+from opscript.codegen.native.hosts.cpython.failures import TakeOver
+from opscript.codegen.native.hosts.cpython.host import PythonHost
+from opscript.codegen.native.llvm import NULL, UNLIKELY, Function, Module
+from opscript.codegen.native.plan import Plan
+from opscript.codegen.native.signature import Spec
+
+D = TypeVar("D", bound=Device)
+
+
+def emit_module(
+    plan: Plan, specs: Sequence[Spec], make_device: Callable[[Frame, Host], D], take_over: TakeOver
+) -> tuple[Module, list[object], D]:
+    """A module whose `entry` is a METH_FASTCALL | METH_KEYWORDS function, the list that must be its `self`, and the
+    device that it runs on."""
+    f = Function(Module(), "ptr")
+    context, vector, count, keywords = map(f.parameter, ("ptr", "ptr", "i64", "ptr"))
+    frame = Frame(f)
+    objects = py.Objects(frame, context)
+    host = PythonHost(frame, objects, take_over)
+    device = make_device(frame, host)
+    passed_on = f.variable(NULL)
+
+    arguments = Arguments(plan, frame, objects, host.run_in_python)
+    arguments.expect(f.binary("and", f.compare("ule", count, len(specs)), f.compare("eq", keywords, NULL)))
+    defaults = f.offset(objects.context_item(py.DEFAULTS), py.TUPLE_ITEMS)
+    values = (
+        f.load("ptr", f.select(f.compare("ugt", count, at), vector, defaults), 8 * at) for at in range(len(specs))
+    )
+    arguments.receive(values, specs, device)
+    Body(frame, host, device).run(plan.steps)
+
+    for label, position in ((host.run_in_python, py.ON_FAILURE), (arguments.mismatch, py.ON_MISMATCH)):
+        f.place(label)
+        passed_on.set(objects.context_item(position))
+        f.jump(host.leave)
+    host.place_failures()
+    f.place(frame.out_of_memory)
+    host.hold_gil()
+    f.call("ptr", "PyErr_NoMemory")
+    f.place(objects.error)
+    f.place(host.leave)
+    host.hold_gil()
+    device.close()
+    objects.drop_all()
+    with f.when(f.compare("ne", passed_on.get(), NULL), UNLIKELY):
+        f.store(f.call("ptr", "PyObject_Vectorcall", passed_on.get(), vector, count, keywords), host.result)
+    f.do(f"ret {f.load('ptr', host.result)}")
+    f.module.add(f, "entry")
+    return f.module, objects.constants, device

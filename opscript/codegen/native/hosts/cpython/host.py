@@ -1,0 +1,105 @@
+"""What a plan's body asks of CPython: results that are NumPy's arrays, the GIL, signals and exceptions."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from opscript.codegen.native.emit.frame import Frame
+from opscript.codegen.native.hosts.cpython import api as py
+from opscript.codegen.native.hosts.cpython import foreign
+from opscript.codegen.native.hosts.cpython.allocator import LARGE_BYTES
+from opscript.codegen.native.hosts.cpython.failures import FailureSite, FailureSites, TakeOver
+from opscript.codegen.native.hosts.cpython.results import Boxer
+from opscript.codegen.native.llvm import NULL, UNLIKELY, Val
+from opscript.codegen.native.plan import Failure, Foreign, Result, Storage, dense_strides
+from opscript.types import Array, sizes
+from opscript.types.sizes import Size
+
+_CYCLES_WORTH_THE_GIL = 200_000
+
+
+class PythonHost:
+    def __init__(self, frame: Frame, objects: py.Objects, take_over: TakeOver) -> None:
+        f = self.f = frame.f
+        self.frame, self.objects, self._take_over = frame, objects, take_over
+        self.run_in_python, self.leave = f.label(), f.label()
+        self.result = f.slot("ptr", "null")
+        self._sites = FailureSites(frame, objects)
+        self._thread_state = f.slot("ptr", "null")  # set while the GIL is released
+
+    def constant(self, array: Array) -> Val:
+        return self.f.load("ptr", self.objects.constant(array), py.ARRAY_DATA)
+
+    @contextlib.contextmanager
+    def first_call(self) -> Iterator[None]:
+        f, is_done = self.f, self.constant(np.zeros(1, bool))
+        with f.when(f.compare("eq", f.load("i8", is_done), 0), UNLIKELY):  # the GIL keeps other threads out
+            yield
+            f.store(Val("i8", "1"), is_done)
+
+    def hold_gil(self) -> None:
+        f, state = self.f, self.f.load("ptr", self._thread_state)
+        with f.when(f.compare("ne", state, NULL)):
+            f.call("void", "PyEval_RestoreThread", state)
+            f.store(NULL, self._thread_state)
+
+    def _release_gil(self) -> None:
+        f = self.f
+        with f.when(f.compare("eq", f.load("ptr", self._thread_state), NULL)):
+            f.store(f.call("ptr", "PyEval_SaveThread"), self._thread_state)
+
+    def before_work(self, cycles: Size) -> None:
+        if not isinstance(cycles, int) or cycles >= _CYCLES_WORTH_THE_GIL:
+            with self.f.when(self.f.compare("sge", self.frame.emitter().size(cycles), _CYCLES_WORTH_THE_GIL)):
+                self._release_gil()
+
+    def poll(self) -> None:
+        self._release_gil()  # other threads get their turn
+        self.hold_gil()
+        self.f.jump_if(self.f.compare("slt", self.f.call("i32", "PyErr_CheckSignals"), 0), self.objects.error)
+
+    def create_result(self, storage: Storage) -> None:
+        self.hold_gil()
+        emitter, itemsize = self.frame.emitter(), storage.dtype.itemsize
+        is_plain = storage.strides == dense_strides(storage.shape)
+        strides = None if is_plain else [emitter.size(stride * itemsize) for stride in storage.strides]
+        self.frame.byte_count([*storage.shape, itemsize])  # NumPy would call this overflow a ValueError
+        with self._allocating(storage.count * itemsize):
+            array = self.objects.new_array(storage.dtype, list(map(emitter.size, storage.shape)), strides)
+        self.objects.adopt(storage, self.objects.own(array))
+
+    @contextlib.contextmanager
+    def _allocating(self, size: Size) -> Iterator[None]:
+        """Have NumPy use our memory handler, if this many bytes are worth it."""
+        if sizes.bounds(size)[1] < LARGE_BYTES:
+            yield
+            return
+        f, usual = self.f, self.objects.slot()
+        is_large = f.compare("sge", self.frame.emitter().size(sizes.minimum(size, 2**62)), LARGE_BYTES)
+        with f.when(is_large):
+            self.objects.own(f.call("ptr", "PyDataMem_SetHandler", f.module.external("opscript.allocator")), usual)
+        yield
+        with f.when(is_large):
+            f.call("void", "Py_DecRef", f.call("ptr", "PyDataMem_SetHandler", f.load("ptr", usual)))
+
+    def call(self, step: Foreign) -> None:
+        self.hold_gil()
+        foreign.emit_call(self.frame, self.objects, step)
+
+    def fail(self, failures: Sequence[Failure]) -> None:
+        if failures[0].state is None:
+            self.f.jump(self.run_in_python)
+        else:
+            self._sites.add(FailureSite(failures, self._take_over))
+
+    def place_failures(self) -> None:
+        """The one block that all the failure sites jump to."""
+        self._sites.place(self.hold_gil, self.result, self.leave)
+
+    def finish(self, value: Result) -> None:
+        self.hold_gil()
+        self.f.store(self.objects.retain(Boxer(self.frame, self.objects).box(value)), self.result)
+        self.f.jump(self.leave)

@@ -1,0 +1,1 @@
+"""Rewrites of a plan that hold for every target and host."""

@@ -1,0 +1,68 @@
+"""Values on their way out of native code: results, and what a failure hands over."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+
+from opscript.codegen.native.expressions import Expr
+from opscript.codegen.native.plan.storage import Storage
+from opscript.types.dtypes import DType
+from opscript.types.sizes import Size
+
+
+class ArrayResult(NamedTuple):
+    storage: Storage
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size
+
+    @property
+    def is_whole(self) -> bool:
+        steps = zip(self.shape, self.strides, self.storage.strides)
+        return self.shape == self.storage.shape and self.offset == 0 and all(n == 1 or a == b for n, a, b in steps)
+
+
+class BlankResult(NamedTuple):
+    """A tensor, or with no dtype a list, whose items do not matter, so that they need not be computed."""
+
+    dtype: DType | None
+    shape: tuple[Size, ...]
+
+
+class ListResult(NamedTuple):
+    """A list of numbers, or of new arrays, from the items in a storage."""
+
+    storage: Storage
+    length: Size
+    item_shape: tuple[Size, ...] | None
+
+
+class RangeResult(NamedTuple):
+    start: Size
+    stop: Size
+    step: Size
+
+
+class SequenceResult(NamedTuple):
+    cls: type  # list, or a class of tuples
+    items: tuple[Result, ...]
+
+
+class ObjectResult(NamedTuple):
+    value: object
+
+
+Result: TypeAlias = Expr | ArrayResult | BlankResult | ListResult | RangeResult | SequenceResult | ObjectResult
+
+
+def leaves(result: Result) -> Iterator[Result]:
+    if isinstance(result, SequenceResult):
+        for item in result.items:
+            yield from leaves(item)
+    else:
+        yield result
+
+
+def storages_in(result: Result) -> list[Storage]:
+    return [leaf.storage for leaf in leaves(result) if isinstance(leaf, ArrayResult | ListResult)]

@@ -169,7 +169,9 @@ def _default_layout(operator: Operator) -> Layout | None:
 
 
 def _in_layout(body: Callable[..., object], layouts: Layouts, *arguments: object) -> Any:
-    return follow(layouts, body(*arguments), arguments)
+    result = body(*arguments)
+    is_settled = layouts is CONTIGUOUS and type(result) is np.ndarray and result.flags.c_contiguous
+    return result if is_settled else follow(layouts, result, arguments)
 
 
 def _staged_in_layout(body: Callable[..., object], layouts: Layouts, *arguments: object) -> Any:
@@ -189,7 +191,7 @@ def _staged_in_layout(body: Callable[..., object], layouts: Layouts, *arguments:
 def _numpy_kernel(body: Callable[..., object], layouts: Layouts) -> Callable[..., Any]:
     """Give a NumPy body torch's conventions: its layouts, arrays at rank 0 too, and its exception classes."""
     # The usual call is settled in line, by one look at the result and at most one at the first argument.
-    is_free = layouts is CONTIGUOUS
+    least_rank = layouts.least_rank if isinstance(layouts, Layout) else 0
     is_by_input = isinstance(layouts, Layout) and layouts.is_by_input
 
     def run(*arguments: Any) -> Any:
@@ -206,7 +208,8 @@ def _numpy_kernel(body: Callable[..., object], layouts: Layouts) -> Callable[...
         if type(result) is not np.ndarray:
             result = _as_arrays(result)
         elif layouts is None or (
-            result.flags.c_contiguous and (is_free or (is_by_input and arguments[0].flags.c_contiguous))
+            result.flags.c_contiguous
+            and (result.ndim < least_rank or (is_by_input and arguments[0].flags.c_contiguous))
         ):
             return result
         return result if layouts is None else follow(layouts, result, arguments)

@@ -7,6 +7,7 @@ A rule takes the result's shape and some of the arguments, and gives the dimensi
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -34,6 +35,7 @@ class Layout:
     operands: tuple[int, ...] = ()  # the positions of the arguments that the rule takes
     keeps_contiguous: bool = True  # contiguous operands give a contiguous result, so the rule need not be asked
     is_by_input: bool = False  # so does a contiguous first argument, wherever the body made a contiguous result
+    least_rank: int = 2  # a result of lower rank is always contiguous
 
     def select(self, arguments: Sequence[Item]) -> list[Item]:
         return [arguments[position] for position in self.operands if position < len(arguments)]
@@ -58,13 +60,21 @@ def laid_out(result: Array, layout: Layout, *operands: object) -> Array:
 def follow(layouts: Layouts, result: object, arguments: Sequence[object]) -> Any:
     """The result of a call, or each of its results, laid out."""
     if type(result) is np.ndarray:
-        if result.ndim < 2 or not isinstance(layouts, Layout):
+        if type(layouts) is not Layout or result.ndim < 2:
             return result
+        is_contiguous = result.flags.c_contiguous
+        if is_contiguous and result.ndim < layouts.least_rank:
+            return result
+        is_like = layouts.rule is _like or (layouts.rule is _preserved and arguments[layouts.operands[1]] is None)
+        if is_like and type(first := arguments[layouts.operands[0]]) is np.ndarray:
+            if first.strides == result.strides and first.shape == result.shape:
+                return result
         operands = layouts.select(arguments)
-        is_settled = layouts.keeps_contiguous and result.flags.c_contiguous and _are_plain(operands)
+        is_settled = is_contiguous and layouts.keeps_contiguous and _are_plain(operands)
         return result if is_settled else laid_out(result, layouts, *operands)
     if type(result) is tuple:
-        return tuple([follow(of_result(layouts, at), each, arguments) for at, each in enumerate(result)])
+        each_layout = layouts if type(layouts) is tuple else [layouts] * len(result)
+        return tuple([follow(layout, each, arguments) for layout, each in zip(each_layout, result)])
     return [follow(layouts, each, arguments) for each in result] if type(result) is list else result
 
 
@@ -87,7 +97,7 @@ def _column_major(shape: Shape) -> Order:
     return [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
 
 
-CONTIGUOUS = Layout(_row_major)
+CONTIGUOUS = Layout(_row_major, least_rank=sys.maxsize)
 COLUMN_MAJOR = Layout(_column_major, keeps_contiguous=False)  # each matrix as LAPACK leaves it
 
 
@@ -140,7 +150,7 @@ def _suggested(ranks: Sequence[int], shape: Shape, *operands: Strided) -> Order:
 
 def image_format(*positions: int, ranks: Sequence[int] = (4, 5)) -> Layout:
     """Channels last, at these ranks, if any of these arguments is. Otherwise contiguous."""
-    return Layout(functools.partial(_suggested, ranks), positions, is_by_input=positions == (0,))
+    return Layout(functools.partial(_suggested, ranks), positions, is_by_input=positions == (0,), least_rank=min(ranks))
 
 
 IMAGE_FORMAT = image_format(0)
@@ -182,7 +192,7 @@ def _indexed(shape: Shape, x: Strided, indices: Sequence[Strided | None]) -> Ord
     return stride_order(shape, (shape, (*kept[:start], *(0,) * added, *kept[start:])), *spread)
 
 
-CONCATENATED = Layout(_concatenated, (0,))
-STACKED = Layout(_stacked, (0, 1))
+CONCATENATED = Layout(_concatenated, (0,), least_rank=4)
+STACKED = Layout(_stacked, (0, 1), least_rank=4)
 PADDED = Layout(_padded, (0, 1), is_by_input=True)
 INDEXED = Layout(_indexed, (0, 1))

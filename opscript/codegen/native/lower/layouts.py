@@ -85,4 +85,5 @@ def observed_values(graph: Graph) -> set[Value]:
 
 def _operator(node: Node) -> Operator | None:
     overloads = find_overloads(node.kind) if node.is_operator else None
-    return overloads and next((each for each in overloads.operators if each.overload_name == node.overload), None)
+    operators = overloads.operators if overloads else ()
+    return next((each for each in operators if each.overload_name == node.overload), None)

@@ -135,7 +135,8 @@ def _is_numpy_advanced(index: object) -> bool:
 
 def _getitem(x: Array, index: Any) -> Any:
     if type(index) is np.ndarray and index.ndim:
-        return follow(INDEXED, gathering.index(x, [index]), (x, [index]))
+        found = gathering.index(x, [index])
+        return found if index.ndim == 1 and x.flags.c_contiguous else follow(INDEXED, found, (x, [index]))
     if (basic := _basic(index)) is not None:
         return x[basic]
     return np.ascontiguousarray(x[index]) if x.flags.c_contiguous and _is_numpy_advanced(index) else getitem(x, index)

@@ -91,7 +91,7 @@ def _attributes_of(scope: Scope, node: NodeProto, declared: dict[str, Type]) -> 
     return found
 
 
-def _attribute_value(scope: Scope, attribute: AttributeProto, type_: Type) -> Any:
+def _attribute_value(scope: Scope, attribute: AttributeProto, type_: Type) -> object:
     if attribute.type != _STORED_AS[type_] or attribute.ref_attr_name:
         raise FormatError(f"the attribute {attribute.name!r} must be of type {type_}")
     value = helper.get_attribute_value(attribute)

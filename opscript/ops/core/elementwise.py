@@ -64,10 +64,10 @@ def _general(family: Pointwise, dtypes: Dtypes, example: Sequence[Any]) -> Kerne
     formula, layout, block = family.formula, family.layout, _BLOCK_BYTES // max(arithmetic.itemsize, 2)
     ranked = [index for index, value in enumerate(example) if type(value) is np.ndarray and value.ndim]
 
-    def wrapping(number: object) -> Any:
+    def wrapping(number: object) -> object:
         return cast_number(number, arithmetic)
 
-    def exponent(number: object) -> Any:
+    def exponent(number: object) -> object:
         family.check_number(number, common)
         return cast_number(number, arithmetic)
 
@@ -83,7 +83,7 @@ def _general(family: Pointwise, dtypes: Dtypes, example: Sequence[Any]) -> Kerne
             elif value.dtype != arithmetic:
                 casts.append((index, lambda x: x.astype(common, copy=False).astype(arithmetic, copy=False)))
 
-    def evaluate(values: list[Any]) -> Any:
+    def evaluate(values: list[Any]) -> object:
         for index, cast in casts:
             values[index] = cast(values[index])
         return formula(NUMPY, *values)
@@ -101,7 +101,7 @@ def _general(family: Pointwise, dtypes: Dtypes, example: Sequence[Any]) -> Kerne
                 target[...] = evaluate(values.copy())
             return blocks.operands[-1]
 
-    def run(*arguments: Any) -> Any:
+    def run(*arguments: Any) -> object:
         try:
             for index in ranked:
                 if arguments[index].size > block * _MANY_BLOCKS:

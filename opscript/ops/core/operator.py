@@ -102,7 +102,7 @@ class Operator:
         return parse_schema(self.text)
 
     @property
-    def eager_kernel(self) -> Callable[..., Any]:
+    def eager_kernel(self) -> Callable[..., object]:
         """The kernel without any checks that only compiled code needs."""
         return self.kernel
 

@@ -18,7 +18,7 @@ _MAX_CACHED = 512
 _PLAIN = frozenset(TYPE_OF_CLASS) | {type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD"}
 
 
-def number(value: Any, is_integer: bool = False) -> Any:
+def number(value: object, is_integer: bool = False) -> Any:
     """The number in a one-element tensor; any other value as it is."""
     if not is_tensor(value):
         return value
@@ -57,7 +57,7 @@ class _SourceText:
         return f"numbers({sequence}, {FLOAT not in members(wanted)})" if as_numbers else f"list({sequence})"
 
 
-def _class_key(value: Any) -> Any:
+def _class_key(value: Any) -> object:
     """Equal for values that match alike, and cheaper to find than their type."""
     cls = type(value)
     if cls in _PLAIN:
@@ -132,7 +132,7 @@ class Overloads:
         found = match([self.operators[index].schema for index in tried], positional, keywords)
         return found._replace(overload=tried[found.overload])
 
-    def __call__(self, /, *values: Any, **keywords: Any) -> Any:
+    def __call__(self, /, *values: object, **keywords: object) -> Any:
         names: tuple[str, ...] = ()
         if keywords:
             values, names = (*values, *keywords.values()), tuple(keywords)
@@ -140,11 +140,11 @@ class Overloads:
             return self.caller(values, names)(*values)
         return self._stage(stage, values, names)
 
-    def _stage(self, stage: Stage, values: Sequence[Any], names: tuple[str, ...]) -> Any:
+    def _stage(self, stage: Stage, values: Sequence[object], names: tuple[str, ...]) -> object:
         operator, found = self.match_values(values, names)
         return caller_of(found, len(values), lambda *arguments: stage.call(operator, arguments))(*values)
 
-    def caller(self, values: Sequence[Any], names: tuple[str, ...]) -> Callable[..., Any]:
+    def caller(self, values: Sequence[object], names: tuple[str, ...]) -> Callable[..., object]:
         """The function that runs calls like this one. It takes the positional values, then the keywords' values."""
         node: Any = self._callers
         try:
@@ -155,7 +155,7 @@ class Overloads:
             caller = self._new_caller(values, names)
         return caller
 
-    def _new_caller(self, values: Sequence[Any], names: tuple[str, ...]) -> Callable[..., Any]:
+    def _new_caller(self, values: Sequence[object], names: tuple[str, ...]) -> Callable[..., object]:
         operator, found = self.match_values(values, names)
         node = self._callers
         for value in values:
@@ -163,7 +163,7 @@ class Overloads:
         caller = node[names] = caller_of(found, len(values), operator.eager_kernel)
         return caller
 
-    def match_values(self, values: Sequence[Any], names: tuple[str, ...]) -> tuple[Operator, Match]:
+    def match_values(self, values: Sequence[object], names: tuple[str, ...]) -> tuple[Operator, Match]:
         types = [type_of(value) for value in values]
         split = len(types) - len(names)
         return self.match(types[:split], list(zip(names, types[split:])))
@@ -172,7 +172,7 @@ class Overloads:
 _FACTORIES: dict[str, Callable[..., Any]] = {}
 
 
-def caller_of(found: Match, count: int, run: Callable[..., Any]) -> Callable[..., Any]:
+def caller_of(found: Match, count: int, run: Callable[..., object]) -> Callable[..., object]:
     """A function of the given values that does what the plan says, with no loop left in it."""
     given, steps = [f"v{position}" for position in range(count)], _SourceText()
     pieces = found.arguments(given, steps)

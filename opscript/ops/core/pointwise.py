@@ -142,5 +142,5 @@ class Pointwise:
         return meta(dtype, None if unranked else broadcast_shapes(*(x.shape for x in tensors)))
 
 
-def _dtype_of(value: object) -> Any:
+def _dtype_of(value: object) -> object:
     return None if value is None else value.dtype if is_tensor(value) else dtypes.OF_NUMBER[number_class(value)]

@@ -128,7 +128,7 @@ def require_fits(number: Any, dtype: DType) -> None:
         require(fits, message, number, dtype)
 
 
-def fitted(number: Any, dtype: DType) -> Any:
+def fitted(number: object, dtype: DType) -> Any:
     """A number as NumPy must be given it, to store what torch would."""
     require_fits(number, dtype)
     if type(number) is complex and dtype.kind not in "cb":

@@ -92,7 +92,7 @@ class _Trace(NumpyMath):
         raise _Untraceable
 
 
-def _receive(trace: _Trace, family: Pointwise, dtype: DType, index: int, value: object) -> Any:
+def _receive(trace: _Trace, family: Pointwise, dtype: DType, index: int, value: object) -> object:
     """What the formula is given for an argument."""
     name, role, default = f"v{index}", family.roles[index], family.arguments[index].default_value
     if role is Role.OPTION:
@@ -103,6 +103,8 @@ def _receive(trace: _Trace, family: Pointwise, dtype: DType, index: int, value: 
         if value.dtype != (bool if role is Role.MASK else dtype):
             raise _Untraceable
         return _Symbol(trace, name, np.ones(1, value.dtype))
+    if type(value) is complex and dtype.kind != "c":
+        raise _Untraceable
     if type(value) is float and Promotion.NO_OVERFLOW in family.promotion:
         trace.guards.append(f"abs({name}) <= {limits(dtype).max}")
     elif type(value) is int:  # NumPy refuses what torch wraps

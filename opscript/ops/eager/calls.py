@@ -55,7 +55,7 @@ class Calls:
         self.function = define(_CHOOSE.format(branches=""), the_long_way=self.the_long_way, **_SCOPE)
         _CALLS.setdefault(name, weakref.WeakSet()).add(self)
 
-    def the_long_way(self, positional: tuple[object, ...], keywords: dict[str, Any]) -> Any:
+    def the_long_way(self, positional: tuple[object, ...], keywords: dict[str, Any]) -> object:
         given, names = (*positional, *keywords.values()), tuple(keywords)
         seen: list[Any] = []
         values = [unwrap(value, seen) for value in given]
@@ -94,7 +94,7 @@ class Calls:
             return call
         position, fields = names.index("out") - len(names), self.overloads.match_values(values, names)[1].schema.fields
 
-        def resize_and_call(*given: Any) -> Any:
+        def resize_and_call(*given: Any) -> object:
             try:
                 return call(*given)
             except WrongShapeOfOut as error:
@@ -169,7 +169,7 @@ def eager(overloads: Overloads, *, makes_tensors: bool = False, declines: bool =
     return call
 
 
-def _wrap_result(result: object, tensors: Sequence[object]) -> Any:
+def _wrap_result(result: object, tensors: Sequence[object]) -> object:
     for tensor in tensors:
         if type(tensor) is Tensor and tensor._array is result:
             return tensor
@@ -193,7 +193,7 @@ def _is_flat(value: Any) -> bool:
     return type(value) in _FLAT
 
 
-def _parts(given: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+def _parts(given: Sequence[Any]) -> Iterator[tuple[str, object]]:
     """Each value, and after a sequence its items, as generated code spells them."""
     for index, value in enumerate(given):
         yield f"v{index}", value

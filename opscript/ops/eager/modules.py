@@ -25,7 +25,7 @@ CONSTANTS: dict[str, Any] = {
 DTYPE_NAMES = (*dtypes.SPELLINGS, *dtypes.ALIASES)
 
 
-def member(module: str, name: str) -> Any:
+def member(module: str, name: str) -> object:
     """The constant or the function `module.name`. Raises AttributeError, with a suggestion."""
     path = module.partition(".")[2]
     if not path and name in CONSTANTS:

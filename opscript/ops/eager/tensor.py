@@ -61,7 +61,7 @@ class device(str):
 class _Members(type):
     """Each method and attribute is added to the class when first asked for, which loads its operator."""
 
-    def _member(cls, name: str) -> Any:
+    def _member(cls, name: str) -> object:
         from opscript.ops.eager.functions import tensor_member
 
         if name.startswith("_") or (member := tensor_member(name)) is None:
@@ -87,7 +87,7 @@ class Tensor(_Methods, metaclass=_Members):
     __hash__ = object.__hash__
     _array: Any  # an ndarray, or a staged tensor while a composite is being inlined
 
-    def __init__(self, data: Any = ()) -> None:
+    def __init__(self, data: object = ()) -> None:
         """Share an array's memory. Lists of numbers become float32, as in torch."""
         if isinstance(data, int | float):
             raise TypeError("Tensor() takes an array or a list; use tensor(number) or empty(size)")
@@ -126,7 +126,7 @@ class Tensor(_Methods, metaclass=_Members):
         self._array = view._array
         return self
 
-    def squeeze_(self, *dims: Any, **keywords: Any) -> Self:
+    def squeeze_(self, *dims: object, **keywords: object) -> Self:
         return self._become(self.squeeze(*dims, **keywords))
 
     def unsqueeze_(self, dim: int) -> Self:
@@ -164,7 +164,7 @@ class Tensor(_Methods, metaclass=_Members):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype, copy=copy)
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **options: object) -> Any:
         return export_array(self.numpy(), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -212,10 +212,10 @@ class Tensor(_Methods, metaclass=_Members):
         return int(self)
 
 
-def _first_use(special: str) -> Callable[..., Any]:
+def _first_use(special: str) -> Callable[..., object]:
     """Python looks for `__add__` on the class alone, so a stand-in waits there for the first call."""
 
-    def install(*operands: Any) -> Any:
+    def install(*operands: object) -> object:
         from opscript.ops.eager.functions import special_method
 
         setattr(Tensor, special, method := special_method(special))
@@ -257,7 +257,7 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, Tensor | np.ndarray)
 
 
-def as_array(value: Any) -> Array:
+def as_array(value: object) -> Array:
     """The plain ndarray on the memory of a Tensor, an array of any class, or a DLPack object."""
     if isinstance(value, Tensor):
         return value.numpy()
@@ -296,7 +296,7 @@ def unwrap(value: Any, seen: list[Any]) -> Any:
     return value
 
 
-def wrap(value: Any) -> Any:
+def wrap(value: object) -> Any:
     """The value with a Tensor around each array in it."""
     cls = type(value)
     if cls is np.ndarray or cls is StagedTensor:

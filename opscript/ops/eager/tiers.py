@@ -51,7 +51,7 @@ class Tiering:
         self._overloads, self._names, self._run, self._install = overloads, names, run, install
         self._heat = 0
 
-    def _in_numpy(self, *values: Any) -> Any:
+    def _in_numpy(self, *values: object) -> object:
         return QUIET.copy().run(self._run, *values)
 
     @functools.cached_property
@@ -59,7 +59,7 @@ class Tiering:
         Tiering.is_compiler_loaded = True
         return compiler.load()(self._overloads, self._names, self._miss, self._in_numpy)
 
-    def _compile(self, values: Sequence[Any]) -> bool:
+    def _compile(self, values: Sequence[object]) -> bool:
         if is_new := self._versions.add(values):
             self._install(self._versions.entry)
         return bool(is_new)
@@ -67,7 +67,7 @@ class Tiering:
     def at_once(self) -> Function:
         """A function that compiles for whatever it is given."""
 
-        def compile_and_call(*values: Any) -> Any:
+        def compile_and_call(*values: object) -> object:
             return (self._versions.entry if self._compile(values) else self._in_numpy)(*values)
 
         self._miss = compile_and_call
@@ -78,7 +78,7 @@ class Tiering:
         run, quiet, left = self._run, QUIET.copy, 1
         cost = _CALLS_PER_COMPOSITE if operator.kernel is operator.decomposition else 1
 
-        def count_and_call(*values: Any) -> Any:
+        def count_and_call(*values: object) -> object:
             nonlocal left
             result = quiet().run(run, *values)
             left -= 1
@@ -89,7 +89,7 @@ class Tiering:
         self._miss = count_and_call
         return count_and_call
 
-    def _weigh(self, values: Sequence[Any], arrays: Sequence[Array], cost: int) -> int:
+    def _weigh(self, values: Sequence[object], arrays: Sequence[Array], cost: int) -> int:
         """Returns how many calls are taken to be like this one."""
         if self._heat >= HOT * (1 if Tiering.is_compiler_loaded else _LOADING):
             self._heat = 0

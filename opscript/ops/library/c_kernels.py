@@ -7,7 +7,7 @@ import functools
 import itertools
 from collections.abc import Callable
 from ctypes import POINTER, Structure, addressof, c_bool, c_char_p, c_int32, c_int64, c_void_p
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -93,7 +93,7 @@ def _c_type(item: Argument) -> CType:
     return found
 
 
-def _caller(schema: FunctionSchema, address: int) -> Callable[..., Any]:
+def _caller(schema: FunctionSchema, address: int) -> Callable[..., object]:
     """A function of every argument by position, written out so that it has no loop."""
     arguments, returns = list(map(_c_type, schema.arguments)), list(map(_c_type, schema.returns))
     scope: dict[str, object] = {}
@@ -124,7 +124,7 @@ class CKernel:
         return _find_kernel, (self.library, self.schema.full_name)
 
     @functools.cached_property
-    def _call(self) -> Callable[..., Any]:
+    def _call(self) -> Callable[..., object]:
         return _caller(self.schema, self.boxed_address)
 
     def __call__(self, /, *positional: object, **keywords: object) -> object:

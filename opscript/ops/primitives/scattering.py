@@ -53,7 +53,7 @@ def updating(
     The derived in-place variant would copy the whole tensor twice, however little is written.
     """
 
-    def shape(x: Tensor, *arguments: Any) -> Sequence[int]:
+    def shape(x: Tensor, *arguments: object) -> Sequence[int]:
         check(x, *arguments)
         return list(x.shape)
 
@@ -100,7 +100,7 @@ def _accumulate(ufunc: np.ufunc, x: Array, where: tuple[Any, ...], values: Array
         ufunc.at(x, where, values)
 
 
-def _identity(ufunc: np.ufunc, dtype: DType) -> Any:
+def _identity(ufunc: np.ufunc, dtype: DType) -> object:
     if ufunc.identity is not None:
         return ufunc.identity
     if dtype == BOOL:

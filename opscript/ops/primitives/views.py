@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from opscript.ops.core.declare import primitive
 from opscript.ops.core.memory import ALL, restrided
 from opscript.ops.core.operands import Tensor
@@ -203,6 +205,8 @@ def _diagonal_shape(x: Tensor, offset: int, dim1: int, dim2: int) -> Sequence[in
 def diagonal(x: Array, offset: int, dim1: int, dim2: int) -> Array:
     try:
         found = x.diagonal(offset, dim1, dim2)
+    except OverflowError:  # NumPy takes these as 32-bit integers
+        return np.empty(_diagonal_shape(x, offset, dim1, dim2), x.dtype)
     except ValueError:
         _diagonal_shape(x, offset, dim1, dim2)  # says what is wrong
         raise

@@ -1,7 +1,7 @@
 """Matrix factorisations: Cholesky, LU, LDL, QR, eigenvalues and singular values."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -164,7 +164,7 @@ def _qr_rule(a: Tensor, mode: str) -> tuple[TensorType, TensorType]:
 @matrix_kernel(
     'aten::linalg_qr(Tensor A, str mode="reduced") -> (Tensor Q, Tensor R)', shape=_qr_rule, layout=COLUMN_MAJOR
 )
-def linalg_qr(a: Array, mode: Literal["reduced", "complete", "r"]) -> Any:
+def linalg_qr(a: Array, mode: Literal["reduced", "complete", "r"]) -> object:
     return (np.empty(0, a.dtype), np.linalg.qr(a, "r")) if mode == "r" else tuple(np.linalg.qr(a, mode))
 
 

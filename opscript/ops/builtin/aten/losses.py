@@ -349,7 +349,7 @@ def ctc_loss(
     blank: int,
     reduction: int,
     finite: bool,
-) -> Any:
+) -> object:
     require_rank("ctc_loss", logs, 2, 3)
     require_dtype("ctc_loss", logs, "f")
     batched = logs if logs.ndim == 3 else logs[:, None]

@@ -27,8 +27,8 @@ _TAYLOR_TERMS = 18  # enough for float64, once the norm is at most 1
     "aten::det(Tensor self) -> Tensor",
     shape=lambda a: meta(a.dtype, squares(a)[0]),
 )
-def det(a: Array) -> Any:
-    return np.linalg.det(a)
+def det(a: Array) -> Array:
+    return np.asarray(np.linalg.det(a))
 
 
 native_decomposition("aten::linalg_det", "aten::det")(_small_matrices.determinant)

@@ -117,7 +117,13 @@ def _window_sums(x: Tensor, steps: Sequence[Slide], fill: int, ceil_mode: bool) 
 
 
 def _avg_pool(
-    sums: Callable[..., Any], count: int, x: Tensor, taps: list[int], stride: list[int], padding: list[int], *rest: Any
+    sums: Callable[..., Any],
+    count: int,
+    x: Tensor,
+    taps: list[int],
+    stride: list[int],
+    padding: list[int],
+    *rest: object,
 ) -> Tensor:
     divisor: Any
     ceil_mode, count_padding, divisor = (*rest, None)[:3]
@@ -237,9 +243,9 @@ def _declare(n: int) -> None:
     by_input = image_format(0, ranks=[n + 2])
 
     def declare(
-        body: Callable[..., Any],
+        body: Callable[..., object],
         *schemas: str,
-        fast: Callable[..., Any] | None = None,
+        fast: Callable[..., object] | None = None,
         traits: Trait = Trait.MULTI_PASS,
         layout: Layout = by_input if n < 3 else CONTIGUOUS,
     ) -> None:
@@ -249,7 +255,7 @@ def _declare(n: int) -> None:
             traits=traits,
             layout=layout,
         )
-        def pool(*arguments: Any) -> object:
+        def pool(*arguments: object) -> object:
             return body(n, *arguments)
 
     window = f"Tensor self, int[{n}] kernel_size, int[{n}] stride=[], int[{n}] padding=0"

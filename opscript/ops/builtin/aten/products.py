@@ -156,6 +156,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 @composite("aten::bilinear(Tensor input1, Tensor input2, Tensor weight, Tensor? bias=None) -> Tensor")
 def bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     require_rank("bilinear's weight", weight, 3)
+    require(left.ndim > 0 and right.ndim > 0, "bilinear needs tensors of rank 1 or more")
     fits = (left.ndim == right.ndim) & (left.shape[-1] == weight.shape[1]) & (right.shape[-1] == weight.shape[2])
     for one, other in zip(left.shape[:-1], right.shape):
         fits = fits & (one == other)

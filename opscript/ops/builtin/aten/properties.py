@@ -173,7 +173,7 @@ def to_complex(x: Tensor) -> object:
     return _to_number(x, complex)
 
 
-def _to_number(x: Tensor, cls: type) -> Any:
+def _to_number(x: Tensor, cls: type) -> object:
     require(x.size == 1, "a tensor with {} elements is not a number", x.size, error=ValueError)
     if x.dtype.kind == "c" and cls in (int, float):
         require(aten.item(aten.imag(x)) == 0, "a complex number cannot be converted to {}", cls.__name__)

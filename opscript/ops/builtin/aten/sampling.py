@@ -34,7 +34,7 @@ def _stream() -> Any:
     return random_stream
 
 
-def _or_default(generator: Any) -> Any:
+def _or_default(generator: object) -> Any:
     return _stream().default_generator() if generator is None else generator
 
 
@@ -88,7 +88,7 @@ def _as_complex(x: Array, draw: Callable[[int], Array]) -> Array:
 
 
 @distribution("uniform_(float from=0., float to=1.)")
-def uniform(source: Any, x: Array, low: float, high: float) -> Array:
+def uniform(source: "np.random.Generator", x: Array, low: float, high: float) -> Array:
     dtype = _inexact(x, "uniform_")
     require(low <= high, "uniform_ needs from <= to, not {} and {}", low, high)
 
@@ -101,7 +101,7 @@ def uniform(source: Any, x: Array, low: float, high: float) -> Array:
 
 
 @distribution("normal_(float mean=0., float std=1.)")
-def normal(source: Any, x: Array, mean: float, std: float) -> Array:
+def normal(source: "np.random.Generator", x: Array, mean: float, std: float) -> Array:
     dtype = _inexact(x, "normal_")
     require(std >= 0, "a standard deviation cannot be negative, as {} is", std)
     std = std / math.sqrt(2) if x.dtype.kind == "c" else std
@@ -109,39 +109,39 @@ def normal(source: Any, x: Array, mean: float, std: float) -> Array:
 
 
 @distribution("log_normal_(float mean=1., float std=2.)")
-def log_normal(source: Any, x: Array, mean: float, std: float) -> Any:
+def log_normal(source: "np.random.Generator", x: Array, mean: float, std: float) -> object:
     _inexact(x, "log_normal_")
     require(std > 0, "log_normal_ needs a positive std, not {}", std)
     return np.exp(_stream().normal_one_by_one(source, x.size) * std + mean)
 
 
-def _doubles(source: Any, x: Array) -> Array:
+def _doubles(source: "np.random.Generator", x: Array) -> Array:
     drawn: Array = _stream().uniform(source, x.size, FLOAT64)
     return drawn
 
 
 @distribution("exponential_(float lambd=1.)")
-def exponential(source: Any, x: Array, rate: float) -> Array:
+def exponential(source: "np.random.Generator", x: Array, rate: float) -> Array:
     _inexact(x, "exponential_")
     require(rate > 0, "exponential_ needs a positive rate, not {}", rate)
     return -np.log1p(-_doubles(source, x)) / rate
 
 
 @distribution("cauchy_(float median=0., float sigma=1.)")
-def cauchy(source: Any, x: Array, median: float, sigma: float) -> Any:
+def cauchy(source: "np.random.Generator", x: Array, median: float, sigma: float) -> object:
     _inexact(x, "cauchy_")
     require(sigma > 0, "cauchy_ needs a positive sigma, not {}", sigma)
     return median + sigma * np.tan(math.pi * (_doubles(source, x) - 0.5))
 
 
 @distribution("geometric_(float p)")
-def geometric(source: Any, x: Array, p: float) -> Array:
+def geometric(source: "np.random.Generator", x: Array, p: float) -> Array:
     require(0 < p < 1, "geometric_ needs a probability between 0 and 1, not {}", p)
     return np.ceil(np.log(_doubles(source, x)) / math.log1p(-p))
 
 
 @distribution("bernoulli_.Tensor(Tensor p)", "bernoulli_.float(float p=0.5)")
-def bernoulli(source: Any, x: Array, p: float) -> Any:
+def bernoulli(source: "np.random.Generator", x: Array, p: float) -> Any:
     require(np.all((p >= 0) & (p <= 1)), "a probability must be between 0 and 1")
     if not is_tensor(p):
         return _doubles(source, x) < p
@@ -150,7 +150,7 @@ def bernoulli(source: Any, x: Array, p: float) -> Any:
 
 
 @distribution("random_.from(int from, int? to)", "random_.to(int to)", "random_()")
-def whole_numbers(source: Any, x: Array, *bounds: int) -> Any:
+def whole_numbers(source: "np.random.Generator", x: Array, *bounds: int) -> object:
     """With no upper bound, every whole number that the dtype holds exactly may come."""
     low, high = bounds if len(bounds) == 2 else (0, *(bounds or [None]))
     least, most = (0, 1) if x.dtype == BOOL else (limits(x.dtype).min, limits(x.dtype).max)
@@ -169,13 +169,13 @@ class Request(NamedTuple):
     parameters: Sequence[float] = ()  # of the distribution
 
 
-def _declare_factory(schema: str, draw: Callable[..., Any], request: Callable[..., Request]) -> None:
+def _declare_factory(schema: str, draw: Callable[..., object], request: Callable[..., Request]) -> None:
     """`request` takes the schema's arguments but `generator`. A schema with none gets a twin that has one."""
     name, _, rest = schema.partition("(")
     position = rest.partition("*")[0].count(",")  # of the first keyword
 
     def declare(text: str, takes_generator: bool) -> None:
-        def requested(given: Sequence[Any]) -> Request:
+        def requested(given: Sequence[object]) -> Request:
             return request(*given[:position], *given[position + takes_generator :])
 
         def rule(*given: Tensor | None) -> TensorType:
@@ -189,7 +189,7 @@ def _declare_factory(schema: str, draw: Callable[..., Any], request: Callable[..
         )
 
         @kernel(*(with_requires_grad(text) if "Layout" in text else [text]), shape=rule, effects=RANDOM, layout=layout)
-        def make(*given: Any) -> Array:
+        def make(*given: object) -> Array:
             shape, dtype, parameters = requested(given)
             return _filled(np.empty(shape, dtype), draw, parameters, given[position] if takes_generator else None)
 
@@ -241,7 +241,7 @@ for _schema, (_draw, _request) in _FACTORIES.items():
     _declare_factory(_schema, _draw, _request)
 
 
-def _permutation_type(count: int, generator: Any, *options: Any) -> TensorType:
+def _permutation_type(count: int, generator: object, *options: Any) -> TensorType:
     require(count >= 0, "randperm needs a count that is not negative, not {}", count)
     return meta(chosen(INT64, *options), [count])
 
@@ -251,7 +251,7 @@ def _permutation_type(count: int, generator: Any, *options: Any) -> TensorType:
     shape=_permutation_type,
     effects=RANDOM,
 )
-def permutation(count: int, generator: Any, *options: DType | None) -> Any:
+def permutation(count: int, generator: object, *options: DType | None) -> Any:
     dtype = _permutation_type(count, generator, *options).dtype
     return _or_default(generator).permutation(count).astype(dtype)
 
@@ -276,11 +276,11 @@ def normal_around(mean: Tensor | float, std: Tensor | float, generator: Any) -> 
 
 
 @kernel(f"aten::poisson(Tensor self, {_SOURCE}) -> Tensor", shape=same_dtype(lambda x, _: x.shape), effects=RANDOM)
-def poisson(rates: Array, generator: Any) -> Array:
+def poisson(rates: Array, generator: object) -> Array:
     return np.array(_or_default(generator).poisson(rates), _inexact(rates, "poisson"))
 
 
-def _multinomial_type(weights: Tensor, count: int, replacement: bool, generator: Any) -> TensorType:
+def _multinomial_type(weights: Tensor, count: int, replacement: bool, generator: object) -> TensorType:
     require(weights.ndim in (1, 2), "multinomial needs weights of rank 1 or 2, not {}", weights.ndim)
     require(dtypes.is_floating(weights.dtype), "multinomial needs floating-point weights, not {}", weights.dtype)
     require(count > 0, "multinomial needs a positive number of samples")
@@ -294,7 +294,7 @@ def _multinomial_type(weights: Tensor, count: int, replacement: bool, generator:
     shape=_multinomial_type,
     effects=RANDOM,
 )
-def multinomial(weights: Array, count: int, replacement: bool, generator: Any) -> Any:
+def multinomial(weights: Array, count: int, replacement: bool, generator: object) -> object:
     _multinomial_type(weights, count, replacement, generator)
     weights, source = weights.astype(FLOAT64), _or_default(generator)
     valid = np.isfinite(weights).all() and (weights >= 0).all() and weights.any(-1).all()

@@ -33,7 +33,7 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float | StagedNumber)
 
 
-def _item(item: object) -> Any:
+def _item(item: object) -> object:
     if isinstance(item, _SEQUENCES):
         item = aten.tensor(item)
         return item if item.dtype == dtypes.BOOL else aten.to(item, dtypes.INT64)
@@ -133,7 +133,7 @@ def _is_numpy_advanced(index: object) -> bool:
     return has_tensor and runs == 1
 
 
-def _getitem(x: Array, index: Any) -> Any:
+def _getitem(x: Array, index: Any) -> object:
     if type(index) is np.ndarray and index.ndim:
         found = gathering.index(x, [index])
         return found if index.ndim == 1 and x.flags.c_contiguous else follow(INDEXED, found, (x, [index]))

@@ -30,7 +30,7 @@ def _dense_copy(x: Tensor) -> Tensor:
     return aten.clone(x, memory_format="contiguous_format")
 
 
-def _copying(view: str) -> Callable[..., Any]:
+def _copying(view: str) -> Callable[..., object]:
     def copy(*arguments: Any) -> Tensor | list[Tensor]:
         found = aten[view](*arguments)
         return list(map(_dense_copy, found)) if isinstance(found, list) else _dense_copy(found)

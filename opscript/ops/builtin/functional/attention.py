@@ -46,7 +46,7 @@ def _keys(x: Tensor, heads: int, bias: Tensor | None, static: Tensor | None, add
 )
 def multi_head_attention_forward(
     query: Tensor, key: Tensor, value: Tensor, features: int, heads: int, *rest: Any
-) -> Any:
+) -> object:
     weight, bias, bias_k, bias_v, add_zero, dropout, out_weight, out_bias, training, padding, need_weights = rest[:11]
     mask, separate, *matrices, static_k, static_v, average, causal = rest[11:]
     require_rank("multi-head attention", query, 2, 3, error=AssertionError)

@@ -57,10 +57,10 @@ def _kept_where_none(x: Tensor, sizes: Sequence[int | None]) -> list[int]:
 
 
 def _declare_pools(n: int) -> None:
-    def max_pool(suffix: str) -> Callable[..., Any]:
+    def max_pool(suffix: str) -> Callable[..., object]:
         return lambda x, taps, stride, *rest: aten[f"max_pool{n}d{suffix}"](x, taps, stride or [], *rest)
 
-    def adaptive(kind: str) -> Callable[..., Any]:
+    def adaptive(kind: str) -> Callable[..., object]:
         return lambda x, sizes: aten[f"adaptive_{kind}_pool{n}d"](x, _kept_where_none(x, sizes))
 
     def maxima(x: Tensor, sizes: list[int]) -> Tensor:

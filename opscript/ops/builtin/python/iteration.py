@@ -132,7 +132,7 @@ _declare_extreme(min)
 _declare_extreme(max)
 
 
-def _sum_tensors(items: Iterable[Any], start: Any) -> Any:
+def _sum_tensors(items: Iterable[Any], start: Any) -> object:
     return functools.reduce(aten.add, items, start)
 
 
@@ -255,7 +255,7 @@ def _arguments(items: list[Any], count: int) -> list[Any]:
     return list(items)
 
 
-def _first_to_reduce(items: Iterable[object]) -> Any:
+def _first_to_reduce(items: Iterable[object]) -> object:
     for item in items:
         return item
     raise TypeError("reduce() of empty iterable with no initial value")

@@ -32,7 +32,7 @@ def _conforms_to_text(value: object, text: str) -> bool:
 declare("py::conforms", _conforms_to_text, default="(Any value, str type) -> bool")
 
 
-def _load(cell: list[Any]) -> Any:
+def _load(cell: list[Any]) -> object:
     if not cell:
         raise UnboundLocalError("a variable is read before it has a value")
     return cell[0]
@@ -47,7 +47,7 @@ declare("py::load", _load, None, Effect.ALIASES, default="(t[] cell) -> t")
 declare("py::store", _store, None, Effect.ALIASES, default="(t[](a!) cell, Any value) -> ()")
 
 
-def _call(function: Any, keywords: tuple[str, ...], *values: Any) -> Any:
+def _call(function: Any, keywords: tuple[str, ...], *values: Any) -> object:
     split = len(values) - len(keywords)
     return function(*values[:split], **dict(zip(keywords, values[split:])))
 

@@ -34,7 +34,7 @@ def generator(device: str) -> Any:
 
 
 @kernel("generator::manual_seed(Generator(a!) self, int seed) -> Generator(a!)", shape=None, effects=Effect.RANDOM)
-def seed_generator(source: Any, seed: int) -> Any:
+def seed_generator(source: Any, seed: int) -> object:
     return source.manual_seed(seed)
 
 

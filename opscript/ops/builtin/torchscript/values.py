@@ -121,7 +121,7 @@ def _is_instance(value: object, type_: Type) -> bool:
     return is_subtype(type_of(value), type_)
 
 
-def _submodule(container: Any, key: int | str) -> Any:
+def _submodule(container: Any, key: int | str) -> object:
     children = dict(type(container).named_children(container))
     return children[key] if isinstance(key, str) else list(children.values())[key]
 

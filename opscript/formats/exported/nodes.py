@@ -43,7 +43,7 @@ _ALIASES = RESHAPING_IN_PLACE | {
     "aten::sym_numel": "aten::numel",
     "aten::sym_stride": "aten::stride",
 }
-_ON_NUMBERS = {
+ON_NUMBERS = {
     **{f"_operator.{name}": f"py::{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")},
     **{f"_operator.{name}": f"py::{name}" for name in ("neg", "pos", "and_", "or_", "lshift", "rshift")},
     **{f"_operator.{name}": f"py::{name}" for name in ("eq", "ne", "lt", "le", "gt", "ge")},
@@ -136,8 +136,8 @@ class Scope(Builder):
         if operator_name(target)[0] in _IGNORED:
             return ()
         operands = [self.read(item["arg"]) for item in inputs]
-        if target in _ON_NUMBERS:
-            return [self.call(_ON_NUMBERS[target], *operands)]
+        if target in ON_NUMBERS:
+            return [self.call(ON_NUMBERS[target], *operands)]
         if self.is_autocast and target.startswith("torch.ops.aten."):
             operands = self._autocast(node, operands)
         # An argument that is left out may come before one that is given, so all go by name where they can.

@@ -83,14 +83,14 @@ def _maybe_unscriptable(n):
 
 def test_a_handler_never_hides_unscriptable_code():
     def f(n: int):
-        _maybe_unscriptable(0)
         try:
             return _maybe_unscriptable(n)
         except Exception:
             return -1
 
-    with pytest.raises(ScriptError, match="getpid"):
-        script(f)
+    assert script(f)(0) == 0
+    with pytest.raises(NotImplementedError, match="getpid"):
+        script(f)(1)
 
 
 def test_a_function_that_could_never_return_is_refused():
@@ -155,6 +155,23 @@ def correlated_conditions(n: int):
     return k if n > 0 else 0
 
 
+def assigned_in_an_earlier_pass(n: int):
+    total = 0
+    for i in range(n + 1):
+        if i > 0 or n == 2:
+            total += previous  # noqa: F821
+        previous = i + 5  # noqa: F841
+    return total
+
+
+def _size_or_default(value):
+    return getattr(value, "real", 7), hasattr(value, "real")
+
+
+def attributes_of_none(n: int):
+    return _size_or_default(None), _size_or_default(n)
+
+
 def chosen_function(n: int):
     f = _twice if n > 1 else _thrice if n else abs
     return (f is _twice, _twice(n)) if n == 0 else (f == _twice, (_twice if n > 1 else _thrice)(n, plus=1))
@@ -191,6 +208,8 @@ def outcome(function, *arguments):
         loose_annotations,
         check_that_must_fail,
         correlated_conditions,
+        assigned_in_an_earlier_pass,
+        attributes_of_none,
         chosen_function,
         starred_with_defaults,
         local_imports,

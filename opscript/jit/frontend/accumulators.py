@@ -54,15 +54,10 @@ def update(b: FunctionBuilder, operator: str, total: Value, operand: Item) -> It
         def replaced() -> Item:
             new = b.value(operators.binary(b, operator, option, operand))
             has_dtype = partial(b.operator, "py::eq", b.attribute(new, "dtype"), b.attribute(option, "dtype"))
-            chosen: Item = flow.branch(
-                b, flow.short_circuit(b, [partial(is_single, new), has_dtype]), lambda: new, in_place
-            )
-            return chosen
+            return flow.branch(b, flow.short_circuit(b, [partial(is_single, new), has_dtype]), lambda: new, in_place)
 
-        result: Item = (
+        return (
             flow.branch(b, is_single(option), replaced, in_place) if isinstance(option.type, TensorType) else in_place()
         )
-        return result
 
-    updated: Item = narrowing.distribute(b, total, on)
-    return updated
+    return narrowing.distribute(b, total, on)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NoReturn
 
 from opscript.errors import ScriptError, Span
@@ -13,9 +13,10 @@ from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.environment import Environment, Facts, Path
 from opscript.jit.frontend.inference import CONSTRUCTORS, is_container, noted_or, unify, widen
 from opscript.jit.frontend.items import Arguments, BlockEnded, Item, Static
+from opscript.jit.frontend.loops import Loop
 from opscript.jit.frontend.scopes import Variable
 from opscript.jit.frontend.session import ANYTHING, Instance, Session, Site
-from opscript.jit.frontend.unsupported import Unsupported
+from opscript.jit.frontend.unsupported import REFUSAL_MARK, Unsupported
 from opscript.ops.core.overloads import Overloads
 from opscript.types import (
     ANY,
@@ -46,7 +47,8 @@ class FunctionBuilder:
         self.round: tuple[int, ...] = ()  # which copy of unrolled or distributed code this is
         self.declared: dict[Variable, Type] = {}
         self.declared_result: Type | None = None
-        self.loop: Any = None  # the innermost loop, a `loops.Loop`
+        self.loop: Loop | None = None  # the innermost
+        self.conditions = 0  # how many branches that may not be taken we are in
         self.handled: Value | None = None  # the exception that a bare `raise` raises
         self.mirrors: list[dict[Variable, Value]] = []  # for each `try` that we are in
         self.tests: dict[Value, tuple[Facts, Facts]] = {}  # what follows from a bool being true, and false
@@ -75,12 +77,12 @@ class FunctionBuilder:
     def unsupported(self, message: str, help: str | None = None) -> Unsupported:
         return Unsupported(message, self.span, help)
 
-    def defer(self, refusals: Iterable[Unsupported]) -> None:
-        """Leave refusals to run time, unless a handler could take them for errors of the program."""
-        for refusal in refusals:
-            if self.mirrors:
-                raise refusal
-            self.instance.deferred.setdefault(refusal.span, refusal)
+    def refuse_at_run_time(self, refusal: Unsupported) -> NoReturn:
+        """Fail the calls that get here. The error is marked, so that no handler takes it for one of the program's."""
+        self.instance.refusal = self.instance.refusal or refusal
+        error = self.construct(NotImplementedError, self.constant(str(refusal)))
+        self.add(Kind.SET_ATTR, [error, self.constant(True)], name=REFUSAL_MARK)
+        self.jump(Exit.RAISE, [error])
 
     def key(self, *details: Hashable) -> Hashable:
         """Names the current piece of code in every pass."""
@@ -97,7 +99,7 @@ class FunctionBuilder:
     def emit(self, kind: str, inputs: Sequence[Value], type_: Type, **rest: Any) -> Value:
         return self.add(kind, inputs, [type_], **rest).outputs[0]
 
-    def constant(self, value: Any, type_: Type | None = None) -> Value:
+    def constant(self, value: object, type_: Type | None = None) -> Value:
         return self.emit(Kind.CONSTANT, (), type_ or type_of(value), value=value)
 
     def placeholder(self, type_: Type) -> Value:

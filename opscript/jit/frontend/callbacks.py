@@ -6,12 +6,13 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from types import FunctionType
+from typing import TYPE_CHECKING, Protocol, cast
 
 from attrs import field, frozen
 
 from opscript.errors import ScriptError
-from opscript.ir import Kind, Value
+from opscript.ir import Graph, Kind, Value
 from opscript.jit.frontend import functions, python_objects, sequences, type_annotations
 from opscript.jit.frontend.definitions import annotations_of, resolver, signature_of
 from opscript.jit.frontend.items import Arguments, Item, Spread, Static
@@ -28,16 +29,23 @@ if TYPE_CHECKING:
 MARK = "__opscript_mark__"  # "ignore" or "unused"
 
 
-def marked(function: Any) -> str | None:
+class Compiled(Protocol):
+    """A function that is already scripted or loaded."""
+
+    graph: Graph
+    signature: inspect.Signature
+
+
+def marked(function: object) -> str | None:
     """How opscript's or torch's decorator has marked a function."""
     by_torch = str(getattr(function, "_torchscript_modifier", "")).partition(" ")[0]
     return getattr(function, MARK, by_torch if by_torch in ("ignore", "unused") else None)
 
 
-def static_for(function: Any) -> Static | None:
+def static_for(function: object) -> Static | None:
     if hasattr(function, "graph") and hasattr(function, "signature"):
-        return Scripted(function)
-    return LeftToPython(function) if marked(function) else None
+        return Scripted(cast(Compiled, function))
+    return LeftToPython(function) if callable(function) and marked(function) else None
 
 
 def _bind(b: FunctionBuilder, name: str, signature: inspect.Signature, arguments: Arguments) -> inspect.BoundArguments:
@@ -55,7 +63,7 @@ def _bind(b: FunctionBuilder, name: str, signature: inspect.Signature, arguments
 
 @frozen
 class Scripted(Static):
-    function: Any = field(eq=id)
+    function: Compiled = field(eq=id)
 
     def __str__(self) -> str:
         return f"'{self.function.graph.name}'"
@@ -77,7 +85,7 @@ class Scripted(Static):
 
 @frozen
 class LeftToPython(Static):
-    function: Any = field(eq=id)
+    function: Callable[..., object] = field(eq=id)
 
     def __str__(self) -> str:
         return f"'{self.function.__name__}'"
@@ -85,7 +93,7 @@ class LeftToPython(Static):
     def _constant_result(self, b: FunctionBuilder) -> Value | None:
         """Libraries mark questions such as `is_compiling()` as unused. In a script those have a fixed answer."""
         try:
-            instance = functions.entry(b.session, b.session.definition(self.function))
+            instance = functions.entry(b.session, b.session.definition(cast(FunctionType, self.function)))
         except ScriptError:
             return None
         is_fixed = len(instance.returned) == 1 and all(node.kind == Kind.CONSTANT for node in instance.graph.body)
@@ -121,10 +129,10 @@ class Logs(Static):
 class Callback:
     """Calls plain Python, with tensors of the kind that it was written for, and checks what comes back."""
 
-    function: Callable[..., Any]
+    function: Callable[..., object]
     result: Type | None
 
-    def __call__(self, *positional: Any, **keywords: Any) -> Any:
+    def __call__(self, *positional: object, **keywords: object) -> object:
         given, framework = [*positional, *keywords.values()], self._framework()
         wrap = framework.wrapper() if framework else (lambda array: array) if self._takes_arrays() else from_numpy
         passed = [map_arrays(wrap, value) for value in given]

@@ -39,14 +39,13 @@ def keywords_in(b: FunctionBuilder, item: Item) -> list[tuple[str, Item]]:
         names = [sequences.known(key) for key in node.inputs[::2]]
         if all(isinstance(name, str) for name in names):
             b.session.at_end.append(partial(_check_unchanged, b, item, b.error(_UNKNOWN_KEYS)))
-            return list(zip(names, node.inputs[1::2]))
+            return list(zip(map(str, names), node.inputs[1::2]))
     refusal = b.unsupported(_UNKNOWN_KEYS, "pass the arguments by name")
     if not isinstance(item, Value) or not _is_extra_keywords(b, item):
         raise refusal
     if any(node.kind in _ADDING and node.inputs[0] is item for node in b.instance.graph.nodes()):
         raise refusal
-    b.defer([refusal])  # the calls that pass no extra keywords can go on
-    flow.branch(b, narrowing.truth(b, item), lambda: b.fail(NotImplementedError, str(refusal)))
+    flow.branch(b, narrowing.truth(b, item), lambda: b.refuse_at_run_time(refusal))  # calls with none can go on
     return []
 
 

@@ -36,7 +36,7 @@ def _find(cls: type, name: str, after: type | None = None) -> tuple[type, Any]:
     return next(((base, vars(base)[name]) for base in bases if name in vars(base)), (cls, _MISSING))
 
 
-def _is_written(function: Any) -> bool:
+def _is_written(function: object) -> bool:
     """Whether the user wrote it. What `dataclass` or `enum` supplies is left to Python."""
     if isinstance(function, types.FunctionType):
         code = inspect.unwrap(function).__code__
@@ -177,14 +177,16 @@ def study(session: Session, cls: type, strictly: bool = False) -> None:
     for name in names:
         base, found = _find(cls, name)
         self_type = None if isinstance(found, staticmethod) else type_annotations.type_of_class(session, cls)
-        methods: list[Any] = [found.fget, found.fset] if isinstance(found, property) else [found]
+        methods: list[object] = [found.fget, found.fset] if isinstance(found, property) else [found]
         for method in [found.__func__] if isinstance(found, staticmethod) else methods:
             if isinstance(method, types.FunctionType | Definition) and _is_written(method):
                 with contextlib.nullcontext() if strictly or name == "__init__" else contextlib.suppress(ScriptError):
                     _compile_method(session, method, base, self_type)
 
 
-def _compile_method(session: Session, method: Any, base: type, self_type: Type | None) -> None:
+def _compile_method(
+    session: Session, method: types.FunctionType | Definition, base: type, self_type: Type | None
+) -> None:
     if not callbacks.marked(method):
         functions.entry(
             session, method if isinstance(method, Definition) else session.definition(method, base), self_type

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from attrs import evolve, frozen
 
@@ -116,7 +116,8 @@ def is_callable(type_: Type) -> bool:
     return is_generic(type_, "Callable")
 
 
-def parameters_of(closure: Any) -> list[Value]:
+def parameters_of(closure: Item) -> list[Value]:
+    assert isinstance(closure, Value) and closure.node is not None
     return list(closure.node.attributes["callee"].parameters[len(closure.node.inputs) :])
 
 
@@ -148,7 +149,7 @@ def _own_parameters(b: FunctionBuilder, function: Static) -> list[Type]:
 
 
 def closure_for(
-    b: FunctionBuilder, function: Any, parameters: Sequence[Type], result: Type | None = None, escapes: bool = True
+    b: FunctionBuilder, function: Item, parameters: Sequence[Type], result: Type | None = None, escapes: bool = True
 ) -> Value:
     values: list[Value] = []
     outline, rebuild = flatten(b, function, values)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from attrs import frozen
 
@@ -21,7 +21,12 @@ if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
 
 
-def _iterate(b: FunctionBuilder, node: Any, first: Item, innermost: Callable[[], None], breaks: bool = False) -> Any:
+Comprehension: TypeAlias = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+
+
+def _iterate(
+    b: FunctionBuilder, node: Comprehension, first: Item, innermost: Callable[[], None], breaks: bool = False
+) -> Any:
     """The loops and the filters of a comprehension, in a scope of their own."""
     outer, targets = b.scope, [clause.target for clause in node.generators]
     if node not in outer.children:
@@ -35,7 +40,7 @@ def _iterate(b: FunctionBuilder, node: Any, first: Item, innermost: Callable[[],
         def next_loop() -> None:
             finished = loop(depth + 1, expressions.operand(b, node.generators[depth + 1].iter))
             if breaks:
-                flow.branch(b, finished, flow.nothing, lambda: b.loop.leave(Exit.BREAK))
+                flow.branch(b, finished, flow.nothing, lambda: loops.leave(b, Exit.BREAK))
 
         def iteration(item: Item) -> None:
             statements.assign(b, clause.target, item)
@@ -53,7 +58,7 @@ def _iterate(b: FunctionBuilder, node: Any, first: Item, innermost: Callable[[],
         b.scope = outer
 
 
-def build(b: FunctionBuilder, node: Any, expected: Type | None, first: Item | None = None) -> Value:
+def build(b: FunctionBuilder, node: Comprehension, expected: Type | None, first: Item | None = None) -> Value:
     """A list, set or dict. Nothing else can see it until it is complete, so its type may grow in place."""
     name, parts = ("Dict", [node.key, node.value]) if isinstance(node, ast.DictComp) else ("List", [node.elt])
     first = first or expressions.operand(b, node.generators[0].iter)
@@ -103,7 +108,7 @@ class Generator(Static):
         """Whether any item has this truth. It stops at the first that has."""
 
         def check() -> None:
-            arms = lambda: b.loop.leave(Exit.BREAK), flow.nothing
+            arms = lambda: loops.leave(b, Exit.BREAK), flow.nothing
             flow.branch(b, expressions.test(b, self.node.elt), *(arms if wanted else arms[::-1]))
 
         return narrowing.negate(b, _iterate(b, self.node, self.first, check, breaks=True))

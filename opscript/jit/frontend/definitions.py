@@ -19,7 +19,7 @@ from opscript.jit.frontend.source import Function, Source, locate
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
 
-Resolver = Callable[[str], Any]  # raises KeyError for a name that is not defined
+Resolver = Callable[[str], object]  # raises KeyError for a name that is not defined
 
 
 class Definition(Static):
@@ -69,7 +69,7 @@ class Definition(Static):
     def signature(self) -> inspect.Signature:
         """Annotations and defaults are Python objects where Python has evaluated them, and otherwise syntax."""
         declared = list(self._declared_parameters())
-        annotations: dict[str, Any] = {node.arg: node.annotation for node, _, _ in declared}
+        annotations: dict[str, object] = {node.arg: node.annotation for node, _, _ in declared}
         annotations["return"] = getattr(self.node, "returns", None)
         defaults = {node.arg: default for node, _, default in declared if default}
         if function := self.function:
@@ -88,11 +88,13 @@ class Definition(Static):
         ]
         return inspect.Signature(parameters, return_annotation=known["return"])
 
-    def _declared_parameters(self) -> Iterator[tuple[ast.arg, Any, ast.expr | None]]:
+    def _declared_parameters(self) -> Iterator[tuple[ast.arg, inspect._ParameterKind, ast.expr | None]]:
         arguments = self.node.args
-        positional: list[tuple[ast.arg, Any]] = [(node, Parameter.POSITIONAL_ONLY) for node in arguments.posonlyargs]
+        positional: list[tuple[ast.arg, inspect._ParameterKind]] = [
+            (node, Parameter.POSITIONAL_ONLY) for node in arguments.posonlyargs
+        ]
         positional += [(node, Parameter.POSITIONAL_OR_KEYWORD) for node in arguments.args]
-        defaults: list[Any] = [None] * (len(positional) - len(arguments.defaults)) + [*arguments.defaults]
+        defaults: list[ast.expr | None] = [None] * (len(positional) - len(arguments.defaults)) + [*arguments.defaults]
         yield from ((node, kind, default) for (node, kind), default in zip(positional, defaults))
         if arguments.vararg:
             yield arguments.vararg, Parameter.VAR_POSITIONAL, None
@@ -179,7 +181,7 @@ def resolver(function: types.FunctionType, owner: type | None = None) -> Resolve
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
     builtins = cast(Any, function).__builtins__  # mypy's cache loses this attribute
 
-    def find(name: str) -> Any:
+    def find(name: str) -> object:
         if name not in cells:
             return function.__globals__[name] if name in function.__globals__ else builtins[name]
         try:
@@ -187,9 +189,9 @@ def resolver(function: types.FunctionType, owner: type | None = None) -> Resolve
         except ValueError:
             raise KeyError(name) from None
 
-    def resolve(name: str) -> Any:
+    def resolve(name: str) -> object:
         # While a decorator runs, the name of what it decorates is unbound, or bound to an earlier definition.
-        own: Any = owner if owner is not None and owner.__name__ == name else function
+        own: type | types.FunctionType = owner if owner is not None and owner.__name__ == name else function
         if own.__name__ != name or (own is function and (owner is not None or hasattr(function, "__wrapped__"))):
             return find(name)
         try:

@@ -43,6 +43,7 @@ from opscript.types import (
     is_subtype,
     item_type,
     members,
+    without,
 )
 
 if TYPE_CHECKING:
@@ -297,7 +298,9 @@ def _adapt(
     suspects = [mismatch.position or 0, *range(len(values))] if values else []
     unions = [i for i in suspects if isinstance(types[i], UnionType) and not is_subtype(types[i], SCALAR)]
     for index in unions:
-        if NONE not in members(types[index]):
+        wanting = _arguments_for(overloads, index, len(values) - len(names), names)
+        is_optional_sequence = item_type(without(types[index], NONE)) and any(NONE in members(a.type) for a in wanting)
+        if NONE not in members(types[index]) or is_optional_sequence:
             return b.value(narrowing.distribute(b, values[index], lambda option, i=index: again(i, option)))  # type: ignore[misc]
     if mismatch.position is not None:
         wanting = _arguments_for(overloads, mismatch.position, len(values) - len(names), names)

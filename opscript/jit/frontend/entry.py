@@ -5,14 +5,14 @@ from __future__ import annotations
 import inspect
 import types
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from opscript.errors import ScriptError
 from opscript.ir import Graph
 from opscript.jit.frontend import calls, classes, functions, python_objects, type_annotations
 from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.items import Arguments, Item, Spread
-from opscript.jit.frontend.session import Session
+from opscript.jit.frontend.session import Instance, Session
 from opscript.types import Type, checking
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def compile_function(definition: Definition, self_type: Type | None = None) -> C
     return compile_functions([(definition, self_type)])[0]
 
 
-def compile_python_function(function: Any) -> Compiled:
+def compile_python_function(function: object) -> Compiled:
     function = python_objects.without_grad_modes(function)
     if not isinstance(function, types.FunctionType):
         hint = "script a plain function that calls it" if callable(function) else None
@@ -49,7 +49,7 @@ def _forwards_anything(function: types.FunctionType) -> bool:
     return bool(is_variadic) and isinstance(inspect.unwrap(function), types.FunctionType)
 
 
-def _through_wrapper(session: Session, wrapper: Definition, wrapped: Definition) -> Any:
+def _through_wrapper(session: Session, wrapper: Definition, wrapped: Definition) -> Instance:
     """A decorator's `wrapper(*args, **kwargs)` is compiled for the parameters of the function that it wraps."""
 
     def body(b: FunctionBuilder) -> None:
@@ -75,7 +75,7 @@ def check_class(cls: type) -> None:
     session.run(lambda: classes.study(session, cls, strictly=True))
 
 
-def has_type(value: Any, annotation: Any) -> bool:
+def has_type(value: object, annotation: object) -> bool:
     """`jit.isinstance` outside a script."""
     options = annotation if isinstance(annotation, tuple) else (annotation,)
     return any(

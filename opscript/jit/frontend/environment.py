@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from attrs import frozen
 
 from opscript.ir import Value
-from opscript.jit.frontend.items import Static
+from opscript.jit.frontend.items import Item, Static
 from opscript.types import Type
 
 Facts: TypeAlias = dict[Value, Type]  # the narrower types that some values are known to have
+MAY_BE_UNSET = "may be unset here"
 
 
 class Path(NamedTuple):
@@ -37,11 +38,13 @@ class InCell(Static):
 
     cell: Value
 
-    def parts(self, b: Any) -> tuple[Hashable, tuple[Value]]:
+    def parts(self, b: object) -> tuple[Hashable, tuple[Value]]:
         return InCell, (self.cell,)
 
-    def with_parts(self, parts: Any) -> Static:
-        return InCell(*parts)
+    def with_parts(self, parts: Sequence[Item]) -> Static:
+        (cell,) = parts
+        assert isinstance(cell, Value)
+        return InCell(cell)
 
 
 class Environment:
@@ -52,7 +55,7 @@ class Environment:
 
     __slots__ = ("entries", "parent")
 
-    def __init__(self, parent: Environment | None = None, entries: dict[Any, Any] | None = None) -> None:
+    def __init__(self, parent: Environment | None = None, entries: dict[Hashable, Any] | None = None) -> None:
         self.parent, self.entries = parent, {} if entries is None else entries
 
     def get(self, key: Hashable) -> Any:

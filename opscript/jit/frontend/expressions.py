@@ -152,7 +152,7 @@ def _slice(b: FunctionBuilder, node: ast.Slice, expected: Type | None) -> Value:
     return b.operator("py::slice", *bounds)
 
 
-def _conditional(b: FunctionBuilder, node: ast.expr, expected: Type | None) -> Any:
+def _conditional(b: FunctionBuilder, node: ast.expr, expected: Type | None) -> Item:
     cases = []
     while isinstance(node, ast.IfExp):
         cases.append((partial(test, b, node.test), partial(operand, b, node.body, expected)))

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast, overload
 
 from attrs import define, frozen
 
 from opscript.errors import ScriptError
 from opscript.ir import Block, Exit, Kind, Node, Value
-from opscript.jit.frontend.environment import Environment, Facts, InCell, Path, Unset
+from opscript.jit.frontend.environment import MAY_BE_UNSET, Environment, Facts, InCell, Path, Unset
 from opscript.jit.frontend.inference import unify, widen
 from opscript.jit.frontend.items import Arguments, BlockEnded, Item, Static
 from opscript.jit.frontend.scopes import Variable
@@ -21,7 +21,9 @@ from opscript.types import ANY, BOOL, INT, Type, is_assignable
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
 
-Body: TypeAlias = Callable[[], Any]  # compiles some code, and returns its item or None
+T = TypeVar("T")
+Result = TypeVar("Result", bound=Item | None)  # what the arms give is also what they merge into
+Body: TypeAlias = Callable[[], Item | None]  # compiles some code, and returns its item or None
 Test: TypeAlias = Callable[[], Value]
 
 RESULT = Variable("result")  # what an arm evaluates to
@@ -74,8 +76,7 @@ class Choice(Static):
             return b.operator("py::eq", self.index, b.constant(position))
 
         calls = [partial(each_round, b, n, partial(option.call, b, arguments)) for n, option in enumerate(self.options)]
-        result: Item = choose(b, [(partial(is_chosen, n), call) for n, call in enumerate(calls[:-1])], calls[-1])
-        return result
+        return choose(b, [(partial(is_chosen, n), call) for n, call in enumerate(calls[:-1])], calls[-1])
 
     def parts(self, b: FunctionBuilder) -> tuple[Hashable, Sequence[Item]]:
         return Choice, (self.index, *self.options)
@@ -104,7 +105,7 @@ class Merge:
         self.b, self.arms, self.place = b, arms, place
         self.chooses = chooses  # whether different functions merge into a `Choice`
         self.columns: dict[Variable, Column] = {}
-        self.entries: dict[Any, Any] = {}
+        self.entries: dict[Hashable, Item | Type | None] = {}
         self.stand_ins: dict[Value, list[Any]] = {}  # for each merged value, the entry that it has in each arm
         for key in dict.fromkeys(key for arm in arms for key in arm.env.entries):
             entries = [arm.env.get(key) for arm in arms]
@@ -112,6 +113,7 @@ class Merge:
                 if None not in entries:
                     self.entries[key] = unify(entries)
             elif key is RESULT or any(entry is not b.env.get(key) for entry in entries):
+                assert isinstance(key, Path | Variable)
                 self.entries[key] = self._path(entries) if isinstance(key, Path) else self._variable(key, entries)
 
     def _path(self, entries: list[Value | None]) -> Value | None:
@@ -130,7 +132,7 @@ class Merge:
         if self.chooses and all(map(_is_choosable, entries)):
             return self._choice(variable, entries)
         missing = [entry for entry in entries if entry is None or isinstance(entry, Unset)]
-        unset = Unset("may be unset here", f"assign '{variable.name}' before {self.place}, or on every path through it")
+        unset = Unset(MAY_BE_UNSET, f"assign '{variable.name}' before {self.place}, or on every path through it")
         if not missing:
             try:
                 entries = [self._in_arm(arm, b.value, entry) for entry, arm in zip(entries, self.arms)]
@@ -166,7 +168,7 @@ class Merge:
         self.columns[variable] = Column(Value(INT, variable.name), indices)
         return Choice(self.columns[variable].merged, tuple(options))
 
-    def _in_arm(self, arm: Arm, step: Callable[[Any], Value], argument: Any) -> Value:
+    def _in_arm(self, arm: Arm, step: Callable[[T], Value], argument: T) -> Value:
         b, outside = self.b, (self.b.block, self.b.env)
         b.block, b.env = arm.block, arm.env
         try:
@@ -182,7 +184,7 @@ class Merge:
                 continue
             facts = {key: type_ for key, type_ in arm.env.entries.items() if isinstance(key, Value)}
             facts |= b.tests.get(b.root(result), NO_FACTS)[not outcome]
-            env = Environment(arm.env, facts)
+            env = Environment(arm.env, dict(facts.items()))
             for merged, entries in self.stand_ins.items():
                 if isinstance(value := settled(entries[index], env), Value):
                     facts[merged] = b.known_type(value, env)
@@ -245,14 +247,21 @@ def nothing() -> None:
 
 
 def _failing_if_reached(b: FunctionBuilder, body: Body) -> Item | None:
+    b.conditions += 1
     try:
-        result: Item | None = body()
+        return body()
     except Unsupported as refusal:
-        b.defer([refusal])
-        b.fail(NotImplementedError, str(refusal))
-    return result
+        b.refuse_at_run_time(refusal)
+    finally:
+        b.conditions -= 1
 
 
+@overload
+def branch(b: FunctionBuilder, condition: Value, then: Body) -> None: ...
+@overload
+def branch(
+    b: FunctionBuilder, condition: Value, then: Callable[[], Result], otherwise: Callable[[], Result]
+) -> Result: ...
 def branch(b: FunctionBuilder, condition: Value, then: Body, otherwise: Body = nothing) -> Any:
     """An `if`. An arm that cannot be taken is not compiled, so it need not be well typed."""
     if_true, if_false = b.tests.get(b.root(condition), NO_FACTS)
@@ -274,11 +283,17 @@ def branch(b: FunctionBuilder, condition: Value, then: Body, otherwise: Body = n
     return join_arms(b, Kind.IF, [condition], [first, second], [first, second])
 
 
+@overload
+def choose(b: FunctionBuilder, cases: Sequence[tuple[Test, Body]]) -> None: ...
+@overload
+def choose(
+    b: FunctionBuilder, cases: Sequence[tuple[Test, Callable[[], Result]]], otherwise: Callable[[], Result]
+) -> Result: ...
 def choose(b: FunctionBuilder, cases: Sequence[tuple[Test, Body]], otherwise: Body = nothing) -> Any:
     """The first case whose test holds. A long chain becomes a row of short ones, joined by a flag."""
     at = b.at
 
-    def nest(cases: Sequence[tuple[Test, Body]], otherwise: Body) -> Any:
+    def nest(cases: Sequence[tuple[Test, Body]], otherwise: Body) -> Item | None:
         condition, b.at = cases[0][0](), at
         return branch(b, condition, cases[0][1], (lambda: nest(cases[1:], otherwise)) if cases[1:] else otherwise)
 
@@ -296,7 +311,7 @@ def choose(b: FunctionBuilder, cases: Sequence[tuple[Test, Body]], otherwise: Bo
 
     def trying(start: int) -> Test:
         some = [(test, taking(body)) for test, body in cases[start : start + _NESTED_CASES]]
-        return lambda: nest(some, lambda: b.constant(True))
+        return lambda: cast(Value, nest(some, lambda: b.constant(True)))
 
     pending = short_circuit(b, [trying(start) for start in range(0, len(cases), _NESTED_CASES)])
     branch(b, pending, taking(otherwise), lambda: pending)
@@ -312,7 +327,7 @@ def short_circuit(b: FunctionBuilder, tests: Sequence[Test], go_on_if: bool = Tr
     return outcome
 
 
-def each_round(b: FunctionBuilder, index: int, body: Body) -> Any:
+def each_round(b: FunctionBuilder, index: int, body: Callable[[], Result]) -> Result:
     """Compile one of several copies of the same code, whose types may differ."""
     outer, b.round = b.round, (*b.round, index)
     try:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ast
 import contextlib
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from opscript.ir import Exit, Kind, Value
 from opscript.jit.frontend import expressions, flow, narrowing, python_objects, statements, variables
@@ -13,7 +14,7 @@ from opscript.jit.frontend.environment import Unset
 from opscript.jit.frontend.flow import Arm, Body
 from opscript.jit.frontend.items import Arguments, Item, Static
 from opscript.jit.frontend.scopes import Variable, assigned_names
-from opscript.jit.frontend.unsupported import Unsupported
+from opscript.jit.frontend.unsupported import REFUSAL_MARK, Unsupported
 from opscript.types import ANY, BOOL, NONE, Type, class_type, is_subtype, list_of
 
 if TYPE_CHECKING:
@@ -96,28 +97,31 @@ def _guarded(b: FunctionBuilder, names: list[str], body: Body, after: Body, para
         b.mirrors.pop()
     place = flow.describe_place(b)
 
-    def take_over() -> Any:
+    def take_over() -> Item | None:
         b.forget(*b.instance.writes)
         for variable in assigned:
-            unset = Unset("may be unset here", f"assign '{variable.name}' before {place}")
+            unset = Unset("may be unset after an error", f"assign '{variable.name}' before {place}")
             b.env.entries[variable] = b.operator("py::load", cells[variable]) if variable in cells else unset
         return after()
 
     return first, flow.compile_arm(b, take_over, parameters=parameters)
 
 
-def _catch(b: FunctionBuilder, names: list[str], body: Body, handler: Any) -> Any:
+def _catch(b: FunctionBuilder, names: list[str], body: Body, handler: Callable[[Value], Item | None]) -> Item | None:
     error = Value(EXCEPTION, "error")
 
-    def handle() -> Any:
+    def handle() -> Item | None:
         outer, b.handled = b.handled, error
         try:
+            is_refusal = b.operator("py::hasattr", error, b.constant(REFUSAL_MARK))
+            flow.branch(b, is_refusal, lambda: b.jump(Exit.RAISE, [error]))
             return handler(error)
         finally:
             b.handled = outer
 
     arms = _guarded(b, names, body, handle, [error])
-    return flow.join_arms(b, Kind.TRY, [], arms, arms)
+    result: Item | None = flow.join_arms(b, Kind.TRY, [], arms, arms)
+    return result
 
 
 def _finally(b: FunctionBuilder, names: list[str], body: Body, cleanup: Body) -> None:
@@ -144,7 +148,7 @@ def try_(b: FunctionBuilder, node: ast.Try) -> None:
             return b.constant(True)
         return narrowing.is_instance(b, b.narrow(error), expressions.evaluate(b, clause.type))
 
-    def dispatch(error: Value) -> Any:
+    def dispatch(error: Value) -> Item | None:
         cases = [(partial(catches, clause, error), partial(handle, clause, error)) for clause in node.handlers]
         return flow.choose(b, cases, lambda: b.jump(Exit.RAISE, [error]))
 
@@ -152,7 +156,7 @@ def try_(b: FunctionBuilder, node: ast.Try) -> None:
         if not node.handlers:
             statements.run(b, node.body)
         elif completed := _catch(b, assigned_names(node.body), partial(run, node.body, True), dispatch):
-            flow.branch(b, completed, lambda: statements.run(b, node.orelse))
+            flow.branch(b, b.value(completed), lambda: statements.run(b, node.orelse))
 
     if node.finalbody:
         _finally(b, assigned_names([node]), attempt, lambda: statements.run(b, node.finalbody))

@@ -34,16 +34,19 @@ from opscript.jit.frontend import (
     operators,
     python_objects,
     sequences,
+    torch_names,
     type_annotations,
     variables,
 )
 from opscript.jit.frontend.inference import CONSTRUCTORS, could_hold, is_container, is_generic
 from opscript.jit.frontend.items import Arguments, Group, Intrinsic, Item, Partial, Spread, Static
 from opscript.jit.frontend.scopes import Scope, Variable
+from opscript.jit.frontend.unsupported import Unsupported
 from opscript.ops.core.registry import find_overloads
 from opscript.types import (
     ANY,
     BOOL,
+    NONE,
     SCALAR,
     TENSOR,
     ClassType,
@@ -61,7 +64,7 @@ if TYPE_CHECKING:
 Expand = Callable[["FunctionBuilder", Arguments], Item]
 
 GRAD_MODES = ("no_grad", "enable_grad", "inference_mode", "set_grad_enabled")
-PYTHON: dict[Any, Static] = {}  # by the object
+PYTHON: dict[object, Static] = {}  # by the object
 TORCH: dict[str, Static] = {}  # by the name under `torch.`
 METHODS: dict[str, Static] = {}  # by "namespace::name"
 
@@ -73,7 +76,7 @@ _NAMESPACES = {
 }
 
 
-def builtin(thing: Any) -> Static | None:
+def builtin(thing: object) -> Static | None:
     """What a function or a class of the standard library is in a script."""
     if not isinstance(name := getattr(thing, "__name__", None), str):
         return None
@@ -85,12 +88,12 @@ def builtin(thing: Any) -> Static | None:
     return None
 
 
-def _intrinsic(*names: Any, table: dict[Any, Static] = PYTHON) -> Callable[[Callable[..., Any]], Intrinsic]:
+def _intrinsic(*names: object, table: dict[Any, Static] = PYTHON) -> Callable[[Callable[..., Item]], Intrinsic]:
     """Register `function(b, ...)`, whose other parameters are those of the call."""
 
-    def register(function: Callable[..., Any]) -> Intrinsic:
+    def register(function: Callable[..., Item]) -> Intrinsic:
         @functools.wraps(function)
-        def expand(b: FunctionBuilder, arguments: Arguments) -> Any:
+        def expand(b: FunctionBuilder, arguments: Arguments) -> Item:
             try:
                 inspect.signature(function).bind(b, *arguments.positional, **arguments.keywords)
             except TypeError as error:
@@ -352,6 +355,10 @@ def _hasattr(b: FunctionBuilder, owner: Item, name: Item, /) -> Value:
     if isinstance(owner, Value) and isinstance(owner.type, UnionType):
         return b.value(narrowing.distribute(b, owner, lambda option: _hasattr.call(b, Arguments([option, name]))))
     spelling = _constant_name(b, name)
+    if isinstance(owner, Value) and owner.type is NONE:
+        return b.constant(hasattr(None, spelling))
+    if _is_tensor(owner) and torch_names.in_torch(f"Tensor.{spelling}") is not None:
+        return b.constant(True)
     try:
         flow.compile_arm(b, lambda: b.attribute(owner, spelling))
     except ScriptError:
@@ -360,13 +367,15 @@ def _hasattr(b: FunctionBuilder, owner: Item, name: Item, /) -> Value:
 
 
 @_intrinsic(getattr)
-def _getattr(b: FunctionBuilder, owner: Item, name: Item, default: Item | None = None, /) -> Any:
+def _getattr(b: FunctionBuilder, owner: Item, name: Item, default: Item | None = None, /) -> Item:
     spelling = _constant_name(b, name)
     if default is None:
         return b.attribute(owner, spelling)
     try:
         present = b.value(_hasattr.call(b, Arguments([owner, name])))
         return flow.branch(b, present, lambda: b.attribute(owner, spelling), lambda: default)
+    except Unsupported:
+        raise
     except ScriptError:
         return default
 
@@ -414,6 +423,8 @@ _intrinsic("profiler.record_function", table=TORCH)(lambda b, name: handlers.Ine
 _intrinsic("jit.isinstance", table=TORCH)(
     lambda b, obj, target_type: narrowing.has_type(b, b.value(obj), b.type_named(target_type))
 )
+_intrinsic("jit.fork", "jit._fork", table=TORCH)(lambda b, f, /, *a, **k: b.call(f, Arguments([*a], k)))
+_intrinsic("jit.wait", "jit._wait", table=TORCH)(lambda b, future: future)
 _intrinsic("is_tensor", table=TORCH)(lambda b, obj: narrowing.has_type(b, b.value(obj), TENSOR))
 _intrinsic(*GRAD_MODES, table=TORCH)(lambda b, mode=None: handlers.Inert())
 _intrinsic("finfo", table=TORCH)(lambda b, *items: b.operator("py::finfo", *items))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from opscript.ir import Block, Exit, Kind, Node, Value
 from opscript.jit.frontend import flow, sequences, variables
-from opscript.jit.frontend.environment import Environment, Unset
+from opscript.jit.frontend.environment import MAY_BE_UNSET, Environment, Unset
 from opscript.jit.frontend.flow import RESULT, Arm, Body, Merge
 from opscript.jit.frontend.inference import unify_growing, widen
 from opscript.jit.frontend.items import Group, Item
@@ -41,7 +41,7 @@ class Loop:
         b, noted = self.b, self.b.session.notes.get((self.key, variable))
         entry = flow.settled(b.env.get(variable), b.env)
         if isinstance(noted, Unset) or isinstance(entry, Unset) or entry is None:
-            self.header[variable] = Unset("may be unset here", f"assign '{variable.name}' before {self.place}")
+            self.header[variable] = Unset(MAY_BE_UNSET, f"assign '{variable.name}' before {self.place}")
             return
         initial = self.initial[variable] = b.narrow(b.value(entry))
         if noted is not None and not is_assignable(initial.type, noted):
@@ -117,6 +117,13 @@ class Loop:
             if (wider := unify_growing([parameter.type, type_])) != parameter.type:
                 parameter.type = wider
                 self.b.session.note((self.key, variable), wider, self.b.span)
+
+
+def leave(b: FunctionBuilder, exit: Exit) -> NoReturn:
+    """`break` or `continue`."""
+    if b.loop is None:
+        raise b.error(f"'{exit}' is not inside a loop")
+    b.loop.leave(exit)
 
 
 def repeat(b: FunctionBuilder, loop: Loop, body: Body) -> Any:

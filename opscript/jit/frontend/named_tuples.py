@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
 
 
-def is_named_tuple(cls: Any) -> bool:
+def is_named_tuple(cls: object) -> bool:
     return isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_fields")
 
 

@@ -6,7 +6,7 @@ import enum
 import numbers
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -43,7 +43,7 @@ from opscript.types.values import TYPE_OF_CLASS
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
 
-_CLASS_OF_TYPE: dict[Any, Any] = {type_: cls for cls, type_ in TYPE_OF_CLASS.items()}
+_CLASS_OF_TYPE: dict[Type, type] = {type_: cls for cls, type_ in TYPE_OF_CLASS.items()}
 _CLASS_OF_NAME: dict[str, type] = {"List": list, "Dict": dict, "Set": set, "Tuple": tuple, "ScalarType": np.dtype}
 _CLASS_OF_NAME |= dict.fromkeys(("Device", "Layout", "MemoryFormat"), str)
 _STAND_INS: dict[Type, tuple[Type, ...]] = {INT: (BOOL,), FLOAT: (INT, BOOL), COMPLEX: (FLOAT, INT, BOOL)}
@@ -138,7 +138,7 @@ def is_accumulator(b: FunctionBuilder, value: Value) -> bool:
 
 def distribute(
     b: FunctionBuilder, value: Value, action: Callable[[Value], Item], error: type[Exception] = TypeError
-) -> Any:
+) -> Item:
     """Compile an operation once for each type that the value may have."""
     options = list(members(value.type))
     if len(numeric := [option for option in options if is_subtype(option, SCALAR)]) > 1:
@@ -149,7 +149,7 @@ def distribute(
     def act(index: int) -> Item:
         b.at, option = at, options[index]
         try:
-            return flow.each_round(b, index, lambda: action(b.refine(value, option)))  # type: ignore[no-any-return]
+            return flow.each_round(b, index, lambda: action(b.refine(value, option)))
         except ScriptError as problem:
             if lenient and not isinstance(option, TensorType):
                 b.fail(error, problem.message.partition("\n")[0])

@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 import enum
 import operator
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from opscript.errors import ScriptError
 from opscript.ir import Value
@@ -222,7 +223,7 @@ def _compare(b: FunctionBuilder, op: ast.cmpop, left: Item, right: Item) -> Item
     return binary(b, OPERATORS[type(op)][0], left, right)
 
 
-def pick(b: FunctionBuilder, first: Item, rest: flow.Body, go_on_if: bool) -> Any:
+def pick(b: FunctionBuilder, first: Item, rest: Callable[[], Item], go_on_if: bool) -> Item:
     """`first and rest`, or `first or rest`: the result is one of the operands."""
     test = narrowing.truth(b, first)
 

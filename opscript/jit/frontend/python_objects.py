@@ -86,11 +86,11 @@ _LIBRARIES = (
 )
 
 
-def _attributes(instance: Any) -> dict[str, Any]:
+def _attributes(instance: object) -> dict[str, object]:
     return dict(getattr(instance, "__dict__", {}))
 
 
-def type_of_data(b: FunctionBuilder, data: Any) -> Type:
+def type_of_data(b: FunctionBuilder, data: object) -> Type:
     """`type_of`, with the types that classes declare, and with ints among floats as floats."""
     if isinstance(data, tuple):
         declared = type_annotations.field_types(b.session, type(data))
@@ -111,7 +111,7 @@ def type_of_data(b: FunctionBuilder, data: Any) -> Type:
     return type_of(data)
 
 
-def lift(b: FunctionBuilder, thing: Any, name: str = "") -> Item:
+def lift(b: FunctionBuilder, thing: object, name: str = "") -> Item:
     if type(thing) in TYPE_OF_CLASS:
         return b.constant(thing)
     if isinstance(thing, Static):
@@ -134,7 +134,7 @@ def lift(b: FunctionBuilder, thing: Any, name: str = "") -> Item:
     return torch_names.lift(b, thing) or PythonObject(thing)
 
 
-def _shared(b: FunctionBuilder, data: Any, name: str) -> Value:
+def _shared(b: FunctionBuilder, data: object, name: str) -> Value:
     """A constant. An empty container takes its type from its annotation, or else from what scripts put in it."""
     type_, session = type_of_data(b, data), b.session
     if not is_container(type_):
@@ -151,7 +151,7 @@ def _shared(b: FunctionBuilder, data: Any, name: str) -> Value:
     return value
 
 
-def _as_function(b: FunctionBuilder, thing: Any) -> Item | None:
+def _as_function(b: FunctionBuilder, thing: object) -> Item | None:
     if isinstance(overloads := getattr(thing, "__opscript_overloads__", thing), Overloads):
         return dispatch.OperatorName(overloads)
     if isinstance(thing, Namespace):
@@ -164,7 +164,7 @@ def _as_function(b: FunctionBuilder, thing: Any) -> Item | None:
         return function_of(b, thing)
     if isinstance(thing, types.MethodType):
         return Partial(lift(b, thing.__func__), (lift(b, thing.__self__),))
-    if type(thing) is functools.partial:
+    if isinstance(thing, functools.partial) and type(thing).__module__ == "functools":
         items = [lift(b, item) for item in (*thing.args, *thing.keywords.values())]
         return Partial(lift(b, thing.func), tuple(items), tuple(thing.keywords))
     return None
@@ -198,7 +198,7 @@ def from_torch(b: FunctionBuilder, thing: object) -> Item:
     return PythonObject(thing) if callable(thing) or isinstance(thing, types.ModuleType) else lift(b, thing)
 
 
-def function_of(b: FunctionBuilder, function: Any, owner: type | None = None) -> Static:
+def function_of(b: FunctionBuilder, function: object, owner: type | None = None) -> Static:
     function = without_grad_modes(function)
     if isinstance(function, Static):
         return function
@@ -287,7 +287,7 @@ def default_of(b: FunctionBuilder, definition: Definition, parameter: inspect.Pa
     return lift(b, definition.default(parameter.name))
 
 
-def default_object(definition: Definition, parameter: inspect.Parameter) -> Any:
+def default_object(definition: Definition, parameter: inspect.Parameter) -> object:
     try:
         return as_data(default := definition.default(parameter.name))
     except _NotData:

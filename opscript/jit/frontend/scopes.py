@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from attrs import define
@@ -44,7 +44,7 @@ def _bindings(nodes: Iterable[ast.AST]) -> Iterator[tuple[str, bool]]:
                     pending.append((child, looping))
 
 
-_NAMING: dict[type, Any] = {
+_NAMING: dict[type, Callable[..., str | None]] = {
     **dict.fromkeys((ast.ExceptHandler, ast.MatchAs, ast.MatchStar), lambda node: node.name),
     ast.MatchMapping: lambda node: node.rest,
     ast.alias: lambda node: node.asname or node.name.partition(".")[0],

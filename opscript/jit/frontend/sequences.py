@@ -38,7 +38,7 @@ ITEMS = "[]"  # the name of the paths to the items of lists and dicts
 _UNKNOWN = object()
 
 
-def known(value: Item) -> Any:
+def known(value: Item) -> object:
     """The int, string or slice that an index is, if that is known while compiling."""
     node = value.node if isinstance(value, Value) else None
     if node is not None and node.kind == Kind.CONSTANT and isinstance(node.attributes["value"], int | str | slice):
@@ -91,7 +91,7 @@ def iterable(b: FunctionBuilder, item: Item) -> tuple[Value, Type]:
     elif method := classes.special_method(b, value, "__iter__"):
         value = method()
     elif narrowing.needs_distributing(b, value.type) and NONE not in members(value.type):
-        value = narrowing.distribute(b, value, lambda option: iterable(b, option)[0])
+        value = b.value(narrowing.distribute(b, value, lambda option: iterable(b, option)[0]))
     if (found := item_type(value.type)) is None:
         hint = narrowing.explain_union(value) if isinstance(value.type, UnionType) else None
         raise b.error(f"a value of type {describe(value.type)} cannot be iterated over", hint)
@@ -156,7 +156,7 @@ def subscript(b: FunctionBuilder, owner: Item, index: Item) -> Item:
     if isinstance(type_, TupleType):
         return _index_tuple(b, container, key)
     if isinstance(type_, UnionType) and not is_subtype(type_, SCALAR):
-        return narrowing.distribute(b, container, lambda option: subscript(b, option, key))  # type: ignore[no-any-return]
+        return narrowing.distribute(b, container, lambda option: subscript(b, option, key))
     found = b.operator("py::getitem", container, classes.as_plain(b, key) if not is_generic(type_, "Dict") else key)
     return found if key.type is SLICE else b.recall(_path(b, container, key), found)
 
@@ -252,7 +252,7 @@ def call_with_each_count(
     starred = concatenate(b, items[spreads[0] : spreads[-1] + 1])
 
     def attempt(count: int) -> Item:
-        return flow.each_round(b, count, lambda: call(spread_over(b, [*before, Spread(starred), *after], count)))  # type: ignore[no-any-return]
+        return flow.each_round(b, count, lambda: call(spread_over(b, [*before, Spread(starred), *after], count)))
 
     def compiles(count: int) -> bool:
         try:
@@ -267,7 +267,7 @@ def call_with_each_count(
     possible = [count for count in counts if count >= len(before) + len(after)] or [len(before) + len(after)]
     *others, last = (possible[1:] and list(filter(compiles, possible))) or possible[:1]
     cases = [(partial(has, count), partial(attempt, count)) for count in others]
-    return flow.choose(b, cases, partial(attempt, last))  # type: ignore[no-any-return]
+    return flow.choose(b, cases, partial(attempt, last))
 
 
 def spread_over(b: FunctionBuilder, items: Sequence[Item], count: int) -> list[Item]:

@@ -39,7 +39,7 @@ class Instance:
     result: Type
     writes: set[str] = Factory(set)  # the names of the paths that it may change
     returned: list[Value] = Factory(list)
-    deferred: dict[Span | None, Unsupported] = Factory(dict)  # what fails the calls that reach it
+    refusal: Unsupported | None = None  # the first that is left to run time
     is_declared: bool = False  # whether the result's type is
     is_open: bool = True
     is_recursive: bool = False
@@ -58,7 +58,7 @@ class Untyped(NamedTuple):
     definition: Definition
     name: str
     is_starred: bool
-    only: Type | None = None  # TorchScript's users annotate a dtype as an int, so an int may become just that
+    only: Type | None = None  # dtypes are often annotated as `int` or `type`, so those may become just that
 
 
 def _nesting(type_: Type) -> int:
@@ -87,7 +87,7 @@ class Session:
         self.listed: dict[Value, Hashable] = {}  # results of `tolist()`, with the note that has their type
         self.at_end: list[Callable[[], None]] = []
 
-    def note(self, key: Hashable, learnt: Any, span: Span | None = None) -> None:
+    def note(self, key: Hashable, learnt: object, span: Span | None = None) -> None:
         if isinstance(learnt, Type) and _nesting(learnt) > MAX_LEARNT_NESTING:
             self.is_stale = False  # another pass would not help
             message = f"a type here keeps growing, past the limit of {MAX_LEARNT_NESTING} levels"
@@ -95,7 +95,7 @@ class Session:
         if self.notes.get(key) != learnt:
             self.notes[key], self.is_stale, self.last_note = learnt, True, span or self.last_note
 
-    def descend(self, work: Callable[..., T], *arguments: Any) -> T:
+    def descend(self, work: Callable[..., T], *arguments: object) -> T:
         """Compile something nested. Whatever Python can compile must fit, with the recursion limit left as it is."""
         self.depth += 1
         try:

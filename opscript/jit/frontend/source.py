@@ -169,12 +169,12 @@ def _names(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*(_names(each) for each in code.co_consts if isinstance(each, types.CodeType)))
 
 
-def _essence(code: types.CodeType, skipped: set[int]) -> list[Any]:
+def _essence(code: types.CodeType, skipped: set[int]) -> list[object]:
     """A function's instructions, less what depends on who compiled it.
 
     IPython compiles a cell one statement at a time, which changes how methods are loaded, and pytest rewrites asserts.
     """
-    essence: list[Any] = [code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]]
+    essence: list[object] = [code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]]
     for each in dis.get_instructions(code):
         if each.opname in ("PUSH_NULL", "EXTENDED_ARG", "NOP") or (each.positions and each.positions.lineno in skipped):
             continue

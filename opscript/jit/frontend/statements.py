@@ -74,7 +74,7 @@ def _assign(b: FunctionBuilder, node: ast.Assign) -> None:
         assign(b, target, item)
 
 
-def _declare(b: FunctionBuilder, target: ast.expr, annotation: Any, initial: ast.expr | None) -> None:
+def _declare(b: FunctionBuilder, target: ast.expr, annotation: ast.expr | str, initial: ast.expr | None) -> None:
     declared = type_annotations.declared_type(b, annotation)
     if declared and isinstance(target, ast.Name) and (variable := b.scope.find(target.id)):
         b.declared[variable] = declared
@@ -149,12 +149,6 @@ def _otherwise(b: FunctionBuilder, finished: Value, body: list[ast.stmt]) -> Non
         flow.branch(b, finished, partial(run, b, body))
 
 
-def _leave(exit: Exit, b: FunctionBuilder, node: ast.stmt) -> None:
-    if b.loop is None:
-        raise b.error(f"'{exit}' is not inside a loop")
-    b.loop.leave(exit)
-
-
 def _import(b: FunctionBuilder, node: ast.Import | ast.ImportFrom) -> None:
     """Names are resolved while scripting, so this can only name a module that is loaded by then."""
 
@@ -201,8 +195,8 @@ _STATEMENTS: dict[type, Callable[[FunctionBuilder, Any], object]] = {
     ast.If: _if,
     ast.While: _while,
     ast.For: _for,
-    ast.Break: partial(_leave, Exit.BREAK),
-    ast.Continue: partial(_leave, Exit.CONTINUE),
+    ast.Break: lambda b, node: loops.leave(b, Exit.BREAK),
+    ast.Continue: lambda b, node: loops.leave(b, Exit.CONTINUE),
     ast.Return: _return,
     ast.Assert: lambda b, node: handlers.assert_(b, node),
     ast.Import: _import,

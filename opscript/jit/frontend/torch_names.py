@@ -39,7 +39,7 @@ _TYPES: dict[str, Type] = {
     "SymInt": INT,
     "SymFloat": FLOAT,
 }
-_CONSTANTS: dict[str, tuple[Any, Type | None]] = {
+_CONSTANTS: dict[str, tuple[object, Type | None]] = {
     **{name: (name, MEMORY_FORMAT) for name in MEMORY_FORMATS},
     **{name: (getattr(np, name), None) for name in ("pi", "e", "inf", "nan", "newaxis")},
     "strided": ("strided", LAYOUT),
@@ -132,7 +132,7 @@ class TorchName(Static):
         return dispatch.call_operator(b, constructor, arguments) if constructor else super().call(b, arguments)
 
 
-def _package_of(thing: Any) -> str | None:
+def _package_of(thing: object) -> str | None:
     owner = getattr(thing, "__objclass__", thing)
     for module in (getattr(owner, "__module__", None), type(thing).__module__):
         if isinstance(module, str) and (package := module.partition(".")[0]) in PACKAGES:
@@ -140,7 +140,7 @@ def _package_of(thing: Any) -> str | None:
     return None
 
 
-def identify(thing: Any) -> TorchName | None:
+def identify(thing: object) -> TorchName | None:
     """The public name of an object from either package, however it was imported."""
     if isinstance(thing, types.ModuleType):
         package, _, path = thing.__name__.partition(".")
@@ -179,7 +179,7 @@ def lift(b: FunctionBuilder, thing: Any) -> Item | None:
     return None if overloads is None else dispatch.OperatorName(overloads)
 
 
-def as_data(thing: Any) -> tuple[Any, Type | None] | None:
+def as_data(thing: Any) -> tuple[object, Type | None] | None:
     """The run-time value for a tensor, a dtype, a device... of either package, and its type if that does not show."""
     kinds = (cls.__name__ for cls in type(thing).__mro__ if cls.__module__.partition(".")[0] in PACKAGES)
     match kind := next(filter(_TYPES.__contains__, kinds), ""):

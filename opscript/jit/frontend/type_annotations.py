@@ -53,7 +53,7 @@ if TYPE_CHECKING:
 CLASS = ATOMIC_TYPES["AnyClassType"]
 _PLAIN: dict[Any, Type] = {**TYPE_OF_CLASS, None: NONE, Any: ANY, object: ANY, type: CLASS, np.dtype: DTYPE}
 _PLAIN |= {typing.NoReturn: NEVER, typing.Never: NEVER, numbers.Number: SCALAR}
-_GENERIC: dict[Any, tuple[str, int]] = {
+_GENERIC: dict[object, tuple[str, int]] = {
     **dict.fromkeys((list, abc.MutableSequence), ("List", 1)),
     **dict.fromkeys((dict, abc.Mapping, abc.MutableMapping), ("Dict", 2)),
     **dict.fromkeys((set, frozenset, abc.Set, abc.MutableSet), ("Set", 1)),
@@ -84,7 +84,7 @@ class _Reader:
     def __init__(self, session: Session, resolve: Resolver, span: Span | None, concrete: bool = False) -> None:
         self.session, self.resolve, self.span, self.concrete = session, resolve, span, concrete
 
-    def declared(self, annotation: Any) -> Type | None:
+    def declared(self, annotation: object) -> Type | None:
         try:
             return None if annotation is inspect.Parameter.empty else self.read(annotation)
         except _Open:
@@ -111,7 +111,7 @@ class _Reader:
             raise _Open
         return fallback
 
-    def read(self, annotation: Any) -> Type:
+    def read(self, annotation: object) -> Type:
         match annotation:
             case Type():
                 return annotation
@@ -143,7 +143,7 @@ class _Reader:
             return self._apply(origin, list(typing.get_args(annotation)))
         return self._plain(origin or annotation)
 
-    def _plain(self, annotation: Any) -> Type:
+    def _plain(self, annotation: object) -> Type:
         if isinstance(annotation, abc.Hashable) and annotation in _PLAIN:
             return _PLAIN[annotation]
         if (name := torch_names.identify(annotation)) and (type_ := name.as_type()):
@@ -168,6 +168,10 @@ class _Reader:
         if origin in (typing.Union, types.UnionType, typing.Optional):
             return optional(self.read(arguments[0])) if origin is typing.Optional else self._union(arguments)
         if origin in _WRAPPERS:
+            return self.read(arguments[0])
+        if getattr(origin, "__name__", "") == "Future" and origin is torch_names.in_torch(
+            "jit.Future"
+        ):  # `fork` gives its result at once
             return self.read(arguments[0])
         if origin is typing.Unpack:
             return self._open()
@@ -194,7 +198,7 @@ class _Reader:
             return self._open(type_) if name in ("Iterable", "Iterator") else type_
         return self._plain(origin)
 
-    def _is_ellipsis(self, annotation: Any) -> bool:
+    def _is_ellipsis(self, annotation: object) -> bool:
         return getattr(annotation, "value", annotation) is ...
 
     def _parse(self, text: str) -> ast.expr:
@@ -220,7 +224,7 @@ class _Reader:
                     hint = "an annotation that is kept as text can use only the module's global names"
                     raise ScriptError(f"the type '{name}' is not defined", self.span, hint) from None
             case ast.Attribute(value, name):
-                owner: Any = self._object(value)
+                owner = self._object(value)
                 try:
                     if isinstance(owner, torch_names.TorchName):
                         return owner.child(name)
@@ -236,8 +240,8 @@ class _Reader:
 class Applied(Static):
     """`List[int]` or `int | None`, written as an expression."""
 
-    origin: Any
-    arguments: tuple[Any, ...]
+    origin: object
+    arguments: tuple[object, ...]
 
 
 def _is_open(cls: type) -> bool:
@@ -292,23 +296,23 @@ def parameter_type(session: Session, definition: Definition, name: str, concrete
     return session.annotations[key]
 
 
-def type_with(b: FunctionBuilder, resolve: Resolver, annotation: Any) -> Type | None:
+def type_with(b: FunctionBuilder, resolve: Resolver, annotation: object) -> Type | None:
     return _Reader(b.session, resolve, b.span, concrete=True).declared(annotation)
 
 
-def standalone_type(annotation: Any) -> Type:
+def standalone_type(annotation: object) -> Type:
     return _Reader(Session(), vars(builtins).__getitem__, None, concrete=True).declared(annotation) or ANY
 
 
-def declared_type(b: FunctionBuilder, annotation: Any) -> Type | None:
+def declared_type(b: FunctionBuilder, annotation: object) -> Type | None:
     return _Reader(b.session, b.definition.resolve, b.span).declared(annotation)
 
 
-def type_of_annotation(b: FunctionBuilder, annotation: Any) -> Type:
+def type_of_annotation(b: FunctionBuilder, annotation: object) -> Type:
     return _Reader(b.session, b.definition.resolve, b.span, concrete=True).declared(annotation) or ANY
 
 
-def annotation_in(b: FunctionBuilder, item: Item) -> Any:
+def annotation_in(b: FunctionBuilder, item: Item) -> object:
     """An evaluated expression, as the annotation that it would be."""
     if isinstance(item, Group):
         return tuple(annotation_in(b, each) for each in item.items)
@@ -335,7 +339,7 @@ def _takes_tensors(definition: Definition) -> bool:
     )
 
 
-def classes_named(b: FunctionBuilder, item: Any) -> list[type]:
+def classes_named(b: FunctionBuilder, item: object) -> list[type]:
     """The classes that the second argument of `isinstance` stands for."""
     match annotation_in(b, item) if isinstance(item, Value | Group) else item:
         case (tuple() as items) | Applied(typing.Union, items):

@@ -36,7 +36,7 @@ _IMPORTABLE = [
     "operator",
     "typing",
 ]
-_PREDECLARED: dict[str, Any] = {
+_PREDECLARED: dict[str, object] = {
     **vars(builtins),
     **type_annotations.PREDECLARED_TYPES,
     **dict.fromkeys(PACKAGES, TorchName()),
@@ -79,9 +79,9 @@ class SourceFunction(Definition):
 class Unit:
     def __init__(self, filename: str, make_function: MakeFunction) -> None:
         self.filename, self.make_function = filename, make_function
-        self.names: dict[str, Any] = {}
+        self.names: dict[str, object] = {}
 
-    def resolve(self, name: str) -> Any:
+    def resolve(self, name: str) -> object:
         return self.names[name] if name in self.names else _PREDECLARED[name]
 
     def read(self, text: str) -> dict[str, Definition]:
@@ -124,7 +124,7 @@ class Unit:
         return SourceFunction(node, source, self, class_name)
 
     def _import(self, node: ast.Import | ast.ImportFrom, source: Source) -> None:
-        def module(name: str) -> Any:
+        def module(name: str) -> object:
             package, _, path = name.partition(".")
             if package not in PACKAGES and name not in _IMPORTABLE:
                 hint = f"it can import torch, opscript, {', '.join(_IMPORTABLE[1:])}"
@@ -176,9 +176,13 @@ class Unit:
         return self.resolve(ast.unparse(node))
 
 
-_METHOD_KINDS: dict[str, Any] = {"staticmethod": staticmethod, "classmethod": classmethod, "property": property}
+_METHOD_KINDS: dict[str, Callable[..., object]] = {
+    "staticmethod": staticmethod,
+    "classmethod": classmethod,
+    "property": property,
+}
 
 
-def _fill(body: dict[str, Any], members: dict[str, Any]) -> None:
+def _fill(body: dict[str, object], members: dict[str, object]) -> None:
     for name, member in members.items():  # one at a time, since an enum's body watches each
         body[name] = member

@@ -10,6 +10,7 @@ from opscript.errors import ScriptError
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
 
+REFUSAL_MARK = "is_unscripted"  # an attribute of the error that `Unsupported` code raises when it is reached
 _IN_PYTHON = "move it to a function marked with @opscript.jit.ignore"
 _ADVICE: dict[type, tuple[str, str]] = {
     ast.Yield: ("'yield'", "append to a list and return it, or return a generator expression"),

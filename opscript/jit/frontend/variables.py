@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from opscript.errors import did_you_mean
 from opscript.ir import Exit, Kind, Value
 from opscript.jit.frontend import flow, python_objects
-from opscript.jit.frontend.environment import InCell, Path, Unset
+from opscript.jit.frontend.environment import MAY_BE_UNSET, InCell, Path, Unset
 from opscript.jit.frontend.inference import unify_growing, widen
 from opscript.jit.frontend.items import Item
 from opscript.jit.frontend.scopes import Scope, Variable
@@ -44,7 +44,7 @@ def load(b: FunctionBuilder, name: str) -> Item:
     if entry is None:
         raise b.error(f"'{name}' may be unset here", f"assign '{name}' before this point")
     if isinstance(entry, Unset):
-        if entry.value is not None and (b.is_helper or b.block is not b.instance.graph):
+        if entry.problem == MAY_BE_UNSET and (b.conditions or (b.is_helper and entry.value is not None)):
             # The conditions that lead here may well imply an assignment. A cell tells at run time.
             b.session.note(("cell", variable), True)
         raise b.error(f"'{name}' {entry.problem}", entry.help)

@@ -35,6 +35,13 @@ class ListSpec:
 
 
 @frozen
+class ArrayListSpec:
+    """A list of one or more contiguous arrays of one dtype and shape."""
+
+    item: ArraySpec
+
+
+@frozen
 class FixedSpec:
     value: Any
 
@@ -45,7 +52,7 @@ class SequenceSpec:
     items: tuple[Spec, ...]
 
 
-Leaf: TypeAlias = ArraySpec | NumberSpec | ListSpec
+Leaf: TypeAlias = ArraySpec | NumberSpec | ListSpec | ArrayListSpec
 Spec: TypeAlias = Leaf | FixedSpec | SequenceSpec
 
 

@@ -15,6 +15,7 @@ from opscript.codegen.native.cpu.target import Target
 from opscript.codegen.native.expressions import Access, Unsupported, of_size
 from opscript.codegen.native.passes import fusion
 from opscript.codegen.native.plan import (
+    Borrow,
     Compute,
     Foreign,
     Home,
@@ -144,6 +145,8 @@ def _changed(steps: list[Step]) -> set[Storage]:
     for step in all_steps(steps):
         if isinstance(step, Compute):
             found.update(step.fresh, *(nest.writes() for nest in step.nests))
+        elif isinstance(step, Borrow):
+            found.add(step.item)
         else:
             found.update(
                 storage

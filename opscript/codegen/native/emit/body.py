@@ -9,6 +9,7 @@ from opscript.codegen.native.emit.frame import Device, Frame, Host
 from opscript.codegen.native.llvm import TRUE, UNLIKELY, i64
 from opscript.codegen.native.plan import (
     Assign,
+    Borrow,
     Branch,
     Check,
     Compute,
@@ -62,6 +63,8 @@ class Body:
                     self.host.call(step)
                 case Move():
                     self.device.move(step)
+                case Borrow():
+                    self.host.borrow(step)
                 case Jump(label):
                     f.jump(self._labels[label])
                 case Return(result):

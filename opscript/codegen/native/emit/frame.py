@@ -8,7 +8,7 @@ from typing import Protocol
 
 from opscript.codegen.native.emit.emitter import Emitter
 from opscript.codegen.native.llvm import Function, Val, i64
-from opscript.codegen.native.plan import Compute, Failure, Foreign, Move, Result, Storage
+from opscript.codegen.native.plan import Borrow, Compute, Failure, Foreign, Move, Result, Storage
 from opscript.types import Array, sizes
 from opscript.types.sizes import Size, Symbol
 
@@ -72,6 +72,8 @@ class Host(Protocol):
         """What is emitted inside runs once, and no other call goes on until it has."""
 
     def create_result(self, storage: Storage) -> None: ...
+
+    def borrow(self, step: Borrow) -> None: ...
 
     def before_work(self, cycles: Size) -> None:
         """The host will not be needed for about this long."""

@@ -12,6 +12,7 @@ from opscript.codegen.native.lower.recorder import NUMBER_DTYPES, Formula
 from opscript.codegen.native.lower.views import View
 from opscript.codegen.native.plan import (
     Assign,
+    Borrow,
     Cause,
     Check,
     Failure,
@@ -23,7 +24,7 @@ from opscript.codegen.native.plan import (
     as_size,
     dense_strides,
 )
-from opscript.codegen.native.signature import MAX_SIZE
+from opscript.codegen.native.signature import MAX_SIZE, ArraySpec
 from opscript.ir import Node, Value
 from opscript.types import INT, GenericType, TensorType, Type, dtypes, sizes
 from opscript.types.sizes import Size
@@ -152,6 +153,29 @@ class Items:
         row.start = self.snapshot(r, of_size(place * self.item_shape[0]))
         r.add(Assign({row.length: of_size(self.item_shape[0])}))
         return row
+
+
+class BorrowedItems(Items):
+    """The caller's list of like tensors. They are read and written where they lie."""
+
+    def __init__(self, r: Lowering, spec: ArraySpec) -> None:
+        super().__init__(r, None, is_argument=True)
+        self.storage.home, self.spec = Home.ARGUMENT, spec
+        self.borrowed: list[Storage] = []
+
+    def take(self, r: Lowering, place: Size, count: Size | None, output: Value) -> View:
+        if count is not None:
+            raise Unsupported("the tensors of the caller's list do not lie end to end")
+        item = Storage(self.spec.dtype, self.spec.shape, self.spec.strides, Home.ARGUMENT)
+        r.add(Borrow(item, self.storage, place))
+        if any(user is None or user.kind != "aten::size" for user in r.users[output]):
+            self.borrowed.append(item)
+        return views.whole(item)
+
+    def verify(self) -> None:
+        """Nests take different storages for different memory, and two items may be one tensor."""
+        if len(self.borrowed) > 1 and any(item.is_written for item in self.borrowed):
+            raise Unsupported("it writes to an item of a list that it also reads elsewhere")
 
 
 def _append(r: Lowering, node: Node, items: Items, _: Any) -> tuple[()]:

@@ -18,6 +18,7 @@ from opscript.codegen.native.plan.nests import (
 )
 from opscript.codegen.native.plan.steps import (
     Assign,
+    Borrow,
     Branch,
     Compute,
     Foreign,
@@ -56,10 +57,10 @@ from opscript.codegen.native.plan.values import (
 
 # fmt: off
 __all__ = [
-    "ArrayResult", "Assign", "BlankResult", "Branch", "Cause", "Check", "Compaction", "Compute", "Failure", "Foreign",
-    "Grow", "Home", "Jump", "Label", "Let", "ListResult", "Loop", "Map", "Move", "Nest", "ObjectResult", "Plan", "Put",
-    "RangeResult", "Reduction", "Result", "Return", "Scan", "Scatter", "Scope", "SequenceResult", "Sort", "Step",
-    "Storage", "Store", "TopK", "all_steps", "as_size", "bodies", "dense_strides", "index_symbol", "panels_along",
-    "stride_along", "touched",
+    "ArrayResult", "Assign", "BlankResult", "Borrow", "Branch", "Cause", "Check", "Compaction", "Compute", "Failure",
+    "Foreign", "Grow", "Home", "Jump", "Label", "Let", "ListResult", "Loop", "Map", "Move", "Nest", "ObjectResult",
+    "Plan", "Put", "RangeResult", "Reduction", "Result", "Return", "Scan", "Scatter", "Scope", "SequenceResult", "Sort",
+    "Step", "Storage", "Store", "TopK", "all_steps", "as_size", "bodies", "dense_strides", "index_symbol",
+    "panels_along", "stride_along", "touched",
 ]
 # fmt: on

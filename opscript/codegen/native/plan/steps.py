@@ -54,6 +54,14 @@ class Move(NamedTuple):
     source: Storage
 
 
+class Borrow(NamedTuple):
+    """`item` becomes the memory of one of the arrays in a list that the caller has."""
+
+    item: Storage
+    source: Storage
+    position: Size
+
+
 @define(eq=False)
 class Foreign:
     """A call of a kernel in C. Its tensors are contiguous, and a number that it returns is a variable."""
@@ -94,7 +102,7 @@ class Scope:
     trips: Size | None = None
 
 
-Step: TypeAlias = Compute | Foreign | Let | Assign | Check | Put | Grow | Move | Jump | Return | Branch | Scope
+Step: TypeAlias = Compute | Foreign | Let | Assign | Check | Put | Grow | Move | Borrow | Jump | Return | Branch | Scope
 
 
 def bodies(step: Step) -> list[list[Step]]:
@@ -131,7 +139,7 @@ def touched(step: Step) -> set[Storage]:
             found.update(failure.storages())
         case Foreign():
             found.update(each.storage for each in (*step.arguments, *step.results) if isinstance(each, ArrayResult))
-        case Move(target, source):
+        case Move(target, source) | Borrow(target, source):
             found.update((target, source))
         case Return(value):
             found.update(storages_in(value))
@@ -143,7 +151,13 @@ class ListDestination(NamedTuple):
     length: Symbol
 
 
-Destination: TypeAlias = Storage | Symbol | ListDestination  # of an array, a number and a list
+class ArrayListDestination(NamedTuple):
+    whole: Storage  # stands for the list itself
+    length: Symbol
+    items: list[Storage]  # one for each place where the plan borrows an item and uses its elements
+
+
+Destination: TypeAlias = Storage | Symbol | ListDestination | ArrayListDestination
 
 
 @define

@@ -114,10 +114,16 @@ class Builtins:
             rows = rows_of_range(sequence)
         if isinstance(rows, Rows) and is_number(index):
             require((index >= -rows.length()) & (index < rows.length()), "index out of range", error=IndexError)
-            return rows.item(index + rows.length() if index < 0 else index)
+            try:
+                place = index + rows.length() if index < 0 else index
+            except Undecided:
+                place = index % rows.length()
+            return rows.item(place)
         if isinstance(sequence, StagedList) and (sequence.items is None or not is_constant(index)):
             if operator.overload_name == "list":
                 return self.lists.read(operator, sequence, index, result)
+            if isinstance(index, slice) and sequence.fixed_length is not None:
+                return self.lists.slice_of_borrowed(operator, sequence, index)
             raise Undecided("a slice of unknown items")
         return self._rearrange(operator, arguments, result)
 

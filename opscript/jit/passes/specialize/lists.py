@@ -18,7 +18,8 @@ from opscript.jit.passes.specialize.values import (
     known_type,
 )
 from opscript.ops.core.operator import Operator
-from opscript.ops.core.staged import Int, Staged, Undecided
+from opscript.ops.core.registry import find_operator
+from opscript.ops.core.staged import Int, Staged, Undecided, greatest, least
 from opscript.types import Type
 
 MAX_FOLLOWED_ITEMS = 256
@@ -46,12 +47,40 @@ class Lists:
         return items if isinstance(value, StagedList) else tuple(items)
 
     def length(self, target: StagedList) -> Int:
+        if target.fixed_length is not None:
+            return target.fixed_length
         if isinstance(target.items, Rows):
             return target.items.length()
         if target.items is not None:
             return len(target.items)
         node = self.residual.emit_safe("py::len", [self.residual.realize(target)], [types.INT], "list")
         return as_int(self.residual.lift(node.output, self.scopes.fresh_symbol()))
+
+    def borrow(self, target: StagedList) -> None:
+        """Take an input for a list of one or more tensors, all of the dtype and shape that its type gives."""
+        residual, value = self.residual, self.residual.realize(target)
+        target.type = types.list_of(types.TENSOR)
+        length = residual.emit_safe("py::len", [value], [types.INT], "list").output
+        target.fixed_length = as_int(residual.lift(length, self.scopes.fresh_symbol(1)))
+        first = residual.emit_safe("py::getitem", [value, residual.materialize(0)], [target.item_type], "list")
+        residual.lift(first.output)  # so that the sizes have a value everywhere
+
+    def slice_of_borrowed(self, operator: Operator, target: StagedList, part: slice) -> StagedList:
+        """It is read without being built."""
+        residual, length = self.residual, self.length(target)
+        if not is_constant(part) or part.step not in (None, 1):
+            raise Undecided("a slice whose bounds are unknown")
+        start, stop = (
+            default if bound is None else least(bound, length) if bound >= 0 else greatest(length + bound, 0)
+            for bound, default in ((part.start, 0), (part.stop, length))
+        )
+        count, read = greatest(stop - start, 0), find_operator("py::getitem", "list")
+        inputs = [residual.realize(target), residual.materialize(part)]
+        value = residual.emit_safe(operator.name, inputs, [target.type], operator.overload_name).output
+        rows = Rows(lambda: count, lambda index: self.read(read, target, start + index, types.TENSOR))
+        found = StagedList(value, target.type, self.scopes.block, rows)
+        found.is_argument = True
+        return found
 
     def edit(self, operator: Operator, arguments: Sequence[Known], result: Type) -> Known:
         """An operator that changes its first argument."""

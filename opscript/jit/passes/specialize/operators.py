@@ -24,6 +24,7 @@ from opscript.jit.passes.specialize.values import (
     tuple_like,
     unpacked,
 )
+from opscript.ops.core.loops import for_each, py
 from opscript.ops.core.operator import Operator
 from opscript.ops.core.registry import BUILTIN_NAMESPACES, aten
 from opscript.ops.core.shapes import wrap_dim
@@ -33,6 +34,7 @@ from opscript.ops.core.staged import (
     StagedNumber,
     StagedTensor,
     Undecided,
+    assume,
     greatest,
     least,
     require,
@@ -250,11 +252,12 @@ class Operators:
         """`stack` or `cat`, which for a list of unknown length start from its items laid one after another."""
         if not isinstance(tensors, StagedList):
             return self._decompose_or_keep(operator, [tensors, dim], [tensors, dim], [types.TENSOR])
-        residual = self.residual
+        residual, stacks = self.residual, operator.name == "aten::stack"
+        if tensors.fixed_length is not None or (tensors.is_argument and isinstance(tensors.items, Rows)):
+            return _joined_in_loop(tensors, dim, stacks)
         value, item = residual.realize(tensors), tensors.item_type
         if not isinstance(item, TensorType) or item.shape is None:
             raise Undecided("a list of tensors of unknown rank")
-        stacks = operator.name == "aten::stack"
         require(stacks or len(item.shape) > 0, "tensors of rank 0 cannot be concatenated")
         dim = wrap_dim(dim, len(item.shape) + stacks)
         if not self.is_native:
@@ -275,6 +278,18 @@ _SPECIAL: dict[str, Callable[..., Known]] = {
     "aten::stack": Operators._join,
     "aten::cat": Operators._join,
 }
+
+
+def _joined_in_loop(tensors: StagedList, dim: int, stacks: bool) -> Known:
+    """`stack` or `cat` of the caller's like tensors, each of which is copied once, to its place."""
+    count = py.len(tensors)
+    assume(count > 0, "there are tensors to join")
+    first = py.getitem(tensors, 0)
+    require(stacks or first.ndim > 0, "tensors of rank 0 cannot be concatenated")
+    dim = wrap_dim(dim, first.ndim + stacks)
+    joined = aten.empty([*first.shape[:dim], count, *first.shape[dim:]], dtype=first.dtype)
+    for_each(count, lambda index: aten.copy_(aten.select(joined, dim, index), py.getitem(tensors, index)))
+    return joined if stacks else aten.flatten(joined, dim, dim + 1)
 
 
 def _find_opaque(value: Known) -> list[Staged]:

@@ -88,7 +88,7 @@ class StagedRange(Staged):
 class StagedList(Staged):
     """A list. While its `items` are known it exists only here, and `value` is None unless it is a constant."""
 
-    __slots__ = ("escaped", "home", "is_argument", "item_type", "items")
+    __slots__ = ("escaped", "fixed_length", "home", "is_argument", "item_type", "items")
     type: GenericType
 
     def __init__(self, value: Value | None, type_: Type, home: Block, items: list[Known] | Rows | None) -> None:
@@ -97,6 +97,7 @@ class StagedList(Staged):
         self.item_type: Type = NEVER if items is not None else self.type.arguments[0]
         self.escaped = items is None  # code that we cannot see may change it
         self.is_argument = False
+        self.fixed_length: Int | None = None  # of the caller's list of like tensors, which native code never changes
 
 
 def is_constant(value: Known) -> bool:

@@ -12,7 +12,15 @@ import numpy as np
 from opscript import types
 from opscript.codegen.native.expressions import Unsupported
 from opscript.codegen.native.plan import dense_strides
-from opscript.codegen.native.signature import ArraySpec, FixedSpec, ListSpec, NumberSpec, SequenceSpec, Spec
+from opscript.codegen.native.signature import (
+    ArrayListSpec,
+    ArraySpec,
+    FixedSpec,
+    ListSpec,
+    NumberSpec,
+    SequenceSpec,
+    Spec,
+)
 from opscript.jit.passes.specialize import Fixed
 from opscript.types import dtypes, sizes
 from opscript.types.sizes import Size
@@ -27,11 +35,26 @@ def kind_of(value: Any) -> object:
     """What calls must share for one to be described as a variation on the other."""
     if type(value) is np.ndarray:
         return value.dtype.num, value.ndim, value.flags.aligned
+    if _holds_like_arrays(value):
+        return list, kind_of(value[0]), len(value) > _MAX_ITEMS
     if isinstance(value, tuple | list) and value and type(value[0]) not in (int, float):
         return type(value), *map(kind_of, value[: _MAX_ITEMS + 1])
     if type(value) is int:
         return -(2**63) <= value < 2**63
     return (value,) if isinstance(value, _FIXED) else (type(value),)
+
+
+def _holds_like_arrays(value: object) -> bool:
+    if type(value) is not list or not value or type(first := value[0]) is not np.ndarray:
+        return False
+    return all(
+        type(item) is np.ndarray
+        and (item.dtype, item.shape) == (first.dtype, first.shape)
+        and item.dtype.num == first.dtype.num
+        and item.flags.c_contiguous
+        and item.flags.aligned
+        for item in value
+    )
 
 
 class History:
@@ -41,6 +64,7 @@ class History:
         self._first: dict[Hashable, int] = {}
         self._varied: set[Hashable] = set()
         self.count = 0
+        self.unrolls_lists = False  # the code needs to know how many tensors they hold
 
     def varies(self, place: Hashable, value: int) -> bool:
         if self._first.setdefault(place, value) != value:
@@ -55,6 +79,7 @@ class Description:
         self._history = history
         self._symbols: dict[int, Size] = {}
         self._leaves = 0
+        self.can_unroll = False  # whether a list that is described as one of any length could have its own
         self.examples: dict[Any, Any] = {}
         self.specs = [self.describe(argument, (position,)) for position, argument in enumerate(arguments)]
         self.speculates = history.count < _MAX_SPECULATIONS
@@ -64,6 +89,10 @@ class Description:
         if isinstance(value, _FIXED):
             return FixedSpec(value)
         if isinstance(value, tuple) or type(value) is list:
+            if _holds_like_arrays(value) and self._is_open_list(place, len(value)):
+                item = self.describe(value[0], (*place, 0))
+                assert isinstance(item, ArraySpec)
+                return ArrayListSpec(item)
             classes = set(map(type, value))
             if type(value) is list and classes in ({int}, {float}, {bool}):
                 if self._history.varies(place, len(value)) or len(value) > _MAX_LISTED_NUMBERS:
@@ -85,6 +114,14 @@ class Description:
                 f"an argument is {'an' if value.flags.aligned else 'an unaligned'} array of {value.dtype}"
             )
         return self._array(value, place)
+
+    def _is_open_list(self, place: Hashable, length: int) -> bool:
+        """Whether a list of like arrays is described as one of any length."""
+        if length > _MAX_ITEMS:
+            return True
+        is_open = self._history.varies(place, length) and not self._history.unrolls_lists
+        self.can_unroll |= is_open
+        return is_open
 
     def _array(self, array: Any, place: tuple[int, ...]) -> ArraySpec:
         shape = tuple(self._size(size, (place, dim)) for dim, size in enumerate(array.shape))
@@ -122,6 +159,8 @@ def as_input(spec: Spec) -> Any:
             return types.type_of(cls())
         case ListSpec(cls):
             return types.list_of(types.type_of(cls()))
+        case ArrayListSpec(item):
+            return types.list_of(types.TensorType(item.dtype, item.shape))
         case FixedSpec(value):
             return Fixed(value)
     items = map(as_input, spec.items)

@@ -98,9 +98,8 @@ class Versions:
         return kind not in self._histories or self._histories[kind].count < _MAX_VERSIONS_OF_A_KIND
 
     def _compile(self, kind: Hashable, arguments: Sequence[object]) -> None:
-        history = copy.deepcopy(self._histories.get(kind, History()))
         try:
-            compiled = compile_native(self._graph_for(arguments), self._describe(arguments, history))
+            compiled, history = self._attempt(arguments, self._histories.get(kind, History()))
         except AlwaysRaises:  # other sizes of the same kind may be fine, but bad calls must not stay this dear
             self._raised = min(self._raised + 1, 20)
             self._skips = min(2**self._raised // 16, _MAX_SKIPS)
@@ -116,6 +115,17 @@ class Versions:
                 chain.append(compiled)
             self._compiled.append(compiled)
             _account_for(compiled)
+
+    def _attempt(self, arguments: Sequence[object], past: History) -> tuple[Compiled, History]:
+        history = copy.deepcopy(past)
+        description = self._describe(arguments, history)
+        try:
+            return compile_native(self._graph_for(arguments), description), history
+        except Obstacles:
+            if not description.can_unroll:
+                raise
+        past.unrolls_lists = True
+        return self._attempt(arguments, past)
 
     def _refuse(self, kind: Hashable, arguments: Sequence[object], refusal: Refusal) -> None:
         self._on_refusal(kind, arguments, refusal)

@@ -17,11 +17,15 @@ TYPE, LENGTH, FLOAT_VALUE, LIST_ITEMS = 8, 16, 16, 24
 TUPLE_ITEMS = tuple.__basicsize__
 ARRAY_DATA, ARRAY_RANK, ARRAY_SHAPE, ARRAY_STRIDES, ARRAY_DESCR, ARRAY_FLAGS = 16, 24, 32, 40, 56, 64
 DESCR_BYTE_ORDER, DESCR_TYPE_NUMBER = 26, 28
-ALIGNED, WRITEABLE = 0x100, 0x400
+CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x100, 0x400
 
 # The builtin's `self` is a list: where to send calls that do not fit, where to send those that fail before
 # anything has happened, a tuple with a default for each parameter, then constants.
 ON_MISMATCH, ON_FAILURE, DEFAULTS = 0, 1, 2
+
+# Every exit merges every owned reference, which takes LLVM quadratic time. So most of them stay in one array.
+_MAX_OWNED_IN_REGISTERS = 8
+_SPILLED = Val("ptr", "%owned")
 
 
 class Objects:
@@ -32,6 +36,7 @@ class Objects:
         self.constants: list[object] = [None] * (DEFAULTS + 1)
         self.error = self.f.label()  # an exception is set
         self._owned: list[Val] = []
+        self._spilled: list[str] = []  # the instructions that name further slots
         self._positions: dict[int, int] = {}
         self._arrays: dict[Storage, Val] = {}
 
@@ -53,8 +58,12 @@ class Objects:
         return value
 
     def slot(self) -> Val:
-        self._owned.append(self.f.slot("ptr", "null"))
-        return self._owned[-1]
+        if len(self._owned) < _MAX_OWNED_IN_REGISTERS:
+            self._owned.append(self.f.slot("ptr", "null"))
+            return self._owned[-1]
+        name = f"{_SPILLED.text}.{len(self._spilled)}"
+        self._spilled.append(f"{name} = getelementptr ptr, {_SPILLED}, i64 {len(self._spilled)}")
+        return Val("ptr", name)
 
     def own(self, value: Val, slot: Val | None = None) -> Val:
         """Take over a new reference, or leave with the error that left it null."""
@@ -70,13 +79,32 @@ class Objects:
             self.f.call("void", "Py_DecRef", held)
 
     def drop_all(self) -> None:
+        f = self.f
         for slot in self._owned:
             self._drop(slot)
+        if self._spilled:
+            array = f"[{len(self._spilled)} x ptr]"
+            f.slots += [f"{_SPILLED.text} = alloca {array}", f"store {array} zeroinitializer, {_SPILLED}"]
+            f.slots += self._spilled
+            with f.count(i64(0), i64(len(self._spilled))) as index:
+                self._drop(f.offset(_SPILLED, index, "ptr"))
 
     def adopt(self, storage: Storage, array: Val) -> None:
         """Let a storage be an array's memory."""
         self.f.store(array, self._array_slot(storage))
         self.frame.set(storage, self.f.load("ptr", array, ARRAY_DATA))
+
+    def snapshot(self, items: Val) -> Val:
+        """The address of a list's items as they are now. Another thread may change the list while we run."""
+        return self.f.offset(self.own(self.f.call("ptr", "PyList_AsTuple", items)), TUPLE_ITEMS)
+
+    def adopt_list(self, storage: Storage, items: Val) -> None:
+        """Let a storage stand for a list of arrays."""
+        self.f.store(items, self._array_slot(storage))
+        self.frame.set(storage, self.snapshot(items))
+
+    def item_of(self, storage: Storage, index: Val) -> Val:
+        return self.f.load("ptr", self.f.offset(self.frame.pointer(storage), index, "ptr"))
 
     def array_of(self, storage: Storage) -> Val:
         return self.f.load("ptr", self._array_slot(storage))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
@@ -13,12 +14,13 @@ from opscript.codegen.native.emit.frame import Device, Frame
 from opscript.codegen.native.hosts.cpython import api as py
 from opscript.codegen.native.llvm import Val, i64
 from opscript.codegen.native.plan import Home, Plan, Storage
-from opscript.codegen.native.plan.steps import Destination, ListDestination
-from opscript.codegen.native.signature import MAX_SIZE, ArraySpec, FixedSpec, ListSpec, NumberSpec, Spec
+from opscript.codegen.native.plan.steps import ArrayListDestination, Destination, ListDestination
+from opscript.codegen.native.signature import MAX_SIZE, ArrayListSpec, ArraySpec, FixedSpec, ListSpec, NumberSpec, Spec
 from opscript.types import sizes
 from opscript.types.sizes import Size, Symbol
 
 _FOREIGN_ORDER = ord(">" if sys.byteorder == "little" else "<")
+_MAX_PAIRS = 1 << 22  # of arrays in two lists: to compare more would take longer than Python takes for the call
 
 
 class Arguments:
@@ -28,6 +30,7 @@ class Arguments:
         self._bound: set[Symbol] = set()
         self._equalities: list[tuple[Val, Size]] = []  # a number, and the formula that it must equal
         self._lists: list[tuple[Val, type, ListDestination]] = []
+        self._array_lists: dict[Storage, tuple[Symbol, ArraySpec]] = {}  # the length, and the items
 
     def receive(self, values: Iterator[Val], specs: Sequence[Spec], device: Device) -> None:
         """Opens the device, once the call is known to fit."""
@@ -63,15 +66,32 @@ class Arguments:
             items = next(destinations)
             assert isinstance(items, ListDestination)
             self._lists.append((value, spec.cls, items))
+        elif isinstance(spec, ArrayListSpec):
+            arrays = next(destinations)
+            assert isinstance(arrays, ArrayListDestination)
+            self._receive_arrays(value, spec.item, arrays)
         else:
             self.expect(objects.is_a(value, spec.cls))
             self.expect(f.compare("eq", f.load("i64", value, py.LENGTH), len(spec.items)))
+            first = objects.snapshot(value) if spec.cls is list and spec.items else f.offset(value, py.TUPLE_ITEMS)
             for position, item in enumerate(spec.items):
-                if spec.cls is list:  # another thread may empty the list while we run
-                    found = objects.own(objects.retain(self._list_item(value, i64(position))))
-                else:
-                    found = f.load("ptr", value, py.TUPLE_ITEMS + 8 * position)
-                self._receive(found, item, destinations)
+                self._receive(f.load("ptr", first, 8 * position), item, destinations)
+
+    def _receive_arrays(self, value: Val, spec: ArraySpec, destination: ArrayListDestination) -> None:
+        f, objects, (whole, length, items) = self.f, self.objects, destination
+        self.expect(objects.is_a(value, list))
+        self.frame.set(length, count := f.load("i64", value, py.LENGTH))
+        self.expect(f.compare("sgt", count, 0))
+        objects.adopt_list(whole, value)
+        first = objects.item_of(whole, i64(0))
+        self._receive_array(first, spec, Storage(spec.dtype, spec.shape, spec.strides))
+        with f.count(i64(1), count) as index:
+            self._expect_array(item := objects.item_of(whole, index), spec, py.ALIGNED | py.CONTIGUOUS)
+            shapes = [f.load("ptr", array, py.ARRAY_SHAPE) for array in (item, first)]
+            for dim in range(len(spec.shape)):
+                self.expect(f.compare("eq", *(f.load("i64", shape, 8 * dim) for shape in shapes)))
+        whole.is_written = any(item.is_written for item in items)
+        self._array_lists[whole] = length, spec
 
     def _list_item(self, source: Val, index: Val) -> Val:
         return self.f.load("ptr", self.f.offset(self.f.load("ptr", source, py.LIST_ITEMS), index, "ptr"))
@@ -97,14 +117,18 @@ class Arguments:
             number = f.convert("zext", self._unbox(self._list_item(source, index), cls), element)
             f.store(number, f.offset(self.frame.pointer(storage), index, element))
 
-    def _receive_array(self, array: Val, spec: ArraySpec, storage: Storage) -> None:
-        f, itemsize = self.f, spec.dtype.itemsize
+    def _expect_array(self, array: Val, spec: ArraySpec, flags: int) -> None:
+        f = self.f
         self.expect(self.objects.is_a(array, np.ndarray))
         descr = f.load("ptr", array, py.ARRAY_DESCR)
         self.expect(f.compare("eq", f.load("i32", descr, py.DESCR_TYPE_NUMBER), spec.dtype.num))
         self.expect(f.compare("ne", f.load("i8", descr, py.DESCR_BYTE_ORDER), _FOREIGN_ORDER))
         self.expect(f.compare("eq", f.load("i32", array, py.ARRAY_RANK), len(spec.shape)))
-        self.expect(f.compare("ne", f.binary("and", f.load("i32", array, py.ARRAY_FLAGS), py.ALIGNED), 0))
+        self.expect(f.compare("eq", f.binary("and", f.load("i32", array, py.ARRAY_FLAGS), flags), flags))
+
+    def _receive_array(self, array: Val, spec: ArraySpec, storage: Storage) -> None:
+        f, itemsize = self.f, spec.dtype.itemsize
+        self._expect_array(array, spec, py.ALIGNED)
         shape, strides = (f.load("ptr", array, at) for at in (py.ARRAY_SHAPE, py.ARRAY_STRIDES))
         for dim, (size, stride) in enumerate(zip(spec.shape, spec.strides)):
             self._match(extent := f.load("i64", shape, 8 * dim), size)
@@ -137,18 +161,38 @@ class Arguments:
             self.expect(f.compare("eq", found, emitter.size(wanted)))
         for guard in self.plan.guards:
             self.expect(emitter.value(guard))
-        external = [s for s in (*self.plan.arguments, *shared) if isinstance(s, Storage) and s in used]
-        for storage in (each for each in external if each.is_written):
-            flags = f.load("i32", self.objects.array_of(storage), py.ARRAY_FLAGS)
-            f.jump_if(f.compare("eq", f.binary("and", flags, py.WRITEABLE), 0), self.run_in_python)
-            f.jump_if(self._overlaps_itself(storage), self.run_in_python)
+        received = (*self.plan.arguments, *self._array_lists, *shared)
+        external = [each for each in received if isinstance(each, Storage) and each in used]
+        for written in (each for each in external if each.is_written):
+            with self._each_array(written) as storage:
+                flags = f.load("i32", self.objects.array_of(storage), py.ARRAY_FLAGS)
+                f.jump_if(f.compare("eq", f.binary("and", flags, py.WRITEABLE), 0), self.run_in_python)
+                f.jump_if(self._overlaps_itself(storage), self.run_in_python)
         for one, other in itertools.combinations(external, 2):
             if one.is_written or other.is_written:
-                (low, high), (other_low, other_high) = self._extent_of(one), self._extent_of(other)
-                f.jump_if(
-                    f.binary("and", f.compare("ult", low, other_high), f.compare("ult", other_low, high)),
-                    self.run_in_python,
-                )
+                self._keep_apart(one, other)
+
+    def _keep_apart(self, one: Storage, other: Storage) -> None:
+        f = self.f
+        if one in self._array_lists and other in self._array_lists:
+            lengths = (self.frame.symbol(self._array_lists[each][0], "i64") for each in (one, other))
+            f.jump_if(f.compare("ugt", f.binary("mul", *lengths), _MAX_PAIRS), self.run_in_python)
+        with self._each_array(one) as first, self._each_array(other) as second:
+            (low, high), (other_low, other_high) = self._extent_of(first), self._extent_of(second)
+            overlap = f.binary("and", f.compare("ult", low, other_high), f.compare("ult", other_low, high))
+            f.jump_if(overlap, self.run_in_python)
+
+    @contextlib.contextmanager
+    def _each_array(self, storage: Storage) -> Iterator[Storage]:
+        """The storage itself, or for a list of arrays a loop over them."""
+        if storage not in self._array_lists:
+            yield storage
+            return
+        length, spec = self._array_lists[storage]
+        with self.f.count(i64(0), self.frame.symbol(length, "i64")) as index:
+            item = Storage(spec.dtype, spec.shape, spec.strides)
+            self.objects.adopt(item, self.objects.item_of(storage, index))
+            yield item
 
     def _overlaps_itself(self, storage: Storage) -> Val:
         """False if, of any two dimensions, one steps over the whole of the other."""

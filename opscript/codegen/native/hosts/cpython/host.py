@@ -14,7 +14,7 @@ from opscript.codegen.native.hosts.cpython.allocator import LARGE_BYTES
 from opscript.codegen.native.hosts.cpython.failures import FailureSite, FailureSites, TakeOver
 from opscript.codegen.native.hosts.cpython.results import Boxer
 from opscript.codegen.native.llvm import NULL, UNLIKELY, Val
-from opscript.codegen.native.plan import Failure, Foreign, Result, Storage, dense_strides
+from opscript.codegen.native.plan import Borrow, Failure, Foreign, Result, Storage, dense_strides
 from opscript.types import Array, sizes
 from opscript.types.sizes import Size
 
@@ -84,6 +84,9 @@ class PythonHost:
         yield
         with f.when(is_large):
             f.call("void", "Py_DecRef", f.call("ptr", "PyDataMem_SetHandler", f.load("ptr", usual)))
+
+    def borrow(self, step: Borrow) -> None:
+        self.objects.adopt(step.item, self.objects.item_of(step.source, self.frame.emitter().size(step.position)))
 
     def call(self, step: Foreign) -> None:
         self.hold_gil()

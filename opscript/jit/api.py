@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import builtins
+import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
 from opscript.errors import did_you_mean
 from opscript.jit import frontend
+from opscript.jit.frontend.assumptions import EXPORTED, Assumptions, Live, is_module
 from opscript.jit.frontend.callbacks import MARK
 from opscript.jit.frontend.unit import Unit
+from opscript.jit.modules.freezing import track_loaded_models
 from opscript.jit.runtime.function import ScriptFunction
 
 T = TypeVar("T")
 Class = TypeVar("Class", bound=type)
+Module = TypeVar("Module", bound="Live")
 P = ParamSpec("P")
 
 if TYPE_CHECKING:
@@ -44,21 +48,37 @@ if TYPE_CHECKING:
 @overload
 def script(target: Class, *, backend: str = ...) -> Class: ...  # type: ignore[overload-overlap]
 @overload
+def script(target: Module, *, backend: str = ...) -> Module: ...
+@overload
 def script(target: Callable[P, T], *, backend: str = ...) -> Scripted[P, T]: ...
 @overload
 def script(*, backend: str = ...) -> Decorator: ...
 
 
 def script(target: Any = None, *, backend: str = "native") -> Any:
-    """Compile a function now. A class has its methods checked, and is returned as it is."""
+    """Compile a function or a module now. A class has its methods checked, and is returned as it is."""
     if target is None:
         return lambda target: script(target, backend=backend)
     if builtins.isinstance(target, type):
         frontend.check_class(target)
         return target
+    if is_module(target):
+        from opscript.jit.modules.scripted import script_module
+
+        return script_module(target, backend)
+    target = getattr(target, "source", target) if builtins.isinstance(target, ScriptFunction) else target
+    if builtins.isinstance(target, types.MethodType) and is_module(target.__self__):
+        target = frontend.Method(target.__self__, target.__name__)
     if builtins.isinstance(target, ScriptFunction):
         return ScriptFunction(target.graph, target.signature, backend, getattr(target, "__wrapped__", None))
-    return ScriptFunction(*frontend.compile_python_function(target), backend, target)
+    if not builtins.isinstance(target, frontend.Method):
+        graph, signature = frontend.compile_python_function(target, assumptions := Assumptions())
+        if not assumptions.has_modules:
+            track_loaded_models(function := ScriptFunction(graph, signature, backend, target))
+            return function
+    from opscript.jit.modules.live import LiveProgram
+
+    return LiveProgram([target], backend).functions[0]
 
 
 class CompilationUnit:
@@ -115,7 +135,8 @@ def unused(function: T) -> T:
 
 
 def export(function: T) -> T:
-    """Does nothing: every method of a scripted class is compiled."""
+    """Have a module's method scripted along with its `forward`. Every method of a scripted class is."""
+    setattr(function, EXPORTED, True)
     return function
 
 

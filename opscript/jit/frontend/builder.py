@@ -57,6 +57,9 @@ class FunctionBuilder:
         self.doubtful: set[Value] = set()  # tests that fail only for an int that stands in for a float
         self.unsure: dict[Value, Variable] = {}  # merged values that only some paths have assigned
         self.iterables: dict[Value, Value] = {}  # what the item of each `for` comes from
+        self.unrollable: dict[
+            Value, Hashable
+        ] = {}  # the item of each `for` over constants, and the note that unrolls it
         self.paths: dict[str, set[Path]] = {}
         self._span: tuple[ast.AST | None, Span | None] = (None, None)
 

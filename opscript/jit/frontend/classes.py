@@ -16,7 +16,16 @@ from attrs import frozen
 
 from opscript.errors import ScriptError, did_you_mean
 from opscript.ir import Kind, Value
-from opscript.jit.frontend import callbacks, flow, functions, named_tuples, narrowing, python_objects, type_annotations
+from opscript.jit.frontend import (
+    callbacks,
+    flow,
+    functions,
+    modules,
+    named_tuples,
+    narrowing,
+    python_objects,
+    type_annotations,
+)
 from opscript.jit.frontend.definitions import Definition, signature_of
 from opscript.jit.frontend.environment import Path
 from opscript.jit.frontend.inference import has_holes, unify, widen
@@ -322,8 +331,10 @@ def _initialise_fields(b: FunctionBuilder, cls: Any, instance: Value, arguments:
 
 @frozen
 class Super(Static):
-    owner: Value
+    owner: Value | modules.LiveModule
     after: type
 
     def attribute(self, b: FunctionBuilder, name: str) -> Item:
+        if not isinstance(self.owner, Value):
+            return self.owner.member(b, name, self.after)
         return member(b, narrowing.python_class(self.owner.type), name, self.owner, self.after)

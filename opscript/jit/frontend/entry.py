@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import types
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+import typing
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from opscript.errors import ScriptError
 from opscript.ir import Graph
-from opscript.jit.frontend import calls, classes, functions, python_objects, type_annotations
+from opscript.ir.editing import copy_graph
+from opscript.jit.frontend import callbacks, calls, classes, functions, modules, python_objects, type_annotations
+from opscript.jit.frontend.assumptions import Assumptions, Live
 from opscript.jit.frontend.definitions import Definition
-from opscript.jit.frontend.items import Arguments, Item, Spread
+from opscript.jit.frontend.items import Arguments, Item, Spread, Static
 from opscript.jit.frontend.session import Instance, Session
-from opscript.types import Type, checking
+from opscript.types import ANY, Type, checking
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
@@ -32,41 +37,104 @@ def compile_function(definition: Definition, self_type: Type | None = None) -> C
     return compile_functions([(definition, self_type)])[0]
 
 
-def compile_python_function(function: object) -> Compiled:
+def compile_python_function(function: object, assumptions: Assumptions | None = None) -> Compiled:
     function = python_objects.without_grad_modes(function)
     if not isinstance(function, types.FunctionType):
         hint = "script a plain function that calls it" if callable(function) else None
-        raise ScriptError(f"only functions and classes can be scripted, not a {type(function).__name__}", help=hint)
-    session = Session()
+        raise ScriptError(
+            f"only functions, classes and modules can be scripted, not a {type(function).__name__}", help=hint
+        )
+    session = Session(assumptions)
     outer = session.definition(function)
     inner = session.definition(inspect.unwrap(function)) if _forwards_anything(function) else outer
-    work = _through_wrapper if inner is not outer else lambda *_: functions.entry(session, outer)
-    return session.run(lambda: work(session, outer, inner)).graph, functions.python_signature(inner)
+    work = functools.partial(_forwarding, session, inner, lambda _: outer) if inner is not outer else None
+    return session.run(work or (lambda: functions.entry(session, outer))).graph, functions.python_signature(inner)
 
 
-def _forwards_anything(function: types.FunctionType) -> bool:
+class Method(NamedTuple):
+    """A method of a live module. `__call__` is its `forward` with its hooks."""
+
+    module: Live
+    name: str
+
+    def static(self, b: FunctionBuilder) -> Static:
+        found = b.attribute(python_objects.lift(b, self.module), self.name)
+        if not isinstance(found, Static):
+            raise b.error(f"'{self.name}' of {type(self.module).__name__} is not a method")
+        return found
+
+
+def compile_methods(
+    needed: Sequence[Method], wanted: Sequence[Method] = (), assumptions: Assumptions | None = None
+) -> list[Compiled | None]:
+    """All at once, so that each knows what the others assign. One that is only wanted is None if it is refused."""
+    session = Session(assumptions)
+
+    def attempt(method: Method) -> Compiled | None:
+        with contextlib.suppress(ScriptError):
+            return _compile_method(session, method)
+        return None
+
+    return session.run(lambda: [*(_compile_method(session, each) for each in needed), *map(attempt, wanted)])
+
+
+def _compile_method(session: Session, method: Method) -> Compiled:
+    module, name = method.module, "forward" if method.name == "__call__" else method.name
+    provider, found = modules.find_member(module, name)
+    is_bound = name not in vars(module) or isinstance(vars(module)[name], types.MethodType)
+    found = vars(module).get(name, found)
+    function = python_objects.without_grad_modes(getattr(found, "__func__", found))
+    if hasattr(function, "graph"):  # it is scripted already
+        return copy_graph(function.graph), function.signature
+    declared = inspect.unwrap(function) if _forwards_anything(function) else function
+    if not isinstance(declared, types.FunctionType):
+        raise ScriptError(f"'{name}' of {type(module).__name__} is not written in Python, and so cannot be scripted")
+    is_bound &= not isinstance(found, staticmethod)
+    # Python calls one body for all of a method's overloads. A script takes the types of the first.
+    definition = session.definition(
+        typing.cast(types.FunctionType, [*typing.get_overloads(declared), declared][0]), provider
+    )
+    is_plain = definition.function is found and name == method.name and is_bound and not callbacks.marked(found)
+    if is_plain:
+        instance = functions.bound_entry(session, definition, modules.LiveModule(module))
+    else:
+        instance = _forwarding(session, definition, method.static, is_bound, (id(module), method.name))
+    signature = functions.python_signature(definition)
+    return instance.graph, signature.replace(parameters=list(signature.parameters.values())[is_bound:])
+
+
+def _forwards_anything(function: object) -> bool:
+    if not isinstance(function, types.FunctionType):
+        return False
     is_variadic = function.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
     return bool(is_variadic) and isinstance(inspect.unwrap(function), types.FunctionType)
 
 
-def _through_wrapper(session: Session, wrapper: Definition, wrapped: Definition) -> Instance:
-    """A decorator's `wrapper(*args, **kwargs)` is compiled for the parameters of the function that it wraps."""
+def _forwarding(
+    session: Session,
+    declared: Definition,
+    callee: Callable[[FunctionBuilder], Static],
+    is_bound: bool = False,
+    key: Hashable = None,
+) -> Instance:
+    """A graph that has the parameters of one function and passes them to another, such as a decorator's wrapper."""
+    parameters = list(declared.signature.parameters.values())[is_bound:]
 
     def body(b: FunctionBuilder) -> None:
         positional: list[Item] = []
         keywords: dict[str, Item] = {}
-        for (name, parameter), value in zip(wrapped.signature.parameters.items(), b.instance.graph.parameters):
-            value.name = name
+        for parameter, value in zip(parameters, b.instance.graph.parameters):
+            value.name = parameter.name
             if parameter.kind is parameter.KEYWORD_ONLY:
-                keywords[name] = value
+                keywords[parameter.name] = value
             elif parameter.kind is parameter.VAR_KEYWORD:
                 calls.keywords_in(b, value)
             else:
                 positional.append(Spread(value) if parameter.kind is parameter.VAR_POSITIONAL else value)
-        functions.return_(b, wrapper.call(b, Arguments(positional, keywords)))
+        functions.return_(b, callee(b).call(b, Arguments(positional, keywords)))
 
-    types_ = functions.entry_types(session, wrapped)
-    return functions.compile_graph(session, wrapped, wrapped.name, (wrapper, wrapped), types_, (), None, body)
+    types_ = functions.entry_types(session, declared, ANY if is_bound else None)[is_bound:]
+    return functions.compile_graph(session, declared, declared.name, (declared, key), types_, (), None, body)
 
 
 def check_class(cls: type) -> None:

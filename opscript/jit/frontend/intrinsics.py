@@ -26,10 +26,12 @@ from opscript.jit.frontend import (
     attributes,
     classes,
     comprehensions,
+    constants,
     dispatch,
     flow,
     handlers,
     loops,
+    modules,
     narrowing,
     operators,
     python_objects,
@@ -201,8 +203,35 @@ def _pow(b: FunctionBuilder, base: Item, exp: Item, mod: Item | None = None) -> 
     return operators.binary(b, "pow", base, exp) if mod is None else b.operator("py::pow", base, exp, mod)
 
 
+def _statics_in(b: FunctionBuilder, items: Item | None) -> list[Item] | None:
+    """The items of something that cannot be a value, because it is or holds a live module."""
+    if isinstance(items, Group) and not any(map(_holds_module, items.items)):
+        return None
+    return items.elements(b) if isinstance(items, Static) else None
+
+
+def _holds_module(item: Item) -> bool:
+    return any(map(_holds_module, item.items)) if isinstance(item, Group) else isinstance(item, modules.LiveModule)
+
+
+@_intrinsic(enumerate)
+def _enumerate(b: FunctionBuilder, iterable: Item, start: Item | None = None) -> Item:
+    start = start or b.constant(0)
+    if (items := _statics_in(b, iterable)) is None:
+        return b.operator("py::enumerate", iterable, start)
+    counted = ((operators.binary(b, "add", start, b.constant(index)), item) for index, item in enumerate(items))
+    return Group(tuple(map(Group, counted)))
+
+
+@_intrinsic(reversed)
+def _reversed(b: FunctionBuilder, items: Item, /) -> Item:
+    return b.operator("py::reversed", items) if (statics := _statics_in(b, items)) is None else Group((*statics[::-1],))
+
+
 @_intrinsic(list)
-def _list(b: FunctionBuilder, items: Item | None = None, /) -> Value:
+def _list(b: FunctionBuilder, items: Item | None = None, /) -> Item:
+    if (statics := _statics_in(b, items)) is not None:
+        return Group(tuple(statics)) if any(map(_holds_module, statics)) else b.make_list(list(map(b.value, statics)))
     return b.make_list([]) if items is None else b.operator("py::list", items)
 
 
@@ -279,7 +308,22 @@ def _all(b: FunctionBuilder, items: Item, /) -> Value:
 def _zip(b: FunctionBuilder, *items: Item, **keywords: Item) -> Item:
     if len(items) == 1 and isinstance(items[0], Spread):
         return b.operator("py::unzip", items[0].iterable)
-    return b.operator("py::zip", *items, **keywords)
+    known = [sequences.known_items(b, each) for each in items] if any(_statics_in(b, each) for each in items) else []
+    if not known:
+        return b.operator("py::zip", *items, **keywords)
+    lengths = {len(each) for each in known if each is not None}
+    is_strict = "strict" in keywords and constants.evaluated(keywords["strict"]) is not False
+    if is_strict and len(lengths) > 1:
+        b.fail(ValueError, "zip() has arguments of different lengths")
+    count = min(lengths)
+    columns = [each or _first_items(b, iterable, count, is_strict) for iterable, each in zip(items, known)]
+    return Group(tuple(map(Group, zip(*columns))))
+
+
+def _first_items(b: FunctionBuilder, iterable: Item, count: int, is_all: bool) -> list[Item]:
+    """What goes with each of so many statics. A loop over those is unrolled, and so cannot end early."""
+    taken = iterable if is_all else b.operator("py::islice", sequences.iterable(b, iterable)[0], b.constant(count))
+    return sequences.unpack(b, taken, count)
 
 
 @_intrinsic(functools.reduce)
@@ -337,13 +381,14 @@ def _issubclass(b: FunctionBuilder, cls: Item, bases: Item, /) -> Value:
 def _super(b: FunctionBuilder, cls: Item | None = None, owner: Item | None = None, /) -> Item:
     owner = owner or variables.load(b, next(iter(b.definition.signature.parameters), "self"))
     cls = cls or variables.load(b, "__class__")
-    if not isinstance(cls, python_objects.PythonObject) or not isinstance(owner, Value):
+    if not isinstance(cls, python_objects.PythonObject) or not isinstance(owner, Value | modules.LiveModule):
         raise b.error("super() needs a class and an instance")
     return classes.Super(owner, cls.object)
 
 
 def _constant_name(b: FunctionBuilder, item: Item) -> str:
-    if not isinstance(name := sequences.known(item), str):
+    if not isinstance(name := constants.evaluated(item), str):
+        constants.unroll_loops_behind(b, item)
         raise b.error("the name of an attribute must be a constant in a script")
     return name
 
@@ -359,6 +404,8 @@ def _hasattr(b: FunctionBuilder, owner: Item, name: Item, /) -> Value:
         return b.constant(hasattr(None, spelling))
     if _is_tensor(owner) and torch_names.in_torch(f"Tensor.{spelling}") is not None:
         return b.constant(True)
+    if isinstance(owner, Static) and (answer := owner.has_attribute(b, spelling)):
+        return answer
     try:
         flow.compile_arm(b, lambda: b.attribute(owner, spelling))
     except ScriptError:
@@ -411,6 +458,7 @@ def _false(b: FunctionBuilder, *about: Item) -> Value:
 
 _intrinsic("jit.is_scripting", table=TORCH)(lambda b: b.constant(True))
 _intrinsic("jit.is_tracing", "is_grad_enabled", "is_autocast_enabled", "cuda.is_available", table=TORCH)(_false)
+_intrinsic("backends.mha.get_fastpath_enabled", table=TORCH)(_false)
 _intrinsic("onnx.is_in_onnx_export", "compiler.is_compiling", "compiler.is_exporting", table=TORCH)(_false)
 _intrinsic(*(f"_C._has_torch_function{ending}" for ending in ("", "_unary", "_variadic")), table=TORCH)(_false)
 _intrinsic("_C._are_functorch_transforms_active", "is_inference_mode_enabled", table=TORCH)(_false)

@@ -33,6 +33,14 @@ class Static:
     def set_attribute(self, b: FunctionBuilder, name: str, item: Item) -> None:
         raise b.unsupported(f"a script cannot set the attribute '{name}' of {self}")
 
+    def has_attribute(self, b: FunctionBuilder, name: str) -> Value | None:
+        """None if the way to find out is to try."""
+        return None
+
+    def elements(self, b: FunctionBuilder) -> list[Item] | None:
+        """What iterating over it gives, if that is known while compiling."""
+        return None
+
     def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
         raise b.unsupported(f"{self} cannot be called in a script")
 
@@ -130,6 +138,9 @@ class Group(Static):
 
     def python_class(self) -> type:
         return tuple if self.names is None else dict
+
+    def elements(self, b: FunctionBuilder) -> list[Item]:
+        return list(self.items) if self.names is None else list(map(b.constant, self.names))
 
     def attribute(self, b: FunctionBuilder, name: str) -> Item:
         return b.attribute(b.value(self), name)

@@ -7,11 +7,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from opscript.ir import Block, Exit, Kind, Node, Value
-from opscript.jit.frontend import flow, sequences, variables
+from opscript.jit.frontend import constants, flow, sequences, variables
 from opscript.jit.frontend.environment import MAY_BE_UNSET, Environment, Unset
 from opscript.jit.frontend.flow import RESULT, Arm, Body, Merge
 from opscript.jit.frontend.inference import unify_growing, widen
-from opscript.jit.frontend.items import Group, Item
+from opscript.jit.frontend.items import Group, Item, Static
 from opscript.jit.frontend.scopes import Variable
 from opscript.types import TupleType, Type, UnionType, is_assignable
 
@@ -143,11 +143,16 @@ def for_each(
     """A `for`. `names` are those that it assigns; `jumps` tells whether the body may `break` or `continue`."""
     if isinstance(items, Value) and isinstance(items.type, TupleType) and len(set(items.type.items)) != 1:
         items = Group(tuple(sequences.unpack_tuple(b, items)))
-    if isinstance(items, Group) and items.names is None:
-        return _unroll(b, items.items, body, jumps)
+    fixed, key = _constant_items(items), ("unroll", b.at)
+    if fixed is not None and key in b.session.notes:
+        items = Group(tuple(map(b.constant, fixed)))
+    if isinstance(items, Static) and (elements := items.elements(b)) is not None:
+        return _unroll(b, elements, body, jumps)
     iterable, type_ = sequences.iterable(b, items)
     loop, item = Loop(b, names, reports), Value(type_)
     b.session.sources[item], b.iterables[item] = [iterable], iterable
+    if fixed is not None:
+        b.unrollable[item] = key
     block = loop.compile(lambda: body(item), [item])
     for arm in loop.continues:
         for variable in loop.carried:
@@ -176,12 +181,17 @@ def for_each(
     return merge.finish(b.add(Kind.FOR, inputs, blocks=[block]))
 
 
+def _constant_items(iterable: Item) -> Sequence[object] | None:
+    if not isinstance(iterable, Value) or (node := iterable.node) is None:
+        return None
+    if node.kind == "py::range":
+        bounds = [bound for bound in map(constants.evaluated, node.inputs) if isinstance(bound, int)]
+        return range(*bounds) if len(bounds) == len(node.inputs) and bounds[2:] != [0] else None
+    return items if isinstance(items := constants.evaluated(iterable), tuple) else None
+
+
 def _has_items(iterable: Value) -> bool:
-    node = iterable.node
-    if node is not None and node.kind == "py::range" and all(bound.is_constant for bound in node.inputs):
-        bounds = [bound.constant for bound in node.inputs]
-        return bounds[2:] != [0] and bool(range(*bounds))
-    return isinstance(iterable.type, TupleType)
+    return bool(_constant_items(iterable)) or isinstance(iterable.type, TupleType)
 
 
 def _unroll(b: FunctionBuilder, items: Sequence[Item], body: Callable[[Item], None], jumps: bool) -> Value:

@@ -24,10 +24,12 @@ from opscript.jit.frontend import (
     dispatch,
     expressions,
     intrinsics,
+    modules,
     named_tuples,
     torch_names,
     type_annotations,
 )
+from opscript.jit.frontend.assumptions import is_module
 from opscript.jit.frontend.definitions import Definition, global_annotations
 from opscript.jit.frontend.inference import has_holes, is_container, noted_or, substitute, unify
 from opscript.jit.frontend.items import Arguments, Group, Item, Partial, Static
@@ -67,7 +69,11 @@ def as_data(thing: Any) -> Any:
         return tuple.__new__(type(thing), parts) if isinstance(thing, tuple) else type(thing)(parts)
     # Each namespace has attributes of its own, so its class says nothing about them.
     is_instance = type(thing).__module__.partition(".")[0] not in (*_LIBRARIES, *torch_names.PACKAGES)
-    if is_instance and not isinstance(thing, type) and not any(map(torch_names.as_data, _attributes(thing).values())):
+    if (
+        is_instance
+        and not isinstance(thing, type)
+        and not any(map(_is_from_library, (thing, *_attributes(thing).values())))
+    ):
         return thing
     raise _NotData
 
@@ -84,6 +90,10 @@ _LIBRARIES = (
     "re",
     "contextlib",
 )
+
+
+def _is_from_library(thing: object) -> bool:
+    return is_module(thing) or torch_names.as_data(thing) is not None
 
 
 def _attributes(instance: object) -> dict[str, object]:
@@ -116,6 +126,9 @@ def lift(b: FunctionBuilder, thing: object, name: str = "") -> Item:
         return b.constant(thing)
     if isinstance(thing, Static):
         return thing.resolved(b) if isinstance(thing, torch_names.TorchName) else thing
+    if is_module(thing):
+        b.session.assumptions.has_modules = True
+        return modules.LiveModule(thing)
     if isinstance(thing, types.ModuleType):
         return torch_names.lift(b, thing) or PythonObject(thing)
     if converted := torch_names.as_data(thing):
@@ -202,10 +215,16 @@ def function_of(b: FunctionBuilder, function: object, owner: type | None = None)
     function = without_grad_modes(function)
     if isinstance(function, Static):
         return function
+    if hasattr(type(function), "source"):  # it reads live modules: what it assumes of them must be assumed here too
+        source = function.source
+        return function_of(b, source) if callable(source) else source.static(b)
     if found := callbacks.static_for(function):
         return found
     if not isinstance(function, types.FunctionType) or function.__module__.partition(".")[0] in _LIBRARIES:
         return PythonObject(function)
+    package, _, path = f"{function.__module__}.{function.__qualname__}".partition(".")
+    if package == "torch" and path in intrinsics.TORCH:
+        return intrinsics.TORCH[path]
     try:
         return b.session.definition(function, owner)
     except ScriptError as error:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from opscript.errors import ScriptError
 from opscript.ir import Kind, Value
-from opscript.jit.frontend import classes, flow, narrowing, python_objects
+from opscript.jit.frontend import classes, constants, flow, modules, narrowing, python_objects
 from opscript.jit.frontend.environment import Path
 from opscript.jit.frontend.inference import deepen, describe, is_generic, unify
 from opscript.jit.frontend.items import Group, Item, Spread, Static
@@ -71,9 +71,9 @@ def unpack_tuple(b: FunctionBuilder, items: Value) -> list[Value]:
 
 def known_items(b: FunctionBuilder, item: Item) -> list[Item] | None:
     """The items of a tuple whose length is known."""
-    if isinstance(item, Group):
-        return list(item.items) if item.names is None else list(map(b.constant, item.names))
-    return [*unpack_tuple(b, item)] if isinstance(item, Value) and isinstance(item.type, TupleType) else None
+    if isinstance(item, Static):
+        return item.elements(b)
+    return [*unpack_tuple(b, item)] if isinstance(item.type, TupleType) else None
 
 
 def tuple_of_items(b: FunctionBuilder, items: list[Item]) -> Item:
@@ -141,7 +141,11 @@ def _path(b: FunctionBuilder, container: Value, index: Value) -> Path:
 
 
 def subscript(b: FunctionBuilder, owner: Item, index: Item) -> Item:
+    if isinstance(owner, modules.LiveModule):
+        return owner.subscript(b, index)
     position = known(index)
+    if isinstance(owner, Group) and position is _UNKNOWN:
+        constants.unroll_loops_behind(b, index)
     if isinstance(owner, Group) and (owner.names or position is not _UNKNOWN):
         return _static_item(b, owner, position)
     if isinstance(owner, Static) and not isinstance(owner, Group):
@@ -207,8 +211,8 @@ def delete_item(b: FunctionBuilder, owner: Item, index: Item) -> None:
 
 
 def length(b: FunctionBuilder, item: Item) -> Value:
-    if isinstance(item, Group):
-        return b.constant(len(item.items))
+    if isinstance(item, Static) and (items := item.elements(b)) is not None:
+        return b.constant(len(items))
     value = iterable(b, item)[0] if isinstance(item, Static) else item
     deepen(b.session, value)
     if isinstance(value.type, TupleType):

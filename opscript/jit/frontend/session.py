@@ -16,6 +16,7 @@ from attrs import Factory, define
 from opscript.errors import ScriptError, Span
 from opscript.ir import Graph, Value
 from opscript.ir.collector import collector_paused
+from opscript.jit.frontend.assumptions import Assumptions
 from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.pruning import prune
 from opscript.jit.frontend.source import on_fresh_stack
@@ -66,7 +67,10 @@ def _nesting(type_: Type) -> int:
 
 
 class Session:
-    def __init__(self) -> None:
+    def __init__(self, assumptions: Assumptions | None = None) -> None:
+        self.assumptions = assumptions or Assumptions()
+        self.anchors: dict[int, Value] = {}  # for each live module, a value to hang facts about its attributes on
+        self.slices: dict[Hashable, object] = {}  # what indexing a live module has given
         self.notes: dict[Hashable, Any] = {}
         self.definitions: dict[types.FunctionType, Definition] = {}
         self.annotations: dict[Hashable, Type | None] = {}
@@ -78,6 +82,7 @@ class Session:
     def _begin_pass(self) -> None:
         self.last_note: Span | None = None
         self.is_stale = False
+        self.assumptions.forget()
         self.instances: dict[Hashable, Instance] = {}
         self.sites: dict[Value, Site] = {}
         self.sources: dict[Value, list[Value]] = {}  # where a block's parameter or a merged value comes from

@@ -6,12 +6,14 @@ Whenever that happens, or Python assigns to what is frozen, the code made so far
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
 
 from opscript import forks
+from opscript.ir import Kind
 from opscript.jit.modules.writes import Writes
 from opscript.jit.runtime.function import ScriptFunction
 from opscript.types import Array
@@ -97,7 +99,7 @@ class Model:
         self.missing_operators: set[str] = set()
         self.find_missing: Callable[[], set[str]] = set  # looks through the code that is not compiled yet
         self.lock = forks.new_lock()
-        self._functions: list[ScriptFunction] = []
+        self._functions: weakref.WeakSet[ScriptFunction] = weakref.WeakSet()
         self._written: dict[int, Any] = {}
 
     def freeze(self, *roots: Any) -> None:
@@ -113,7 +115,7 @@ class Model:
     def track(self, function: ScriptFunction) -> None:
         """Account for what a new function changes."""
         with self.lock:
-            self._functions.append(function)
+            self._functions.add(function)
             if self._thaw_for([function]):
                 self.refresh()
             self._mark_constants([function])
@@ -196,3 +198,12 @@ class Model:
             for node in graph.nodes():
                 if "frozen" in node.attributes:
                     node.attributes["frozen"] = id(_memory(node.attributes["value"])) not in self._written
+
+
+def track_loaded_models(function: ScriptFunction) -> None:
+    """Tell each loaded model that a function calls, so that changing the model drops the function's code too."""
+    constants = (
+        node.output for graph in function.graph.callees() for node in graph.nodes() if node.kind == Kind.CONSTANT
+    )
+    for model in {each.constant.__layout__.model for each in constants if _is_module(each.constant)}:
+        model.track(function)

@@ -7,7 +7,7 @@ import inspect
 import operator
 import types
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 from attrs import Factory, define
@@ -24,6 +24,8 @@ from opscript.types.dtypes import DType
 
 # Python would call any other special method of a file's class at times that nobody asked for.
 _SPECIAL_METHODS = ("__len__", "__contains__", "__getitem__", "__lt__")
+Declared = TypeVar("Declared", bound="ScriptObject")
+WITH_HOOKS = "_call_with_hooks"  # the method that a call of the module runs, if it has one
 
 
 class Compiled(NamedTuple):
@@ -95,7 +97,7 @@ class Module(ScriptObject):
         layout = self.__layout__
         if "forward" not in layout.methods:
             raise TypeError(f"{layout.name} has no forward; its methods are: {', '.join(layout.methods) or 'none'}")
-        forward: Callable[..., object] = self.forward  # type: ignore[attr-defined]
+        forward: Callable[..., object] = getattr(self, WITH_HOOKS if WITH_HOOKS in layout.methods else "forward")
         return functools.partial(_call_with_hooks, self) if layout.pre_hooks or layout.hooks else forward
 
     @property
@@ -291,7 +293,7 @@ class _Attribute:
         return value
 
 
-def declare_class(name: str, model: Model, base: type[ScriptObject]) -> type[ScriptObject]:
+def declare_class(name: str, model: Model, base: type[Declared]) -> type[Declared]:
     """A class with an empty layout, so that types can name it. Fill that in, then call `complete_class`."""
     module, _, short = name.rpartition(".")
     cls: Any = type(short, (base,), {"__module__": module})

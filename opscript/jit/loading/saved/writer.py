@@ -17,7 +17,9 @@ from opscript.ir.printer import print_graph
 from opscript.jit.loading import classes
 from opscript.jit.loading.saved.container import write_container
 from opscript.jit.loading.saved.reader import CONTAINERS, NAME_LISTS, Entry, check_attribute_names
+from opscript.jit.modules.live import LiveFunction
 from opscript.jit.modules.module import Layout, Method, Module, ScriptObject
+from opscript.jit.modules.snapshots import snapshot_function
 from opscript.jit.runtime.function import ScriptFunction
 from opscript.types import Array, dtypes
 from opscript.types.containers import fields_of
@@ -94,6 +96,8 @@ class Writer:
                 return {"kind": kind, "items": self.values(value)}
             case Method():
                 return {"kind": "method", "owner": self.value(value.__self__), "name": value.attribute}
+            case LiveFunction():
+                return self._entry(snapshot_function(value))
             case ScriptFunction():
                 doc = vars(value).get("__doc__")
                 return {"kind": "function", "doc": doc, **self._function(value.graph, value.signature)}

@@ -7,11 +7,11 @@ import inspect
 import sys
 from collections.abc import Callable
 from types import FunctionType
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from attrs import field, frozen
 
-from opscript.errors import ScriptError
+from opscript.errors import SchemaError, ScriptError
 from opscript.ir import Graph, Kind, Value
 from opscript.jit.frontend import functions, python_objects, sequences, type_annotations
 from opscript.jit.frontend.definitions import annotations_of, resolver, signature_of
@@ -19,7 +19,22 @@ from opscript.jit.frontend.items import Arguments, Item, Spread, Static
 from opscript.jit.frontend.session import ANYTHING
 from opscript.ops.eager.frameworks import Framework, framework_of
 from opscript.ops.eager.tensor import from_numpy
-from opscript.types import ANY, BOOL, NONE, TENSOR, Type, optional, type_of
+from opscript.schema import NoMatch, match, parse_schema
+from opscript.types import (
+    ANY,
+    BOOL,
+    DTYPE,
+    GENERATOR,
+    LAYOUT,
+    MEMORY_FORMAT,
+    NONE,
+    TENSOR,
+    TupleType,
+    Type,
+    contains,
+    optional,
+    type_of,
+)
 from opscript.types.checking import has_type
 from opscript.types.containers import map_arrays
 
@@ -115,6 +130,31 @@ class LeftToPython(Static):
 
 
 @frozen
+class TorchOperator(Static):
+    """An operator that only the loaded torch has, such as one from an extension. torch runs it."""
+
+    packet: Any = field(eq=id)
+
+    def __str__(self) -> str:
+        return f"torch.ops.{self.packet}"
+
+    def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
+        values = [b.value(item) for item in (*arguments.positional, *arguments.keywords.values())]
+        types, split = [value.type for value in values], len(arguments.positional)
+        try:
+            schemas = [parse_schema(str(getattr(self.packet, name)._schema)) for name in self.packet.overloads()]
+            found = match(schemas, types[:split], list(zip(arguments.keywords, types[split:])))
+        except (SchemaError, NoMatch) as error:
+            raise b.unsupported(str(error)) from None
+        if any(contains(type_, lambda part: part in (DTYPE, LAYOUT, MEMORY_FORMAT, GENERATOR)) for type_ in types):
+            raise b.unsupported(f"a script can pass only tensors and Python's own values to {self}")
+        result = TupleType(found.returns) if len(found.returns) > 1 else found.result
+        callback = b.constant(_TorchCallback(self.packet, result), ANY)
+        b.forget(ANYTHING)
+        return b.emit("py::call", [callback, b.constant(tuple(arguments.keywords)), *values], result)
+
+
+@frozen
 class Logs(Static):
     """A method of a logger."""
 
@@ -159,3 +199,8 @@ class Callback:
         torch, names = sys.modules.get("torch"), inspect.unwrap(self.function).__globals__
         uses_torch = torch is not None and any(each is torch or each is torch.Tensor for each in names.values())
         return framework_of(torch.float32) if torch and uses_torch and not self._takes_arrays() else None
+
+
+class _TorchCallback(Callback):
+    def _framework(self) -> Framework | None:
+        return framework_of(sys.modules["torch"].float32)

@@ -15,6 +15,8 @@ from opscript.types import (
     DTYPE,
     FLOAT,
     INT,
+    LAYOUT,
+    MEMORY_FORMAT,
     NEVER,
     RANGE,
     SCALAR,
@@ -91,7 +93,10 @@ def is_other_sequence(given: Type, declared: Type) -> bool:
 def _is_near(given: Type, declared: Type) -> bool:
     if could_hold(given, declared) or is_generic(given, "Callable"):
         return True
-    if (given, declared) in ((DTYPE, INT), (DEVICE, STR)):  # as TorchScript has them
+    if (declared is INT and given in (DTYPE, LAYOUT, MEMORY_FORMAT)) or (given, declared) == (
+        DEVICE,
+        STR,
+    ):  # as TorchScript has them
         return True
     if TENSOR in (given, declared):
         return is_subtype(given, SCALAR) or is_subtype(declared, SCALAR)

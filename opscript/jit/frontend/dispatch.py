@@ -32,6 +32,7 @@ from opscript.types import (
     NEVER,
     NONE,
     SCALAR,
+    TENSOR,
     GenericType,
     TensorType,
     TupleType,
@@ -42,6 +43,8 @@ from opscript.types import (
     is_assignable,
     is_subtype,
     item_type,
+    join,
+    list_of,
     members,
     without,
 )
@@ -302,9 +305,12 @@ def _adapt(
         is_optional_sequence = item_type(without(types[index], NONE)) and any(NONE in members(a.type) for a in wanting)
         if NONE not in members(types[index]) or is_optional_sequence:
             return b.value(narrowing.distribute(b, values[index], lambda option, i=index: again(i, option)))  # type: ignore[misc]
-    if mismatch.position is not None:
-        wanting = _arguments_for(overloads, mismatch.position, len(values) - len(names), names)
-        revise_untyped(b.session, values[mismatch.position], [(each.name, each.type) for each in wanting])
+    if (position := mismatch.position) is not None:
+        wanting = _arguments_for(overloads, position, len(values) - len(names), names)
+        revise_untyped(b.session, values[position], [(each.name, each.type) for each in wanting])
+        item = item_type(types[position]) or NEVER
+        if any(list_of(INT) in members(each.type) for each in wanting) and item == join(INT, TENSOR):  # sizes
+            return again(position, b.operator("py::numbers", values[position]))
     hint = narrowing.explain_union(values[unions[0]]) if unions else None
     if not hint and values and is_container(types[0]) and has_holes(types[0]) and NEVER in types[0].children:
         hint = "annotate the variable that holds this empty container"

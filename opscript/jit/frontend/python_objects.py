@@ -317,5 +317,7 @@ def type_of_default(definition: Definition, parameter: inspect.Parameter) -> Typ
     """The type of a parameter that has no annotation."""
     if parameter.default is parameter.empty:
         return TENSOR
-    default = default_object(definition, parameter)
-    return optional(TENSOR) if default is None else type_of(default)
+    if (default := definition.default(parameter.name)) is None:
+        return optional(TENSOR)
+    _, known = torch_names.as_data(default) or (None, None)
+    return known or type_of(default_object(definition, parameter))

@@ -12,7 +12,7 @@ import numpy as np
 from attrs import field, frozen
 
 from opscript.errors import did_you_mean
-from opscript.jit.frontend import dispatch, intrinsics, python_objects
+from opscript.jit.frontend import callbacks, dispatch, intrinsics, python_objects
 from opscript.jit.frontend.items import Arguments, Item, Static
 from opscript.ops.core import naming
 from opscript.ops.core.registry import find_overloads, get_overloads
@@ -104,6 +104,8 @@ class TorchName(Static):
             try:
                 return dispatch.OperatorName(get_overloads(f"{parts[1]}::{name}"))
             except AttributeError as error:
+                if self.is_torch and (packet := getattr(getattr(in_torch("ops"), parts[1]), name, None)):
+                    return callbacks.TorchOperator(packet)
                 raise (b.unsupported if self.is_torch else b.error)(str(error)) from None
         if child.path in _MODULES or child.path in _TYPES or self.path == "ops":
             return child

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 from opscript.errors import did_you_mean
 from opscript.ir import Exit, Kind, Value
-from opscript.jit.frontend import flow, python_objects
+from opscript.jit.frontend import coercion, flow, python_objects
 from opscript.jit.frontend.environment import MAY_BE_UNSET, InCell, Path, Unset
-from opscript.jit.frontend.inference import unify_growing, widen
+from opscript.jit.frontend.inference import could_hold, unify_growing, widen
 from opscript.jit.frontend.items import Item
 from opscript.jit.frontend.scopes import Scope, Variable
 from opscript.jit.frontend.session import Site
-from opscript.types import NEVER, is_assignable, list_of
+from opscript.types import NEVER, GenericType, TupleType, contains, is_assignable, list_of
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
@@ -65,7 +65,11 @@ def store(b: FunctionBuilder, name: str, item: Item) -> None:
     if (variable := b.scope.find(name)) is None:
         raise b.unsupported(f"a script cannot assign the global '{name}'", "keep the value in a global list or dict")
     if variable in b.declared:
-        item = b.coerce(item, b.declared[variable], f"'{name}'")
+        declared = b.declared[variable]
+        item = b.value(item, declared)
+        is_compound = contains(item.type, lambda part: isinstance(part, GenericType | TupleType))
+        if is_compound or not coercion.is_near(item.type, declared) or could_hold(item.type, declared):
+            item = b.coerce(item, declared, f"'{name}'")
     if isinstance(item, Value) and not item.name:
         item.name = name
     if isinstance(entry := b.env.get(variable), InCell):

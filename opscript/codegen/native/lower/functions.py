@@ -209,6 +209,8 @@ class NativeMath:
 
     def _integer_power(self, x: Expr, y: Expr) -> Expr:
         """By squaring, for an exponent that is not negative. It wraps, as products do."""
+        if y.op != "const" and y.dtype.itemsize > 4:
+            raise Unsupported("a step for each bit of a 64-bit exponent is slower than NumPy")
         total = self.constant(1, x.dtype)
         for bit in range(y.data.bit_length() if y.op == "const" else np.iinfo(y.dtype).max.bit_length()):
             is_set = y.data >> bit & 1 if y.op == "const" else (y & (1 << bit)) != 0

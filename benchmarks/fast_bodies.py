@@ -1,4 +1,4 @@
-"""What each composite's second body, in NumPy, saves on small arrays. One that saves under a third on every call should go."""
+"""What each composite's second body, in NumPy, saves on small arrays. Under a third on every call is too little."""
 
 import functools
 import runpy

@@ -131,7 +131,7 @@ def check_along(x: Tensor, dim: int, index: Tensor) -> int:
         require(len(have) == len(room), message, have, room, dim)
         for other, (size, most) in enumerate(zip(have, room)):
             if other != dim:
-                require(size <= most, message, have, room, dim)
+                require((size <= most) | (index.size == 0), message, have, room, dim)
     return dim
 
 

@@ -160,7 +160,9 @@ def check_scatter(x: Tensor, dim: int, index: Tensor, source: Tensor | float, *_
         have, room = index.shape or (1,), source.shape or (1,)
         require(len(have) == len(room), "an index of shape {} does not fit a source of shape {}", have, room)
         for size, most in zip(have, room):
-            require(size <= most, "an index of shape {} does not fit a source of shape {}", have, room)
+            require(
+                (size <= most) | (index.size == 0), "an index of shape {} does not fit a source of shape {}", have, room
+            )
 
 
 @updating(

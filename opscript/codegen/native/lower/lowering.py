@@ -57,7 +57,7 @@ def has_native_form(node: Node) -> bool:
 
 def _operator(node: Node) -> Operator | None:
     try:
-        return None if node.kind.startswith("prim::") else find_operator(node.kind, node.overload)
+        return find_operator(node.kind, node.overload) if node.is_operator else None
     except AttributeError:
         return None
 
@@ -136,8 +136,8 @@ class Lowering(Recorder):
             else:
                 raise Unsupported("it has no native form for these arguments")
             return layouts.follow(self, operator, made, arguments, observed)
-        except (TypeError, KeyError, OverflowError, RuntimeError, ValueError) as error:  # Python will say what is wrong
-            raise Unsupported(f"native code cannot take these arguments ({error!r})") from None
+        except (RuntimeError, IndexError) as error:  # the operator refuses these arguments, and Python will say why
+            raise Unsupported(f"native code cannot take these arguments ({error})") from None
         finally:
             self.times_read = 1
 

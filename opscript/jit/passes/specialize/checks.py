@@ -40,6 +40,8 @@ class Checks:
     def _exception(self, error: type[Exception], message: str, details: Sequence[object]) -> Known:
         """Native code's message has the numbers of the call that fails. Any other has their formulas."""
         residual = self.residual
+        if error is Bailout and residual.mode is not Mode.NATIVE:  # no Python stands by to take the call
+            return RuntimeError(f"it is assumed that {message}")
         if residual.mode is not Mode.NATIVE or not any(map(_has_staged_numbers, details)):
             return error(message.format(*details))
         make = residual.constant(lambda *known: error(message.format(*known)), types.ANY)

@@ -19,7 +19,7 @@ from opscript.ops.builtin.onnx.helpers import (
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import broadcast_shapes, with_size, wrap_dim
-from opscript.ops.core.staged import Undecided, greatest, least, proved, require
+from opscript.ops.core.staged import Undecided, assume, greatest, least, proved, require
 
 _MAX_OUTPUTS = 4096
 _FAR = 10**9  # exporters write this, or the largest int32 or int64, for "to the end"
@@ -48,8 +48,7 @@ def _new_size(size: int, for_zero: int) -> int:
         size = for_zero if proved(size == for_zero) or size == 0 else size
         return -1 if size == -1 else size
     except Undecided:
-        # A computed size is taken to mean itself. Where it does not, native code hands the call to the kernel.
-        require((size > 0) | (size == for_zero), "a computed size is {}", size)
+        assume((size > 0) | (size == for_zero), "a computed size means itself")
         return greatest(size, 0)
 
 
@@ -144,8 +143,7 @@ def slice_by_attributes(
             start = start if proved(start >= -1) else greatest(start, -x.shape[axis])
             x, start, end, step = aten.flip(x, [axis]), -1 - start, -1 - end, least(-step, 2**62)
         if isinstance(end, int) and _FAR <= end < 2**62 and not isinstance(x.shape[axis], int):
-            # Taken to mean the end, which keeps formulas short. Where it does not, the kernel gets the call.
-            require(x.shape[axis] <= end, "a slice ends at {}", end)
+            assume(x.shape[axis] <= end, "a far end of a slice means the end")  # which keeps formulas short
             x = aten.slice(x, axis, start, None, step)
         else:
             x = aten.slice(x, axis, start, end, step)

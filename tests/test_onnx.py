@@ -196,7 +196,7 @@ def test_random_operators_draw_anew_unless_they_have_a_seed(backend):
         ("y = Relu <slope = 2.0> (x)", "attribute 'slope' of Relu"),
         ('y = Resize <mode = "lanczos"> (x, , x)', "mode='lanczos'"),
         ("y = Softmax <axis = 1.5> (x)", "'axis' must be of type int"),
-        ("y = Cast <to = 17> (x)", "FLOAT8E4M3FN"),
+        ("y = Cast <to = 22> (x)", "INT4"),
         ("y = StringNormalizer(x)", "'StringNormalizer' of opset 17"),
         ("y = local.Missing(x)", "'local.Missing'"),
         ("y = Add(x, z)", "'z' is used before"),

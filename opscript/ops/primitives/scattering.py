@@ -158,10 +158,11 @@ def check_scatter(x: Tensor, dim: int, index: Tensor, source: Tensor | float, *_
     require_dtype_of(source, x)
     if not proved(index.size == 0):
         have, room = index.shape or (1,), source.shape or (1,)
-        require(len(have) == len(room), "an index of shape {} does not fit a source of shape {}", have, room)
+        message = "an index of shape {} does not fit a source of shape {}"
+        require(len(have) == len(room), message, have, room)
         for size, most in zip(have, room):
             require(
-                (size <= most) | (index.size == 0), "an index of shape {} does not fit a source of shape {}", have, room
+                (size <= most) | (index.size == 0), message, have, room
             )
 
 

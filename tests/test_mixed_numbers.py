@@ -141,3 +141,17 @@ def test_stays_native(function):
     scripted = opscript.script(function)
     for arguments in CASES[function]:
         assert "  python  " not in scripted.explain(*arguments), arguments
+
+
+@pytest.mark.parametrize(
+    ("body", "good", "bad"),
+    [("x * (k ** -0.5 + 1)", 4, -4), ("x * (2 ** k + 1)", 3, -1), ("x * (k ** 0.5) ** 0.5 * k ** (k / 8)", 16, -1)],
+)
+def test_the_contract_checks_that_a_power_has_its_usual_class(body, good, bad):
+    f = opscript.CompilationUnit(f"def f(x, k: int): return {body}", backend="interpreter").f
+    graph = opscript.jit.lower_to_contract(f.graph, ["Float(n)", None]).graph
+    lowered = opscript.jit.from_graph(graph, backend="interpreter")
+    assert shown(lowered(ROWS[0], good)) == shown(f(ROWS[0], good))
+    with pytest.raises(ValueError, match="power"):
+        lowered(ROWS[0], bad)
+    assert "pow" in opscript.jit.to_mlir(f.graph, ["Float(n)", None])

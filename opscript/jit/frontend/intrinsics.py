@@ -1,4 +1,4 @@
-"""The few builtins and torch functions that are more than an operator, because their typing needs the compiler."""
+"""The few builtins that are more than an operator, because their typing needs the compiler."""
 
 from __future__ import annotations
 
@@ -11,17 +11,16 @@ import copy
 import dataclasses
 import functools
 import heapq
-import inspect
 import itertools
 import math
 import operator
 import typing
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from opscript.errors import ScriptError
-from opscript.ir import Exit, Value
+from opscript.ir import Value
 from opscript.jit.frontend import (
     attributes,
     classes,
@@ -40,8 +39,8 @@ from opscript.jit.frontend import (
     type_annotations,
     variables,
 )
-from opscript.jit.frontend.inference import CONSTRUCTORS, could_hold, is_container, is_generic
-from opscript.jit.frontend.items import Arguments, Group, Intrinsic, Item, Partial, Spread, Static
+from opscript.jit.frontend.inference import is_generic
+from opscript.jit.frontend.items import Arguments, Group, Intrinsic, Item, Partial, Spread, Static, intrinsic
 from opscript.jit.frontend.scopes import Scope, Variable
 from opscript.jit.frontend.unsupported import Unsupported
 from opscript.ops.core.registry import find_overloads
@@ -50,7 +49,6 @@ from opscript.types import (
     BOOL,
     NONE,
     SCALAR,
-    TENSOR,
     ClassType,
     TensorType,
     TupleType,
@@ -63,11 +61,8 @@ from opscript.types import (
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
 
-Expand = Callable[["FunctionBuilder", Arguments], Item]
 
-GRAD_MODES = ("no_grad", "enable_grad", "inference_mode", "set_grad_enabled")
 PYTHON: dict[object, Static] = {}  # by the object
-TORCH: dict[str, Static] = {}  # by the name under `torch.`
 METHODS: dict[str, Static] = {}  # by "namespace::name"
 
 # The modules whose other functions are operators of the same name, and the namespace of those.
@@ -88,24 +83,6 @@ def builtin(thing: object) -> Static | None:
         if vars(module).get(name) is thing and (overloads := find_overloads(f"{namespace}::{name}")):
             return dispatch.OperatorName(overloads)
     return None
-
-
-def _intrinsic(*names: object, table: dict[Any, Static] = PYTHON) -> Callable[[Callable[..., Item]], Intrinsic]:
-    """Register `function(b, ...)`, whose other parameters are those of the call."""
-
-    def register(function: Callable[..., Item]) -> Intrinsic:
-        @functools.wraps(function)
-        def expand(b: FunctionBuilder, arguments: Arguments) -> Item:
-            try:
-                inspect.signature(function).bind(b, *arguments.positional, **arguments.keywords)
-            except TypeError as error:
-                raise b.error(f"{intrinsic} cannot take these arguments: {error}") from None
-            return function(b, *arguments.positional, **arguments.keywords)
-
-        table.update(dict.fromkeys(names, intrinsic := Intrinsic(expand)))
-        return intrinsic
-
-    return register
 
 
 def _is_tensor(item: Item) -> bool:
@@ -134,7 +111,7 @@ def _converter(name: str, on_tensor: str | None) -> Callable[..., Value]:
 
 
 for _class, _on_tensor in {int: "aten::Int", float: "aten::Float", str: None, repr: None, hash: None}.items():
-    _intrinsic(_class)(_converter(_class.__name__, _on_tensor))  # type: ignore[attr-defined]
+    intrinsic(PYTHON, _class)(_converter(_class.__name__, _on_tensor))  # type: ignore[attr-defined]
 
 
 def _is_callable(item: Item) -> bool:
@@ -166,39 +143,39 @@ for _name in [
     "gt",
     "ge",
 ]:
-    _intrinsic(getattr(operator, _name))(_binary(_name))
-_intrinsic(abs, operator.abs)(lambda b, x, /: operators.unary(b, "abs", x))
-_intrinsic(operator.neg)(lambda b, x, /: operators.unary(b, "neg", x))
-_intrinsic(operator.index)(lambda b, x, /: b.operator("py::index", x))
-_intrinsic(operator.getitem)(lambda b, items, key, /: sequences.subscript(b, items, key))
-_intrinsic(operator.not_)(lambda b, x, /: narrowing.negate(b, narrowing.truth(b, x)))
-_intrinsic(contextlib.nullcontext)(lambda b: handlers.Inert())
-_intrinsic(len)(lambda b, items, /: sequences.length(b, items))
-_intrinsic(bool)(lambda b, x=None, /: b.constant(False) if x is None else narrowing.truth(b, x))
-_intrinsic(isinstance)(lambda b, x, cls, /: narrowing.is_instance(b, x, cls))
-_intrinsic(callable)(lambda b, x, /: b.constant(_is_callable(x)))
-_intrinsic(typing.cast)(lambda b, type_, x: b.refine(b.value(x), b.type_named(type_)))
-_intrinsic(functools.partial)(lambda b, f, /, *a, **k: Partial(f, (*a, *k.values()), tuple(k)))
+    intrinsic(PYTHON, getattr(operator, _name))(_binary(_name))
+intrinsic(PYTHON, abs, operator.abs)(lambda b, x, /: operators.unary(b, "abs", x))
+intrinsic(PYTHON, operator.neg)(lambda b, x, /: operators.unary(b, "neg", x))
+intrinsic(PYTHON, operator.index)(lambda b, x, /: b.operator("py::index", x))
+intrinsic(PYTHON, operator.getitem)(lambda b, items, key, /: sequences.subscript(b, items, key))
+intrinsic(PYTHON, operator.not_)(lambda b, x, /: narrowing.negate(b, narrowing.truth(b, x)))
+intrinsic(PYTHON, contextlib.nullcontext)(lambda b: handlers.Inert())
+intrinsic(PYTHON, len)(lambda b, items, /: sequences.length(b, items))
+intrinsic(PYTHON, bool)(lambda b, x=None, /: b.constant(False) if x is None else narrowing.truth(b, x))
+intrinsic(PYTHON, isinstance)(lambda b, x, cls, /: narrowing.is_instance(b, x, cls))
+intrinsic(PYTHON, callable)(lambda b, x, /: b.constant(_is_callable(x)))
+intrinsic(PYTHON, typing.cast)(lambda b, type_, x: b.refine(b.value(x), b.type_named(type_)))
+intrinsic(PYTHON, functools.partial)(lambda b, f, /, *a, **k: Partial(f, (*a, *k.values()), tuple(k)))
 
 
 @functools.cache
 def _getter(key: int | str, is_item: bool) -> Intrinsic:
     if is_item:
-        return _intrinsic()(lambda b, items, /: sequences.subscript(b, items, b.constant(key)))
-    return _intrinsic()(lambda b, owner, /: b.attribute(owner, key))
+        return intrinsic(PYTHON)(lambda b, items, /: sequences.subscript(b, items, b.constant(key)))
+    return intrinsic(PYTHON)(lambda b, owner, /: b.attribute(owner, key))
 
 
-@_intrinsic(operator.itemgetter)
+@intrinsic(PYTHON, operator.itemgetter)
 def _itemgetter(b: FunctionBuilder, key: Item, /) -> Intrinsic:
     if not isinstance(position := sequences.known(key), int | str):
         raise b.error("itemgetter needs a constant in a script", "use a lambda")
     return _getter(position, True)
 
 
-_intrinsic(operator.attrgetter)(lambda b, name, /: _getter(_constant_name(b, name), False))
+intrinsic(PYTHON, operator.attrgetter)(lambda b, name, /: _getter(_constant_name(b, name), False))
 
 
-@_intrinsic(pow)
+@intrinsic(PYTHON, pow)
 def _pow(b: FunctionBuilder, base: Item, exp: Item, mod: Item | None = None) -> Item:
     return operators.binary(b, "pow", base, exp) if mod is None else b.operator("py::pow", base, exp, mod)
 
@@ -214,7 +191,7 @@ def _holds_module(item: Item) -> bool:
     return any(map(_holds_module, item.items)) if isinstance(item, Group) else isinstance(item, modules.LiveModule)
 
 
-@_intrinsic(enumerate)
+@intrinsic(PYTHON, enumerate)
 def _enumerate(b: FunctionBuilder, iterable: Item, start: Item | None = None) -> Item:
     start = start or b.constant(0)
     if (items := _statics_in(b, iterable)) is None:
@@ -223,30 +200,30 @@ def _enumerate(b: FunctionBuilder, iterable: Item, start: Item | None = None) ->
     return Group(tuple(map(Group, counted)))
 
 
-@_intrinsic(reversed)
+@intrinsic(PYTHON, reversed)
 def _reversed(b: FunctionBuilder, items: Item, /) -> Item:
     return b.operator("py::reversed", items) if (statics := _statics_in(b, items)) is None else Group((*statics[::-1],))
 
 
-@_intrinsic(list)
+@intrinsic(PYTHON, list)
 def _list(b: FunctionBuilder, items: Item | None = None, /) -> Item:
     if (statics := _statics_in(b, items)) is not None:
         return Group(tuple(statics)) if any(map(_holds_module, statics)) else b.make_list(list(map(b.value, statics)))
     return b.make_list([]) if items is None else b.operator("py::list", items)
 
 
-@_intrinsic(tuple)
+@intrinsic(PYTHON, tuple)
 def _tuple(b: FunctionBuilder, items: Item | None = None, /) -> Item:
     known = [] if items is None else sequences.known_items(b, items)
     return b.operator("py::tuple", items) if known is None and items else sequences.tuple_of_items(b, known or [])
 
 
-@_intrinsic(set)
+@intrinsic(PYTHON, set)
 def _set(b: FunctionBuilder, items: Item | None = None, /) -> Value:
     return b.operator("py::set", items or b.make_tuple([]))
 
 
-@_intrinsic(dict)
+@intrinsic(PYTHON, dict)
 def _dict(b: FunctionBuilder, items: Item | None = None, /, **keywords: Item) -> Value:
     named = b.make_dict(list(map(b.constant, keywords)), list(map(b.value, keywords.values())))
     if items is None:
@@ -254,19 +231,19 @@ def _dict(b: FunctionBuilder, items: Item | None = None, /, **keywords: Item) ->
     return b.operator("py::or_", b.operator("py::dict", items), named) if keywords else b.operator("py::dict", items)
 
 
-@_intrinsic(collections.OrderedDict)
+@intrinsic(PYTHON, collections.OrderedDict)
 def _ordered_dict(b: FunctionBuilder, /, *items: Item, **keywords: Item) -> Value:
     return b.operator("py::ordered", _dict.call(b, Arguments([*items], keywords)))
 
 
-@_intrinsic("dict::update", table=METHODS)
+@intrinsic(METHODS, "dict::update")
 def _update(b: FunctionBuilder, owner: Item, /, *items: Item, **keywords: Item) -> Value:
     for other in [*items, *([_dict.call(b, Arguments([], keywords))] if keywords else [])]:
         b.operator("dict::update", owner, other)
     return b.constant(None)
 
 
-_intrinsic(itertools.chain.from_iterable)(lambda b, items, /: b.operator("py::flatten", items))
+intrinsic(PYTHON, itertools.chain.from_iterable)(lambda b, items, /: b.operator("py::flatten", items))
 
 
 def _extreme(name: str) -> Callable[..., Value]:
@@ -288,23 +265,23 @@ def _extreme(name: str) -> Callable[..., Value]:
     return pick
 
 
-_intrinsic(min)(_extreme("min"))
-_intrinsic(max)(_extreme("max"))
+intrinsic(PYTHON, min)(_extreme("min"))
+intrinsic(PYTHON, max)(_extreme("max"))
 
 
-@_intrinsic(any)
+@intrinsic(PYTHON, any)
 def _any(b: FunctionBuilder, items: Item, /) -> Value:
     return items.finds(b, True) if isinstance(items, comprehensions.Generator) else b.operator("py::any", items)
 
 
-@_intrinsic(all)
+@intrinsic(PYTHON, all)
 def _all(b: FunctionBuilder, items: Item, /) -> Value:
     if isinstance(items, comprehensions.Generator):
         return narrowing.negate(b, items.finds(b, False))
     return b.operator("py::all", items)
 
 
-@_intrinsic(zip)
+@intrinsic(PYTHON, zip)
 def _zip(b: FunctionBuilder, *items: Item, **keywords: Item) -> Item:
     if len(items) == 1 and isinstance(items[0], Spread):
         return b.operator("py::unzip", items[0].iterable)
@@ -326,7 +303,7 @@ def _first_items(b: FunctionBuilder, iterable: Item, count: int, is_all: bool) -
     return sequences.unpack(b, taken, count)
 
 
-@_intrinsic(functools.reduce)
+@intrinsic(PYTHON, functools.reduce)
 def _reduce(b: FunctionBuilder, function: Item, items: Item, initial: Item | None = None, /) -> Item:
     if initial is None:
         items = b.operator("py::iter", items)
@@ -352,7 +329,7 @@ def _sequence(b: FunctionBuilder, items: tuple[Item, ...]) -> Value:
     return b.make_tuple(list(map(b.value, items)))
 
 
-@_intrinsic(print)
+@intrinsic(PYTHON, print)
 def _print(
     b: FunctionBuilder, *items: Item, sep: Item | None = None, end: Item | None = None, flush: Item | None = None
 ) -> Value:
@@ -360,7 +337,7 @@ def _print(
     return b.operator("py::print", *options, _sequence(b, items))
 
 
-@_intrinsic(type)
+@intrinsic(PYTHON, type)
 def _type(b: FunctionBuilder, item: Item, /) -> Item:
     type_ = b.value(item).type
     if isinstance(type_, ClassType | TupleType) and type_.cls is not None and not type.__subclasses__(type_.cls):
@@ -369,7 +346,7 @@ def _type(b: FunctionBuilder, item: Item, /) -> Item:
     return b.operator("py::type", item)
 
 
-@_intrinsic(issubclass)
+@intrinsic(PYTHON, issubclass)
 def _issubclass(b: FunctionBuilder, cls: Item, bases: Item, /) -> Value:
     found = tuple(type_annotations.classes_named(b, bases))
     if isinstance(cls, Static):
@@ -377,7 +354,7 @@ def _issubclass(b: FunctionBuilder, cls: Item, bases: Item, /) -> Value:
     return b.emit("py::call", [b.constant(issubclass, ANY), b.constant(()), cls, b.constant(found, ANY)], BOOL)
 
 
-@_intrinsic(super)
+@intrinsic(PYTHON, super)
 def _super(b: FunctionBuilder, cls: Item | None = None, owner: Item | None = None, /) -> Item:
     owner = owner or variables.load(b, next(iter(b.definition.signature.parameters), "self"))
     cls = cls or variables.load(b, "__class__")
@@ -393,7 +370,7 @@ def _constant_name(b: FunctionBuilder, item: Item) -> str:
     return name
 
 
-@_intrinsic(hasattr)
+@intrinsic(PYTHON, hasattr)
 def _hasattr(b: FunctionBuilder, owner: Item, name: Item, /) -> Value:
     if isinstance(owner, Value) and isinstance(owner.type, ClassType):
         return b.operator("py::hasattr", owner, name)
@@ -413,7 +390,7 @@ def _hasattr(b: FunctionBuilder, owner: Item, name: Item, /) -> Value:
     return b.constant(True)
 
 
-@_intrinsic(getattr)
+@intrinsic(PYTHON, getattr)
 def _getattr(b: FunctionBuilder, owner: Item, name: Item, default: Item | None = None, /) -> Item:
     spelling = _constant_name(b, name)
     if default is None:
@@ -427,72 +404,19 @@ def _getattr(b: FunctionBuilder, owner: Item, name: Item, default: Item | None =
         return default
 
 
-@_intrinsic(setattr)
+@intrinsic(PYTHON, setattr)
 def _setattr(b: FunctionBuilder, owner: Item, name: Item, item: Item, /) -> Value:
     attributes.store(b, owner, _constant_name(b, name), item)
     return b.constant(None)
 
 
-@_intrinsic(dataclasses.replace)
+@intrinsic(PYTHON, dataclasses.replace)
 def _replace(b: FunctionBuilder, owner: Item, /, **changes: Item) -> Item:
     cls = narrowing.python_class(b.value(owner).type)
     if not dataclasses.is_dataclass(cls):
         raise b.error("replace needs an instance of a dataclass")
     kept = {f.name: b.attribute(owner, f.name) for f in dataclasses.fields(cls) if f.init and f.name not in changes}
     return classes.construct(b, cls, Arguments([], kept | changes))
-
-
-@_intrinsic("jit.annotate", table=TORCH)
-def annotate(b: FunctionBuilder, the_type: Item, the_value: Item) -> Value:
-    declared, value = b.type_named(the_type), b.value(the_value)
-    is_new_and_empty = value.node is not None and value.node.kind in CONSTRUCTORS.values() and not value.node.inputs
-    if is_new_and_empty and not value.name and could_hold(value.type, declared) and is_container(declared):
-        value.type = declared
-        del b.session.sites[value]
-    return b.refine(b.coerce(value, declared, "this value"), declared)
-
-
-def _false(b: FunctionBuilder, *about: Item) -> Value:
-    return b.constant(False)
-
-
-_intrinsic("jit.is_scripting", table=TORCH)(lambda b: b.constant(True))
-_intrinsic("jit.is_tracing", "is_grad_enabled", "is_autocast_enabled", "cuda.is_available", table=TORCH)(_false)
-_intrinsic("backends.mha.get_fastpath_enabled", table=TORCH)(_false)
-_intrinsic("onnx.is_in_onnx_export", "compiler.is_compiling", "compiler.is_exporting", table=TORCH)(_false)
-_intrinsic(*(f"_C._has_torch_function{ending}" for ending in ("", "_unary", "_variadic")), table=TORCH)(_false)
-_intrinsic("_C._are_functorch_transforms_active", "is_inference_mode_enabled", table=TORCH)(_false)
-_intrinsic("are_deterministic_algorithms_enabled", "compiler.is_dynamo_compiling", table=TORCH)(_false)
-_intrinsic("tensor::is_pinned", table=METHODS)(_false)
-_intrinsic("_C._log_api_usage_once", table=TORCH)(lambda b, name: b.constant(None))
-_intrinsic("_C._get_tracing_state", table=TORCH)(lambda b: b.constant(None))
-_intrinsic("nn.utils.rnn.pad_sequence", table=TORCH)(lambda b, *a, **k: b.operator("aten::pad_sequence", *a, **k))
-_intrinsic("profiler.record_function", table=TORCH)(lambda b, name: handlers.Inert())
-_intrinsic("jit.isinstance", table=TORCH)(
-    lambda b, obj, target_type: narrowing.has_type(b, b.value(obj), b.type_named(target_type))
-)
-_intrinsic("jit.fork", "jit._fork", table=TORCH)(lambda b, f, /, *a, **k: b.call(f, Arguments([*a], k)))
-_intrinsic("jit.wait", "jit._wait", table=TORCH)(lambda b, future: future)
-_intrinsic("is_tensor", table=TORCH)(lambda b, obj: narrowing.has_type(b, b.value(obj), TENSOR))
-_intrinsic(*GRAD_MODES, table=TORCH)(lambda b, mode=None: handlers.Inert())
-_intrinsic("finfo", table=TORCH)(lambda b, *items: b.operator("py::finfo", *items))
-_intrinsic("iinfo", table=TORCH)(lambda b, type: b.operator("py::iinfo", type))
-
-
-@_intrinsic("autocast", table=TORCH)
-def _autocast(
-    b: FunctionBuilder, device_type: Item, dtype: Item | None = None, enabled: Item | None = None, **rest: Item
-) -> Item:
-    if not (isinstance(enabled, Value) and enabled.is_constant and not enabled.constant):
-        raise b.unsupported("a script cannot turn autocast on", "convert the tensors with .to(dtype)")
-    return handlers.Inert()
-
-
-@_intrinsic("_assert", table=TORCH)
-def _assert(b: FunctionBuilder, condition: Item, message: Item) -> Value:
-    fail = lambda: b.jump(Exit.RAISE, [b.construct(AssertionError, b.value(message))])  # noqa: E731
-    flow.branch(b, narrowing.truth(b, condition), flow.nothing, fail)
-    return b.constant(None)
 
 
 def _tolist(b: FunctionBuilder, arguments: Arguments) -> Value:
@@ -506,13 +430,14 @@ def _tolist(b: FunctionBuilder, arguments: Arguments) -> Value:
     return result
 
 
-_intrinsic("list::__getitem__", "dict::__getitem__", table=METHODS)(
+intrinsic(METHODS, "list::__getitem__", "dict::__getitem__")(
     lambda b, items, key, /: sequences.subscript(b, items, key)
 )
+intrinsic(METHODS, "tensor::is_pinned")(lambda b, x, /: b.constant(False))
 METHODS["tensor::tolist"] = Intrinsic(_tolist)
-_intrinsic("tuple::numel", table=METHODS)(lambda b, sizes: b.operator("math::prod", sizes))
+intrinsic(METHODS, "tuple::numel")(lambda b, sizes: b.operator("math::prod", sizes))
 
 
-@_intrinsic("str::format", table=METHODS)
+@intrinsic(METHODS, "str::format")
 def _format(b: FunctionBuilder, text: Item, /, *items: Item, **keywords: Item) -> Value:
     return b.operator("str::format", text, _sequence(b, items), Group(tuple(keywords.values()), tuple(keywords)))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import FunctionType
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from attrs import Factory, define, frozen
 
@@ -96,6 +98,24 @@ class Intrinsic(Static):
 
     def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
         return self.expand(b, arguments)
+
+
+def intrinsic(table: dict[Any, Static], /, *names: object) -> Callable[[Callable[..., Item]], Intrinsic]:
+    """Register `function(b, ...)`, whose other parameters are those of the call."""
+
+    def register(function: Callable[..., Item]) -> Intrinsic:
+        @functools.wraps(function)
+        def expand(b: FunctionBuilder, arguments: Arguments) -> Item:
+            try:
+                inspect.signature(function).bind(b, *arguments.positional, **arguments.keywords)
+            except TypeError as error:
+                raise b.error(f"{made} cannot take these arguments: {error}") from None
+            return function(b, *arguments.positional, **arguments.keywords)
+
+        table.update(dict.fromkeys(names, made := Intrinsic(expand)))
+        return made
+
+    return register
 
 
 @frozen

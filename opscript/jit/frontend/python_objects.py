@@ -26,6 +26,7 @@ from opscript.jit.frontend import (
     intrinsics,
     modules,
     named_tuples,
+    torch_intrinsics,
     torch_names,
     type_annotations,
 )
@@ -191,7 +192,7 @@ def without_grad_modes(function: Any) -> Any:
             == "context_decorator.<locals>.decorate_context"
         ):
             factory = inspect.getclosurevars(function).nonlocals.get("ctx_factory")
-            if type(getattr(factory, "__self__", None)).__name__ not in intrinsics.GRAD_MODES:
+            if type(getattr(factory, "__self__", None)).__name__ not in torch_intrinsics.GRAD_MODES:
                 return function
             function = function.__wrapped__
         elif getattr(function, "_torchdynamo_disable", False) and hasattr(function, "_torchdynamo_orig_callable"):
@@ -223,8 +224,8 @@ def function_of(b: FunctionBuilder, function: object, owner: type | None = None)
     if not isinstance(function, types.FunctionType) or function.__module__.partition(".")[0] in _LIBRARIES:
         return PythonObject(function)
     package, _, path = f"{function.__module__}.{function.__qualname__}".partition(".")
-    if package == "torch" and path in intrinsics.TORCH:
-        return intrinsics.TORCH[path]
+    if package == "torch" and path in torch_intrinsics.TORCH:
+        return torch_intrinsics.TORCH[path]
     try:
         return b.session.definition(function, owner)
     except ScriptError as error:

@@ -12,7 +12,7 @@ import numpy as np
 from attrs import field, frozen
 
 from opscript.errors import did_you_mean
-from opscript.jit.frontend import callbacks, dispatch, intrinsics, python_objects
+from opscript.jit.frontend import callbacks, dispatch, python_objects, torch_intrinsics
 from opscript.jit.frontend.items import Arguments, Item, Static
 from opscript.ops.core import naming
 from opscript.ops.core.registry import find_overloads, get_overloads
@@ -109,8 +109,8 @@ class TorchName(Static):
                 raise (b.unsupported if self.is_torch else b.error)(str(error)) from None
         if child.path in _MODULES or child.path in _TYPES or self.path == "ops":
             return child
-        if child.path in intrinsics.TORCH:
-            return intrinsics.TORCH[child.path]
+        if child.path in torch_intrinsics.TORCH:
+            return torch_intrinsics.TORCH[child.path]
         if child.path in _CONSTANTS:
             return b.constant(*_CONSTANTS[name])
         if child.path in dtypes.SPELLINGS or child.path in dtypes.ALIASES:
@@ -126,8 +126,8 @@ class TorchName(Static):
         raise b.error(f"{child} is not an operator that a script can use", hint)
 
     def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
-        if self.path in intrinsics.TORCH:
-            return intrinsics.TORCH[self.path].call(b, arguments)
+        if self.path in torch_intrinsics.TORCH:
+            return torch_intrinsics.TORCH[self.path].call(b, arguments)
         constructor = self.path in _TYPES and naming.find_member(
             "", "FloatTensor" if self.path == "Tensor" else self.path
         )
@@ -173,7 +173,7 @@ def lift(b: FunctionBuilder, thing: Any) -> Item | None:
     if type(thing) is in_torch("dtype"):
         return AbsentDType(str(thing).removeprefix("torch."))
     is_binding = isinstance(thing, types.BuiltinFunctionType) and _package_of(thing) == "torch"  # from `torch._C`
-    if is_binding and (intrinsic := intrinsics.TORCH.get(f"_C.{thing.__name__}")):
+    if is_binding and (intrinsic := torch_intrinsics.TORCH.get(f"_C.{thing.__name__}")):
         return intrinsic
     if name := identify(thing):
         return name.resolved(b)

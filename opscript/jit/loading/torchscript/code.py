@@ -21,7 +21,7 @@ from opscript.jit.frontend import (
     Item,
     Source,
     compile_function,
-    intrinsics,
+    torch_intrinsics,
 )
 from opscript.jit.loading.torchscript import operators
 from opscript.jit.loading.torchscript.archive import ClassSource, FunctionSource, TorchScriptArchive
@@ -136,7 +136,7 @@ _INTRINSICS: dict[str, object] = {
     "getattr": _on_values(_get),
     "fork": Intrinsic(_run_now),
     "awaitable": Intrinsic(_run_now),
-    "<display>": intrinsics.annotate,
+    "<display>": torch_intrinsics.annotate,
     "<get>": _on_values(_get),
     "<set>": _on_values(_set),
     "<index>": _on_values(_index),

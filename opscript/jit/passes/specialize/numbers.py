@@ -55,6 +55,9 @@ class Numbers:
             return shortcut
         if name == "divmod":
             return self.scalar("floordiv", *operands), self.scalar("mod", *operands)
+        if declared == types.SCALAR and residual.mode is Mode.INFER and name != "pow":  # its operands may be known now
+            chosen, found = get_overloads(chosen.name).match([types.type_of(operand) for operand in operands])
+            declared = found.result
         inputs = [residual.materialize(operand) for operand in operands]
         result = types.INT if size is not None else self._exact_type(chosen, operands) or declared
         emit = residual.emit_safe if size is not None or name in _NEVER_RAISING else residual.emit

@@ -18,6 +18,7 @@ ORDERS = {
     "t[:, ::2].float()": "10",
     "torch.zeros_like(t)": "10",
     "torch.ones_like(t, memory_format=torch.contiguous_format)": "01",
+    "torch.ones(4, 5).t()": "10",
     "t.softmax(1)": "01",
     "t.cumsum(0)": "01",
     "t.sort(0)[1]": "10",
@@ -77,6 +78,31 @@ def test_an_eager_call_lays_its_result_out(expression):
 def test_the_layout_decides_whether_a_write_through_reshape_arrives(made, arrives, backend):
     total = script(f"y = {made}\ny.reshape(-1).zero_()\nreturn y.sum()", backend)(*arguments())
     assert (total == 0) == arrives
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("for i in range(int(c[0, 0]) + 3):\n    t = t * 2 + c", "10"),
+        ("for i in range(int(c[0, 0]) + 3):\n    t = t @ c", "01"),
+        ("while t.sum() < 100:\n    t = t + t", "10"),
+        ("t = t + 1 if c.sum() > 0 else t - c", "10"),
+    ],
+)
+def test_a_layout_passes_through_branches_and_loops(body, expected, backend):
+    function = script(f"{body}\nreturn t", backend)
+    result = function(*arguments())
+    assert order(result) == expected
+    np.testing.assert_allclose(result, script(f"{body}\nreturn t", "interpreter")(*arguments()))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_branches_that_differ_in_layout_keep_their_writes_apart(sign, backend):
+    body = "y = t + c if c.sum() > 0 else c + t\ny.reshape(-1).zero_()\nreturn y.sum()"
+    c, *rest = arguments()
+    assert (script(body, backend)(sign * c, *rest) == 0) == (sign < 0)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from opscript.codegen.native.expressions import Unsupported
 from opscript.codegen.native.lower import views
 from opscript.codegen.native.lower.recorder import Recorder
 from opscript.codegen.native.lower.views import View
+from opscript.codegen.native.plan import Storage, dense_strides
 from opscript.ir import Block, Graph, Kind, Node, Value
 from opscript.ops.core.layouts import Geometry, Layout, of_result
 from opscript.ops.core.memory import Order
@@ -52,10 +54,7 @@ def follow(
 def observed_values(graph: Graph) -> set[Value]:
     """The values whose layout may reach the caller, make `view` fail, or decide whether a write arrives."""
     operators = {node: _operator(node) for node in graph.nodes()}
-    has_writes = any(
-        operator and any(contains_tensor(node.inputs[write.argument].type) for write in operator.writes)
-        for node, operator in operators.items()
-    )
+    has_writes = any(map(_writes_tensors, operators))
     observed: set[Value] = set()
 
     def seen_by(node: Node) -> Sequence[Value]:
@@ -81,6 +80,48 @@ def observed_values(graph: Graph) -> set[Value]:
 
     visit(graph)
     return observed
+
+
+class PathsDisagree(Exception):
+    """A merged tensor took a layout that another of its paths does not have. Lower the graph again."""
+
+
+class Merges:
+    """The layouts of the tensors that several paths give: that of the paths if they agree, or else contiguous."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._mixed: set[Value] = set()
+        self._values: dict[Storage, Value] = {}
+        self._orders: dict[Storage, list[int]] = {}
+
+    def add(self, storage: Storage, value: Value) -> None:
+        self._values[storage] = value
+
+    def order(self, storage: Storage, sent: list[int] | None = None) -> list[int]:
+        """The order to store it in. The first path to send it a tensor decides, before anything has read it."""
+        value, row_major = self._values[storage], list(range(len(storage.shape)))
+        if storage not in self._orders:
+            self._orders[storage] = row_major if sent is None or value in self._mixed else sent
+            storage.strides = dense_strides(storage.shape, self._orders[storage])
+        order = self._orders[storage]
+        if sent is not None and sent != order:
+            if self._may_redirect_a_write():
+                raise Unsupported("its paths lay a tensor out differently, which may decide whether a write arrives")
+            if order != row_major:
+                self._mixed.add(value)
+                raise PathsDisagree
+        return order
+
+    def _may_redirect_a_write(self) -> bool:
+        nodes = list(self._graph.nodes())
+        viewing = (operator for operator in map(_operator, nodes) if operator and operator.is_view)
+        return any(Trait.MAY_COPY in view.traits for view in viewing) and any(map(_writes_tensors, nodes))
+
+
+def _writes_tensors(node: Node) -> bool:
+    operator = _operator(node)
+    return bool(operator and any(contains_tensor(node.inputs[write.argument].type) for write in operator.writes))
 
 
 def _operator(node: Node) -> Operator | None:

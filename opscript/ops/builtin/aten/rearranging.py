@@ -36,7 +36,9 @@ def rot90(x: Tensor, turns: int, dims: Sequence[int]) -> Tensor:
     require(all(-x.ndim <= dim < x.ndim for dim in dims), "a tensor of rank {} has no dimensions {}", x.ndim, dims)
     wrap_dims(dims, x.ndim)
     turns = int(turns % 4)
-    flipped = aten.flip(x, [[], [dims[1]], list(dims), [dims[0]]][turns])
+    if not turns:
+        return aten.clone(x, memory_format="contiguous_format")
+    flipped = aten.flip(x, [[dims[1]], list(dims), [dims[0]]][turns - 1])
     return aten.transpose(flipped, *dims) if turns % 2 else flipped
 
 

@@ -106,7 +106,7 @@ def _declare_pools(n: int) -> None:
             require(fits, "output_size {} must be within a stride of {}", sizes, usual, error=ValueError)
         if n == 1:
             column = aten.max_unpool2d(aten.unsqueeze(x, -1), aten.unsqueeze(indices, -1), [sizes[-1], 1])
-            return aten.select(column, -1, 0)
+            return aten.contiguous(aten.select(column, -1, 0))
         return aten.max_unpool2d(x, indices, sizes[-2:]) if n == 2 else aten.max_unpool3d(x, indices, sizes[-3:], 1, 0)
 
     def fractional(

@@ -59,6 +59,14 @@ def test_code_that_needs_the_length_still_gets_a_version_for_it():
     assert (len(native.versions), native.splits) == (3, {})
 
 
+def test_a_call_with_a_wrong_length_does_not_keep_others_from_native_code():
+    native = dispatcher_for(scripted("a, b = xs\nreturn a + b", "interpreter").graph)
+    with pytest.raises(ValueError, match="unpack"):
+        native(*arguments(3))
+    native(*arguments(2))
+    assert (len(native.versions), native.splits) == (1, {})
+
+
 def shared(change):
     xs, ys, w = arguments(5)
     return change(xs, ys, w)

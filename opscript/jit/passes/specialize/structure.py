@@ -48,9 +48,10 @@ def _index(residual: Residual, node: Node, sequence: Known, index: Known) -> Out
 
 def _unpack(residual: Residual, node: Node, sequence: Known) -> Outputs:
     count = len(node.outputs)
-    if isinstance(sequence, StagedList) and isinstance(rows := sequence.items, Rows):
-        require(rows.length() == count, "expected {} values to unpack, not {}", count, rows.length(), error=ValueError)
-        return [rows.item(index) for index in range(count)]
+    if isinstance(sequence, StagedList) and (rows := sequence.items) is not None:
+        length = rows.length() if isinstance(rows, Rows) else len(rows)
+        require(length == count, "expected {} values to unpack, not {}", count, length, error=ValueError)
+        return [rows.item(index) for index in range(count)] if isinstance(rows, Rows) else list(rows)
     items = residual.items_of(sequence)
     return items if items is not None and len(items) == count else None
 

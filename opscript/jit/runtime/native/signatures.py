@@ -22,11 +22,12 @@ from opscript.codegen.native.signature import (
     Spec,
 )
 from opscript.jit.passes.specialize import Fixed
-from opscript.types import dtypes, sizes
+from opscript.types import Array, dtypes, sizes
 from opscript.types.sizes import Size
 
 _MAX_ITEMS = 64
 _MAX_LISTED_NUMBERS = 8  # a list this short may well be a shape
+_WORTH_FUSING = 1 << 16  # bytes of an item: an unrolled loop over such a list makes one pass through memory
 _MAX_SPECULATIONS = 4  # versions of a kind that take only the branches which their first call took
 _FIXED = (bool, str, type(None), np.dtype, Enum)
 
@@ -61,15 +62,14 @@ class History:
     """The sizes, strides and lengths that calls of one kind have had."""
 
     def __init__(self) -> None:
-        self._first: dict[Hashable, int] = {}
-        self._varied: set[Hashable] = set()
+        self._seen: dict[Hashable, set[int]] = {}
         self.count = 0
         self.unrolls_lists = False  # the code needs to know how many tensors they hold
 
-    def varies(self, place: Hashable, value: int) -> bool:
-        if self._first.setdefault(place, value) != value:
-            self._varied.add(place)
-        return place in self._varied
+    def varies(self, place: Hashable, value: int, tolerated: int = 1) -> bool:
+        """Whether a place has now had more than the `tolerated` number of values."""
+        self._seen.setdefault(place, set()).add(value)
+        return len(self._seen[place]) > tolerated
 
 
 class Description:
@@ -89,7 +89,7 @@ class Description:
         if isinstance(value, _FIXED):
             return FixedSpec(value)
         if isinstance(value, tuple) or type(value) is list:
-            if _holds_like_arrays(value) and self._is_open_list(place, len(value)):
+            if _holds_like_arrays(value) and self._is_open_list(place, value):
                 item = self.describe(value[0], (*place, 0))
                 assert isinstance(item, ArraySpec)
                 return ArrayListSpec(item)
@@ -115,11 +115,12 @@ class Description:
             )
         return self._array(value, place)
 
-    def _is_open_list(self, place: Hashable, length: int) -> bool:
+    def _is_open_list(self, place: Hashable, arrays: Sequence[Array]) -> bool:
         """Whether a list of like arrays is described as one of any length."""
-        if length > _MAX_ITEMS:
+        if len(arrays) > _MAX_ITEMS:
             return True
-        is_open = self._history.varies(place, length) and not self._history.unrolls_lists
+        tolerated = 2 if arrays[0].nbytes >= _WORTH_FUSING else 1
+        is_open = self._history.varies(place, len(arrays), tolerated) and not self._history.unrolls_lists
         self.can_unroll |= is_open
         return is_open
 

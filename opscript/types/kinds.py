@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import json
 from collections.abc import Callable
 from typing import TypeAlias
@@ -143,6 +144,10 @@ class ClassType(Type):
 
     name: str
     cls: type | None = None
+
+    @property
+    def is_enum(self) -> bool:
+        return isinstance(self.cls, enum.EnumType)
 
     def __str__(self) -> str:
         dotted = "." in self.name and all(part.isidentifier() for part in self.name.split("."))

@@ -1,7 +1,13 @@
 """Scripted functions among torch's own: its tensors in and out, its modes, and its compiler."""
 
+import contextlib
+import copy
 import gc
 import io
+import os
+import subprocess
+import sys
+import textwrap
 import threading
 import weakref
 from typing import Any, NamedTuple
@@ -314,3 +320,79 @@ def test_torch_compile_steps_around_a_scripted_function(script, is_warm):
     step = torch.compile(lambda x: (x + function(x.sin())).cos(), backend="eager")
     for x in (torch.ones(2), torch.ones(2), torch.ones(3, 1)):
         assert_close(step(x), (x + twice(x.sin())).cos())
+
+
+def test_warm_calls_are_converted_in_native_code(monkeypatch):
+    from opscript.jit.runtime import conversion
+
+    def mixed(xs: list[Tensor], pair: tuple[Tensor, int], y: Tensor | None = None):
+        xs[0].add_(1)
+        return torch.stack(xs).max(0), [pair[0][1:], torch.dropout(xs[1], 0.5, False) * pair[1]], {"y": y}
+
+    function, arguments = opscript.script(mixed), ([torch.ones(2), torch.ones(2)], (torch.ones(3), 2))
+    function(*arguments)
+    monkeypatch.delattr(conversion.Marshaller, "call")
+    assert_close(
+        function(*copy.deepcopy(arguments), arguments[0][0]), mixed(*copy.deepcopy(arguments), arguments[0][0])
+    )
+
+
+def test_calls_leak_nothing():
+    def pick(xs: list[Tensor], index: int):
+        xs[0][index] += 1
+        return xs[1], (xs[0] * 2).max(0), xs[0][1:] if index else xs[0] + 1
+
+    function, xs = opscript.script(pick), [torch.ones(3), torch.ones(3)]
+
+    def census():
+        for index, last in [(0, xs[1]), (1, xs[1]), (9, xs[1]), (0, GAIN)] * 200:
+            with contextlib.suppress(IndexError, TypeError):
+                function([xs[0], last], index)
+        gc.collect()
+        return [sys.getrefcount(each) for each in (*xs, GAIN, np.dtype("f"))], sys.getallocatedblocks()
+
+    census()
+    (counts, blocks), (later_counts, later_blocks) = census(), census()
+    assert later_counts == counts and later_blocks - blocks < 100
+
+
+def test_an_argument_that_is_kept_keeps_its_memory():
+    kept = [np.zeros(1, "f")]
+    function = opscript.script(lambda x: kept.append(x))
+    for _ in range(3):
+        function(x := torch.ones(1 << 20))
+        x.data = torch.zeros(1)
+    assert [each.sum() for each in kept[1:]] == [1 << 20] * 3
+
+
+def run(program):
+    environment = {key: value for key, value in os.environ.items() if not key.endswith("_NUM_THREADS")}
+    subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True, env=environment, timeout=120)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_torchs_threads_do_the_work_and_a_forked_child_does_not_wait_for_them():
+    run("""
+        import os, signal, torch, opscript
+        torch.set_num_threads(2)
+        f, x = opscript.CompilationUnit("def f(x): return x.tanh() * x").f, torch.rand(1 << 20)
+        want, threads = x.tanh() * x, len(os.listdir("/proc/self/task"))
+        assert all(torch.allclose(f(x), want) for _ in range(5)) and len(os.listdir("/proc/self/task")) == threads
+        first = f(x).numpy()
+        if os.fork() == 0:
+            signal.alarm(30)
+            os._exit(int((f(x).numpy() != first).any()))
+        assert os.wait()[1] == 0
+    """)
+
+
+def test_torch_may_be_imported_after_a_function_has_run():
+    run("""
+        import numpy as np, opscript
+        unit = opscript.CompilationUnit("def f(x): return x * 2\\ndef g(x): return x[5]")
+        unit.f(np.ones(2, "f"))
+        import torch
+        step = torch.compile(lambda x: unit.f(x.sin()) + unit.g(x), backend="eager")
+        for x in [torch.ones(6)] * 3:
+            assert torch.allclose(step(x), x.sin() * 2 + 1)
+    """)

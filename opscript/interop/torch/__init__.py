@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from opscript.interop.torch import calls, tensors
+from opscript.interop.torch.live import torch
 from opscript.ops.eager.frameworks import Framework
 
 
 class _Torch:
+    library: str = torch._C.__file__
     share = staticmethod(tensors.share)
     owner_of = staticmethod(tensors.owner_of)
     wrapper = staticmethod(tensors.Wrapper)

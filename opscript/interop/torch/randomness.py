@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+
 import numpy as np
 
 from opscript import forks
 from opscript.interop.torch.live import TorchObject, torch
 from opscript.ops.core.random_stream import Generator
+from opscript.types import Array
 
 _WORDS = 624
 # What `Generator.get_state` gives on the CPU. `left` counts down to the next twist, and `next` up from the last.
@@ -31,11 +35,8 @@ class Loan:
             _lock.acquire()
             self._borrowed[id(source)] = source, (ours := _idle.pop() if _idle else Generator())
             state = _fields(source.get_state())
-            position = _WORDS + 1 - int(state["left"])
-            ours.bit_generator.state = {
-                "bit_generator": "MT19937",
-                "state": {"key": state["words"].tolist(), "pos": position},
-            }
+            twister = _twister_of(ours)
+            twister[:_WORDS], twister[_WORDS] = state["words"], _WORDS + 1 - state["left"]
             ours.spare_normals = [float(state["spare_normal"])] if state["has_spare_normal"] else []
             ours.last_seed = int(state["seed"])
         return self._borrowed[id(source)][1]
@@ -43,13 +44,20 @@ class Loan:
     def hand_back(self, only: TorchObject = None) -> None:
         for source, ours in [pair for pair in self._borrowed.values() if only in (None, pair[0])]:
             del self._borrowed[id(source)]
-            state, twister = _fields(saved := source.get_state()), ours.bit_generator.state["state"]
-            state["seed"], state["words"] = ours.last_seed, twister["key"]
-            state["next"], state["left"] = twister["pos"], _WORDS + 1 - twister["pos"]
+            state, twister = _fields(saved := source.get_state()), _twister_of(ours)
+            state["seed"], state["words"] = ours.last_seed, twister[:_WORDS]
+            state["next"], state["left"] = twister[_WORDS], _WORDS + 1 - twister[_WORDS]
             state["has_spare_normal"], state["spare_normal"] = len(ours.spare_normals), sum(ours.spare_normals)
             source.set_state(saved)
             _idle.append(ours)
             _lock.release()
+
+
+@functools.cache
+def _twister_of(generator: Generator) -> Array:
+    """Its words, and then its position among them, in place. NumPy's `state` copies them one at a time."""
+    memory = (ctypes.c_uint32 * (_WORDS + 1)).from_address(generator.bit_generator.ctypes.state_address)
+    return np.frombuffer(memory, np.uint32)
 
 
 def _fields(state: TorchObject) -> np.void:

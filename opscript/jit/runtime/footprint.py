@@ -37,12 +37,13 @@ class Footprint:
         self.written_inputs = [index for index, value in enumerate(graph.inputs) if value in written]
         self.changed_inputs = [index for index, value in enumerate(graph.inputs) if value in changed]  # as containers
         operators = [(node, operator) for node in nodes if (operator := operator_of(node))]
-        runs_unknown_code = any(Effect.EXTERNAL in operator.effects for _, operator in operators)
+        self.result_types = graph.result_types()
+        self.runs_unknown_code = any(Effect.EXTERNAL in operator.effects for _, operator in operators)
         self.conduct = Conduct(
             graph.name,
-            makes_tensors=any(map(may_hold_tensors, graph.result_types()))
+            makes_tensors=any(map(may_hold_tensors, self.result_types))
             or bool(flow.written or flow.stores)
-            or runs_unknown_code,
+            or self.runs_unknown_code,
             is_random=any(operator.is_random for _, operator in operators),
             is_elementwise=all(_is_elementwise(node, operator) for node, operator in operators),
         )

@@ -17,6 +17,8 @@ from opscript.types.containers import arrays_in
 
 
 class ForeignCalls:
+    on_first_use: Callable[[Framework], None]  # may be set, to hear of the first call on such tensors
+
     def __init__(self, graph: Graph, names: Sequence[str], inlined: Graph | None) -> None:
         self.parameters, self._graph, self._inlined = Parameters(graph, names), graph, inlined
 
@@ -52,6 +54,8 @@ class ForeignCalls:
     def call(self, run: Callable[[], Result], framework: Framework | None, given: Sequence[object]) -> Result:
         tensors = [value for value in given if hasattr(type(value), "__dlpack__")]
         if framework:
+            if notify := vars(self).pop("on_first_use", None):
+                notify(framework)
             own = [tensor for tensor in tensors if framework_of(tensor) is framework]
             return framework.call(run, self.footprint.conduct, [*own, *self.captured_tensors(framework)])
         if not tensors and (seeded := next(frameworks.in_use(), None)) and self._draws_unseeded():

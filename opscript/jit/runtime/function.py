@@ -14,7 +14,7 @@ from opscript.errors import did_you_mean
 from opscript.ir import Graph
 from opscript.jit.runtime.interpreter import interpret
 from opscript.jit.runtime.retargetable import Function, Retargetable
-from opscript.ops.eager.frameworks import hide_from_tracers
+from opscript.ops.eager.frameworks import Framework, hide_from_tracers
 from opscript.platforms import HAS_NATIVE_CODE
 from opscript.schema import Argument, FunctionSchema
 from opscript.schema.model import Declared
@@ -23,6 +23,7 @@ from opscript.types import Type
 if TYPE_CHECKING:
     from opscript.jit.runtime.foreign import ForeignCalls
     from opscript.jit.runtime.native import Dispatcher
+    from opscript.jit.runtime.native.bridge import Bridge
 
 BACKENDS = ("interpreter", "python", "native")
 
@@ -44,6 +45,7 @@ class ScriptFunction(Retargetable):
     _lock: threading.RLock
     _adapter: Function | None = None
     _dispatcher: Dispatcher | None = None
+    _bridge: Bridge | None = None
 
     def __new__(
         cls,
@@ -87,8 +89,10 @@ class ScriptFunction(Retargetable):
 
             run = self._dispatcher = dispatcher_for(self.graph)
         adapter, foreign = self._adapt(run)
-        if (dispatcher := self._dispatcher) and not foreign.concerns_every_call:
-            dispatcher.shortcut(self.signature, adapter, functools.partial(self._install, dispatcher))
+        if dispatcher := self._dispatcher:
+            foreign.on_first_use = functools.partial(self._welcome, dispatcher, foreign)
+            if not foreign.concerns_every_call:
+                dispatcher.shortcut(self.signature, adapter, functools.partial(self._install, dispatcher))
         self.retarget(adapter)
         return adapter
 
@@ -103,12 +107,23 @@ class ScriptFunction(Retargetable):
     def _install(self, dispatcher: Dispatcher, entry: Function) -> None:
         with self._lock:
             if dispatcher is self._dispatcher:  # and was not dropped while it compiled
-                self.retarget(entry)
+                (self._bridge or self).retarget(entry)
+
+    def _welcome(self, dispatcher: Dispatcher, foreign: ForeignCalls, framework: Framework) -> None:
+        """Let later calls on a library's tensors reach native code as directly as those on arrays."""
+        from opscript.jit.runtime.native.bridge import make_bridge
+
+        bridge = make_bridge(foreign, framework)
+        with self._lock:
+            if bridge and dispatcher is self._dispatcher:
+                bridge.retarget(self.func)
+                self._bridge = bridge
+                self.retarget(bridge.entry)
 
     def recompile(self) -> None:
         """Drop the generated code, because a frozen value that it relies on has changed."""
         with self._lock:
-            self._adapter = self._dispatcher = None
+            self._adapter = self._dispatcher = self._bridge = None
             self.retarget(self._first_call)
 
     @property

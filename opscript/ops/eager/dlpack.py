@@ -15,7 +15,7 @@ EXTRA_CODES = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e4m3fnuz": 11, "float
 _EXTRA_NAMES = {code: name for name, code in EXTRA_CODES.items()}
 
 # Byte offsets in a DLManagedTensorVersioned, and in the DLTensor that is part of it.
-DELETER, FLAGS, TENSOR = 16, 24, 32
+OWNER, DELETER, FLAGS, TENSOR = 8, 16, 24, 32
 DATA, DEVICE, RANK, CODE, SHAPE, STRIDES, BYTE_OFFSET, TENSOR_BYTES = 0, 8, 16, 20, 24, 32, 40, 48
 _READ_ONLY = 1
 _VERSIONED = b"dltensor_versioned"

@@ -38,6 +38,8 @@ class Exchange(NamedTuple):
 
 
 class Framework(Protocol):
+    library: str  # the path of its machine code
+
     def share(self, tensor: object) -> Array:
         """An array on a tensor's memory, whether or not it needs a gradient. Raises TypeError if there can be none."""
 

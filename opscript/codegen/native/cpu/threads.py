@@ -14,6 +14,9 @@ _STATE, _TASK, _SHARED, _COUNT = 0, 8, 16, 24  # state: bit 0 is "open"; bits 1-
 _OWNER, _STARTED, _WORKERS = 128, 136, 144
 _SLEEPERS, _MUTEX, _CONDITION = 256, 384, 512
 _CURSORS = 640  # for each thread, the next task of its share
+OPENMP_PARALLEL = 152  # `GOMP_parallel`, if another library's threads do the work
+# After the number of threads, where a fork leaves them: `omp_get_max_threads` and `omp_get_thread_num`, or null.
+OPENMP_LIMIT, OPENMP_NUMBER = 8, 16
 POOL_BYTES = _CURSORS + 128 * MAX_THREADS
 _GUEST, _JOB = 2, 1 << 16
 # In nanoseconds, how long a worker may spin for the next job before it sleeps. Waking costs about the shorter time.
@@ -56,6 +59,7 @@ class _Pool:
         self._work()
         self._await_job()
         self._worker()
+        self._openmp_worker()
         self._start()
         self._run_tasks()
 
@@ -141,6 +145,14 @@ class _Pool:
                         self.change(f, self.field(f, _STATE), "sub", _GUEST)
                         f.jump(end)
 
+    def _openmp_worker(self) -> None:
+        """The whole team comes, since one of another size would have to be made anew. Those too many do nothing."""
+        with self.module.define("opscript.openmp_worker") as f:
+            number = f.call("i32", f.parameter("ptr"))
+            thread = f.convert("zext", number, "i64")
+            with f.when(f.compare("slt", thread, f.load("i64", self.threads))):
+                f.call("void", "opscript.work", thread)
+
     def _start(self) -> None:
         with self.module.define("opscript.start") as f:
             f.store(i64(1), self.pool, _STARTED)
@@ -157,16 +169,23 @@ class _Pool:
     def _run_tasks(self) -> None:
         with self.module.define("opscript.run_tasks") as f:
             task, shared, count, is_worthwhile = (f.parameter(type_) for type_ in ("ptr", "ptr", "i64", "i64"))
-            threads, alone, state = f.load("i64", self.threads), f.label(), self.field(f, _STATE)
+            threads, state = f.load("i64", self.threads), self.field(f, _STATE)
+            alone, done = f.label(), f.label()
             f.jump_if(f.compare("eq", is_worthwhile, 0), alone, "")
             f.jump_if(f.compare("slt", f.intrinsic("smin", count, threads), 2), alone, "")
+            with f.when(f.compare("ne", limit := f.load("ptr", self.threads, OPENMP_LIMIT), NULL)):
+                f.jump_if(f.compare("slt", f.call("i32", limit), 2), alone, "")
             f.jump_if(f.compare("ne", self.change(f, self.field(f, _OWNER), "xchg", 1), 0), alone, "")
-            with f.when(f.compare("eq", f.load("i64", self.pool, _STARTED), 0)):
-                f.call("void", "opscript.start")
             for at, value in ((_TASK, task), (_SHARED, shared), (_COUNT, count)):
                 f.store(value, self.pool, at)
             with f.count(i64(0), threads) as share:
                 f.store(self._share_start(f, share), self._cursor(f, share))
+            with f.when(f.compare("ne", parallel := f.load("ptr", self.pool, OPENMP_PARALLEL), NULL)):
+                own_number = f.load("ptr", self.threads, OPENMP_NUMBER)
+                f.call("void", parallel, Val("ptr", "@opscript.openmp_worker"), own_number, i32(0), i32(0))
+                f.jump(done)
+            with f.when(f.compare("eq", f.load("i64", self.pool, _STARTED), 0)):
+                f.call("void", "opscript.start")
             self.change(f, state, "add", _JOB + 1)
             with f.when(f.compare("eq", self.read(f, _SLEEPERS), f.load("i64", self.pool, _WORKERS))):
                 self._wake(f, 1)
@@ -179,6 +198,7 @@ class _Pool:
                 spins.set(f.binary("add", spins.get(), 1))
                 with f.when(f.compare("sgt", spins.get(), _SPINS_BEFORE_YIELD)):
                     f.call("i32", "sched_yield")
+            f.place(done)
             f.do(f"store atomic i64 0, {self.field(f, _OWNER)} release, align 8")
             f.finish("ret void")
             f.place(alone)

@@ -17,8 +17,9 @@ import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
 
+from opscript import forks
 from opscript.codegen.native.cpu.target import Target, thread_count
-from opscript.codegen.native.cpu.threads import MAX_THREADS, POOL_BYTES
+from opscript.codegen.native.cpu.threads import MAX_THREADS, OPENMP_LIMIT, OPENMP_NUMBER, OPENMP_PARALLEL, POOL_BYTES
 from opscript.codegen.native.expressions import Unsupported
 from opscript.codegen.native.hosts.cpython import allocator
 from opscript.codegen.native.llvm import Module
@@ -79,11 +80,11 @@ def _method(target: Target) -> _MethodDef:
         result = f.call("ptr", f.load("ptr", address, bytes.__basicsize__ - 1), context, *call)
         f.call("void", "Py_DecRef", owner)
         f.finish(f"ret {result}")
-    library = _immortal(_link(module, target, ["call"]))
-    return _immortal(_MethodDef(b"native", library["call"], _FASTCALL_WITH_KEYWORDS, None))
+    library = immortal(_link(module, target, ["call"]))
+    return immortal(_MethodDef(b"native", library["call"], _FASTCALL_WITH_KEYWORDS, None))
 
 
-def _immortal(value: _Kept) -> _Kept:
+def immortal(value: _Kept) -> _Kept:
     """For what threads and builtins may still use while the interpreter shuts down."""
     _api("Py_IncRef", None, ctypes.py_object)(value)
     return value
@@ -95,7 +96,7 @@ def _linker() -> llvm.orcjit.LLJIT:
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
     # JITLink puts an object's code and constants side by side, as the small code model needs.
-    return _immortal(llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True))
+    return immortal(llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True))
 
 
 @functools.cache
@@ -188,8 +189,26 @@ def _shared_data() -> dict[str, Any]:
 
 
 @functools.cache
+def share_threads(library: str) -> None:
+    """Run on the OpenMP threads of a loaded library, if it has any. They spin after its work, and would starve ours.
+
+    OpenMP hangs in a forked child, which therefore only keeps to its limit.
+    """
+    openmp = ctypes.CDLL(library)
+    if os.environ.get("OPSCRIPT_NUM_THREADS", "").strip() or not hasattr(openmp, "GOMP_parallel"):
+        return
+    with _lock:
+        threads, pool = (ctypes.addressof(_shared_data()[f"opscript.{name}"]) for name in ("threads", "pool"))
+    places = {threads + OPENMP_NUMBER: openmp.omp_get_thread_num, threads + OPENMP_LIMIT: openmp.omp_get_max_threads}
+    if not forks.is_child:
+        places[pool + OPENMP_PARALLEL] = openmp.GOMP_parallel
+    for place, function in places.items():
+        ctypes.c_void_p.from_address(place).value = ctypes.cast(function, ctypes.c_void_p).value
+
+
+@functools.cache
 def _runtime(target: Target) -> llvm.ResourceTracker:
-    return _immortal(_link(support.build(target), target, [*_RUNTIME_FUNCTIONS, allocator.HANDLER]))
+    return immortal(_link(support.build(target), target, [*_RUNTIME_FUNCTIONS, allocator.HANDLER]))
 
 
 @functools.cache

@@ -24,6 +24,7 @@ from opscript.ir import Exit, Graph, Kind, Node, Value
 from opscript.jit.passes.specialize import Specialization, specialize_exactly
 from opscript.jit.runtime.native.recovery import Recovery
 from opscript.jit.runtime.native.signatures import Description, as_input
+from opscript.ops.eager.frameworks import hide_from_tracers
 from opscript.types import ANY, SCALAR, TensorType, Type, contains
 from opscript.types.sizes import Symbol
 
@@ -64,7 +65,10 @@ def compile_native(graph: Graph, description: Description) -> Compiled:
             costs = machine.tuning.lowering
             plan = lower_graph(found.graph, leaves, found.sizes, found.guards, found.pinned, examples, costs)
             fuse(plan)
-            module, objects, cpu = emit_module(plan, description.specs, functools.partial(Cpu, plan, machine), recovery)
+            take_over = hide_from_tracers(lambda candidates: recovery(candidates))
+            module, objects, cpu = emit_module(
+                plan, description.specs, functools.partial(Cpu, plan, machine), take_over
+            )
             return Compiled(Code(module, machine), objects, module, cpu.summary(), recovery)
         except Refused as refusal:
             node = refusal.node and found.origins.get(refusal.node)

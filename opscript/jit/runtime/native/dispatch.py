@@ -14,9 +14,13 @@ from opscript.jit.runtime.arguments import may_hold_tensors
 from opscript.jit.runtime.native.compilation import Obstacles, Reasons
 from opscript.jit.runtime.native.partition import MAX_NODES, Obstacle, Partitioner, Splitter, size
 from opscript.jit.runtime.native.signatures import Description, History, kind_of
+from opscript.jit.runtime.native.strings import has_text, strings_in_python
 from opscript.jit.runtime.native.versions import Chain, Refusal, Versions
 from opscript.jit.runtime.retargetable import Function, Retargetable
+from opscript.ops.eager.frameworks import hide_from_tracers
+from opscript.types.containers import leaves
 
+_MAX_STRINGS = 4  # sets of strings that get versions of their own
 _MAX_DEPTH = 64  # of regions within regions, each of which takes a few frames of the stack
 
 
@@ -54,6 +58,7 @@ class Dispatcher(Retargetable):
         self.versions = Versions(graph.name, lambda _: graph, on_refusal=self._split)
         self.splits: dict[Hashable, Split] = {}
         self.failures = 0
+        self._strings: set[tuple[str, ...]] = set()
         self.versions.attach(
             Chain(self._miss, self._fail, self.retarget, (inspect.Parameter.empty,) * len(graph.inputs))
         )
@@ -68,9 +73,10 @@ class Dispatcher(Retargetable):
             return
         defaults = tuple(each.default for each in parameters)  # `Parameter.empty` fits no version
 
-        @np.errstate(all="ignore")
+        @hide_from_tracers
         def fail(*arguments: object) -> object:
-            return self._fail(*arguments, *defaults[len(arguments) :])
+            with np.errstate(all="ignore"):
+                return self._fail(*arguments, *defaults[len(arguments) :])
 
         self.versions.attach(Chain(adapter, fail, install, defaults))
 
@@ -84,10 +90,31 @@ class Dispatcher(Retargetable):
         return self._python(*arguments)
 
     def _miss(self, *arguments: object) -> object:
+        if self._has_one_string_too_many(arguments) and (split := self._split_at_strings):
+            return split.run(*arguments)
         kind = tuple(map(kind_of, arguments))
         if kind not in self.splits and self.versions.add(arguments):
             return self(*arguments)
         return (self.splits[kind].run if kind in self.splits else self._python)(*arguments)
+
+    def _has_one_string_too_many(self, arguments: Sequence[object]) -> bool:
+        if not self._takes_strings or not (strings := tuple(leaf for leaf in leaves(arguments) if type(leaf) is str)):
+            return False
+        if len(self._strings) < _MAX_STRINGS:
+            self._strings.add(strings)
+        return strings not in self._strings
+
+    @functools.cached_property
+    def _takes_strings(self) -> bool:
+        return has_text(self.graph.inputs)
+
+    @functools.cached_property
+    def _split_at_strings(self) -> Split | None:
+        """None if only operators read them, and in the regions of such a split."""
+        graph, refused = strings_in_python(self.graph)
+        read = {value for node in graph.nodes() for value in node.inputs}
+        is_passed_through = has_text(value for value in graph.inputs if value not in read)
+        return self.splits.setdefault(str, Split(graph, refused, self._depth)) if refused or is_passed_through else None
 
     def _split(self, kind: Hashable, arguments: Sequence[object], refusal: Refusal) -> None:
         if not isinstance(refusal, Obstacles):

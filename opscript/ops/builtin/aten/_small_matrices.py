@@ -5,10 +5,13 @@ A nearly singular matrix is left to LAPACK, which decides whether it is an error
 
 from __future__ import annotations
 
+from typing import cast
+
+from opscript.ops.core.layouts import COLUMN_MAJOR
 from opscript.ops.core.loops import repeat
 from opscript.ops.core.operands import Tensor
-from opscript.ops.core.registry import aten
-from opscript.ops.core.staged import assume, proved
+from opscript.ops.core.registry import aten, find_operator
+from opscript.ops.core.staged import assume, current, proved
 from opscript.types import dtypes
 
 _MAX_ORDER = 32
@@ -66,7 +69,7 @@ def _column(x: Tensor, k: int) -> Tensor:
 
 def _by_columns(x: Tensor) -> Tensor:
     """A copy that is laid out as LAPACK's results are."""
-    return aten.transpose(aten.clone(aten.transpose(x, -1, -2), memory_format="contiguous_format"), -1, -2)
+    return cast("Tensor", current().call(find_operator("aten::_laid_out"), [aten.clone(x), COLUMN_MAJOR]))
 
 
 def _assume_clear_of_zero(pivot: Tensor, scale: Tensor) -> None:

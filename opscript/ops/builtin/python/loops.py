@@ -176,4 +176,4 @@ def _power(base: int, exponent: int) -> object:
         # The last square is left out, since it might overflow where the result does not.
         return result * choose((exponent & 1) != 0, base, 1), base * choose(rest != 0, base, 1), rest
 
-    return repeat(64, square, 1, base, exponent, until=lambda _, base, exponent: exponent == 0)[0]
+    return repeat(sys.maxsize, square, 1, base, exponent, until=lambda _, base, exponent: exponent == 0)[0]

@@ -120,3 +120,11 @@ def test_a_write_to_a_conjugate_is_refused_and_not_lost(view, backend):
         opscript.CompilationUnit(f"def f(x): {view}.mul_(2)", backend=backend).f(x)
     resolved = opscript.CompilationUnit(f"def f(x): return {view}.resolve_conj().mul_(2)", backend=backend).f(x)
     assert (resolved == 2 - 2j).all() and (x == 1 + 1j).all()
+
+
+def test_native_code_for_varying_strides_follows_each_call():
+    function, base = opscript.CompilationUnit("def f(x): return x + 1", backend="native").f, np.zeros((40, 40))
+    for step in (2, 3, 4, 5):
+        x = base[::step, ::step][:4, :4]
+        assert order(function(x)) == "01"
+    assert order(function(x.T)) == "10"

@@ -76,7 +76,9 @@ class Tiering:
     def when_hot(self, operator: Operator) -> Function:
         """A function that runs in NumPy until that has cost as much as compiling does. It weighs a few of its calls."""
         run, quiet, left = self._run, QUIET.copy, 1
-        cost = _CALLS_PER_COMPOSITE if operator.kernel is operator.decomposition else 1
+        cost = (
+            _CALLS_PER_COMPOSITE if operator.decomposition and not (operator.has_fast_body or operator.pointwise) else 1
+        )
 
         def count_and_call(*values: object) -> object:
             nonlocal left

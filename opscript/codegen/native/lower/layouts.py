@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
-from opscript.codegen.native.expressions import Unsupported
+from opscript.codegen.native.expressions import Expr, Unsupported, of_size
 from opscript.codegen.native.lower import views
 from opscript.codegen.native.lower.recorder import Recorder
 from opscript.codegen.native.lower.views import View
@@ -30,6 +31,15 @@ def order_of(r: Recorder, layout: Layout, shape: Sequence[sizes.Size], operands:
         return r.example(value) if isinstance(value, sizes.Sym) else value
 
     return layout.rule(r.examples_of(shape), *map(example, operands))
+
+
+def same_order(r: Recorder, argument: View) -> Iterator[Expr]:
+    """Guards that an argument whose strides vary from call to call has its dimensions in this call's order."""
+    of_shape = set().union(*map(sizes.symbols, argument.shape))
+    steps = [sizes.maximum(step, -step) for step in argument.strides if step != 0]
+    for inner, outer in itertools.pairwise(sorted(steps, key=r.example)):
+        if not sizes.symbols(inner) | sizes.symbols(outer) <= of_shape:
+            yield of_size(inner) <= of_size(outer)
 
 
 def laid_out(r: Recorder, x: View, layout: Layout | None, operands: Sequence[object]) -> View:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +28,7 @@ BUILTIN_NAMESPACES = {
 }
 
 _TABLE: dict[str, Overloads] = {}
+_LOADED: set[str] = set()  # the namespaces whose families have all run to their end
 
 
 def register(operator: Operator) -> None:
@@ -42,7 +44,7 @@ def declared(full_name: str) -> Operator:
 
 def _load_families(namespace: str) -> Iterator[None]:
     """Import the namespace's modules one at a time: those that its package lists in `FIRST`, then the rest."""
-    if namespace in BUILTIN_NAMESPACES:
+    if namespace in BUILTIN_NAMESPACES and namespace not in _LOADED:
         package = importlib.import_module(f"opscript.ops.builtin.{BUILTIN_NAMESPACES[namespace]}")
         if not hasattr(package, "MODULES"):
             found = [module.name for module in pkgutil.iter_modules(package.__path__)]
@@ -50,6 +52,9 @@ def _load_families(namespace: str) -> Iterator[None]:
         for name in package.MODULES:
             importlib.import_module(f"{package.__name__}.{name}")
             yield
+        modules = (sys.modules[f"{package.__name__}.{name}"] for name in package.MODULES)
+        if not any(getattr(module.__spec__, "_initializing", False) for module in modules):  # one may be our caller
+            _LOADED.add(namespace)
 
 
 _FOUND: dict[str, Overloads] = {}

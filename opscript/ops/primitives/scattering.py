@@ -161,9 +161,7 @@ def check_scatter(x: Tensor, dim: int, index: Tensor, source: Tensor | float, *_
         message = "an index of shape {} does not fit a source of shape {}"
         require(len(have) == len(room), message, have, room)
         for size, most in zip(have, room):
-            require(
-                (size <= most) | (index.size == 0), message, have, room
-            )
+            require((size <= most) | (index.size == 0), message, have, room)
 
 
 @updating(

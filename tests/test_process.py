@@ -80,7 +80,8 @@ end: ret i32 0 }'''
 def optimised():
     llvm.initialize_native_target()
     machine = llvm.Target.from_default_triple().create_target_machine(llvm.get_host_cpu_name())
-    builder, module = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(3)), llvm.parse_assembly(TEXT)
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(3))
+    module = llvm.parse_assembly(TEXT)
     builder.getModulePassManager().run(module, builder)
     return str(module)
 before = optimised()

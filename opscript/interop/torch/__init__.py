@@ -8,7 +8,7 @@ from opscript.ops.eager.frameworks import Framework
 
 
 class _Torch:
-    library: str = torch._C.__file__
+    library = staticmethod(lambda: str(torch._C.__file__))
     share = staticmethod(tensors.share)
     owner_of = staticmethod(tensors.owner_of)
     wrapper = staticmethod(tensors.Wrapper)
@@ -22,4 +22,5 @@ class _Torch:
     exchange = staticmethod(calls.exchange)
 
 
-FRAMEWORK: Framework = _Torch()
+# An older torch is a DLPack producer like any other. Its version compares as a version.
+FRAMEWORK: Framework | None = _Torch() if getattr(torch, "__version__", "") >= "2.4" else None

@@ -100,8 +100,9 @@ def _refuse_modes(conduct: Conduct) -> None:
 def hide_from_dynamo(function: Callable[..., object]) -> None:
     """What `torch.compiler.disable` does, without the seconds that importing Dynamo takes, and at no cost to a call."""
     frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    if hasattr(frames, "set_code_exec_strategy"):  # since torch 2.7
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     vars(function)["_torchdynamo_disable"] = True
 
 

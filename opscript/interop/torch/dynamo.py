@@ -75,7 +75,8 @@ def _compile(module: TorchObject, example_inputs: Sequence[object]) -> Callable[
 
 def _number_parts(nodes: Sequence[TorchObject]) -> dict[TorchObject, int]:
     """The runs of calls, numbered in order. The odd ones are ours."""
-    parts, current = {}, 0
+    parts: dict[TorchObject, int] = {}
+    current = 0
     for node in [each for each in nodes if each.op == "call_function"]:
         if node.target is operator.getitem and node.args[0] in parts:
             parts[node] = parts[node.args[0]]

@@ -57,7 +57,7 @@ class Loan:
 def _twister_of(generator: Generator) -> Array:
     """Its words, and then its position among them, in place. NumPy's `state` copies them one at a time."""
     memory = (ctypes.c_uint32 * (_WORDS + 1)).from_address(generator.bit_generator.ctypes.state_address)
-    return np.frombuffer(memory, np.uint32)
+    return np.ctypeslib.as_array(memory)
 
 
 def _fields(state: TorchObject) -> np.void:

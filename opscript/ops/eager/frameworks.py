@@ -38,7 +38,8 @@ class Exchange(NamedTuple):
 
 
 class Framework(Protocol):
-    library: str  # the path of its machine code
+    def library(self) -> str:
+        """The path of its machine code."""
 
     def share(self, tensor: object) -> Array:
         """An array on a tensor's memory, whether or not it needs a gradient. Raises TypeError if there can be none."""
@@ -72,14 +73,15 @@ class Framework(Protocol):
 
 
 @functools.cache
-def plug_in(package: str) -> Framework:
-    framework: Framework = importlib.import_module(f"opscript.interop.{package}").FRAMEWORK
+def _plug_in(package: str) -> Framework | None:
+    framework: Framework | None = importlib.import_module(f"opscript.interop.{package}").FRAMEWORK
     return framework
 
 
 def in_use() -> Iterator[Framework]:
     """Those that the program has imported. opscript itself may be answering to such a name."""
-    return (plug_in(name) for name in PACKAGES if getattr(sys.modules.get(name), "__name__", None) == name)
+    imported = (name for name in PACKAGES if getattr(sys.modules.get(name), "__name__", None) == name)
+    return filter(None, map(_plug_in, imported))
 
 
 def hide_from_tracers(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -96,4 +98,4 @@ def framework_of(value: object) -> Framework | None:
 @functools.lru_cache(maxsize=256)
 def _framework_of_class(cls: type) -> Framework | None:
     packages = (str(base.__module__).partition(".")[0] for base in cls.__mro__)
-    return next((plug_in(package) for package in packages if package in PACKAGES), None)
+    return next((_plug_in(package) for package in packages if package in PACKAGES), None)

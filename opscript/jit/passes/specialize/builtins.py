@@ -54,7 +54,7 @@ class Builtins:
                 return fold(operator, arguments)
         elif self.residual.mode.infers:
             is_arithmetic = operator.is_pure and arguments and all(map(is_number, arguments)) and _is_numeric(result)
-            if not is_arithmetic and (rule := _RULES.get(operator.name)):
+            if not is_arithmetic and (rule := RULES.get(operator.name)):
                 with contextlib.suppress(Undecided):
                     return rule(self, operator, arguments, result)
             if (found := self.operators.decompose_natively(operator, arguments)) is not NotImplemented:
@@ -169,7 +169,7 @@ class Builtins:
 
 
 # A rule raises `Undecided` where it learns nothing.
-_RULES: dict[str, Callable[[Builtins, Operator, Sequence[Known], Type], Known]] = {
+RULES: dict[str, Callable[[Builtins, Operator, Sequence[Known], Type], Known]] = {
     **dict.fromkeys(("py::is_", "py::is_not", "py::eq", "py::ne"), Builtins._compare),
     "py::isinstance": Builtins._isinstance,
     "py::slice": lambda _, operator, arguments, result: slice(*arguments),

@@ -12,7 +12,7 @@ from opscript.jit.passes.specialize.builtins import Builtins
 from opscript.jit.passes.specialize.values import Known, Rows, StagedList, StagedRange, as_int, rows_of_range
 from opscript.ops.core.staged import Int, Staged, least
 
-_ITERATORS = ("py::enumerate", "py::zip", "py::reversed")
+ITERATORS = ("py::enumerate", "py::zip", "py::reversed")
 
 
 class Unfused(Exception):
@@ -46,7 +46,7 @@ class Iteration:
 
     def fused(self, node: Node, arguments: Sequence[Known]) -> Rows | None:
         """The rows of an `enumerate`, a `zip` or a `reversed`, if the next thing to happen is the one walk over it."""
-        if node.kind not in _ITERATORS or node.output not in self.walked_once:
+        if node.kind not in ITERATORS or node.output not in self.walked_once:
             return None
         walked = [self.rows_of(each) for each in (arguments if node.kind == "py::zip" else arguments[:1])]
         parts = [rows for rows in walked if rows is not None]
@@ -70,14 +70,14 @@ def iterators_walked_once(graph: Graph) -> set[Value]:
     """The iterators whose only use is a loop in their own block, directly or through other such iterators."""
     found: set[Value] = set()
     for callee in graph.callees():
-        if not any(node.kind in _ITERATORS for node in callee.nodes()):
+        if not any(node.kind in ITERATORS for node in callee.nodes()):
             continue
         uses = collections.Counter(value for node in callee.nodes() for value in node.inputs)
         uses.update(value for block in callee.walk() for value in block.results)
         for block in callee.walk():
-            made_here = {node.output for node in block.body if node.kind in _ITERATORS}
+            made_here = {node.output for node in block.body if node.kind in ITERATORS}
             for node in reversed(block.body):
-                if node.kind == Kind.FOR or (node.kind in _ITERATORS and node.output in found):
+                if node.kind == Kind.FOR or (node.kind in ITERATORS and node.output in found):
                     walked = node.inputs[:1] if node.kind == Kind.FOR else node.inputs
                     found.update(value for value in walked if value in made_here and uses[value] == 1)
     return found

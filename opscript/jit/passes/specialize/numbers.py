@@ -30,6 +30,7 @@ _FORMULAS: dict[tuple[str, int], Callable[..., Size]] = {
 _NEVER_RAISING = {*OPPOSITES, "and_", "or_", "not_"}
 _EXAMPLES: dict[Type, object] = {types.BOOL: True, types.INT: 3, types.FLOAT: 0.5}
 _MAX_FORMULA_LENGTH = 200
+DIVMOD = "py::divmod"  # it becomes a division and a remainder
 
 
 class Numbers:
@@ -53,7 +54,7 @@ class Numbers:
         needs_node = shortcut is None or (isinstance(shortcut, Staged) and shortcut.value is None)
         if not needs_node:
             return shortcut
-        if name == "divmod":
+        if chosen.name == DIVMOD:
             return self.scalar("floordiv", *operands), self.scalar("mod", *operands)
         if declared == types.SCALAR and residual.mode is Mode.INFER and name != "pow":  # its operands may be known now
             chosen, found = get_overloads(chosen.name).match([types.type_of(operand) for operand in operands])

@@ -72,7 +72,7 @@ class Operators:
             return found
         mark = len(self.scopes.block.body)
         try:
-            if special := _SPECIAL.get(operator.full_name):
+            if special := SPECIAL_RULES.get(operator.full_name):
                 return self._run(operator, functools.partial(special, self, operator), arguments)
             return self._decompose_or_keep(operator, given, arguments, declared)
         except Undecided as error:
@@ -271,7 +271,7 @@ class Operators:
 
 
 # The operators that make a number from a tensor, or that make or take a list of any length.
-_SPECIAL: dict[str, Callable[..., Known]] = {
+SPECIAL_RULES: dict[str, Callable[..., Known]] = {
     "aten::item": Operators._item,
     "aten::unbind.int": Operators._unbind,
     "aten::split.Tensor": Operators._split,

@@ -27,7 +27,7 @@ class Bridge:
         if footprint.conduct.is_random or footprint.runs_unknown_code:
             unchecked = footprint.conduct._replace(makes_tensors=False)  # the bridge has seen to modes and gradients
             around = hide_from_tracers(
-                lambda *call, **named: framework.call(functools.partial(*call, **named), unchecked, ())
+                lambda run, /, *given, **named: framework.call(functools.partial(run, *given, **named), unchecked, ())
             )
         written, captured = footprint.written_inputs, foreign.captured_tensors(framework)
         self._context = exchange.make_context(constants, around, wrap, written, captured)
@@ -39,7 +39,7 @@ class Bridge:
 
 def make_bridge(foreign: ForeignCalls, framework: Framework) -> Bridge | None:
     """None for a function whose calls need more than their tensors converted."""
-    engine.share_threads(framework.library)
+    engine.share_threads(framework.library())
     footprint, parameters = foreign.footprint, foreign.parameters.types
     if foreign.concerns_every_call or len(parameters) > exchange.MAX_ARGUMENTS:
         return None

@@ -11,46 +11,47 @@ from opscript.codegen.native.lower import numbers
 from opscript.codegen.native.lower.failures import native_length
 from opscript.codegen.native.lower.lowering import has_native_form
 from opscript.ir import Block, Exit, Graph, Kind, Node, Value
-from opscript.ir.kinds import DIRECT_CALLS, LOOPS
+from opscript.ir.kinds import DIRECT_CALLS, LOOPS, UNPACKS
+from opscript.jit.passes.effects import operator_of
+from opscript.jit.passes.specialize import has_rule
+from opscript.jit.passes.specialize.builtins import is_pythons
 from opscript.ops.core.operator import Trait
-from opscript.ops.core.registry import BUILTIN_NAMESPACES, find_operator
 from opscript.types import GenericType, TupleType, Type, UnionType, contains_tensor
 
 MAX_NODES = 6_000
 _MAX_DEPTH = 24
 Region = TypeVar("Region")
-
-_STRUCTURAL = {
-    f"prim::{name}"
-    for name in ("Constant", "Uninitialized", "Refine", "TupleConstruct", "TupleIndex", "TupleUnpack", "ListConstruct")
-} | {Kind.LIST_UNPACK, Kind.IF, Kind.LOOP, Kind.FOR}
-# Python's operators that the partial evaluator or native code handles, at least for some arguments.
-_PYTHON = {
-    *numbers.RULES,
-    *(f"py::{name}" for name in ("getitem", "setitem", "len", "list", "tuple", "range", "slice", "enumerate", "zip")),
-    *(f"py::{name}" for name in ("reversed", "is_", "is_not", "isinstance", "divmod", "sum", "contains", "iadd")),
-    *(f"list::{name}" for name in ("append", "extend", "insert", "pop", "reverse", "copy")),
-    *("math::prod", "py::finfo", "py::iinfo", "dtype::get_is_floating_point"),
-}
-_ON_STRINGS = {"py::eq", "py::ne", "py::contains", "py::is_", "py::is_not"}
+_ITERATORS = ("Iterator", "Iterable")
 
 
 def _is_native_type(type_: Type) -> bool:
     if isinstance(type_, GenericType):
-        return type_.name in ("List", "Tuple", "Iterator", "Iterable") and all(map(_is_native_type, type_.children))
+        return type_.name in ("List", "Tuple", *_ITERATORS) and all(map(_is_native_type, type_.children))
     if isinstance(type_, TupleType | UnionType):
         return all(map(_is_native_type, type_.children))
-    return not isinstance(type_, types.ClassType) or _is_enum(type_)
+    return not isinstance(type_, types.ClassType) or type_.is_enum
 
 
-def _is_enum(type_: types.ClassType) -> bool:
-    return hasattr(type_.cls, "__members__")
-
-
-def _can_cross(type_: Type) -> bool:
+def _can_be_passed(type_: Type) -> bool:
     """Whether native code can receive such a value, and hand one back."""
-    is_awkward = lambda each: each in (types.RANGE, types.SLICE) or getattr(each, "name", "")[:4] == "Iter"  # noqa: E731
-    return not types.contains(type_, is_awkward)
+
+    def lives_only_inside(part: Type) -> bool:
+        return part in (types.RANGE, types.SLICE) or (isinstance(part, GenericType) and part.name in _ITERATORS)
+
+    return not types.contains(type_, lives_only_inside)
+
+
+def _may_be_native(node: Node) -> bool:
+    """Whether it is lowered, or may be gone once the graph is specialised, for some arguments at least."""
+    if (operator := operator_of(node)) is None:
+        return has_native_form(node) or node.kind in UNPACKS or node.kind == Kind.TUPLE_INDEX
+    if not is_pythons(operator):
+        return has_native_form(node) or has_rule(operator)
+    # Each version has its strings and dtypes as constants. Of text, only tests are worth that.
+    if any(types.contains(value.type, lambda part: part is types.STR) for value in (*node.inputs, *node.outputs)):
+        return has_rule(operator) and [value.type for value in node.outputs] == [types.BOOL]
+    is_about_dtypes = operator.is_pure and bool(node.inputs) and all(v.type is types.DTYPE for v in node.inputs)
+    return has_native_form(node) or has_rule(operator) or is_about_dtypes
 
 
 class Obstacle(NamedTuple):
@@ -91,29 +92,12 @@ class Partitioner:
         return None if all(self.is_clear(block, depth + 1) for block in node.blocks) else ""
 
     def _own_obstacle(self, node: Node) -> str | None:
+        if node.is_operator and operator_of(node) is None:
+            return "there is no such operator"
         values = (*node.inputs, *node.outputs)
-        if node.kind.startswith("prim::") and node.kind not in _STRUCTURAL and node.overload == "":
-            is_operator = node.kind[6:7].islower()
-            if not is_operator:
-                return "it has no native form"
         if foreign := next((v.type for v in values if not v.is_constant and not _is_native_type(v.type)), None):
             return f"native code has no {foreign}"
-        if node.kind in _STRUCTURAL:
-            return None
-        if BUILTIN_NAMESPACES.get(node.kind.partition("::")[0]) == "python":
-            has_text = any(types.contains(value.type, lambda each: each is types.STR) for value in values)
-            is_native = node.kind in _PYTHON and (not has_text or node.kind in _ON_STRINGS)
-            return None if is_native else "it has no native form"
-        try:
-            operator = find_operator(node.kind, node.overload)
-        except AttributeError:
-            return "there is no such operator"
-        is_native = (
-            bool(operator.decomposition or operator.native_decomposition)
-            or has_native_form(node)
-            or node.kind in ("aten::unbind", "aten::split")
-        )
-        return None if is_native else "it has no native form"
+        return None if _may_be_native(node) else "it has no native form"
 
     def is_clear(self, block: Block, depth: int = 0) -> bool:
         return all(self.obstacle(node, depth) is None for node in block.body[: native_length(block)])
@@ -137,18 +121,12 @@ def is_worthwhile(nodes: Sequence[Node]) -> bool:
         if node.kind in (Kind.LOOP, Kind.FOR, Kind.CALL_FUNCTION, Kind.COMPOSITE):
             return True
         scalar_operations += node.kind in numbers.RULES
-        if not node.kind.startswith(("prim::", "py::", "list::")) and any(
-            contains_tensor(v.type) for v in node.outputs
-        ):
-            if not _is_plain_view(node):
+        operator = operator_of(node)
+        if operator and not is_pythons(operator) and any(contains_tensor(value.type) for value in node.outputs):
+            if not operator.is_view or Trait.MAY_COPY in operator.traits:
                 return True
             scalar_operations += 4
     return scalar_operations >= 12
-
-
-def _is_plain_view(node: Node) -> bool:
-    operator = find_operator(node.kind, node.overload)
-    return operator.is_view and Trait.MAY_COPY not in operator.traits
 
 
 class Splitter(Partitioner, Generic[Region]):
@@ -200,11 +178,11 @@ class Splitter(Partitioner, Generic[Region]):
         return Node(node.kind, node.inputs, node.outputs, node.span, node.overload, attributes, blocks)
 
     def _place(self, run: list[Node], uses: Mapping[Value, int]) -> Iterator[Node]:
-        """A run of nodes as regions. Those that make what cannot cross stay outside, and cut the run."""
+        """A run of nodes as regions. Those that make what cannot be passed stay outside, and cut the run."""
         inside = collections.Counter(value for node in run for value in node.reads())
         stays: set[Node] = set()
         for node in reversed(run):
-            if any(uses[v] > inside[v] and not _can_cross(v.type) for v in node.outputs):
+            if any(uses[v] > inside[v] and not _can_be_passed(v.type) for v in node.outputs):
                 stays.add(node)
                 inside.subtract(node.reads())
         piece: list[Node] = []

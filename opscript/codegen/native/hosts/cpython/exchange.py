@@ -16,8 +16,9 @@ from opscript.codegen.native.llvm import NULL, Function, Module, Val, i32, i64
 from opscript.ops.eager import dlpack
 from opscript.ops.eager.frameworks import Exchange
 
-# The builtin's `self` is a list: the function on arrays; None, or what to hand that and the converted arguments to; what
-# converts a result in Python; a bit for each argument that may be written; the tensors that the function holds; constants.
+# The builtin's `self` is a list: the function on arrays; None, or what to hand that and the converted arguments to;
+# what converts a result in Python; a bit for each argument that may be written; the tensors that the function holds;
+# and then constants.
 TARGET, _AROUND, _WRAP_IN_PYTHON, _WRITTEN, _CAPTURED = range(5)
 MAX_ARGUMENTS = 63
 _MAX_PAIRS, _MAX_RANK, _MAX_DEPTH = 256, 16, 8

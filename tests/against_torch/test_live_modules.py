@@ -193,7 +193,7 @@ def test_what_a_method_assigns_reaches_the_original_and_the_other_methods():
 
 
 class Settings(nn.Module):
-    __constants__ = ["power"]  # noqa: RUF012
+    __constants__ = ["power"]
     floor: Final[float]
 
     def __init__(self):
@@ -231,11 +231,12 @@ def test_every_change_to_the_original_is_seen():
         assert_close(scripted(X), module(X))
 
 
-def test_a_number_that_keeps_changing_is_not_scripted_again():
+def test_settings_that_keep_changing_are_not_scripted_again():
     scripted = script(module := Settings())
     graphs = []
     for step in range(3):
         module.scale = step + 0.5
+        module.order.reverse()
         assert_close(scripted(X), module(X))
         graphs.append(scripted.graph)
     assert graphs[0] is graphs[2]
@@ -333,7 +334,7 @@ def test_a_gradient_is_never_silently_dropped():
     with torch.enable_grad():
         try:
             result = script(nn.Linear(3, 3))(X)
-        except RuntimeError as error:
+        except TypeError as error:
             assert "grad" in str(error)
         else:
             assert result.requires_grad
@@ -346,3 +347,16 @@ def test_errors_name_the_place():
 
     with pytest.raises(opscript.ScriptError, match=r"(?s)Misspelt has no attribute 'wieght'.*self\.wieght.*'weight'"):
         script(nn.Sequential(Misspelt(3, 3)))
+
+
+def test_torch_compile_passes_over_a_scripted_module():
+    scripted = script(module := nn.Linear(3, 3))
+    assert_close(torch.compile(lambda x: scripted(x + 1) * 2, backend="eager")(X), module(X + 1) * 2)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_transformer_layer_is_one_native_region(freeze):
+    module, x = nn.Sequential(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)).eval(), torch.randn(2, 3, 4)
+    scripted = (opscript.jit.freeze if freeze else opscript.script)(module)
+    assert [line.split()[0] for line in scripted.explain(x).splitlines()[1:]] == ["native"], scripted.explain(x)
+    assert_close(scripted(x), module(x))

@@ -6,11 +6,14 @@ A module is whatever keeps its state as torch's do, in the dicts `_parameters`, 
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeGuard
 
 from attrs import Factory, define, field, frozen
+
+from opscript.ir import Kind, Node
 
 Table = dict[Any, Any]
 EXPORTED = "__opscript_export__"
@@ -63,12 +66,19 @@ class Slot:
         return self.table.get(self.name)
 
 
+def slot_of(node: Node) -> Slot | None:
+    """The attribute of a live module that a node reads or assigns."""
+    if node.kind not in (Kind.GET_ATTR, Kind.SET_ATTR) or not node.inputs[0].is_constant:
+        return None
+    return Slot(owner, node.attributes["name"]) if is_module(owner := node.inputs[0].constant) else None
+
+
 @define
 class Assumptions:
     has_modules: bool = False
-    varying: set[Slot] = Factory(set)  # numbers that have been seen to change, and so are read at each call
+    varying: set[Slot] = Factory(set)  # numbers and lists that have been seen to change, and so are read at each call
     fixed: dict[Slot, object] = Factory(dict)  # attributes that are compiled in
-    present: set[Slot] = Factory(set)  # those that are read at each call, and may be anything but None
+    present: set[Slot] = Factory(set)  # those that are read at each call, and only have to keep their class
     # Dicts and lists whose items are compiled in, such as a container's children, each with a copy.
     contents: dict[int, tuple[Table | list[object], list[object]]] = Factory(dict)
 
@@ -83,7 +93,8 @@ class Assumptions:
         self.contents[id(container)] = container, _items(container)
 
     def changed(self) -> list[Slot]:
-        return [slot for slot, value in self.fixed.items() if slot.value is not value]
+        edited = {key for key, (now, then) in self.contents.items() if not _are_same(_items(now), then)}
+        return [slot for slot, value in self.fixed.items() if slot.value is not value or id(value) in edited]
 
     def guard(self) -> Callable[[], bool]:
         """A test of them all. It runs before every call, so its loops are in C."""
@@ -95,17 +106,22 @@ class Assumptions:
         lists = [(each, items) for each, items in self.contents.values() if isinstance(each, list)]
         sized, sizes = [table for table, _ in tables], [size for _, size in tables]
         needed = [functools.partial(slot.table.get, slot.name) for slot in self.present]
-        call, is_, none = operator.call, operator.is_, type(None)
+        classes = [type(slot.value) for slot in self.present]
+        call, is_ = operator.call, operator.is_
 
         def holds() -> bool:
             return (
                 all(map(is_, map(call, readers), expected))
                 and list(map(len, sized)) == sizes
-                and none not in map(type, map(call, needed))
-                and (not lists or all(len(now) == len(then) and all(map(is_, now, then)) for now, then in lists))
+                and list(map(type, map(call, needed))) == classes
+                and (not lists or all(itertools.starmap(_are_same, lists)))
             )
 
         return holds
+
+
+def _are_same(now: list[object], then: list[object]) -> bool:
+    return len(now) == len(then) and all(map(operator.is_, now, then))
 
 
 def _items(container: Table | list[object]) -> list[object]:

@@ -196,6 +196,8 @@ class Callback:
         return "ndarray" in str(annotations_of(inspect.unwrap(self.function))).lower()
 
     def _framework(self) -> Framework | None:
+        if owners := framework_of(getattr(self.function, "__self__", None)):
+            return owners
         torch, names = sys.modules.get("torch"), inspect.unwrap(self.function).__globals__
         uses_torch = torch is not None and any(each is torch or each is torch.Tensor for each in names.values())
         return framework_of(torch.float32) if torch and uses_torch and not self._takes_arrays() else None

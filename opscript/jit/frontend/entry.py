@@ -6,7 +6,6 @@ import contextlib
 import functools
 import inspect
 import types
-import typing
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -91,9 +90,7 @@ def _compile_method(session: Session, method: Method) -> Compiled:
         raise ScriptError(f"'{name}' of {type(module).__name__} is not written in Python, and so cannot be scripted")
     is_bound &= not isinstance(found, staticmethod)
     # Python calls one body for all of a method's overloads. A script takes the types of the first.
-    definition = session.definition(
-        typing.cast(types.FunctionType, [*typing.get_overloads(declared), declared][0]), provider
-    )
+    definition = session.definition([*modules.overloads_of(declared), declared][0], provider)
     is_plain = definition.function is found and name == method.name and is_bound and not callbacks.marked(found)
     if is_plain:
         instance = functions.bound_entry(session, definition, modules.LiveModule(module))

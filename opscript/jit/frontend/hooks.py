@@ -15,7 +15,7 @@ from attrs import frozen
 
 from opscript.errors import ScriptError
 from opscript.ir import Block, Kind, Value
-from opscript.jit.frontend import calls, flow, modules, narrowing, python_objects, sequences
+from opscript.jit.frontend import flow, modules, narrowing, operators, python_objects, sequences
 from opscript.jit.frontend.assumptions import Live, is_module
 from opscript.jit.frontend.items import Arguments, Group, Item
 from opscript.jit.frontend.session import ANYTHING
@@ -46,13 +46,21 @@ def call_with_hooks(b: FunctionBuilder, arguments: Arguments) -> Item:
         changed = _run(b, hook, owner, given, Group(tuple(given)) if with_keywords else given[0])
         if with_keywords:
             changed, named = sequences.unpack(b, changed, 2)
-            keywords = dict(calls.keywords_in(b, named))
+            keywords = _same_keywords(b, named, list(keywords))
         items = sequences.known_items(b, changed)
         positional = [changed] if items is None else items
     result = b.call(owner.attribute(b, "forward"), Arguments(positional, keywords, arguments.expected))
     for hook, with_keywords in _hooks(b, owner.module, AFTER):
         result = _run(b, hook, owner, [*inputs(with_keywords), result], result)
     return result
+
+
+def _same_keywords(b: FunctionBuilder, named: Item, names: list[str]) -> dict[str, Item]:
+    """What a hook returns is a dict, whose keys do not show while compiling."""
+    is_same = operators.binary(b, "eq", sequences.length(b, named), b.constant(len(names)))
+    refuse = functools.partial(b.fail, NotImplementedError, "in a script, a hook cannot add or remove keywords")
+    flow.branch(b, b.value(is_same), flow.nothing, refuse)
+    return {name: sequences.subscript(b, named, b.constant(name)) for name in names}
 
 
 def has_hooks(module: Live) -> bool:
@@ -108,9 +116,10 @@ class _HookInPython:
     result: Type
 
     def __call__(self, usual: object, *given: object) -> object:
-        framework = framework_of(type(self.module))
+        framework = framework_of(self.module)
         wrapper = framework.wrapper() if framework else wrap
-        result = python_objects.as_data(self.hook(self.module, *(map_arrays(wrapper, each) for each in given)))
+        run = functools.partial(self.hook, self.module, *(map_arrays(wrapper, each) for each in given))
+        result = python_objects.as_data(framework.call_back(run, "a hook") if framework else run())
         for option in (usual,) if result is None else (result, (result,)):
             if has_type(option, self.result):
                 return option

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import types
 import typing
-from collections.abc import Iterator
+from collections.abc import ItemsView, Iterator, KeysView, Sequence, ValuesView
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,7 +28,7 @@ from opscript.jit.frontend import (
     torch_names,
     type_annotations,
 )
-from opscript.jit.frontend.assumptions import Live, Slot, base_class, is_module, named_modules
+from opscript.jit.frontend.assumptions import Live, Slot, base_class, is_module, named_modules, slot_of
 from opscript.jit.frontend.definitions import annotations_of
 from opscript.jit.frontend.environment import Path
 from opscript.jit.frontend.inference import has_holes, is_container, noted_or, substitute, unify, widen
@@ -54,6 +54,15 @@ def find_member(module: Live, name: str, after: type | None = None) -> tuple[typ
         base for base in bases[bases.index(after) + 1 if after else 0 :] if SCRIPTS_ITS_BASE not in vars(base)
     )
     return next(((base, vars(base)[name]) for base in candidates if name in vars(base)), (None, None))
+
+
+def overloads_of(method: types.FunctionType) -> Sequence[Any]:
+    """The signatures that are declared for a method, with `typing.overload` or with torch's own decorator."""
+    *_, owner, name = ["", *method.__qualname__.split(".")]
+    declared: Any = torch_names.in_torch("_jit_internal._overloaded_methods") or {}
+    return typing.get_overloads(method) or declared.get(
+        f"__torch__.{method.__module__}.{name}".replace("__main__.", ""), {}
+    ).get(owner, ())
 
 
 def _is_from_library(module: Live, name: str) -> bool:
@@ -102,7 +111,7 @@ class LiveModule(Static):
         if name == "__call__" and provider is base_class(module):
             return Partial(Intrinsic(hooks.call_with_hooks), (self,))
         if name in _LISTINGS and _is_from_library(module, name):
-            return _Listing(self, name)
+            return _ListingMethod(self, name)
         if name == "__class__":
             return python_objects.PythonObject(type(module))
         if isinstance(found, types.FunctionType) and callbacks.marked(found):
@@ -110,6 +119,9 @@ class LiveModule(Static):
         if isinstance(found, functools.cached_property):  # its value is one of the module's attributes from now on
             getattr(module, name)
             return self.attribute(b, name)
+        if isinstance(found, types.FunctionType) and overloads_of(found):  # its own annotations speak for only one
+            definition = b.session.definition(found, provider)
+            b.session.annotations |= {(definition, each, False): None for each in definition.signature.parameters}
         if _is_parametrisation(provider, name):
             return Partial(Intrinsic(_parametrised), (self,))
         return classes.member(b, provider, name, self)
@@ -139,7 +151,7 @@ class LiveModule(Static):
         assumptions.fix(slot)
         if type(value) is float and not self._is_final(name):  # so that it can still be assigned after saving
             return self._read(b, slot, type_of(value))
-        if is_module(value) or not isinstance(value, list | dict):
+        if not isinstance(value, list | dict):
             return python_objects.lift(b, value, name)
         assumptions.fix_contents(value)
         if isinstance(value, dict) and all(isinstance(key, str) for key in value):
@@ -241,18 +253,16 @@ class LiveModule(Static):
 
     def item_for(self, b: FunctionBuilder, thing: object) -> Item:
         """Something that the module has handed out while compiling, as a script sees it."""
-        self._fix_tables(b, self.module)
-        if isinstance(thing, typing.Iterator | typing.MappingView | list | tuple):
-            return sequences.tuple_of_items(b, [self.item_for(b, each) for each in thing])  # type: ignore[union-attr]
+        for registry in ("_modules", "_parameters"):
+            b.session.assumptions.fix_contents(b.session.assumptions.fix(Slot(self.module, registry)))
+        if isinstance(thing, Iterator | KeysView | ValuesView | ItemsView):
+            return Listed(self, tuple(thing))
+        if isinstance(thing, list | tuple):
+            return sequences.tuple_of_items(b, [self.item_for(b, each) for each in thing])
         if _is_tensor(thing):
             slot = next(slot for slot in _tensor_slots(self.module) if slot.value is thing)
             return LiveModule(slot.module).attribute(b, slot.name)
         return python_objects.lift(b, thing)
-
-    def _fix_tables(self, b: FunctionBuilder, module: Live) -> None:
-        assumptions = b.session.assumptions
-        for registry in ("_modules", "_parameters"):
-            assumptions.fix_contents(assumptions.fix(Slot(module, registry)))
 
 
 def _tensor_slots(root: Live) -> Iterator[Slot]:
@@ -265,12 +275,25 @@ def _is_written_in_place(value: Value, slot: Slot) -> bool:
     if (node := value.node) is None or not node.is_operator or not find_operator(node.kind, node.overload).is_in_place:
         return False
     read = node.inputs[0].node
-    is_read = read is not None and read.kind == Kind.GET_ATTR and read.attributes["name"] == slot.name
-    return is_read and not node.inputs[0].name and read.inputs[0].is_constant and read.inputs[0].constant is slot.module  # type: ignore[union-attr]
+    return read is not None and not node.inputs[0].name and slot_of(read) == slot
 
 
 @frozen
-class _Listing(Static):
+class Listed(Static):
+    """The result of `parameters()` and the like. A tensor in it is read only if it is used."""
+
+    owner: LiveModule
+    things: tuple[object, ...] = field(eq=lambda things: tuple(map(id, leaves(things))))
+
+    def elements(self, b: FunctionBuilder) -> list[Item]:
+        return [self.owner.item_for(b, each) for each in self.things]
+
+    def as_value(self, b: FunctionBuilder, expected: Type | None) -> Value:
+        return b.make_tuple(list(map(b.value, self.elements(b))))
+
+
+@frozen
+class _ListingMethod(Static):
     owner: LiveModule
     name: str
 

@@ -11,7 +11,17 @@ from typing import TYPE_CHECKING
 
 from opscript.errors import ScriptError
 from opscript.ir import Value
-from opscript.jit.frontend import classes, flow, modules, narrowing, powers, python_objects, sequences, torch_names
+from opscript.jit.frontend import (
+    classes,
+    constants,
+    flow,
+    modules,
+    narrowing,
+    powers,
+    python_objects,
+    sequences,
+    torch_names,
+)
 from opscript.jit.frontend.inference import describe, is_container, is_generic
 from opscript.jit.frontend.items import Group, Item, Static
 from opscript.ops.core.naming import TENSOR_OPERATORS
@@ -183,8 +193,10 @@ def identical(b: FunctionBuilder, left: Item, right: Item, negated: bool) -> Val
 
 
 def contains(b: FunctionBuilder, items: Item, item: Item) -> Value:
-    if isinstance(items, modules.LiveModule):
+    if isinstance(items, modules.LiveModule | modules.Listed):
         items = Group(tuple(items.elements(b) or ()))
+        if (key := constants.evaluated(item)) is not constants.UNKNOWN:
+            return b.constant(key in map(constants.evaluated, items.items))
     if isinstance(items, Group) and items.names is not None:
         return b.constant(sequences.known(item) in items.names)
     if isinstance(items, Group) and isinstance(item, Static) and not isinstance(item, Group):

@@ -14,6 +14,7 @@ from opscript.jit.frontend import (
     accumulators,
     attributes,
     closures,
+    comprehensions,
     expressions,
     flow,
     functions,
@@ -69,6 +70,12 @@ def _assign(b: FunctionBuilder, node: ast.Assign) -> None:
     comment = b.definition.type_comments.get(node.end_lineno or 0)
     if comment and len(node.targets) == 1:
         return _declare(b, node.targets[0], comment, node.value)
+    match node:
+        case ast.Assign([ast.Tuple() as target], ast.GeneratorExp() as generator):  # all its items are read at once
+            return assign(b, target, comprehensions.Generator.of(b, generator).as_list(b))
+        # `rows = [cat(row) for row in rows]` gives a declared name to something else.
+        case ast.Assign([ast.Name(name)], ast.ListComp(_, [ast.comprehension(_, ast.Name(source))])) if source == name:
+            b.declared.pop(b.scope.find(name), None)  # type: ignore[arg-type]
     item = expressions.operand(b, node.value, _declared_type(b, node.targets[0]))
     for target in node.targets:
         assign(b, target, item)

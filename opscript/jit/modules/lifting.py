@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from opscript.ir import Graph, Kind, Node, Value
 from opscript.ir.editing import copy_graph
-from opscript.jit.frontend.assumptions import Slot, is_module
+from opscript.jit.frontend.assumptions import Slot, is_module, slot_of
 from opscript.types import ANY, Type, join, list_of
 
 
@@ -19,13 +19,6 @@ class Input(NamedTuple):
     slot: Slot
     type: Type
     is_assigned: bool  # then the graph takes a list of the one value, and leaves the last one there
-
-
-def slot_of(node: Node) -> Slot | None:
-    """The attribute of a live module that a node reads or assigns."""
-    if node.kind not in (Kind.GET_ATTR, Kind.SET_ATTR) or not node.inputs[0].is_constant:
-        return None
-    return Slot(owner, node.attributes["name"]) if is_module(owner := node.inputs[0].constant) else None
 
 
 def _accesses(graphs: list[Graph]) -> Iterator[tuple[Slot, Node]]:

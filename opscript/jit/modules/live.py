@@ -14,10 +14,13 @@ from opscript.errors import ScriptError
 from opscript.ir import Graph
 from opscript.jit import frontend
 from opscript.jit.frontend.assumptions import Assumptions, Live, Slot
-from opscript.jit.modules.freezing import track_loaded_models
+from opscript.jit.modules.freezing import parts_of, track_loaded_models
 from opscript.jit.modules.lifting import lift_state, state_of
+from opscript.jit.modules.writes import Writes
 from opscript.jit.runtime.function import ScriptFunction
 from opscript.jit.runtime.retargetable import Function
+from opscript.ops.eager.frameworks import hide_from_tracers
+from opscript.types.containers import leaves
 
 Source: TypeAlias = Callable[..., object] | frontend.Method
 _MODES_KEPT = 8  # how many combinations of `training` flags keep their code
@@ -45,21 +48,36 @@ class LiveProgram:
         return list(filter(None, frontend.compile_methods(methods, (), assumptions)))
 
     def _install(self) -> None:
+        self._fix_unwritten_lists()
         self._holds = self._assumptions.guard()
         for function in self.functions:
             function.follow(self._assumptions, self._holds)
 
+    def _fix_unwritten_lists(self) -> None:
+        """Compile in each list or dict of numbers that no function here changes, such as the size of a window."""
+        assumptions = self._assumptions
+        lists = {slot: slot.value for slot in assumptions.present - assumptions.varying if _is_plain_list(slot.value)}
+        writes = Writes([])
+        for function in self.functions if lists else ():
+            writes.call(lift_state(function.graph, lists)[0])
+        for slot, items in lists.items():
+            if id(items) not in writes.written:
+                for container in parts_of(assumptions.fix(slot)):
+                    if not isinstance(container, tuple):
+                        assumptions.fix_contents(container)
+
     def refresh(self) -> None:
-        """A number that has changed once is read at each call from now on, if the code allows."""
+        """A number or a list that has changed once is read at each call from now on, if the code allows."""
         with self._lock:
             if self._holds():
                 return
             known = self._assumptions.varying
-            numbers = {slot for slot in self._assumptions.changed() if isinstance(slot.value, int | float)}
+            changed = self._assumptions.changed()
+            loosened = {slot for slot in changed if isinstance(slot.value, int | float) or _is_plain_list(slot.value)}
             compiled = None
-            if numbers:
+            if loosened:
                 with contextlib.suppress(ScriptError):
-                    compiled = self._script(assumptions := Assumptions(varying=known | numbers))
+                    compiled = self._script(assumptions := Assumptions(varying=known | loosened))
             compiled = compiled or self._script(assumptions := Assumptions(varying=known))
             for function, (graph, signature) in zip(self.functions, compiled):
                 function.graph, function.signature = graph, signature
@@ -100,7 +118,7 @@ class LiveFunction(ScriptFunction):
             return chosen.call(chosen.function, args, kwargs)
 
         self._current = current
-        self.retarget(run)
+        self.retarget(hide_from_tracers(run))
 
     def explain(self, /, *args: object, **kwargs: object) -> str:
         chosen = self._current()
@@ -110,6 +128,10 @@ class LiveFunction(ScriptFunction):
         if isinstance(source := self.source, frontend.Method):
             return _script_method, (*source, self.backend)
         return super().__reduce__()
+
+
+def _is_plain_list(value: object) -> bool:
+    return type(value) in (list, dict) and all(isinstance(leaf, int | float | str | None) for leaf in leaves(value))
 
 
 def _script_method(module: Live, name: str, backend: str) -> LiveFunction:

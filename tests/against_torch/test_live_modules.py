@@ -360,3 +360,10 @@ def test_a_transformer_layer_is_one_native_region(freeze):
     scripted = (opscript.jit.freeze if freeze else opscript.script)(module)
     assert [line.split()[0] for line in scripted.explain(x).splitlines()[1:]] == ["native"], scripted.explain(x)
     assert_close(scripted(x), module(x))
+
+
+def test_only_a_layer_that_is_in_place_counts_as_a_write():
+    x = X.clone()
+    script(nn.Sequential(nn.Dropout(), nn.ReLU()).eval())(x)
+    assert x._version == 0
+    assert script(nn.ReLU(inplace=True))(x) is x and x._version > 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import bisect
 import builtins
 import cmath
@@ -189,6 +190,17 @@ def _statics_in(b: FunctionBuilder, items: Item | None) -> list[Item] | None:
 
 def _holds_module(item: Item) -> bool:
     return any(map(_holds_module, item.items)) if isinstance(item, Group) else isinstance(item, modules.LiveModule)
+
+
+@intrinsic(PYTHON, next)
+def _next(b: FunctionBuilder, items: Item, /, *default: Item) -> Item:
+    if not isinstance(items, modules.Listed):
+        return b.operator("py::next", items, *default)
+    if not (isinstance(b.at, ast.Call) and isinstance(b.at.args[0], ast.Call)):
+        raise b.unsupported("a script cannot step through this iterator", "use a 'for' loop")
+    if not items.things and not default:
+        b.fail(StopIteration, "")
+    return items.owner.item_for(b, items.things[0]) if items.things else default[0]
 
 
 @intrinsic(PYTHON, enumerate)

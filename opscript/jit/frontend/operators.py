@@ -22,6 +22,7 @@ from opscript.jit.frontend import (
     sequences,
     torch_names,
 )
+from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.inference import describe, is_container, is_generic
 from opscript.jit.frontend.items import Group, Item, Static
 from opscript.ops.core.naming import TENSOR_OPERATORS
@@ -189,7 +190,15 @@ def identical(b: FunctionBuilder, left: Item, right: Item, negated: bool) -> Val
         same = _are_same(b, left, right)
         return narrowing.negate(b, same) if negated else same
     values = b.value(left), b.value(right)
+    if all(value.type == TENSOR for value in values) and _is_torchs_own(b.definition):
+        same = b.operator("torchscript::is_surely_same", *values)
+        return narrowing.negate(b, same) if negated else same
     return _with_proof(b, b.emit("py::is_not" if negated else "py::is_", values, BOOL), *values, negated)
+
+
+def _is_torchs_own(definition: Definition) -> bool:
+    """torch's layers ask whether two tensors are one only to save work, so the answer may be no where it is unknown."""
+    return str((definition.globals or {}).get("__name__")).startswith("torch.nn.")
 
 
 def contains(b: FunctionBuilder, items: Item, item: Item) -> Value:

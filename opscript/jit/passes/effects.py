@@ -12,7 +12,7 @@ from opscript.ir.editing import escaping_blocks
 from opscript.ir.kinds import DIRECT_CALLS
 from opscript.ops.core.operator import Effect, Operator
 from opscript.ops.core.registry import find_operator
-from opscript.types import TensorType, contains_tensor
+from opscript.types import NONE, TensorType, contains_tensor, without
 
 
 def operator_of(node: Node) -> Operator | None:
@@ -64,7 +64,7 @@ def shared_inputs(node: Node, output: int) -> list[Value]:
     if aliases := operator.aliases[output]:
         return [node.inputs[alias.argument] for alias in aliases]
     # Alias notes speak only of tensors. Any other result may be, or hold, an item of a container.
-    return [] if isinstance(operator.schema.returns[output].type, TensorType) else node.inputs
+    return [] if isinstance(without(operator.schema.returns[output].type, NONE), TensorType) else node.inputs
 
 
 def returns_first_input(node: Node) -> bool:

@@ -19,9 +19,9 @@ def inlined(graph: Graph) -> Graph:
     """The graph with its calls inlined, and with a model's weights as constants."""
     if not any(node.kind in (Kind.CALL_FUNCTION, Kind.GET_ATTR) for node in graph.nodes()):
         return graph
-    from opscript.jit.passes.specialize import inline
+    from opscript.jit.passes.inlining import inline_everywhere
 
-    return inline(graph)
+    return inline_everywhere(graph)[0]
 
 
 class Footprint:

@@ -27,6 +27,7 @@ def with_inplace_flag(
     @composite(
         f"functional::{name}.inplace(Tensor(a!) input{parameters}, bool inplace=False) -> Tensor",
         effects=effects | Effect.ALIASES,
+        writes_if={"input": "inplace"},
         traits=traits,
     )
     def flagged(x: Tensor, *rest: bool) -> Tensor:

@@ -15,13 +15,16 @@ def _is_new(value: Value) -> bool:
     return not operator.may_alias or operator.name == "aten::permute"
 
 
+@composite("torchscript::is_surely_same(Tensor a, Tensor b) -> bool")
+def is_surely_same(a: Tensor, b: Tensor) -> bool:
+    return a is b or (isinstance(a, Staged) and isinstance(b, Staged) and a.value is not None and a.value is b.value)
+
+
 @composite("torchscript::is_same(Tensor a, Tensor b) -> bool")
 def is_same(a: Tensor, b: Tensor) -> bool:
-    if a is b or not (isinstance(a, Staged) or isinstance(b, Staged)):
-        return a is b
+    if is_surely_same(a, b) or not (isinstance(a, Staged) or isinstance(b, Staged)):
+        return is_surely_same(a, b)
     values = [each.value for each in (a, b) if isinstance(each, Staged) and each.value]
-    if len(values) == 2 and values[0] is values[1]:
-        return True
     if any(map(_is_new, values)) and all(_is_new(v) or v.is_constant or current().is_input(v) for v in values):
         return False
     raise Undecided("whether two tensors are one")

@@ -1,6 +1,9 @@
 """opscript as a backend of torch.compile."""
 
 import copy
+import re
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -66,3 +69,10 @@ def test_what_has_no_native_form_stays_in_torch(graphs):
 
     assert_close(compiled(spectrum)(x := torch.randn(4)), spectrum(x))
     assert graphs and not any("fft" in str(graph) for graph in graphs)
+
+
+def test_the_examples_in_the_manual_run(graphs, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/torch.md").read_text()
+    (tmp_path / "page.py").write_text("\n".join(re.findall(r"^```py\n(.*?)^```", page, re.M | re.S)))
+    runpy.run_path(str(tmp_path / "page.py"))
+    assert graphs

@@ -74,10 +74,30 @@ def test_an_argument_comes_back_as_itself(script):
         assert all(result is GAIN for result in thrice(function, GAIN))
 
 
-def test_what_is_detached_needs_no_gradient():
+def test_what_is_detached_needs_no_gradient(script):
     with torch.no_grad():
-        results = thrice(opscript.script(lambda x: x.detach(), backend="python"), GAIN)
+        results = thrice(script(lambda x: x.detach()), GAIN)
     assert all(not each.requires_grad and each.data_ptr() == GAIN.data_ptr() for each in results)
+
+
+def test_what_torch_gives_back_unchanged_is_the_argument(script):
+    def unchanged(x: Tensor):
+        return x.mul_(1), x.contiguous(), x.float(), x.copy_(x + 1), x.zero_(), torch.add(x, 1, out=x), x.clamp_(0, 1)
+
+    x = torch.ones(2, 3)
+    assert all(each is x for results in thrice(script(unchanged), x) for each in results)
+
+
+def test_eager_operators_give_tensors_too():
+    x, y = torch.ones(2), torch.ones(2)
+    assert_close(opscript.max(opscript.stack([x, y]), dim=0).values, x)
+    assert opscript.ops.aten.add_(x, y) is x and (x._version, y._version) == (1, 0)
+    assert opscript.add(y, 1, out=x) is x and (x._version, y._version) == (2, 0)
+    torch.manual_seed(0)
+    noise = opscript.rand_like(x)
+    assert_close(noise, torch.rand(2, generator=torch.manual_seed(0)))
+    with pytest.raises(TypeError, match="needs a gradient"):
+        opscript.relu(GAIN)
 
 
 def test_views_share_memory_and_versions(script):

@@ -19,10 +19,11 @@ from opscript.ops.core.overloads import Overloads
 from opscript.ops.core.registry import BUILTIN_NAMESPACES
 from opscript.ops.core.staged import CURRENT
 from opscript.ops.eager import tiers
+from opscript.ops.eager.frameworks import Conduct, Framework, framework_of
 from opscript.ops.eager.tensor import PLAIN, Size, Tensor, unwrap, wrap
 from opscript.schema import NoMatch
 from opscript.types import NONE, GenericType, named_tuple_class, without
-from opscript.types.containers import map_leaves, refill
+from opscript.types.containers import arrays_in, map_arrays, map_leaves, refill
 
 Function = Callable[..., Any]
 
@@ -69,6 +70,8 @@ class Calls:
             if self.declines:
                 return NotImplemented
             raise
+        if not wraps and (framework := next(filter(None, map(framework_of, seen)), None)):
+            return self._call_for(framework, run, values, names)
         if wraps and not self.built_in and self._may_change_containers(given, values, names):
             return _call_and_refill(run, given, values, seen)
         if len(self.shortcuts) < _MAX_SHORTCUTS and all(map(_is_flat, given)):
@@ -80,6 +83,24 @@ class Calls:
             return _wrap_result(result, seen) if wraps else result
 
         return self._resizing(once, values, names)(*given)
+
+    def _call_for(
+        self, framework: Framework, run: Function, values: Sequence[object], names: tuple[str, ...]
+    ) -> object:
+        """A call on another library's tensors. `unwrap` has refused any that needs a gradient."""
+        operator, _ = self.overloads.match_values(values, names)
+        declared, positional = [each.name for each in operator.schema.arguments], len(values) - len(names)
+        given = dict(zip(declared, values[:positional])) | dict(zip(names, values[positional:]))
+        writes = (each for each in operator.writes if each.condition is None or given.get(declared[each.condition]))
+        written = [given.get(declared[write.argument]) for write in writes]
+        conduct = Conduct(operator.name, True, operator.is_random, bool(operator.pointwise) or operator.is_view)
+        call = functools.partial(framework.call, lambda: run(*values), conduct, ())
+        try:
+            result = QUIET.copy().run(call) if self.built_in else call()
+        finally:
+            for array in arrays_in(written):
+                framework.note_write(array)
+        return map_arrays(framework.wrapper(), result)
 
     def _may_change_containers(self, given: Sequence[object], values: Sequence[object], names: tuple[str, ...]) -> bool:
         has_container = any(isinstance(value, list | dict) for value in given)

@@ -16,6 +16,7 @@ class ArrayResult(NamedTuple):
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
     offset: Size
+    is_new_view: bool = False  # of the caller's tensor, so another object even if it covers the whole, as from `detach`
 
     @property
     def is_whole(self) -> bool:

@@ -33,9 +33,9 @@ class Boxer:
         return objects.constant(value.value)
 
     def _box_array(self, view: ArrayResult) -> Val:
-        f, emitter, (storage, shape, strides, offset) = self.f, self.frame.emitter(), view
+        f, emitter, (storage, shape, strides, offset, _) = self.f, self.frame.emitter(), view
         owner = self.objects.array_of(storage)
-        if view.is_whole:
+        if view.is_whole and not view.is_new_view:
             return owner
         strides = tuple(dense if size == 1 else step for size, step, dense in zip(shape, strides, dense_strides(shape)))
         steps = [emitter.size(stride * storage.dtype.itemsize) for stride in strides]

@@ -75,6 +75,7 @@ def suffix(type_: str) -> str:
 class Module:
     def __init__(self) -> None:
         self.declarations: dict[str, str] = {}
+        self.loop_metadata = _LOOP_METADATA
         self._names: dict[str, str] = {}  # a function's text -> its name
 
     def add(self, function: Function, name: str | None = None, attributes: str = "") -> str:
@@ -105,7 +106,7 @@ class Module:
         return Val("ptr", f"@{name}")
 
     def __str__(self) -> str:
-        return "\n".join([*self.declarations.values(), _LOOP_METADATA])
+        return "\n".join([*self.declarations.values(), self.loop_metadata])
 
 
 class Function:

@@ -20,6 +20,7 @@ class ArraySpec:
     dtype: DType
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]  # in elements; those of sizes 0 and 1 mean nothing
+    alignment: int = 1  # of its first element, in bytes, where that is more than its dtype asks
 
 
 @frozen

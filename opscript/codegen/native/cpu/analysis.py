@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from opscript.codegen.native import expressions
 from opscript.codegen.native.cpu.target import Target
 from opscript.codegen.native.expressions import Access, Expr, has_position
-from opscript.codegen.native.plan import Loop, Nest, Scan, Sort, Storage, stride_along
-from opscript.types import sizes
+from opscript.codegen.native.passes.coalescing import can_coalesce, index_formulas
+from opscript.codegen.native.plan import Nest, Scan, Sort, Storage, stride_along
 from opscript.types.sizes import Size, Symbol
 
 SMALL_STRIDES = (2, 3, 4)  # one wide load and a shuffle serve these
@@ -22,31 +22,6 @@ class Context(NamedTuple):
     target: Target
     example: Callable[[Size], int]
     is_settled: Callable[[Storage], bool]  # what is made from it alone is made once, not on every pass
-
-
-def can_coalesce(nest: Nest, outer: Loop, inner: Loop, formulas: Sequence[Size]) -> bool:
-    """Whether two neighbouring loops act as one."""
-    pair = {outer.index, inner.index}
-    if any(not pair.isdisjoint(sizes.symbols(loop.extent)) for loop in nest.inner):
-        return False
-    return all(
-        pair.isdisjoint(sizes.symbols(each))
-        or (not _has_panels(each) and stride_along(each, outer.index) == stride_along(each, inner.index) * inner.extent)
-        for each in formulas
-    )
-
-
-def _has_panels(formula: Size) -> bool:
-    return any(
-        isinstance(atom, sizes.Apply) and any(symbol.name.startswith("$i") for symbol in sizes.symbols(atom.left))
-        for monomial in sizes.terms(formula)
-        for atom in monomial
-    )
-
-
-def index_formulas(nest: Nest) -> list[Size]:
-    found = [expr.data for expr in expressions.walk(nest.roots) if expr.op == "size"]
-    return [*found, *(access.address for access in nest.accesses())]
 
 
 def lanes_for(nest: Nest, target: Target) -> int:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from attrs import Factory, define
 
-from opscript.codegen.native.cpu.analysis import Analysis, Context, can_coalesce, index_formulas
+from opscript.codegen.native.cpu.analysis import Analysis, Context
 from opscript.codegen.native.cpu.blocking import BlockedNest
+from opscript.codegen.native.passes.coalescing import can_coalesce, index_formulas
 from opscript.codegen.native.plan import Loop, Nest, Scatter, Storage, panels_along, stride_along
 from opscript.types import sizes
 from opscript.types.sizes import Size

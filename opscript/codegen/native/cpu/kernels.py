@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from opscript.codegen.native import llvm
 from opscript.codegen.native.cpu import bitonic
-from opscript.codegen.native.cpu.accumulators import Reducer, State
 from opscript.codegen.native.cpu.blocking import BlockedNest
 from opscript.codegen.native.cpu.stores import Write, store_all
 from opscript.codegen.native.cpu.target import Target
 from opscript.codegen.native.cpu.vectors import VectorEmitter
 from opscript.codegen.native.emit.emitter import Point
+from opscript.codegen.native.emit.reducers import Reducer, State, leaders
 from opscript.codegen.native.expressions import Access, Expr, has_position
 from opscript.codegen.native.llvm import UNLIKELY, Function, Module, Val, Variable, i64, vector_of
 from opscript.codegen.native.plan import (
@@ -77,11 +77,8 @@ class _KernelWriter:
         self.targets = [store.target for store in nest.stores]
         self.failed = self.f.variable(llvm.FALSE)
         self.is_across = self.axis in [loop.index for loop in self.loops]
-        found = nest.reductions()
-        # A maximum comes free with its position.
-        leaders = {(e.data.removeprefix("arg"), *map(id, e.args)): e for e in sorted(found, key=lambda e: len(e.data))}
-        self.reducers = {expr: Reducer(self.f, expr, nest) for expr in leaders.values()}
-        self.leader = {expr: leaders[expr.data.removeprefix("arg"), *map(id, expr.args)] for expr in found}
+        self.leader = leaders(nest)
+        self.reducers = {expr: Reducer(self.f, expr, nest) for expr in self.leader.values()}
 
     def symbol(self, symbol: Symbol, type_: str) -> Val:
         if symbol not in self.known:

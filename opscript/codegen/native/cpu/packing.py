@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
-
-from attrs import evolve
 
 from opscript.codegen.native import expressions
 from opscript.codegen.native.cpu.analysis import Analysis, Context
 from opscript.codegen.native.cpu.blocking import BlockedNest, Blocking, block_along, choose_blocking
 from opscript.codegen.native.expressions import Access, Expr
+from opscript.codegen.native.passes import splitting
 from opscript.codegen.native.plan import (
     Loop,
     Map,
     Nest,
     Reduction,
     Scatter,
-    Storage,
     Store,
     as_size,
-    dense_strides,
     index_symbol,
     stride_along,
 )
 from opscript.types import sizes
-from opscript.types.sizes import Size, Symbol
+from opscript.types.sizes import Symbol
 
 
 def renumbered(nest: Nest, blocking: Blocking, loops: list[Loop]) -> BlockedNest:
@@ -41,11 +37,6 @@ def renumbered(nest: Nest, blocking: Blocking, loops: list[Loop]) -> BlockedNest
     return BlockedNest(result, blocking._replace(vector=vector and names[vector], jam=jam and names[jam]))
 
 
-def _temporary(expr: Expr, shape: list[Size], index: list[Size]) -> Access:
-    storage = Storage(expr.dtype, tuple(shape), dense_strides(shape))
-    return Access(storage, sum(position * stride for position, stride in zip(index, storage.strides)))
-
-
 def split_reduction(nest: Nest, context: Context, may_be_long: bool) -> list[Nest]:
     """A long reduction as partial ones over fixed chunks, which is more accurate and lets threads share it."""
     if not isinstance(nest, Reduction) or nest.checks or any(map(expressions.has_position, nest.reductions())):
@@ -55,26 +46,8 @@ def split_reduction(nest: Nest, context: Context, may_be_long: bool) -> list[Nes
     is_across = vector in [loop.index for loop in nest.loops]
     if (chunk := _chunk_length(analysis, vector if is_across else None, may_be_long)) is None:
         return [nest]
-    # The loop to cut is the outermost whose passes fit in a chunk. Those around it are taken an index at a time.
-    spans = [math.prod(analysis.counts[each.index] for each in nest.inner[at + 1 :]) for at in range(len(nest.inner))]
-    at = next(at for at, span in enumerate(spans) if span <= chunk)
-    (cut, extent), step = nest.inner[at], chunk // spans[at]
-    remaining = [*nest.inner[:at], Loop(cut, (extent + step - 1) // step)]
-    parts = [Loop(index_symbol("i", len(nest.loops) + n), loop.extent) for n, loop in enumerate(remaining)]
-    begin = as_size(parts[-1].index) * step
-    ragged = Loop(cut, step if extent % step == 0 else sizes.minimum(extent - begin, step))
-    order = [*parts, *nest.loops] if is_across else [*nest.loops, *parts]
-    shape, index = [loop.extent for loop in order], [as_size(loop.index) for loop in order]
-    places = [_temporary(each, shape, index) for each in analysis.reductions]
-    to_parts = {loop.index: as_size(part.index) for loop, part in zip(remaining, parts)} | {cut: as_size(cut) + begin}
-    values = expressions.substitute(analysis.reductions, to_parts)
-    partial = Reduction(order, list(map(Store, places, values)), [ragged, *nest.inner[at + 1 :]])
-    totals, from_parts = {}, {part.index: as_size(loop.index) for loop, part in zip(remaining, parts)}
-    for each, place in zip(analysis.reductions, places):
-        piece = expressions.load(place.storage, sizes.substitute(place.address, from_parts))
-        totals[each] = Expr("reduce", each.dtype, piece, data="sum" if each.data == "dot" else each.data)
-    final = evolve(nest.with_roots(expressions.replace(nest.roots, totals)), inner=remaining)
-    return [renumbered(partial, Blocking(), order).nest, final]
+    partial, final = splitting.split_reduction(nest, chunk, is_across, context.example)
+    return [renumbered(partial, Blocking(), partial.loops).nest, final]
 
 
 def _chunk_length(analysis: Analysis, across: Symbol | None, may_be_long: bool) -> int | None:
@@ -180,7 +153,7 @@ def pack_operands(member: BlockedNest, context: Context, known: dict[object, Acc
             order = [*outer, along, *inner]
         key = (expr, tuple(order), tuple(shape))
         if key not in known:
-            known[key] = _temporary(expr, shape, index)
+            known[key] = splitting.temporary(expr, shape, index)
             packers.append(_packer(Store(known[key], expr), order, along, blocking, context))
         replacements[expr] = expressions.load(*known[key])
     return [*packers, BlockedNest(nest.with_roots(expressions.replace(nest.roots, replacements)), blocking)]

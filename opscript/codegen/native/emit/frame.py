@@ -19,11 +19,12 @@ class Frame:
     def __init__(self, f: Function) -> None:
         self.f = f
         self.out_of_memory = f.label()  # the host places it
+        self.make_emitter: Callable[[Function, Frame], Emitter] = Emitter  # a device may have its own way to memory
         self._slots: dict[Symbol | Storage, Val] = {}
         self._pinned: dict[Storage, Callable[[], Val]] = {}
 
     def emitter(self) -> Emitter:
-        return Emitter(self.f, self)
+        return self.make_emitter(self.f, self)
 
     def _slot(self, key: Symbol | Storage, type_: str) -> Val:
         if key not in self._slots:

@@ -14,6 +14,7 @@ from opscript.codegen.native.cpu import target
 from opscript.codegen.native.cpu.device import Cpu
 from opscript.codegen.native.expressions import Refused, Unsupported
 from opscript.codegen.native.hosts.cpython.entry import emit_module
+from opscript.codegen.native.hosts.cpython.host import PythonHost
 from opscript.codegen.native.llvm import Module
 from opscript.codegen.native.lower.control import lower_graph
 from opscript.codegen.native.lower.failures import native_length, native_nodes
@@ -67,7 +68,7 @@ def compile_native(graph: Graph, description: Description) -> Compiled:
             fuse(plan)
             take_over = hide_from_tracers(lambda candidates: recovery(candidates))
             module, objects, cpu = emit_module(
-                plan, description.specs, functools.partial(Cpu, plan, machine), take_over
+                plan, description.specs, functools.partial(Cpu, plan, machine), functools.partial(PythonHost, take_over)
             )
             return Compiled(Code(module, machine), objects, module, cpu.summary(), recovery)
         except Refused as refusal:

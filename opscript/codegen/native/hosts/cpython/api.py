@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from opscript.codegen.native.emit.frame import Frame
-from opscript.codegen.native.llvm import NULL, Val, i32, i64
+from opscript.codegen.native.llvm import NULL, TRUE, Val, i32, i64
 from opscript.codegen.native.plan import Storage
 from opscript.types.dtypes import DType
 
@@ -30,6 +30,8 @@ _SPILLED = Val("ptr", "%owned")
 
 class Objects:
     """The references that a call holds. All are dropped when it ends, however it ends."""
+
+    array_class: type = np.ndarray
 
     def __init__(self, frame: Frame, context: Val) -> None:
         self.f, self.frame, self._context = frame.f, frame, context
@@ -89,10 +91,18 @@ class Objects:
             with f.count(i64(0), i64(len(self._spilled))) as index:
                 self._drop(f.offset(_SPILLED, index, "ptr"))
 
+    def struct(self, array: Val) -> Val:
+        """The ndarray that has an array's address, shape and strides."""
+        return array
+
+    def accepts(self, array: Val) -> Val:
+        """Whether the code can use the memory of an instance of `array_class`."""
+        return TRUE
+
     def adopt(self, storage: Storage, array: Val) -> None:
         """Let a storage be an array's memory."""
         self.f.store(array, self._array_slot(storage))
-        self.frame.set(storage, self.f.load("ptr", array, ARRAY_DATA))
+        self.frame.set(storage, self.f.load("ptr", self.struct(array), ARRAY_DATA))
 
     def snapshot(self, items: Val) -> Val:
         """The address of a list's items as they are now. Another thread may change the list while we run."""
@@ -126,6 +136,10 @@ class Objects:
         head = self.constant(np.ndarray), self.retain(self.constant(dtype)), i32(len(shape)), self.frame.words(shape)
         steps = NULL if strides is None else self.frame.words(strides)
         return self.f.call("ptr", "PyArray_NewFromDescr", *head, steps, data, flags or i32(0), NULL)
+
+    def fill(self, array: Val, source: Val, size: Val) -> None:
+        """Copy bytes into a new array."""
+        self.f.copy(self.f.load("ptr", array, ARRAY_DATA), source, size)
 
     def number(self, value: Val) -> Val:
         """A new reference, or null."""

@@ -7,8 +7,6 @@ import itertools
 import sys
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from opscript.codegen.native import llvm
 from opscript.codegen.native.emit.frame import Device, Frame
 from opscript.codegen.native.hosts.cpython import api as py
@@ -87,7 +85,7 @@ class Arguments:
         self._receive_array(first, spec, Storage(spec.dtype, spec.shape, spec.strides))
         with f.count(i64(1), count) as index:
             self._expect_array(item := objects.item_of(whole, index), spec, py.ALIGNED | py.CONTIGUOUS)
-            shapes = [f.load("ptr", array, py.ARRAY_SHAPE) for array in (item, first)]
+            shapes = [f.load("ptr", objects.struct(array), py.ARRAY_SHAPE) for array in (item, first)]
             for dim in range(len(spec.shape)):
                 self.expect(f.compare("eq", *(f.load("i64", shape, 8 * dim) for shape in shapes)))
         whole.is_written = any(item.is_written for item in items)
@@ -119,7 +117,9 @@ class Arguments:
 
     def _expect_array(self, array: Val, spec: ArraySpec, flags: int) -> None:
         f = self.f
-        self.expect(self.objects.is_a(array, np.ndarray))
+        self.expect(self.objects.is_a(array, self.objects.array_class))
+        self.expect(self.objects.accepts(array))
+        array = self.objects.struct(array)
         descr = f.load("ptr", array, py.ARRAY_DESCR)
         self.expect(f.compare("eq", f.load("i32", descr, py.DESCR_TYPE_NUMBER), spec.dtype.num))
         self.expect(f.compare("ne", f.load("i8", descr, py.DESCR_BYTE_ORDER), _FOREIGN_ORDER))
@@ -129,7 +129,7 @@ class Arguments:
     def _receive_array(self, array: Val, spec: ArraySpec, storage: Storage) -> None:
         f, itemsize = self.f, spec.dtype.itemsize
         self._expect_array(array, spec, py.ALIGNED)
-        shape, strides = (f.load("ptr", array, at) for at in (py.ARRAY_SHAPE, py.ARRAY_STRIDES))
+        shape, strides = (f.load("ptr", self.objects.struct(array), at) for at in (py.ARRAY_SHAPE, py.ARRAY_STRIDES))
         for dim, (size, stride) in enumerate(zip(spec.shape, spec.strides)):
             self._match(extent := f.load("i64", shape, 8 * dim), size)
             if not isinstance(size, int):
@@ -137,6 +137,9 @@ class Arguments:
             if size != 1 and 0 not in spec.shape:
                 self._match(f.binary("ashr", f.load("i64", strides, 8 * dim), itemsize.bit_length() - 1), stride)
         self.objects.adopt(storage, array)
+        if spec.alignment > 1:
+            address = f.convert("ptrtoint", self.frame.pointer(storage), "i64")
+            self.expect(f.compare("eq", f.binary("and", address, spec.alignment - 1), 0))
 
     def _match(self, found: Val, wanted: Size) -> None:
         symbol = sizes.as_symbol(wanted)
@@ -165,7 +168,7 @@ class Arguments:
         external = [each for each in received if isinstance(each, Storage) and each in used]
         for written in (each for each in external if each.is_written):
             with self._each_array(written) as storage:
-                flags = f.load("i32", self.objects.array_of(storage), py.ARRAY_FLAGS)
+                flags = f.load("i32", self.objects.struct(self.objects.array_of(storage)), py.ARRAY_FLAGS)
                 f.jump_if(f.compare("eq", f.binary("and", flags, py.WRITEABLE), 0), self.run_in_python)
                 f.jump_if(self._overlaps_itself(storage), self.run_in_python)
         for one, other in itertools.combinations(external, 2):

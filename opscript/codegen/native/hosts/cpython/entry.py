@@ -6,29 +6,31 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from opscript.codegen.native.emit.body import Body
-from opscript.codegen.native.emit.frame import Device, Frame, Host
+from opscript.codegen.native.emit.frame import Device, Frame
 from opscript.codegen.native.hosts.cpython import api as py
 from opscript.codegen.native.hosts.cpython.arguments import Arguments
-from opscript.codegen.native.hosts.cpython.failures import TakeOver
 from opscript.codegen.native.hosts.cpython.host import PythonHost
-from opscript.codegen.native.llvm import NULL, UNLIKELY, Function, Module
+from opscript.codegen.native.llvm import NULL, UNLIKELY, Function, Module, Val
 from opscript.codegen.native.plan import Plan
 from opscript.codegen.native.signature import Spec
 
 D = TypeVar("D", bound=Device)
+H = TypeVar("H", bound=PythonHost)
 
 
 def emit_module(
-    plan: Plan, specs: Sequence[Spec], make_device: Callable[[Frame, Host], D], take_over: TakeOver
+    plan: Plan,
+    specs: Sequence[Spec],
+    make_device: Callable[[Frame, H], D],
+    make_host: Callable[[Frame, Val], H],
 ) -> tuple[Module, list[object], D]:
     """A module whose `entry` is a METH_FASTCALL | METH_KEYWORDS function, the list that must be its `self`, and the
     device that it runs on."""
     f = Function(Module(), "ptr")
     context, vector, count, keywords = map(f.parameter, ("ptr", "ptr", "i64", "ptr"))
     frame = Frame(f)
-    objects = py.Objects(frame, context)
-    host = PythonHost(frame, objects, take_over)
-    device = make_device(frame, host)
+    host = make_host(frame, context)
+    objects, device = host.objects, make_device(frame, host)
     passed_on = f.variable(NULL)
 
     arguments = Arguments(plan, frame, objects, host.run_in_python)

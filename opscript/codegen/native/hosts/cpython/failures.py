@@ -51,9 +51,11 @@ class FailureSite:
         self.storages = list(dict.fromkeys(storage for each in failures for storage in each.storages()))
 
     def __call__(self, address: int) -> object:
-        reader = _Reader(self, address)
+        return self._take_over(self.candidates(Reader(self, address)))
+
+    def candidates(self, reader: Reader) -> list[tuple[Failure, dict[Value, object]]]:
         states = [{value: reader.read(found) for value, found in (each.state or {}).items()} for each in self._failures]
-        return self._take_over(list(zip(self._failures, states)))
+        return list(zip(self._failures, states))
 
 
 class FailureSites:
@@ -100,7 +102,7 @@ def _sizes(result: Result) -> list[Size]:
     return []
 
 
-class _Reader:
+class Reader:
     def __init__(self, site: FailureSite, address: int) -> None:
         self._words = {key: address + _WORD * at for at, key in enumerate([*site.numbers, *site.storages])}
         self._symbols: dict[sizes.Symbol, int] = {s: int(self._number(each)) for s, each in site.symbols.items()}

@@ -22,13 +22,17 @@ _CYCLES_WORTH_THE_GIL = 200_000
 
 
 class PythonHost:
-    def __init__(self, frame: Frame, objects: py.Objects, take_over: TakeOver) -> None:
+    def __init__(self, take_over: TakeOver, frame: Frame, context: Val) -> None:
         f = self.f = frame.f
+        objects = self._make_objects(frame, context)
         self.frame, self.objects, self._take_over = frame, objects, take_over
         self.run_in_python, self.leave = f.label(), f.label()
         self.result = f.slot("ptr", "null")
         self._sites = FailureSites(frame, objects)
         self._thread_state = f.slot("ptr", "null")  # set while the GIL is released
+
+    def _make_objects(self, frame: Frame, context: Val) -> py.Objects:
+        return py.Objects(frame, context)
 
     def constant(self, array: Array) -> Val:
         return self.f.load("ptr", self.objects.constant(array), py.ARRAY_DATA)

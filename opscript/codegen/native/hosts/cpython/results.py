@@ -37,6 +37,7 @@ class Boxer:
         owner = self.objects.array_of(storage)
         if view.is_whole and not view.is_new_view:
             return owner
+        owner = self.objects.struct(owner)
         strides = tuple(dense if size == 1 else step for size, step, dense in zip(shape, strides, dense_strides(shape)))
         steps = [emitter.size(stride * storage.dtype.itemsize) for stride in strides]
         data = f.offset(self.frame.pointer(storage), emitter.size(offset * storage.dtype.itemsize))
@@ -44,7 +45,7 @@ class Boxer:
         array = self.objects.own(
             self.objects.new_array(storage.dtype, list(map(emitter.size, shape)), steps, data, flags)
         )
-        status = f.call("i32", "PyArray_SetBaseObject", array, self.objects.retain(owner))
+        status = f.call("i32", "PyArray_SetBaseObject", self.objects.struct(array), self.objects.retain(owner))
         f.jump_if(f.compare("slt", status, i32(0)), self.objects.error)
         return array
 
@@ -60,6 +61,6 @@ class Boxer:
                 item = objects.own(objects.new_array(storage.dtype, list(map(emitter.size, items.item_shape)), None))
                 size = emitter.size(sizes.product(items.item_shape) * storage.dtype.itemsize)
                 source = f.offset(self.frame.pointer(storage), f.binary("mul", index, size))
-                f.copy(f.load("ptr", item, py.ARRAY_DATA), source, size)
+                objects.fill(item, source, size)
             f.call("i32", "PyList_SetItem", made, index, objects.retain(item))
         return made

@@ -16,6 +16,13 @@ from opscript.codegen.native.plan import Nest, Scan, TopK
 State = tuple[Val, ...]  # the value, and for argmax and argmin its position
 
 
+def leaders(nest: Nest) -> dict[Expr, Expr]:
+    """For each reduction, the one whose state gives its result. A maximum comes free with its position."""
+    found = nest.reductions()
+    best = {(e.data.removeprefix("arg"), *map(id, e.args)): e for e in sorted(found, key=lambda e: len(e.data))}
+    return {expr: best[expr.data.removeprefix("arg"), *map(id, expr.args)] for expr in found}
+
+
 class Reducer:
     def __init__(self, f: Function, expr: Expr, nest: Nest) -> None:
         self.f, self.expr, self.dtype = f, expr, expr.args[0].dtype

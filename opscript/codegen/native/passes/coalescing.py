@@ -1,0 +1,35 @@
+"""Telling when two loops of a nest can be run as one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from opscript.codegen.native import expressions
+from opscript.codegen.native.plan import Loop, Nest, stride_along
+from opscript.types import sizes
+from opscript.types.sizes import Size
+
+
+def can_coalesce(nest: Nest, outer: Loop, inner: Loop, formulas: Sequence[Size]) -> bool:
+    """Whether two neighbouring loops act as one."""
+    pair = {outer.index, inner.index}
+    if any(not pair.isdisjoint(sizes.symbols(loop.extent)) for loop in nest.inner):
+        return False
+    return all(
+        pair.isdisjoint(sizes.symbols(each))
+        or (not _has_panels(each) and stride_along(each, outer.index) == stride_along(each, inner.index) * inner.extent)
+        for each in formulas
+    )
+
+
+def _has_panels(formula: Size) -> bool:
+    return any(
+        isinstance(atom, sizes.Apply) and any(symbol.name.startswith("$i") for symbol in sizes.symbols(atom.left))
+        for monomial in sizes.terms(formula)
+        for atom in monomial
+    )
+
+
+def index_formulas(nest: Nest) -> list[Size]:
+    found = [expr.data for expr in expressions.walk(nest.roots) if expr.op == "size"]
+    return [*found, *(access.address for access in nest.accesses())]

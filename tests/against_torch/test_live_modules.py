@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from saved_by_torch import arrays, assert_same, load, saved
 from torch import Tensor, nn
-from torch.nn.utils import parametrizations, parametrize, prune
+from torch.nn.utils import parametrizations, parametrize, prune, rnn
 from torch.testing import assert_close
 
 import opscript
@@ -31,7 +31,7 @@ def script(target):
 
 
 def reloaded(scripted):
-    opscript.save(scripted, file := io.BytesIO())
+    scripted.save(file := io.BytesIO())
     return load(file.getvalue(), "python")
 
 
@@ -101,6 +101,12 @@ class Stateful(nn.Module):
         return self.calls
 
 
+class Packed(nn.GRU):
+    def forward(self, x):
+        packed = rnn.pack_padded_sequence(x.view(2, 2, 3), torch.tensor([1, 2]), enforce_sorted=False)
+        return rnn.pad_packed_sequence(super().forward(packed)[0])[0]
+
+
 def scale_input(module, inputs):
     return inputs[0] * module.out_features
 
@@ -141,6 +147,7 @@ MODELS = {
     "hooks": hooked,
     "tied": tied,
     "lstm": lambda: nn.LSTM(3, 2, num_layers=2, bidirectional=True),
+    "packed": lambda: Packed(3, 2),
     "encoder": lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(3, 1, 4, dropout=0.0), 2),
     "parametrisation": inside(parametrize.register_parametrization, "weight", Symmetric()),
     "weight_norm": inside(parametrizations.weight_norm),
@@ -347,6 +354,8 @@ def test_errors_name_the_place():
 
     with pytest.raises(opscript.ScriptError, match=r"(?s)Misspelt has no attribute 'wieght'.*self\.wieght.*'weight'"):
         script(nn.Sequential(Misspelt(3, 3)))
+    with pytest.raises(opscript.ScriptError, match="call a lazy module once"):
+        script(nn.LazyLinear(3))
 
 
 def test_torch_compile_passes_over_a_scripted_module():

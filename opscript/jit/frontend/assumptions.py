@@ -28,8 +28,8 @@ class Live(Protocol):
 
 
 def is_module(thing: object) -> TypeGuard[Live]:
-    own = getattr(thing, "__dict__", ())
-    return not isinstance(thing, type) and all(name in own for name in _REGISTRIES)
+    own = getattr(thing, "__dict__", None)
+    return isinstance(own, dict) and all(isinstance(own.get(name), dict) for name in _REGISTRIES)
 
 
 def base_class(module: Live) -> type:

@@ -15,6 +15,7 @@ import heapq
 import itertools
 import math
 import operator
+import types
 import typing
 import warnings
 from collections.abc import Callable
@@ -32,6 +33,7 @@ from opscript.jit.frontend import (
     handlers,
     loops,
     modules,
+    named_tuples,
     narrowing,
     operators,
     python_objects,
@@ -351,6 +353,8 @@ def _print(
 
 @intrinsic(PYTHON, type)
 def _type(b: FunctionBuilder, item: Item, /) -> Item:
+    if isinstance(item, modules.LiveModule):
+        return item.member(b, "__class__")
     type_ = b.value(item).type
     if isinstance(type_, ClassType | TupleType) and type_.cls is not None and not type.__subclasses__(type_.cls):
         if not issubclass(type_.cls, BaseException):
@@ -370,6 +374,8 @@ def _issubclass(b: FunctionBuilder, cls: Item, bases: Item, /) -> Value:
 def _super(b: FunctionBuilder, cls: Item | None = None, owner: Item | None = None, /) -> Item:
     owner = owner or variables.load(b, next(iter(b.definition.signature.parameters), "self"))
     cls = cls or variables.load(b, "__class__")
+    if isinstance(owner, python_objects.PythonObject) and named_tuples.is_named_tuple(owner.object):
+        return python_objects.PythonObject(types.SimpleNamespace(__new__=Intrinsic(named_tuples.generated_new)))
     if not isinstance(cls, python_objects.PythonObject) or not isinstance(owner, Value | modules.LiveModule):
         raise b.error("super() needs a class and an instance")
     return classes.Super(owner, cls.object)

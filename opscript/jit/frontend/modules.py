@@ -113,7 +113,7 @@ class LiveModule(Static):
         if name in _LISTINGS and _is_from_library(module, name):
             return _ListingMethod(self, name)
         if name == "__class__":
-            return python_objects.PythonObject(type(module))
+            return python_objects.PythonObject(find_member(module, "__module__")[0])
         if isinstance(found, types.FunctionType) and callbacks.marked(found):
             return callbacks.LeftToPython(types.MethodType(found, module))
         if isinstance(found, functools.cached_property):  # its value is one of the module's attributes from now on
@@ -140,6 +140,8 @@ class LiveModule(Static):
             assumptions.fix(slot)
             return self.member(b, name)
         value = slot.value
+        if _is_tensor(value) and hasattr(value, "materialize"):
+            raise b.error(f"'{name}' of {self} has no shape yet", "call a lazy module once before you script it")
         if name == "training":
             return self._read(b, slot, BOOL)
         if _is_data(value) and (any(map(_is_tensor, leaves(value))) or type(value) in (list, dict)):
@@ -161,10 +163,11 @@ class LiveModule(Static):
     def has_attribute(self, b: FunctionBuilder, name: str) -> Value:
         slot = Slot(self.module, name)
         if self._is_assigned(b, name) and not slot.exists:  # None stands for its absence
-            b.session.assumptions.fix_contents(vars(self.module))
             return narrowing.is_none(b, b.value(self.attribute(b, name)), negated=True)
         if not slot.exists:
             b.session.assumptions.fix(slot)
+        elif not self._is_assigned(b, name):
+            b.session.assumptions.present.add(slot)
         return b.constant(slot.exists or find_member(self.module, name)[0] is not None)
 
     def set_attribute(self, b: FunctionBuilder, name: str, item: Item) -> None:

@@ -47,16 +47,33 @@ def _make(b: FunctionBuilder, cls: type | None, fields: tuple[str, ...], items: 
 
 
 def construct(b: FunctionBuilder, cls: Any, arguments: Arguments) -> Value:
+    if cls.__new__ is _generated_base(cls).__new__:
+        return _from_fields(b, cls, arguments)
+    own = Arguments([python_objects.PythonObject(cls), *arguments.positional], arguments.keywords)
+    return b.value(b.call(python_objects.function_of(b, cls.__new__), own))
+
+
+def _generated_base(cls: type) -> type:
+    return next(base for base in cls.__mro__ if "_fields" in vars(base))
+
+
+def generated_new(b: FunctionBuilder, arguments: Arguments) -> Value:
+    """`super().__new__(cls, ...)`, in a subclass that has a `__new__` of its own."""
+    cls, *positional = arguments.positional
+    if not isinstance(cls, python_objects.PythonObject):
+        raise b.error("__new__ takes the class first")
+    return _from_fields(b, cls.object, Arguments(positional, arguments.keywords))
+
+
+def _from_fields(b: FunctionBuilder, cls: Any, arguments: Arguments) -> Value:
     positional = arguments.positional
     if any(isinstance(item, Spread) for item in positional):
         free = [name for name in cls._fields if name not in arguments.keywords]
         counts = range(len({*free} - {*cls._field_defaults}), len(free) + 1)
-        again = lambda items: construct(b, cls, Arguments(items, arguments.keywords))  # noqa: E731
+        again = lambda items: _from_fields(b, cls, Arguments(items, arguments.keywords))  # noqa: E731
         return b.value(sequences.call_with_each_count(b, positional, counts, again))
-    if not any("_fields" in vars(base) and base.__new__ is cls.__new__ for base in cls.__mro__):
-        raise b.error(f"{cls.__name__} has a __new__ of its own, which cannot be scripted", "use a plain function")
     try:
-        given = signature_of(cls).bind(*positional, **arguments.keywords).arguments
+        given = signature_of(_generated_base(cls)).bind(*positional, **arguments.keywords).arguments
     except TypeError as error:
         raise b.error(f"{cls.__name__} cannot take these arguments: {error}") from None
     return _make(

@@ -106,6 +106,9 @@ class Module(ScriptObject):
         model = self.__layout__.model
         return sorted(model.missing_operators | model.find_missing())
 
+    def save(self, file: object, _extra_files: Mapping[str, str | bytes] | None = None) -> None:
+        ScriptFunction.save(self, file, _extra_files)
+
     def named_children(self) -> Iterator[tuple[str, Module]]:
         held = ((name, vars(self).get(name)) for name in self.__layout__.attributes)
         return ((name, value) for name, value in held if isinstance(value, Module))

@@ -19,7 +19,7 @@ AnyModule = TypeVar("AnyModule")
 
 
 class ScriptModule:
-    """The base of scripted and frozen modules, which have these from their `forward`."""
+    """The base of scripted and frozen modules. They have `save`, and `graph` and the like from their `forward`."""
 
     __slots__ = ()
     __scripts_its_base__ = True
@@ -30,6 +30,8 @@ class ScriptModule:
         try:
             return super().__getattr__(name)  # type: ignore[misc]
         except AttributeError:
+            if name == "save":
+                return functools.partial(ScriptFunction.save, self)
             if name not in ("graph", "code", "schema", "signature", "explain"):
                 raise
         return getattr(self.forward, name)

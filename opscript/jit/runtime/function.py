@@ -42,6 +42,7 @@ class ScriptFunction(Retargetable):
     backend: str
     __name__: str
     reducer: ClassVar[Callable[[ScriptFunction], tuple[object, ...]]]  # handed down by `opscript.jit`
+    save: ClassVar[Callable[..., None]]  # and so is this
     _lock: threading.RLock
     _adapter: Function | None = None
     _dispatcher: Dispatcher | None = None

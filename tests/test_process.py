@@ -201,7 +201,7 @@ class Producer:
 @pytest.mark.parametrize("dtype", ["float32", *sorted(dtypes.IN_ML_DTYPES)])
 def test_dlpack_carries_every_dtype_and_its_writes(dtype):
     array = np.zeros(3, dtypes.named(dtype))
-    opscript.from_dlpack(Producer(opscript.from_numpy(array))).fill_(2)
+    opscript.from_dlpack(Producer(opscript.from_numpy(array))).numpy()[:] = 2
     assert array.tolist() == [2, 2, 2]
 
 

@@ -121,7 +121,9 @@ def _without_vector_combine() -> Iterator[None]:
 
 
 def optimise(text: str, target: Target) -> llvm.ModuleRef:
-    machine = _machine(target)
+    # Loops are blocked already, so only those that vanish when unrolled are worth it. LLVM unrolls others to fill a
+    # processor's loop buffer. Its option against that cannot be taken back, so it is told of a processor that has none.
+    machine = _machine(target._replace(cpu="k8" if target.has("sse2") else "generic"))
     parsed = llvm.parse_assembly(text, llvm.create_context())
     parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
     parsed.verify()

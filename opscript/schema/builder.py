@@ -23,6 +23,7 @@ MAX_SIZE_TERMS = 256
 _NAMED_TYPES: dict[str, Type] = {
     **ATOMIC_TYPES,
     "Tensor": types.TENSOR,
+    "ndarray": types.NDARRAY,
     "Scalar": types.SCALAR,
     "SymInt": types.INT,
     "DeviceIndex": types.INT,
@@ -105,6 +106,8 @@ class Builder(Transformer[Token, Any]):
         return Declared(types.TENSOR, "Tensor")
 
     def dotted(self, *parts: Token) -> Declared:
+        if len(parts) == 2 and parts[0] == "numpy" and parts[1] in dtypes.SPELLINGS:
+            return Declared(types.ArrayType(dtypes.named(parts[1]), ()), ".".join(parts))
         return Declared(ClassType(".".join(parts)), ".".join(parts))
 
     def quoted_class(self, _: Token, name: Token) -> Declared:

@@ -170,7 +170,7 @@ class _Attempt:
         return unwrapping if all(self._fits(t, item) or self._unwraps(t, item) for t in given) else None
 
     def _unwraps(self, given: Type, wanted: Type) -> bool:
-        return self.level is _Level.UNWRAPPING and isinstance(given, TensorType) and wanted in (INT, FLOAT)
+        return self.level is _Level.UNWRAPPING and type(given) is TensorType and wanted in (INT, FLOAT)
 
     def _fits(self, given: Type, wanted: Type, written: bool = False) -> bool:
         if given is NEVER:

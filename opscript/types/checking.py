@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opscript.types import kinds
-from opscript.types.kinds import ClassType, GenericType, TensorType, TupleType, Type, UnionType, members
+from opscript.types.kinds import ArrayType, ClassType, GenericType, TensorType, TupleType, Type, UnionType, members
 from opscript.types.lattice import is_assignable
 from opscript.types.values import MEMORY_FORMATS, TYPE_OF_CLASS, Array, class_type, tuple_class
 
@@ -50,6 +50,10 @@ def type_test(type_: Type, admits: Test = lambda value: True) -> Test:
     if classes := leaf_classes(type_):
         return lambda value: type(value) in classes
     match type_:
+        case ArrayType():
+            return lambda value: (
+                (type(value) is np.ndarray or isinstance(value, np.generic)) and fits_tensor(value, type_)
+            )
         case TensorType():
             return lambda value: type(value) is np.ndarray and value.dtype.isnative and fits_tensor(value, type_)
         case UnionType():

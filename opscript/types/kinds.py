@@ -76,6 +76,14 @@ class TensorType(Type):
 
 
 @frozen(repr=False, cache_hash=True)
+class ArrayType(TensorType):
+    """An array or a scalar with NumPy's meaning. Inference gives a scalar its dtype, and an array a `TensorType`."""
+
+    def __str__(self) -> str:
+        return "ndarray" if self.dtype is None else f"numpy.{self.dtype.name}"
+
+
+@frozen(repr=False, cache_hash=True)
 class TupleType(Type):
     items: tuple[Type, ...]
     fields: tuple[str, ...] | None = None  # None for an unnamed tuple
@@ -162,7 +170,7 @@ class TypeVariable(Type):
         return self.name
 
 
-TENSOR = TensorType()
+TENSOR, NDARRAY = TensorType(), ArrayType()
 SCALAR = UnionType(frozenset({BOOL, INT, FLOAT, COMPLEX}))
 
 
@@ -192,5 +200,9 @@ def contains_tensor(type_: Type) -> bool:
     return contains(type_, lambda part: isinstance(part, TensorType))
 
 
+def contains_ndarray(type_: Type) -> bool:
+    return contains(type_, lambda part: isinstance(part, ArrayType))
+
+
 def erase_shapes(type_: Type) -> Type:
-    return TENSOR if isinstance(type_, TensorType) else type_.map(erase_shapes)
+    return type(type_)() if isinstance(type_, TensorType) else type_.map(erase_shapes)

@@ -12,10 +12,13 @@ from opscript.types.kinds import (
     DEVICE,
     FLOAT,
     INT,
+    NDARRAY,
     NEVER,
     NONE,
     RANGE,
     STR,
+    TENSOR,
+    ArrayType,
     AtomicType,
     ClassType,
     GenericType,
@@ -88,6 +91,8 @@ def _relates(sub: Type, sup: Type, inner: Callable[[Type, Type], bool]) -> bool:
             return all(inner(option, sup) for option in options)
         case _, UnionType(options):
             return any(inner(sub, option) for option in options)
+        case (ArrayType(), TensorType()) | (TensorType(), ArrayType()):
+            return sub == sup or (sup == NDARRAY and sub != TENSOR)  # only inference knows more than `Tensor`
         case TensorType(), TensorType():
             return _join_tensors(sub, sup) == sup
         case TupleType(have), TupleType(want, fields, cls) if len(have) == len(want):
@@ -137,6 +142,8 @@ def item_type(type_: Type) -> Type | None:
             return item
         case TupleType(items):
             return join(*items)
+        case ArrayType():
+            return NDARRAY
         case UnionType(options):
             found = [each for each in map(item_type, options) if each is not None]
             return join(*found) if len(found) == len(options) else None
@@ -150,7 +157,7 @@ def _is_any_length(type_: Type) -> bool:
 def _family(type_: Type) -> Hashable:
     if isinstance(type_, TupleType):
         return len(type_.items)
-    return "Tensor" if isinstance(type_, TensorType) else "Tuple" if _is_any_length(type_) else type_
+    return type(type_) if isinstance(type_, TensorType) else "Tuple" if _is_any_length(type_) else type_
 
 
 def _common(left: T | None, right: T | None) -> T | None:
@@ -159,6 +166,8 @@ def _common(left: T | None, right: T | None) -> T | None:
 
 def _join_family(left: Type, right: Type) -> Type:
     match left, right:
+        case ArrayType(), ArrayType():
+            return left if left == right else NDARRAY
         case TensorType(), TensorType():
             return _join_tensors(left, right)
         case TupleType(), TupleType():
@@ -197,6 +206,8 @@ def meet(left: Type, right: Type) -> Type:
         match left, right:
             case (UnionType(options), other) | (other, UnionType(options)):
                 return join(*(meet(option, other) for option in options))
+            case (ArrayType(), _) | (_, ArrayType()):
+                return NEVER
             case TensorType(_, None), TensorType(_, shape):
                 return TensorType(_either(left.dtype, right.dtype), shape)
             case TensorType(_, tuple() as one), TensorType(_, two) if two is None or len(one) == len(two):

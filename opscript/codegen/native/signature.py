@@ -21,6 +21,7 @@ class ArraySpec:
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]  # in elements; those of sizes 0 and 1 mean nothing
     alignment: int = 1  # of its first element, in bytes, where that is more than its dtype asks
+    is_scalar: bool = False  # one of NumPy's scalars comes in place of an array of rank 0
 
 
 @frozen

@@ -8,7 +8,17 @@ from attrs import frozen
 
 from opscript.errors import ScriptError, did_you_mean
 from opscript.ir import Value
-from opscript.jit.frontend import classes, dispatch, intrinsics, named_tuples, narrowing, shape_writes, torch_names
+from opscript.jit.frontend import (
+    arrays,
+    classes,
+    dispatch,
+    intrinsics,
+    named_tuples,
+    narrowing,
+    numpy_names,
+    shape_writes,
+    torch_names,
+)
 from opscript.jit.frontend.inference import describe
 from opscript.jit.frontend.items import Arguments, Item, Partial, Static
 from opscript.ops.core import naming
@@ -32,6 +42,8 @@ def attribute(b: FunctionBuilder, owner: Value, name: str) -> Item:
     type_ = owner.type
     if type_ is NONE and b.is_helper:  # other callers may pass more than None
         b.fail(AttributeError, f"'NoneType' object has no attribute '{name}'")
+    if arrays.is_array(owner):
+        return numpy_names.attribute(b, owner, name)
     if isinstance(type_, ClassType):
         return classes.instance_attribute(b, owner, name)
     if isinstance(type_, TupleType) and (found := named_tuples.attribute(b, owner, name)):
@@ -50,6 +62,8 @@ def attribute(b: FunctionBuilder, owner: Value, name: str) -> Item:
         else find_overloads(f"{namespace}::{name}")
     ):
         return Partial(dispatch.OperatorName(overloads), (owner,))
+    if found := numpy_names.other_attribute(b, owner, namespace, name):
+        return found
     raise _no_such_attribute(b, type_, namespace, name)
 
 

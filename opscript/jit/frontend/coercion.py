@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from opscript.ir import Value
-from opscript.jit.frontend import flow, narrowing, sequences
+from opscript.jit.frontend import arrays, flow, narrowing, sequences
 from opscript.jit.frontend.inference import could_hold, describe, is_generic, revise_untyped, widen
 from opscript.jit.frontend.items import Item
 from opscript.types import (
@@ -17,6 +17,7 @@ from opscript.types import (
     INT,
     LAYOUT,
     MEMORY_FORMAT,
+    NDARRAY,
     NEVER,
     RANGE,
     SCALAR,
@@ -49,6 +50,8 @@ def coerce(b: FunctionBuilder, item: Item, declared: Type, what: str) -> Value:
 def fit(b: FunctionBuilder, value: Value, declared: Type) -> Value | None:
     if is_assignable(value.type, declared):
         return value
+    if value.type == NDARRAY and TENSOR in members(declared):
+        return arrays.as_tensor(b, value)
     if key := b.session.guesses.get(b.root(value)):
         b.session.note(key, declared)
         return b.refine(value, declared)
@@ -91,8 +94,10 @@ def is_other_sequence(given: Type, declared: Type) -> bool:
 
 
 def _is_near(given: Type, declared: Type) -> bool:
-    if could_hold(given, declared) or is_generic(given, "Callable"):
+    if could_hold(given, declared) or is_generic(given, "Callable") or arrays.passes_for_number(given, declared):
         return True
+    if declared == NDARRAY:  # helpers are often given numbers, lists or tensors all the same
+        return given == TENSOR or is_subtype(given, SCALAR) or _is_sequence(given)
     if (declared is INT and given in (DTYPE, LAYOUT, MEMORY_FORMAT)) or (given, declared) == (
         DEVICE,
         STR,

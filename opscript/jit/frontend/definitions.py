@@ -38,6 +38,7 @@ class Definition(Static):
         self.parent, self.function, self.class_name = parent, function, class_name
         self.globals: Mapping[str, Any] | None = function.__globals__ if function else None
         self.name: str = getattr(node, "name", "anonymous")
+        self.means_arrays: bool | None = None  # once `dialects` has been asked
 
     def __str__(self) -> str:
         return f"'{self.name}'" if isinstance(self.node, ast.FunctionDef) else "the lambda"

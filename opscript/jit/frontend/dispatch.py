@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from attrs import frozen
 
 from opscript.ir import Builder, Kind, Value
-from opscript.jit.frontend import classes, closures, comprehensions, narrowing, sequences
+from opscript.jit.frontend import arrays, classes, closures, comprehensions, narrowing, sequences
 from opscript.jit.frontend.inference import (
     bind,
     could_hold,
@@ -40,6 +40,7 @@ from opscript.types import (
     TypeVariable,
     UnionType,
     contains,
+    contains_tensor,
     is_assignable,
     is_subtype,
     item_type,
@@ -281,6 +282,14 @@ def _adapt(
     def again(index: int, value: Value) -> Value:
         return _call(b, overloads, [*values[:index], value, *values[index + 1 :]], names)
 
+    if result := arrays.builtin(b, overloads.name, values):
+        return result
+    for index in sorted(range(len(values)), key=lambda index: index != mismatch.position):
+        wanting = _arguments_for(overloads, index, len(values) - len(names), names)
+        if converted := arrays.converted(b, values[index], [each.type for each in wanting]):
+            result = again(index, converted)
+            is_tensor = contains_tensor(converted.type) and arrays.gives_arrays(overloads.name, values)
+            return arrays.as_arrays(b, result) if is_tensor else result
     for index, value in enumerate(values):
         wanted = _wanted_at(overloads, index) if index < len(values) - len(names) else []
         if any(is_generic(each, "Iterable") for each in wanted) and item_type(value.type) is None:

@@ -13,6 +13,7 @@ from opscript.types import (
     COMPLEX,
     FLOAT,
     INT,
+    NDARRAY,
     NEVER,
     NONE,
     SCALAR,
@@ -129,7 +130,7 @@ def is_gentle(old: Type, new: Type) -> bool:
 
     def families(type_: Type) -> int:
         kinds = {ClassType if isinstance(option, ClassType) else option for option in members(type_)}
-        return len({INT if kind in (*_TOWER, TENSOR) else kind for kind in kinds} - {NONE})
+        return len({INT if kind in (*_TOWER, TENSOR, NDARRAY) else kind for kind in kinds} - {NONE})
 
     return families(new) <= max(1, families(old))
 

@@ -24,6 +24,7 @@ from typing import TYPE_CHECKING
 from opscript.errors import ScriptError
 from opscript.ir import Value
 from opscript.jit.frontend import (
+    arrays,
     attributes,
     classes,
     comprehensions,
@@ -55,6 +56,7 @@ from opscript.types import (
     ClassType,
     TensorType,
     TupleType,
+    Type,
     UnionType,
     contains_tensor,
     is_subtype,
@@ -89,7 +91,7 @@ def builtin(thing: object) -> Static | None:
 
 
 def _is_tensor(item: Item) -> bool:
-    return isinstance(item, Value) and isinstance(item.type, TensorType)
+    return isinstance(item, Value) and type(item.type) is TensorType
 
 
 def _converter(name: str, on_tensor: str | None) -> Callable[..., Value]:
@@ -101,6 +103,8 @@ def _converter(name: str, on_tensor: str | None) -> Callable[..., Value]:
                 return method()
             if name == "hash" and contains_tensor(value.type):
                 raise b.error("a tensor cannot be hashed in a script", "compare tensors with 'is', or number them")
+            if on_tensor and arrays.is_array(value):
+                return arrays.syntax(b, name, value)
             if on_tensor and _is_tensor(value):
                 return b.operator(on_tensor, value)
             if on_tensor and narrowing.needs_distributing(b, value.type):
@@ -272,7 +276,10 @@ def _extreme(name: str) -> Callable[..., Value]:
         left, right = b.value(best), b.value(item)
         if all(is_subtype(each.type, SCALAR) for each in (left, right)):
             return b.operator(f"py::{name}", left, right)
-        wins = narrowing.truth(b, operators.binary(b, "lt" if name == "min" else "gt", right, left))
+        comparison = b.value(operators.binary(b, "lt" if name == "min" else "gt", right, left))
+        if arrays.is_array(left) and arrays.is_array(right):
+            return arrays.extreme(b, comparison, left, right)
+        wins = narrowing.truth(b, comparison)
         return b.value(flow.branch(b, wins, lambda: right, lambda: left))
 
     pick.__name__ = name
@@ -438,10 +445,14 @@ def _replace(b: FunctionBuilder, owner: Item, /, **changes: Item) -> Item:
 
 
 def _tolist(b: FunctionBuilder, arguments: Arguments) -> Value:
-    """The result has the type declared for it, wherever that is. With none, it is as deep as it is used."""
-    result, key = dispatch.call_operator(b, "aten::tolist", arguments), b.key("tolist")
-    result = b.refine(result, arguments.expected or b.session.notes.get(key, list_of(SCALAR)))
-    if arguments.expected is None:
+    return listed(b, dispatch.call_operator(b, "aten::tolist", arguments), arguments.expected)
+
+
+def listed(b: FunctionBuilder, result: Value, expected: Type | None) -> Value:
+    """What `tolist()` gives has the type declared for it, wherever that is. With none, it is as deep as it is used."""
+    key = b.key("tolist")
+    result = b.refine(result, expected or b.session.notes.get(key, list_of(SCALAR)))
+    if expected is None:
         b.session.listed[result] = key
         if key not in b.session.notes:
             b.session.guesses[b.root(result)] = key
@@ -452,6 +463,7 @@ intrinsic(METHODS, "list::__getitem__", "dict::__getitem__")(
     lambda b, items, key, /: sequences.subscript(b, items, key)
 )
 intrinsic(METHODS, "tensor::is_pinned")(lambda b, x, /: b.constant(False))
+intrinsic(METHODS, "tensor::numpy")(lambda b, x, /, *, force=None: b.operator("numpy::from_tensor", x))
 METHODS["tensor::tolist"] = Intrinsic(_tolist)
 intrinsic(METHODS, "tuple::numel")(lambda b, sizes: b.operator("math::prod", sizes))
 

@@ -35,6 +35,10 @@ class Static:
     def set_attribute(self, b: FunctionBuilder, name: str, item: Item) -> None:
         raise b.unsupported(f"a script cannot set the attribute '{name}' of {self}")
 
+    def subscript(self, b: FunctionBuilder, index: Item) -> Item | None:
+        """None if it is a type's name, which takes arguments so."""
+        return None
+
     def has_attribute(self, b: FunctionBuilder, name: str) -> Value | None:
         """None if the way to find out is to try."""
         return None

@@ -12,7 +12,7 @@ import numpy as np
 
 from opscript.errors import ScriptError
 from opscript.ir import Value
-from opscript.jit.frontend import classes, flow, type_annotations
+from opscript.jit.frontend import arrays, classes, dialects, flow, type_annotations
 from opscript.jit.frontend.inference import is_generic
 from opscript.jit.frontend.items import Item, Static
 from opscript.types import (
@@ -21,6 +21,7 @@ from opscript.types import (
     COMPLEX,
     FLOAT,
     INT,
+    NDARRAY,
     NEVER,
     NONE,
     SCALAR,
@@ -107,6 +108,8 @@ def truth(b: FunctionBuilder, item: Item) -> Value:
         return b.constant(bool(item.constant))
     if type_ is NONE or isinstance(type_, TupleType):
         return b.constant(bool(type_.children))
+    if arrays.is_array(item):
+        return arrays.syntax(b, "truth", item)
     if isinstance(type_, TensorType):
         return b.operator("aten::Bool", item)
     if method := classes.special_method(b, item, "__bool__") or classes.special_method(b, item, "__len__"):
@@ -173,6 +176,8 @@ def explain_union(value: Value) -> str:
 
 def has_type(b: FunctionBuilder, value: Value, type_: Type) -> Value:
     """`jit.isinstance`, which also tells `List[int]` from `List[str]`."""
+    if type_ == NDARRAY and NDARRAY in members(value.type):
+        return arrays.has_type(b, value)
     wanted = tuple(dict.fromkeys(map(python_class, members(type_))))
     rivals = [o for o in members(value.type) if issubclass(python_class(o), wanted) and not is_assignable(o, type_)]
     if value.type is not ANY and not rivals:
@@ -188,6 +193,8 @@ def has_type(b: FunctionBuilder, value: Value, type_: Type) -> Value:
 
 
 def is_instance(b: FunctionBuilder, item: Item, wanted: Item) -> Value:
+    if isinstance(item, Value) and NDARRAY in members(item.type):
+        return arrays.is_instance(b, item, wanted)
     found = type_annotations.classes_named(b, wanted)
     return (
         _has_class(b, item, found)
@@ -225,4 +232,6 @@ def _has_class(b: FunctionBuilder, value: Value, wanted: Sequence[type], exact: 
 def _type_of_instances(b: FunctionBuilder, cls: type) -> Type:
     if cls in (list, set, tuple, dict):
         return GenericType(cls.__name__.title(), (ANY,) * (2 if cls is dict else 1))
+    if cls is np.ndarray:
+        return NDARRAY if dialects.uses_numpy(b.definition) else TENSOR
     return SCALAR if cls.__module__ == numbers.__name__ else type_annotations.type_of_annotation(b, cls)

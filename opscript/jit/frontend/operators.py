@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from opscript.errors import ScriptError
 from opscript.ir import Value
 from opscript.jit.frontend import (
+    arrays,
     classes,
     constants,
     flow,
@@ -59,6 +60,7 @@ OPERATORS: dict[type, tuple[str, str]] = {
 }
 SIGNS = dict(OPERATORS.values())
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
+COMPARISONS = tuple(_MIRRORED)
 # Worked out while compiling, because constants index tuples and decide which branches are compiled at all.
 _FOLDED = {"add", "sub", "mul", "neg", "pos", *_MIRRORED}
 
@@ -69,6 +71,8 @@ def _is_literal(value: Value, *kinds: type) -> bool:
 
 def unary(b: FunctionBuilder, name: str, operand: Item) -> Value:
     value = b.value(operand)
+    if arrays.is_array(value):
+        return arrays.unary(b, name, value)
     if isinstance(value.type, TensorType):
         return b.operator(f"aten::{TENSOR_OPERATORS[name]}", value)
     if name in _FOLDED and _is_literal(value):
@@ -85,7 +89,9 @@ def binary(b: FunctionBuilder, name: str, first: Item, second: Item, in_place: b
         if (result := _on_statics(b, name, first, second)) is not None:
             return result
     left, right = b.value(first), b.value(second)
-    if isinstance(left.type, TensorType) or isinstance(right.type, TensorType):
+    if (result := arrays.binary(b, name, left, right, in_place)) is not None:
+        return result
+    if TensorType in (type(left.type), type(right.type)):
         if (result := _on_tensors(b, name, left, right, in_place)) is not None:
             return result
     stem = name.rstrip("_")
@@ -214,6 +220,8 @@ def contains(b: FunctionBuilder, items: Item, item: Item) -> Value:
     if isinstance(items, Group):
         items = Group(tuple(each for each in items.items if not isinstance(each, torch_names.AbsentDType)))
     container = items if isinstance(items, Value) else sequences.iterable(b, items)[0]
+    if arrays.is_array(container):
+        return arrays.syntax(b, "contains", container, item)
     if isinstance(container.type, TensorType):
         return narrowing.truth(b, b.operator("aten::any", binary(b, "eq", container, item)))
     if method := classes.special_method(b, container, "__contains__"):

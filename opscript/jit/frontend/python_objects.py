@@ -21,11 +21,13 @@ from opscript.jit.frontend import (
     callbacks,
     classes,
     closures,
+    dialects,
     dispatch,
     expressions,
     intrinsics,
     modules,
     named_tuples,
+    numpy_names,
     torch_intrinsics,
     torch_names,
     type_annotations,
@@ -35,7 +37,6 @@ from opscript.jit.frontend.definitions import Definition, global_annotations
 from opscript.jit.frontend.inference import has_holes, is_container, noted_or, substitute, unify
 from opscript.jit.frontend.items import Arguments, Group, Item, Partial, Static
 from opscript.jit.frontend.session import Site
-from opscript.ops.core import naming
 from opscript.ops.core.overloads import Overloads
 from opscript.ops.core.registry import Namespace, find_overloads
 from opscript.types import ANY, NEVER, TENSOR, GenericType, TupleType, Type, optional, type_of
@@ -43,9 +44,6 @@ from opscript.types.values import TYPE_OF_CLASS
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
-
-_NUMPY_SPELLINGS = {"concatenate": "cat", "array": "tensor", "asarray": "as_tensor", "expand_dims": "unsqueeze"}
-_NUMPY_SPELLINGS |= {"power": "pow", "dot": "matmul"}
 
 
 class _NotData(Exception):
@@ -123,6 +121,8 @@ def type_of_data(b: FunctionBuilder, data: object) -> Type:
 
 
 def lift(b: FunctionBuilder, thing: object, name: str = "") -> Item:
+    if isinstance(thing, np.ndarray | np.generic) and _speaks_numpy(b) and (array := numpy_names.constant(b, thing)):
+        return array
     if type(thing) in TYPE_OF_CLASS:
         return b.constant(thing)
     if isinstance(thing, Static):
@@ -134,6 +134,8 @@ def lift(b: FunctionBuilder, thing: object, name: str = "") -> Item:
         return torch_names.lift(b, thing) or PythonObject(thing)
     if converted := torch_names.as_data(thing):
         return b.constant(*converted)
+    if not isinstance(thing, type) and (path := numpy_names.path_of(thing)):
+        return numpy_names.Function(path)
     if not isinstance(thing, type) and (function := _as_function(b, thing)):
         return function
     try:
@@ -146,6 +148,12 @@ def lift(b: FunctionBuilder, thing: object, name: str = "") -> Item:
         keys, items = ([lift(b, each) for each in column] for column in (thing, thing.values()))
         return b.make_dict(expressions.as_values(b, keys), expressions.as_values(b, items))
     return torch_names.lift(b, thing) or PythonObject(thing)
+
+
+def _speaks_numpy(b: FunctionBuilder) -> bool:
+    """Whether NumPy's arrays that the code refers to are ndarrays. In a function of tensors they are tensors."""
+    entry = b.session.stack[0] if b.session.stack else b.definition
+    return not b.session.assumptions.has_modules and dialects.means_arrays(entry)
 
 
 def _shared(b: FunctionBuilder, data: object, name: str) -> Value:
@@ -249,9 +257,12 @@ class PythonObject(Static):
         return type(self.object)
 
     def is_function(self) -> bool:
-        return callable(self.object) and not isinstance(self.object, enum.EnumType)
+        is_dtype = numpy_names.scalar_dtype(self.object) is not None
+        return callable(self.object) and not isinstance(self.object, enum.EnumType) and not is_dtype
 
     def as_value(self, b: FunctionBuilder, expected: Type | None) -> Value:
+        if (dtype := numpy_names.scalar_dtype(self.object)) is not None:
+            return b.constant(dtype)
         if isinstance(self.object, type) and not (expected and closures.is_callable(expected)):
             return b.constant(self.object, type_annotations.CLASS)
         return super().as_value(b, expected)
@@ -278,10 +289,9 @@ class PythonObject(Static):
         if intrinsic := intrinsics.builtin(thing):
             return intrinsic.call(b, arguments)
         module = (getattr(thing, "__module__", None) or type(thing).__module__).partition(".")[0]
-        if module == "numpy":
-            name = _NUMPY_SPELLINGS.get(own := getattr(thing, "__name__", ""), own)
-            hint = f"use opscript.{name}" if naming.find_member("", name) else "wrap it in an @opscript.op"
-            raise b.unsupported(f"NumPy's '{own}' cannot be called in a script", hint)
+        if module == "numpy" and not (isinstance(thing, type) and issubclass(thing, BaseException)):
+            if made := numpy_names.call_class(b, thing, arguments):
+                return made
         is_plain = module not in (*_LIBRARIES, "torch") or named_tuples.is_named_tuple(thing)
         if isinstance(thing, type) and (is_plain or issubclass(thing, BaseException)):
             return classes.construct(b, thing, arguments)

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from opscript.errors import ScriptError
 from opscript.ir import Kind, Value
-from opscript.jit.frontend import classes, constants, flow, modules, narrowing, python_objects
+from opscript.jit.frontend import arrays, classes, constants, flow, modules, narrowing, numpy_names, python_objects
 from opscript.jit.frontend.environment import Path
 from opscript.jit.frontend.inference import deepen, describe, is_generic, unify
 from opscript.jit.frontend.items import Group, Item, Spread, Static
 from opscript.types import (
     INT,
+    NDARRAY,
     NEVER,
     NONE,
     SCALAR,
@@ -86,6 +87,8 @@ def iterable(b: FunctionBuilder, item: Item) -> tuple[Value, Type]:
     if isinstance(item, python_objects.PythonObject) and isinstance(item.object, enum.EnumType):
         item = b.make_list([b.constant(member) for member in item.object])  # type: ignore[var-annotated]
     deepen(b.session, value := b.value(item))
+    if arrays.is_array(value):
+        return b.refine(value, NDARRAY), NDARRAY
     if isinstance(value.type, TensorType):
         value = b.operator("aten::unbind", _with_rows(b, value))
     elif method := classes.special_method(b, value, "__iter__"):
@@ -114,6 +117,8 @@ def unpack(b: FunctionBuilder, item: Item, count: int, star: int | None = None) 
             items[star:end] = [b.make_list([b.value(each) for each in items[star:end]])]
         return items
     value, type_ = iterable(b, item)
+    if value.type == NDARRAY and star is None:
+        value = arrays.syntax(b, "unpack", value, b.constant(count))
     if value.node is not None and value.node.kind == "py::unzip" and star is None:
         return _unpack_columns(b, value, count)
     if star is not None:
@@ -149,12 +154,14 @@ def subscript(b: FunctionBuilder, owner: Item, index: Item) -> Item:
     if isinstance(owner, Group) and (owner.names or position is not _UNKNOWN):
         return _static_item(b, owner, position)
     if isinstance(owner, Static) and not isinstance(owner, Group):
-        return python_objects.subscript(b, owner, index)
+        return owner.subscript(b, index) or python_objects.subscript(b, owner, index)
     container, key = b.value(owner), b.value(index)
     type_ = container.type
     deepen(b.session, container)
+    if arrays.is_array(container):
+        return arrays.syntax(b, "getitem", container, classes.as_plain(b, key))
     if isinstance(type_, TensorType):
-        return b.operator("aten::getitem", container, classes.as_plain(b, key))
+        return b.operator("aten::getitem", container, arrays.as_tensor(b, classes.as_plain(b, key)))
     if method := classes.special_method(b, container, "__getitem__"):
         return method(key)
     if isinstance(type_, TupleType):
@@ -189,9 +196,17 @@ def _index_tuple(b: FunctionBuilder, items: Value, index: Value) -> Value:
 
 
 def store_item(b: FunctionBuilder, owner: Item, index: Item, item: Item) -> None:
+    if isinstance(owner, numpy_names.Flat):
+        return owner.store_item(b, index, item)
     container, key = b.value(owner), b.value(index)
-    if isinstance(container.type, TensorType):
-        b.operator("aten::setitem", container, classes.as_plain(b, key), item)
+    if arrays.is_array(container):
+        arrays.syntax(b, "setitem", b.refine(container, NDARRAY), classes.as_plain(b, key), item)
+    elif isinstance(container.type, TensorType):
+        b.operator(
+            "aten::setitem",
+            container,
+            *(arrays.as_tensor(b, each) for each in (classes.as_plain(b, key), b.value(item))),
+        )
     elif method := classes.special_method(b, container, "__setitem__"):
         method(key, item)
     elif isinstance(container.type, TupleType) or is_generic(container.type, "Tuple"):
@@ -217,6 +232,8 @@ def length(b: FunctionBuilder, item: Item) -> Value:
     deepen(b.session, value)
     if isinstance(value.type, TupleType):
         return b.constant(len(value.type.items), INT)
+    if arrays.is_array(value):
+        return arrays.syntax(b, "len", value)
     if method := classes.special_method(b, value, "__len__"):
         return method()
     if narrowing.needs_distributing(b, value.type, "__len__"):

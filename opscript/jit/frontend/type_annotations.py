@@ -28,6 +28,8 @@ from opscript.types import (
     ANY,
     DEVICE,
     DTYPE,
+    GENERATOR,
+    NDARRAY,
     NEVER,
     NONE,
     SCALAR,
@@ -52,7 +54,7 @@ if TYPE_CHECKING:
 
 CLASS = ATOMIC_TYPES["AnyClassType"]
 _PLAIN: dict[Any, Type] = {**TYPE_OF_CLASS, None: NONE, Any: ANY, object: ANY, type: CLASS, np.dtype: DTYPE}
-_PLAIN |= {typing.NoReturn: NEVER, typing.Never: NEVER, numbers.Number: SCALAR}
+_PLAIN |= {typing.NoReturn: NEVER, typing.Never: NEVER, numbers.Number: SCALAR, np.ndarray: NDARRAY}
 _GENERIC: dict[object, tuple[str, int]] = {
     **dict.fromkeys((list, abc.MutableSequence), ("List", 1)),
     **dict.fromkeys((dict, abc.Mapping, abc.MutableMapping), ("Dict", 2)),
@@ -148,6 +150,10 @@ class _Reader:
             return _PLAIN[annotation]
         if (name := torch_names.identify(annotation)) and (type_ := name.as_type()):
             return type_
+        if annotation is np.random.Generator:
+            return GENERATOR
+        if isinstance(annotation, type) and issubclass(annotation, np.generic):  # Python's numbers pass for NumPy's
+            return self._open(join(NDARRAY, SCALAR))
         if annotation in (*_WRAPPERS, abc.Callable, typing.Self):
             raise _Open
         if annotation in (tuple, abc.Sequence, *_GENERIC):

@@ -33,6 +33,10 @@ _IMPORTABLE = [
     "heapq",
     "itertools",
     "math",
+    "numpy",
+    "numpy.fft",
+    "numpy.linalg",
+    "numpy.typing",
     "operator",
     "typing",
 ]

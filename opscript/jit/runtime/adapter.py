@@ -14,7 +14,7 @@ from opscript.ir import Graph
 from opscript.jit.runtime.foreign import ForeignCalls
 from opscript.jit.runtime.retargetable import Function
 from opscript.ops.eager.frameworks import hide_from_tracers
-from opscript.types import TensorType, Type
+from opscript.types import NDARRAY, TensorType, Type
 from opscript.types.checking import leaf_classes
 
 
@@ -36,6 +36,8 @@ def make_adapter(graph: Graph, signature: inspect.Signature, run: Function, fore
     def quick_test(name: str, type_: Type) -> str:
         if classes := leaf_classes(type_):
             return f"{bind(type)}({name}) in {bind(classes)}"
+        if type_ == NDARRAY:
+            return f"({bind(type)}({name}) is {bind(np.ndarray)} or {bind(isinstance)}({name}, {bind(np.generic)}))"
         if type_ == TensorType():
             return f"{bind(type)}({name}) is {bind(np.ndarray)} and {name}.dtype.isnative"
         return f"{bind(parameters.test(type_))}({name})"

@@ -20,6 +20,7 @@ BUILTIN_NAMESPACES = {
     "tensor": "torch_api",
     "generator": "torch_api",
     "functional": "functional",
+    "numpy": "numpy",
     "onnx": "onnx",
     "prim": "torchscript",
     "torchscript": "torchscript",

@@ -142,6 +142,12 @@ def slice_(x: Array, dim: int, start: int | None, end: int | None, step: int) ->
     return x[(ALL,) * _check_slice(x, dim, step) + (slice(start, end, step),)]
 
 
+@primitive("aten::_reversed(Tensor(a) self, int[] dims) -> Tensor(a)", shape=same_dtype(lambda x, dims: x.shape))
+def reversed_(x: Array, dims: list[int]) -> Array:
+    """NumPy's negative step, which torch has no view for. The dimensions count from 0."""
+    return x[(*(slice(None, None, -1) if dim in dims else ALL for dim in range(x.ndim)), ...)]
+
+
 def _unsqueezed(x: Tensor, dim: int) -> Sequence[int]:
     dim = wrap_dim(dim, x.ndim + 1)
     return [*x.shape[:dim], 1, *x.shape[dim:]]

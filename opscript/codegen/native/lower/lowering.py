@@ -29,7 +29,7 @@ assert products and reductions and sorting  # imported for the rules that they r
 _STRUCTURAL = {
     *(Kind.CONSTANT, Kind.UNINITIALIZED, Kind.REFINE, Kind.TUPLE_CONSTRUCT, Kind.LIST_CONSTRUCT),
     *(Kind.LIST_ARGUMENT, layouts.LAID_OUT),
-    *(Kind.IF, Kind.LOOP, Kind.FOR, Kind.SCOPE, "py::range", "aten::size", "aten::item"),
+    *(Kind.IF, Kind.LOOP, Kind.FOR, Kind.SCOPE, "py::range", "aten::size", "aten::item", "numpy::_as_scalars"),
 }
 
 
@@ -44,6 +44,12 @@ class Opaque(NamedTuple):
     """A constant that native code can only hand back."""
 
     value: Any
+
+
+class AsScalars(NamedTuple):
+    """A result whose tensors of rank 0 reach the caller as NumPy's scalars."""
+
+    value: object
 
 
 def has_native_form(node: Node) -> bool:
@@ -270,4 +276,5 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "py::range": Lowering._range,
     "aten::size": Lowering._size,
     "aten::item": Lowering._item,
+    "numpy::_as_scalars": lambda _, node, value: AsScalars(value),
 }

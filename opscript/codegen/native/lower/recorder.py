@@ -264,6 +264,8 @@ class Recorder:
         self.check_writable(target)
         storage = target.storage
         index = self.loops_over(target.shape, self.order_like(target.shape, target))[1]
+        if source.storage is storage and source.address(index) == target.address(index):
+            return  # `x[1:] += y` ends by assigning the view to itself
         loads = [each for each in expressions.walk([self.read(source, index)]) if each.op == "load"]
         if any(
             each.data.storage is storage and (each.args or each.data.address != target.address(index)) for each in loads

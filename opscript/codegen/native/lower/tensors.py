@@ -102,6 +102,11 @@ def _slice(r: Recorder, result: Result, x: View, dim: int, start: Size | None, e
     return views.narrow(x, dim, first, result.shape[dim], step)
 
 
+@lowers("_reversed")
+def _reversed(r: Recorder, result: Result, x: View, dims: list[int]) -> View:
+    return views.flip(x, dims)
+
+
 @lowers("unsqueeze", "squeeze.dims", "alias")
 def _same_elements(r: Recorder, result: Result, x: View, *_: Any) -> View:
     found = views.reshape(x, result.shape)

@@ -17,6 +17,7 @@ class ArrayResult(NamedTuple):
     strides: tuple[Size, ...]
     offset: Size
     is_new_view: bool = False  # of the caller's tensor, so another object even if it covers the whole, as from `detach`
+    is_scalar: bool = False  # it has rank 0, and is one of NumPy's scalars
 
     @property
     def is_whole(self) -> bool:
@@ -37,6 +38,7 @@ class ListResult(NamedTuple):
     storage: Storage
     length: Size
     item_shape: tuple[Size, ...] | None
+    holds_scalars: bool = False  # NumPy's, in place of arrays of rank 0
 
 
 class RangeResult(NamedTuple):
@@ -63,6 +65,17 @@ def leaves(result: Result) -> Iterator[Result]:
             yield from leaves(item)
     else:
         yield result
+
+
+def as_scalars(result: Result) -> Result:
+    match result:
+        case ArrayResult(shape=()):
+            return result._replace(is_scalar=True)
+        case ListResult(item_shape=()):
+            return result._replace(holds_scalars=True)
+        case SequenceResult(cls, items):
+            return SequenceResult(cls, tuple(map(as_scalars, items)))
+    return result
 
 
 def storages_in(result: Result) -> list[Storage]:

@@ -11,7 +11,7 @@ from opscript import types
 from opscript.errors import VerifyError
 from opscript.ir import Block, Exit, Kind, Node, Value
 from opscript.ir.kinds import DIRECT_CALLS
-from opscript.jit.passes.specialize import structure
+from opscript.jit.passes.specialize import scalars, structure
 from opscript.jit.passes.specialize.branches import Branches
 from opscript.jit.passes.specialize.builtins import Builtins, is_pythons
 from opscript.jit.passes.specialize.calls import Calls
@@ -88,8 +88,13 @@ class Evaluator:
         residual.span = block.exit_span or residual.span
         results = [known[value] for value in block.results]
         if block.exit is Exit.RETURN and not self.jumps.calls:  # each `return` has its own types
-            return self.variants.split(results, lambda *values: Outcome(Exit.RETURN, values))
+            return self.variants.split(results, lambda *values: self._return(block, values))
         return Outcome(block.exit, results)
+
+    def _return(self, block: Block, values: Sequence[Known]) -> Outcome:
+        if self.residual.mode is Mode.NATIVE:
+            values = [scalars.boxed(self.residual, value, result.type) for value, result in zip(values, block.results)]
+        return Outcome(Exit.RETURN, values)
 
     def _step(self, node: Node, *arguments: Known) -> Outcome:
         """A node that is not control flow."""

@@ -10,7 +10,8 @@ from opscript import types
 from opscript.ir import Graph, Kind, Node, Value
 from opscript.jit.passes.specialize.builtins import Builtins
 from opscript.jit.passes.specialize.values import Known, Rows, StagedList, StagedRange, as_int, rows_of_range
-from opscript.ops.core.staged import Int, Staged, least
+from opscript.ops.core.registry import find_operator
+from opscript.ops.core.staged import Int, Staged, StagedTensor, least
 
 ITERATORS = ("py::enumerate", "py::zip", "py::reversed")
 
@@ -31,6 +32,9 @@ class Iteration:
             return rows_of_range(sequence)
         if isinstance(sequence, StagedList):
             return Rows(lambda: self.builtins.lists.length(sequence), functools.partial(self._item, sequence))
+        if isinstance(sequence, StagedTensor) and sequence.type.shape:  # only an ndarray is iterated over as it is
+            getitem = find_operator("numpy::operator_getitem")
+            return Rows(lambda: sequence.shape[0], lambda at: self.builtins.operators.stage(getitem, [sequence, at]))
         if isinstance(sequence, tuple):
             return Rows(lambda: len(sequence), functools.partial(self._item, sequence))
         return None

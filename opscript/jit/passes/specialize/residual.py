@@ -141,8 +141,12 @@ class Residual:
         if isinstance(constant, tuple):
             return tuple_like(constant, [self.constant(item, None, frozen) for item in constant])
         type_ = type_ or types.type_of(constant)
-        if isinstance(type_, TensorType):
-            type_ = types.values.tensor_type_of(constant)  # type: ignore[arg-type]
+        if (
+            isinstance(constant, np.ndarray)
+            and isinstance(type_, TensorType)
+            and (constant.ndim or type_ != types.NDARRAY)
+        ):
+            type_ = types.values.tensor_type_of(constant)  # NumPy's arrays of rank 0 must not pass for scalars
         node = self._emit_constant(constant, type_)
         staged = self.lift(node.output)
         if frozen:

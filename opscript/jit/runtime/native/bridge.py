@@ -60,7 +60,7 @@ def _needs_python(type_: Type) -> bool:
     """The bridge looks only for tensors, and only in lists and tuples."""
     if isinstance(type_, GenericType):
         return type_.name not in ("List", "Tuple") and contains_tensor(type_)
-    return type_ in (ANY, GENERATOR) or (isinstance(type_, ClassType) and not type_.is_enum)
+    return type_ in (ANY, GENERATOR, types.NDARRAY) or (isinstance(type_, ClassType) and not type_.is_enum)
 
 
 def _is_dict(type_: Type) -> bool:

@@ -24,7 +24,7 @@ from opscript.codegen.native.runtime.engine import Code
 from opscript.ir import Exit, Graph, Kind, Node, Value
 from opscript.jit.passes.specialize import Specialization, specialize_exactly
 from opscript.jit.runtime.native.recovery import Recovery
-from opscript.jit.runtime.native.signatures import Description, as_input
+from opscript.jit.runtime.native.signatures import Description, as_input, check_scalars
 from opscript.ops.eager.frameworks import hide_from_tracers
 from opscript.types import ANY, SCALAR, TensorType, Type, contains
 from opscript.types.sizes import Symbol
@@ -54,6 +54,8 @@ class AlwaysRaises(Exception):
 
 def compile_native(graph: Graph, description: Description) -> Compiled:
     """Raises `Obstacles` or `AlwaysRaises`."""
+    for spec, value in zip(description.specs, graph.inputs):
+        check_scalars(spec, value.type)
     with _progress(graph.name):
         found = specialize_exactly(
             graph, list(map(as_input, description.specs)), description.examples, description.speculates

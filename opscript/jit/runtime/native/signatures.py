@@ -20,6 +20,7 @@ from opscript.codegen.native.signature import (
     NumberSpec,
     SequenceSpec,
     Spec,
+    leaves,
 )
 from opscript.jit.passes.specialize import Fixed
 from opscript.types import Array, dtypes, sizes
@@ -105,7 +106,7 @@ class Description:
         if type(value) is float or (type(value) is int and -(2**63) <= value < 2**63):
             self.examples[self._leaves - 1] = value
             return NumberSpec(type(value))
-        if type(value) is not np.ndarray:
+        if type(value) is not np.ndarray and not isinstance(value, np.number | np.bool):
             raise Unsupported(
                 f"an argument is {'an int of over 64 bits' if type(value) is int else f'a {type(value).__name__}'}"
             )
@@ -113,7 +114,9 @@ class Description:
             raise Unsupported(
                 f"an argument is {'an' if value.flags.aligned else 'an unaligned'} array of {value.dtype}"
             )
-        return self._array(value, place)
+        return (
+            self._array(value, place) if type(value) is np.ndarray else ArraySpec(value.dtype, (), (), is_scalar=True)
+        )
 
     def _is_open_list(self, place: Hashable, arrays: Sequence[Array]) -> bool:
         """Whether a list of like arrays is described as one of any length."""
@@ -149,6 +152,18 @@ class Description:
         found = sizes.symbol(f"n{len(self.examples)}", low)
         self.examples[sizes.as_symbol(found)] = example
         return found
+
+
+def check_scalars(spec: Spec, declared: types.Type) -> None:
+    """A tensor of rank 0 stands for a scalar where an ndarray is declared, and for itself elsewhere."""
+    if isinstance(spec, SequenceSpec) and isinstance(declared, types.TupleType):
+        for pair in zip(spec.items, declared.items):
+            check_scalars(*pair)
+        return
+    for leaf in leaves([spec]):
+        leaf = leaf.item if isinstance(leaf, ArrayListSpec) else leaf
+        if isinstance(leaf, ArraySpec) and not leaf.shape and leaf.is_scalar != types.contains_ndarray(declared):
+            raise Unsupported(f"an argument is {'a NumPy scalar' if leaf.is_scalar else 'an ndarray of rank 0'}")
 
 
 def as_input(spec: Spec) -> Any:

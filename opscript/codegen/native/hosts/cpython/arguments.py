@@ -7,6 +7,8 @@ import itertools
 import sys
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from opscript.codegen.native import llvm
 from opscript.codegen.native.emit.frame import Device, Frame
 from opscript.codegen.native.hosts.cpython import api as py
@@ -48,6 +50,9 @@ class Arguments:
         if isinstance(spec, ArraySpec):
             storage = next(destinations)
             assert isinstance(storage, Storage)
+            if spec.is_scalar:
+                self.expect(objects.is_a(value, spec.dtype.type))
+                value = objects.own(f.call("ptr", "PyObject_CallOneArg", objects.constant(np.asarray), value))
             self._receive_array(value, spec, storage)
         elif isinstance(spec, NumberSpec):
             symbol = next(destinations)

@@ -28,12 +28,16 @@ class Boxer:
         if isinstance(value, ArrayResult | ListResult):
             if value not in self._boxed:
                 self._boxed[value] = self._box_array(value) if isinstance(value, ArrayResult) else self._box_list(value)
-            return self._boxed[value]
+            is_scalar = isinstance(value, ArrayResult) and value.is_scalar
+            return self._as_scalar(self._boxed[value]) if is_scalar else self._boxed[value]
         assert isinstance(value, ObjectResult)
         return objects.constant(value.value)
 
+    def _as_scalar(self, array: Val) -> Val:
+        return self.objects.own(self.f.call("ptr", "PyObject_GetItem", array, self.objects.constant(())))
+
     def _box_array(self, view: ArrayResult) -> Val:
-        f, emitter, (storage, shape, strides, offset, _) = self.f, self.frame.emitter(), view
+        f, emitter, (storage, shape, strides, offset, *_) = self.f, self.frame.emitter(), view
         owner = self.objects.array_of(storage)
         if view.is_whole and not view.is_new_view:
             return owner
@@ -62,5 +66,6 @@ class Boxer:
                 size = emitter.size(sizes.product(items.item_shape) * storage.dtype.itemsize)
                 source = f.offset(self.frame.pointer(storage), f.binary("mul", index, size))
                 objects.fill(item, source, size)
+                item = self._as_scalar(item) if items.holds_scalars else item
             f.call("i32", "PyList_SetItem", made, index, objects.retain(item))
         return made

@@ -1,0 +1,94 @@
+"""Whether a function means NumPy's arrays or torch's tensors where it does not say."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import sys
+import types
+from collections.abc import Iterator
+
+import numpy as np
+
+from opscript.jit.frontend import numpy_names, torch_names
+from opscript.jit.frontend.definitions import Definition
+from opscript.ops.core import naming
+
+_TORCH_KEYWORDS = ("dim", "keepdim")
+_PYTHONS_OWN = (np.ndarray, np.random.Generator, list, dict, set, str, float, int)
+
+
+def _nodes(definition: Definition) -> list[ast.AST]:
+    """All of its syntax but the decorators, since `@opscript.script` says nothing about it."""
+    decorators = getattr(definition.node, "decorator_list", ())
+    return [node for part in ast.iter_child_nodes(definition.node) if part not in decorators for node in ast.walk(part)]
+
+
+def _named(definition: Definition) -> Iterator[object]:
+    """The objects that a function's free names and its annotations stand for."""
+    for node in _nodes(definition):
+        if isinstance(node, ast.Name) and node.id not in definition.scope.variables:
+            try:
+                yield definition.resolve(node.id)
+            except KeyError:
+                continue
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            yield from (sys.modules.get(getattr(node, "module", None) or alias.name) for alias in node.names)
+
+
+def _is_numpys(thing: object) -> bool:
+    if isinstance(thing, types.ModuleType):
+        return thing.__name__.partition(".")[0] == "numpy"
+    return (
+        numpy_names.path_of(getattr(thing, "__origin__", thing) if type(thing) is types.GenericAlias else thing)
+        is not None
+    )
+
+
+def _is_torchs(thing: object) -> bool:
+    return isinstance(thing, torch_names.TorchName) or torch_names.identify(thing) is not None
+
+
+def uses_numpy(definition: Definition) -> bool:
+    return any(map(_is_numpys, _named(definition)))
+
+
+def _uses_torch(definition: Definition) -> bool:
+    """A method or a keyword that only tensors have is one of torch's names too."""
+    if any(map(_is_torchs, _named(definition))):
+        return True
+    nodes = _nodes(definition)
+    if any(isinstance(node, ast.keyword) and node.arg in _TORCH_KEYWORDS for node in nodes):
+        return True
+    methods = {node.func for node in nodes if isinstance(node, ast.Call)}
+    names = {
+        each.attr for each in methods if isinstance(each, ast.Attribute) and not _is_global(definition, each.value)
+    }
+    return any(naming.find_member("Tensor", name) for name in names - _known_to_python())
+
+
+def _is_global(definition: Definition, node: ast.expr) -> bool:
+    return isinstance(node, ast.Name) and node.id not in definition.scope.variables
+
+
+@functools.cache
+def _known_to_python() -> set[str]:
+    return {name for cls in _PYTHONS_OWN for name in dir(cls)}
+
+
+def _imports_torch(definition: Definition) -> bool:
+    assert definition.globals is not None
+    for thing in list(definition.globals.values()):
+        if isinstance(thing, types.ModuleType) and thing.__name__.partition(".")[0] == "torch":
+            return True
+        if isinstance(thing, type) and (name := torch_names.identify(thing)) and name.path == "Tensor":
+            return True
+    return False
+
+
+def means_arrays(definition: Definition) -> bool:
+    """Whether an array that has no annotation is an ndarray here, and not a tensor."""
+    if definition.means_arrays is None:
+        is_torchs = lambda: definition.globals is None or _imports_torch(definition) or _uses_torch(definition)  # noqa: E731
+        definition.means_arrays = uses_numpy(definition) or not is_torchs()
+    return definition.means_arrays

@@ -1,0 +1,7 @@
+"""NumPy's functions and the methods of its arrays. NumPy itself is the kernel of each.
+
+A dot in NumPy's name is an underscore here, as in `linalg_inv` and `ndarray_flatten`.
+"""
+
+# Searched first, because nearly every script needs them.
+FIRST = ("operators", "subscripts", "attributes", "ufuncs", "creation", "reductions", "shaping", "products")

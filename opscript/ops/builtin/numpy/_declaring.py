@@ -1,0 +1,185 @@
+"""Declaring NumPy's functions: NumPy is the kernel, and a body over `aten` is the decomposition.
+
+A signature is NumPy's own, under its dotted name. An argument with no type takes anything, and the result is one
+`ndarray` unless `->` says otherwise. One that has `out=None` gets a second overload, which writes there.
+
+A body names only the arguments that it can honour. A call that gives any other runs as NumPy itself.
+While staging, a tensor of rank 0 always stands for a NumPy scalar, so a true array of rank 0 is left to NumPy too.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from enum import Flag, auto
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from opscript.ops.builtin.numpy._operands import write_result
+from opscript.ops.core.operator import Effect, Operator, Trait
+from opscript.ops.core.registry import aten, register
+from opscript.ops.core.staged import CURRENT, Stage, Staged, StagedTensor, Undecided, current, is_tensor
+from opscript.types import Type
+from opscript.types.containers import leaves
+
+Body = TypeVar("Body", bound=Callable[..., object])
+
+
+class Does(Flag):
+    """What a function does besides making new arrays."""
+
+    NOTHING = 0
+    SCALARS = auto()  # a result of rank 0 is a scalar
+    VIEW = auto()  # the result is a view of the first argument, or may be
+    WRITE = auto()  # it writes to the first argument
+    SHARE = auto()  # the results may be views of any argument
+    DRAW = auto()  # it draws random numbers
+
+
+class _Function(Operator):
+    """Its kernel is put together from the schema, so it waits until it is needed."""
+
+    def __init__(self, text: str, path: str, run: Callable[..., object] | None, **rest: Any) -> None:
+        super().__init__(text, print, **rest)
+        del self.kernel
+        self._path, self._run = path, run
+
+    @functools.cached_property
+    def kernel(self) -> Callable[..., Any]:  # type: ignore[override]
+        if self._run is not None:
+            return self._run
+        function, arguments = _in_numpy(self._path), self.schema.arguments
+        required = sum(not each.has_default for each in arguments)
+        if required == len(arguments):
+            return function
+        options = [(each.name, each.default_value) for each in arguments[required:]]
+
+        def call(*values: object) -> object:
+            """NumPy tells some arguments that are left out from any value, so defaults are not passed."""
+            given = {name: value for (name, default), value in zip(options, values[required:]) if value is not default}
+            return function(*values[:required], **given)
+
+        return call
+
+
+def _in_numpy(path: str) -> Callable[..., Any]:
+    owner, _, name = path.rpartition(".")
+    if owner in ("ndarray", "Generator"):  # looked up on the object, since scalars have an array's methods too
+        return lambda self, /, *values, **keywords: getattr(self, name)(*values, **keywords)
+    return cast("Callable[..., Any]", functools.reduce(getattr, path.split("."), np))
+
+
+def function(
+    *signatures: str,
+    does: Does = Does.NOTHING,
+    kernel: Callable[..., object] | None = None,
+    inline: str | None = None,
+    result: Callable[..., Type] | None = None,
+) -> Callable[[Body], Body]:
+    """`kernel` takes all the arguments by position, where NumPy's function of that name would not do."""
+
+    def declare(body: Body) -> Body:
+        for signature in signatures:
+            _declare(signature, body, does, kernel, inline, result)
+        return body
+
+    return declare
+
+
+def left_to_numpy(
+    *signatures: str,
+    does: Does = Does.NOTHING,
+    kernel: Callable[..., object] | None = None,
+    result: Callable[..., Type] | None = None,
+) -> None:
+    """Functions that have no native form."""
+    for signature in signatures:
+        _declare(signature, None, does, kernel, None, result)
+
+
+def _declare(
+    signature: str,
+    body: Callable[..., object] | None,
+    does: Does,
+    kernel: Callable[..., object] | None,
+    inline: str | None,
+    result: Callable[..., Type] | None,
+) -> None:
+    head, _, returns = signature.partition(" -> ")
+    full_path, _, listed = head[:-1].partition("(")
+    path, _, overload = full_path.partition(":")
+    arguments = [each if " " in each or each in ("*", "") else f"Any {each}" for each in listed.split(", ")]
+    returns = returns or "ndarray"
+    if does & (Does.VIEW | Does.WRITE):
+        note = "(a!)" if Does.WRITE in does else "(a)"
+        type_, _, name = arguments[0].partition(" ")
+        arguments[0] = f"{'ndarray' if Does.WRITE in does and type_ == 'Any' else type_}{note} {name}"
+        returns = returns.replace("ndarray", f"ndarray{note}")
+    effects = Effect.ALIASES if Does.SHARE in does else Effect.RANDOM if Does.DRAW in does else Effect.NONE
+    forms = {overload: ", ".join(arguments).replace("Any out=None", "None out=None") + f") -> {returns}"}
+    if "Any out=None" in arguments and returns == "ndarray":
+        written = ", ".join(arguments).replace("Any out=None", "ndarray(z!)? out=None")
+        forms[f"{overload}_out".lstrip("_")] = f"{written}) -> ndarray(z!)"
+    for name, rest in forms.items():
+        text = f"numpy::{path.replace('.', '_')}{'.' * bool(name)}{name}({rest}"
+        operator = _Function(text, path, kernel, inline=inline, effects=effects, result_rule=result)
+        operator.traits = Trait.MAY_COPY if Does.VIEW in does else Trait.NONE
+        if body is not None:
+            operator.decomposition = functools.partial(_decompose, operator, body, does)
+        operator.module = _declaring_module()
+        register(operator)
+
+
+def _declaring_module() -> str:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals is globals():
+        frame = frame.f_back
+    assert frame is not None
+    return str(frame.f_globals["__name__"])
+
+
+@functools.cache
+def _parameters_of(body: Callable[..., object]) -> list[str]:
+    return list(inspect.signature(body).parameters)
+
+
+def _decompose(operator: Operator, body: Callable[..., object], does: Does, *values: object) -> object:
+    """The arguments that have no default go to the body by position, and the others by name."""
+    positional, keywords, out = [], {}, None
+    for argument, value in zip(operator.schema.arguments, values):
+        if not argument.has_default:
+            positional.append(value)
+        elif argument.name in _parameters_of(body):
+            keywords[argument.name] = value
+        elif argument.name == "out":
+            out = value
+        elif isinstance(value, Staged | list | tuple) or value != argument.default_value:
+            raise Undecided(f"the argument '{argument.name}'")
+    token = CURRENT.set(cast("Stage", _WithNumpysErrors(current())))
+    try:
+        if Does.VIEW in does and is_tensor(first := positional[0]) and first.ndim == 0:
+            positional[0] = aten.clone(first)  # nothing can write to a scalar
+        result = body(*positional, **keywords)
+        result = result if out is None else write_result(out, result, keywords.get("casting", "same_kind"))
+    except NotImplementedError as error:
+        raise Undecided(f"a case that only NumPy has ({error})") from None
+    finally:
+        CURRENT.reset(token)
+    if Does.SCALARS not in does and any(isinstance(each, StagedTensor) and not each.ndim for each in leaves(result)):
+        raise Undecided("an array of rank 0")
+    return result
+
+
+class _WithNumpysErrors:
+    """A stage whose checks raise a ValueError where torch has a RuntimeError."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+
+    def check(self, condition: object, message: str, error: type[Exception], details: Sequence[object] = ()) -> None:
+        self._stage.check(condition, message, ValueError if error is RuntimeError else error, details)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stage, name)

@@ -210,6 +210,17 @@ def test_a_gradient_is_never_dropped(script):
     assert scaled(np.ones(3, "f")).tolist() == [2, 2, 2]
 
 
+def test_a_default_keeps_its_gradient_too(script):
+    def scaled(x: Tensor, gain: Tensor = GAIN):
+        return x * gain
+
+    function = script(scaled)
+    with torch.no_grad():
+        assert_close(thrice(function, torch.ones(3)), [GAIN] * 3)
+    with pytest.raises(TypeError, match="needs a gradient"):
+        function(torch.ones(3))
+
+
 @torch.jit.ignore
 def in_torch(x: Tensor) -> Tensor:
     return x * GAIN + torch.rand(3)

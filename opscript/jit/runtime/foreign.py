@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -19,8 +20,9 @@ from opscript.types.containers import arrays_in
 class ForeignCalls:
     on_first_use: Callable[[Framework], None]  # may be set, to hear of the first call on such tensors
 
-    def __init__(self, graph: Graph, names: Sequence[str], inlined: Graph | None) -> None:
-        self.parameters, self._graph, self._inlined = Parameters(graph, names), graph, inlined
+    def __init__(self, graph: Graph, signature: inspect.Signature, inlined: Graph | None) -> None:
+        self.parameters, self._graph, self._inlined = Parameters(graph, list(signature.parameters)), graph, inlined
+        self._defaults = [parameter.default for parameter in signature.parameters.values()]
 
     @functools.cached_property
     def footprint(self) -> Footprint:
@@ -29,8 +31,8 @@ class ForeignCalls:
 
     @functools.cached_property
     def captured(self) -> list[tuple[Framework, Array]]:
-        """The graph's own constants that lie in a library's tensors, as a global parameter does."""
-        return _with_owners(arrays_in(self.footprint.constants)) if any(frameworks.in_use()) else []
+        """The constants and defaults that lie in a library's tensors, as a global parameter does."""
+        return _with_owners(arrays_in([self.footprint.constants, self._defaults])) if any(frameworks.in_use()) else []
 
     @functools.cached_property
     def concerns_every_call(self) -> bool:

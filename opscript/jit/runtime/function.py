@@ -102,7 +102,7 @@ class ScriptFunction(Retargetable):
         from opscript.jit.runtime.foreign import ForeignCalls
 
         inlined = self._dispatcher.graph if self._dispatcher else None
-        foreign = ForeignCalls(self.graph, list(self.signature.parameters), inlined)
+        foreign = ForeignCalls(self.graph, self.signature, inlined)
         return make_adapter(self.graph, self.signature, run, foreign), foreign
 
     def _install(self, dispatcher: Dispatcher, entry: Function) -> None:

@@ -134,3 +134,9 @@ def test_a_fused_graph_can_be_saved():
     fused = opscript.jit.fuse_by_pattern(load(saved("export", model, x)).graph, patterns)
     opscript.save(opscript.jit.from_graph(fused), file := io.BytesIO())
     assert_same(load(file.getvalue())(arrays(x)), model(x))
+
+
+@pytest.mark.parametrize("shapes", [[(8, 4), (2, 4, 8)], [(2, 4, 4), (4, 8)], [(4, 8), (8, 4)]])
+def test_the_grouped_products_of_a_mixture_of_experts(shapes):
+    (a, b), ends = map(torch.rand, shapes), torch.tensor([4, 8], dtype=torch.int32)
+    assert_same(np.asarray(opscript.ops.aten._grouped_mm(*arrays((a, b, ends)))), torch._grouped_mm(a, b, ends))

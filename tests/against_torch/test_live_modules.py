@@ -376,3 +376,27 @@ def test_only_a_layer_that_is_in_place_counts_as_a_write():
     script(nn.Sequential(nn.Dropout(), nn.ReLU()).eval())(x)
     assert x._version == 0
     assert script(nn.ReLU(inplace=True))(x) is x and x._version > 0
+
+
+@torch.jit.interface
+class Head(nn.Module):
+    def forward(self, input: Tensor) -> Tensor:
+        pass
+
+
+class WrittenForTorchScript(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleDict({"a": nn.Linear(3, 1), "b": nn.Linear(3, 2)})
+        self.names = torch.jit.Attribute([], list[str])
+
+    def forward(self, x, name: str):
+        head: Head = self.heads[name]
+        self.names.append(name)
+        return head.forward(x), len(self.names)
+
+
+def test_interfaces_and_declared_attributes():
+    expected, scripted = torch.jit.script(module := WrittenForTorchScript()), script(module)
+    for name in "ba":
+        assert_close(scripted(X, name), expected(X, name))

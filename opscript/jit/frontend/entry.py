@@ -91,6 +91,7 @@ def _compile_method(session: Session, method: Method) -> Compiled:
     is_bound &= not isinstance(found, staticmethod)
     # Python calls one body for all of a method's overloads. A script takes the types of the first.
     definition = session.definition([*modules.overloads_of(declared), declared][0], provider)
+    definition.means_arrays = False  # a module takes tensors, even if it works out a constant with NumPy
     is_plain = definition.function is found and name == method.name and is_bound and not callbacks.marked(found)
     if is_plain:
         instance = functions.bound_entry(session, definition, modules.LiveModule(module))

@@ -62,8 +62,17 @@ def compile_arm(b: FunctionBuilder, body: Body, facts: Facts | None = None, para
 
 
 @frozen
+class _MethodOf(Static):
+    owner: Static
+    name: str
+
+    def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
+        return b.call(self.owner.attribute(b, self.name), arguments)
+
+
+@frozen
 class Choice(Static):
-    """One of several functions. Each call is compiled for all of them, so they need not share a signature."""
+    """One of several functions or modules. Each call is compiled for all of them, whose signatures may differ."""
 
     index: Value
     options: tuple[Static, ...]
@@ -72,11 +81,19 @@ class Choice(Static):
         return " or ".join(map(str, self.options))
 
     def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
+        return self._for_each(b, lambda option: option.call(b, arguments))
+
+    def attribute(self, b: FunctionBuilder, name: str) -> Item:
+        if b.called is b.at:
+            return Choice(self.index, tuple(_MethodOf(option, name) for option in self.options))
+        return self._for_each(b, lambda option: option.attribute(b, name))
+
+    def _for_each(self, b: FunctionBuilder, use: Callable[[Static], Item]) -> Item:
         def is_chosen(position: int) -> Value:
             return b.operator("py::eq", self.index, b.constant(position))
 
-        calls = [partial(each_round, b, n, partial(option.call, b, arguments)) for n, option in enumerate(self.options)]
-        return choose(b, [(partial(is_chosen, n), call) for n, call in enumerate(calls[:-1])], calls[-1])
+        uses = [partial(each_round, b, n, partial(use, option)) for n, option in enumerate(self.options)]
+        return choose(b, [(partial(is_chosen, n), each) for n, each in enumerate(uses[:-1])], uses[-1])
 
     def parts(self, b: FunctionBuilder) -> tuple[Hashable, Sequence[Item]]:
         return Choice, (self.index, *self.options)

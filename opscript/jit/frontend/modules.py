@@ -130,6 +130,8 @@ class LiveModule(Static):
 
     def attribute(self, b: FunctionBuilder, name: str) -> Item:
         slot, assumptions = Slot(self.module, name), b.session.assumptions
+        if type(slot.value) is torch_names.in_torch("jit.Attribute"):  # it only stands for its value until scripting
+            slot.table[name] = slot.value.value
         if name in (self.module._modules.get("parametrizations") or ()):
             return b.call(
                 sequences.subscript(b, self.attribute(b, "parametrizations"), b.constant(name)), Arguments([])
@@ -266,6 +268,10 @@ class LiveModule(Static):
             slot = next(slot for slot in _tensor_slots(self.module) if slot.value is thing)
             return LiveModule(slot.module).attribute(b, slot.name)
         return python_objects.lift(b, thing)
+
+
+def is_live(item: Item) -> bool:
+    return any(map(is_live, item.options)) if isinstance(item, flow.Choice) else isinstance(item, LiveModule)
 
 
 def _tensor_slots(root: Live) -> Iterator[Slot]:

@@ -71,8 +71,8 @@ def _assign(b: FunctionBuilder, node: ast.Assign) -> None:
     if comment and len(node.targets) == 1:
         return _declare(b, node.targets[0], comment, node.value)
     match node:
-        case ast.Assign([ast.Tuple() as target], ast.GeneratorExp() as generator):  # all its items are read at once
-            return assign(b, target, comprehensions.Generator.of(b, generator).as_list(b))
+        case ast.Assign([ast.Tuple() as targets], ast.GeneratorExp() as generator):  # all its items are read at once
+            return assign(b, targets, comprehensions.Generator.of(b, generator).as_list(b))
         # `rows = [cat(row) for row in rows]` gives a declared name to something else.
         case ast.Assign([ast.Name(name)], ast.ListComp(_, [ast.comprehension(_, ast.Name(source))])) if source == name:
             b.declared.pop(b.scope.find(name), None)  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from opscript.errors import did_you_mean
 from opscript.ir import Exit, Kind, Value
-from opscript.jit.frontend import coercion, flow, python_objects
+from opscript.jit.frontend import coercion, flow, modules, python_objects
 from opscript.jit.frontend.environment import MAY_BE_UNSET, InCell, Path, Unset
 from opscript.jit.frontend.inference import could_hold, unify_growing, widen
 from opscript.jit.frontend.items import Item
@@ -64,7 +64,7 @@ def _load_global(b: FunctionBuilder, name: str) -> Item:
 def store(b: FunctionBuilder, name: str, item: Item) -> None:
     if (variable := b.scope.find(name)) is None:
         raise b.unsupported(f"a script cannot assign the global '{name}'", "keep the value in a global list or dict")
-    if variable in b.declared:
+    if variable in b.declared and not modules.is_live(item):  # a module is what it is, whatever interface is declared
         declared = b.declared[variable]
         item = b.value(item, declared)
         is_compound = contains(item.type, lambda part: isinstance(part, GenericType | TupleType))

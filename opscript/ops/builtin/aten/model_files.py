@@ -1,5 +1,6 @@
 """Internal operators that nobody calls by hand, but that tracing, scripting or decomposing leaves in model files."""
 
+import itertools
 from typing import Any
 
 from opscript.ops.core.declare import composite, kernel
@@ -7,7 +8,9 @@ from opscript.ops.core.layouts import CONTIGUOUS
 from opscript.ops.core.operands import Pair, Scalar, Tensor
 from opscript.ops.core.operator import Effect
 from opscript.ops.core.registry import aten
+from opscript.ops.core.rules import known
 from opscript.ops.core.staged import require
+from opscript.types.dtypes import DType
 
 
 @composite(
@@ -40,6 +43,27 @@ def rrelu_with_noise_functional(
     if training:
         noise = aten.where(aten.le(x, 0), aten.uniform_(aten.empty_like(x), lower, upper, generator=generator), 1)
     return aten.mul(x, noise) if training else aten.leaky_relu(x, (lower + upper) / 2), noise
+
+
+@composite(
+    "aten::_grouped_mm(Tensor self, Tensor mat2, Tensor? offs=None, Tensor? bias=None, ScalarType? out_dtype=None)"
+    " -> Tensor"
+)
+def grouped_mm(a: Tensor, b: Tensor, ends: Tensor | None, bias: Tensor | None, dtype: DType | None) -> Tensor:
+    """One product for each expert. A matrix holds all their parts side by side, and `ends` says where each stops."""
+    require(bias is None and dtype in (None, a.dtype), "_grouped_mm takes no bias and no other dtype")
+    require((ends is None) == (a.ndim == b.ndim == 3), "_grouped_mm needs offsets exactly if an operand is a matrix")
+    if ends is None:
+        return aten.bmm(a, b)
+    bounds = [0, *(aten.Int(aten.select(ends, 0, group)) for group in range(known(ends.shape[0])))]
+    spans = list(itertools.pairwise(bounds))
+    if a.ndim == b.ndim:
+        return aten.stack([aten.mm(aten.slice(a, 1, *span), aten.slice(b, 0, *span)) for span in spans])
+    # What lies past the last end belongs to no expert, and torch leaves its result undefined.
+    spans[-1] = spans[-1][0], a.shape[0] if a.ndim == 2 else b.shape[1]
+    if a.ndim == 2:
+        return aten.cat([aten.mm(aten.slice(a, 0, *span), aten.select(b, 0, i)) for i, span in enumerate(spans)])
+    return aten.cat([aten.mm(aten.select(a, 0, i), aten.slice(b, 1, *span)) for i, span in enumerate(spans)], 1)
 
 
 @composite("aten::_dim_arange(Tensor like, int dim) -> Tensor")

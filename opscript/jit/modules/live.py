@@ -7,7 +7,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 from opscript import forks
 from opscript.errors import ScriptError
@@ -21,6 +21,9 @@ from opscript.jit.runtime.function import ScriptFunction
 from opscript.jit.runtime.retargetable import Function
 from opscript.ops.eager.frameworks import hide_from_tracers
 from opscript.types.containers import leaves
+
+if TYPE_CHECKING:
+    from opscript.jit.runtime.native import Profile
 
 Source: TypeAlias = Callable[..., object] | frontend.Method
 _MODES_KEPT = 8  # how many combinations of `training` flags keep their code
@@ -123,6 +126,10 @@ class LiveFunction(ScriptFunction):
     def explain(self, /, *args: object, **kwargs: object) -> str:
         chosen = self._current()
         return str(chosen.call(chosen.function.explain, args, kwargs))
+
+    def profile(self, /, *args: object, **kwargs: object) -> Profile:
+        chosen = self._current()
+        return cast("Profile", chosen.call(chosen.function.profile, args, kwargs))
 
     def __reduce__(self) -> tuple[object, ...]:
         if isinstance(source := self.source, frontend.Method):

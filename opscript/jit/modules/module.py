@@ -90,7 +90,7 @@ class Module(ScriptObject):
     __frozen_attributes__: ClassVar[frozenset[str]] = frozenset()
     # Both steps run in C, so that calling a module costs no Python frame.
     __call__: Any = property(operator.attrgetter("__call_target__"))
-    graph, code, schema, signature, explain = (_FromForward() for _ in range(5))
+    graph, code, schema, signature, explain, profile = (_FromForward() for _ in range(6))
 
     @functools.cached_property
     def __call_target__(self) -> Callable[..., object]:

@@ -32,7 +32,7 @@ class ScriptModule:
         except AttributeError:
             if name == "save":
                 return functools.partial(ScriptFunction.save, self)
-            if name not in ("graph", "code", "schema", "signature", "explain"):
+            if name not in ("graph", "code", "schema", "signature", "explain", "profile"):
                 raise
         return getattr(self.forward, name)
 

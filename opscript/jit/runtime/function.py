@@ -22,7 +22,7 @@ from opscript.types import Type
 
 if TYPE_CHECKING:
     from opscript.jit.runtime.foreign import ForeignCalls
-    from opscript.jit.runtime.native import Dispatcher
+    from opscript.jit.runtime.native import Dispatcher, Profile
     from opscript.jit.runtime.native.bridge import Bridge
 
 BACKENDS = ("interpreter", "python", "native")
@@ -153,6 +153,16 @@ class ScriptFunction(Retargetable):
         run = lambda *arguments: reports.append(explain(self.graph, arguments))  # noqa: E731
         self._adapt(run)[0](*args, **kwargs)
         return reports[0]
+
+    def profile(self, /, *args: object, **kwargs: object) -> Profile:
+        """Call the function six times, and tell where the time goes: by line or layer, and by kernel."""
+        if not self._is_native:
+            raise ValueError(f"only native code has a profile; {self.explain()}")
+        from opscript.jit.runtime.native import profile
+
+        found: list[Profile] = []
+        self._adapt(lambda *arguments: found.append(profile(self.graph, arguments)))[0](*args, **kwargs)
+        return found[0]
 
     def __get__(self, instance: object, owner: type | None = None) -> Function:
         return self if instance is None else types.MethodType(self, instance)

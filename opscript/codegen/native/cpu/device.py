@@ -7,7 +7,7 @@ import functools
 import numpy as np
 
 from opscript.codegen.native import llvm
-from opscript.codegen.native.cpu import memory, tasks
+from opscript.codegen.native.cpu import memory, tasks, timing
 from opscript.codegen.native.cpu.arena import block_offset
 from opscript.codegen.native.cpu.blocking import BlockedNest
 from opscript.codegen.native.cpu.grouping import Group
@@ -97,7 +97,8 @@ class Cpu:
                 if storage in waiting:
                     del waiting[storage]
                     self.reserve(storage, self._bytes(storage, group))
-            self._launch(group)
+            with timing.timed(self.f, self.host, group):
+                self._launch(group)
         for storage in waiting:
             self.reserve(storage, self._bytes(storage, None))
 

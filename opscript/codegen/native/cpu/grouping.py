@@ -23,6 +23,7 @@ class Group:
     loops: list[Loop] = Factory(list)  # shared by all the nests; none if the work is too small to divide
     tile: Size = 1
     cycles: Size = 0  # an estimate for the whole
+    weights: list[int] = Factory(list)  # the same for each nest, at the likely sizes
     private: dict[Storage, tuple[Size, ...]] = Factory(dict)  # needed only within a tile -> each loop's step in it
     scales: list[Size] = Factory(list)  # for each nest, the indices of its own loop that one of the tiled loop covers
     unjoined: list[Nest] = Factory(list)  # the nests before their loops were coalesced
@@ -122,15 +123,17 @@ def form_groups(members: Sequence[BlockedNest], context: Context) -> list[Group]
     depths: list[int] = []
     for member in members:
         work, own = cycles(member, context), _divisible_depth(member, context)
+        weight = max(context.example(work), 1)
         if groups and len(groups[-1].members) < context.target.tuning.max_tile_nests:
             group = groups[-1]
             depth = _shared_depth(group.nests, min(depths[-1], own), member.nest)
             loses_no_tasks = depth == own == depths[-1]
             if depth and (loses_no_tasks or _has_tasks_for_all_cores([*group.members, member], depth, context)):
                 group.members.append(member)
+                group.weights.append(weight)
                 group.cycles, depths[-1] = group.cycles + work, depth
                 continue
-        groups.append(Group([member], cycles=work))
+        groups.append(Group([member], cycles=work, weights=[weight]))
         depths.append(own)
     for group, depth in zip(groups, depths):
         _choose_tile(group, depth, context)

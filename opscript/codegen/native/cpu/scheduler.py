@@ -96,6 +96,7 @@ class _Scheduler:
             for piece in pieces:
                 blocked = _reordered(BlockedNest(piece, choose_blocking(Analysis(piece, context))), context)
                 for member in packing.pack_operands(blocked, context, self.packed):
+                    member.nest.span = original.span
                     fresh = [storage for storage in member.nest.writes() if storage not in self.writers]
                     compute.fresh += fresh
                     self.writers.update(fresh)

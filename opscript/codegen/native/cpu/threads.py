@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import time
-
 from opscript.codegen.native.cpu.target import Target
+from opscript.codegen.native.cpu.timing import now
 from opscript.codegen.native.llvm import NULL, Function, Module, Val, i32, i64
 
 MAX_THREADS = 256
@@ -81,11 +80,6 @@ class _Pool:
                     f.jump_if(f.compare("sge", number, stop), end, "")
                     f.call("void", task, shared, number, thread)
 
-    def _now(self, f: Function) -> Val:
-        clock = f.slot("{i64, i64}")
-        f.call("i32", "clock_gettime", i32(time.CLOCK_MONOTONIC), clock)
-        return f.binary("add", f.binary("mul", f.load("i64", clock), 10**9), f.load("i64", clock, 8))
-
     def _job(self, f: Function, state: Val) -> Val:
         return f.binary("and", state, -_JOB)
 
@@ -105,12 +99,12 @@ class _Pool:
     def _await_job(self) -> None:
         """Spin, then sleep, until there is a job after `last`. Returns how long to spin the next time."""
         with self.module.define("opscript.await_job", "i64") as f:
-            last, patience, began, arrived = f.parameter("i64"), f.parameter("i64"), self._now(f), f.label()
+            last, patience, began, arrived = f.parameter("i64"), f.parameter("i64"), now(f), f.label()
             with f.forever() as end:
                 with f.count(i64(0), i64(_SPINS_BETWEEN_CLOCKS)):
                     f.jump_if(f.compare("ne", self._job(f, self.read(f, _STATE)), last), arrived, "")
                     self.pause(f)
-                f.jump_if(f.compare("sgt", f.binary("sub", self._now(f), began), patience), end, "")
+                f.jump_if(f.compare("sgt", f.binary("sub", now(f), began), patience), end, "")
             mutex, sleepers = self.field(f, _MUTEX), self.field(f, _SLEEPERS)
             f.call("i32", "pthread_mutex_lock", mutex)
             self.change(f, sleepers, "add", 1)
@@ -120,7 +114,7 @@ class _Pool:
             self.change(f, sleepers, "sub", 1)
             f.call("i32", "pthread_mutex_unlock", mutex)
             # Spin for longer if that would have caught this job, and otherwise for less.
-            waited = f.binary("sub", self._now(f), began)
+            waited = f.binary("sub", now(f), began)
             longer = f.intrinsic("smin", f.binary("shl", waited, 1), i64(_LONGEST_SPIN))
             shorter = f.intrinsic("smax", f.binary("lshr", patience, 1), i64(_SHORTEST_SPIN))
             f.finish(f"ret {f.select(f.compare('slt', waited, _LONGEST_SPIN), longer, shorter)}")

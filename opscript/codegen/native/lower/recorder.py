@@ -149,6 +149,7 @@ class Recorder:
 
     def add_nest(self, nest: Nest) -> None:
         if all(loop.extent != 0 for loop in nest.loops):
+            nest.span = self.place.span
             self._compute.nests.append(nest)
 
     def read(self, x: View, index: Index) -> Expr:

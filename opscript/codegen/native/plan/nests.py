@@ -11,6 +11,7 @@ from opscript.codegen.native import expressions
 from opscript.codegen.native.expressions import Access, Expr
 from opscript.codegen.native.plan.checks import Check
 from opscript.codegen.native.plan.storage import Storage
+from opscript.errors import Span
 from opscript.types import sizes
 from opscript.types.sizes import Size, Symbol
 
@@ -33,6 +34,7 @@ class Nest:
     stores: list[Store]
     inner: list[Loop] = Factory(list)
     checks: list[Check] = Factory(list)  # each must hold at every index; the loops run to their end regardless
+    span: Span | None = field(default=None, kw_only=True)  # the source that most of its work comes from
 
     @property
     def roots(self) -> list[Expr]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from opscript.ir import Graph
 from opscript.jit.passes.scripted_kernels import call_scripted_kernels
 from opscript.jit.runtime.footprint import inlined
 from opscript.jit.runtime.native.dispatch import Dispatcher
+from opscript.jit.runtime.native.profiling import Profile, measure
 from opscript.jit.runtime.native.report import report
 
-__all__ = ["Dispatcher", "dispatcher_for", "explain"]
+__all__ = ["Dispatcher", "Profile", "dispatcher_for", "explain", "profile"]
 
 
 def dispatcher_for(graph: Graph) -> Dispatcher:
@@ -21,3 +23,8 @@ def explain(graph: Graph, arguments: Sequence[object]) -> str:
     dispatcher = dispatcher_for(graph)
     dispatcher(*arguments)
     return report(graph.name, dispatcher)
+
+
+def profile(graph: Graph, arguments: Sequence[object]) -> Profile:
+    dispatcher = dispatcher_for(graph)
+    return measure(dispatcher.graph, functools.partial(dispatcher, *arguments))

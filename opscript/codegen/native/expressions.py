@@ -192,6 +192,16 @@ def replace(roots: list[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
     return [done[root] for root in roots]
 
 
+def with_sizes(roots: list[Expr], change: Callable[[Size], Size]) -> list[Expr]:
+    """The roots, with each size and address changed."""
+    done: dict[Expr, Expr] = {}
+    for expr in walk(roots):
+        data = Access(expr.data.storage, change(expr.data.address)) if expr.op == "load" else expr.data
+        args = [done[arg] for arg in expr.args]
+        done[expr] = of_size(change(data)) if expr.op == "size" else Expr(expr.op, expr.dtype, *args, data=data)
+    return [done[root] for root in roots]
+
+
 def substitute(roots: list[Expr], values: Mapping[Symbol, Size]) -> list[Expr]:
     """The roots, with other formulas in place of some symbols."""
     done: dict[Expr, Expr] = {}

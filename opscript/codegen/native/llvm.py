@@ -11,8 +11,11 @@ from typing import NamedTuple
 from opscript.types.dtypes import DType
 
 UNLIKELY = ', !prof !{!"branch_weights", i32 1, i32 100000}'
-# Loops are blocked already, so unrolling one of unknown length would only take time to compile.
-_LOOP_METADATA = '!0 = distinct !{!0, !1}\n!1 = !{!"llvm.loop.unroll.runtime.disable"}'
+# !0 is for loops that are blocked already: to unroll or vectorise them would only take time. !3 is for the script's.
+_LOOP_METADATA = """!0 = distinct !{!0, !1, !2}
+!1 = !{!"llvm.loop.unroll.runtime.disable"}
+!2 = !{!"llvm.loop.isvectorized", i32 1}
+!3 = distinct !{!3, !1}"""
 
 
 class Val(NamedTuple):
@@ -76,6 +79,7 @@ class Module:
     def __init__(self) -> None:
         self.declarations: dict[str, str] = {}
         self.loop_metadata = _LOOP_METADATA
+        self.regions: dict[object, int] = {}  # of memory, numbered in the order of their first use
         self._names: dict[str, str] = {}  # a function's text -> its name
 
     def add(self, function: Function, name: str | None = None, attributes: str = "") -> str:
@@ -196,6 +200,11 @@ class Function:
     def store(self, value: Val, pointer: Val, at: int = 0, align: int = 0) -> None:
         self.do(f"store {value}, {self.offset(pointer, at) if at else pointer}" + f", align {align}" * bool(align))
 
+    def confine(self, region: int) -> None:
+        """Promise that the latest load or store meets none that is confined to another region of memory."""
+        kind = f'!{{!"region {region}", !{{!"memory"}}, i64 0}}'
+        self.lines[-1] += f", !tbaa !{{{kind}, {kind}, i64 0}}"
+
     def slot(self, type_: str, initial: str | None = None, align: int = 0) -> Val:
         """Memory on the stack. `initial` is stored once, on entry to the function."""
         name = f"%v{next(self._serial)}"
@@ -238,17 +247,17 @@ class Function:
         self.place(end)
 
     @contextlib.contextmanager
-    def forever(self) -> Iterator[str]:
+    def forever(self, may_vectorise: bool = False) -> Iterator[str]:
         """A loop that ends by jumping to the label that this yields."""
         top, end = self.label(), self.label()
         self.place(top)
         yield end
-        self.do(f"br label %{top}, !llvm.loop !0\n{end}:")
+        self.do(f"br label %{top}, !llvm.loop !{3 if may_vectorise else 0}\n{end}:")
 
     @contextlib.contextmanager
-    def count(self, start: Val, stop: Val) -> Iterator[Val]:
+    def count(self, start: Val, stop: Val, may_vectorise: bool = False) -> Iterator[Val]:
         counter = self.variable(start)
-        with self.forever() as end:
+        with self.forever(may_vectorise) as end:
             index = counter.get()
             self.jump_if(self.compare("sge", index, stop), end, "")
             yield index

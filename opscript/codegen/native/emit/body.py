@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 from opscript.codegen.native.emit.emitter import Point
 from opscript.codegen.native.emit.frame import Device, Frame, Host
-from opscript.codegen.native.llvm import TRUE, UNLIKELY, i64
+from opscript.codegen.native.llvm import TRUE, UNLIKELY, Val, i64
 from opscript.codegen.native.plan import (
     Assign,
     Borrow,
@@ -26,11 +27,12 @@ from opscript.codegen.native.plan import (
     all_steps,
     bodies,
 )
+from opscript.types import sizes
 from opscript.types.sizes import Size
 
 _CYCLES_BETWEEN_POLLS = 1 << 24
 _CYCLES_OF_A_PASS = 8
-_SHORT_LOOP = 1024  # passes
+_SHORT_LOOP = 1 << 20  # cycles
 _LIGHT_PASS = 24_000  # cycles
 
 
@@ -38,6 +40,7 @@ class Body:
     def __init__(self, frame: Frame, host: Host, device: Device) -> None:
         self.f, self.frame, self.host, self.device = frame.f, frame, host, device
         self._labels: dict[Label, str] = {}
+        self._short: dict[Scope, int | None] = {}
         self._budget = self.f.slot("i64", str(_CYCLES_BETWEEN_POLLS))
 
     def run(self, steps: Sequence[Step]) -> None:
@@ -84,42 +87,75 @@ class Body:
         end = self._labels[scope.end] = f.label()
         if scope.again is None:
             self.run(scope.steps)
-        else:
-            again = self._labels[scope.again] = f.label()
-            weight = _CYCLES_OF_A_PASS + sum(self._cycles(scope.steps))
-            if (total := _cycles_if_short(scope, weight)) is not None:
-                self._spend(total)
+        elif scope.counter is None:
             with f.forever():
-                self.run(scope.steps)
-                f.place(again)
-                if total is None:
-                    self._spend(weight)
+                self._pass(scope)
+                self._spend(self._weight(scope))
+        else:
+            self._counted(scope, self.frame.emitter().size(scope.counter.extent), self._weight(scope))
         f.place(end)
 
+    def _counted(self, loop: Scope, trips: Val, weight: Size) -> None:
+        """Light passes run in stretches that are paid for at once, so that no poll lies in the innermost loop."""
+        f = self.f
+        if self._cycles_if_short(loop) is not None:
+            self._passes(loop, i64(0), trips)
+        elif isinstance(weight, int) and weight < _LIGHT_PASS and not any(map(self._polls, all_steps(loop.steps))):
+            done = f.variable(i64(0))
+            with f.forever() as end:
+                start = done.get()
+                count = f.intrinsic("smin", f.binary("sub", trips, start), i64(_CYCLES_BETWEEN_POLLS // weight))
+                self._spend(f.binary("mul", f.intrinsic("smax", count, i64(0)), weight))
+                done.set(stop := f.binary("add nsw", start, count))
+                self._passes(loop, start, stop)
+                f.jump_if(f.compare("sge", stop, trips), end, "")
+        else:
+            self._passes(loop, i64(0), trips, weight)
+
+    def _passes(self, loop: Scope, start: Val, stop: Val, weight: Size = 0) -> None:
+        assert loop.counter is not None
+        with self.f.count(start, stop, may_vectorise=True) as index:
+            self.frame.set(loop.counter.index, index)
+            self._pass(loop)
+            if weight != 0:
+                self._spend(weight)
+
+    def _pass(self, loop: Scope) -> None:
+        assert loop.again is not None
+        again = self._labels[loop.again] = self.f.label()
+        self.run(loop.steps)
+        self.f.place(again)
+
+    def _weight(self, loop: Scope) -> Size:
+        return _CYCLES_OF_A_PASS + sum(self._cycles(loop.steps))
+
     def _cycles(self, steps: Sequence[Step]) -> Iterator[Size]:
-        """Of the work in a loop's body, leaving out inner loops, which count for themselves."""
+        """Of the work in a loop's body, leaving out the inner loops that count for themselves."""
         for step in steps:
             if isinstance(step, Compute):
                 yield self.device.cycles(step)
-            elif not _is_loop(step):
+            elif isinstance(step, Scope) and step.again:
+                yield self._cycles_if_short(step) or 0
+            else:
                 for body in bodies(step):
                     yield from self._cycles(body)
 
-    def _spend(self, cycles: Size) -> None:
+    def _polls(self, step: Step) -> bool:
+        return isinstance(step, Scope) and step.again is not None and self._cycles_if_short(step) is None
+
+    def _cycles_if_short(self, loop: Scope) -> int | None:
+        """A short loop has no poll of its own: the loop around it pays for it."""
+        if loop not in self._short:
+            trips = sizes.bounds(loop.counter.extent)[1] if loop.counter else math.inf
+            total = max(trips, 0) * sizes.bounds(self._weight(loop))[1]
+            self._short[loop] = int(total) if total <= _SHORT_LOOP else None
+        return self._short[loop]
+
+    def _spend(self, cycles: Size | Val) -> None:
         f = self.f
-        left = f.binary("sub", f.load("i64", self._budget), self.frame.emitter().size(cycles))
+        spent = cycles if isinstance(cycles, Val) else self.frame.emitter().size(cycles)
+        left = f.binary("sub", f.load("i64", self._budget), spent)
         f.store(left, self._budget)
         with f.when(f.compare("slt", left, 0), UNLIKELY):
             f.store(i64(_CYCLES_BETWEEN_POLLS), self._budget)
             self.host.poll()
-
-
-def _is_loop(step: Step) -> bool:
-    return isinstance(step, Scope) and step.again is not None
-
-
-def _cycles_if_short(loop: Scope, weight: Size) -> int | None:
-    """A short loop pays for all its passes at once, and so has no poll inside it."""
-    if not isinstance(loop.trips, int) or not isinstance(weight, int) or any(map(_is_loop, all_steps(loop.steps))):
-        return None
-    return weight * loop.trips if loop.trips <= _SHORT_LOOP and weight < _LIGHT_PASS else None

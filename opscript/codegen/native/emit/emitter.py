@@ -11,7 +11,8 @@ import numpy as np
 from opscript.codegen.native import llvm
 from opscript.codegen.native.expressions import Access, Expr, Unsupported, walk
 from opscript.codegen.native.llvm import UNLIKELY, Function, Val, i64, vector_of
-from opscript.codegen.native.plan import Storage, stride_along
+from opscript.codegen.native.plan import Home, Storage, stride_along
+from opscript.codegen.native.plan.storage import sign_tested
 from opscript.types import dtypes, sizes
 from opscript.types.dtypes import DType
 from opscript.types.sizes import Size, Symbol
@@ -101,6 +102,8 @@ class Emitter:
         f = self.f
         if isinstance(atom, Symbol):
             return self.environment.symbol(atom, "i64")
+        if (index := sign_tested(atom)) is not None:
+            return f.binary("lshr", self.size(index), 63)
         left, right = self.size(atom.left), self.size(atom.right)
         if atom.name in ("min", "max"):
             return f.intrinsic(f"s{atom.name}", left, right)
@@ -256,7 +259,9 @@ class Emitter:
 
     def _read(self, pointer: Val, access: Access, point: Point) -> Val:
         dtype = access.storage.dtype
-        return self.f.load(llvm.memory_type(dtype), pointer, align=dtype.itemsize)
+        found = self.f.load(llvm.memory_type(dtype), pointer, align=dtype.itemsize)
+        self._confine(access.storage)
+        return found
 
     def store(self, access: Access, value: Val, point: Point, indirect: Val | None = None) -> None:
         f, element = self.f, llvm.memory_type(access.storage.dtype)
@@ -266,3 +271,10 @@ class Emitter:
 
     def _write(self, pointer: Val, value: Val, access: Access, point: Point) -> None:
         self.f.store(value, pointer, align=access.storage.dtype.itemsize)
+        self._confine(access.storage)
+
+    def _confine(self, storage: Storage) -> None:
+        """The caller's arrays overlap only if none of them is written. Temporaries take turns in the same memory."""
+        is_apart = storage.home is Home.RESULT or (storage.is_external and storage.is_written)
+        regions = self.f.module.regions
+        self.f.confine(regions.setdefault(storage if is_apart else storage.is_external, len(regions)))

@@ -14,6 +14,7 @@ from opscript.codegen.native.lower.lists import RULES as LIST_RULES
 from opscript.codegen.native.lower.lists import Items, Range
 from opscript.codegen.native.lower.recorder import NUMBER_DTYPES, Recorder
 from opscript.codegen.native.lower.views import View
+from opscript.codegen.native.plan import Assign, all_steps, as_size
 from opscript.codegen.native.plan.checks import Cause, Place
 from opscript.codegen.native.plan.costs import Costs
 from opscript.ir import Block, Exit, Graph, Kind, Node, Value
@@ -81,6 +82,7 @@ class Lowering(Recorder):
         self.place = Place(graph, 0)
         self.formulas = formulas
         self.values: dict[Value, Any] = {}
+        self._defined: dict[Symbol, Size] = {}
         self.users: dict[Value, list[Node | None]] = collections.defaultdict(list)
         self.last_use: dict[Value, Node | Block] = {}
         self.loop_of: dict[Value | Node | Block, Node | None] = {}  # the innermost around it
@@ -174,7 +176,16 @@ class Lowering(Recorder):
     def define(self, value: Value, computed: Expr) -> Expr:
         """Give a number a variable: the symbol that formulas know it by, if it is the first to have that one."""
         symbol = sizes.as_symbol(self.formulas.get(value))
-        return self.assign(computed, None if symbol in self.bound else symbol)
+        found = self.assign(computed, None if symbol in self.bound else symbol)
+        if value in self.formulas:
+            self._defined[found.data] = self.formulas[value]
+        return found
+
+    def int_formulas(self) -> dict[Symbol, Size]:
+        named = self.bound & set().union(*map(sizes.symbols, self.formulas.values()))
+        named |= self.inputs.difference(*(step.values for step in all_steps(self.steps) if isinstance(step, Assign)))
+        defined = {symbol: size for symbol, size in self._defined.items() if sizes.symbols(size) <= named}
+        return defined | {symbol: as_size(symbol) for symbol in named}
 
     def scalar(self, value: Value) -> Expr:
         found = self.values[value]

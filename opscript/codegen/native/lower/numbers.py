@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 from opscript.codegen.native.expressions import Expr, Unsupported, binary, call, cast, constant, select
 from opscript.codegen.native.lower.functions import NativeMath
-from opscript.codegen.native.lower.magnitudes import ANY_INT
 from opscript.codegen.native.lower.recorder import Recorder
 from opscript.codegen.native.plan import Cause
+from opscript.codegen.native.plan.magnitudes import ANY_INT
 from opscript.types.dtypes import BOOL, FLOAT64, INT64
 
 _EXACT_IN_FLOAT = 2**53

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Self
 
 from attrs import Factory, define, evolve, field
@@ -82,6 +82,12 @@ class Nest:
         stores = [Store(store.target, root) for store, root in zip(self.stores, roots)]
         checks = [Check(root, check.failure) for check, root in zip(self.checks, roots[len(stores) :])]
         return evolve(self, stores=stores, checks=checks)
+
+    def with_sizes(self, change: Callable[[Size], Size]) -> Self:
+        nest = self.with_roots(expressions.with_sizes(self.roots, change))
+        nest.stores = [Store(Access(storage, change(at)), value) for (storage, at), value in nest.stores]
+        nest.loops, nest.inner = ([Loop(i, change(extent)) for i, extent in part] for part in (self.loops, self.inner))
+        return nest
 
     def reindexed(self, values: Mapping[Symbol, Size], loops: Sequence[Loop], inner: Sequence[Loop]) -> Self:
         nest = self.with_roots(expressions.substitute(self.roots, values))

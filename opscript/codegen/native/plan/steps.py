@@ -10,7 +10,7 @@ from attrs import Factory, define
 from opscript.codegen.native import expressions
 from opscript.codegen.native.expressions import Access, Expr
 from opscript.codegen.native.plan.checks import Check
-from opscript.codegen.native.plan.nests import Nest, Store
+from opscript.codegen.native.plan.nests import Loop, Nest, Store
 from opscript.codegen.native.plan.storage import Storage
 from opscript.codegen.native.plan.values import ArrayResult, Result, leaves, storages_in
 from opscript.ir import Node
@@ -99,7 +99,7 @@ class Scope:
     steps: list[Step]
     end: Label
     again: Label | None = None
-    trips: Size | None = None
+    counter: Loop | None = None  # its index counts the passes from 0, and its extent is computed before the first
 
 
 Step: TypeAlias = Compute | Foreign | Let | Assign | Check | Put | Grow | Move | Borrow | Jump | Return | Branch | Scope
@@ -167,6 +167,7 @@ class Plan:
     guards: list[Expr]  # conditions on the arguments, under which this plan applies
     example: Callable[[Size], int]  # a size's likely value
     inputs: frozenset[Symbol]  # the symbols that the arguments fix
+    formulas: dict[Symbol, Size] = Factory(dict)  # of the ints that keep one value wherever they can be read
 
     def computes(self) -> list[Compute]:
         return [step for step in all_steps(self.steps) if isinstance(step, Compute)]

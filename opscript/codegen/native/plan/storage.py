@@ -65,6 +65,22 @@ def as_size(symbol: Symbol) -> Size:
     return sizes.symbol(*symbol)
 
 
+def sign_tested(atom: sizes.Atom) -> Size | None:
+    """If an atom is 1 for a negative index and else 0, which is how such an index wraps: that index."""
+    if isinstance(atom, sizes.Apply) and atom.name == "min" and 1 in atom[1:]:
+        negated = unclamped(clamped := atom.left + atom.right - 1)
+        return None if negated == clamped else -negated
+    return None
+
+
+def unclamped(size: Size) -> Size:
+    """The `x` of `max(0, x)`, or else the size itself."""
+    match list(sizes.terms(size).items()):
+        case [((sizes.Apply("max", 0, other) | sizes.Apply("max", other, 0),), 1)]:
+            return other
+    return size
+
+
 def stride_along(address: Size, index: Symbol) -> Size:
     """How far an address moves for a step of an index. Within a panel (`i // n`, `i % n`), the panel stays put."""
     found: dict[sizes.Monomial, int] = {}

@@ -80,3 +80,16 @@ def as_scalars(result: Result) -> Result:
 
 def storages_in(result: Result) -> list[Storage]:
     return [leaf.storage for leaf in leaves(result) if isinstance(leaf, ArrayResult | ListResult)]
+
+
+def sizes_in(result: Result) -> list[Size]:
+    match result:
+        case ArrayResult(storage, shape, strides, offset):
+            return [*shape, *strides, offset, *storage.shape, *storage.strides]
+        case RangeResult():
+            return list(result)
+        case BlankResult(_, shape):
+            return list(shape)
+        case ListResult(_, length, item_shape):
+            return [length, *(item_shape or ())]
+    return []

@@ -128,7 +128,7 @@ def optimise(text: str, target: Target) -> llvm.ModuleRef:
     parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
     parsed.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
-    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False  # done already
+    options.loop_vectorization, options.loop_interleaving, options.slp_vectorization = True, True, False
     builder = llvm.create_pass_builder(machine, options)
     passes = builder.getModulePassManager()
     with _without_vector_combine():

@@ -19,7 +19,7 @@ from opscript.codegen.native.llvm import Module
 from opscript.codegen.native.lower.control import lower_graph
 from opscript.codegen.native.lower.failures import native_length, native_nodes
 from opscript.codegen.native.lower.lowering import has_native_form
-from opscript.codegen.native.passes.fusion import fuse
+from opscript.codegen.native.passes.pipeline import optimise
 from opscript.codegen.native.runtime.engine import Code
 from opscript.ir import Exit, Graph, Kind, Node, Value
 from opscript.jit.passes.specialize import Specialization, specialize_exactly
@@ -67,7 +67,7 @@ def compile_native(graph: Graph, description: Description) -> Compiled:
             machine, recovery = target.host(), Recovery(found.graph)
             costs = machine.tuning.lowering
             plan = lower_graph(found.graph, leaves, found.sizes, found.guards, found.pinned, examples, costs)
-            fuse(plan)
+            optimise(plan, description.speculates)
             take_over = hide_from_tracers(lambda candidates: recovery(candidates))
             module, objects, cpu = emit_module(
                 plan, description.specs, functools.partial(Cpu, plan, machine), functools.partial(PythonHost, take_over)

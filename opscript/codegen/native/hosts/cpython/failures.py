@@ -28,7 +28,7 @@ from opscript.codegen.native.plan import (
     Storage,
     as_size,
 )
-from opscript.codegen.native.plan.values import leaves
+from opscript.codegen.native.plan.values import leaves, sizes_in
 from opscript.ir import Value
 from opscript.types import Array, sizes
 from opscript.types.sizes import Size
@@ -45,7 +45,7 @@ class FailureSite:
     def __init__(self, failures: Sequence[Failure], take_over: TakeOver) -> None:
         self._failures, self._take_over = failures, take_over
         results = [leaf for each in failures for result in (each.state or {}).values() for leaf in leaves(result)]
-        symbols = sorted({symbol for result in results for size in _sizes(result) for symbol in sizes.symbols(size)})
+        symbols = sorted({symbol for result in results for size in sizes_in(result) for symbol in sizes.symbols(size)})
         self.symbols = {symbol: of_size(as_size(symbol)) for symbol in symbols}
         self.numbers = list(dict.fromkeys([*self.symbols.values(), *(x for x in results if isinstance(x, Expr))]))
         self.storages = list(dict.fromkeys(storage for each in failures for storage in each.storages()))
@@ -87,19 +87,6 @@ class FailureSites:
         address = self.objects.own(self.objects.number(f.convert("ptrtoint", self._buffer, "i64")))
         f.store(f.call("ptr", "PyObject_CallOneArg", self._site.get(), address), result)
         f.jump(leave)
-
-
-def _sizes(result: Result) -> list[Size]:
-    match result:
-        case ArrayResult(storage, shape, strides, offset):
-            return [*shape, *strides, offset, *storage.shape, *storage.strides]
-        case RangeResult():
-            return list(result)
-        case BlankResult(_, shape):
-            return list(shape)
-        case ListResult(_, length, item_shape):
-            return [length, *(item_shape or ())]
-    return []
 
 
 class Reader:

@@ -35,6 +35,14 @@ def open_function(source: str, backend: str = "native") -> Any:
     return _member(opscript.load(path, backend=backend), name, path)
 
 
+def open_functions(path: Path, names: Iterable[str]) -> dict[str, object]:
+    """Several functions of one Python file, or methods of one model, which then share its state."""
+    if path.suffix == ".py":
+        return {name: _script(_import_file(path), name, path, "native") for name in names}
+    model = opscript.load(path)
+    return {name: _member(model, name, path) for name in names}
+
+
 def define_operators(modules: Iterable[str]) -> None:
     """Run what defines the user's own operators: Python files, modules and shared libraries."""
     for module in modules:

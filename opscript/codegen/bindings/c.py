@@ -23,19 +23,9 @@ _GUIDE = """\
 
 def render(namespace: str, entries: Sequence[Entry]) -> dict[str, str]:
     entries = [entry for entry in entries if entry.c_kernels]
-    _check_symbols(entries)
-    guard = f"OPSCRIPT_OPERATORS_{namespace}_H"
-    header = [
-        f"// The kernels of `{namespace}`. {NOTICE}\n//\n{_GUIDE}",
-        f"#ifndef {guard}\n#define {guard}",
-        _included("runtime.h"),
-        _included("kernels.h"),
-        *_structs(entries),
-        '#ifdef __cplusplus\nextern "C" {\n#endif',
-        *map(_declaration, entries),
-        "#ifdef __cplusplus\n}\n#endif",
-        "#endif\n",
-    ]
+    check_symbols(entries)
+    comment = f"// The kernels of `{namespace}`. {NOTICE}\n//\n{_GUIDE}"
+    text = header(comment, namespace, entries, ["kernels.h"], list(map(declaration, entries)))
     glue = [
         f"// Boxes the kernels of `{namespace}`. Compile it with them. {NOTICE}",
         f'#include "{namespace}.h"\n\n#include <string.h>',
@@ -43,17 +33,34 @@ def render(namespace: str, entries: Sequence[Entry]) -> dict[str, str]:
         '#ifdef __cplusplus\nextern "C"\n#endif\n'
         '#ifdef _WIN32\n__declspec(dllexport)\n#else\n__attribute__((visibility("default")))\n#endif\n'
         f"const opscript_operator {TABLE_SYMBOL}[] = {{\n"
-        + "".join(map(_table_row, entries))
+        + "".join(map(table_row, entries))
         + "    {NULL, NULL, NULL, false},\n};\n",
     ]
-    return {f"{namespace}.h": "\n\n".join(header), f"{namespace}_glue.c": "\n\n".join(glue)}
+    return {f"{namespace}.h": text, f"{namespace}_glue.c": "\n\n".join(glue)}
+
+
+def header(
+    comment: str, namespace: str, entries: Sequence[Entry], included: Sequence[str], declarations: Sequence[str]
+) -> str:
+    guard = f"OPSCRIPT_OPERATORS_{namespace}_H"
+    parts = [
+        comment,
+        f"#ifndef {guard}\n#define {guard}",
+        *map(_included, ["runtime.h", *included]),
+        *_structs(entries),
+        '#ifdef __cplusplus\nextern "C" {\n#endif',
+        *declarations,
+        "#ifdef __cplusplus\n}\n#endif",
+        "#endif\n",
+    ]
+    return "\n\n".join(parts)
 
 
 def _included(filename: str) -> str:
     return resources.files(__package__).joinpath(filename).read_text("utf-8").strip()
 
 
-def _check_symbols(entries: Sequence[Entry]) -> None:
+def check_symbols(entries: Sequence[Entry]) -> None:
     symbols = [(symbol, entry) for entry in entries for symbol in {entry.c_name, *entry.c_kernels.values()}]
     symbols += [(f"{entry.c_name}_result", entry) for entry in entries if len(entry.schema.returns) > 1]
     for symbol, ((_, first), *others) in grouped(sorted(symbols, key=lambda pair: pair[0]), lambda p: p[0]).items():
@@ -73,7 +80,7 @@ def _names(wanted: Iterable[str]) -> list[str]:
     return names
 
 
-def _type_of(entry: Entry, item: Argument) -> CType:
+def type_of(entry: Entry, item: Argument) -> CType:
     if (found := c_type(item.type)) is None:
         role = f"take the argument '{item.name}' of" if item in entry.schema.arguments else "return"
         message = f"the C kernel of {entry.schema.full_name} cannot {role} type {item.declared.spelling}"
@@ -88,36 +95,47 @@ def _structs(entries: Sequence[Entry]) -> list[str]:
     """Each has a guard of its own, since the headers of two namespaces may both need it."""
     items = ((entry, item) for entry in entries for item in (*entry.schema.arguments, *entry.schema.returns))
     return [
-        f"#ifndef OPSCRIPT_HAS_{name}\n#define OPSCRIPT_HAS_{name}\ntypedef struct {{ {fields} }} {name};\n#endif"
-        for name, fields in dict.fromkeys(struct for pair in items for struct in _type_of(*pair).structs)
+        f"#ifndef OPSCRIPT_HAS_{name}\n#define OPSCRIPT_HAS_{name}\ntypedef struct {{ {members} }} {name};\n#endif"
+        for name, members in dict.fromkeys(struct for pair in items for struct in type_of(*pair).structs)
     ]
 
 
-def _fields(entry: Entry) -> list[tuple[str, str]]:
+def fields(entry: Entry) -> list[tuple[str, str]]:
     """The type and the name of each field of the result."""
     names = _names(item.name or f"item{index}" for index, item in enumerate(entry.schema.returns))
-    return [(_type_of(entry, item).spelling, name) for item, name in zip(entry.schema.returns, names)]
+    return [(type_of(entry, item).spelling, name) for item, name in zip(entry.schema.returns, names)]
 
 
 def _result_type(entry: Entry) -> str:
     returns = entry.schema.returns
-    return f"{entry.c_name}_result " if len(returns) > 1 else _type_of(entry, returns[0]).spelling
+    return f"{entry.c_name}_result " if len(returns) > 1 else type_of(entry, returns[0]).spelling
 
 
-def _declaration(entry: Entry) -> str:
+def parameter_names(entry: Entry) -> tuple[list[str], str]:
+    """Of the arguments, and of the result."""
+    *names, result = _names([*(argument.name for argument in entry.schema.arguments), "result"])
+    return names, result
+
+
+def parameters(entry: Entry, after_call: Sequence[str] = ()) -> list[str]:
+    names, result = parameter_names(entry)
+    arguments = [type_of(entry, argument).spelling + name for argument, name in zip(entry.schema.arguments, names)]
+    results = [f"{_result_type(entry)}*{result}"] if entry.schema.returns else []
+    return ["opscript_call *call", *after_call, *arguments, *results]
+
+
+def declaration(entry: Entry, after_call: Sequence[str] = ()) -> str:
     schema = entry.schema
     lines = [_comment(line) for line in (*entry.doc.splitlines(), str(schema))]
     if len(schema.returns) > 1:
-        fields = [f"    {spelling}{name};" for spelling, name in _fields(entry)]
-        lines = ["typedef struct {", *fields, f"}} {entry.c_name}_result;", "", *lines]
-    *names, result = _names([*(argument.name for argument in schema.arguments), "result"])
-    parameters = ["opscript_call *call"]
-    parameters += [_type_of(entry, argument).spelling + name for argument, name in zip(schema.arguments, names)]
-    parameters += [f"{_result_type(entry)}*{result}"] if schema.returns else []
+        members = [f"    {spelling}{name};" for spelling, name in fields(entry)]
+        lines = ["typedef struct {", *members, f"}} {entry.c_name}_result;", "", *lines]
     for symbol, served in grouped(entry.c_kernels, entry.c_kernels.__getitem__).items():
         if list(entry.c_kernels) != [None]:
             lines.append(f"// For {', '.join(dtype or 'any other dtype' for dtype in served)}.")
-        lines.append(_call(f"{'OPSCRIPT_KERNEL ' * (symbol != entry.c_name)}int {symbol}(", parameters, ");"))
+        lines.append(
+            _call(f"{'OPSCRIPT_KERNEL ' * (symbol != entry.c_name)}int {symbol}(", parameters(entry, after_call), ");")
+        )
     return "\n".join(lines)
 
 
@@ -125,23 +143,23 @@ def _boxed(entry: Entry) -> str:
     """Two functions: one unboxes the arguments and picks the kernel, and the other stops C++ exceptions."""
     schema, values = entry.schema, []
     for index, argument in enumerate(schema.arguments):
-        kind = _type_of(entry, argument)
+        kind = type_of(entry, argument)
         values.append(f"({kind.spelling})" if kind.is_pointer else f"*({kind.spelling}*)")
         values[-1] += f"arguments[{index}]"
     used = {"arguments": schema.arguments, "results": schema.returns}
     before, after = [f"(void){name};" for name, items in used.items() if not items], []
     if len(schema.returns) > 1:
         before += [f"{_result_type(entry)}result;", "memset(&result, 0, sizeof result);"]
-        after = [f"*({type_}*)results[{at}] = result.{name};" for at, (type_, name) in enumerate(_fields(entry))]
+        after = [f"*({type_}*)results[{at}] = result.{name};" for at, (type_, name) in enumerate(fields(entry))]
         result = ["&result"]
     else:
         result = [f"({_result_type(entry)}*)results[0]"] if schema.returns else []
     body = [*before, "int status;", *_dispatch(entry, values, ["call", *values, *result]), *after, "return status;"]
-    parameters = "(opscript_call *call, void *const *arguments, void *const *results)"
+    boxed = "(opscript_call *call, void *const *arguments, void *const *results)"
     return (
-        f"static int unboxing_{entry.c_name}{parameters} {{\n"
+        f"static int unboxing_{entry.c_name}{boxed} {{\n"
         + "".join(f"    {line}\n" for statement in body for line in statement.split("\n"))
-        + f"}}\n\nstatic int boxed_{entry.c_name}{parameters} {{\n"
+        + f"}}\n\nstatic int boxed_{entry.c_name}{boxed} {{\n"
         f"    return opscript_run(unboxing_{entry.c_name}, call, arguments, results);\n}}"
     )
 
@@ -154,7 +172,7 @@ def _dispatch(entry: Entry, values: Sequence[str], passed: Sequence[str]) -> lis
         return [calls[None]]
     lines = ["const DLTensor *first = NULL;"]
     for argument, value in zip(entry.schema.arguments, values):
-        kind = _type_of(entry, argument)
+        kind = type_of(entry, argument)
         if types.without(argument.type, types.NONE) == types.TENSOR:
             lines.append(f"if (!first) first = {value};")
         elif kind.word in ("tensors", "optional_tensors"):
@@ -165,13 +183,13 @@ def _dispatch(entry: Entry, values: Sequence[str], passed: Sequence[str]) -> lis
         code, bits = DLPACK_DTYPES[dtype]
         lines.append(f"{'else ' * bool(position)}if (first && opscript_is(first, {code}, {bits}))  // {dtype}")
         lines.append(f"    {calls[dtype]}")
-    refusal = _string(f"there is no kernel for this dtype, only for {', '.join(known)}")
+    refusal = string(f"there is no kernel for this dtype, only for {', '.join(known)}")
     return [*lines, "else", "    " + calls.get(None, f"status = opscript_fail(call, {refusal});")]
 
 
-def _table_row(entry: Entry) -> str:
-    rule = _string(entry.kernels["Meta"]) if "Meta" in entry.kernels else "NULL"
-    return f"    {{{_string(str(entry.schema))}, boxed_{entry.c_name}, {rule}, {str(entry.is_method).lower()}}},\n"
+def table_row(entry: Entry) -> str:
+    rule = string(entry.kernels["Meta"]) if "Meta" in entry.kernels else "NULL"
+    return f"    {{{string(str(entry.schema))}, boxed_{entry.c_name}, {rule}, {str(entry.is_method).lower()}}},\n"
 
 
 def _call(head: str, items: Sequence[str], tail: str) -> str:
@@ -179,7 +197,7 @@ def _call(head: str, items: Sequence[str], tail: str) -> str:
     return line if len(line) <= 112 else f"{head}\n    " + ",\n    ".join(items) + tail
 
 
-def _string(text: str) -> str:
+def string(text: str) -> str:
     # `??` would start a trigraph.
     return '"' + re.sub(rb'[^ -~]|["\\]|(?<=\?)\?', lambda found: b"\\%03o" % found[0][0], text.encode()).decode() + '"'
 

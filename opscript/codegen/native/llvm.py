@@ -109,6 +109,13 @@ class Module:
         self.declarations.setdefault(name, f"@{name} = external global i8")
         return Val("ptr", f"@{name}")
 
+    def string(self, text: str) -> Val:
+        data = text.encode(errors="replace") + b"\0"
+        name = self._names.setdefault(repr(data), f"s{len(self._names)}")
+        escaped = "".join(f"\\{byte:02X}" for byte in data)
+        self.declarations[name] = f'@{name} = private constant [{len(data)} x i8] c"{escaped}"'
+        return Val("ptr", f"@{name}")
+
     def __str__(self) -> str:
         return "\n".join([*self.declarations.values(), self.loop_metadata])
 
@@ -182,6 +189,12 @@ class Function:
             return self.op(result, call)
         self.do(call)
         return NULL
+
+    def call_variadic(self, name: str, fixed: Sequence[Val], rest: Sequence[Val]) -> Val:
+        """Call a function such as `printf`, which returns an int."""
+        types = f"({', '.join(each.type for each in fixed)}, ...)"
+        self.module.declarations.setdefault(name, f"declare i32 @{name}{types}")
+        return self.op("i32", f"call i32 {types} @{name}({', '.join(map(str, [*fixed, *rest]))})")
 
     def intrinsic(self, name: str, *arguments: Val) -> Val:
         return self.call(arguments[0].type, f"llvm.{name}.{suffix(arguments[0].type)}", *arguments)

@@ -32,7 +32,7 @@ def read_model(data: bytes, folder: Path | None) -> tuple[Graph, inspect.Signatu
         replaceable = [port for port in model.graph.input if port.name in weights]
         inputs += [Value(optional(declared_type(port.type)), str(port.name)) for port in replaceable]
         ports += replaceable
-    graph = Graph(inputs, name="main")
+    graph = Graph(inputs, name="forward")
 
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
     scope = Scope(Shared(Weights(data, folder), functions, translate), graph, imported_opsets(model.opset_import))

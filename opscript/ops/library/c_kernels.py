@@ -118,6 +118,7 @@ class CKernel:
 
     def __init__(self, schema: FunctionSchema, address: int, library: str) -> None:
         self.schema, self.boxed_address, self.library = schema, address, library
+        _BY_ADDRESS[address] = self
         self._keywords = [python_name(argument.name) for argument in schema.arguments if argument.kwarg_only]
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -131,6 +132,13 @@ class CKernel:
         if keywords:
             return self._call(*positional, *map(keywords.get, self._keywords))
         return self._call(*positional)
+
+
+_BY_ADDRESS: dict[int, CKernel] = {}  # libraries are never unloaded
+
+
+def kernel_at(address: int) -> CKernel:
+    return _BY_ADDRESS[address]
 
 
 def _read_table(path: str) -> list[tuple[CKernel, _TableRow]]:

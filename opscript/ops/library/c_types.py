@@ -189,6 +189,12 @@ def c_type(type_: Type) -> CType | None:
     return None
 
 
+def field_offsets(type_: TupleType) -> list[int]:
+    found = c_type(type_)
+    assert found is not None
+    return [getattr(found.storage, name).offset for name, _ in found.storage._fields_]
+
+
 def _pointer_to(item: CType) -> str:
     return f"{item.spelling}const *" if item.is_pointer else f"const {item.spelling}*"
 

@@ -15,7 +15,7 @@ from opscript.codegen.native.cpu.kernels import Kernel, emit_kernel
 from opscript.codegen.native.cpu.scheduler import schedule
 from opscript.codegen.native.cpu.target import Target
 from opscript.codegen.native.emit.frame import Frame, Host
-from opscript.codegen.native.llvm import NULL, UNLIKELY, Val, i64
+from opscript.codegen.native.llvm import NULL, UNLIKELY, Module, Val, i64
 from opscript.codegen.native.plan import Compute, Home, Move, Nest, Plan, Storage
 from opscript.types import Array, sizes
 from opscript.types.sizes import Size
@@ -38,9 +38,7 @@ class Cpu:
                 frame.pin(storage, functools.partial(self._stack_slot, storage))
 
     def _frozen(self, storage: Storage) -> Val:
-        if storage.array is None:
-            storage.array = _aligned_bytes(_fixed_count(storage) * storage.dtype.itemsize)
-        return self.host.constant(storage.array)
+        return self.host.constant(_frozen_array(storage))
 
     def _stack_slot(self, storage: Storage) -> Val:
         if storage not in self._on_stack:
@@ -57,6 +55,20 @@ class Cpu:
             with self.host.first_call():
                 for member in self.schedule.once:
                     self._call_kernel(member)
+
+    def take_first_call(self, machine: Target) -> tuple[Module, list[int]]:
+        """The work of the first call as a function for another machine, and the addresses that its `entry` takes."""
+        once, self.schedule.once = self.schedule.once, []
+        module, addresses = Module(), list[int]()
+        with module.define("entry") as f:
+            table = f.parameter("ptr")
+            for member in once:
+                kernel, first = emit_kernel(module, member, machine), len(addresses)
+                addresses += [
+                    _frozen_array(each).ctypes.data for each in kernel.parameters if isinstance(each, Storage)
+                ]
+                f.call("i1", kernel.name, *(f.load("ptr", table, 8 * at) for at in range(first, len(addresses))))
+        return module, addresses
 
     def close(self) -> None:
         if self.layout.block:
@@ -144,6 +156,12 @@ class Cpu:
         threaded = sum(len(group.members) for group in groups if group.loops)
         nests = f"{len(members)} loop nest{'s' * (len(members) > 1)}"
         return f"{nests} ({vectorised} vectorised, {threaded} tiled for threads)"
+
+
+def _frozen_array(storage: Storage) -> Array:
+    if storage.array is None:
+        storage.array = _aligned_bytes(_fixed_count(storage) * storage.dtype.itemsize)
+    return storage.array
 
 
 def _fixed_count(storage: Storage) -> int:

@@ -16,6 +16,7 @@ class Target(NamedTuple):
     features: str  # in LLVM's spelling: "+avx2,-avx512f"
     cores: int
     tuning: Tuning = Tuning()
+    triple: str = ""  # of another kind of machine than this one
 
     def has(self, feature: str) -> bool:
         return f"+{feature}," in f"{self.features},"

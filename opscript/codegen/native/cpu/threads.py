@@ -52,7 +52,7 @@ class _Pool:
         if self.target.has("sse2"):
             f.call("void", "llvm.x86.sse2.pause")
         elif self.target.has("neon"):
-            f.do('call void asm sideeffect "isb", ""()')
+            f.call("void", "llvm.aarch64.isb", i32(15))
 
     def build(self) -> None:
         self._work()

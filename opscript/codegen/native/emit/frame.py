@@ -50,6 +50,17 @@ class Frame:
             self.f.store(value, array, 8 * position)
         return array
 
+    def overlap(self, one: Storage, other: Storage) -> Val:
+        f, (low, high), (other_low, other_high) = self.f, self._extent_of(one), self._extent_of(other)
+        return f.binary("and", f.compare("ult", low, other_high), f.compare("ult", other_low, high))
+
+    def _extent_of(self, storage: Storage) -> list[Val]:
+        """The first byte, and the one past the last."""
+        reaches = [sizes.maximum(size - 1, 0) * stride for size, stride in zip(storage.shape, storage.strides)]
+        ends = sum(sizes.minimum(each, 0) for each in reaches), 1 + sum(sizes.maximum(each, 0) for each in reaches)
+        emitter, start = self.emitter(), self.pointer(storage)
+        return [self.f.offset(start, emitter.size(end * storage.dtype.itemsize)) for end in ends]
+
     def byte_count(self, factors: Sequence[Size]) -> Val:
         """A product that runs out of memory rather than wrap around."""
         f, emitter, total = self.f, self.emitter(), sizes.product(factors)

@@ -58,6 +58,13 @@ class Code:
         return builtin
 
 
+def run_once(module: Module, addresses: list[int], target: Target) -> None:
+    """Call a module's `entry`, which takes an array of pointers."""
+    library = _link(module, target, ["entry"])
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["entry"])((ctypes.c_void_p * len(addresses))(*addresses))
+    _unload(library)
+
+
 def _unload(*libraries: llvm.ResourceTracker) -> None:
     """Any thread may drop a function, and must not wait for LLVM. If that is busy, the next link unloads."""
     _unused.extend(libraries)
@@ -102,7 +109,10 @@ def _linker() -> llvm.orcjit.LLJIT:
 @functools.cache
 def _machine(target: Target) -> llvm.TargetMachine:
     _linker()
-    description = llvm.Target.from_triple(llvm.get_process_triple())
+    if target.triple:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    description = llvm.Target.from_triple(target.triple or llvm.get_process_triple())
     return description.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
 
 
@@ -138,8 +148,10 @@ def optimise(text: str, target: Target) -> llvm.ModuleRef:
     return parsed
 
 
-def _object_code(text: str, target: Target) -> bytes:
-    key = hashlib.sha256(f"{llvmlite.__version__} {target.cpu} {target.features}\n{text}".encode()).hexdigest()
+def object_code(text: str, target: Target) -> bytes:
+    key = hashlib.sha256(
+        f"{llvmlite.__version__} {target.triple} {target.cpu} {target.features}\n{text}".encode()
+    ).hexdigest()
     if (code := cache.read(key)) is None:
         code = _machine(target).emit_object(optimise(text, target))
         cache.write(key, code)
@@ -147,7 +159,7 @@ def _object_code(text: str, target: Target) -> bytes:
 
 
 def _link(module: Module, target: Target, exports: list[str]) -> llvm.ResourceTracker:
-    builder = llvm.JITLibraryBuilder().add_object_img(_object_code(str(module), target)).add_current_process()
+    builder = llvm.JITLibraryBuilder().add_object_img(object_code(str(module), target)).add_current_process()
     for name in exports:
         builder.export_symbol(name)
     with _lock:  # which also keeps two threads from each making what all code must share

@@ -11,7 +11,7 @@ from opscript.codegen.native.llvm import Module
 
 def build(target: Target) -> Module:
     module = Module()
-    define_arena(module)
+    define_arena(module, has_lock=True)
     define_handler(module)
     define_pool(module, target)
     return module

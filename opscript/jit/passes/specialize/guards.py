@@ -85,6 +85,8 @@ class Guards:
         node = value.node
         if node is None or not node.kind.startswith(("py::", "math::")):
             raise Undecided("a number that is computed at run time")
+        if node.kind == "py::bool" and node.inputs[0] in self._formulas:
+            return self.compare("ne", self._formulas[node.inputs[0]])
         if (relation := node.kind.removeprefix("py::")) in OPPOSITES:
             left, right = (formula(v.constant) if v.is_constant else self._formulas.get(v) for v in node.inputs)
             if left is not None and right is not None:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from opscript.codegen.native import signature
@@ -20,14 +20,16 @@ from opscript.codegen.native.lower.control import lower_graph
 from opscript.codegen.native.lower.failures import native_length, native_nodes
 from opscript.codegen.native.lower.lowering import has_native_form
 from opscript.codegen.native.passes.pipeline import optimise
+from opscript.codegen.native.plan import Plan
+from opscript.codegen.native.plan.costs import Costs
 from opscript.codegen.native.runtime.engine import Code
+from opscript.codegen.native.signature import Spec
 from opscript.ir import Exit, Graph, Kind, Node, Value
 from opscript.jit.passes.specialize import Specialization, specialize_exactly
 from opscript.jit.runtime.native.recovery import Recovery
 from opscript.jit.runtime.native.signatures import Description, as_input, check_scalars
 from opscript.ops.eager.frameworks import hide_from_tracers
 from opscript.types import ANY, SCALAR, TensorType, Type, contains
-from opscript.types.sizes import Symbol
 
 MAX_NODES = 12_000  # after decomposition; LLVM's time grows faster than the code
 Reasons: TypeAlias = dict[Node | None, str]
@@ -60,31 +62,52 @@ def compile_native(graph: Graph, description: Description) -> Compiled:
         found = specialize_exactly(
             graph, list(map(as_input, description.specs)), description.examples, description.speculates
         )
-        _find_obstacles(found)
-        examples = {key: value for key, value in found.examples.items() if isinstance(key, Symbol)}
-        leaves = list(signature.leaves(description.specs))
-        try:
-            machine, recovery = target.host(), Recovery(found.graph)
-            costs = machine.tuning.lowering
-            plan = lower_graph(found.graph, leaves, found.sizes, found.guards, found.pinned, examples, costs)
-            optimise(plan, description.speculates)
-            take_over = hide_from_tracers(lambda candidates: recovery(candidates))
+        if always_raises(found):
+            raise AlwaysRaises
+        machine, recovery = target.host(), Recovery(found.graph)
+        plan = plan_for(found, description.specs, machine.tuning.lowering, description.speculates)
+        make_host = functools.partial(PythonHost, hide_from_tracers(lambda candidates: recovery(candidates)))
+        with _as_obstacles(found):
             module, objects, cpu = emit_module(
-                plan, description.specs, functools.partial(Cpu, plan, machine), functools.partial(PythonHost, take_over)
+                plan, description.specs, functools.partial(Cpu, plan, machine), make_host
             )
             return Compiled(Code(module, machine), objects, module, cpu.summary(), recovery)
-        except Refused as refusal:
-            node = refusal.node and found.origins.get(refusal.node)
-            raise Obstacles({node: refusal.reason}) from None
-        except Unsupported as error:
-            raise Obstacles({None: str(error)}) from None
+
+
+def always_raises(found: Specialization) -> bool:
+    return found.graph.exit is Exit.RAISE and not native_length(found.graph)
+
+
+def plan_for(
+    found: Specialization, specs: Sequence[Spec], costs: Costs, speculates: bool = False, shares_results: bool = True
+) -> Plan:
+    """Raises `Obstacles`. Unless it `shares_results`, the host gives each result memory of its own.
+
+    If it `speculates`, it may gain guards.
+    """
+    _find_obstacles(found)
+    leaves = list(signature.leaves(specs))
+    with _as_obstacles(found):
+        plan = lower_graph(
+            found.graph, leaves, found.sizes, found.guards, found.pinned, found.examples, costs, shares_results
+        )
+    optimise(plan, speculates)
+    return plan
+
+
+@contextlib.contextmanager
+def _as_obstacles(found: Specialization) -> Iterator[None]:
+    try:
+        yield
+    except Refused as refusal:
+        raise Obstacles({refusal.node and found.origins.get(refusal.node): refusal.reason}) from None
+    except Unsupported as error:
+        raise Obstacles({None: str(error)}) from None
 
 
 def _find_obstacles(found: Specialization) -> None:
     """All at once, where lowering would stop at the first."""
     nodes = [node for node in native_nodes(found.graph) if node.kind != Kind.CONSTANT]
-    if found.graph.exit is Exit.RAISE and not native_length(found.graph):
-        raise AlwaysRaises
     if len(nodes) > MAX_NODES:
         raise Obstacles({None: f"it has more than {MAX_NODES:,} operations"})
     reasons: Reasons = {}

@@ -186,9 +186,7 @@ class Arguments:
             lengths = (self.frame.symbol(self._array_lists[each][0], "i64") for each in (one, other))
             f.jump_if(f.compare("ugt", f.binary("mul", *lengths), _MAX_PAIRS), self.run_in_python)
         with self._each_array(one) as first, self._each_array(other) as second:
-            (low, high), (other_low, other_high) = self._extent_of(first), self._extent_of(second)
-            overlap = f.binary("and", f.compare("ult", low, other_high), f.compare("ult", other_low, high))
-            f.jump_if(overlap, self.run_in_python)
+            f.jump_if(self.frame.overlap(first, second), self.run_in_python)
 
     @contextlib.contextmanager
     def _each_array(self, storage: Storage) -> Iterator[Storage]:
@@ -214,10 +212,3 @@ class Arguments:
         for each in slack if 0 not in storage.shape else ():
             found = f.binary("or", found, f.compare("slt", emitter.size(each), 0))
         return found
-
-    def _extent_of(self, storage: Storage) -> list[Val]:
-        """The first byte, and the one past the last."""
-        reaches = [sizes.maximum(size - 1, 0) * stride for size, stride in zip(storage.shape, storage.strides)]
-        ends = sum(sizes.minimum(each, 0) for each in reaches), 1 + sum(sizes.maximum(each, 0) for each in reaches)
-        emitter, start = self.frame.emitter(), self.frame.pointer(storage)
-        return [self.f.offset(start, emitter.size(end * storage.dtype.itemsize)) for end in ends]

@@ -13,6 +13,7 @@ from opscript.codegen.native.hosts.cpython.host import PythonHost
 from opscript.codegen.native.llvm import NULL, UNLIKELY, Function, Module, Val
 from opscript.codegen.native.plan import Plan
 from opscript.codegen.native.signature import Spec
+from opscript.errors import OutOfMemory
 
 D = TypeVar("D", bound=Device)
 H = TypeVar("H", bound=PythonHost)
@@ -49,7 +50,8 @@ def emit_module(
     host.place_failures()
     f.place(frame.out_of_memory)
     host.hold_gil()
-    f.call("ptr", "PyErr_NoMemory")
+    complaint = objects.constant(OutOfMemory), objects.constant("there is not enough memory for a tensor")
+    f.call("void", "PyErr_SetObject", *complaint)
     f.place(objects.error)
     f.place(host.leave)
     host.hold_gil()

@@ -1,0 +1,1 @@
+"""Plain C as a host: functions in the convention of the generated header, for a library that needs no Python."""

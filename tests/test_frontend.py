@@ -291,7 +291,7 @@ REFUSED = [
     ("m: Mode", "return m.title", "no attribute 'title'"),
     ("v: object", "return v + 1", "Any"),
     ("t: dict[Tensor, int]", "pass", "cannot be a key"),
-    ("x", "return {x: 1}", "cannot be a key"),
+    ("x: Tensor", "return {x: 1}", "cannot be a key"),
     ("n: int = 'a'", "pass", "default of 'n' must be int"),
 ]
 

@@ -63,7 +63,7 @@ def f(n: int):
 @pytest.mark.parametrize("body", ["hash(x)", "hash((x, 1))", "{x}", "{(x, 1): 2}", "{y: 1 for y in [x]}", "set([x])"])
 def test_a_tensor_is_not_hashed(body):
     with pytest.raises(ScriptError, match="a tensor cannot be"):
-        CompilationUnit(f"def f(x): return {body}")
+        CompilationUnit(f"def f(x: Tensor): return {body}")
 
 
 def test_unscriptable_code_fails_only_the_calls_that_reach_it():

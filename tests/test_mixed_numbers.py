@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import opscript
+from opscript import Tensor  # noqa: F401 (it makes unannotated arrays tensors)
 from opscript.jit.runtime.function import BACKENDS
 from opscript.platforms import HAS_NATIVE_CODE
 

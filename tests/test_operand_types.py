@@ -17,7 +17,7 @@ def returns(hint):
     if hint is PerDimension:
         return {("int",), ("int[]",)}
     (result,) = typing.get_args(hint)
-    parts = typing.get_args(result) if typing.get_origin(result) is tuple else [result]
+    parts = typing.get_args(result) if typing.get_origin(result) is tuple or result is type(None) else [result]
     return {tuple(SPELLINGS[part] for part in parts)}
 
 

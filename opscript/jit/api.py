@@ -7,13 +7,15 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
-from opscript.errors import did_you_mean
+from opscript.errors import ScriptError, did_you_mean
+from opscript.ir import Graph
 from opscript.jit import frontend
-from opscript.jit.frontend.assumptions import EXPORTED, Assumptions, Live, is_module
+from opscript.jit.frontend.assumptions import EXPORTED, Live, is_module
 from opscript.jit.frontend.callbacks import MARK
 from opscript.jit.frontend.unit import Unit
 from opscript.jit.modules.freezing import track_loaded_models
 from opscript.jit.runtime.function import ScriptFunction
+from opscript.jit.runtime.generic import GenericFunction
 
 T = TypeVar("T")
 Class = TypeVar("Class", bound=type)
@@ -69,16 +71,34 @@ def script(target: Any = None, *, backend: str = "native") -> Any:
     target = getattr(target, "source", target) if builtins.isinstance(target, ScriptFunction) else target
     if builtins.isinstance(target, types.MethodType) and is_module(target.__self__):
         target = frontend.Method(target.__self__, target.__name__)
+    if builtins.isinstance(target, GenericFunction):
+        return target.with_backend(backend)
     if builtins.isinstance(target, ScriptFunction):
         return ScriptFunction(target.graph, target.signature, backend, getattr(target, "__wrapped__", None))
     if not builtins.isinstance(target, frontend.Method):
-        graph, signature = frontend.compile_python_function(target, assumptions := Assumptions())
-        if not assumptions.has_modules:
-            track_loaded_models(function := ScriptFunction(graph, signature, backend, target))
-            return function
+        template = frontend.template_of(target, session := frontend.Session())
+        graph = template.compile_unprompted(session)
+        if not session.assumptions.has_modules:
+            return _callable(template, graph, backend, target)
     from opscript.jit.modules.live import LiveProgram
 
     return LiveProgram([target], backend).functions[0]
+
+
+def _callable(
+    template: frontend.Template, graph: Graph | ScriptError, backend: str, wrapped: Callable[..., object] | None = None
+) -> ScriptFunction:
+    """An error stands for a graph that only a call can give the types of."""
+    signature, name = frontend.python_signature(template.definition), template.definition.name
+    refusal = graph if builtins.isinstance(graph, ScriptError) else None
+    function = ScriptFunction(
+        graph if builtins.isinstance(graph, Graph) else Graph(name=name), signature, backend, wrapped
+    )
+    if template.open.names:
+        function = GenericFunction.of(function, *template.open, template.compile_for_call, refusal)
+    if refusal is None:
+        track_loaded_models(function)
+    return function
 
 
 class CompilationUnit:
@@ -92,9 +112,14 @@ class CompilationUnit:
     def define(self, source: str) -> None:
         """Add more source. It can use what is already defined."""
         definitions = self._unit.read(source)
-        compiled = frontend.compile_functions([(definition, None) for definition in definitions.values()])
-        for name, (graph, signature) in zip(definitions, compiled):
-            self._functions[name] = ScriptFunction(graph, signature, self._backend)
+        templates = [frontend.template_of(definition, frontend.Session()) for definition in definitions.values()]
+        graphs: list[Graph | ScriptError]
+        try:
+            graphs = [graph for graph, _ in frontend.compile_functions([(each.definition, None) for each in templates])]
+        except ScriptError:  # one at a time is slower, and shows which of them only needs a call
+            graphs = [template.compile_unprompted(frontend.Session()) for template in templates]
+        for name, template, graph in zip(definitions, templates, graphs):
+            self._functions[name] = _callable(template, graph, self._backend)
 
     def get_functions(self) -> list[ScriptFunction]:
         return list(self._functions.values())

@@ -170,4 +170,5 @@ def converted(b: FunctionBuilder, value: Value, wanted: Sequence[Type]) -> Value
 
 def gives_arrays(name: str, values: Sequence[Value]) -> bool:
     """Whether a call of an operator on tensors gives arrays, as it does outside a script if it is given only those."""
-    return name not in _MAKE_TENSORS and not any(contains(value.type, lambda part: part == TENSOR) for value in values)
+    has_tensors = any(contains(value.type, lambda part: part == TENSOR) for value in values)
+    return name not in _MAKE_TENSORS and not has_tensors and any(contains_ndarray(value.type) for value in values)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
@@ -13,8 +13,9 @@ from attrs import field, frozen
 
 from opscript.errors import SchemaError, ScriptError
 from opscript.ir import Graph, Kind, Value
-from opscript.jit.frontend import functions, python_objects, sequences, type_annotations
+from opscript.jit.frontend import arrays, functions, python_objects, sequences, type_annotations
 from opscript.jit.frontend.definitions import annotations_of, resolver, signature_of
+from opscript.jit.frontend.inference import substitute
 from opscript.jit.frontend.items import Arguments, Item, Spread, Static
 from opscript.jit.frontend.session import ANYTHING
 from opscript.ops.eager.frameworks import Framework, framework_of
@@ -27,11 +28,14 @@ from opscript.types import (
     GENERATOR,
     LAYOUT,
     MEMORY_FORMAT,
+    NDARRAY,
     NONE,
     TENSOR,
     TupleType,
     Type,
     contains,
+    contains_ndarray,
+    contains_tensor,
     optional,
     type_of,
 )
@@ -58,7 +62,7 @@ def marked(function: object) -> str | None:
 
 
 def static_for(function: object) -> Static | None:
-    if hasattr(function, "graph") and hasattr(function, "signature"):
+    if hasattr(function, "for_types") or (hasattr(function, "graph") and hasattr(function, "signature")):
         return Scripted(cast(Compiled, function))
     return LeftToPython(function) if callable(function) and marked(function) else None
 
@@ -81,21 +85,36 @@ class Scripted(Static):
     function: Compiled = field(eq=id)
 
     def __str__(self) -> str:
-        return f"'{self.function.graph.name}'"
+        return f"'{getattr(self.function, '__name__', None) or self.function.graph.name}'"
+
+    def _graph_for(self, given: Mapping[str, object]) -> Graph:
+        """An unannotated parameter takes the type of its argument."""
+        function: Any = self.function
+        if not hasattr(function, "for_types"):
+            return self.function.graph
+        changes = {} if function.means_arrays else {NDARRAY: TENSOR}
+        values = {name: item for name in function.open_names if isinstance(item := given.get(name), Value)}
+        chosen: Compiled = function.for_types({name: substitute(each.type, changes) for name, each in values.items()})
+        return chosen.graph
 
     def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
-        graph, signature = self.function.graph, self.function.signature
-        given, values = _bind(b, graph.name, signature, arguments).arguments, []
+        signature = self.function.signature
+        given, values = _bind(b, str(self).strip("'"), signature, arguments).arguments, []
+        graph = self._graph_for(given)
         for (name, parameter), declared in zip(signature.parameters.items(), graph.inputs):
             if parameter.kind is parameter.VAR_POSITIONAL:
                 item: Item = b.make_tuple([b.value(each) for each in given.get(name, ())])
             else:
                 item = given.get(name) or python_objects.lift(b, parameter.default)
+            if isinstance(item, Value) and arrays.is_array(item) and not contains_tensor(declared.type):
+                item = arrays.converted(b, item, [declared.type]) or item
             values.append(b.coerce(item, declared.type, f"the argument '{name}' of {self}"))
         b.forget(ANYTHING)
         outputs = b.add(Kind.CALL_FUNCTION, values, graph.result_types(), callee=graph).outputs
         b.session.sources.update((output, []) for output in outputs)
-        return outputs[0] if len(outputs) == 1 else b.make_tuple(outputs)
+        result = outputs[0] if len(outputs) == 1 else b.make_tuple(outputs)
+        passed = [item for item in given.values() if isinstance(item, Value)]
+        return arrays.as_arrays(b, result) if arrays.gives_arrays(graph.name, passed) else result
 
 
 @frozen
@@ -186,7 +205,7 @@ class Callback:
                 if copy is not original and isinstance(original, list | dict):
                     original.clear()
                     (original.extend if isinstance(original, list) else original.update)(python_objects.as_data(copy))
-        result = python_objects.as_data(result)
+        result = result if self.result and contains_ndarray(self.result) else python_objects.as_data(result)
         if not has_type(result, self.result or optional(TENSOR)):
             message = f"'{self.function.__name__}' returned {type_of(result)}, but is declared to return"
             raise TypeError(f"{message} {self.result or 'a Tensor, since it has no annotation'}")

@@ -48,7 +48,9 @@ class Definition(Static):
         if function.__code__.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
             raise ScriptError(f"'{function.__qualname__}' is an async function, which cannot be scripted")
         class_name = function.__code__.co_qualname.rpartition(".")[0].rpartition(".")[2]
-        return cls(*locate(function), resolver(function, owner), None, function, class_name.strip("<>"))
+        return cls(
+            *locate(function), functools.cache(resolver(function, owner)), None, function, class_name.strip("<>")
+        )
 
     def call(self, b: FunctionBuilder, arguments: Arguments) -> Item:
         return b.call_definition(self, arguments)
@@ -199,7 +201,7 @@ def resolver(function: types.FunctionType, owner: type | None = None) -> Resolve
             found = find(name)
         except KeyError:
             return own
-        is_earlier = hasattr(found, "graph") and getattr(found, "__qualname__", None) == own.__qualname__
+        is_earlier = hasattr(found, "backend") and getattr(found, "__qualname__", None) == own.__qualname__
         return own if is_earlier or own is owner else found
 
     return resolve

@@ -15,6 +15,7 @@ from opscript.ir.editing import copy_graph
 from opscript.jit.frontend import callbacks, calls, classes, functions, modules, python_objects, type_annotations
 from opscript.jit.frontend.assumptions import Assumptions, Live
 from opscript.jit.frontend.definitions import Definition
+from opscript.jit.frontend.generic import Template, guesses
 from opscript.jit.frontend.items import Arguments, Item, Spread, Static
 from opscript.jit.frontend.session import Instance, Session
 from opscript.types import ANY, Type, checking
@@ -28,6 +29,7 @@ Compiled = tuple[Graph, inspect.Signature]
 def compile_functions(entries: Sequence[tuple[Definition, Type | None]]) -> list[Compiled]:
     """Compile some functions, which share what they call. A method comes with the type of its `self`."""
     session = Session()
+    session.given = {definition: guesses(definition) for definition, self_type in entries if self_type is None}
     instances = session.run(lambda: [functions.entry(session, *entry) for entry in entries])
     return [(each.graph, functions.python_signature(definition)) for each, (definition, _) in zip(instances, entries)]
 
@@ -37,17 +39,28 @@ def compile_function(definition: Definition, self_type: Type | None = None) -> C
 
 
 def compile_python_function(function: object, assumptions: Assumptions | None = None) -> Compiled:
+    template = template_of(function, session := Session(assumptions))
+    return template.compile({}, session), functions.python_signature(template.definition)
+
+
+def template_of(function: object, session: Session) -> Template:
+    if isinstance(function, Definition):
+        return Template(function, session, functools.partial(_compile_entry, function, function))
     function = python_objects.without_grad_modes(function)
     if not isinstance(function, types.FunctionType):
         hint = "script a plain function that calls it" if callable(function) else None
         raise ScriptError(
             f"only functions, classes and modules can be scripted, not a {type(function).__name__}", help=hint
         )
-    session = Session(assumptions)
     outer = session.definition(function)
     inner = session.definition(inspect.unwrap(function)) if _forwards_anything(function) else outer
+    return Template(inner, session, functools.partial(_compile_entry, outer, inner))
+
+
+def _compile_entry(outer: Definition, inner: Definition, session: Session) -> Graph:
+    """`outer` is a decorator's wrapper, where it is not `inner` itself."""
     work = functools.partial(_forwarding, session, inner, lambda _: outer) if inner is not outer else None
-    return session.run(work or (lambda: functions.entry(session, outer))).graph, functions.python_signature(inner)
+    return session.run(work or (lambda: functions.entry(session, outer))).graph
 
 
 class Method(NamedTuple):

@@ -182,7 +182,7 @@ def _as_function(b: FunctionBuilder, thing: object) -> Item | None:
         return None
     if found := intrinsics.builtin(thing) or torch_names.lift(b, thing):
         return found
-    if isinstance(thing, types.FunctionType) or hasattr(thing, "graph"):
+    if isinstance(thing, types.FunctionType) or hasattr(thing, "for_types") or hasattr(thing, "graph"):
         return function_of(b, thing)
     if isinstance(thing, types.MethodType):
         return Partial(lift(b, thing.__func__), (lift(b, thing.__self__),))

@@ -8,7 +8,7 @@ number of passes depends on how long the chains of such types are, and not on ho
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from attrs import Factory, define
@@ -75,6 +75,7 @@ class Session:
         self.definitions: dict[types.FunctionType, Definition] = {}
         self.annotations: dict[Hashable, Type | None] = {}
         self.fields: dict[type, dict[str, Type] | None] = {}  # None while they are being read
+        self.given: dict[Definition, Mapping[str, Type]] = {}  # what a call has passed to unannotated parameters
         self.depth = 0
         self.stack: list[Definition] = []  # the functions being compiled
         self._begin_pass()
@@ -82,6 +83,7 @@ class Session:
     def _begin_pass(self) -> None:
         self.last_note: Span | None = None
         self.is_stale = False
+        self.failed_at: list[tuple[int, int]] = []  # the line and column in each function that an error has left
         self.assumptions.forget()
         self.instances: dict[Hashable, Instance] = {}
         self.sites: dict[Value, Site] = {}

@@ -15,6 +15,7 @@ from opscript.types import (
     ANY,
     ClassType,
     TensorType,
+    TupleType,
     Type,
     contains,
     sizes,
@@ -46,6 +47,8 @@ class Parameters:
         if len(names) != len(graph.inputs):
             raise TypeError(f"{graph.name} has {len(graph.inputs)} inputs, but its signature has {len(names)}")
         self.name, self.names, self.types = graph.name, names, [value.type for value in graph.inputs]
+        results = graph.result_types()
+        self.result = results[0] if len(results) == 1 else TupleType(tuple(results))
         values = [value for callee in graph.callees() for node in callee.nodes() for value in node.outputs]
         for value in values:
             if value.is_constant:

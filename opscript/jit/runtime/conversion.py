@@ -25,12 +25,16 @@ from opscript.types import (
     GENERATOR,
     LAYOUT,
     MEMORY_FORMAT,
+    TENSOR,
     Array,
+    ArrayType,
     ClassType,
     GenericType,
     TensorType,
     TupleType,
     Type,
+    contains,
+    contains_ndarray,
     dict_of,
     dtypes,
     tuple_class,
@@ -78,7 +82,16 @@ class Marshaller(Converter):
             for framework, array in written:
                 framework.note_write(array)
             self.write_back()
-        return self.leave(result)
+        return self._leave_as(result, parameters.result)
+
+    def _leave_as(self, value: object, type_: Type) -> object:
+        """An ndarray stays one, unless the caller's tensors were themselves passed for ndarrays."""
+        takes_tensors = any(contains(each, lambda part: part == TENSOR) for each in self.parameters.types)
+        if not contains_ndarray(type_) or not takes_tensors:
+            return self.leave(value)
+        if isinstance(value, tuple) and isinstance(type_, TupleType):
+            return _like(value, list(map(self._leave_as, value, type_.items)))
+        return self.outer[id(value)][1] if isinstance(value, list | dict) and id(value) in self.outer else value
 
     def convert(self, value: object, type_: Type, path: str = "") -> Any:
         """The value as the graph takes it."""
@@ -105,6 +118,10 @@ class Marshaller(Converter):
 
     def convert_leaf(self, value: Any, type_: Type, path: str) -> object:
         match type_:
+            case ArrayType() if isinstance(value, np.matrix):
+                raise WrongType(path, type_, value, "is a matrix, whose operators differ; pass np.asarray of it")
+            case ArrayType() if isinstance(value, np.generic):
+                return value
             case TensorType() if _is_tensor(value) or isinstance(value, np.generic):
                 if fits_tensor(array := self._enter_tensor(value, path), type_):
                     return array

@@ -90,6 +90,7 @@ class Aten(Protocol):
     item: Gives[Any]  # the dtype decides the class
     result_type: Gives[DType]
     tolist: Gives[object]
+    setitem: Gives[None]
     size: PerDimension
     stride: PerDimension
 

@@ -21,6 +21,7 @@ from opscript.jit.modules.freezing import Model
 from opscript.jit.modules.module import Compiled, Module, ScriptObject, complete_class, declare_class, is_special
 from opscript.jit.passes.verifier import verify
 from opscript.jit.runtime.function import ScriptFunction
+from opscript.jit.runtime.generic import GenericFunction
 from opscript.ops.core.registry import find_overloads
 from opscript.types import dtypes, named_tuple_class
 
@@ -143,6 +144,11 @@ class _Reader:
                 return self._instance(self.value(entry["class"]), entry["fields"])
             case "function":
                 made = ScriptFunction(*self._function(entry)(), self.model.backend)
+                if generic := entry.get("generic"):
+                    names = [name for name in made.signature.parameters if name in generic["open"]]
+                    made = GenericFunction.of(made, names, bool(generic["means_arrays"]))
+                    for index, variant in enumerate(generic["variants"]):
+                        made.variants[index] = ScriptFunction(*self._function(variant)(), self.model.backend)
                 made.__doc__ = entry["doc"]
                 return made
         return self._class(kind, entry)

@@ -21,6 +21,7 @@ from opscript.jit.modules.live import LiveFunction
 from opscript.jit.modules.module import Layout, Method, Module, ScriptObject
 from opscript.jit.modules.snapshots import snapshot_function
 from opscript.jit.runtime.function import ScriptFunction
+from opscript.jit.runtime.generic import GenericFunction
 from opscript.types import Array, dtypes
 from opscript.types.containers import fields_of
 from opscript.types.values import NamedResult
@@ -100,7 +101,15 @@ class Writer:
                 return self._entry(snapshot_function(value))
             case ScriptFunction():
                 doc = vars(value).get("__doc__")
-                return {"kind": "function", "doc": doc, **self._function(value.graph, value.signature)}
+                entry = {"kind": "function", "doc": doc, **self._function(value.graph, value.signature)}
+                if isinstance(value, GenericFunction):
+                    variants = [self._function(graph, value.signature) for graph in value.graphs_to_save()]
+                    entry["generic"] = {
+                        "open": value.open_names,
+                        "means_arrays": value.means_arrays,
+                        "variants": variants,
+                    }
+                return entry
             case ScriptObject():
                 held = {name: vars(value)[name] for name in value.__layout__.attributes if name in vars(value)}
                 return {"kind": "instance", "class": self.value(type(value)), "fields": self._fields(held)}

@@ -1,0 +1,93 @@
+"""Functions whose unannotated parameters take their types from each call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, TypeAlias
+
+from opscript.errors import ScriptError
+from opscript.ir import Graph
+from opscript.jit.frontend import dialects, python_objects
+from opscript.jit.frontend.definitions import Definition
+from opscript.jit.frontend.inference import substitute
+from opscript.jit.frontend.session import Session
+from opscript.types import FLOAT, GENERATOR, INT, NDARRAY, STR, TENSOR, Type, dict_of, list_of
+
+Given: TypeAlias = Mapping[str, Type]  # the types of some parameters, by name
+
+
+class ArgumentsRefused(ScriptError, TypeError):
+    """A function cannot be scripted for the types that it is called with."""
+
+
+class OpenParameters(NamedTuple):
+    names: tuple[str, ...]  # of the parameters that have no annotation
+    means_arrays: bool  # an array that is given to one is an ndarray, and not a tensor
+
+    @property
+    def array_type(self) -> Type:
+        return NDARRAY if self.means_arrays else TENSOR
+
+
+def open_parameters(definition: Definition) -> OpenParameters:
+    parameters = definition.signature.parameters.values()
+    names = tuple(
+        each.name for each in parameters if each.annotation is each.empty and each.kind is not each.VAR_KEYWORD
+    )
+    return OpenParameters(names, bool(names) and dialects.means_arrays(definition))
+
+
+def guesses(definition: Definition) -> dict[str, Type]:
+    """The parameters that are taken for ndarrays until a call says more. Any other is taken for a tensor."""
+    found = open_parameters(definition)
+    parameters = (definition.signature.parameters[name] for name in found.names if found.means_arrays)
+    own = {each.name: python_objects.type_of_default(definition, each) for each in parameters}
+    return {name: guess for name, type_ in own.items() if (guess := substitute(type_, {TENSOR: NDARRAY})) != type_}
+
+
+class Template:
+    """One function, to be compiled for any types. Its global names keep the meaning that they first had."""
+
+    def __init__(self, definition: Definition, first: Session, compile: Callable[[Session], Graph]) -> None:
+        self.definition, self.open = definition, open_parameters(definition)
+        self._definitions, self._compile = first.definitions, compile
+        self._failed_at: list[tuple[int, int]] = []
+
+    def compile(self, given: Given, session: Session | None = None) -> Graph:
+        session = session or Session()
+        session.definitions = self._definitions
+        session.given[self.definition] = {**guesses(self.definition), **given}
+        try:
+            return self._compile(session)
+        finally:
+            self._failed_at = session.failed_at[::-1]
+
+    def compile_for_call(self, given: Given) -> Graph:
+        try:
+            return self.compile(given)
+        except ScriptError as error:
+            types = ", ".join(f"{name}: {type_}" for name, type_ in given.items())
+            message = f"{error.message}\n{self.definition} is called with {types}" if given else error.message
+            raise ArgumentsRefused(message, error.span, error.help) from None
+
+    def compile_unprompted(self, session: Session) -> Graph | ScriptError:
+        """The graph before any call. An error that other types might mend is returned, and any other is raised."""
+        try:
+            return self.compile({}, session)
+        except ScriptError as error:
+            if not self.open.names or session.assumptions.has_modules or not any(self._gets_further()):
+                raise
+            return error
+
+    def _gets_further(self) -> Iterator[bool]:
+        """Whether the compiler passes the place where it has just failed, with each other type for one parameter."""
+        failed_at, array = self._failed_at, self.open.array_type
+        others = [INT, FLOAT, STR, list_of(array), list_of(FLOAT), dict_of(STR, array), dict_of(INT, INT)]
+        others += [GENERATOR, TENSOR] if self.open.means_arrays else []
+        for name, other in ((name, other) for other in others for name in self.open.names):
+            try:
+                self.compile({name: other})
+            except ScriptError:
+                yield bool(failed_at) and self._failed_at > failed_at
+            else:
+                yield True

@@ -17,6 +17,7 @@ from opscript.jit.frontend.items import Arguments, Item, Static
 from opscript.ops.core import naming
 from opscript.ops.core.registry import find_overloads, get_overloads
 from opscript.ops.eager.frameworks import framework_of
+from opscript.ops.eager.tensor import as_operand
 from opscript.types import DEVICE, DTYPE, FLOAT, GENERATOR, INT, LAYOUT, MEMORY_FORMAT, TENSOR, Type, dtypes, tuple_of
 from opscript.types.kinds import ATOMIC_TYPES
 from opscript.types.values import MEMORY_FORMATS
@@ -186,7 +187,7 @@ def as_data(thing: Any) -> tuple[object, Type | None] | None:
     kinds = (cls.__name__ for cls in type(thing).__mro__ if cls.__module__.partition(".")[0] in PACKAGES)
     match kind := next(filter(_TYPES.__contains__, kinds), ""):
         case "Tensor":
-            return framework.share(thing) if (framework := framework_of(thing)) else thing.numpy(), None
+            return framework.share(thing) if (framework := framework_of(thing)) else as_operand(thing), None
         case "dtype" if not _ABSENT_DTYPE.fullmatch(str(thing).removeprefix("torch.")):
             return dtypes.named(str(thing).removeprefix("torch.")), None
         case "Size":

@@ -13,11 +13,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 from opscript import forks
+from opscript.cuda.arrays import CudaArray
 from opscript.ir import Kind
 from opscript.jit.modules.writes import Writes
 from opscript.jit.runtime.function import ScriptFunction
 from opscript.types import Array
 from opscript.types.containers import CONTAINER_CLASSES, items_of, reachable
+
+_Tensor = np.ndarray | CudaArray
 
 
 def _refuse(*_: object, **__: object) -> NoReturn:
@@ -41,12 +44,12 @@ class FrozenDict(dict[Any, Any]):
         return dict, (dict(self),)
 
 
-def _rebuilder(is_frozen: bool, change: Callable[[Array], Array] = lambda array: array) -> Callable[[Any], Any]:
+def _rebuilder(is_frozen: bool, change: Callable[[Any], object] = lambda array: array) -> Callable[[Any], Any]:
     """Gives values new containers, frozen or plain, and applies `change` to each array. What was shared still is."""
     made: dict[int, tuple[Any, Any]] = {}
 
     def fresh(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
+        if isinstance(value, _Tensor):
             return change(value)
         if isinstance(value, dict):
             return (FrozenDict if is_frozen else dict)((key, rebuild(item)) for key, item in value.items())
@@ -55,7 +58,7 @@ def _rebuilder(is_frozen: bool, change: Callable[[Array], Array] = lambda array:
         return tuple.__new__(type(value), [rebuild(item) for item in value])
 
     def rebuild(value: Any) -> Any:
-        if not isinstance(value, np.ndarray | dict | list | tuple):
+        if not isinstance(value, _Tensor | dict | list | tuple):
             return value
         if id(value) not in made:
             made[id(value)] = value, fresh(value)
@@ -78,7 +81,7 @@ def _inside(value: Any) -> Iterable[Any] | None:
         return items_of(value)
     if hasattr(type(value), "__layout__"):
         return [vars(value).get(name) for name in value.__layout__.attributes]
-    return () if isinstance(value, np.ndarray) else None
+    return () if isinstance(value, _Tensor) else None
 
 
 def _is_module(value: Any) -> bool:
@@ -87,7 +90,7 @@ def _is_module(value: Any) -> bool:
 
 def _memory(part: Any) -> Any:
     """What a write to this part changes. Arrays on one storage share it."""
-    return part.base if isinstance(part, np.ndarray) and part.base is not None else part
+    return part.base if isinstance(part, _Tensor) and part.base is not None else part
 
 
 class Model:
@@ -127,7 +130,7 @@ class Model:
             self._thaw(set(), ())
             self.refresh()
 
-    def replace(self, arrays: Mapping[int, Array]) -> None:
+    def replace(self, arrays: Mapping[int, Any]) -> None:
         """Put other arrays in the place of those with these ids, wherever a module holds them."""
         with self.lock:
             frozen, plain = (_rebuilder(is_frozen, lambda old: arrays.get(id(old), old)) for is_frozen in (True, False))
@@ -162,7 +165,7 @@ class Model:
         return bool(assigned or written)
 
     def _can_thaw(self, part: Any) -> bool:
-        return isinstance(part, np.ndarray | FrozenList | FrozenDict) and id(_memory(part)) not in self._written
+        return isinstance(part, _Tensor | FrozenList | FrozenDict) and id(_memory(part)) not in self._written
 
     def _thaw(self, assigned: set[tuple[type, str]], written: Iterable[Any]) -> None:
         """Thaw these, and then every attribute that shares memory with something thawed."""
@@ -190,7 +193,7 @@ class Model:
             if name not in module.__frozen_attributes__ and any(isinstance(p, FrozenList | FrozenDict) for p in parts):
                 vars(module)[name] = plain(vars(module)[name])
         for array in everything:
-            if isinstance(array, np.ndarray) and array.flags.writeable != (id(_memory(array)) in self._written):
+            if isinstance(array, _Tensor) and array.flags.writeable != (id(_memory(array)) in self._written):
                 array.flags.writeable = not array.flags.writeable
 
     def _mark_constants(self, functions: Iterable[ScriptFunction]) -> None:

@@ -12,14 +12,16 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 import numpy as np
 from attrs import Factory, define
 
+from opscript.cuda.arrays import CudaArray, all_to_device, to_device
 from opscript.ir import Exit, Graph, Kind, Value
 from opscript.ir.editing import copy_graph
 from opscript.jit.modules.freezing import Model
 from opscript.jit.runtime.arguments import Parameters
 from opscript.jit.runtime.function import ScriptFunction
-from opscript.ops.core.rules import require_cpu
-from opscript.ops.eager.tensor import as_array, unwrap
+from opscript.ops.core.devices import CPU, device_named
+from opscript.ops.eager.tensor import as_operand, unwrap, wrap
 from opscript.types import Array, ClassType, Type, dtypes
+from opscript.types.containers import map_leaves
 from opscript.types.dtypes import DType
 
 # Python would call any other special method of a file's class at times that nobody asked for.
@@ -138,13 +140,13 @@ class Module(ScriptObject):
 
     def state_dict(self) -> dict[str, Array]:
         """The parameters and buffers themselves, not copies. Those that the model never writes are read-only."""
-        return dict(_named_tensors(self, lambda layout: layout.persistent))
+        return {name: _as_given(tensor) for name, tensor in _named_tensors(self, lambda layout: layout.persistent)}
 
     def load_state_dict(self, state: Mapping[str, object], strict: bool = True) -> IncompatibleKeys:
         """Copy values into the parameters and buffers. If any does not fit, none is changed."""
-        own = Module.state_dict(self)
+        own = dict(_named_tensors(self, lambda layout: layout.persistent))
         keys = IncompatibleKeys([key for key in own if key not in state], [key for key in state if key not in own])
-        given = {key: as_array(state[key]) for key in own if key in state}
+        given = {key: np.asarray(to_device(as_operand(state[key]), CPU)) for key in own if key in state}
         problems = [f"{what}: {', '.join(names)}" for what, names in zip(("missing", "unexpected"), keys) if names]
         problems = problems * strict + [
             f"{key} has shape {list(own[key].shape)}, not {list(array.shape)}"
@@ -156,7 +158,7 @@ class Module(ScriptObject):
         converted = {key: array.astype(own[key].dtype, copy=False) for key, array in given.items()}
         for key, array in converted.items():
             was_writeable, own[key].flags.writeable = own[key].flags.writeable, True
-            own[key][...] = array
+            _overwrite(own[key], array)
             own[key].flags.writeable = was_writeable
         self.__layout__.model.refresh()
         return keys
@@ -175,12 +177,14 @@ class Module(ScriptObject):
         return Module.train(self, False)
 
     def to(self, *targets: object, device: object = None, dtype: object = None, non_blocking: bool = False) -> Self:
-        """Give the floating-point parameters and buffers a dtype, or a tensor's dtype. A device must be the CPU."""
+        """Move the parameters and buffers to a device, and give the floating-point ones a dtype; or a tensor's."""
         for target in (device, dtype, *targets):
             if (wanted := _dtype_of(target)) is not None:
                 _convert(self, wanted)
-            elif target is not None and not isinstance(target, bool):
-                require_cpu(str(target))
+            if hasattr(target, "__dlpack__") and not isinstance(target, type):
+                _move(self, as_operand(target).device)
+            elif wanted is None and target is not None and not isinstance(target, bool):
+                _move(self, device_named(str(target)))
         return self
 
     cpu = functools.partialmethod(to, "cpu")
@@ -209,16 +213,36 @@ def _convert(root: Module, dtype: DType) -> None:
         root.__layout__.model.replace({key: tensor.astype(dtype) for key, tensor in others.items()})
 
 
-def _named_tensors(root: Module, names: Callable[[Layout], list[str]]) -> Iterator[tuple[str, Array]]:
+def _move(root: Module, device: str) -> None:
+    tensors = [tensor for _, tensor in _named_tensors(root, lambda layout: layout.parameters + layout.buffers)]
+    if moved := all_to_device(tensors, device):
+        root.__layout__.model.replace(moved)
+
+
+def _overwrite(target: Array | CudaArray, values: Array) -> None:
+    if isinstance(target, CudaArray):
+        from opscript.ops.eager.mirrors import write
+
+        write(target, values)
+    else:
+        target[...] = values
+
+
+def _as_given(tensor: Array | CudaArray) -> Any:
+    """One on a GPU is a Tensor."""
+    return wrap(tensor) if isinstance(tensor, CudaArray) else tensor
+
+
+def _named_tensors(root: Module, names: Callable[[Layout], list[str]]) -> Iterator[tuple[str, Array | CudaArray]]:
     for prefix, module in Module.named_modules(root):
         for name in names(module.__layout__):
-            if isinstance(tensor := vars(module).get(name), np.ndarray):
+            if isinstance(tensor := vars(module).get(name), np.ndarray | CudaArray):
                 yield f"{prefix}.{name}" if prefix else name, tensor
 
 
-def _distinct(named: Iterator[tuple[str, Array]]) -> Iterator[tuple[str, Array]]:
-    first: dict[int, tuple[str, Array]] = {}
-    return (pair for pair in named if first.setdefault(id(pair[1]), pair) is pair)
+def _distinct(named: Iterator[tuple[str, Array | CudaArray]]) -> Iterator[tuple[str, Array]]:
+    first: dict[int, tuple[str, Array | CudaArray]] = {}
+    return ((pair[0], _as_given(pair[1])) for pair in named if first.setdefault(id(pair[1]), pair) is pair)
 
 
 def _call_with_hooks(module: Any, /, *args: object, **kwargs: object) -> object:
@@ -287,11 +311,12 @@ class _Attribute:
         elif type(value) is np.ndarray or not hasattr(value, "__dlpack__"):
             module.__dict__[self.name] = value
         else:
-            module.__dict__[self.name] = as_array(value)
+            module.__dict__[self.name] = as_operand(value)
 
     def _checked(self, layout: Layout, value: object) -> object:
         type_ = layout.attributes[self.name]
-        if not Parameters(Graph([Value(type_)], exit=Exit.RETURN), [self.name]).test(type_)(value):
+        layouts = map_leaves(lambda leaf: leaf.layout.view(np.ndarray) if isinstance(leaf, CudaArray) else leaf, value)
+        if not Parameters(Graph([Value(type_)], exit=Exit.RETURN), [self.name]).test(type_)(layouts):
             raise TypeError(f"attribute '{self.name}' of {layout.name} must be {type_}, not {type(value).__name__}")
         return value
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from opscript.cuda.arrays import CudaArray
 from opscript.ir import Graph, Value
 from opscript.jit import frontend
 from opscript.jit.frontend.assumptions import EXPORTED, Live, Slot, base_class, named_modules
@@ -131,10 +132,10 @@ class _Snapshot:
         twin.__layout__.constants.pop(slot.name, None)
 
     def _data(self, leaf: object) -> object:
-        if not isinstance(data := as_data(leaf), np.ndarray):
+        if not isinstance(data := as_data(leaf), np.ndarray | CudaArray):
             return data
         if id(leaf) not in self._arrays:
-            self._arrays[id(leaf)] = data.copy("K") if self._copy else data
+            self._arrays[id(leaf)] = data.astype(data.dtype) if self._copy else data
         return self._arrays[id(leaf)]
 
     def complete(self) -> None:

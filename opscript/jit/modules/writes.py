@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opscript.cuda.arrays import CudaArray
 from opscript.ir import Block, Exit, Graph, Kind, Node, Value
 from opscript.jit.passes.effects import is_off, shared_inputs, written_inputs
 from opscript.jit.runtime.arguments import may_hold_tensors
@@ -47,7 +48,7 @@ def _exactly(value: object) -> Fact:
 
 
 def _loosely(facts: Iterable[Fact]) -> Fact:
-    changeable = (np.ndarray, list, dict, tuple)
+    changeable = (np.ndarray, CudaArray, list, dict, tuple)
     return Fact({key: each for fact in facts for key, each in fact.objects.items() if isinstance(each, changeable)})
 
 
@@ -60,7 +61,7 @@ def _narrow(fact: Fact, type_: Type) -> Fact:
     if not fact.objects or may_hold_tensors(type_):
         return fact
     if contains(type_, lambda part: isinstance(part, GenericType)):
-        return Fact({key: each for key, each in fact.objects.items() if not isinstance(each, np.ndarray)})
+        return Fact({key: each for key, each in fact.objects.items() if not isinstance(each, np.ndarray | CudaArray)})
     return UNKNOWN
 
 

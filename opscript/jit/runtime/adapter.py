@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from opscript.cuda.arrays import CudaArray
 from opscript.ir import Graph
 from opscript.jit.runtime.foreign import ForeignCalls
 from opscript.jit.runtime.retargetable import Function
@@ -51,11 +52,18 @@ def make_adapter(graph: Graph, signature: inspect.Signature, run: Function, fore
     tests = list(map(quick_test, parameters.names, parameters.types))
     if parameters.shared_sizes:
         tests.append(f"not {bind(parameters.size_conflict)}({arguments})")
-    if foreign.concerns_every_call:
+    otherwise = f"{bind(slow_way)}({arguments})"
+    tensors = [name for name, type_ in zip(parameters.names, parameters.types) if type_ == TensorType()]
+    if tensors and not foreign.concerns_every_call:  # only native code passes such arrays, for torch's tensors
+        on_a_gpu = [f"{bind(type)}({name}) is {bind(CudaArray)}" for name in tensors]
+        on_a_gpu += [test for test, name in zip(tests, [*parameters.names, None]) if name not in tensors]
+        runner = f"{bind(foreign)}.on_gpus[{tensors[0]}.stream]"
+        otherwise = f"{runner}({arguments}) if {' and '.join(on_a_gpu)} else {otherwise}"
+    if foreign.concerns_every_call or foreign.uses_a_gpu:
         tests = ["False"]
     declared = list(signature.parameters.values())
     bare = inspect.Signature([inspect.Parameter(each.name, each.kind) for each in declared])
-    body = f"{bind(run)}({arguments}) if {' and '.join(tests) or True} else {bind(slow_way)}({arguments})"
+    body = f"{bind(run)}({arguments}) if {' and '.join(tests) or True} else {otherwise}"
     exec(compile(f"def adapter{bare}: return {body}", "<opscript call>", "exec"), namespace)
 
     adapter = hide_from_tracers(namespace.pop("adapter"))

@@ -13,11 +13,15 @@ from typing import Any
 
 import numpy as np
 
+from opscript.cuda.arrays import CudaArray
+from opscript.cuda.driver import Stream, gpu_named
 from opscript.jit.runtime.arguments import Parameters, may_hold_tensors
 from opscript.jit.runtime.foreign import ForeignCalls
 from opscript.jit.runtime.retargetable import Function
+from opscript.ops.core.devices import names_a_gpu
+from opscript.ops.eager.cuda_kinds import wrapper_like
 from opscript.ops.eager.frameworks import Framework, framework_of
-from opscript.ops.eager.tensor import Tensor, as_array, wrap
+from opscript.ops.eager.tensor import Tensor, as_operand, wrap
 from opscript.types import (
     ANY,
     DEVICE,
@@ -53,6 +57,7 @@ class Marshaller(Converter):
         self.outer: dict[int, tuple[Any, Any]] = {}  # by the id of the graph's object: it, and the caller's
         self.twins: list[tuple[Any, Any]] = []
         self.swapped: dict[int, tuple[Array, Array]] = {}  # big-endian arrays, with their native copies
+        self.streams: list[Stream] = []  # of the tensors that lie on a GPU, and of the GPUs that are named
 
     def call(self, run: Function, arguments: Sequence[object]) -> object:
         parameters = self.parameters
@@ -62,6 +67,8 @@ class Marshaller(Converter):
         self.framework = self.foreign.framework_for(self.given)
         if self.framework:
             self.wrap = self.framework.wrapper()
+        elif any(isinstance(value, CudaArray) for value in self.given):  # native code converts these, and the result
+            self.wrap = lambda array: array
         elif any(isinstance(value, Tensor) for value in self.given):
             self.wrap = wrap
         return self.foreign.call(lambda: self._convert_and_run(run, arguments), self.framework, self.given)
@@ -75,6 +82,8 @@ class Marshaller(Converter):
             raise TypeError(f"{parameters.name}(): argument '{wrong.path}' {reason}") from None
         if conflict := parameters.size_conflict(*plain):
             raise TypeError(f"{parameters.name}(): argument {conflict}")
+        if self.streams or self.foreign.uses_a_gpu:
+            run = self.foreign.on_gpus[next(iter(self.streams), None)]
         written = self.foreign.written_arrays(plain) if self.framework or self.foreign.captured else []
         try:
             result = run(*plain)
@@ -134,6 +143,9 @@ class Marshaller(Converter):
                 return self._enter_any(value, path)
             case _ if isinstance(value, tuple(leaf_classes(type_))):
                 return value  # of a subclass, such as an IntEnum
+            case _ if type_ is DEVICE and names_a_gpu(str(value)):
+                self.streams.append(stream := gpu_named(str(value)).default_stream)
+                return stream.gpu.name
             case _ if self.parameters.test(type_)(setting := _torch_setting(value, type_)):
                 return setting
             case _ if type_ is GENERATOR and self.framework and (generator := self.framework.generator(value)):
@@ -170,7 +182,12 @@ class Marshaller(Converter):
                 array = _shared(value)
             except (TypeError, BufferError, RuntimeError) as error:
                 raise WrongType(path, TensorType(), value, f"cannot be used: {error}") from None
-            array = self.inner[id(value)] = array if array.dtype.isnative else self._native(array)
+            if isinstance(array, CudaArray):
+                self.streams.insert(0, array.stream)
+                self.wrap = self.wrap or wrapper_like(value)
+            elif not array.dtype.isnative:
+                array = self._native(array)
+            self.inner[id(value)] = array
             self.outer[id(array)] = array, value
         found: Array = self.inner[id(value)]
         return found
@@ -178,7 +195,7 @@ class Marshaller(Converter):
     def _native(self, array: Array) -> Array:
         """A copy in this machine's byte order. Views of one array stay views of one copy."""
         base = array.base if isinstance(array.base, np.ndarray) else array
-        given = (each.numpy() if isinstance(each, Tensor) else each for each in self.given)
+        given = (as_operand(each) if isinstance(each, Tensor) else each for each in self.given)
         sharing = sum(each is base or each.base is base for each in given if isinstance(each, np.ndarray))
         whole = base if sharing > 1 and base.dtype == array.dtype and base.flags.forc else array
         if id(whole) not in self.swapped:
@@ -204,12 +221,12 @@ class Marshaller(Converter):
     def leave(self, value: Any) -> Any:
         """The value as the caller gets it."""
         known = self.outer.get(id(value))
-        if type(value) is np.ndarray:
+        if type(value) in (np.ndarray, CudaArray):
             if known and isinstance(known[1], Tensor) and not self.framework:
                 return known[1]
-            if not self.wrap:
+            if not self.wrap and type(value) is np.ndarray:
                 return value
-            self.outer[id(value)] = value, (wrapped := self.wrap(value))
+            self.outer[id(value)] = value, (wrapped := (self.wrap or wrap)(value))
             return wrapped
         if known:
             return known[1]
@@ -220,7 +237,10 @@ class Marshaller(Converter):
         if not isinstance(value, (list, set, dict, *self.parameters.classes)):
             return value
         parts = self.parameters.reachable(value)
-        if not any(self.wrap if type(part) is np.ndarray else id(part) in self.outer for part in parts):
+        if not any(
+            self.wrap if type(part) is np.ndarray else type(part) is CudaArray or id(part) in self.outer
+            for part in parts
+        ):
             return value
         self.outer[id(value)] = (
             value,
@@ -233,16 +253,16 @@ class Marshaller(Converter):
 def _shared(tensor: object) -> Array:
     if framework := framework_of(tensor):
         return framework.share(tensor)  # `ForeignCalls` has seen to its gradient
-    return np.asarray(tensor) if isinstance(tensor, np.generic) else as_array(tensor)
+    return np.asarray(tensor) if isinstance(tensor, np.generic) else as_operand(tensor)
 
 
 def _is_tensor(value: object) -> bool:
-    return isinstance(value, np.ndarray) or hasattr(type(value), "__dlpack__")
+    return isinstance(value, np.ndarray | CudaArray) or hasattr(type(value), "__dlpack__")
 
 
 def _mismatch(wrong: WrongType) -> str:
     found = wrong.found
-    if isinstance(found, np.ndarray) and isinstance(wrong.expected, TensorType):
+    if isinstance(found, np.ndarray | CudaArray) and isinstance(wrong.expected, TensorType):
         return f"must be {wrong.expected}, not a {found.dtype} tensor of shape {list(found.shape)}"
     return f"must be {wrong.expected}, not " + (
         f"a tuple of {len(found)}" if type(found) is tuple else type(found).__name__

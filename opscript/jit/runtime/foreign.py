@@ -8,8 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from opscript.cuda import driver
+from opscript.cuda.arrays import CudaArray
 from opscript.ir import Graph
 from opscript.jit.runtime.arguments import Parameters, may_hold_tensors
+from opscript.jit.runtime.devices import DeviceCalls, MakeRunner, asks_for_a_gpu
 from opscript.jit.runtime.footprint import Footprint, inlined
 from opscript.ops.eager import frameworks
 from opscript.ops.eager.frameworks import Framework, Result, framework_of
@@ -20,14 +23,31 @@ from opscript.types.containers import arrays_in
 class ForeignCalls:
     on_first_use: Callable[[Framework], None]  # may be set, to hear of the first call on such tensors
 
-    def __init__(self, graph: Graph, signature: inspect.Signature, inlined: Graph | None) -> None:
+    def __init__(
+        self, graph: Graph, signature: inspect.Signature, inlined: Graph | None, make_runner: MakeRunner
+    ) -> None:
         self.parameters, self._graph, self._inlined = Parameters(graph, list(signature.parameters)), graph, inlined
+        self._make_runner = make_runner
         self._defaults = [parameter.default for parameter in signature.parameters.values()]
 
     @functools.cached_property
     def footprint(self) -> Footprint:
         """Only calls on such tensors pay for it."""
         return Footprint(self._inlined or inlined(self._graph))
+
+    @functools.cached_property
+    def _held(self) -> list[object]:
+        return list(self.parameters.reachable(*self.parameters.constants))
+
+    @functools.cached_property
+    def uses_a_gpu(self) -> bool:
+        """Even in calls that pass nothing which lies there."""
+        holds_tensors = driver.is_in_use() and any(isinstance(each, CudaArray) for each in self._held)
+        return holds_tensors or asks_for_a_gpu(self._graph)
+
+    @functools.cached_property
+    def on_gpus(self) -> DeviceCalls:
+        return DeviceCalls(self._inlined or inlined(self._graph), self._held, self._make_runner)
 
     @functools.cached_property
     def captured(self) -> list[tuple[Framework, Array]]:

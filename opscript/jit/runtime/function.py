@@ -21,6 +21,7 @@ from opscript.schema.model import Declared
 from opscript.types import Type
 
 if TYPE_CHECKING:
+    from opscript.jit.runtime.devices import MakeRunner
     from opscript.jit.runtime.foreign import ForeignCalls
     from opscript.jit.runtime.native import Dispatcher, Profile
     from opscript.jit.runtime.native.bridge import Bridge
@@ -89,20 +90,29 @@ class ScriptFunction(Retargetable):
             from opscript.jit.runtime.native import dispatcher_for
 
             run = self._dispatcher = dispatcher_for(self.graph)
-        adapter, foreign = self._adapt(run)
+        adapter, foreign = self._adapt(run, self._runner_for_a_gpu)
         if dispatcher := self._dispatcher:
             foreign.on_first_use = functools.partial(self._welcome, dispatcher, foreign)
-            if not foreign.concerns_every_call:
+            if not (foreign.concerns_every_call or foreign.uses_a_gpu):
                 dispatcher.shortcut(self.signature, adapter, functools.partial(self._install, dispatcher))
         self.retarget(adapter)
         return adapter
 
-    def _adapt(self, run: Function) -> tuple[Function, ForeignCalls]:
+    def _runner_for_a_gpu(self, graph: Graph, home: str) -> Function:
+        from opscript.jit.runtime.devices import in_python
+
+        if not self._is_native:
+            return in_python(graph, home)
+        from opscript.jit.runtime.native import dispatcher_for
+
+        return dispatcher_for(graph, home)
+
+    def _adapt(self, run: Function, make_runner: MakeRunner) -> tuple[Function, ForeignCalls]:
         from opscript.jit.runtime.adapter import make_adapter
         from opscript.jit.runtime.foreign import ForeignCalls
 
         inlined = self._dispatcher.graph if self._dispatcher else None
-        foreign = ForeignCalls(self.graph, self.signature, inlined)
+        foreign = ForeignCalls(self.graph, self.signature, inlined, make_runner)
         return make_adapter(self.graph, self.signature, run, foreign), foreign
 
     def _install(self, dispatcher: Dispatcher, entry: Function) -> None:
@@ -150,8 +160,11 @@ class ScriptFunction(Retargetable):
         from opscript.jit.runtime.native import explain
 
         reports: list[str] = []
-        run = lambda *arguments: reports.append(explain(self.graph, arguments))  # noqa: E731
-        self._adapt(run)[0](*args, **kwargs)
+
+        def runner(graph: Graph, home: str | None) -> Function:
+            return lambda *arguments: reports.append(explain(graph, arguments, home))
+
+        self._adapt(runner(self.graph, None), runner)[0](*args, **kwargs)
         return reports[0]
 
     def profile(self, /, *args: object, **kwargs: object) -> Profile:
@@ -161,7 +174,11 @@ class ScriptFunction(Retargetable):
         from opscript.jit.runtime.native import profile
 
         found: list[Profile] = []
-        self._adapt(lambda *arguments: found.append(profile(self.graph, arguments)))[0](*args, **kwargs)
+
+        def refuse(graph: Graph, home: str) -> Function:
+            raise ValueError("only calls on the CPU have a profile; on a GPU, use NVIDIA's Nsight Systems")
+
+        self._adapt(lambda *arguments: found.append(profile(self.graph, arguments)), refuse)[0](*args, **kwargs)
         return found[0]
 
     def __get__(self, instance: object, owner: type | None = None) -> Function:

@@ -39,6 +39,7 @@ class Trait(Flag):
     OBSERVES_STRIDES = auto()  # the values that it gives depend on where its argument's elements lie
     SAME_BITS = auto()  # native code gives the very bits that the kernel gives
     MULTI_PASS = auto()  # the kernel makes several passes over a large tensor, where native code fuses them
+    CROSSES_DEVICES = auto()  # its tensors may be on several; a new result goes where the last one is
 
 
 class Alias(NamedTuple):

@@ -87,11 +87,6 @@ def require_sizes(shape: Sequence[int]) -> Sequence[int]:
     return shape
 
 
-def require_cpu(device: object) -> None:
-    if isinstance(device, str) and device.partition(":")[0] != "cpu":
-        raise RuntimeError(f"opscript runs on the CPU, so there is no device '{device}'")
-
-
 def limits(dtype: DType) -> Any:
     """NumPy's `iinfo` or `finfo`, for bfloat16 too."""
     if dtype.kind in "iu":

@@ -13,7 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from opscript.cuda.arrays import device_arrays
 from opscript.ops.core.declare import WrongShapeOfOut, write
+from opscript.ops.core.devices import CPU, names_a_gpu
 from opscript.ops.core.generated import QUIET, code_of, define
 from opscript.ops.core.overloads import Overloads
 from opscript.ops.core.registry import BUILTIN_NAMESPACES
@@ -70,6 +72,8 @@ class Calls:
             if self.declines:
                 return NotImplemented
             raise
+        if device_arrays(values) or any(map(names_a_gpu, values)):
+            return self._call_on_a_gpu(values, names, seen)
         if not wraps and (framework := next(filter(None, map(framework_of, seen)), None)):
             return self._call_for(framework, run, values, names)
         if wraps and not self.built_in and self._may_change_containers(given, values, names):
@@ -83,6 +87,11 @@ class Calls:
             return _wrap_result(result, seen) if wraps else result
 
         return self._resizing(once, values, names)(*given)
+
+    def _call_on_a_gpu(self, values: Sequence[object], names: tuple[str, ...], seen: Sequence[object]) -> object:
+        from opscript.ops.eager import cuda_calls
+
+        return cuda_calls.call(self.overloads, values, names, seen)
 
     def _call_for(
         self, framework: Framework, run: Function, values: Sequence[object], names: tuple[str, ...]
@@ -150,7 +159,9 @@ class Calls:
         return shortcut
 
     def _remember(self, given: Sequence[object], names: tuple[str, ...], shortcut: Function) -> Function:
-        tests = [f"type({name}) is {_CLASS_NAMES[type(value)]}{_length(name, value)}" for name, value in _parts(given)]
+        tests = [
+            f"type({name}) is {_CLASS_NAMES[type(value)]}{_further_test(name, value)}" for name, value in _parts(given)
+        ]
         self.function.__globals__[name := f"shortcut{next(_serials)}"] = shortcut
         name = self.shortcuts.setdefault((len(given), names, " and ".join(tests) or "True"), name)
         self.rewrite()
@@ -222,7 +233,9 @@ def _parts(given: Sequence[Any]) -> Iterator[tuple[str, object]]:
             yield from ((f"v{index}[{position}]", item) for position, item in enumerate(value))
 
 
-def _length(name: str, value: Any) -> str:
+def _further_test(name: str, value: Any) -> str:
+    if type(value) is str and value.startswith(CPU):  # the same call may name a GPU next time
+        return f" and {name} == {value!r}"
     return f" and len({name}) == {len(value)}" if type(value) in _SEQUENCES else ""
 
 

@@ -24,6 +24,11 @@ class Compiler(Protocol):
     def __call__(self, overloads: Overloads, names: tuple[str, ...], miss: Function, in_numpy: Function) -> Versions:
         """Calls that fit no version go to `miss`, and those that native code gives up on go to `in_numpy`."""
 
+    def call_on_a_gpu(
+        self, overloads: Overloads, names: tuple[str, ...], values: Sequence[object], home: str
+    ) -> object:
+        """One call, whose results lie at `home` unless its tensors or its options say otherwise."""
+
 
 _load: Callable[[], Compiler]
 

@@ -34,8 +34,12 @@ def address_in(capsule: object) -> int:
     return int(_capsule_pointer(capsule, _capsule_name(capsule)))
 
 
+def tensor_in(capsule: object) -> int:
+    return address_in(capsule) + TENSOR * (_capsule_name(capsule) == _VERSIONED)
+
+
 def _code_in(capsule: object) -> ctypes.c_uint8:
-    return ctypes.c_uint8.from_address(address_in(capsule) + TENSOR * (_capsule_name(capsule) == _VERSIONED) + CODE)
+    return ctypes.c_uint8.from_address(tensor_in(capsule) + CODE)
 
 
 class _Relay:

@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from opscript.cuda.arrays import CudaArray, to_device
 from opscript.errors import did_you_mean
 from opscript.ops.core import naming
+from opscript.ops.core.devices import CPU, device_named
 from opscript.ops.core.printing import tensor_repr
 from opscript.ops.core.staged import Staged, StagedTensor, Undecided
+from opscript.ops.eager import cuda_exchange
 from opscript.ops.eager.dlpack import Producer, export_array, import_array
 from opscript.ops.eager.frameworks import framework_of
 from opscript.types import Array
@@ -44,18 +47,20 @@ class Size(tuple[int, ...]):
 
 
 class device(str):
-    """Where a tensor lives, which is always "cpu"."""
+    """Where a tensor lives: "cpu", or "cuda:N" for one of NVIDIA's GPUs."""
 
     __slots__ = ()
 
-    def __new__(cls, name: str = "cpu") -> device:
-        if name not in ("cpu", "cpu:0"):
-            raise RuntimeError(f"there is no device {name!r}: opscript runs on 'cpu'")
-        return super().__new__(cls, "cpu")
+    def __new__(cls, name: str = CPU, index: int | None = None) -> device:
+        return super().__new__(cls, device_named(name if index is None else f"{name}:{index}"))
 
     @property
     def type(self) -> str:
-        return str(self)
+        return self.partition(":")[0]
+
+    @property
+    def index(self) -> int | None:  # type: ignore[override]
+        return None if self == CPU else int(self.partition(":")[2])
 
 
 class _Members(type):
@@ -91,7 +96,9 @@ class Tensor(_Methods, metaclass=_Members):
         """Share an array's memory. Lists of numbers become float32, as in torch."""
         if isinstance(data, int | float):
             raise TypeError("Tensor() takes an array or a list; use tensor(number) or empty(size)")
-        self._array = np.array(data, np.float32) if isinstance(data, list | tuple) else as_array(data)
+        self._array = np.array(data, np.float32) if isinstance(data, list | tuple) else as_operand(data)
+        if isinstance(self._array, CudaArray):
+            self.__class__ = CudaTensor
 
     if not TYPE_CHECKING:
 
@@ -120,6 +127,13 @@ class Tensor(_Methods, metaclass=_Members):
             raise Undecided("the contents of a tensor")
         array: Array = self._array
         return array
+
+    def cuda(self, device: object = "cuda", non_blocking: bool = False) -> Tensor:
+        """The Tensor itself if it is on that GPU, and otherwise a copy that is."""
+        name = f"cuda:{device}" if isinstance(device, int) else device_named(str(device or "cuda"))
+        if isinstance(self._array, Staged):
+            return self.to(name)
+        return self if (moved := to_device(self._array, name)) is self._array else Tensor(moved)
 
     def _become(self, view: Tensor) -> Self:
         """Change shape in place. The array that the Tensor had keeps its own."""
@@ -212,6 +226,43 @@ class Tensor(_Methods, metaclass=_Members):
         return int(self)
 
 
+class CudaTensor(Tensor):
+    """A Tensor on a GPU. It has a class of its own so that the shortcuts of eager calls, which test classes, miss it."""
+
+    __slots__ = ()
+    _array: CudaArray
+
+    @property
+    def device(self) -> device:  # type: ignore[override]
+        return device(self._array.device)
+
+    def numpy(self, *, force: bool = False) -> Array:
+        """Only with `force`, since it is a copy."""
+        return self._array.download() if force else np.asarray(self._array)
+
+    def tolist(self) -> Any:
+        return self._array.download().tolist()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return cuda_exchange.export_array(self._array, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return cuda_exchange.CUDA, self._array.stream.gpu.ordinal
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, object]:
+        return cuda_exchange.interface_of(self._array)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tensor, (self._array,)
+
+    def __repr__(self) -> str:
+        return tensor_repr(self._array.download(), self._array.device)
+
+    def __format__(self, spec: str) -> str:
+        return object.__format__(self, spec) if self._array.ndim else format(self.tolist(), spec)
+
+
 def _first_use(special: str) -> Callable[..., object]:
     """Python looks for `__add__` on the class alone, so a stand-in waits there for the first call."""
 
@@ -246,9 +297,9 @@ def from_dlpack(tensor: Any) -> Tensor:
     return Tensor(_from_producer(tensor))
 
 
-def _from_producer(tensor: Producer) -> Array:
+def _from_producer(tensor: Producer) -> Array | CudaArray:
     if (framework := framework_of(tensor)) is None:
-        return import_array(tensor)
+        return cuda_exchange.import_array(tensor) if cuda_exchange.is_on_a_gpu(tensor) else import_array(tensor)
     framework.refuse_gradients("opscript cannot take this tensor", [tensor])
     return framework.share(tensor)
 
@@ -259,6 +310,13 @@ def is_tensor(value: object) -> bool:
 
 def as_array(value: object) -> Array:
     """The plain ndarray on the memory of a Tensor, an array of any class, or a DLPack object."""
+    return np.asarray(as_operand(value))
+
+
+def as_operand(value: object) -> Array | CudaArray:
+    """The same, but what lies on a GPU stays there."""
+    if isinstance(value, CudaArray | CudaTensor):
+        return value._array if isinstance(value, CudaTensor) else value
     if isinstance(value, Tensor):
         return value.numpy()
     if not isinstance(value, np.ndarray):
@@ -290,7 +348,7 @@ def unwrap(value: Any, seen: list[Any]) -> Any:
         return value.item()
     if hasattr(cls, "__dlpack__"):
         seen.append(value)
-        return as_array(value)
+        return as_operand(value)
     if isinstance(value, type) and (value in (bool, int, float, complex) or issubclass(value, np.generic)):
         return np.dtype(value)
     return value
@@ -301,6 +359,10 @@ def wrap(value: object) -> Any:
     cls = type(value)
     if cls is np.ndarray or cls is StagedTensor:
         tensor = object.__new__(Tensor)
+        tensor._array = value
+        return tensor
+    if cls is CudaArray:
+        tensor = object.__new__(CudaTensor)
         tensor._array = value
         return tensor
     return map_items(wrap, value) if isinstance(value, CONTAINER_CLASSES) else value

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from opscript.ops.core.declare import primitive
+from opscript.ops.core.devices import place_on
 from opscript.ops.core.layouts import Layout, laid_out, preserved
 from opscript.ops.core.memory import castable, copy_of, has_format, memory_order, require_writable
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
-from opscript.ops.core.rules import known, partly_known, require_broadcasts, require_cpu, same_dtype
+from opscript.ops.core.rules import known, partly_known, require_broadcasts, same_dtype
 from opscript.types import Array, TensorType
 from opscript.types.dtypes import DType
 
@@ -52,7 +53,7 @@ def in_layout(x: Array, layout: Layout, *operands: object) -> Array:
 def _converted_type(
     x: Tensor, dtype: DType | None, layout: int | None, device: str | None, *rest: object
 ) -> TensorType:
-    require_cpu(device)
+    place_on(device)
     return partly_known(x.dtype if dtype is None else known(dtype), _formatted, x, rest[-1])
 
 
@@ -62,7 +63,7 @@ def _converted_type(
     layout=preserved(memory_format=6),
 )
 def to_copy(x: Array, dtype: DType | None, layout: int | None, device: str | None, *rest: Any) -> Array:
-    require_cpu(device)
+    place_on(device)
     return copy_of(x, x.dtype if dtype is None else dtype, rest[-1])
 
 
@@ -74,6 +75,7 @@ def _written(x: Tensor, source: Tensor, non_blocking: bool = False) -> Sequence[
 @primitive(
     "aten::copy_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)",
     shape=same_dtype(_written),
+    traits=Trait.CROSSES_DEVICES,
 )
 def copy_(x: Array, source: Array, non_blocking: bool = False) -> Array:
     """Overlapping memory is read before it is written. One value may go to an expanded tensor, as in `fill_`."""

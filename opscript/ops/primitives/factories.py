@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.core.declare import OUT, primitive
+from opscript.ops.core.devices import place_on
 from opscript.ops.core.memory import copy_of, memory_order
 from opscript.ops.core.operands import Scalar
 from opscript.ops.core.operator import Trait
-from opscript.ops.core.rules import fitted, known, number_class, partly_known, require_cpu, require_fits, require_sizes
+from opscript.ops.core.rules import fitted, known, number_class, partly_known, require_fits, require_sizes
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import FLOAT32, DType
 
@@ -22,7 +23,7 @@ def chosen(
 ) -> DType:
     """The dtype that a factory's options ask for."""
     if device is not None:
-        require_cpu(device)
+        place_on(device)
     return default if dtype is None else known(dtype)
 
 

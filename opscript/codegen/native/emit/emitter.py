@@ -255,7 +255,10 @@ class Emitter:
         f, dtype = self.f, access.storage.dtype
         element, pointer = llvm.memory_type(dtype), self.address(access, point)
         found = self._read(pointer if indirect is None else f.offset(pointer, indirect, element), access, point)
-        return f.compare("ne", found, Val(found.type, "zeroinitializer")) if dtype.kind == "b" else found
+        return self.from_memory(found, dtype)
+
+    def from_memory(self, found: Val, dtype: DType) -> Val:
+        return self.f.compare("ne", found, Val(found.type, "zeroinitializer")) if dtype.kind == "b" else found
 
     def _read(self, pointer: Val, access: Access, point: Point) -> Val:
         dtype = access.storage.dtype

@@ -27,6 +27,7 @@ from opscript.codegen.native.runtime import cache, support
 
 # Places in NumPy's table, which never move.
 _NUMPY_API = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282, "PyDataMem_SetHandler": 304}
+PTX = "nvptx64-nvidia-cuda"
 _FASTCALL_WITH_KEYWORDS = 0x80 | 0x02
 _Kept = TypeVar("_Kept")
 _process = ctypes.CDLL(None)
@@ -48,7 +49,8 @@ class Code:
 
     def __init__(self, module: Module, target: Target) -> None:
         library = _link(module, target, ["entry"])
-        self._address, self._target = bytes(ctypes.c_void_p(library["entry"])), target
+        self.address: int = library["entry"]
+        self._address, self._target = bytes(ctypes.c_void_p(self.address)), target
         weakref.finalize(self, _unload, library).atexit = False
 
     def bind(self, context: list[object]) -> Callable[..., Any]:
@@ -133,7 +135,8 @@ def _without_vector_combine() -> Iterator[None]:
 def optimise(text: str, target: Target) -> llvm.ModuleRef:
     # Loops are blocked already, so only those that vanish when unrolled are worth it. LLVM unrolls others to fill a
     # processor's loop buffer. Its option against that cannot be taken back, so it is told of a processor that has none.
-    machine = _machine(target._replace(cpu="k8" if target.has("sse2") else "generic"))
+    stand_in = target.cpu if target.triple == PTX else "k8" if target.has("sse2") else "generic"
+    machine = _machine(target._replace(cpu=stand_in))
     parsed = llvm.parse_assembly(text, llvm.create_context())
     parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
     parsed.verify()
@@ -149,11 +152,13 @@ def optimise(text: str, target: Target) -> llvm.ModuleRef:
 
 
 def object_code(text: str, target: Target) -> bytes:
+    """For a GPU that is PTX, which is text."""
     key = hashlib.sha256(
         f"{llvmlite.__version__} {target.triple} {target.cpu} {target.features}\n{text}".encode()
     ).hexdigest()
     if (code := cache.read(key)) is None:
-        code = _machine(target).emit_object(optimise(text, target))
+        machine, optimised = _machine(target), optimise(text, target)
+        code = machine.emit_assembly(optimised).encode() if target.triple == PTX else machine.emit_object(optimised)
         cache.write(key, code)
     return code
 

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from opscript.cuda.arrays import CudaArray
 from opscript.errors import FormatError
 from opscript.ir import Graph, Value
 from opscript.ir.literals import describe
@@ -75,6 +76,8 @@ class Writer:
         match value:
             case enum.Enum():
                 return {"kind": "member", "class": self.value(type(value)), "value": self.value(value.value)}
+            case CudaArray():
+                return self._entry(value.download())  # a file does not say where its tensors were
             case np.ndarray() if value.dtype.name in dtypes.SPELLINGS:
                 self.arrays.append(value)
                 return {"kind": "array", "index": len(self.arrays) - 1}

@@ -15,12 +15,18 @@ from opscript.jit.runtime.native.report import report
 __all__ = ["Dispatcher", "Profile", "dispatcher_for", "explain", "profile"]
 
 
-def dispatcher_for(graph: Graph) -> Dispatcher:
-    return Dispatcher(inlined(call_scripted_kernels(graph)))  # so that a region can reach across calls
+def dispatcher_for(graph: Graph, home: str | None = None) -> Dispatcher:
+    """With a `home`, for calls that involve a GPU."""
+    graph = inlined(call_scripted_kernels(graph))  # so that a region can reach across calls
+    if home is None:
+        return Dispatcher(graph)
+    from opscript.jit.runtime.native.cuda import DeviceDispatcher
+
+    return DeviceDispatcher(home, graph)
 
 
-def explain(graph: Graph, arguments: Sequence[object]) -> str:
-    dispatcher = dispatcher_for(graph)
+def explain(graph: Graph, arguments: Sequence[object], home: str | None = None) -> str:
+    dispatcher = dispatcher_for(graph, home)
     dispatcher(*arguments)
     return report(graph.name, dispatcher)
 

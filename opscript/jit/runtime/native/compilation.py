@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from opscript.codegen.native import signature
@@ -14,6 +14,7 @@ from opscript.codegen.native.cpu import target
 from opscript.codegen.native.cpu.device import Cpu
 from opscript.codegen.native.expressions import Refused, Unsupported
 from opscript.codegen.native.hosts.cpython.entry import emit_module
+from opscript.codegen.native.hosts.cpython.failures import TakeOver
 from opscript.codegen.native.hosts.cpython.host import PythonHost
 from opscript.codegen.native.llvm import Module
 from opscript.codegen.native.lower.control import lower_graph
@@ -54,8 +55,23 @@ class AlwaysRaises(Exception):
     """With arguments like these, the graph can only end in an error."""
 
 
+# From a plan and what takes over its failures: the host's code, its constants, and a summary for `explain`.
+Emit = Callable[[Plan, TakeOver], tuple[Module, list[object], str]]
+
+
 def compile_native(graph: Graph, description: Description) -> Compiled:
-    """Raises `Obstacles` or `AlwaysRaises`."""
+    """For the CPU. Raises `Obstacles` or `AlwaysRaises`."""
+    machine = target.host()
+
+    def emit(plan: Plan, take_over: TakeOver) -> tuple[Module, list[object], str]:
+        make_device, make_host = functools.partial(Cpu, plan, machine), functools.partial(PythonHost, take_over)
+        module, objects, cpu = emit_module(plan, description.specs, make_device, make_host)
+        return module, objects, cpu.summary()
+
+    return compile_with(graph, description, machine.tuning.lowering, emit)
+
+
+def compile_with(graph: Graph, description: Description, costs: Costs, emit: Emit) -> Compiled:
     for spec, value in zip(description.specs, graph.inputs):
         check_scalars(spec, value.type)
     with _progress(graph.name):
@@ -64,14 +80,10 @@ def compile_native(graph: Graph, description: Description) -> Compiled:
         )
         if always_raises(found):
             raise AlwaysRaises
-        machine, recovery = target.host(), Recovery(found.graph)
-        plan = plan_for(found, description.specs, machine.tuning.lowering, description.speculates)
-        make_host = functools.partial(PythonHost, hide_from_tracers(lambda candidates: recovery(candidates)))
+        plan, recovery = plan_for(found, description.specs, costs, description.speculates), Recovery(found.graph)
         with _as_obstacles(found):
-            module, objects, cpu = emit_module(
-                plan, description.specs, functools.partial(Cpu, plan, machine), make_host
-            )
-            return Compiled(Code(module, machine), objects, module, cpu.summary(), recovery)
+            module, objects, summary = emit(plan, hide_from_tracers(lambda candidates: recovery(candidates)))
+            return Compiled(Code(module, target.host()), objects, module, summary, recovery)
 
 
 def always_raises(found: Specialization) -> bool:

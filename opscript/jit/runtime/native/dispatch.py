@@ -9,10 +9,11 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 
 from opscript.codegen.native.expressions import Unsupported
+from opscript.cuda.arrays import CudaArray
 from opscript.ir import Graph
 from opscript.jit.runtime.arguments import may_hold_tensors
-from opscript.jit.runtime.native.compilation import Obstacles, Reasons
-from opscript.jit.runtime.native.partition import MAX_NODES, Obstacle, Partitioner, Splitter, size
+from opscript.jit.runtime.native.compilation import Obstacles, Reasons, compile_native
+from opscript.jit.runtime.native.partition import MAX_NODES, Obstacle, Partitioner, Splitter, is_worthwhile, size
 from opscript.jit.runtime.native.signatures import Description, History, kind_of
 from opscript.jit.runtime.native.strings import has_text, strings_in_python
 from opscript.jit.runtime.native.versions import Chain, Refusal, Versions
@@ -24,38 +25,38 @@ _MAX_STRINGS = 4  # sets of strings that get versions of their own
 _MAX_DEPTH = 64  # of regions within regions, each of which takes a few frames of the stack
 
 
-def _as_python(graph: Graph) -> Function:
-    from opscript.codegen.python import compile_graph  # most functions never need it
-
-    return compile_graph(graph)
-
-
 class Split:
     """Generated Python that calls native regions."""
 
-    def __init__(self, graph: Graph, refused: Reasons, depth: int) -> None:
+    def __init__(self, graph: Graph, refused: Reasons, owner: Dispatcher) -> None:
         self.parts: list[Dispatcher | Obstacle] = []
         if None not in refused:
-            splitter = Splitter(refused, lambda region: Dispatcher(region, depth + 1))
+            splitter = Splitter(refused, owner.for_region, owner.is_worthwhile)
             divided = splitter.split(graph)
             # A region that still held what was refused would be refused, and split, for ever.
-            if not refused or (splitter.has_taken_out_refused() and depth < _MAX_DEPTH):
+            if not refused or (splitter.has_taken_out_refused() and owner.depth < _MAX_DEPTH):
                 self.parts = splitter.parts
-                self.run = _as_python(divided if any(isinstance(part, Dispatcher) for part in self.parts) else graph)
+                self.run = owner.as_python(
+                    divided if any(isinstance(part, Dispatcher) for part in self.parts) else graph
+                )
                 return
         self.parts = [Obstacle(None, refused.get(None) or next(iter(refused.values())))]
-        self.run = _as_python(graph)
+        self.run = owner.as_python(graph)
 
 
 class Dispatcher(Retargetable):
     """Runs a graph on checked arguments."""
 
+    fallback = "python"  # as `explain` names what is not native
+    compile = staticmethod(compile_native)
+    is_worthwhile = staticmethod(is_worthwhile)
+
     def __new__(cls, graph: Graph, depth: int = 0) -> Dispatcher:
         return super().__new__(cls, print)
 
     def __init__(self, graph: Graph, depth: int = 0) -> None:
-        self.graph, self._depth = graph, depth
-        self.versions = Versions(graph.name, lambda _: graph, on_refusal=self._split)
+        self.graph, self.depth = graph, depth
+        self.versions = Versions(graph.name, lambda _: graph, self.describe, self._split, self.compile)
         self.splits: dict[Hashable, Split] = {}
         self.failures = 0
         self._strings: set[tuple[str, ...]] = set()
@@ -64,7 +65,18 @@ class Dispatcher(Retargetable):
         )
         self.retarget(self._miss)
         if not Partitioner({}).is_clear(graph) or size(graph.body) > MAX_NODES:
-            self.retarget(self.splits.setdefault(None, Split(graph, {}, depth)).run)
+            self.retarget(self.splits.setdefault(None, Split(graph, {}, self)).run)
+
+    def describe(self, arguments: Sequence[object], history: History) -> Description:
+        return Description(arguments, history)
+
+    def for_region(self, region: Graph) -> Dispatcher:
+        return Dispatcher(region, self.depth + 1)
+
+    def as_python(self, graph: Graph) -> Function:
+        from opscript.codegen.python import compile_graph  # most functions never need it
+
+        return compile_graph(graph)
 
     def shortcut(self, signature: inspect.Signature, adapter: Function, install: Callable[[Function], None]) -> None:
         """Let calls go straight to native code, which passes on to `adapter` whatever it does not recognise."""
@@ -82,7 +94,7 @@ class Dispatcher(Retargetable):
 
     @functools.cached_property
     def _python(self) -> Function:
-        return _as_python(self.graph)
+        return self.as_python(self.graph)
 
     def _fail(self, *arguments: object) -> object:
         """Native code has failed before doing anything that the caller can see."""
@@ -114,13 +126,13 @@ class Dispatcher(Retargetable):
         graph, refused = strings_in_python(self.graph)
         read = {value for node in graph.nodes() for value in node.inputs}
         is_passed_through = has_text(value for value in graph.inputs if value not in read)
-        return self.splits.setdefault(str, Split(graph, refused, self._depth)) if refused or is_passed_through else None
+        return self.splits.setdefault(str, Split(graph, refused, self)) if refused or is_passed_through else None
 
     def _split(self, kind: Hashable, arguments: Sequence[object], refusal: Refusal) -> None:
         if not isinstance(refusal, Obstacles):
-            self.splits[kind] = Split(self.graph, self._blame(arguments, str(refusal)), self._depth)
+            self.splits[kind] = Split(self.graph, self._blame(arguments, str(refusal)), self)
             return
-        split = self.splits[kind] = Split(self.graph, self._with_culprits(refusal.reasons), self._depth)
+        split = self.splits[kind] = Split(self.graph, self._with_culprits(refusal.reasons), self)
         # Without tensors other arguments would meet the same obstacles, so calls need not be told apart.
         if not self.versions and not any(may_hold_tensors(value.type) for value in self.graph.inputs):
             self.retarget(split.run)
@@ -130,12 +142,12 @@ class Dispatcher(Retargetable):
         awkward = set()
         for value, argument in zip(self.graph.inputs, arguments):
             try:
-                Description([argument], History())
+                self.describe([argument], History())
             except Unsupported:
                 awkward.add(value)
         readers: Reasons = {node: reason for node in self.graph.nodes() if not awkward.isdisjoint(node.inputs)}
         is_contagious = any(
-            isinstance(a, np.ndarray | int) and v in awkward for v, a in zip(self.graph.inputs, arguments)
+            isinstance(a, np.ndarray | CudaArray | int) and v in awkward for v, a in zip(self.graph.inputs, arguments)
         )
         return {None: reason} if is_contagious or not readers else readers
 

@@ -132,9 +132,14 @@ def is_worthwhile(nodes: Sequence[Node]) -> bool:
 class Splitter(Partitioner, Generic[Region]):
     """Builds the graph that Python runs, in which each region is a call of what `make_region` gives for it."""
 
-    def __init__(self, refused: Mapping[Node | None, str], make_region: Callable[[Graph], Region]) -> None:
+    def __init__(
+        self,
+        refused: Mapping[Node | None, str],
+        make_region: Callable[[Graph], Region],
+        is_worthwhile: Callable[[Sequence[Node]], bool],
+    ) -> None:
         super().__init__(refused)
-        self.make_region = make_region
+        self.make_region, self.is_worthwhile = make_region, is_worthwhile
         self.parts: list[Region | Obstacle] = []  # in program order
         self._split: dict[Graph, Graph] = {}
 
@@ -196,7 +201,7 @@ class Splitter(Partitioner, Generic[Region]):
         yield from self._region(piece, uses)
 
     def _region(self, nodes: list[Node], uses: Mapping[Value, int]) -> list[Node]:
-        if not is_worthwhile(nodes):
+        if not self.is_worthwhile(nodes):
             return nodes
         if size(nodes) > MAX_NODES:
             self.parts.append(Obstacle(nodes[0], f"it begins a stretch of more than {MAX_NODES:,} operations"))

@@ -22,6 +22,7 @@ from opscript.codegen.native.signature import (
     Spec,
     leaves,
 )
+from opscript.cuda.arrays import CudaArray
 from opscript.jit.passes.specialize import Fixed
 from opscript.types import Array, dtypes, sizes
 from opscript.types.sizes import Size
@@ -37,6 +38,8 @@ def kind_of(value: Any) -> object:
     """What calls must share for one to be described as a variation on the other."""
     if type(value) is np.ndarray:
         return value.dtype.num, value.ndim, value.flags.aligned
+    if type(value) is CudaArray:
+        return value.dtype.num, value.ndim, value.device
     if _holds_like_arrays(value):
         return list, kind_of(value[0]), len(value) > _MAX_ITEMS
     if isinstance(value, tuple | list) and value and type(value[0]) not in (int, float):

@@ -60,8 +60,10 @@ class Versions:
         graph_for: Callable[[Sequence[object]], Graph],
         describe: Callable[[Sequence[object], History], Description] = Description,
         on_refusal: Callable[[Hashable, Sequence[object], Refusal], None] = lambda *_: None,
+        compile: Callable[[Graph, Description], Compiled] = compile_native,
     ) -> None:
         self._name, self._graph_for, self._describe, self._on_refusal = name, graph_for, describe, on_refusal
+        self._compile_graph = compile
         self._compiled: list[Compiled] = []
         self._chains: list[Chain] = []
         self._histories: dict[Hashable, History] = {}
@@ -120,7 +122,7 @@ class Versions:
         history = copy.deepcopy(past)
         description = self._describe(arguments, history)
         try:
-            return compile_native(self._graph_for(arguments), description), history
+            return self._compile_graph(self._graph_for(arguments), description), history
         except Obstacles:
             if not description.can_unroll:
                 raise

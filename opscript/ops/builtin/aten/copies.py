@@ -3,12 +3,13 @@
 from typing import Any
 
 from opscript.ops.core.declare import composite
+from opscript.ops.core.devices import CPU, place_on
 from opscript.ops.core.layouts import CONTIGUOUS
 from opscript.ops.core.memory import copy_of, memory_order, require_writable
 from opscript.ops.core.operands import Scalar, Tensor
 from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
-from opscript.ops.core.rules import fitted, known, require_cpu
+from opscript.ops.core.rules import fitted, known
 from opscript.ops.core.staged import meta, require, tensor_type
 from opscript.ops.primitives.copies import FORMAT, OPTIONS
 from opscript.types import Array
@@ -49,7 +50,7 @@ def to_dtype(
     "aten::type_as(Tensor self, Tensor other) -> Tensor",
     effects=Effect.ALIASES,
     fast=lambda x, other, *how: converted(x, other.dtype, *how),
-    traits=Trait.MAY_COPY,
+    traits=Trait.MAY_COPY | Trait.CROSSES_DEVICES,
 )
 def to_other(x: Tensor, other: Tensor, *how: Any) -> Tensor:
     return to_dtype(x, other.dtype, *how)
@@ -61,8 +62,14 @@ def to_other(x: Tensor, other: Tensor, *how: Any) -> Tensor:
     traits=Trait.MAY_COPY,
 )
 def to_device(x: Tensor, device: str | None, *how: Any) -> Tensor:
-    require_cpu(device)
+    place_on(device)
     return to_dtype(x, *how)
+
+
+@composite("aten::cpu(Tensor(a) self) -> Tensor(a)", traits=Trait.MAY_COPY)
+def cpu(x: Tensor) -> Tensor:
+    place_on(CPU)
+    return x
 
 
 @composite(f"aten::to.dtype_layout(Tensor(a) self, *, {OPTIONS}, {_HOW}, {FORMAT}) -> Tensor(a)", traits=Trait.MAY_COPY)

@@ -24,7 +24,6 @@ def detach(x: Tensor) -> Tensor:
     "aten::requires_grad_(Tensor(a) self, bool requires_grad=True) -> Tensor(a)",
     "aten::lift_fresh(Tensor(a) self) -> Tensor(a)",
     "aten::resolve_neg(Tensor(a) self) -> Tensor(a)",
-    "aten::cpu(Tensor(a) self) -> Tensor(a)",
 )
 def itself(x: Tensor, *_: object) -> Tensor:
     return x

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from opscript.ops.core.declare import OUT, Body, composite
+from opscript.ops.core.devices import place_on
 from opscript.ops.core.layouts import preserved
 from opscript.ops.core.loops import NUMBER_LISTS, for_each, native_decomposition, py
 from opscript.ops.core.memory import copy_of
 from opscript.ops.core.operands import Operand, Scalar, Tensor
 from opscript.ops.core.operator import Effect, Trait
 from opscript.ops.core.registry import aten
-from opscript.ops.core.rules import fitted, known, number_class, require_cpu
+from opscript.ops.core.rules import fitted, known, number_class
 from opscript.ops.core.staged import CURRENT, Staged, StagedNumber, StagedTensor, assume, greatest, is_tensor, require
 from opscript.ops.primitives.factories import LIKE, OPTIONS, chosen, full
 from opscript.types import Array, dtypes
@@ -201,7 +202,7 @@ def from_data(
     data: object, dtype: DType | None = None, device: str | None = None, requires_grad: bool = False
 ) -> Tensor:
     """A new tensor from a tensor, a number, or lists of numbers nested to any depth."""
-    require_cpu(device)
+    place_on(device)
     if is_tensor(data):
         return aten._to_copy(data, dtype=dtype)
     leaves = _leaves(data)
@@ -246,7 +247,7 @@ def _from_growing_list(data: object, dtype: DType | None, device: object, requir
     """For a list of numbers whose length is known only at run time."""
     if not isinstance(data, Staged) or data.type not in NUMBER_LISTS:
         return NotImplemented
-    require_cpu(device)
+    place_on(device)
     length = py.len(data)
     assume(length > 0, "the items settle the dtype")
     usual = dtypes.OF_NUMBER[number_class(py.getitem(data, 0))]

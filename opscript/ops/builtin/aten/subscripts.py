@@ -166,7 +166,7 @@ def _setitem(x: Array, index: Any, value: Any) -> None:
         setitem(x, index, value)
 
 
-@composite("aten::setitem(Tensor(a!) self, Any index, Any value) -> ()", fast=_setitem)
+@composite("aten::setitem(Tensor(a!) self, Any index, Any value) -> ()", fast=_setitem, traits=Trait.CROSSES_DEVICES)
 def setitem(x: Tensor, index: object, value: Any) -> None:
     if not is_tensor(value):
         number = isinstance(value, StagedNumber) or type(known(value)) in dtypes.OF_NUMBER

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from opscript.cuda.arrays import CudaArray
 from opscript.ops.builtin.python.declaring import declare, declare_methods
 from opscript.ops.core.operator import Effect
 from opscript.ops.core.printing import tensor_repr
@@ -37,13 +38,13 @@ declare("py::ord", ord, "ord({0})", default="(str c) -> int")
 class _Shown:
     """A tensor or a dtype that formats itself as torch's does."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    def __init__(self, value: Any, device: str | None = None) -> None:
+        self.value, self.device = value, device
 
     def __repr__(self) -> str:
         if isinstance(self.value, np.dtype):
             return f"torch.{self.value.name}"
-        return tensor_repr(self.value)
+        return tensor_repr(self.value, self.device)
 
     def __format__(self, spec: str) -> str:
         is_number = isinstance(self.value, np.ndarray) and self.value.ndim == 0
@@ -54,6 +55,8 @@ class _Shown:
 
 
 def _shown(value: Any) -> Any:
+    if isinstance(value, CudaArray):
+        return _Shown(value.download(), value.device)
     if isinstance(value, np.ndarray | np.dtype):
         return _Shown(value)
     if isinstance(value, tuple):

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from opscript.ops.core.declare import composite, kernel
+from opscript.ops.core.devices import device_named
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Effect
 from opscript.ops.core.registry import aten
-from opscript.ops.core.rules import known, require_cpu, require_sizes
+from opscript.ops.core.rules import known, require_sizes
 from opscript.ops.core.shapes import broadcast_shapes
 from opscript.ops.core.staged import is_tensor, require
 from opscript.types import dtypes
@@ -19,17 +20,16 @@ composite("torch::get_default_dtype() -> ScalarType")(lambda: dtypes.FLOAT32)
 composite("torch::Size(int[] sizes) -> ((int, ...))")(lambda sizes: tuple(sizes))
 
 
-@composite("torch::device(Device type) -> Device")
-def device(name: str) -> str:
-    require_cpu(known(name))
-    return "cpu"
+@composite("torch::device(Device type) -> Device", "torch::device.index(str type, int index) -> Device")
+def device(name: str, index: int | None = None) -> str:
+    return device_named(known(name) if index is None else f"{known(name)}:{known(index)}")
 
 
 @kernel('torch::Generator(Device device="cpu") -> Generator', shape=None, effects=Effect.RANDOM)
 def generator(device: str) -> Any:
     from opscript.ops.core.random_stream import Generator  # numpy.random is slow to import
 
-    require_cpu(device)
+    device_named(device)
     return Generator()
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from opscript.ops.builtin.aten.copies import converted
 from opscript.ops.core.declare import composite
+from opscript.ops.core.devices import CPU, here, place_on
 from opscript.ops.core.naming import PROPERTY_PREFIX
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
@@ -21,7 +22,7 @@ _ATTRIBUTES: dict[str, tuple[str, Callable[[Tensor], object]]] = {
     "dtype": ("ScalarType", lambda x: x.dtype),
     "itemsize": ("int", lambda x: x.dtype.itemsize),
     "nbytes": ("int", lambda x: x.size * x.dtype.itemsize),
-    "device": ("Device", lambda x: "cpu"),
+    "device": ("Device", lambda x: here()),
     "layout": ("Layout", lambda x: "strided"),
     "grad": ("Tensor?", lambda x: None),
     "T": (_VIEW, lambda x: aten.numpy_T(x)),
@@ -31,9 +32,11 @@ _ATTRIBUTES: dict[str, tuple[str, Callable[[Tensor], object]]] = {
     "real": (_VIEW, lambda x: aten.real(x)),
     "imag": (_VIEW, lambda x: aten.imag(x)),
     "data": (_VIEW, lambda x: aten.detach(x)),
-    **dict.fromkeys(("is_cpu", "is_leaf"), ("bool", lambda x: True)),
+    "is_cpu": ("bool", lambda x: here() == CPU),
+    "is_cuda": ("bool", lambda x: here() != CPU),
+    "is_leaf": ("bool", lambda x: True),
     **dict.fromkeys(
-        ("requires_grad", "is_cuda", "is_mps", "is_xpu", "is_meta", "is_sparse", "is_quantized", "is_nested"),
+        ("requires_grad", "is_mps", "is_xpu", "is_meta", "is_sparse", "is_quantized", "is_nested"),
         ("bool", lambda x: False),
     ),
 }
@@ -66,6 +69,14 @@ _declare_conversion("char", "int8")
 )
 def with_type(x: Tensor, dtype: DType, non_blocking: bool) -> Tensor:
     return aten.to(x, dtype)
+
+
+@composite(
+    'tensor::cuda(Tensor(a) self, Device device="cuda", bool non_blocking=False) -> Tensor(a)', traits=Trait.MAY_COPY
+)
+def cuda(x: Tensor, device: str, non_blocking: bool) -> Tensor:
+    place_on(device)
+    return x
 
 
 @composite("tensor::type.name(Tensor self) -> str")

@@ -32,6 +32,7 @@ class Objects:
     """The references that a call holds. All are dropped when it ends, however it ends."""
 
     array_class: type = np.ndarray
+    struct_class: type = np.ndarray
 
     def __init__(self, frame: Frame, context: Val) -> None:
         self.f, self.frame, self._context = frame.f, frame, context
@@ -133,7 +134,12 @@ class Objects:
         flags: Val | None = None,
     ) -> Val:
         """A new reference, or null. Strides are in bytes; with no `data`, NumPy allocates."""
-        head = self.constant(np.ndarray), self.retain(self.constant(dtype)), i32(len(shape)), self.frame.words(shape)
+        head = (
+            self.constant(self.struct_class),
+            self.retain(self.constant(dtype)),
+            i32(len(shape)),
+            self.frame.words(shape),
+        )
         steps = NULL if strides is None else self.frame.words(strides)
         return self.f.call("ptr", "PyArray_NewFromDescr", *head, steps, data, flags or i32(0), NULL)
 

@@ -100,7 +100,10 @@ class PythonHost:
         if failures[0].state is None:
             self.f.jump(self.run_in_python)
         else:
-            self._sites.add(FailureSite(failures, self._take_over))
+            self._sites.add(self._site(failures))
+
+    def _site(self, failures: Sequence[Failure]) -> FailureSite:
+        return FailureSite(failures, self._take_over)
 
     def place_failures(self) -> None:
         """The one block that all the failure sites jump to."""

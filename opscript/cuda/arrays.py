@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar
 
@@ -13,7 +13,7 @@ import numpy as np
 from opscript.cuda import driver
 from opscript.cuda.driver import Gpu, Stream
 from opscript.types import TENSOR, Array, Type
-from opscript.types.containers import leaves
+from opscript.types.containers import leaves, map_leaves
 from opscript.types.dtypes import DType
 from opscript.types.values import Typed
 
@@ -54,7 +54,7 @@ class CudaArray(Typed):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.layout.shape
+        return tuple(self.layout.shape)
 
     @property
     def ndim(self) -> int:
@@ -200,15 +200,15 @@ def to_device(array: Array | CudaArray, device: str) -> Array | CudaArray:
     return upload(array, gpu.default_stream)
 
 
-def _layout_of(array: Array | CudaArray) -> Array:
+def layout_of(array: Array | CudaArray) -> Array:
     return array.layout if isinstance(array, CudaArray) else array
 
 
 def overlapping(given: Iterable[Somewhere]) -> list[tuple[int, int, list[Somewhere]]]:
     """Arrays in groups that share memory, each with its first byte and the one past its last."""
     groups: list[tuple[int, int, list[Somewhere]]] = []
-    for array in sorted({id(each): each for each in given}.values(), key=lambda each: byte_bounds(_layout_of(each))):
-        low, high = byte_bounds(_layout_of(array))
+    for array in sorted({id(each): each for each in given}.values(), key=lambda each: byte_bounds(layout_of(each))):
+        low, high = byte_bounds(layout_of(array))
         if groups and low < groups[-1][1]:
             groups[-1] = groups[-1][0], max(high, groups[-1][1]), [*groups[-1][2], array]
         else:
@@ -226,10 +226,23 @@ def all_to_device(given: Iterable[Array | CudaArray], device: str) -> dict[int, 
         data = array_at(low, np.dtype(np.uint8), [high - low], None, group)
         whole = to_device(on_stream(data, group[0].stream) if isinstance(group[0], CudaArray) else data, device)
         for array in group:
-            old = _layout_of(array)
-            view: Array = np.ndarray(old.shape, old.dtype, _layout_of(whole), address_of(old) - low, old.strides)
+            old = layout_of(array)
+            view: Array = np.ndarray(old.shape, old.dtype, layout_of(whole), address_of(old) - low, old.strides)
             found[id(array)] = on_stream(view, whole.stream) if isinstance(whole, CudaArray) else view
     return found
+
+
+def tensors_in(value: object) -> list[Array | CudaArray]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, np.ndarray | CudaArray)]
+
+
+def map_tensors(change: Callable[[Array | CudaArray], object], value: object) -> Any:
+    return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, np.ndarray | CudaArray) else leaf, value)
+
+
+def as_if_on_the_host(value: object) -> object:
+    """For a test of types, which reads no element."""
+    return map_leaves(lambda leaf: leaf.layout.view(np.ndarray) if isinstance(leaf, CudaArray) else leaf, value)
 
 
 def device_arrays(value: object) -> list[CudaArray]:

@@ -24,7 +24,7 @@ _IS_CALLING = contextvars.ContextVar("is_calling", default=False)
 
 def call(run: Callable[[], Result], conduct: Conduct, tensors: Sequence[TorchObject]) -> Result:
     if conduct.makes_tensors:
-        _refuse_modes(conduct)
+        _refuse_modes(conduct, "cuda" if any(tensor.is_cuda for tensor in tensors) else "cpu")
         if needing := needing_gradients(tensors):
             return _call_with_gradients(run, conduct, needing)
     return contextvars.copy_context().run(_call_in_own_context, run, conduct)
@@ -85,9 +85,9 @@ def _no_gradients(name: str, tensor: TorchObject) -> TypeError:
     )
 
 
-def _refuse_modes(conduct: Conduct) -> None:
-    if torch.is_autocast_enabled("cpu") and not conduct.is_elementwise:
-        reason = "under autocast; call it within torch.autocast('cpu', enabled=False), on tensors of one dtype"
+def _refuse_modes(conduct: Conduct, device: str) -> None:
+    if torch.is_autocast_enabled(device) and not conduct.is_elementwise:
+        reason = f"under autocast; call it within torch.autocast('{device}', enabled=False), on tensors of one dtype"
     elif torch.get_default_dtype() is not torch.float32:
         reason = f"while torch's default dtype is {torch.get_default_dtype()}: opscript's is always float32"
     elif torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from attrs import field, frozen
 
+from opscript.cuda.arrays import as_if_on_the_host, map_tensors
 from opscript.errors import SchemaError, ScriptError
 from opscript.ir import Graph, Kind, Value
 from opscript.jit.frontend import arrays, functions, python_objects, sequences, type_annotations
@@ -19,7 +20,7 @@ from opscript.jit.frontend.inference import substitute
 from opscript.jit.frontend.items import Arguments, Item, Spread, Static
 from opscript.jit.frontend.session import ANYTHING
 from opscript.ops.eager.frameworks import Framework, framework_of
-from opscript.ops.eager.tensor import from_numpy
+from opscript.ops.eager.tensor import wrap as wrap_tensors
 from opscript.schema import NoMatch, match, parse_schema
 from opscript.types import (
     ANY,
@@ -40,7 +41,6 @@ from opscript.types import (
     type_of,
 )
 from opscript.types.checking import has_type
-from opscript.types.containers import map_arrays
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
@@ -193,8 +193,8 @@ class Callback:
 
     def __call__(self, *positional: object, **keywords: object) -> object:
         given, framework = [*positional, *keywords.values()], self._framework()
-        wrap = framework.wrapper() if framework else (lambda array: array) if self._takes_arrays() else from_numpy
-        passed = [map_arrays(wrap, value) for value in given]
+        wrap = framework.wrapper() if framework else (lambda array: array) if self._takes_arrays() else wrap_tensors
+        passed = [map_tensors(wrap, value) for value in given]
         run = functools.partial(
             self.function, *passed[: len(positional)], **dict(zip(keywords, passed[len(positional) :]))
         )
@@ -206,7 +206,7 @@ class Callback:
                     original.clear()
                     (original.extend if isinstance(original, list) else original.update)(python_objects.as_data(copy))
         result = result if self.result and contains_ndarray(self.result) else python_objects.as_data(result)
-        if not has_type(result, self.result or optional(TENSOR)):
+        if not has_type(as_if_on_the_host(result), self.result or optional(TENSOR)):
             message = f"'{self.function.__name__}' returned {type_of(result)}, but is declared to return"
             raise TypeError(f"{message} {self.result or 'a Tensor, since it has no annotation'}")
         return result

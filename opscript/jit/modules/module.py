@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 import numpy as np
 from attrs import Factory, define
 
-from opscript.cuda.arrays import CudaArray, all_to_device, to_device
+from opscript.cuda.arrays import CudaArray, all_to_device, as_if_on_the_host, to_device
 from opscript.ir import Exit, Graph, Kind, Value
 from opscript.ir.editing import copy_graph
 from opscript.jit.modules.freezing import Model
@@ -21,7 +21,6 @@ from opscript.jit.runtime.function import ScriptFunction
 from opscript.ops.core.devices import CPU, device_named
 from opscript.ops.eager.tensor import as_operand, unwrap, wrap
 from opscript.types import Array, ClassType, Type, dtypes
-from opscript.types.containers import map_leaves
 from opscript.types.dtypes import DType
 
 # Python would call any other special method of a file's class at times that nobody asked for.
@@ -315,8 +314,7 @@ class _Attribute:
 
     def _checked(self, layout: Layout, value: object) -> object:
         type_ = layout.attributes[self.name]
-        layouts = map_leaves(lambda leaf: leaf.layout.view(np.ndarray) if isinstance(leaf, CudaArray) else leaf, value)
-        if not Parameters(Graph([Value(type_)], exit=Exit.RETURN), [self.name]).test(type_)(layouts):
+        if not Parameters(Graph([Value(type_)], exit=Exit.RETURN), [self.name]).test(type_)(as_if_on_the_host(value)):
             raise TypeError(f"attribute '{self.name}' of {layout.name} must be {type_}, not {type(value).__name__}")
         return value
 

@@ -95,7 +95,7 @@ class _Snapshot:
     def __init__(self, graphs: list[Graph], roots: list[Live], backend: str, copy: bool) -> None:
         self.model, self.twins = Model(backend), dict[int, Module]()
         self._copy, self._serial = copy, itertools.count()
-        self._arrays: dict[int, Array] = {}  # by the id of the tensor, so that tied weights stay tied
+        self._arrays: dict[int, Array | CudaArray] = {}  # by the id of the tensor, so that tied weights stay tied
         graphs = list(dict.fromkeys(callee for graph in graphs for callee in graph.callees()))
         for root in roots:
             self._twin(root)

@@ -52,7 +52,7 @@ class Marshaller(Converter):
         self.parameters, self.foreign = parameters, foreign
         self.given: list[Any] = []  # everything that the arguments hold
         self.framework: Framework | None = None  # whose tensors the caller gets
-        self.wrap: Callable[[Array], object] | None = None
+        self.wrap: Callable[[Array | CudaArray], object] | None = None
         self.inner: dict[int, Any] = {}  # by the id of the caller's object: what the graph gets for it
         self.outer: dict[int, tuple[Any, Any]] = {}  # by the id of the graph's object: it, and the caller's
         self.twins: list[tuple[Any, Any]] = []
@@ -176,7 +176,7 @@ class Marshaller(Converter):
             _fill(twin, contents())
         return self.inner[id(original)]
 
-    def _enter_tensor(self, value: Any, path: str) -> Array:
+    def _enter_tensor(self, value: Any, path: str) -> Any:
         if id(value) not in self.inner:
             try:
                 array = _shared(value)
@@ -189,8 +189,7 @@ class Marshaller(Converter):
                 array = self._native(array)
             self.inner[id(value)] = array
             self.outer[id(array)] = array, value
-        found: Array = self.inner[id(value)]
-        return found
+        return self.inner[id(value)]
 
     def _native(self, array: Array) -> Array:
         """A copy in this machine's byte order. Views of one array stay views of one copy."""
@@ -250,7 +249,7 @@ class Marshaller(Converter):
         return copied
 
 
-def _shared(tensor: object) -> Array:
+def _shared(tensor: object) -> Array | CudaArray:
     if framework := framework_of(tensor):
         return framework.share(tensor)  # `ForeignCalls` has seen to its gradient
     return np.asarray(tensor) if isinstance(tensor, np.generic) else as_operand(tensor)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from opscript.cuda import driver
-from opscript.cuda.arrays import CudaArray
+from opscript.cuda.arrays import CudaArray, tensors_in
 from opscript.ir import Graph
 from opscript.jit.runtime.arguments import Parameters, may_hold_tensors
 from opscript.jit.runtime.devices import DeviceCalls, MakeRunner, asks_for_a_gpu
@@ -17,7 +17,6 @@ from opscript.jit.runtime.footprint import Footprint, inlined
 from opscript.ops.eager import frameworks
 from opscript.ops.eager.frameworks import Framework, Result, framework_of
 from opscript.types import Array
-from opscript.types.containers import arrays_in
 
 
 class ForeignCalls:
@@ -50,9 +49,9 @@ class ForeignCalls:
         return DeviceCalls(self._inlined or inlined(self._graph), self._held, self._make_runner)
 
     @functools.cached_property
-    def captured(self) -> list[tuple[Framework, Array]]:
+    def captured(self) -> list[tuple[Framework, Array | CudaArray]]:
         """The constants and defaults that lie in a library's tensors, as a global parameter does."""
-        return _with_owners(arrays_in([self.footprint.constants, self._defaults])) if any(frameworks.in_use()) else []
+        return _with_owners(tensors_in([self.footprint.constants, self._defaults])) if any(frameworks.in_use()) else []
 
     @functools.cached_property
     def concerns_every_call(self) -> bool:
@@ -61,8 +60,8 @@ class ForeignCalls:
             return False
         if not any(map(may_hold_tensors, self.parameters.types)):
             return self.parameters.has_tensors and bool(self.captured or self.footprint.conduct.is_random)
-        holds_tensors = _with_owners(arrays_in(self.parameters.constants))
-        return bool(holds_tensors and _with_owners(arrays_in(self.footprint.written_constants)))
+        holds_tensors = _with_owners(tensors_in(self.parameters.constants))
+        return bool(holds_tensors and _with_owners(tensors_in(self.footprint.written_constants)))
 
     def framework_for(self, given: Sequence[object]) -> Framework | None:
         """That of the tensors in a call. With no tensor or array, that of anything else in it, or in the graph."""
@@ -92,17 +91,20 @@ class ForeignCalls:
 
         return not has_been_seeded()
 
-    def written_arrays(self, arguments: Sequence[object]) -> list[tuple[Framework, Array]]:
+    def written_arrays(self, arguments: Sequence[object]) -> list[tuple[Framework, Array | CudaArray]]:
         """Those of the libraries' that a call with these converted arguments may write to."""
         footprint = self.footprint
         if not (footprint.written_inputs or footprint.written_constants):
             return []
         held = self.parameters.reachable(*(arguments[index] for index in footprint.written_inputs))
         return _with_owners(
-            [*(part for part in held if isinstance(part, np.ndarray)), *arrays_in(footprint.written_constants)]
+            [
+                *(part for part in held if isinstance(part, np.ndarray | CudaArray)),
+                *tensors_in(footprint.written_constants),
+            ]
         )
 
 
-def _with_owners(arrays: Iterable[Array]) -> list[tuple[Framework, Array]]:
+def _with_owners(arrays: Iterable[Array | CudaArray]) -> list[tuple[Framework, Array | CudaArray]]:
     in_use = list(frameworks.in_use())
     return [(each, array) for array in arrays for each in in_use if each.owner_of(array) is not None]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from opscript import types
+from opscript.cuda.arrays import CudaArray
 from opscript.errors import ScriptError
 from opscript.ir import Graph
 from opscript.jit.runtime.function import ScriptFunction
@@ -19,6 +20,7 @@ from opscript.types import DTYPE, NDARRAY, SCALAR, TENSOR, GenericType, TupleTyp
 from opscript.types.checking import LEAF_CLASSES
 
 if TYPE_CHECKING:
+    from opscript.jit.runtime.devices import MakeRunner
     from opscript.jit.runtime.foreign import ForeignCalls
 
 Compile = Callable[[Mapping[str, Type]], Graph]
@@ -146,7 +148,7 @@ class GenericFunction(ScriptFunction):
             return GenericType("List" if isinstance(value, list) else "Set", (self._type_of_items(value),))
         if isinstance(value, type):
             return DTYPE if issubclass(value, np.generic) else None
-        return TENSOR if hasattr(type(value), "__dlpack__") else None
+        return TENSOR if hasattr(type(value), "__dlpack__") or isinstance(value, CudaArray) else None
 
     def _type_of_items(self, items: Iterable[object]) -> Type:
         examples = {id(item) if isinstance(item, _CONTAINERS) else type(item): item for item in items}
@@ -161,8 +163,8 @@ class GenericFunction(ScriptFunction):
                 self.graph, self._routes = chosen.graph, {}
         return super()._first_call(*args, **kwargs) if "graph" in vars(self) else chosen(*args, **kwargs)
 
-    def _adapt(self, run: Function) -> tuple[Function, ForeignCalls]:
-        adapter, foreign = super()._adapt(run)
+    def _adapt(self, run: Function, make_runner: MakeRunner) -> tuple[Function, ForeignCalls]:
+        adapter, foreign = super()._adapt(run, make_runner)
 
         def route(*args: object, **kwargs: object) -> object:
             chosen = self._for_call(args, kwargs)

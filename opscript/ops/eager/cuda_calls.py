@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from opscript.cuda.arrays import CudaArray, device_arrays
+from opscript.cuda.arrays import device_arrays, map_tensors
 from opscript.ops.core.devices import device_named, names_a_gpu
 from opscript.ops.core.overloads import Overloads
 from opscript.ops.eager import compiler, mirrors
@@ -28,5 +26,4 @@ def call(overloads: Overloads, values: Sequence[object], names: tuple[str, ...],
         return map_leaves(lambda leaf: own[id(leaf)] if id(leaf) in own else wrap(leaf), result)
     for array in device_arrays(values) if operator.writes else ():
         framework.note_write(array)
-    wrapper = framework.wrapper()
-    return map_leaves(lambda leaf: wrapper(leaf) if isinstance(leaf, CudaArray | np.ndarray) else leaf, result)
+    return map_tensors(framework.wrapper(), result)

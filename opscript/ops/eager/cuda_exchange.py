@@ -23,7 +23,7 @@ def is_on_a_gpu(value: object) -> bool:
 
 
 def _label(capsule: object, device: tuple[int, int]) -> None:
-    (ctypes.c_int32 * 2).from_address(dlpack.tensor_in(capsule) + dlpack.DEVICE)[:] = device
+    (ctypes.c_int32 * 2).from_address(dlpack.tensor_in(capsule) + dlpack.DEVICE)[:] = list(device)
 
 
 class _AsIfOnTheHost:

@@ -35,7 +35,7 @@ def address_in(capsule: object) -> int:
 
 
 def tensor_in(capsule: object) -> int:
-    return address_in(capsule) + TENSOR * (_capsule_name(capsule) == _VERSIONED)
+    return address_in(capsule) + TENSOR * bool(_capsule_name(capsule) == _VERSIONED)
 
 
 def _code_in(capsule: object) -> ctypes.c_uint8:

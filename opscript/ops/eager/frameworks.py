@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar, cast
 
+from opscript.cuda.arrays import CudaArray
 from opscript.types import Array
 from opscript.types.dtypes import DType
 
@@ -41,13 +42,13 @@ class Framework(Protocol):
     def library(self) -> str:
         """The path of its machine code."""
 
-    def share(self, tensor: object) -> Array:
+    def share(self, tensor: object) -> Array | CudaArray:
         """An array on a tensor's memory, whether or not it needs a gradient. Raises TypeError if there can be none."""
 
-    def owner_of(self, array: Array) -> object | None:
+    def owner_of(self, array: Array | CudaArray) -> object | None:
         """The tensor whose memory an array from `share`, or a view of one, lies in."""
 
-    def wrapper(self) -> Callable[[Array], object]:
+    def wrapper(self) -> Callable[[Array | CudaArray], object]:
         """Makes tensors of the arrays in one result. What came from a tensor is that tensor, or a view of it."""
 
     def wrap_dtype(self, dtype: DType) -> object: ...
@@ -55,7 +56,7 @@ class Framework(Protocol):
     def generator(self, value: object) -> object | None:
         """What draws the numbers of one of the library's generators, if that is what the value is."""
 
-    def note_write(self, array: Array) -> None:
+    def note_write(self, array: Array | CudaArray) -> None:
         """Let the array's owner know that its values may have changed."""
 
     def refuse_gradients(self, name: str, tensors: Sequence[object]) -> None: ...

@@ -90,7 +90,7 @@ def write(target: CudaArray, values: Array) -> None:
         return arrays.copy_bytes(low, byte_bounds(values)[0], high - low, target.stream)
     words = np.dtype(f"u{min(layout.itemsize, 8)}")
     source = arrays.upload(values, target.stream)
-    pair = [CudaArray(each[..., None].view(words), target.stream) for each in (layout, source.layout)]
+    pair = [arrays.on_stream(each[..., None].view(words), target.stream) for each in (layout, source.layout)]
     compiler.load().call_on_a_gpu(get_overloads("aten::copy_"), (), pair, target.device)
 
 

@@ -227,13 +227,13 @@ class Tensor(_Methods, metaclass=_Members):
 
 
 class CudaTensor(Tensor):
-    """A Tensor on a GPU. It has a class of its own so that the shortcuts of eager calls, which test classes, miss it."""
+    """A Tensor on a GPU. With a class of its own, it misses the shortcuts of eager calls, which test classes."""
 
     __slots__ = ()
     _array: CudaArray
 
     @property
-    def device(self) -> device:  # type: ignore[override]
+    def device(self) -> device:
         return device(self._array.device)
 
     def numpy(self, *, force: bool = False) -> Array:
@@ -362,7 +362,5 @@ def wrap(value: object) -> Any:
         tensor._array = value
         return tensor
     if cls is CudaArray:
-        tensor = object.__new__(CudaTensor)
-        tensor._array = value
-        return tensor
+        return Tensor(value)
     return map_items(wrap, value) if isinstance(value, CONTAINER_CLASSES) else value

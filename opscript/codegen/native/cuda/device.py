@@ -108,7 +108,8 @@ class Cuda:
         f = self.f
         with f.when(f.load("i1", self._is_open)):
             with f.count(i64(0), i64(self._device_blocks)) as block:
-                with f.when(f.compare("ne", address := f.load("ptr", f.offset(self._blocks, block, BLOCK)), NULL)):
+                address = f.load("ptr", f.offset(self._blocks, block, BLOCK))
+                with f.when(f.compare("ne", address, NULL)):
                     f.call("i32", "opscript.cuMemFreeAsync", address, self.host.stream())
             for number in range(self._device_blocks, self._all_blocks):
                 f.call("void", "free", f.load("ptr", self._blocks, number * BLOCK_BYTES))

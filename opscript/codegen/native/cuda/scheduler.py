@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+from collections.abc import Iterator
 from typing import TypeAlias
 
 from attrs import Factory, define
@@ -50,6 +51,18 @@ class OnHost:
         return list(dict.fromkeys(access.storage for access in self.nest.accesses()))
 
 
+@define(eq=False)
+class Group:
+    """Nests that are to be one kernel."""
+
+    nests: list[Nest]
+
+    def storages(self) -> list[Storage]:
+        """What the host reads after a failure counts twice, and so is never the kernel's own."""
+        accessed = dict.fromkeys(access.storage for nest in self.nests for access in nest.accesses())
+        return [*accessed, *(storage for nest in self.nests for storage in nest.evidence())]
+
+
 Launch: TypeAlias = Kernel | Product | OnHost
 
 
@@ -87,7 +100,7 @@ def _lists_of_numbers(plan: Plan) -> set[Storage]:
 class _Scheduler:
     def __init__(self, context: Context) -> None:
         self.context, self.found = context, Schedule(on_host=_lists_of_numbers(context.plan))
-        self._groups: dict[Compute, list[list[Nest] | Launch]] = {}
+        self._work: dict[Compute, list[Group | Launch]] = {}
         self._fresh: dict[Compute, set[Storage]] = {}  # in the step that this one is, or is a piece of
         self._known = {s for compute in context.plan.computes() for nest in compute.nests for s in nest.writes()}
         self._serial = itertools.count()
@@ -115,7 +128,7 @@ class _Scheduler:
         (scalars,) = loops.without_tensors([loop])
         assert isinstance(scalars, Scope)
         rehearsal = loops.Rehearsal(fresh=list(dict.fromkeys(fresh)), loop=scalars, has_run=has_run)
-        self._groups[rehearsal] = [kernel]
+        self._work[rehearsal] = [kernel]
         if not any(isinstance(step, Check) for step in inside):
             return [rehearsal]
         self.fit(loop.steps)
@@ -124,55 +137,50 @@ class _Scheduler:
     def _pieces(self, compute: Compute) -> list[Step]:
         """The step, cut wherever a nest needs scalar steps of its own."""
         items = [item for nest in compute.nests for item in self._expanded(nest)]
-        made = [
-            item.writes() if isinstance(item, Nest) else {item.c.start.storage}
-            for item in items
-            if isinstance(item, Nest | Product)
-        ]
-        compute.fresh += sorted(set().union(*made) - self._known - set(compute.fresh), key=lambda each: each.serial)
-        self._known.update(compute.fresh)
+        made = {storage for item in items for storage in _written_by(item)} - self._known - set(compute.fresh)
+        compute.fresh += sorted(made, key=lambda storage: storage.serial)
+        self._known.update(made)
         pieces: list[Step] = [compute]
-        self._groups[compute], self._fresh[compute] = [], set(compute.fresh)
-        for is_nest, run in itertools.groupby(items, lambda item: isinstance(item, Nest)):
-            nests = [item for item in list(run)]
-            for item in (
-                grouping.form_groups([n for n in nests if isinstance(n, Nest)], self.context) if is_nest else nests
-            ):
-                if not isinstance(item, list | Product | OnHost):
-                    assert not isinstance(item, Nest)
-                    pieces += self._fitted(item)
-                    continue
-                if not isinstance(last := pieces[-1], Compute):
-                    pieces.append(last := Compute())
-                    self._groups[last], self._fresh[last] = [], self._fresh[compute]
-                self._groups[last].append(item)
+        self._work[compute], self._fresh[compute] = [], set(compute.fresh)
+        for item in self._grouped(items):
+            if not isinstance(item, Group | Product | OnHost):
+                pieces += self._fitted(item)
+                continue
+            if not isinstance(last := pieces[-1], Compute):
+                pieces.append(last := Compute())
+                self._work[last], self._fresh[last] = [], self._fresh[compute]
+            self._work[last].append(item)
         return pieces
 
     def _expanded(self, nest: Nest) -> list[Nest | Step | Product | OnHost]:
         if not self.found.on_host.isdisjoint(nest.reads() | nest.writes()):
-            if not isinstance(nest, Map) or nest.checks:
+            if not isinstance(nest, Map) or len(nest.loops) > 1 or nest.checks:
                 raise Unsupported("it does more than fill or copy a list of numbers")
             return [OnHost(nest)]
         return [*(products.as_product(nest, self.context) or splitting.split(nest, self.context))]
 
+    def _grouped(self, items: list[Nest | Step | Product | OnHost]) -> Iterator[Group | Step | Product | OnHost]:
+        nests: list[Nest] = []
+        for item in items:
+            if isinstance(item, Nest):
+                nests.append(item)
+                continue
+            yield from map(Group, grouping.form_groups(nests, self.context))
+            yield item
+            nests = []
+        yield from map(Group, grouping.form_groups(nests, self.context))
+
     def finish(self) -> Schedule:
         """Only now is it known which temporaries a kernel has to itself."""
         users = collections.Counter(storage for step in all_steps(self.context.plan.steps) for storage in touched(step))
-        for compute, groups in self._groups.items():
-            for group in groups if not isinstance(compute, loops.Rehearsal) else ():
-                users.update(_storages(group) if isinstance(group, list) else group.storages())
-                users.update(storage for nest in group for storage in nest.evidence()) if isinstance(
-                    group, list
-                ) else None
-        for compute, groups in self._groups.items():
-            if isinstance(compute, loops.Rehearsal):
-                users.update(each for group in groups if isinstance(group, Kernel) for each in group.storages())
-        for compute, groups in self._groups.items():
+        users.update(storage for work in self._work.values() for item in work for storage in item.storages())
+        for compute, work in self._work.items():
             local = {s for s in self._fresh.get(compute, ()) if users[s] == 1 and s.home is Home.TEMPORARY}
-            launches = [kernel_of(each, local, self.context) if isinstance(each, list) else each for each in groups]
-            self.found.launches[compute] = launches
+            self.found.launches[compute] = [
+                kernel_of(item.nests, local, self.context) if isinstance(item, Group) else item for item in work
+            ]
         return self.found
 
 
-def _storages(nests: list[Nest]) -> set[Storage]:
-    return {access.storage for nest in nests for access in nest.accesses()}
+def _written_by(item: object) -> set[Storage]:
+    return item.writes() if isinstance(item, Nest) else {item.c.start.storage} if isinstance(item, Product) else set()

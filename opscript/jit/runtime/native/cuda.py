@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 from attrs import evolve
@@ -49,7 +50,7 @@ class _Description(Description):
     def describe(self, value: object, place: tuple[int, ...]) -> Spec:
         if not isinstance(value, CudaArray):
             return super().describe(value, place)
-        spec = super().describe(value.layout.view(np.ndarray), place)
+        spec = super().describe(arrays.as_if_on_the_host(value), place)
         assert isinstance(spec, ArraySpec)
         is_aligned = arrays.address_of(value.layout) % VECTOR_BYTES == 0
         is_steady = not self._history.varies((place, "alignment"), is_aligned)
@@ -82,7 +83,7 @@ class DeviceDispatcher(Dispatcher):
 
     fallback = "host"
 
-    def __new__(cls, home: str, graph: Graph, depth: int = 0) -> DeviceDispatcher:
+    def __new__(cls, home: str, graph: Graph, depth: int = 0) -> Self:
         return super().__new__(cls, graph)
 
     def __init__(self, home: str, graph: Graph, depth: int = 0) -> None:

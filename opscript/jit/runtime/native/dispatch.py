@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -51,7 +52,7 @@ class Dispatcher(Retargetable):
     compile = staticmethod(compile_native)
     is_worthwhile = staticmethod(is_worthwhile)
 
-    def __new__(cls, graph: Graph, depth: int = 0) -> Dispatcher:
+    def __new__(cls, graph: Graph, depth: int = 0) -> Self:
         return super().__new__(cls, print)
 
     def __init__(self, graph: Graph, depth: int = 0) -> None:

@@ -11,20 +11,21 @@ from opscript.jit.runtime.native.partition import size
 
 def describe(dispatcher: Dispatcher) -> Iterator[str]:
     place, count = _lines(dispatcher.graph.body), size(dispatcher.graph.body)
+    other = f"{dispatcher.fallback:6}"
     for compiled in dispatcher.versions:
         yield f"native  {place}: {count} operation{'s' * (count != 1)} as {compiled.summary}"
         for failure in compiled.recovery.limits:
-            yield f"{dispatcher.fallback:6}  {failure.place.span}: the rest of the call, because {failure.reason}"
+            yield f"{other}  {failure.place.span}: the rest of the call, because {failure.reason}"
     if dispatcher.failures:
-        yield f"{dispatcher.fallback:6}  {place}: the whole call, because of an error, an overflow or tensors that share memory"
+        yield f"{other}  {place}: the whole call, because of an error, an overflow or tensors that share memory"
     for split in dispatcher.splits.values():
         for part in split.parts:
             if isinstance(part, Dispatcher):
                 yield from describe(part)
             elif part.node is None:
-                yield f"{dispatcher.fallback:6}  {place}: {part.reason}"
+                yield f"{other}  {place}: {part.reason}"
             else:
-                yield f"{dispatcher.fallback:6}  {_lines([part.node])}: {part.node.kind}: {part.reason}"
+                yield f"{other}  {_lines([part.node])}: {part.node.kind}: {part.reason}"
 
 
 def _lines(nodes: Sequence[Node]) -> str:

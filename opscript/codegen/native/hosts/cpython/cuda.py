@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -31,8 +32,8 @@ _BYTES_DATA = bytes.__basicsize__ - 1
 
 @functools.cache
 def slot_offset(cls: type, name: str) -> int:
-    instance, marker = object.__new__(cls), object()
-    setattr(instance, name, marker)
+    instance: object = object.__new__(cls)
+    setattr(instance, name, marker := object())
     offsets = range(0, cls.__basicsize__, 8)
     return next(at for at in offsets if ctypes.c_void_p.from_address(id(instance) + at).value == id(marker))
 
@@ -196,9 +197,7 @@ class _Reader(Reader):
     def __init__(self, site: FailureSite, address: int, stream: Stream) -> None:
         super().__init__(site, address)
         external = (storage for storage in site.storages if storage.is_external)
-        self.given: dict[Storage, CudaArray] = {
-            s: ctypes.py_object.from_address(self._words[s]).value for s in external
-        }
+        self.given = {s: cast(CudaArray, ctypes.py_object.from_address(self._words[s]).value) for s in external}
         self.mirror, self._stream = Mirror(self.given.values()), stream
 
     def _copy(self, storage: Storage, count: int) -> Array:

@@ -114,8 +114,8 @@ def test_sizes_devices_and_limits(x):
     assert x.device.type == "cpu" and x.to(torch.device("cpu"), torch.int8).dtype == np.int8
     assert torch.zeros(x.shape, device=x.device, dtype=np.int16).dtype == torch.int16
     assert torch.finfo(torch.bfloat16).eps == 2**-7 and torch.iinfo(torch.int8).min == -128
-    with torch.no_grad(), pytest.raises(RuntimeError, match="cuda"):
-        torch.device("cuda")
+    with torch.no_grad(), pytest.raises(RuntimeError, match="mps"):
+        torch.device("mps")
 
 
 def test_submodules(x):

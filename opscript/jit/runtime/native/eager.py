@@ -34,7 +34,7 @@ class EagerVersions(Versions):
 
     def __init__(self, overloads: Overloads, names: tuple[str, ...], miss: Function, in_numpy: Function) -> None:
         super().__init__(overloads.name, functools.partial(_graph_of, overloads, names), _Description)
-        self.entry = miss
+        self.overloads, self.entry = overloads, miss
         self.attach(Chain(miss, in_numpy, lambda entry: setattr(self, "entry", entry), ()))
 
     @staticmethod

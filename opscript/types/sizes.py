@@ -149,13 +149,13 @@ def _atom_text(atom: Atom) -> str:
     return atom.name if isinstance(atom, Symbol) else f"{atom.name}({atom.left}, {atom.right})"
 
 
-def _divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
+def divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     """(quotient, rest) with dividend == quotient*divisor + rest, moving out the terms that divide exactly."""
     if dividend == divisor:
         return 1, 0
     if len(terms(divisor)) > 1:
         lead = from_terms(dict([max(ordered_terms(divisor), key=lambda term: len(term[0]))]))
-        guess = _divide(dividend, lead)[0]
+        guess = divide(dividend, lead)[0]
         return (guess, 0) if guess * divisor == dividend else (0, dividend)
     ((atoms, scale),) = terms(divisor).items()
     quotient: dict[Monomial, int] = {}
@@ -175,12 +175,12 @@ def _is_below(rest: Size, divisor: Size) -> bool:
 
 
 def floordiv(dividend: Size, divisor: Size) -> Size:
-    quotient, rest = _divide(dividend, divisor)
+    quotient, rest = divide(dividend, divisor)
     return quotient if _is_below(rest, divisor) else quotient + Sym({(Apply("floordiv", rest, divisor),): 1})
 
 
 def mod(dividend: Size, divisor: Size) -> Size:
-    rest = _divide(dividend, divisor)[1]
+    rest = divide(dividend, divisor)[1]
     if isinstance(rest, int) and isinstance(divisor, int):
         return rest % divisor
     return rest if _is_below(rest, divisor) else Sym({(Apply("mod", rest, divisor),): 1})

@@ -5,6 +5,7 @@ Expressions are interned, so equal ones are one object, and sharing needs no pas
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from opscript.ir import Node
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_COSTS = {"const": 0, "variable": 0, "bitcast": 0, "div": 3, "quotient": 20, "rest": 20, "libm": 200}
+_COSTS = {"const": 0, "variable": 0, "carried": 0, "bitcast": 0, "div": 3, "quotient": 20, "rest": 20, "libm": 200}
 
 
 class Unsupported(Exception):
@@ -192,14 +193,25 @@ def replace(roots: list[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
     return [done[root] for root in roots]
 
 
-def with_sizes(roots: list[Expr], change: Callable[[Size], Size]) -> list[Expr]:
-    """The roots, with each size and address changed."""
+def rewrite(roots: list[Expr], change: Callable[[Expr], Expr]) -> list[Expr]:
+    """`change` sees each expression after its arguments have changed."""
     done: dict[Expr, Expr] = {}
     for expr in walk(roots):
-        data = Access(expr.data.storage, change(expr.data.address)) if expr.op == "load" else expr.data
         args = [done[arg] for arg in expr.args]
-        done[expr] = of_size(change(data)) if expr.op == "size" else Expr(expr.op, expr.dtype, *args, data=data)
+        is_same = all(map(operator.is_, args, expr.args))
+        done[expr] = change(expr if is_same else Expr(expr.op, expr.dtype, *args, data=expr.data))
     return [done[root] for root in roots]
+
+
+def with_sizes(roots: list[Expr], change: Callable[[Size], Size]) -> list[Expr]:
+    """The roots, with each size and address changed."""
+
+    def changed(expr: Expr) -> Expr:
+        if expr.op == "load":
+            return load(expr.data.storage, change(expr.data.address), *expr.args)
+        return of_size(change(expr.data)) if expr.op == "size" else expr
+
+    return rewrite(roots, changed)
 
 
 def substitute(roots: list[Expr], values: Mapping[Symbol, Size]) -> list[Expr]:

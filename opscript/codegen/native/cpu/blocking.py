@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from opscript.codegen.native.cpu.analysis import Analysis
 from opscript.codegen.native.expressions import has_position
-from opscript.codegen.native.plan import Map, Nest, Scan, Scatter, Sort, TopK, stride_along
+from opscript.codegen.native.plan import Fold, Map, Nest, Scan, Scatter, Sort, TopK, stride_along
 from opscript.types import sizes
 from opscript.types.sizes import Symbol
 
@@ -38,9 +38,9 @@ def choose_blocking(analysis: Analysis) -> Blocking:
     match nest:
         case Scatter():
             return _scatter(analysis, nest, outer)
-        case Scan() if not outer or min(map(analysis.cost, outer)) > analysis.total * analysis.instructions:
+        case Scan() | Fold() if not outer or min(map(analysis.cost, outer)) > _scalar_cost(analysis):
             return Blocking(jam=outer[-1], rows=analysis.tuning.chains) if outer else Blocking()
-        case Scan():
+        case Scan() | Fold():
             candidates = outer
         case TopK() | Sort():
             candidates = inner
@@ -50,6 +50,12 @@ def choose_blocking(analysis: Analysis) -> Blocking:
         return Blocking()
     vector = min(reversed(candidates), key=analysis.cost)
     return block_along(analysis, vector, [index for index in outer if index != vector])
+
+
+def _scalar_cost(analysis: Analysis) -> float:
+    """A fold's chains run side by side, and a processor issues more scalar instructions than vector ones."""
+    share = analysis.tuning.scalar_instruction if isinstance(analysis.nest, Fold) else 1
+    return analysis.total * analysis.instructions * share
 
 
 def _scatter(analysis: Analysis, nest: Scatter, outer: list[Symbol]) -> Blocking:
@@ -108,7 +114,8 @@ def _map_unroll(analysis: Analysis, vectors: int) -> int:
 
 def _accumulators(analysis: Analysis) -> int:
     """How many sets of running totals fit, with a quarter of the registers left for operands."""
-    state = sum(2 if has_position(each) else 1 for each in analysis.reductions)
+    nest = analysis.nest
+    state = len(nest.initial) if isinstance(nest, Fold) else sum(1 + has_position(each) for each in analysis.reductions)
     return max(analysis.context.target.registers * 3 // 4 // state, 1)
 
 

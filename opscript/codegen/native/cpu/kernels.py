@@ -12,11 +12,13 @@ from opscript.codegen.native.cpu.stores import Write, store_all
 from opscript.codegen.native.cpu.target import Target
 from opscript.codegen.native.cpu.vectors import VectorEmitter
 from opscript.codegen.native.emit.emitter import Point
+from opscript.codegen.native.emit.folds import Folder
 from opscript.codegen.native.emit.reducers import Reducer, State, leaders
 from opscript.codegen.native.expressions import Access, Expr, has_position
 from opscript.codegen.native.llvm import UNLIKELY, Function, Module, Val, Variable, i64, vector_of
 from opscript.codegen.native.plan import (
     Compaction,
+    Fold,
     Home,
     Loop,
     Reduction,
@@ -77,7 +79,7 @@ class _KernelWriter:
         self.targets = [store.target for store in nest.stores]
         self.failed = self.f.variable(llvm.FALSE)
         self.is_across = self.axis in [loop.index for loop in self.loops]
-        self.leader = leaders(nest)
+        self.leader = {} if isinstance(nest, Fold) else leaders(nest)
         self.reducers = {expr: Reducer(self.f, expr, nest) for expr in self.leader.values()}
 
     def symbol(self, symbol: Symbol, type_: str) -> Val:
@@ -161,6 +163,9 @@ class _KernelWriter:
             case TopK() as nest:
                 for point in points:
                     self._top(nest, point)
+            case Fold() as nest:
+                self._fold(nest, emitter, block)
+                self._finish(emitter, points)
             case Scan():
                 self._reduce(block)
             case Reduction():
@@ -250,6 +255,22 @@ class _KernelWriter:
         if self.is_across or not self.axis:
             return [cell for cells in states for cell in cells]
         return [{e: r.fold([cell[e] for cell in cells]) for e, r in self.reducers.items()} for cells in states]
+
+    def _fold(self, nest: Fold, emitter: VectorEmitter, block: list[list[Point]]) -> None:
+        points, end = [point for row in block for point in row], self.f.label()
+        folder = Folder(nest, emitter, points)
+        for point, (is_running, *_) in zip(points, folder.states):
+            if nest.stops and not point.is_full:
+                is_running.set(emitter.mask(point))
+
+        def step(inner: list[list[Point]]) -> None:
+            folder.step(self.emitter(), [point for row in inner for point in row])
+            if nest.stops:
+                self.f.jump_unless(folder.is_running(), end, "")
+
+        self._descend(nest.inner, block, step)
+        self.f.place(end)
+        folder.finish(emitter, points)
 
     def _fetch_ahead(self, emitter: VectorEmitter, point: Point) -> None:
         """While the blocks of rows work through one panel of weights, each brings in a share of the next."""

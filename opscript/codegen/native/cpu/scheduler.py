@@ -17,6 +17,7 @@ from opscript.codegen.native.passes import fusion
 from opscript.codegen.native.plan import (
     Borrow,
     Compute,
+    Fold,
     Foreign,
     Home,
     Move,
@@ -109,7 +110,7 @@ class _Scheduler:
     def _may_be_long(self, nest: Nest) -> bool:
         """Whether a sum's length is open. One that is short now and that the arguments fix is kept short by a guard."""
         length = sizes.product(loop.extent for loop in nest.inner)
-        if isinstance(length, int) or fusion.is_contraction(nest):
+        if isinstance(length, int) or isinstance(nest, Fold) or fusion.is_contraction(nest):
             return False
         chunk = self.target.tuning.sum_chunk
         if sizes.symbols(length) <= self.plan.inputs and self.plan.example(length) <= chunk:

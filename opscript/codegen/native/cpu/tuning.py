@@ -17,6 +17,7 @@ class Tuning(NamedTuple):
 
     # What instructions cost, against a plain load.
     gathered_lane: float = 1.5
+    scalar_instruction: float = 0.3
     transposed_vector: int = 6
     store: float = 1.25
     packed_vector: int = 8

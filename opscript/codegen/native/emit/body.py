@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+from opscript.codegen.native import expressions
 from opscript.codegen.native.emit.emitter import Point
 from opscript.codegen.native.emit.frame import Device, Frame, Host
 from opscript.codegen.native.llvm import TRUE, UNLIKELY, Val, i64
@@ -27,6 +29,7 @@ from opscript.codegen.native.plan import (
     all_steps,
     bodies,
 )
+from opscript.codegen.native.plan.steps import scalar_roots
 from opscript.types import sizes
 from opscript.types.sizes import Size
 
@@ -34,6 +37,7 @@ _CYCLES_BETWEEN_POLLS = 1 << 24
 _CYCLES_OF_A_PASS = 8
 _SHORT_LOOP = 1 << 20  # cycles
 _LIGHT_PASS = 24_000  # cycles
+_TRIVIAL_PASS = 64  # cycles
 
 
 class Body:
@@ -100,7 +104,12 @@ class Body:
         f = self.f
         if self._cycles_if_short(loop) is not None:
             self._passes(loop, i64(0), trips)
-        elif isinstance(weight, int) and weight < _LIGHT_PASS and not any(map(self._polls, all_steps(loop.steps))):
+        elif not isinstance(weight, int) or weight >= _LIGHT_PASS or any(map(self._polls, all_steps(loop.steps))):
+            self._passes(loop, i64(0), trips, weight)
+        elif weight < _TRIVIAL_PASS and _walks_memory(loop):
+            self._passes(loop, i64(0), trips)
+            self._spend(f.binary("mul", trips, weight))
+        else:
             done = f.variable(i64(0))
             with f.forever() as end:
                 start = done.get()
@@ -109,8 +118,6 @@ class Body:
                 done.set(stop := f.binary("add nsw", start, count))
                 self._passes(loop, start, stop)
                 f.jump_if(f.compare("sge", stop, trips), end, "")
-        else:
-            self._passes(loop, i64(0), trips, weight)
 
     def _passes(self, loop: Scope, start: Val, stop: Val, weight: Size = 0) -> None:
         assert loop.counter is not None
@@ -159,3 +166,16 @@ class Body:
         with f.when(f.compare("slt", left, 0), UNLIKELY):
             f.store(i64(_CYCLES_BETWEEN_POLLS), self._budget)
             self.host.poll()
+
+
+def _walks_memory(loop: Scope) -> bool:
+    """Whether each pass touches new elements, so that the loop takes no longer than a nest may."""
+    assert loop.counter is not None
+    for step in itertools.takewhile(lambda each: not bodies(each), loop.steps):
+        accesses = [expr.data for expr in expressions.walk(scalar_roots(step)) if expr.op == "load"]
+        if isinstance(step, Compute):
+            accesses += (access for nest in step.nests if not nest.loops for access in nest.accesses())
+        for _, address in accesses:
+            if (loop.counter.index,) in sizes.terms(address):
+                return True
+    return False

@@ -166,8 +166,9 @@ class Emitter:
         return self.f.intrinsic(expr.data, *operands)
 
     def _overflows(self, expr: Expr, x: Val, y: Val) -> Val:
-        pair = self.f.call("{i64, i1}", f"llvm.s{expr.data}.with.overflow.i64", x, y)
-        return self.f.op("i1", f"extractvalue {pair}, 1")
+        flag = llvm.vector("i1", x.lanes)
+        pair = self.f.call(f"{{{x.type}, {flag}}}", f"llvm.s{expr.data}.with.overflow.{llvm.suffix(x.type)}", x, y)
+        return self.f.op(flag, f"extractvalue {pair}, 1")
 
     def _gcd(self, expr: Expr, x: Val, y: Val) -> Val:
         f = self.f

@@ -117,7 +117,7 @@ def _to_int(rounding: str, r: Recorder, x: Expr, *digits: Expr) -> Expr:
     if not _is_float(x):
         return cast(x, INT64)
     r.check(_MATH.abs(x) < 2.0**63, Cause.LIMIT, _TOO_LONG)
-    return cast(call("intrinsic", rounding, x), INT64)
+    return cast(x if rounding == "trunc" else call("intrinsic", rounding, x), INT64)
 
 
 def _libm(name: str, r: Recorder, *operands: Expr) -> Expr:

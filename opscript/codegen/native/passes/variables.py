@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import TypeAlias
 
+from opscript.codegen.native import expressions
 from opscript.codegen.native.expressions import Expr
 from opscript.codegen.native.plan import (
     Assign,
@@ -12,20 +15,75 @@ from opscript.codegen.native.plan import (
     Compute,
     Foreign,
     Grow,
+    Home,
+    Label,
     Let,
+    Move,
     Plan,
     Put,
     Result,
     Return,
     Scope,
     Step,
+    Storage,
     all_steps,
     bodies,
+    touched,
 )
 from opscript.codegen.native.plan.steps import scalar_roots
 from opscript.codegen.native.plan.values import leaves, sizes_in
 from opscript.types import sizes
+from opscript.types.dtypes import DType
 from opscript.types.sizes import Size, Symbol
+
+Variable: TypeAlias = Symbol | Storage
+
+
+def is_variable(storage: Storage) -> bool:
+    """Whether it is one number that only the plan can see."""
+    return not storage.shape and storage.home in (Home.TEMPORARY, Home.MERGED)
+
+
+def value_of(variable: Variable, dtype: DType) -> Expr:
+    return expressions.load(variable, 0) if isinstance(variable, Storage) else expressions.variable(variable, dtype)
+
+
+def assigned_in(loop: Scope) -> dict[Variable, DType]:
+    found: dict[Variable, DType] = {}
+    for step in all_steps(loop.steps):
+        if isinstance(step, Assign):
+            found.update((symbol, value.dtype) for symbol, value in step.values.items())
+        found.update((storage, storage.dtype) for storage in written_by(step) if is_variable(storage))
+    return found
+
+
+def written_by(step: Step) -> list[Storage]:
+    if isinstance(step, Compute):
+        return [store.target.storage for nest in step.nests for store in nest.stores]
+    return [step.target] if isinstance(step, Move) else []
+
+
+def outliving_variables(plan: Plan) -> dict[Label, set[Variable]]:
+    """For the end of each loop: the variables that it assigns, and that steps outside it set or read as well."""
+    found: dict[Label, set[Variable]] = {}
+    inside: dict[Scope, Counter[Variable]] = {}
+
+    def count(steps: list[Step]) -> Counter[Variable]:
+        total: Counter[Variable] = Counter()
+        for step in steps:
+            total.update([*set_by(step), *read_by(step), *touched(step)])
+            if isinstance(step, Compute):
+                total.update(each for nest in step.nests for each in nest.reads() | nest.writes())
+            for within in map(count, bodies(step)):
+                total.update(within)
+                if isinstance(step, Scope):
+                    inside[step] = within
+        return total
+
+    everywhere = count(plan.steps)
+    for scope, within in inside.items():
+        found[scope.end] = {each for each in assigned_in(scope) if everywhere[each] > within[each]}
+    return found
 
 
 def set_by(step: Step) -> Iterable[Symbol]:

@@ -6,6 +6,7 @@ It says what is computed and in which order, and knows no processor and no host.
 from opscript.codegen.native.plan.checks import Cause, Check, Failure
 from opscript.codegen.native.plan.nests import (
     Compaction,
+    Fold,
     Loop,
     Map,
     Nest,
@@ -58,9 +59,9 @@ from opscript.codegen.native.plan.values import (
 # fmt: off
 __all__ = [
     "ArrayResult", "Assign", "BlankResult", "Borrow", "Branch", "Cause", "Check", "Compaction", "Compute", "Failure",
-    "Foreign", "Grow", "Home", "Jump", "Label", "Let", "ListResult", "Loop", "Map", "Move", "Nest", "ObjectResult",
-    "Plan", "Put", "RangeResult", "Reduction", "Result", "Return", "Scan", "Scatter", "Scope", "SequenceResult", "Sort",
-    "Step", "Storage", "Store", "TopK", "all_steps", "as_size", "bodies", "dense_strides", "index_symbol",
-    "panels_along", "stride_along", "touched",
+    "Fold", "Foreign", "Grow", "Home", "Jump", "Label", "Let", "ListResult", "Loop", "Map", "Move", "Nest",
+    "ObjectResult", "Plan", "Put", "RangeResult", "Reduction", "Result", "Return", "Scan", "Scatter", "Scope",
+    "SequenceResult", "Sort", "Step", "Storage", "Store", "TopK", "all_steps", "as_size", "bodies",
+    "dense_strides", "index_symbol", "panels_along", "stride_along", "touched",
 ]
 # fmt: on

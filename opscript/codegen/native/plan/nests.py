@@ -13,6 +13,7 @@ from opscript.codegen.native.plan.checks import Check
 from opscript.codegen.native.plan.storage import Storage
 from opscript.errors import Span
 from opscript.types import sizes
+from opscript.types.dtypes import DType
 from opscript.types.sizes import Size, Symbol
 
 
@@ -89,6 +90,14 @@ class Nest:
         nest.loops, nest.inner = ([Loop(i, change(extent)) for i, extent in part] for part in (self.loops, self.inner))
         return nest
 
+    def with_accesses(self, change: Callable[[Access], Access]) -> Self:
+        def changed(expr: Expr) -> Expr:
+            return expressions.load(*change(expr.data), *expr.args) if expr.op == "load" else expr
+
+        nest = self.with_roots(expressions.rewrite(self.roots, changed))
+        nest.stores = [Store(change(target), value) for target, value in nest.stores]
+        return nest
+
     def reindexed(self, values: Mapping[Symbol, Size], loops: Sequence[Loop], inner: Sequence[Loop]) -> Self:
         nest = self.with_roots(expressions.substitute(self.roots, values))
         nest.stores = [Store(Access(s, sizes.substitute(at, values)), value) for (s, at), value in nest.stores]
@@ -103,6 +112,35 @@ class Map(Nest):
 
 class Reduction(Nest):
     """Runs the reductions in its values over `inner`, then stores."""
+
+
+@define(eq=False)
+class Fold(Nest):
+    """Takes some states through the passes of `inner`, strictly in order, then stores. A script's loop gives one.
+
+    Its one reduction has the states' first values, then their next ones, in which "carried" stands for the present.
+    """
+
+    stops: bool = field(default=False, kw_only=True)  # the first state is a bool; once it is false, nothing changes
+
+    @property
+    def initial(self) -> list[Expr]:
+        (fold,) = self.reductions()
+        return list(fold.args[: len(fold.args) // 2])
+
+    @property
+    def following(self) -> list[Expr]:
+        (fold,) = self.reductions()
+        return list(fold.args[len(fold.args) // 2 :])
+
+
+def carried(position: int, dtype: DType) -> Expr:
+    return Expr("carried", dtype, data=position)
+
+
+def fold_results(initial: Sequence[Expr], following: Sequence[Expr]) -> list[Expr]:
+    fold = Expr("reduce", initial[0].dtype, *initial, *following, data="fold")
+    return [Expr("state", each.dtype, fold, data=position) for position, each in enumerate(initial)]
 
 
 class Scan(Nest):

@@ -17,7 +17,7 @@ from opscript.codegen.native.cuda.nests import (
 )
 from opscript.codegen.native.cuda.target import Context
 from opscript.codegen.native.expressions import Access
-from opscript.codegen.native.plan import Compaction, Loop, Nest, Scatter, Storage, TopK, as_size, index_symbol
+from opscript.codegen.native.plan import Compaction, Fold, Loop, Nest, Scatter, Storage, TopK, as_size, index_symbol
 from opscript.codegen.native.plan.storage import stride_along
 from opscript.types import sizes
 from opscript.types.sizes import Size
@@ -117,7 +117,7 @@ def time_apart(nests: Sequence[Nest], context: Context) -> float:
 
 def is_pointwise(nest: Nest) -> bool:
     """Whether it takes a thread for each index of its loops, and needs nothing else of them."""
-    return not nest.inner or isinstance(nest, SortedScatter)
+    return not nest.inner or isinstance(nest, SortedScatter | Fold)
 
 
 def _joins(group: list[Nest], nest: Nest, context: Context) -> bool:

@@ -14,6 +14,7 @@ from opscript.codegen.native.cuda.target import LARGEST_BLOCK, VECTOR_BYTES, WAR
 from opscript.codegen.native.expressions import Expr
 from opscript.codegen.native.plan import (
     Compute,
+    Fold,
     Loop,
     Map,
     Nest,
@@ -99,7 +100,7 @@ def _team_size(rows: list[Loop], nests: Sequence[Nest], context: Context) -> int
 
 
 def _lanes_worth_having(nest: Nest, context: Context) -> int:
-    if isinstance(nest, Scatter):
+    if isinstance(nest, Scatter | Fold):
         return context.example(count_of(nest.loops))
     # A pass of these ends in an exchange, so they gain from lanes that would be too many for a sum.
     return elements(nest, context) * (4 if isinstance(nest, Scan | Sort) and elements(nest, context) > WARP else 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -14,10 +15,11 @@ from opscript.codegen.native.cuda.target import WARP, power_of_two
 from opscript.codegen.native.cuda.teams import Team
 from opscript.codegen.native.cuda.vectors import Vectors
 from opscript.codegen.native.emit.emitter import Point
+from opscript.codegen.native.emit.folds import Folder
 from opscript.codegen.native.emit.reducers import Reducer, State, leaders
 from opscript.codegen.native.expressions import Expr
 from opscript.codegen.native.llvm import TRUE, UNLIKELY, Val, Variable, i32, i64
-from opscript.codegen.native.plan import Compaction, Nest, Storage, TopK
+from opscript.codegen.native.plan import Compaction, Fold, Nest, Storage, TopK
 from opscript.types import sizes
 
 _NO_POSITION = i32(2**31 - 1)
@@ -29,7 +31,7 @@ class Phase:
     def __init__(self, frame: KernelFrame, vectors: Vectors, nest: Nest, flag: Storage) -> None:
         self.f, self.frame, self.vectors, self.nest, self.flag = frame.f, frame, vectors, nest, flag
         self.context, self.unrolled = vectors.context, vectors.context.tuning.unrolled_passes
-        self.leader = leaders(nest)
+        self.leader = {} if isinstance(nest, Fold) else leaders(nest)
         self.reducers = {expr: Reducer(self.f, expr, nest) for expr in self.leader.values()}
 
     def map_width(self, threads: int) -> int:
@@ -96,6 +98,24 @@ class Phase:
                     _write(variables, self._chosen(is_active, state, _read(variables)))
             totals = {expr: part.reduce(_read(each), self.reducers[expr].combine) for expr, each in states.items()}
             self._finish_together(part, output, totals)
+
+    def fold(self, nest: Fold, team: Team) -> None:
+        """Each thread takes its outputs through all their passes."""
+        f, frame = self.f, self.frame
+        for (output,), is_active in spread(frame, nest.loops, Point(), team.lane, team.size):
+            with only_if(f, is_active):
+                folder, point, end = Folder(nest, frame.emitter(), [output]), output, f.label()
+                with contextlib.ExitStack() as passes:
+                    for index, extent in nest.inner:
+                        stop = frame.emitter().size(sizes.substitute(extent, point.indices))
+                        point = point.at(index, frame.bind(passes.enter_context(f.count(i64(0), stop))))
+                    folder.step(frame.emitter(), [point])
+                    if nest.stops:
+                        f.jump_unless(folder.is_running(), end, "")
+                f.place(end)
+                folder.finish(emitter := frame.emitter(), [output])
+                for target, value in [(store.target, emitter.value(store.value, output)) for store in nest.stores]:
+                    emitter.store(target, value, output)
 
     def _position(self, emitter: KernelEmitter, point: Point) -> Val:
         return self.f.convert("trunc", emitter.size(point.indices[self.nest.inner[0].index]), "i32")

@@ -21,6 +21,7 @@ from opscript.codegen.native.llvm import Module, Val, i64
 from opscript.codegen.native.passes.variables import set_by
 from opscript.codegen.native.plan import (
     Compute,
+    Fold,
     Map,
     Nest,
     Reduction,
@@ -169,6 +170,8 @@ class _Writer:
                 phase.map(self.team)
             case Reduction():
                 phase.reduce(self.team)
+            case Fold():
+                phase.fold(nest, self.team)
             case Scan():
                 phase.scan(self.team)
             case TopK():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from model_files import Instance, Raw, View, exported, pickled, torchscript, unzipped, zipped
+from model_files import Instance, Raw, View, exported, torchscript, unzipped, zipped
 
 import opscript
 
@@ -50,9 +50,9 @@ CASES = {
     "truncated": WHOLE[: len(WHOLE) // 2],
     "checksum": WHOLE.replace(WEIGHT.tobytes(), bytes(16)),
     "git-LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n",
-    "checkpoint written by torch.save": zipped({"data.pkl": pickled({}, {}), "version": "3"}),
+    "torch.save checkpoint with the Python object 'os.getcwd'": zipped({"data.pkl": b"cos\ngetcwd\n)R."}),
     "checkpoint": pickle.dumps(0x1950A86A20F9469CFC6C, 2) + b"rest",
-    "safetensors": (2).to_bytes(8, "little") + b"{}",
+    "damaged": (20).to_bytes(8, "little") + b"{}",
     "web page": b"<!DOCTYPE html><html>",
     "no known format": b"hello",
     "holds no model": zipped({"notes.txt": ""}),

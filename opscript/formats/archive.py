@@ -29,6 +29,12 @@ def damaged(problem: str) -> FormatError:
     return FormatError(f"the file is damaged: {problem}", help=COPY_AGAIN)
 
 
+def aligned_bytes(size: int) -> Array:
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size]
+
+
 @contextlib.contextmanager
 def expecting(part: str) -> Iterator[None]:
     """A reader takes the structure that it expects for granted; this reports where a file has another."""
@@ -104,9 +110,7 @@ class Archive:
         """
         if name not in self._storages:
             size = self._member(name).file_size
-            memory = np.empty(size + _ALIGNMENT, np.uint8)
-            start = -memory.ctypes.data % _ALIGNMENT
-            storage, filled = memory[start : start + size], 0
+            storage, filled = aligned_bytes(size), 0
             for chunk in self._chunks(name):
                 storage[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
                 filled += len(chunk)

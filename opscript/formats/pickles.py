@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import pickletools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from attrs import define
@@ -69,6 +69,7 @@ _FUNCTIONS: dict[str, Callable[..., object]] = {
     **{f"torch.jit._pickle.build_{item}list": _first for item in ("int", "double", "bool", "tensor")},
 }
 _STORAGES = {f"torch.{spelling}Storage": name for name, (spelling, _) in dtypes.SPELLINGS.items()}
+_STORAGES |= {spelling.replace("torch.", "torch.cuda."): name for spelling, name in _STORAGES.items()}
 _STORAGES["torch.storage.UntypedStorage"] = "uint8"
 _QUANTIZED_WORDS = ("qtensor", "QInt", "QUInt", "per_tensor_", "per_channel_", "torch.classes.quantized")
 _SINGLETONS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
@@ -77,17 +78,17 @@ _SINGLETONS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": 
 def read_pickle(archive: Archive, name: str) -> Any:
     """The value in `<name>.pkl`, whose tensors have their storages in the folder `<name>/`."""
     with expecting(f"{name}.pkl"):
-        return _Machine(archive, name).run(archive.read(f"{name}.pkl"))
+        return Machine(TorchTensors(archive), name).run(archive.read(f"{name}.pkl"))
 
 
-class _Machine:
-    def __init__(self, archive: Archive, folder: str) -> None:
-        self.tensors, self.folder = TorchTensors(archive), folder
+class Machine:
+    def __init__(self, tensors: TorchTensors, folder: str) -> None:
+        self.tensors, self.folder = tensors, folder
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, object] = {}
 
-    def run(self, data: bytes) -> object:
+    def run(self, data: bytes | IO[bytes]) -> Any:
         for opcode, argument, _ in pickletools.genops(data):
             self._step(opcode.name, argument)
         (result,) = self.stack
@@ -102,6 +103,12 @@ class _Machine:
                 stack.append(self.memo[argument])
             case "BININT" | "BININT1" | "BININT2" | "LONG1" | "BINFLOAT" | "BINUNICODE":
                 stack.append(argument)
+            case "SHORT_BINUNICODE" | "SHORT_BINSTRING" | "BINSTRING" | "SHORT_BINBYTES" | "BINBYTES":
+                stack.append(argument)  # from Python 2, or from a later protocol than torch's own
+            case "MEMOIZE":
+                self.memo[len(self.memo)] = stack[-1]
+            case "STACK_GLOBAL":
+                stack.append(self._global(".".join(self._take(2))))
             case "NONE" | "NEWTRUE" | "NEWFALSE" | "EMPTY_TUPLE":
                 stack.append(_SINGLETONS[opcode])
             case "EMPTY_LIST" | "EMPTY_DICT":
@@ -115,7 +122,7 @@ class _Machine:
                 list.extend(stack[-1], items)
             case "SETITEM" | "SETITEMS":
                 items = self._take(2 if opcode == "SETITEM" else None)
-                dict.update(stack[-1], zip(map(_key, items[::2]), items[1::2], strict=True))
+                self._set_items(stack[-1], items)
             case "GLOBAL":
                 stack.append(self._global(argument.replace(" ", ".")))
             case "REDUCE":
@@ -128,15 +135,26 @@ class _Machine:
                 stack.append(PickledObject(self._take(2)[0].name))
             case "BUILD":
                 state = stack.pop()
-                if not isinstance(stack[-1], dict):  # a state dict has `_metadata`, which only torch needs
-                    stack[-1].state = state
+                self._build(stack[-1], state)
             case "BINPERSID":
-                _, dtype, key, _, _ = stack.pop()
-                stack.append(_Storage(f"{self.folder}/" + key, dtypes.named(dtype.name)))
-            case "PROTO" | "STOP":
+                _, dtype, key, _, count, *view = stack.pop()
+                if any(view):
+                    raise FormatError("the file has views of storages, which torch stopped writing in version 0.4")
+                stack.append(storage := _Storage(f"{self.folder}/" + key, dtypes.named(dtype.name)))
+                self.tensors.declare(*storage, count)
+            case "PROTO" | "FRAME" | "STOP":
                 pass
             case _:
                 raise ValueError(f"torch does not write the instruction {opcode}")
+
+    def _set_items(self, table: object, items: list[object]) -> None:
+        if not isinstance(table, dict):
+            raise TypeError(f"a {type(table).__name__} has no keys")
+        table.update(zip(map(_key, items[::2]), items[1::2], strict=True))
+
+    def _build(self, target: Any, state: Any) -> None:
+        if not isinstance(target, dict):  # a state dict has `_metadata`, which a model has no use for
+            target.state = state
 
     def _take(self, count: int | None) -> list[Any]:
         """Pop so many items, or all since the last mark."""
@@ -154,7 +172,7 @@ class _Machine:
             raise FormatError(f"the model holds an object of the C++ class {name}, which only torch can build")
         if name.startswith("__torch__."):
             return _ArchiveClass(name)
-        if name == "torch._utils._rebuild_tensor_v2":
+        if name in ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2"):
             return self._tensor
         if name == "torch._utils._rebuild_tensor_v3":
             return self._tensor_of_dtype
@@ -173,7 +191,7 @@ class _Machine:
     ) -> Array:
         tensor = self.tensors.view(storage.member, storage.dtype, offset, shape, strides)
         lazily = dict(rest[2] or {}) if len(rest) > 2 else {}
-        if lazily and tensor.nbytes > self.tensors.archive.storage(storage.member).size:  # it is copied
+        if lazily and tensor.nbytes > self.tensors.storage(*storage).size:  # it is copied
             raise FormatError("the model holds an expanded tensor that is lazily conjugated or negated")
         tensor = tensor.conj() if lazily.get("conj") else tensor
         return np.negative(tensor, out=np.empty_like(tensor)) if lazily.get("neg") else tensor

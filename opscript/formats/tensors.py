@@ -43,10 +43,16 @@ class TorchTensors:
             raise damaged(f"its byte order is {order[:20]!r}")
         return order != sys.byteorder
 
+    def declare(self, member: str, dtype: DType, count: int) -> None:
+        """A pickle has named a storage. In a zip, the member's own size is what counts."""
+
+    def storage(self, member: str, dtype: DType) -> Array:
+        return self.archive.storage(member, dtypes.to_real(dtype).itemsize if self._is_swapped else 1)
+
     def view(self, member: str, dtype: DType, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Array:
         if any(type(number) is not int for number in (offset, *strides)):
             raise damaged("a tensor's offset and strides are not integers")
-        storage = self.archive.storage(member, dtypes.to_real(dtype).itemsize if self._is_swapped else 1)
+        storage = self.storage(member, dtype)
         return view_of(storage, dtype, offset * dtype.itemsize, shape, [step * dtype.itemsize for step in strides])
 
 

@@ -60,9 +60,9 @@ class AbsentDType(Static):
         return f"torch.{self.name}"
 
 
-def in_torch(path: str) -> object:
+def in_torch(path: str, package: str = "torch") -> object:
     """What a loaded torch holds under a dotted name, or None. Nothing is imported or run to find it."""
-    found: object = sys.modules.get("torch")
+    found: object = sys.modules.get(package)
     for name in path.split("."):
         found = None if found is None else inspect.getattr_static(found, name, None)
     return found
@@ -121,7 +121,8 @@ class TorchName(Static):
         module = "" if self.path == "functional" else self.path
         if module in naming.MODULES and (overloads := naming.find_member(module, name)):
             return dispatch.OperatorName(overloads)
-        if self.is_torch and (found := in_torch(child.path)) is not None:
+        has_python = self.is_torch or parts[0] == "nn"  # our own layers are scripted as torch's are
+        if has_python and (found := in_torch(child.path, "torch" if self.is_torch else "opscript")) is not None:
             return python_objects.from_torch(b, found)
         hint = did_you_mean(name, naming.member_names(module)) if module in naming.MODULES else None
         raise b.error(f"{child} is not an operator that a script can use", hint)

@@ -15,11 +15,12 @@ from opscript.ir import Graph
 from opscript.jit import frontend
 from opscript.jit.frontend.assumptions import Assumptions, Live, Slot
 from opscript.jit.modules.freezing import parts_of, track_loaded_models
-from opscript.jit.modules.lifting import lift_state, state_of
+from opscript.jit.modules.lifting import Input, lift_state, state_of
 from opscript.jit.modules.writes import Writes
 from opscript.jit.runtime.function import ScriptFunction
 from opscript.jit.runtime.retargetable import Function
 from opscript.ops.eager.frameworks import hide_from_tracers
+from opscript.ops.eager.tensor import Tensor
 from opscript.types.containers import leaves
 
 if TYPE_CHECKING:
@@ -150,6 +151,12 @@ def _readers(slots: Sequence[Slot]) -> list[Callable[[], object]]:
     return [functools.partial(slot.table.get, slot.name) for slot in slots]
 
 
+def _state_reader(state: Input) -> Callable[[], object]:
+    """Our own Tensors go in as their arrays, so that a call on arrays needs no conversion."""
+    (read,), table, name = _readers([state.slot]), state.slot.table, state.slot.name
+    return (lambda: table[name]._array) if isinstance(read(), Tensor) and not state.is_assigned else read
+
+
 class _Version:
     def __init__(self, graph: Graph, signature: inspect.Signature, backend: str, constants: dict[Slot, object]) -> None:
         lifted, inputs = lift_state(graph, constants)
@@ -160,7 +167,7 @@ class _Version:
         first = [inspect.Parameter(f"self_{name}", inspect.Parameter.POSITIONAL_ONLY) for name in names]
         self.function = ScriptFunction(lifted, inspect.Signature([*first, *signature.parameters.values()]), backend)
         track_loaded_models(self.function)
-        self._readers = _readers([each.slot for each in inputs])
+        self._readers = [_state_reader(each) for each in inputs]
         self._assigned = [(index, each.slot) for index, each in enumerate(inputs) if each.is_assigned]
 
     def call(self, function: Function, args: Sequence[object], kwargs: dict[str, object]) -> object:

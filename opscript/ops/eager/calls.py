@@ -22,6 +22,7 @@ from opscript.ops.core.registry import BUILTIN_NAMESPACES
 from opscript.ops.core.staged import CURRENT
 from opscript.ops.eager import tiers
 from opscript.ops.eager.frameworks import Conduct, Framework, framework_of
+from opscript.ops.eager.parameter import Parameter
 from opscript.ops.eager.tensor import PLAIN, Size, Tensor, unwrap, wrap
 from opscript.schema import NoMatch
 from opscript.types import NONE, GenericType, named_tuple_class, without
@@ -29,7 +30,8 @@ from opscript.types.containers import arrays_in, map_arrays, map_leaves, refill
 
 Function = Callable[..., Any]
 
-_FLAT = PLAIN | {Tensor, slice}  # a Tensor in a slice serves as it is, through `__index__`
+_TENSORS = frozenset({Tensor, Parameter})
+_FLAT = PLAIN | _TENSORS | {slice}  # a Tensor in a slice serves as it is, through `__index__`
 _SEQUENCES = frozenset({list, tuple, Size})
 _MAX_ITEMS = 16
 _MAX_SHORTCUTS = 64
@@ -203,7 +205,7 @@ def eager(overloads: Overloads, *, makes_tensors: bool = False, declines: bool =
 
 def _wrap_result(result: object, tensors: Sequence[object]) -> object:
     for tensor in tensors:
-        if type(tensor) is Tensor and tensor._array is result:
+        if isinstance(tensor, Tensor) and tensor._array is result:
             return tensor
     return wrap(result)
 
@@ -240,9 +242,9 @@ def _further_test(name: str, value: Any) -> str:
 
 
 def _unwrapped(name: str, value: Any) -> str:
-    if type(value) is Tensor:
+    if type(value) in _TENSORS:
         return f"{name}._array"
-    if type(value) not in _SEQUENCES or Tensor not in map(type, value):
+    if type(value) not in _SEQUENCES or _TENSORS.isdisjoint(map(type, value)):
         return f"tuple({name})" if type(value) is Size else name
     items = "".join(f"{_unwrapped(f'{name}[{index}]', item)}, " for index, item in enumerate(value))
     return f"[{items}]" if type(value) is list else f"({items})"
@@ -250,7 +252,7 @@ def _unwrapped(name: str, value: Any) -> str:
 
 def _tensors(given: Sequence[object]) -> list[tuple[str, str]]:
     """How generated code spells each tensor, and its array."""
-    return [(name, _unwrapped(name, value)) for name, value in _parts(given) if type(value) in (Tensor, np.ndarray)]
+    return [(name, _unwrapped(name, value)) for name, value in _parts(given) if type(value) in (*_TENSORS, np.ndarray)]
 
 
 _SHORTCUT_SCOPE = {"quiet": QUIET.copy, "ndarray": np.ndarray, "Tensor": Tensor, "new": object.__new__, "wrap": wrap}

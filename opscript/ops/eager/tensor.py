@@ -331,7 +331,7 @@ def as_operand(value: object) -> Array | CudaArray:
 def unwrap(value: Any, seen: list[Any]) -> Any:
     """The value as operators take it. Each tensor in it is added to `seen`, as it was given."""
     cls = type(value)
-    if cls is Tensor:
+    if isinstance(value, Tensor):
         seen.append(value)
         return value._array
     if cls in PLAIN:
@@ -357,7 +357,7 @@ def unwrap(value: Any, seen: list[Any]) -> Any:
 def wrap(value: object) -> Any:
     """The value with a Tensor around each array in it."""
     cls = type(value)
-    if cls is np.ndarray or cls is StagedTensor:
+    if cls is np.ndarray or isinstance(value, StagedTensor):
         tensor = object.__new__(Tensor)
         tensor._array = value
         return tensor

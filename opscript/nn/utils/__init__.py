@@ -1,0 +1,3 @@
+"""Stands in for `torch.nn.utils`."""
+
+from opscript.nn.utils import rnn as rnn

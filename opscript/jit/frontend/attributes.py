@@ -107,6 +107,8 @@ def store(b: FunctionBuilder, owner: Item, name: str, item: Item, declared: Type
         owner.set_attribute(b, name, item)
     elif isinstance(owner.type, ClassType):
         classes.store_attribute(b, owner, name, item, declared)
+    elif arrays.is_array(owner) and name == "shape":
+        shape_writes.assign_shape(b, owner, item)
     elif isinstance(owner.type, UnionType):
         narrowing.distribute(b, owner, lambda option: store(b, option, name, item))  # type: ignore[arg-type,return-value]
     elif isinstance(owner.type, TupleType) and name in (owner.type.fields or ()):

@@ -51,6 +51,7 @@ from opscript.ops.core.registry import find_overloads
 from opscript.types import (
     ANY,
     BOOL,
+    NDARRAY,
     NONE,
     SCALAR,
     ClassType,
@@ -277,7 +278,7 @@ def _extreme(name: str) -> Callable[..., Value]:
         if all(is_subtype(each.type, SCALAR) for each in (left, right)):
             return b.operator(f"py::{name}", left, right)
         comparison = b.value(operators.binary(b, "lt" if name == "min" else "gt", right, left))
-        if arrays.is_array(left) and arrays.is_array(right):
+        if left.type == right.type == NDARRAY:
             return arrays.extreme(b, comparison, left, right)
         wins = narrowing.truth(b, comparison)
         return b.value(flow.branch(b, wins, lambda: right, lambda: left))

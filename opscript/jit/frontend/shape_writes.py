@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from typing import TYPE_CHECKING
 
-from opscript.ir import Node, Value
+from opscript.ir import Kind, Node, Value
 from opscript.ir.kinds import FORMS
 from opscript.jit.frontend import variables
 from opscript.jit.frontend.items import Arguments, Intrinsic, Item, Static
@@ -37,12 +37,26 @@ def as_view(b: FunctionBuilder, owner: Value, name: str) -> Item | None:
     return None if owner.name else view
 
 
+def assign_shape(b: FunctionBuilder, owner: Value, shape: Item) -> None:
+    """`a.shape = shape` gives the variable a view, where nothing can tell that from a write to the ndarray."""
+    maker = owner.node.inputs[0].node if owner.node is not None and owner.node.kind == Kind.LIST_UNPACK else owner.node
+    is_new = maker is not None and maker in b.block.body and all(map(_makes_its_results, [maker, *_users(b, owner)]))
+    match b.at:
+        case ast.Attribute(ast.Name(variable)) if is_new and _holders(b, owner) == [owner]:
+            variables.store(b, variable, b.operator("numpy::ndarray_set_shape", owner, shape))
+        case _:
+            raise b.unsupported("a script can set the shape only of a new array with one name", "use reshape")
+
+
+def _holders(b: FunctionBuilder, value: Value) -> list[Item]:
+    held = [each for each in b.env.entries.values() if isinstance(each, Item)]
+    return [each for each in held if each is value or (isinstance(each, Static) and each.holds_values())]
+
+
 def _is_only_name(b: FunctionBuilder, name: str, value: Value) -> bool:
     """Whether one variable holds the value, and the current statement reads that just once."""
     names = [node for node in ast.walk(b.statement) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
-    held = [each for each in b.env.entries.values() if isinstance(each, Item)]
-    holders = [each for each in held if each is value or (isinstance(each, Static) and each.holds_values())]
-    return holders == [value] and sum(node.id == name for node in names) == 1
+    return _holders(b, value) == [value] and sum(node.id == name for node in names) == 1
 
 
 def _users(b: FunctionBuilder, value: Value) -> list[Node]:
@@ -58,3 +72,4 @@ def _makes_its_results(node: Node) -> bool:
 
 
 _NEW_VIEWS = {*_VIEWS.values(), "view", "reshape", "permute", "expand", "select", "narrow"}  # never the same object
+_NEW_VIEWS |= {"operator_getitem", "operator_unpack", "ndarray_get_T", "ndarray_set_shape"}

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 from opscript.errors import did_you_mean
 from opscript.ir import Exit, Kind, Value
-from opscript.jit.frontend import coercion, flow, modules, python_objects
+from opscript.jit.frontend import coercion, dialects, flow, modules, narrowing, python_objects
 from opscript.jit.frontend.environment import MAY_BE_UNSET, InCell, Path, Unset
 from opscript.jit.frontend.inference import could_hold, unify_growing, widen
 from opscript.jit.frontend.items import Item
 from opscript.jit.frontend.scopes import Scope, Variable
 from opscript.jit.frontend.session import Site
-from opscript.types import NEVER, GenericType, TupleType, contains, is_assignable, list_of
+from opscript.types import NEVER, NONE, GenericType, TupleType, contains, is_assignable, is_subtype, list_of
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
@@ -29,6 +29,8 @@ def open_scope(b: FunctionBuilder, scope: Scope) -> None:
             cell.name, b.session.sites[cell], b.env.entries[variable] = name, Site(key, is_free=True), InCell(cell)
             if initial is not None:
                 store(b, name, initial)
+        elif ("unset is None", variable) in notes:
+            b.env.entries[variable] = b.constant(None)
 
 
 def load(b: FunctionBuilder, name: str) -> Item:
@@ -38,13 +40,19 @@ def load(b: FunctionBuilder, name: str) -> Item:
     if isinstance(entry, Value):
         if entry.type is NEVER:
             b.jump(Exit.UNREACHABLE)
+        if ("unset is None", variable) in b.session.notes:
+            message = f"cannot access local variable '{name}' where it is not associated with a value"
+            flow.branch(b, narrowing.is_none(b, b.narrow(entry)), lambda: b.fail(UnboundLocalError, message))
         return b.narrow(entry)
     if isinstance(entry, InCell):
         return b.recall(Path(entry.cell, f"cell {name}"), b.operator("py::load", entry.cell))
     if entry is None:
         raise b.error(f"'{name}' may be unset here", f"assign '{name}' before this point")
     if isinstance(entry, Unset):
-        if entry.problem == MAY_BE_UNSET and (b.conditions or (b.is_helper and entry.value is not None)):
+        if entry.problem == MAY_BE_UNSET and dialects.uses_numpy(b.definition):
+            # NumPy's programs often read what a loop has left. Unlike a cell, None can stay in native code.
+            b.session.note(("unset is None", variable), True)
+        elif entry.problem == MAY_BE_UNSET and (b.conditions or (b.is_helper and entry.value is not None)):
             # The conditions that lead here may well imply an assignment. A cell tells at run time.
             b.session.note(("cell", variable), True)
         raise b.error(f"'{name}' {entry.problem}", entry.help)
@@ -70,6 +78,8 @@ def store(b: FunctionBuilder, name: str, item: Item) -> None:
         is_compound = contains(item.type, lambda part: isinstance(part, GenericType | TupleType))
         if is_compound or not coercion.is_near(item.type, declared) or could_hold(item.type, declared):
             item = b.coerce(item, declared, f"'{name}'")
+    if ("unset is None", variable) in b.session.notes and (not isinstance(item, Value) or is_subtype(NONE, item.type)):
+        b.session.note(("cell", variable), True)
     if isinstance(item, Value) and not item.name:
         item.name = name
     if isinstance(entry := b.env.get(variable), InCell):

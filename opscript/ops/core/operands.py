@@ -101,6 +101,8 @@ class Aten(Protocol):
     split_with_sizes: Gives[list[Tensor]]
     unbind: Gives[list[Tensor]]
 
+    cummax: Gives[Pair]
+    cummin: Gives[Pair]
     linalg_cholesky_ex: Gives[Pair]
     linalg_eigh: Gives[Pair]
     linalg_inv_ex: Gives[Pair]

@@ -11,7 +11,7 @@ from opscript import types
 from opscript.errors import VerifyError
 from opscript.ir import Block, Exit, Kind, Node, Value
 from opscript.ir.kinds import DIRECT_CALLS
-from opscript.jit.passes.specialize import scalars, structure
+from opscript.jit.passes.specialize import ndarrays, structure
 from opscript.jit.passes.specialize.branches import Branches
 from opscript.jit.passes.specialize.builtins import Builtins, is_pythons
 from opscript.jit.passes.specialize.calls import Calls
@@ -57,7 +57,7 @@ class Evaluator:
         self.iteration = Iteration(self.builtins, policy.fused_iterators)
         self.jumps = Jumps(residual, Merger(residual), checks)
         branches = Branches(self.jumps, self.walk, policy.speculates)
-        loops = Loops(self.jumps, self.iteration, self.walk, policy.rolled)
+        loops = Loops(branches, self.iteration, self.walk, policy.rolled)
         self.stage: Stage = _Stage(self.builtins, checks, branches, loops)
         self.variants = Variants(branches, numbers, self._step)
         self._control: dict[str, Callable[..., Outcome]] = {
@@ -93,7 +93,7 @@ class Evaluator:
 
     def _return(self, block: Block, values: Sequence[Known]) -> Outcome:
         if self.residual.mode is Mode.NATIVE:
-            values = [scalars.boxed(self.residual, value, result.type) for value, result in zip(values, block.results)]
+            values = [ndarrays.boxed(self.residual, value, result.type) for value, result in zip(values, block.results)]
         return Outcome(Exit.RETURN, values)
 
     def _step(self, node: Node, *arguments: Known) -> Outcome:

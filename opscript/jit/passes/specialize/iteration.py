@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 from opscript import types
 from opscript.ir import Graph, Kind, Node, Value
+from opscript.jit.passes.specialize import ndarrays
 from opscript.jit.passes.specialize.builtins import Builtins
 from opscript.jit.passes.specialize.values import Known, Rows, StagedList, StagedRange, as_int, rows_of_range
-from opscript.ops.core.registry import find_operator
 from opscript.ops.core.staged import Int, Staged, StagedTensor, least
 
-ITERATORS = ("py::enumerate", "py::zip", "py::reversed")
+ITERATORS = ("py::enumerate", "py::zip", "py::reversed", *ndarrays.ITERATORS)
 
 
 class Unfused(Exception):
@@ -33,8 +33,7 @@ class Iteration:
         if isinstance(sequence, StagedList):
             return Rows(lambda: self.builtins.lists.length(sequence), functools.partial(self._item, sequence))
         if isinstance(sequence, StagedTensor) and sequence.type.shape:  # only an ndarray is iterated over as it is
-            getitem = find_operator("numpy::operator_getitem")
-            return Rows(lambda: sequence.shape[0], lambda at: self.builtins.operators.stage(getitem, [sequence, at]))
+            return ndarrays.rows(sequence)
         if isinstance(sequence, tuple):
             return Rows(lambda: len(sequence), functools.partial(self._item, sequence))
         return None
@@ -52,6 +51,8 @@ class Iteration:
         """The rows of an `enumerate`, a `zip` or a `reversed`, if the next thing to happen is the one walk over it."""
         if node.kind not in ITERATORS or node.output not in self.walked_once:
             return None
+        if node.kind in ndarrays.ITERATORS:
+            return ndarrays.ITERATORS[node.kind](arguments[0])
         walked = [self.rows_of(each) for each in (arguments if node.kind == "py::zip" else arguments[:1])]
         parts = [rows for rows in walked if rows is not None]
         if len(parts) < len(walked):  # as for a strict `zip`, whose last argument is a flag

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from opscript import types
 from opscript.ir import Block, Exit, Kind, Node, Value
+from opscript.jit.passes.specialize.branches import Branches
 from opscript.jit.passes.specialize.iteration import Iteration
-from opscript.jit.passes.specialize.jumps import Jumps, Outcome, Rolled, Target, Walk
+from opscript.jit.passes.specialize.jumps import Outcome, Rolled, Target, Walk
 from opscript.jit.passes.specialize.merging import Pattern, Slot, same_patterns, slots
 from opscript.jit.passes.specialize.mode import Mode
 from opscript.jit.passes.specialize.values import Known, Rows, formula, is_same, known_type
@@ -29,8 +31,9 @@ class _Body(NamedTuple):
 
 
 class Loops:
-    def __init__(self, jumps: Jumps, iteration: Iteration, walk: Walk, rolled: set[Node]) -> None:
+    def __init__(self, branches: Branches, iteration: Iteration, walk: Walk, rolled: set[Node]) -> None:
         """The loops in `rolled` are never unrolled."""
+        self.branches, jumps = branches, branches.jumps
         self.residual, self.merger, self.jumps = jumps.residual, jumps.merger, jumps
         self.iteration, self.walk, self.rolled = iteration, walk, rolled
         self.is_native = self.residual.mode is Mode.NATIVE
@@ -54,15 +57,21 @@ class Loops:
         if isinstance(length, int) and self._unrolls(node, length, isinstance(iterable, range)):
             return self._unroll(node, rows, initial, None)
         count, body = self._counted(node, rows, 0, initial)
-        is_unsettled = any(_is_mixed(slot.type) for slot in slots(body.patterns))
-        if is_unsettled and self.is_native and node not in self.rolled and _runs_once(length):
-            # The first pass often settles the types: `total = 0`, `state = None`.
-            outcome = self._unroll(node, rows, initial, 1)
-            if outcome.exit is not Exit.CONTINUE:
-                return outcome
-            initial = tuple(outcome.values)
-            count, body = self._counted(node, rows, 1, initial)
+        unsettled = [slot for slot in slots(body.patterns) if _is_mixed(slot.type)]
+        if unsettled and self.is_native and node not in self.rolled:
+            peeled = functools.partial(self._peeled, node, rows, initial)
+            runs = _runs_once(length, may_skip=all(slot.alternatives for slot in unsettled))
+            if runs is not False:
+                return self.branches.fork(runs, peeled, lambda: Outcome(Exit.YIELD, initial))
         return self._emit_for(residual.emit_call("py::range", count), body, initial)
+
+    def _peeled(self, node: Node, rows: Rows, initial: Sequence[Known]) -> Outcome:
+        """The first pass often settles the types: `total = 0`, `state = None`."""
+        outcome = self._unroll(node, rows, initial, 1)
+        if outcome.exit is not Exit.CONTINUE:
+            return outcome
+        count, body = self._counted(node, rows, 1, outcome.values)
+        return self._emit_for(self.residual.emit_call("py::range", count), body, outcome.values)
 
     def repeat(
         self, count: Int, step: Callable[..., Sequence[Known]], state: Sequence[Known], until: Callable[..., Int] | None
@@ -161,10 +170,13 @@ class Loops:
             patterns = widened
 
 
-def _runs_once(length: Int) -> bool:
+def _runs_once(length: Int, may_skip: bool) -> Int:
+    """It may stay a question if variants can hold what is left after no passes, beside what is left after some."""
     try:
         return bool(length > 0)
     except Undecided:
+        if may_skip:
+            return length > 0
         assume(length > 0, "the loop runs at least once")
         return True
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from opscript import types
 from opscript.ir import Block, Kind, Node, Value
 from opscript.jit.passes.effects import writes_tensors
-from opscript.jit.passes.specialize import scalars
+from opscript.jit.passes.specialize import ndarrays
 from opscript.jit.passes.specialize.checks import REFUSALS
 from opscript.jit.passes.specialize.contents import Contents
 from opscript.jit.passes.specialize.mode import Mode
@@ -196,7 +196,7 @@ class Operators:
 
     def _result_type(self, result: Known, declared: Type) -> Type:
         type_ = result if isinstance(result, Type) else known_type(result) if isinstance(result, Staged) else declared
-        type_ = scalars.as_declared(type_, declared)
+        type_ = ndarrays.as_declared(type_, declared)
         return self.scopes.scoped(type_) if types.is_assignable(type_, declared) else declared
 
     def _described(self, result: Known, value: Value) -> Known:

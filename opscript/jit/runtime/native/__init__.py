@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 
 from opscript.ir import Graph
+from opscript.jit.passes.masks import fuse_picked_reductions
 from opscript.jit.passes.scripted_kernels import call_scripted_kernels
 from opscript.jit.runtime.footprint import inlined
 from opscript.jit.runtime.native.dispatch import Dispatcher
@@ -19,7 +20,7 @@ def dispatcher_for(graph: Graph, home: str | None = None) -> Dispatcher:
     """With a `home`, for calls that involve a GPU."""
     graph = inlined(call_scripted_kernels(graph))  # so that a region can reach across calls
     if home is None:
-        return Dispatcher(graph)
+        return Dispatcher(fuse_picked_reductions(graph))
     from opscript.jit.runtime.native.cuda import DeviceDispatcher
 
     return DeviceDispatcher(home, graph)

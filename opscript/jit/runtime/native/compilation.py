@@ -26,6 +26,7 @@ from opscript.codegen.native.plan.costs import Costs
 from opscript.codegen.native.runtime.engine import Code
 from opscript.codegen.native.signature import Spec
 from opscript.ir import Exit, Graph, Kind, Node, Value
+from opscript.ir.kinds import LOOPS
 from opscript.jit.passes.specialize import Specialization, specialize_exactly
 from opscript.jit.runtime.native.recovery import Recovery
 from opscript.jit.runtime.native.signatures import Description, as_input, check_scalars
@@ -122,8 +123,15 @@ def _find_obstacles(found: Specialization) -> None:
     nodes = [node for node in native_nodes(found.graph) if node.kind != Kind.CONSTANT]
     if len(nodes) > MAX_NODES:
         raise Obstacles({None: f"it has more than {MAX_NODES:,} operations"})
+    loops = [node.blocks[0] for node in nodes if node.kind in LOOPS]
+    carried = {value for body in loops for value in body.parameters if contains(value.type, _is_vague)}
+    if reasons := _obstacles(found, nodes, set(carried)) or (carried and _obstacles(found, nodes, set())):
+        raise Obstacles(reasons)
+
+
+def _obstacles(found: Specialization, nodes: Sequence[Node], unknown: set[Value]) -> Reasons:
+    """What follows from an obstacle is `unknown`, and may be fine once that has run. A loop carries it round."""
     reasons: Reasons = {}
-    unknown: set[Value] = set()  # what follows from an obstacle may be fine once that has run
     for node in nodes:
         is_native = has_native_form(node) and node not in found.reasons
         if unknown.isdisjoint(node.inputs) and not is_native:
@@ -132,8 +140,7 @@ def _find_obstacles(found: Specialization) -> None:
             reasons.setdefault(origin, reason if origin and origin.kind == node.kind else f"{node.kind}: {reason}")
         if not is_native or not unknown.isdisjoint(node.reads() if node.blocks else node.inputs):
             unknown.update(value for value in node.outputs if contains(value.type, _is_vague))
-    if reasons:
-        raise Obstacles(reasons)
+    return reasons
 
 
 def _is_vague(type_: Type) -> bool:

@@ -17,7 +17,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from opscript.ops.builtin.numpy._operands import write_result
+from opscript.ops.builtin.numpy._operands import as_array, as_target, only_if, write_result
 from opscript.ops.core.operator import Effect, Operator, Trait
 from opscript.ops.core.registry import aten, register
 from opscript.ops.core.staged import CURRENT, Stage, Staged, StagedTensor, Undecided, current, is_tensor
@@ -162,7 +162,10 @@ def _decompose(operator: Operator, body: Callable[..., object], does: Does, *val
         if Does.VIEW in does and is_tensor(first := positional[0]) and first.ndim == 0:
             positional[0] = aten.clone(first)  # nothing can write to a scalar
         result = body(*positional, **keywords)
-        result = result if out is None else write_result(out, result, keywords.get("casting", "same_kind"))
+        if out is not None:  # its dtype may also be the one to compute in
+            made, target = as_array(result), as_target(out)
+            only_if((made.dtype, made.shape) == (target.dtype, target.shape), "an `out` of another dtype or shape")
+            result = write_result(target, made)
     except NotImplementedError as error:
         raise Undecided(f"a case that only NumPy has ({error})") from None
     finally:

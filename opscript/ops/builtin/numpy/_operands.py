@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 import numpy as np
 
 from opscript.ops.core.operands import Scalar, Tensor
-from opscript.ops.core.registry import Namespace, aten
+from opscript.ops.core.registry import Namespace, aten, find_operator
 from opscript.ops.core.rules import known, number_class, require_broadcasts, require_same_shape
-from opscript.ops.core.staged import Staged, StagedNumber, Undecided, is_tensor, require
-from opscript.types import dtypes
+from opscript.ops.core.staged import Staged, StagedNumber, Undecided, assume, current, is_tensor, require
+from opscript.types import NDARRAY, dtypes, list_of
 from opscript.types.containers import leaves
 from opscript.types.dtypes import DType
 
@@ -47,6 +47,16 @@ def as_dtype(spelling: object, default: DType | None = None) -> DType:
         raise Undecided("a dtype that NumPy does not know") from None
     only_if(dtype.name in dtypes.SPELLINGS and dtype.isnative, f"the dtype {dtype}")
     return dtype
+
+
+def is_open_list(value: object) -> bool:
+    """Whether it is a list of arrays whose length shows only at run time."""
+    return isinstance(value, Staged) and value.type == list_of(NDARRAY)
+
+
+def _stacked(arrays: object) -> Tensor:
+    assume(py.len(arrays) > 0, "a list that becomes an array is not empty")
+    return current().call(find_operator("aten::stack"), [arrays, 0])  # type: ignore[no-any-return]
 
 
 def dtype_of(value: ArrayLike) -> DType:
@@ -93,6 +103,8 @@ def from_number(number: Any, dtype: DType) -> Tensor:
 
 def as_array(value: ArrayLike, dtype: DType | None = None) -> Tensor:
     """`np.asarray`"""
+    if is_open_list(value):
+        value = _stacked(value)
     dtype = dtype_of(value) if dtype is None else dtype
     if is_tensor(value):
         return converted(value, dtype)
@@ -158,10 +170,10 @@ def as_target(target: object) -> Tensor:
     return target
 
 
-def write_result(out: object, result: object, casting: Any = "same_kind") -> Tensor:
+def write_result(out: object, result: object) -> Tensor:
     """Write a ufunc's result, which has to be of the target's kind or a lower one."""
     target, source = as_target(out), as_array(result)
-    only_if(np.can_cast(source.dtype, target.dtype, known(casting)), "a result that cannot be cast")
+    only_if(np.can_cast(source.dtype, target.dtype, "same_kind"), "a result that cannot be cast")
     require_broadcasts(source.shape, target.shape)
     aten.copy_(target, source)
     return target

@@ -34,7 +34,7 @@ CONTIGUOUS = "contiguous_format"
 
 
 def _declare_filled(name: str, *others: str) -> None:
-    @function(*(f"{each}(shape, dtype=None, order='C')" for each in (name, *others)))
+    @function(f"{name}(shape, dtype=None, order='C')", *others)
     def new(shape: object, dtype: object) -> Tensor:
         return aten[name](as_ints(shape), dtype=as_dtype(dtype, FLOAT64))
 
@@ -48,7 +48,7 @@ def _declare_filled(name: str, *others: str) -> None:
 
 _declare_filled("zeros")
 _declare_filled("ones")
-_declare_filled("empty", "ndarray")
+_declare_filled("empty", "ndarray(shape, dtype=None, *, order='C')")
 
 
 @function("full(shape, fill_value, dtype=None, order='C')")
@@ -88,6 +88,7 @@ def eye(rows: object, M: object, k: object, dtype: object) -> Tensor:
 
 @function("tri(N, M=None, k=0, dtype=None)")
 def tri(rows: object, M: object, k: object, dtype: object) -> Tensor:
+    only_if(all(size >= 0 for size in as_ints([rows, rows if M is None else M])), "a negative size")
     return converted(aten.le(_offsets(rows, M), as_int(k)), as_dtype(dtype, FLOAT64))
 
 
@@ -134,13 +135,13 @@ def linspace(start: ArrayLike, stop: ArrayLike, num: int, endpoint: bool, dtype:
 
 @function("array(object, dtype=None, *, copy=True, order='K', subok=False, ndmin=0)", does=Does.SHARE)
 def array(value: ArrayLike, dtype: object, ndmin: int) -> Tensor:
-    x = fresh(as_array(value, as_dtype(dtype, dtype_of(value))), value)
+    x = fresh(asarray(value, dtype), value)
     return aten.reshape(x, [*[1] * (ndmin - x.ndim), *x.shape]) if ndmin > x.ndim else x
 
 
 @function("asarray(a, dtype=None, order=None, *, copy=None)", "asanyarray(a, dtype=None, order=None)", does=Does.VIEW)
 def asarray(a: ArrayLike, dtype: object) -> Tensor:
-    return as_array(a, as_dtype(dtype, dtype_of(a)))
+    return as_array(a, None if dtype is None else as_dtype(dtype))
 
 
 @function("ascontiguousarray(a, dtype=None)", does=Does.VIEW)
@@ -202,6 +203,7 @@ def _ranges(index: object) -> list[Tensor]:
 @function("mgrid.getitem(index)", kernel=lambda index: np.mgrid[index])
 def mgrid(index: object) -> Tensor:
     ranges = _ranges(index)
+    only_if(all(each.size > 0 for each in ranges), "a range that is empty")
     return aten.stack(_spread(ranges, range(len(ranges)), False), 0) if isinstance(index, tuple) else ranges[0]
 
 

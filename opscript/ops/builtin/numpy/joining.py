@@ -16,6 +16,7 @@ from opscript.ops.builtin.numpy._operands import (
     flat_or_along,
     is_int,
     is_number,
+    is_open_list,
     is_sequence,
     only_if,
 )
@@ -47,6 +48,9 @@ def concatenate(arrays: Sequence[ArrayLike], axis: int | None) -> Tensor:
 
 @function(f"stack(arrays, axis=0, out=None, {_OPTIONS})")
 def stack(arrays: Sequence[ArrayLike], axis: int) -> Tensor:
+    if is_open_list(arrays):
+        rows = as_array(arrays)
+        return aten.contiguous(aten.movedim(rows, 0, as_axis(axis, rows.ndim)))
     parts = _parts(arrays)
     return aten.stack(parts, as_axis(axis, parts[0].ndim + 1))
 

@@ -99,7 +99,8 @@ left_to_numpy(
 _TRANSFORMS = ("fft", "ifft", "rfft", "irfft")
 left_to_numpy(
     *(f"fft.{name}(a, n=None, axis=-1, norm=None, out=None)" for name in (*_TRANSFORMS, "hfft", "ihfft")),
-    *(f"fft.{name}{rank}(a, s=None, axes=None, norm=None, out=None)" for name in _TRANSFORMS for rank in "2n"),
+    *(f"fft.{name}2(a, s=None, int[]? axes=[-2,-1], norm=None, out=None)" for name in _TRANSFORMS),
+    *(f"fft.{name}n(a, s=None, axes=None, norm=None, out=None)" for name in _TRANSFORMS),
     *(f"fft.{name}(n, d=1.0)" for name in ("fftfreq", "rfftfreq")),
     *(f"fft.{name}(x, axes=None)" for name in ("fftshift", "ifftshift")),
 )

@@ -11,7 +11,7 @@ import numpy as np
 from opscript.ops.builtin.numpy import products, subscripts
 from opscript.ops.builtin.numpy._declaring import Does, function, left_to_numpy
 from opscript.ops.builtin.numpy._loops import COMPARISONS, apply
-from opscript.ops.builtin.numpy._operands import ArrayLike, as_int, is_number, only_if, py, write_result
+from opscript.ops.builtin.numpy._operands import ArrayLike, as_array, as_int, is_number, only_if, py, write_result
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import known, number_class, require_same_shape
@@ -30,12 +30,20 @@ _UNARY = {"neg": ("-{0}", "negative"), "pos": ("+{0}", "positive"), "invert": ("
 _UNARY |= {"abs": ("abs({0})", "absolute")}
 
 
+def _is_pythons_complex(left: object, right: object = None) -> bool:
+    """`np.float64` is a `float`, so Python's complex numbers take one as such."""
+    is_float = is_tensor(right) and not right.ndim and right.dtype == dtypes.FLOAT64
+    return is_float and is_number(left) and number_class(left) is complex
+
+
 def _operate(name: str, ufunc: str) -> Callable[..., Any]:
     """A variable that starts as a number and later holds NumPy's scalars may be either."""
 
     def body(*operands: ArrayLike) -> object:
         if all(map(is_number, operands)) and name != "matmul":
             return py[name](*operands)
+        if name in ("add", "sub", "mul", "truediv", "pow", "eq", "ne") and _is_pythons_complex(*operands):
+            return py[name](operands[0], _number(operands[1]))
         has_array = any(is_tensor(each) and each.ndim for each in operands)
         only_if(
             has_array or all(is_tensor(each) or is_number(each) for each in operands), "an operand that is no array"
@@ -91,6 +99,11 @@ def _number(value: object) -> Any:
     return value
 
 
+def _rounded(value: object) -> object:
+    x = as_array(value)
+    return aten.round(x) if x.dtype.kind == "f" else x
+
+
 @function("operator.truth(a) -> bool", kernel=bool, inline="bool({0})")
 def truth(a: object) -> object:
     if is_tensor(a):
@@ -103,7 +116,7 @@ def truth(a: object) -> object:
 function("operator.index(a) -> int", kernel=operator.index)(as_int)
 function("operator.int(a) -> int", kernel=int, inline="int({0})")(lambda a: py.int(_number(a)))
 function("operator.float(a) -> float", kernel=float, inline="float({0})")(lambda a: py.float(_number(a)))
-function("operator.round(a) -> int", kernel=round)(lambda a: py.round(_number(a)))
+function("operator.round(a) -> int", kernel=round)(lambda a: py.int(_number(_rounded(a))))
 left_to_numpy("operator.round:digits(a, ndigits)", kernel=round)
 left_to_numpy("operator.complex(a) -> complex", kernel=complex)
 left_to_numpy("operator.contains(a, b) -> bool", kernel=operator.contains)
@@ -148,5 +161,5 @@ def are_alike(a: object, b: object) -> bool:
 
 @function("operator.choose(condition, a, b)", does=Does.SCALARS, kernel=lambda condition, a, b: a if condition else b)
 def choose(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    only_if(are_alike(a, b), "scalars of two classes")
+    only_if(is_tensor(condition) and are_alike(a, b), "scalars of two classes")
     return aten.where(condition, a, b)

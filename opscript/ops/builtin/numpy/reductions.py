@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from opscript.ops.builtin.numpy import subscripts
 from opscript.ops.builtin.numpy._declaring import Does, function, left_to_numpy
 from opscript.ops.builtin.numpy._loops import apply
 from opscript.ops.builtin.numpy._operands import (
@@ -24,8 +25,8 @@ from opscript.ops.builtin.numpy._operands import (
 )
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
-from opscript.ops.core.rules import known
-from opscript.ops.core.staged import greatest, require
+from opscript.ops.core.rules import known, require_same_shape
+from opscript.ops.core.staged import assume, greatest, is_tensor, proved, require
 from opscript.types import NDARRAY, TupleType, dtypes
 from opscript.types.dtypes import BOOL, FLOAT16, FLOAT64, INT64, DType
 
@@ -35,6 +36,8 @@ _SPREAD = "(a, axis=None, dtype=None, out=None, ddof=0, keepdims=False, *, where
 _MEAN = "(a, axis=None, dtype=None, out=None, keepdims=False, *, where=True)"
 _SCAN = "(a, axis=None, dtype=None, out=None)"
 _PLACE = "(a, axis=None, out=None, *, keepdims=False)"
+
+_LONGEST_SORTED = 1024
 
 reduction = functools.partial(function, does=Does.SCALARS)
 
@@ -137,6 +140,32 @@ def mean(a: ArrayLike, axis: Axes = None, dtype: object = None, keepdims: bool =
     return aten.div(_reduce("sum", x, axis, keepdims), _count(x, axis))
 
 
+def _declare_of_picked(name: str, reduce: Callable[[Tensor], Tensor]) -> None:
+    @reduction(f"_{name}_of_picked(a, index)", kernel=lambda a, index: getattr(np, name)(a[index]))
+    def of_picked(a: ArrayLike, mask: object) -> Tensor:
+        if not (is_tensor(a) and is_tensor(mask) and mask.dtype == BOOL and mask.ndim == a.ndim > 0):
+            return reduce(subscripts.getitem(a, mask))
+        require_same_shape(mask.shape, a.shape, "a mask of shape {} does not match the sizes {}", error=IndexError)
+        total = sum_(aten.where(mask, _summed(a, None) if reduce is sum_ else _averaged(a), 0))
+        return total if reduce is sum_ else aten.div(total, converted(sum_(mask), total.dtype))
+
+
+_declare_of_picked("sum", sum_)
+_declare_of_picked("mean", mean)
+
+
+@reduction("median(a, axis=None, out=None, *, keepdims=False)")
+def median(a: ArrayLike, axis: int | None) -> Tensor:
+    x, dim = flat_or_along(_averaged(a), axis)
+    count = x.shape[dim]
+    only_if(x.dtype.kind == "f" and not proved(count > _LONGEST_SORTED), "a long row, which NumPy only partitions")
+    assume(count > 0, "a median has some elements")
+    ordered = aten.sort(x, dim)[0]
+    low, high, last = (aten.select(ordered, dim, at) for at in ((count - 1) // 2, count // 2, count - 1))
+    is_odd = as_array(count % 2 == 1)
+    return aten.where(aten.isnan(last), last, aten.where(is_odd, low, aten.div(aten.add(low, high), 2)))
+
+
 @reduction(f"nanmean{_MEAN}")
 def nanmean(a: ArrayLike, axis: Axes, keepdims: bool) -> Tensor:
     x = _averaged(a)
@@ -182,14 +211,18 @@ def _declare_scan(name: str) -> Callable[..., Tensor]:
 
 
 def _running(name: str) -> Callable[..., Tensor]:
-    return lambda a, axis: aten[name](*flat_or_along(a, axis))[0]  # type: ignore[index]
+    def scan(a: ArrayLike, axis: int) -> Tensor:
+        only_if(as_array(a).dtype.kind != "c", "an order of complex numbers")
+        return (aten.cummax if name == "max" else aten.cummin)(*flat_or_along(a, axis))[0]
+
+    return scan
 
 
 cumsum, cumprod = _declare_scan("cumsum"), _declare_scan("cumprod")
 
 BY_UFUNC: dict[str, Callable[..., Tensor]] = {"add": sum_, "multiply": prod, "maximum": max_, "minimum": min_}
 BY_UFUNC |= {"logical_and": all_, "logical_or": any_}
-SCANS_BY_UFUNC = {"add": cumsum, "multiply": cumprod, "maximum": _running("cummax"), "minimum": _running("cummin")}
+SCANS_BY_UFUNC = {"add": cumsum, "multiply": cumprod, "maximum": _running("max"), "minimum": _running("min")}
 
 
 @reduction("trace(a, offset=0, axis1=0, axis2=1, dtype=None, out=None)")
@@ -243,7 +276,7 @@ left_to_numpy(
     *(f"nancum{name}{_SCAN}" for name in ("sum", "prod")),
     *(f"cumulative_{name}(x, *, axis=None, dtype=None, out=None, include_initial=False)" for name in ("sum", "prod")),
     *(f"{name}{_QUANTILE}" for name in ("quantile", "percentile", "nanquantile", "nanpercentile")),
-    *(f"{name}(a, axis=None, out=None, *, keepdims=False)" for name in ("median", "nanmedian")),
+    "nanmedian(a, axis=None, out=None, *, keepdims=False)",
     "ediff1d(ary, to_end=None, to_begin=None)",
 )
 left_to_numpy(

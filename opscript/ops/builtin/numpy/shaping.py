@@ -25,7 +25,7 @@ from opscript.ops.builtin.numpy._operands import (
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import known
-from opscript.ops.core.staged import require
+from opscript.ops.core.staged import greatest, require
 
 view = functools.partial(function, does=Does.VIEW)
 
@@ -182,6 +182,7 @@ def roll(a: ArrayLike, shift: object, axis: Axes) -> Tensor:
 
 @function("tile(A, reps)")
 def tile(a: ArrayLike, reps: object) -> Tensor:
+    only_if(all(count >= 0 for count in as_ints(reps)), "a negative count")
     return fresh(aten.tile(as_array(a), as_ints(reps)), a)
 
 
@@ -189,7 +190,8 @@ def tile(a: ArrayLike, reps: object) -> Tensor:
 def repeat(a: ArrayLike, repeats: object, axis: int | None) -> Tensor:
     only_if(is_int(repeats), "a count for each element")
     (x, dim), count = flat_or_along(a, axis), as_int(repeats)
-    require(count >= 0, "negative dimensions are not allowed", error=ValueError)
+    require((count >= 0) | (x.shape[dim] == 0), "negative dimensions are not allowed", error=ValueError)
+    count = greatest(count, 0)
     before, size, after = x.shape[:dim], x.shape[dim], x.shape[dim + 1 :]
     spread = aten.expand(aten.unsqueeze(x, dim + 1), [*before, size, count, *after])
     return aten.reshape(aten.clone(spread, memory_format="contiguous_format"), [*before, size * count, *after])

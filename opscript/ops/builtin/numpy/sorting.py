@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from opscript.ops.builtin.numpy import creation, subscripts
 from opscript.ops.builtin.numpy._declaring import Does, function, left_to_numpy
 from opscript.ops.builtin.numpy._operands import (
     ArrayLike,
@@ -46,8 +47,43 @@ def argsort(a: ArrayLike, axis: int | None, kind: str | None, stable: bool | Non
 @function("searchsorted(a, v, side='left', sorter=None)", does=Does.SCALARS)
 def searchsorted(a: ArrayLike, v: ArrayLike, side: str) -> Tensor:
     x, values = as_arrays([a, v])
-    only_if(x.ndim == 1 and x.dtype.kind == "i" and known(side) in ("left", "right"), "where NaNs belong")
-    return aten.searchsorted(x, values, side=side)
+    only_if(x.ndim == 1 and x.dtype.kind in "iuf" and known(side) in ("left", "right"), "data that are no real vector")
+    places, step = aten.zeros(values.shape, dtype=INT64), 1
+    while step <= x.size:
+        step *= 2
+    while step := step // 2:  # as many steps for every value, so that they vectorise
+        further = aten.add(places, step)
+        item = subscripts.getitem(x, aten.sub(aten.clamp(further, None, x.size), 1))
+        is_past = _precedes(item, values) if side == "left" else aten.logical_not(_precedes(values, item))
+        places = aten.where(aten.logical_and(aten.le(further, x.size), is_past), further, places)
+    return places
+
+
+def _precedes(x: Tensor, y: Tensor) -> Tensor:
+    """NaNs sort last."""
+    return aten.logical_or(aten.lt(x, y), aten.logical_and(aten.eq(x, x), aten.ne(y, y)))
+
+
+@function(f"histogram(a, bins=10, range=None, density=None, weights=None){_PAIR}", does=Does.SHARE)
+def histogram(a: ArrayLike, bins: int, weights: ArrayLike) -> tuple[Tensor, Tensor]:
+    x, count = flat_or_along(a, None)[0], as_int(bins)
+    amounts = aten.ones(x.shape, dtype=INT64) if weights is None else flat_or_along(weights, None)[0]
+    is_plain = x.dtype == FLOAT64 and (weights is None or as_array(weights).shape == as_array(a).shape)
+    only_if(is_plain and amounts.dtype in (INT64, FLOAT64) and x.size > 0 and count > 0, "data that are not plain")
+    low, high = aten.amin(x, [0]), aten.amax(x, [0])
+    require_all(aten.isfinite(aten.stack([low, high])), "the range of the data is not finite", ValueError)
+    margin = aten.mul(converted(aten.eq(low, high), FLOAT64), 0.5)
+    low, high = aten.sub(low, margin), aten.add(high, margin)
+    edges = creation.linspace(low, high, count + 1, True, None)
+    require_all(
+        aten.lt(aten.slice(edges, 0, 0, -1), aten.slice(edges, 0, 1)), "Too many bins for data range", ValueError
+    )
+    # Rounding may put an element next to its bin, so the edges have the last word.
+    guess = converted(aten.mul(aten.div(aten.sub(x, low), aten.sub(high, low)), count), INT64)
+    guess = aten.clamp(guess, 0, count - 1)
+    is_below, is_above = aten.lt(x, aten.index(edges, [guess])), aten.ge(x, aten.index(edges, [aten.add(guess, 1)]))
+    places = aten.clamp(aten.sub(aten.add(guess, is_above), converted(is_below, INT64)), 0, count - 1)
+    return aten.index_add(aten.zeros([count], dtype=amounts.dtype), 0, places, amounts), edges
 
 
 @function("bincount(x, weights=None, minlength=0)")
@@ -112,4 +148,3 @@ left_to_numpy(
     f"diag_indices(n, ndim=2){_INDICES}",
     f"diag_indices_from(arr){_INDICES}",
 )
-left_to_numpy(f"histogram(a, bins=10, range=None, density=None, weights=None){_PAIR}", does=Does.SHARE)

@@ -25,7 +25,7 @@ from opscript.ops.builtin.numpy._operands import (
 from opscript.ops.core.checks import along
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
-from opscript.ops.core.rules import known, require_broadcasts
+from opscript.ops.core.rules import known, require_broadcasts, require_same_shape
 from opscript.ops.core.staged import Undecided, is_tensor, require
 from opscript.types import dtypes
 
@@ -89,6 +89,19 @@ def locate(x: Tensor, index: object) -> tuple[Tensor, list[Tensor | None]]:
     return aten.permute(x, [*first, *(dim for dim in range(x.ndim) if dim not in first)]), [*picked.values()]
 
 
+def _without_masks(x: Tensor, picked: list[Tensor | None]) -> list[Tensor | None]:
+    found: list[Tensor | None] = []
+    for index in picked:
+        if index is None or index.dtype != dtypes.BOOL:
+            found.append(index)
+            continue
+        sizes, message = x.shape[len(found) :][: index.ndim], "a mask of shape {} does not match the sizes {}"
+        require_same_shape(index.shape, sizes, message, error=IndexError)
+        places = aten.nonzero(index)
+        found += [aten.select(places, 1, dim) for dim in range(index.ndim)]
+    return found
+
+
 def _has_ellipsis(index: object) -> bool:
     return any(item is ... for item in (index if isinstance(index, tuple) else [index]))
 
@@ -120,6 +133,8 @@ def setitem(a: ArrayLike, index: object, value: ArrayLike) -> None:
     view, picked = locate(as_target(a), index)
     source = as_stored(value, view)
     only_if(view.ndim or not source.ndim, "a sequence that is assigned to one element")
+    if source.ndim:  # how many elements a mask picks has to be checked
+        picked = _without_masks(view, picked)
     aten.setitem(view, tuple(ALL if each is None else each for each in picked), source)
 
 
@@ -201,6 +216,6 @@ left_to_numpy(
     "compress(condition, a, axis=None, out=None)",
     "ndarray.compress(a, condition, axis=None, out=None)",
     "extract(condition, arr)",
-    "ndenumerate(arr) -> Iterator(((int, ...), ndarray))",
 )
+left_to_numpy("ndenumerate(arr) -> Iterator(((int, ...), ndarray))", does=Does.SHARE)
 left_to_numpy("ndindex(shape) -> Iterator((int, ...))")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from opscript.codegen.native.cuda import libm
 from opscript.codegen.native.cuda.kernels import Kernel, padded_bytes
@@ -20,11 +20,33 @@ from opscript.types.sizes import Size, Symbol
 
 Parameter = Storage | tuple[Symbol, str]
 
+# Unrolling is what keeps several of a thread's loads in flight. A loop with a short body has it forced.
+_UNROLLED, _SHORT_BODY = (2, 4, 8, 16), 800  # the instructions that all the copies may have together
+LOOP_METADATA = "\n".join(
+    [
+        '!0 = distinct !{!0, !1}\n!1 = !{!"llvm.loop.isvectorized", i32 1}\n!3 = distinct !{!3, !1}',
+        *(f'!1{n} = distinct !{{!1{n}, !1, !{{!"llvm.loop.unroll.count", i32 {n}}}}}' for n in _UNROLLED),
+    ]
+)
+
+
+class KernelFunction(Function):
+    @contextlib.contextmanager
+    def forever(self, may_vectorise: bool = False) -> Iterator[str]:
+        """What the CPU would vectorise is unrolled, if it is an innermost loop that loads and meets no barrier."""
+        start = len(self.lines)
+        with super().forever(may_vectorise) as end:
+            yield end
+        body = self.lines[start:-1]
+        is_plain = not any("!llvm.loop" in line or "@llvm.nvvm.bar" in line for line in body)
+        if may_vectorise and is_plain and (fitting := [n for n in _UNROLLED if n * len(body) <= _SHORT_BODY]):
+            self.lines[-1] = self.lines[-1].replace("!llvm.loop !3", f"!llvm.loop !1{fitting[-1]}")
+
 
 class KernelFrame(Frame):
-    def __init__(self, module: Module, kernel: Kernel) -> None:
-        super().__init__(Function(module))
-        self.kernel = kernel
+    def __init__(self, module: Module, kernel: Kernel, is_aligned: Callable[[Storage], bool]) -> None:
+        super().__init__(KernelFunction(module))
+        self.kernel, self.is_aligned = kernel, is_aligned
         self.parameters: list[Parameter] = []
         self.written = {storage for nest in kernel.nests for storage in nest.writes()}
         self._pointers: dict[Storage, Val] = {}
@@ -62,6 +84,8 @@ class KernelFrame(Frame):
         if storage not in self._pointers:
             # LLVM moves the accesses of a `noalias` pointer across barriers.
             promise = "noalias readonly" if storage not in self.written else "noalias" * (self.kernel.team < 2)
+            if storage not in self.written and self.is_aligned(storage) and _is_whole_vectors(storage):
+                promise += f" align {VECTOR_BYTES}"
             self.parameters.append(storage)
             self._pointers[storage] = self.f.parameter("ptr", promise)
         return self._pointers[storage]
@@ -94,6 +118,12 @@ class KernelFrame(Frame):
         if access.storage not in self.kernel.private:
             return access.address
         return sizes.substitute(access.address, {row.index: 0 for row in self.kernel.rows})
+
+
+def _is_whole_vectors(storage: Storage) -> bool:
+    """Told of its alignment, LLVM joins loads that lie near each other, and reads all of the vector that they are in."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(storage.shape, storage.strides))
+    return span == storage.count and storage.count * storage.dtype.itemsize % VECTOR_BYTES == 0
 
 
 class KernelEmitter(libm.DeviceEmitter):

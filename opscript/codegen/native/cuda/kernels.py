@@ -26,10 +26,12 @@ from opscript.codegen.native.plan import (
     Storage,
     all_steps,
     as_size,
+    index_symbol,
     stride_along,
 )
 from opscript.types import sizes
 
+_SECTOR_BYTES, _TILE_WIDTH = 32, 16
 GRID = 0  # in place of a team's size: the kernel is one nest, and all its threads share that nest's loops
 
 
@@ -61,12 +63,32 @@ def kernel_of(nests: Sequence[Nest], local: Collection[Storage], context: Contex
     first = nests[0]
     if len(nests) == 1 and grouping.is_pointwise(first):
         return Kernel(
-            [], [Compute([coalesced(first) if isinstance(first, Map) else first])], GRID, context.tuning.block
+            [], [Compute([_tiled(coalesced(first)) if isinstance(first, Map) else first])], GRID, context.tuning.block
         )
     if len(nests) == 1 and isinstance(first, Reduction):
         nests = [coalesced(first)]
     rows, nests = grouping.by_rows(nests, grouping.common_axes(nests))
     return arrange(rows, [Compute(_recomputed(nests, local, context))], local, (), context)
+
+
+def _tiled(nest: Nest) -> Nest:
+    """Where a map reads along one loop and writes along another, a warp takes whole sectors of both."""
+    *outer, last = nest.loops or [Loop(index_symbol("i", 0), 1)]
+    for load in nest.loads():
+        across = stride_along(load.data.address, last.index)
+        down = next((loop for loop in outer if stride_along(load.data.address, loop.index) == 1), None)
+        height = _SECTOR_BYTES // load.dtype.itemsize
+        if down is None or across == 0 or (isinstance(across, int) and abs(across) < height):
+            continue
+        if down.extent % height == 0 and last.extent % _TILE_WIDTH == 0:
+            steps = {down: height, last: _TILE_WIDTH}
+            within = [Loop(index_symbol("t", at), step) for at, step in enumerate(steps.values())]
+            indices = {
+                old.index: as_size(old.index) * new.extent + as_size(new.index) for old, new in zip(steps, within)
+            }
+            tiles = [Loop(loop.index, loop.extent // steps.get(loop, 1)) for loop in nest.loops]
+            return nest.reindexed(indices, [*tiles, *within], [])
+    return nest
 
 
 def arrange(
@@ -94,7 +116,7 @@ def _team_size(rows: list[Loop], nests: Sequence[Nest], context: Context) -> int
     is_large = count >= tuning.many_columns or count * longest > tuning.cached
     if (is_large or longest <= tuning.shortest_chunk) and grouping.runs_down_columns(rows, nests, context):
         return 1
-    share = min(max(count * longest // context.target.threads, 2), tuning.elements_per_thread)
+    share = min(max(count * longest // context.target.threads, 4), tuning.elements_per_thread)
     least = min(tuning.coalescing_lanes, longest // 4)
     return min(power_of_two(max(longest // share, least)), LARGEST_BLOCK)
 

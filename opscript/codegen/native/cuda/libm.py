@@ -95,7 +95,8 @@ def _fmod(d: _Definition, x: Expr, y: Expr) -> Expr:
     rest = d.variable(select(is_valid, size, math.nan))
     with d.f.forever() as end:
         d.f.jump_unless(d.value(rest >= unit), end, "")
-        step = _scaled(unit, m.maximum(m.frexp(rest)[1] - m.frexp(unit)[1] - 40, 0))
+        power = m.maximum(m.frexp(rest)[1] - m.frexp(unit)[1] - 40, 0)
+        step = _scaled(_scaled(unit, power >> 1), power - (power >> 1))
         times = m.floor(rest / step)
         left = _fma(-times, step, rest)
         d.assign([rest], [select(left < 0, _fma(1 - times, step, rest), left)])

@@ -13,7 +13,7 @@ from attrs import define, evolve, field
 from opscript.codegen.native import expressions, llvm
 from opscript.codegen.native.cuda import grouping, products
 from opscript.codegen.native.cuda.kernels import Kernel, arrange
-from opscript.codegen.native.cuda.nests import count_of
+from opscript.codegen.native.cuda.nests import Merge, count_of
 from opscript.codegen.native.cuda.splitting import in_order
 from opscript.codegen.native.cuda.target import Context
 from opscript.codegen.native.emit.body import Body
@@ -100,7 +100,7 @@ def _is_self_contained(loop: Scope, on_host: set[Storage]) -> bool:
     def fits(step: Step) -> bool:
         match step:
             case Compute(nests, fresh):
-                is_plain = not any(nest.checks or on_host & nest.writes() for nest in nests)
+                is_plain = not any(nest.checks or on_host & nest.writes() or isinstance(nest, Merge) for nest in nests)
                 return is_plain and all(map(is_fixed, fresh))
             case Move(target, source):
                 return is_fixed(target) and target.shape == source.shape

@@ -28,9 +28,9 @@ def only_if(f: Function, condition: Val) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def stepping(f: Function, start: Val, stop: Val, step: int) -> Iterator[Val]:
+def stepping(f: Function, start: Val, stop: Val, step: int, unrolls: bool = False) -> Iterator[Val]:
     counter = f.variable(start)
-    with f.forever() as end:
+    with f.forever(unrolls) as end:
         f.jump_if(f.compare("sge", index := counter.get(), stop), end, "")
         yield index
         counter.set(f.binary("add nsw nuw", index, step))
@@ -69,5 +69,9 @@ def spread(
                 flat, is_active = f.intrinsic("umin", flat, i64(count - 1)), f.compare("ult", flat, count)
             yield Pass(points_at(frame, loops, outer, flat, width), is_active)
         return
-    with stepping(f, lane, frame.emitter().size(count), threads) as flat:
+    if isinstance(count, int) and count % threads == 0:  # then LLVM knows how many passes there are
+        with stepping(f, i64(0), i64(count), threads, unrolls=True) as first:
+            yield Pass(points_at(frame, loops, outer, f.binary("add nsw nuw", lane, first), width))
+        return
+    with stepping(f, lane, frame.emitter().size(count), threads, unrolls=True) as flat:
         yield Pass(points_at(frame, loops, outer, flat, width))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 from opscript.codegen.native import expressions, llvm
 from opscript.codegen.native.cuda.frames import KernelEmitter, KernelFrame
@@ -11,7 +11,7 @@ from opscript.codegen.native.cuda.target import VECTOR_BYTES, Context
 from opscript.codegen.native.emit.emitter import Point
 from opscript.codegen.native.expressions import Access, Expr
 from opscript.codegen.native.llvm import Val
-from opscript.codegen.native.plan import Loop, Storage, stride_along
+from opscript.codegen.native.plan import Loop, stride_along
 from opscript.types import sizes
 from opscript.types.sizes import Size, Symbol
 
@@ -22,10 +22,8 @@ _LONG_BODY = 400  # instructions, past which memory is not what a kernel waits f
 class Vectors:
     """`known` are the symbols whose values may be relied on. `remainders` collects what must then be 0."""
 
-    def __init__(
-        self, frame: KernelFrame, context: Context, is_aligned: Callable[[Storage], bool], known: Collection[Symbol]
-    ) -> None:
-        self.frame, self.context, self._is_aligned, self._known = frame, context, is_aligned, known
+    def __init__(self, frame: KernelFrame, context: Context, known: Collection[Symbol]) -> None:
+        self.frame, self.context, self._known = frame, context, known
         self.remainders: dict[Size, None] = {}
 
     def width(self, loop: Loop, roots: Sequence[Expr], stores: Sequence[Access]) -> int:
@@ -48,7 +46,7 @@ class Vectors:
         address, is_own = self.frame.local_address(access), access.storage in self.frame.kernel.private
         if stride_along(address, index) != 1 or not is_linear(address, index):
             return None
-        if not (is_own or self._is_aligned(access.storage)):
+        if not (is_own or self.frame.is_aligned(access.storage)):
             return None
         return self._multiple(sizes.substitute(address, {index: 0}), width)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from opscript.codegen.native import llvm
 from opscript.codegen.native.cuda import ordering
-from opscript.codegen.native.cuda.frames import KernelFrame, Parameter
+from opscript.codegen.native.cuda.frames import LOOP_METADATA, KernelFrame, Parameter
 from opscript.codegen.native.cuda.kernels import GRID, Kernel
 from opscript.codegen.native.cuda.loops import Skeleton
 from opscript.codegen.native.cuda.nests import AtomicScatter, Merge, SortedScatter, count_of
@@ -35,8 +35,6 @@ from opscript.codegen.native.plan import (
 from opscript.types import sizes
 from opscript.types.sizes import Size, Symbol
 
-# Unrolling is what keeps several loads in flight, so no loop is kept from it.
-_LOOP_METADATA = '!0 = distinct !{!0, !1}\n!1 = !{!"llvm.loop.isvectorized", i32 1}\n!3 = distinct !{!3, !1}'
 _LEAST_VECTORS = 1024  # of a pointwise kernel; with fewer, more threads are worth more than wider ones
 
 
@@ -56,7 +54,7 @@ class Kernels:
 
     def __init__(self, context: Context, is_aligned: Callable[[Storage], bool], flag: Storage) -> None:
         self.module, self.context, self.is_aligned, self.flag = Module(), context, is_aligned, flag
-        self.module.loop_metadata = _LOOP_METADATA
+        self.module.loop_metadata = LOOP_METADATA
         self._numbers: dict[str, int] = {}
 
     def __len__(self) -> int:
@@ -70,9 +68,9 @@ class Kernels:
         return [first, self._write(kernel, ())] if first.remainders else [first]
 
     def _write(self, kernel: Kernel, known: Collection[Symbol]) -> Written:
-        frame = KernelFrame(self.module, kernel)
+        frame = KernelFrame(self.module, kernel, self.is_aligned)
         frame.written.add(self.flag)
-        vectors = Vectors(frame, self.context, self.is_aligned, known)
+        vectors = Vectors(frame, self.context, known)
         threads = _Writer(frame, vectors, self.flag).write()
         f = frame.f
         text = "\n".join([*f.signature, str(kernel.block), *f.slots, *f.lines])

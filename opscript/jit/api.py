@@ -171,7 +171,9 @@ def is_scripting() -> bool:
 
 
 def is_tracing() -> bool:
-    return False
+    from opscript.jit.runtime.adapter import TRACER
+
+    return TRACER.get() is not None
 
 
 def annotate(the_type: Any, the_value: T) -> T:

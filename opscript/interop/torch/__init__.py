@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+
 from opscript.interop.torch import calls, tensors
 from opscript.interop.torch.live import torch
 from opscript.ops.eager.frameworks import Framework
@@ -20,6 +22,7 @@ class _Torch:
     call_back = staticmethod(calls.call_back)
     hide_from_tracers = staticmethod(calls.hide_from_dynamo)
     exchange = staticmethod(calls.exchange)
+    recorder = staticmethod(lambda: importlib.import_module("opscript.interop.torch.tracing").TorchRecorder)
 
 
 # An older torch is a DLPack producer like any other. Its version compares as a version.

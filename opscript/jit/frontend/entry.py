@@ -93,6 +93,8 @@ def compile_methods(
 def _compile_method(session: Session, method: Method) -> Compiled:
     module, name = method.module, "forward" if method.name == "__call__" else method.name
     provider, found = modules.find_member(module, name)
+    if isinstance(found, modules.Traced):
+        return found.compile(module, method.name, session.assumptions)
     is_bound = name not in vars(module) or isinstance(vars(module)[name], types.MethodType)
     found = vars(module).get(name, found)
     function = python_objects.without_grad_modes(getattr(found, "__func__", found))

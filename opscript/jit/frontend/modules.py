@@ -6,6 +6,7 @@ Its tensors, its mode and whatever its methods assign are read from the module i
 from __future__ import annotations
 
 import functools
+import inspect
 import types
 import typing
 from collections.abc import ItemsView, Iterator, KeysView, Sequence, ValuesView
@@ -15,7 +16,7 @@ import numpy as np
 from attrs import field, frozen
 
 from opscript.errors import did_you_mean
-from opscript.ir import Kind, Value
+from opscript.ir import Graph, Kind, Value
 from opscript.jit.frontend import (
     callbacks,
     classes,
@@ -28,7 +29,7 @@ from opscript.jit.frontend import (
     torch_names,
     type_annotations,
 )
-from opscript.jit.frontend.assumptions import Live, Slot, base_class, is_module, named_modules, slot_of
+from opscript.jit.frontend.assumptions import Assumptions, Live, Slot, base_class, is_module, named_modules, slot_of
 from opscript.jit.frontend.definitions import annotations_of
 from opscript.jit.frontend.environment import Path
 from opscript.jit.frontend.inference import has_holes, is_container, noted_or, substitute, unify, widen
@@ -45,6 +46,14 @@ SCRIPTS_ITS_BASE = "__scripts_its_base__"  # marks the classes whose methods onl
 # The library's own methods that only list what a module holds. They are run while compiling.
 _LISTINGS = {"keys", "values", "items", "get_submodule", "get_parameter", "get_buffer"}
 _LISTINGS |= {prefix + name for name in ("children", "modules", "parameters", "buffers") for prefix in ("", "named_")}
+
+
+class Traced:
+    """A `forward` that has no source to script, and gives a graph in its place."""
+
+    def compile(self, module: Live, name: str, assumptions: Assumptions) -> tuple[Graph, inspect.Signature]:
+        """A new graph for `forward`, or for `__call__`."""
+        raise NotImplementedError
 
 
 def find_member(module: Live, name: str, after: type | None = None) -> tuple[type | None, Any]:
@@ -110,6 +119,9 @@ class LiveModule(Static):
             raise b.error(f"{self} has no attribute '{name}'", did_you_mean(name, known))
         if name == "__call__" and provider is base_class(module):
             return Partial(Intrinsic(hooks.call_with_hooks), (self,))
+        if isinstance(found, Traced):
+            graph, signature = found.compile(module, name, b.session.assumptions)
+            return callbacks.Scripted(types.SimpleNamespace(graph=graph, signature=signature))
         if name in _LISTINGS and _is_from_library(module, name):
             return _ListingMethod(self, name)
         if name == "__class__":

@@ -53,7 +53,7 @@ class _Scripted(ScriptModule):
     __scripts_its_base__ = True
 
     def __reduce_ex__(self, protocol: Any) -> tuple[object, ...]:
-        plain = _sharing(self.__original__, self)
+        plain = sharing(self.__original__, self)
         return (_blank, (self.__original__, self.__backend__), *plain.__reduce_ex__(max(protocol, 2))[2:])
 
 
@@ -62,7 +62,8 @@ def _blank(original: type, backend: str) -> object:
     return object.__new__(_scripted_class(original, backend))
 
 
-def _sharing(cls: type, module: object) -> Any:
+def sharing(cls: type, module: object) -> Any:
+    """An instance of the class that has the module's own `__dict__`."""
     made: object = object.__new__(cls)
     object.__setattr__(made, "__dict__", vars(module))
     return made
@@ -109,9 +110,7 @@ def script_module(module: AnyModule, backend: str) -> AnyModule:
     check_backend(backend)
     if isinstance(module, _Frozen):
         return module
-    scripted: AnyModule = _sharing(
-        _scripted_class(getattr(type(module), "__original__", type(module)), backend), module
-    )
+    scripted: AnyModule = sharing(_scripted_class(getattr(type(module), "__original__", type(module)), backend), module)
     _methods_of(scripted)
     return scripted
 

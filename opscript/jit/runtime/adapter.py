@@ -6,7 +6,8 @@ Arguments that fail the test take the slow way, through a `Marshaller`, which co
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +18,11 @@ from opscript.jit.runtime.retargetable import Function
 from opscript.ops.eager.frameworks import hide_from_tracers
 from opscript.types import NDARRAY, TensorType, Type
 from opscript.types.checking import leaf_classes
+
+if TYPE_CHECKING:
+    from opscript.jit.tracing.recorder import Recorder
+
+TRACER: ContextVar[Recorder | None] = ContextVar("tracer", default=None)  # what it is given never passes the test
 
 
 def make_adapter(graph: Graph, signature: inspect.Signature, run: Function, foreign: ForeignCalls) -> Function:
@@ -46,6 +52,8 @@ def make_adapter(graph: Graph, signature: inspect.Signature, run: Function, fore
     def slow_way(*arguments: object) -> object:
         from opscript.jit.runtime.conversion import Marshaller
 
+        if (tracer := TRACER.get()) and tracer.is_recording:
+            return tracer.call_script(graph, slow_way, arguments)
         return Marshaller(parameters, foreign).call(run, arguments)
 
     arguments = ", ".join(parameters.names)

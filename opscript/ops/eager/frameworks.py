@@ -6,11 +6,14 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar, cast
 
 from opscript.cuda.arrays import CudaArray
 from opscript.types import Array
 from opscript.types.dtypes import DType
+
+if TYPE_CHECKING:
+    from opscript.jit.tracing.recorder import Recorder
 
 Result = TypeVar("Result")
 PACKAGES = ("torch",)
@@ -69,6 +72,9 @@ class Framework(Protocol):
 
     def hide_from_tracers(self, function: Callable[..., object]) -> None:
         """Keep the library's bytecode compiler out of one of our Python functions, and out of all that it calls."""
+
+    def recorder(self) -> type[Recorder]:
+        """What traces code that uses the library."""
 
     def exchange(self) -> Exchange | None: ...
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import random_loops
-from native_programs import agree, story
+from native_programs import agree
 
 from opscript.codegen.native.passes import loops
 

@@ -153,7 +153,13 @@ def builtin(b: FunctionBuilder, name: str, values: Sequence[Value]) -> Value | N
             return b.value(intrinsics.PYTHON[functools.reduce].call(b, arguments))
         case ("py::round" | "py::divmod", _) | ("py::complex", [_]) if any(map(is_array, values)):
             return syntax(b, name.partition("::")[2], *values)
+        case "py::getitem" | "dict::get", [table, key, *rest] if is_array(key) and _has_int_keys(table.type):
+            return b.operator(name, table, syntax(b, "index", key), *rest)
     return None
+
+
+def _has_int_keys(type_: Type) -> bool:
+    return is_generic(type_, "Dict") and type_.children[0] is INT
 
 
 def converted(b: FunctionBuilder, value: Value, wanted: Sequence[Type]) -> Value | None:

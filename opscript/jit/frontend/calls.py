@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from opscript.ir import Kind, Value
-from opscript.jit.frontend import classes, comprehensions, expressions, flow, narrowing, sequences
+from opscript.jit.frontend import arrays, classes, comprehensions, expressions, flow, narrowing, sequences
 from opscript.jit.frontend.inference import describe, is_generic, widen
 from opscript.jit.frontend.items import Arguments, Group, Item, Spread
 from opscript.jit.frontend.session import ANYTHING
@@ -84,6 +84,11 @@ def call_value(b: FunctionBuilder, function: Value, arguments: Arguments) -> Ite
         parameters = [b.value(item).type if type_ is NEVER else type_ for item, type_ in zip(positional, parameters)]
         if not widen(b.session, function, GenericType("Callable", (*parameters, result))):
             raise b.error("the types of this function's parameters are not known", "annotate it as a Callable")
-    values = [b.coerce(item, type_, f"argument {n + 1}") for n, (item, type_) in enumerate(zip(positional, parameters))]
+    values = [
+        item
+        if isinstance(item, Value) and arrays.passes_for_number(item.type, type_)
+        else b.coerce(item, type_, f"argument {n + 1}")
+        for n, (item, type_) in enumerate(zip(positional, parameters))
+    ]
     b.forget(ANYTHING)
     return b.emit(Kind.CALL_VALUE, [function, *values], result)

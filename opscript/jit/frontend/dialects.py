@@ -12,10 +12,11 @@ import numpy as np
 
 from opscript.jit.frontend import numpy_names, torch_names
 from opscript.jit.frontend.definitions import Definition
+from opscript.jit.frontend.session import Session
 from opscript.ops.core import naming
+from opscript.types import NDARRAY, SCALAR, TENSOR, GenericType, Type, contains
 
 _TORCH_KEYWORDS = ("dim", "keepdim")
-_PYTHONS_OWN = (np.ndarray, np.random.Generator, list, dict, set, str, float, int)
 
 
 def _nodes(definition: Definition) -> list[ast.AST]:
@@ -73,7 +74,7 @@ def _is_global(definition: Definition, node: ast.expr) -> bool:
 
 @functools.cache
 def _known_to_python() -> set[str]:
-    return {name for cls in _PYTHONS_OWN for name in dir(cls)}
+    return {name for cls in (np.ndarray, np.random.Generator, list, dict, set, str, float, int) for name in dir(cls)}
 
 
 def _imports_torch(definition: Definition) -> bool:
@@ -92,3 +93,18 @@ def means_arrays(definition: Definition) -> bool:
         is_torchs = lambda: definition.globals is None or _imports_torch(definition) or _uses_torch(definition)  # noqa: E731
         definition.means_arrays = uses_numpy(definition) or not is_torchs()
     return definition.means_arrays
+
+
+def array_type(session: Session) -> Type:
+    """What an array is where nothing declares it. The function that Python calls decides; in a module it is a tensor."""
+    entry = next((each for each in session.stack if each in session.given), None)
+    return NDARRAY if entry and not session.assumptions.has_modules and means_arrays(entry) else TENSOR
+
+
+def binding(definition: Definition, declared: Type | None) -> Type | None:
+    """A declared type, unless it is one like `list[float]` in NumPy's code, whose lists may hold NumPy's scalars."""
+
+    def holds_numbers(part: Type) -> bool:
+        return isinstance(part, GenericType) and contains(part, lambda inner: inner in SCALAR.members)
+
+    return None if declared and contains(declared, holds_numbers) and uses_numpy(definition) else declared

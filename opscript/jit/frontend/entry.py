@@ -15,7 +15,7 @@ from opscript.ir.editing import copy_graph
 from opscript.jit.frontend import callbacks, calls, classes, functions, modules, python_objects, type_annotations
 from opscript.jit.frontend.assumptions import Assumptions, Live
 from opscript.jit.frontend.definitions import Definition
-from opscript.jit.frontend.generic import Template, guesses
+from opscript.jit.frontend.generic import Template
 from opscript.jit.frontend.items import Arguments, Item, Spread, Static
 from opscript.jit.frontend.session import Instance, Session
 from opscript.types import ANY, Type, checking
@@ -29,7 +29,7 @@ Compiled = tuple[Graph, inspect.Signature]
 def compile_functions(entries: Sequence[tuple[Definition, Type | None]]) -> list[Compiled]:
     """Compile some functions, which share what they call. A method comes with the type of its `self`."""
     session = Session()
-    session.given = {definition: guesses(definition) for definition, self_type in entries if self_type is None}
+    session.given = {definition: {} for definition, self_type in entries if self_type is None}
     instances = session.run(lambda: [functions.entry(session, *entry) for entry in entries])
     return [(each.graph, functions.python_signature(definition)) for each, (definition, _) in zip(instances, entries)]
 

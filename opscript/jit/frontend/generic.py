@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import ast
+import inspect
+import sys
+import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 from opscript.errors import ScriptError
 from opscript.ir import Graph
-from opscript.jit.frontend import dialects, python_objects
+from opscript.jit.frontend import dialects
 from opscript.jit.frontend.definitions import Definition
-from opscript.jit.frontend.inference import substitute
 from opscript.jit.frontend.session import Session
 from opscript.types import FLOAT, GENERATOR, INT, NDARRAY, STR, TENSOR, Type, dict_of, list_of
 
-Given: TypeAlias = Mapping[str, Type]  # the types of some parameters, by name
+Given: TypeAlias = Mapping[
+    str, Type | Callable[..., object]
+]  # by name, the types of some parameters, or their functions
 
 
 class ArgumentsRefused(ScriptError, TypeError):
@@ -29,20 +34,26 @@ class OpenParameters(NamedTuple):
         return NDARRAY if self.means_arrays else TENSOR
 
 
+def _says_no_type(annotation: object) -> bool:
+    text = ast.unparse(annotation) if isinstance(annotation, ast.AST) else annotation
+    return text in (inspect.Parameter.empty, Callable, typing.Callable, "Callable") or _is_array_like(text)
+
+
+def _is_array_like(annotation: object) -> bool:
+    array_like = getattr(sys.modules.get("numpy.typing"), "ArrayLike", "")
+    return annotation is array_like or (isinstance(annotation, str) and annotation.rpartition(".")[2] == "ArrayLike")
+
+
 def open_parameters(definition: Definition) -> OpenParameters:
     parameters = definition.signature.parameters.values()
     names = tuple(
-        each.name for each in parameters if each.annotation is each.empty and each.kind is not each.VAR_KEYWORD
+        each.name for each in parameters if each.kind is not each.VAR_KEYWORD and _says_no_type(each.annotation)
     )
     return OpenParameters(names, bool(names) and dialects.means_arrays(definition))
 
 
-def guesses(definition: Definition) -> dict[str, Type]:
-    """The parameters that are taken for ndarrays until a call says more. Any other is taken for a tensor."""
-    found = open_parameters(definition)
-    parameters = (definition.signature.parameters[name] for name in found.names if found.means_arrays)
-    own = {each.name: python_objects.type_of_default(definition, each) for each in parameters}
-    return {name: guess for name, type_ in own.items() if (guess := substitute(type_, {TENSOR: NDARRAY})) != type_}
+def _some_function(*arguments):  # type: ignore[no-untyped-def]  # it is scripted for any types
+    return arguments[-1]
 
 
 class Template:
@@ -56,7 +67,7 @@ class Template:
     def compile(self, given: Given, session: Session | None = None) -> Graph:
         session = session or Session()
         session.definitions = self._definitions
-        session.given[self.definition] = {**guesses(self.definition), **given}
+        session.given[self.definition] = given
         try:
             return self._compile(session)
         finally:
@@ -66,7 +77,7 @@ class Template:
         try:
             return self.compile(given)
         except ScriptError as error:
-            types = ", ".join(f"{name}: {type_}" for name, type_ in given.items())
+            types = ", ".join(f"{name}: {getattr(type_, '__name__', type_)}" for name, type_ in given.items())
             message = f"{error.message}\n{self.definition} is called with {types}" if given else error.message
             raise ArgumentsRefused(message, error.span, error.help) from None
 
@@ -82,7 +93,8 @@ class Template:
     def _gets_further(self) -> Iterator[bool]:
         """Whether the compiler passes the place where it has just failed, with each other type for one parameter."""
         failed_at, array = self._failed_at, self.open.array_type
-        others = [INT, FLOAT, STR, list_of(array), list_of(FLOAT), dict_of(STR, array), dict_of(INT, INT)]
+        others: list[Type | Callable[..., object]] = [INT, FLOAT, STR, list_of(array), list_of(FLOAT), _some_function]
+        others += [dict_of(STR, array), dict_of(INT, INT)]
         others += [GENERATOR, TENSOR] if self.open.means_arrays else []
         for name, other in ((name, other) for other in others for name in self.open.names):
             try:

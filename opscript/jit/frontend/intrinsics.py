@@ -54,12 +54,13 @@ from opscript.types import (
     NDARRAY,
     NONE,
     SCALAR,
+    TENSOR,
     ClassType,
     TensorType,
     TupleType,
     Type,
     UnionType,
-    contains_tensor,
+    contains,
     is_subtype,
     list_of,
 )
@@ -102,7 +103,7 @@ def _converter(name: str, on_tensor: str | None) -> Callable[..., Value]:
         if len(items) == 1 and isinstance(value := items[0], Value) and not keywords:
             if method := classes.special_method(b, value, f"__{name}__"):
                 return method()
-            if name == "hash" and contains_tensor(value.type):
+            if name == "hash" and contains(value.type, lambda part: part == TENSOR):
                 raise b.error("a tensor cannot be hashed in a script", "compare tensors with 'is', or number them")
             if on_tensor and arrays.is_array(value):
                 return arrays.syntax(b, name, value)

@@ -39,7 +39,8 @@ from opscript.jit.frontend.items import Arguments, Group, Item, Partial, Static
 from opscript.jit.frontend.session import Site
 from opscript.ops.core.overloads import Overloads
 from opscript.ops.core.registry import Namespace, find_overloads
-from opscript.types import ANY, NEVER, TENSOR, GenericType, TupleType, Type, optional, type_of
+from opscript.types import ANY, NDARRAY, NEVER, TENSOR, GenericType, TupleType, Type, optional, type_of
+from opscript.types.containers import leaves
 from opscript.types.values import TYPE_OF_CLASS
 
 if TYPE_CHECKING:
@@ -99,8 +100,16 @@ def _attributes(instance: object) -> dict[str, object]:
     return dict(getattr(instance, "__dict__", {}))
 
 
+def _is_numpys(b: FunctionBuilder, thing: object) -> bool:
+    """Whether it is an ndarray here. In a function of tensors an array is a tensor."""
+    is_array = type(thing) is np.ndarray or isinstance(thing, np.generic)
+    return is_array and dialects.array_type(b.session) == NDARRAY
+
+
 def type_of_data(b: FunctionBuilder, data: object) -> Type:
     """`type_of`, with the types that classes declare, and with ints among floats as floats."""
+    if _is_numpys(b, data):
+        return NDARRAY
     if isinstance(data, tuple):
         declared = type_annotations.field_types(b.session, type(data))
         found = type_of(data)
@@ -121,7 +130,7 @@ def type_of_data(b: FunctionBuilder, data: object) -> Type:
 
 
 def lift(b: FunctionBuilder, thing: object, name: str = "") -> Item:
-    if isinstance(thing, np.ndarray | np.generic) and _speaks_numpy(b) and (array := numpy_names.constant(b, thing)):
+    if _is_numpys(b, thing) and (array := numpy_names.constant(b, thing)):
         return array
     if type(thing) in TYPE_OF_CLASS:
         return b.constant(thing)
@@ -139,7 +148,12 @@ def lift(b: FunctionBuilder, thing: object, name: str = "") -> Item:
     if not isinstance(thing, type) and (function := _as_function(b, thing)):
         return function
     try:
-        return _shared(b, as_data(thing), name)
+        data = as_data(thing)
+        if data is thing or dialects.array_type(b.session) == TENSOR:
+            return _shared(b, data, name)
+        if not any(map(torch_names.as_data, leaves(thing))):  # NumPy's scalars stay as they are
+            return _shared(b, thing, name)
+        return b.constant(data)
     except _NotData:
         pass
     if isinstance(thing, tuple | list):
@@ -148,12 +162,6 @@ def lift(b: FunctionBuilder, thing: object, name: str = "") -> Item:
         keys, items = ([lift(b, each) for each in column] for column in (thing, thing.values()))
         return b.make_dict(expressions.as_values(b, keys), expressions.as_values(b, items))
     return torch_names.lift(b, thing) or PythonObject(thing)
-
-
-def _speaks_numpy(b: FunctionBuilder) -> bool:
-    """Whether NumPy's arrays that the code refers to are ndarrays. In a function of tensors they are tensors."""
-    entry = b.session.stack[0] if b.session.stack else b.definition
-    return not b.session.assumptions.has_modules and dialects.means_arrays(entry)
 
 
 def _shared(b: FunctionBuilder, data: object, name: str) -> Value:

@@ -21,7 +21,7 @@ from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.pruning import prune
 from opscript.jit.frontend.source import on_fresh_stack
 from opscript.jit.frontend.unsupported import Unsupported
-from opscript.types import GenericType, Type, UnionType, contains_tensor
+from opscript.types import TENSOR, GenericType, Type, UnionType, contains
 
 MAX_PASSES = 40
 MAX_LEARNT_NESTING = 8
@@ -75,7 +75,9 @@ class Session:
         self.definitions: dict[types.FunctionType, Definition] = {}
         self.annotations: dict[Hashable, Type | None] = {}
         self.fields: dict[type, dict[str, Type] | None] = {}  # None while they are being read
-        self.given: dict[Definition, Mapping[str, Type]] = {}  # what a call has passed to unannotated parameters
+        self.given: dict[
+            Definition, Mapping[str, Type | Callable[..., object]]
+        ] = {}  # what a call has passed to unannotated parameters
         self.depth = 0
         self.stack: list[Definition] = []  # the functions being compiled
         self._begin_pass()
@@ -119,7 +121,7 @@ class Session:
         """torch hashes a tensor by its identity, which an array does not keep."""
         for value in self.sites:
             match value.type:
-                case GenericType("Dict" | "Set", (key, *_)) if contains_tensor(key):
+                case GenericType("Dict" | "Set", (key, *_)) if contains(key, lambda part: part == TENSOR):
                     span = value.node.span if value.node else None
                     raise ScriptError("a tensor cannot be a key or be in a set", span, "use its index in a list")
 

@@ -15,6 +15,7 @@ from opscript.jit.frontend import (
     attributes,
     closures,
     comprehensions,
+    dialects,
     expressions,
     flow,
     functions,
@@ -82,7 +83,7 @@ def _assign(b: FunctionBuilder, node: ast.Assign) -> None:
 
 
 def _declare(b: FunctionBuilder, target: ast.expr, annotation: ast.expr | str, initial: ast.expr | None) -> None:
-    declared = type_annotations.declared_type(b, annotation)
+    declared = dialects.binding(b.definition, type_annotations.declared_type(b, annotation))
     if declared and isinstance(target, ast.Name) and (variable := b.scope.find(target.id)):
         b.declared[variable] = declared
     if initial is not None:

@@ -19,7 +19,7 @@ import numpy as np
 
 from opscript.errors import ScriptError, Span
 from opscript.ir import Kind, Value
-from opscript.jit.frontend import named_tuples, narrowing, python_objects, torch_names
+from opscript.jit.frontend import dialects, named_tuples, narrowing, python_objects, torch_names
 from opscript.jit.frontend.definitions import Definition, Resolver, annotations_of
 from opscript.jit.frontend.inference import unify
 from opscript.jit.frontend.items import Group, Item, Static
@@ -117,6 +117,8 @@ class _Reader:
         match annotation:
             case Type():
                 return annotation
+            case _ if annotation is getattr(sys.modules.get("numpy.typing"), "ArrayLike", self):
+                return self._open(join(NDARRAY, SCALAR))
             case str(text) | typing.ForwardRef(__forward_arg__=text):
                 return self.read(self._parse(text))
             case ast.BinOp(left, ast.BitOr(), right):
@@ -150,7 +152,7 @@ class _Reader:
             return _PLAIN[annotation]
         if (name := torch_names.identify(annotation)) and (type_ := name.as_type()):
             return type_
-        if annotation is np.random.Generator:
+        if annotation is getattr(sys.modules.get("numpy.random"), "Generator", ...):
             return GENERATOR
         if isinstance(annotation, type) and issubclass(annotation, np.generic):  # Python's numbers pass for NumPy's
             return self._open(join(NDARRAY, SCALAR))
@@ -262,7 +264,9 @@ def type_of_class(session: Session, cls: Any) -> Type:
     if not named_tuples.is_named_tuple(cls):
         return class_type(cls)
     declared = field_types(session, cls)
-    return TupleType(tuple(declared.get(name, TENSOR) for name in cls._fields), cls._fields, cls)
+    return TupleType(
+        tuple(declared.get(name) or dialects.array_type(session) for name in cls._fields), cls._fields, cls
+    )
 
 
 def field_types(session: Session, cls: type) -> dict[str, Type]:

@@ -271,7 +271,7 @@ def _mismatch(wrong: WrongType) -> str:
 def _torch_setting(value: Any, type_: Type) -> Any:
     """A dtype, device, layout or memory format, from the other ways to spell one."""
     name = str(value).removeprefix("torch.")
-    if type_ is DTYPE and isinstance(value, type) and issubclass(value, np.generic):
+    if type_ is DTYPE and isinstance(value, type) and (issubclass(value, np.generic) or value in dtypes.OF_NUMBER):
         return np.dtype(value)
     if type_ is DTYPE and not isinstance(value, str) and name in dtypes.SPELLINGS:
         return dtypes.named(name)

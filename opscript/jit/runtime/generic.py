@@ -14,16 +14,18 @@ from opscript.cuda.arrays import CudaArray
 from opscript.errors import ScriptError
 from opscript.ir import Graph
 from opscript.jit.runtime.function import ScriptFunction
-from opscript.jit.runtime.retargetable import Function
+from opscript.jit.runtime.retargetable import FUNCTIONS, Function
 from opscript.ops.eager.frameworks import hide_from_tracers
-from opscript.types import DTYPE, NDARRAY, SCALAR, TENSOR, GenericType, TupleType, Type
+from opscript.types import DTYPE, NDARRAY, SCALAR, TENSOR, GenericType, TupleType, Type, dtypes
 from opscript.types.checking import LEAF_CLASSES
 
 if TYPE_CHECKING:
     from opscript.jit.runtime.devices import MakeRunner
     from opscript.jit.runtime.foreign import ForeignCalls
+    from opscript.jit.runtime.native import Profile
 
-Compile = Callable[[Mapping[str, Type]], Graph]
+Found = Mapping[str, Type | Function | None]  # None stands for a value of no type that scripts have
+Compile = Callable[[Mapping[str, Type | Function]], Graph]
 
 _CONTAINERS = (tuple, list, dict, set, frozenset)
 
@@ -82,8 +84,8 @@ class GenericFunction(ScriptFunction):
         }
         return made
 
-    def for_types(self, found: Mapping[str, Type | None]) -> ScriptFunction:
-        """The function for arguments of these types. None stands for a value of no type that scripts have."""
+    def for_types(self, found: Found) -> ScriptFunction:
+        """The function for arguments of these types. An argument that is itself a function is compiled in."""
         guessed = (
             dict(zip(self.signature.parameters, (value.type for value in self._guess.inputs))) if self._guess else {}
         )
@@ -102,7 +104,7 @@ class GenericFunction(ScriptFunction):
         variant = self.variants[key]
         return self if variant.graph is vars(self).get("graph") else variant
 
-    def _takes(self, function: ScriptFunction, found: Mapping[str, Type | None]) -> bool:
+    def _takes(self, function: ScriptFunction, found: Found) -> bool:
         declared = dict(zip(self.signature.parameters, (value.type for value in function.graph.inputs)))
         return all(type_ is None or _suits(type_, declared[name]) for name, type_ in found.items())
 
@@ -114,7 +116,12 @@ class GenericFunction(ScriptFunction):
             loose = [name for name, value in declared if name in self.open_names and value.type == NDARRAY]
             with contextlib.suppress(ScriptError):  # it needs arrays
                 self.for_types(dict.fromkeys(loose, types.join(NDARRAY, SCALAR)))
-        return [each.graph for each in self.variants.values() if each.graph is not self.graph]
+        graphs = (each.graph for each in self.variants.values())
+        return [graph for graph in graphs if graph is not self.graph and not self._has_functions(graph)]
+
+    def _has_functions(self, graph: Graph) -> bool:
+        declared = zip(self.signature.parameters, graph.inputs)
+        return any(name in self.open_names and value.type is types.ANY for name, value in declared)
 
     def _for_call(self, args: Sequence[object], kwargs: Mapping[str, object]) -> ScriptFunction:
         key = (*map(type, args), *kwargs, *map(type, kwargs.values()))
@@ -128,13 +135,14 @@ class GenericFunction(ScriptFunction):
             raise TypeError(f"{self.__name__}(): {error}") from None
         bound.apply_defaults()
         values = {name: bound.arguments[name] for name in self.open_names}
-        function = self.for_types({name: self._type_of(value) for name, value in values.items()})
-        if not any(isinstance(value, (*_CONTAINERS, type)) for value in values.values()):
+        found = {name: each if isinstance(each, FUNCTIONS) else self._type_of(each) for name, each in values.items()}
+        function = self.for_types(found)
+        if not any(isinstance(value, (*_CONTAINERS, *FUNCTIONS, type)) for value in values.values()):
             self._routes[key] = function
         return function
 
     def _type_of(self, value: object) -> Type | None:
-        if type(value) in LEAF_CLASSES or isinstance(value, np.dtype | np.random.Generator | Enum):
+        if type(value) in LEAF_CLASSES or isinstance(value, np.dtype | Enum):
             return types.type_of(value)
         if isinstance(value, np.ndarray | np.generic):
             return NDARRAY if self.means_arrays else TENSOR if isinstance(value, np.ndarray) else None
@@ -147,8 +155,10 @@ class GenericFunction(ScriptFunction):
         if isinstance(value, list | set | frozenset):
             return GenericType("List" if isinstance(value, list) else "Set", (self._type_of_items(value),))
         if isinstance(value, type):
-            return DTYPE if issubclass(value, np.generic) else None
-        return TENSOR if hasattr(type(value), "__dlpack__") or isinstance(value, CudaArray) else None
+            return DTYPE if issubclass(value, np.generic) or (self.means_arrays and value in dtypes.OF_NUMBER) else None
+        if hasattr(type(value), "__dlpack__") or isinstance(value, CudaArray):
+            return TENSOR
+        return types.GENERATOR if isinstance(value, np.random.Generator) else None
 
     def _type_of_items(self, items: Iterable[object]) -> Type:
         examples = {id(item) if isinstance(item, _CONTAINERS) else type(item): item for item in items}
@@ -159,7 +169,8 @@ class GenericFunction(ScriptFunction):
             chosen = self._for_call(args, kwargs)
             # Native code tells no tensor from an ndarray, so the graph that calls go to first must not confuse them.
             is_confusable = self.means_arrays and any(_holds_tensors(value.type) for value in chosen.graph.inputs)
-            if chosen is not self and self._adapter is None and self._compile and not is_confusable:
+            is_first = chosen is not self and self._adapter is None and self._compile is not None
+            if is_first and not is_confusable and not self._has_functions(chosen.graph):
                 self.graph, self._routes = chosen.graph, {}
         return super()._first_call(*args, **kwargs) if "graph" in vars(self) else chosen(*args, **kwargs)
 
@@ -176,13 +187,17 @@ class GenericFunction(ScriptFunction):
         chosen = self._for_call(args, kwargs)
         return super().explain(*args, **kwargs) if chosen is self else chosen.explain(*args, **kwargs)
 
+    def profile(self, /, *args: object, **kwargs: object) -> Profile:
+        chosen = self._for_call(args, kwargs)
+        return super().profile(*args, **kwargs) if chosen is self else chosen.profile(*args, **kwargs)
+
 
 def _holds_tensors(type_: Type) -> bool:
     return types.contains(type_, lambda part: part == TENSOR)
 
 
-def _suits(found: Type, declared: Type) -> bool:
+def _suits(found: Type | Function, declared: Type) -> bool:
     """Whether a value can go in as it is. An empty container suits any of its kind."""
     if isinstance(found, GenericType) and types.NEVER in found.arguments:
         return any(isinstance(each, GenericType) and each.name == found.name for each in types.members(declared))
-    return types.is_assignable(found, declared)
+    return isinstance(found, Type) and types.is_assignable(found, declared)

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import numpy as np
+
 Function: TypeAlias = Callable[..., Any]
+FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, functools.partial, np.ufunc, type(np.sum))
 
 
 class Retargetable(functools.partial[Any]):

@@ -24,6 +24,7 @@ from opscript.codegen.native.signature import (
 )
 from opscript.cuda.arrays import CudaArray
 from opscript.jit.passes.specialize import Fixed
+from opscript.jit.runtime.retargetable import FUNCTIONS
 from opscript.types import Array, dtypes, sizes
 from opscript.types.sizes import Size
 
@@ -31,7 +32,7 @@ _MAX_ITEMS = 64
 _MAX_LISTED_NUMBERS = 8  # a list this short may well be a shape
 _WORTH_FUSING = 1 << 16  # bytes of an item: an unrolled loop over such a list makes one pass through memory
 _MAX_SPECULATIONS = 4  # versions of a kind that take only the branches which their first call took
-_FIXED = (bool, str, type(None), np.dtype, Enum)
+_FIXED = (bool, str, type(None), np.dtype, Enum, *FUNCTIONS)
 
 
 def kind_of(value: Any) -> object:

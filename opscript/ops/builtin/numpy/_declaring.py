@@ -44,13 +44,13 @@ class _Function(Operator):
     def __init__(self, text: str, path: str, run: Callable[..., object] | None, **rest: Any) -> None:
         super().__init__(text, print, **rest)
         del self.kernel
-        self._path, self._run = path, run
+        self.path, self._run, self.has_own_kernel = path, run, run is not None
 
     @functools.cached_property
     def kernel(self) -> Callable[..., Any]:  # type: ignore[override]
         if self._run is not None:
             return self._run
-        function, arguments = _in_numpy(self._path), self.schema.arguments
+        function, arguments = _in_numpy(self.path), self.schema.arguments
         required = sum(not each.has_default for each in arguments)
         if required == len(arguments):
             return function

@@ -194,8 +194,13 @@ def meshgrid(vectors: Sequence[ArrayLike], sparse: bool, indexing: str) -> tuple
     return tuple(_spread([as_array(each) for each in vectors], dims, known(sparse)))
 
 
+def _parts(index: object) -> tuple[Any, ...]:
+    """`np.r_` would take a lone string for code that names its caller's variables."""
+    return index if isinstance(index, tuple) else (index,)
+
+
 def _ranges(index: object) -> list[Tensor]:
-    parts = index if isinstance(index, tuple) else (index,)
+    parts = _parts(index)
     only_if(all(isinstance(part, slice) and is_int(part.stop) for part in parts), "an index that is not of ints")
     return [arange(0 if part.start is None else part.start, part.stop, part.step, INT64) for part in parts]
 
@@ -222,8 +227,8 @@ def cross_index(vectors: Sequence[ArrayLike]) -> tuple[Tensor, ...]:
     return tuple(aten.reshape(x, [*[1] * at, x.size, *[1] * (len(arrays) - 1 - at)]) for at, x in enumerate(arrays))
 
 
-left_to_numpy("r_.getitem(index)", kernel=lambda index: np.r_[index])
-left_to_numpy("c_.getitem(index)", kernel=lambda index: np.c_[index])
+left_to_numpy("r_.getitem(index)", kernel=lambda index: np.r_[_parts(index)])
+left_to_numpy("c_.getitem(index)", kernel=lambda index: np.c_[_parts(index)])
 left_to_numpy("asfortranarray(a, dtype=None)", "ndarray.view(a, dtype=None)", does=Does.VIEW)
 left_to_numpy(
     "logspace(start, stop, num=50, endpoint=True, base=10.0, dtype=None, axis=0)",

@@ -102,6 +102,9 @@ def nan_to_num(a: ArrayLike, nan: ArrayLike, posinf: ArrayLike, neginf: ArrayLik
     return found
 
 
+left_to_numpy("nan_to_num:in_place(x, copy=True, nan=0.0, posinf=None, neginf=None)", does=Does.WRITE | Does.VIEW)
+
+
 @function("angle(z, deg=False)", does=Does.SCALARS)
 def angle(z: ArrayLike) -> object:
     x = as_array(z)

@@ -11,7 +11,8 @@ from opscript.codegen.native import expressions
 from opscript.codegen.native.cpu.target import Target
 from opscript.codegen.native.expressions import Access, Expr, has_position
 from opscript.codegen.native.passes.coalescing import can_coalesce, index_formulas
-from opscript.codegen.native.plan import Nest, Scan, Sort, Storage, stride_along
+from opscript.codegen.native.passes.fusion import epilogue_length
+from opscript.codegen.native.plan import Nest, Reduction, Scan, Sort, Storage, stride_along
 from opscript.types.sizes import Size, Symbol
 
 SMALL_STRIDES = (2, 3, 4)  # one wide load and a shuffle serve these
@@ -39,6 +40,9 @@ class Analysis:
         self.outputs = math.prod(self.counts[loop.index] for loop in nest.loops)
         self.loads = nest.loads()
         self.reductions = nest.reductions()
+        repeated = set(expressions.walk(self.reductions if isinstance(nest, Reduction) else nest.roots))
+        self.step_loads = [load for load in self.loads if load in repeated]
+        self._epilogue_loads = [load for load in self.loads if load not in repeated]
         self.runs = self._runs()
 
     def _runs(self) -> dict[Symbol, Size]:
@@ -106,10 +110,13 @@ class Analysis:
         """Roughly the instructions of the whole nest, with this loop in the lanes."""
         tuning, is_inner = self.tuning, any(vector == loop.index for loop in self.nest.inner)
         share = math.ceil(self.length(vector) / self.lanes) / self.length(vector)
-        arithmetic = self.instructions - len(self.loads) + sum(map(self._step_cost, self.reductions))
+        arithmetic = self.instructions - len(self.step_loads) + sum(map(self._step_cost, self.reductions))
         total = (self._loading_cost(vector, is_inner) + arithmetic) * self.total * share
+        epilogue = epilogue_length(self.nest) if isinstance(self.nest, Reduction) else 0
         if is_inner:
-            return total + self.outputs * tuning.horizontal_fold * len(self.reductions)
+            return total + self.outputs * (tuning.horizontal_fold * len(self.reductions) + epilogue)
+        epilogue_loads = sum(self.load_cost(load, vector) - 1 for load in self._epilogue_loads)
+        total += (epilogue + epilogue_loads) * share * self.outputs
         stores = sum(self.access_cost(store.target, vector) * tuning.store for store in self.nest.stores)
         return total + stores * share * (self.total if isinstance(self.nest, Scan) else self.outputs)
 
@@ -120,8 +127,8 @@ class Analysis:
 
     def _loading_cost(self, vector: Symbol, is_inner: bool) -> float:
         tuning, total = self.tuning, 0.0
-        sharable = 1 if is_inner else len(self.loads)  # along an inner loop, a block has only rows
-        for load in self.loads:
+        sharable = 1 if is_inner else len(self.step_loads)  # along an inner loop, a block has only rows
+        for load in self.step_loads:
             price, is_reused = self.load_cost(load, vector), self.reuse(load) >= tuning.min_reuse
             will_be_packed = price > 1 and (is_reused or (self.nest.inner and self.is_settled(load)))
             if will_be_packed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -123,7 +124,7 @@ def _loop_that_shares_loads(analysis: Analysis, vector: Symbol, others: list[Sym
     """The loop whose passes load the same vectors, so that computing several at once saves loads."""
     if analysis.instructions > analysis.tuning.jammed_body or isinstance(analysis.nest, Scan):
         return None
-    shared = [load for load in analysis.loads if vector in load.symbols and analysis.reuse(load) > 1]
+    shared = [load for load in analysis.step_loads if vector in load.symbols and analysis.reuse(load) > 1]
     sharing = [index for index in others if any(index not in load.symbols for load in shared)]
     return max(reversed(sharing), key=lambda index: min(analysis.length(index), analysis.tuning.max_rows), default=None)
 
@@ -139,10 +140,34 @@ def _reduction_unroll(analysis: Analysis, vectors: int, is_inner: bool) -> int:
 
 def _outer_product(analysis: Analysis, jammed: Blocking, vectors: int, rows: int) -> Blocking:
     """As many totals as the registers hold: each pass loads a few vectors, and a number for each row."""
-    tuning, room = analysis.tuning, _accumulators(analysis)
-    unroll = _evenly(vectors, max(min(room // tuning.product_rows, tuning.chains), 1))
-    most_rows = tuning.max_rows if unroll > 1 else tuning.max_narrow_rows
-    return jammed._replace(unroll=unroll, rows=_evenly(rows, min(room // unroll, most_rows)))
+    tuning, registers = analysis.tuning, analysis.context.target.registers
+    state, spare = (
+        sum(2 if has_position(each) else 1 for each in analysis.reductions),
+        max(analysis.instructions - 1, 1),
+    )
+
+    def tallest(unroll: int) -> Blocking:
+        most = min(
+            (registers - unroll - spare) // (unroll * state), tuning.max_rows if unroll > 1 else tuning.max_narrow_rows
+        )
+        return jammed._replace(unroll=unroll, rows=_evenly(rows, max(most, 1)))
+
+    def step_cycles(width: int, height: int) -> float:
+        busiest = max(width * height, width + height) / tuning.operations_per_cycle
+        bound = max(busiest, tuning.multiply_add_latency, width * tuning.streamed_vector)
+        return bound + (width + height) / registers  # the fewer loads, the less can go wrong
+
+    def cycles(block: Blocking) -> float:
+        pieces = itertools.product(_pieces(vectors, block.unroll), _pieces(rows, block.rows))
+        total = sum(across * down * step_cycles(width, height) for (across, width), (down, height) in pieces)
+        return total * (tuning.ragged_block if vectors % block.unroll else 1)
+
+    return min(map(tallest, range(1, min(vectors, tuning.max_vectors) + 1)), key=cycles)
+
+
+def _pieces(count: int, size: int) -> list[tuple[int, int]]:
+    """How many blocks of which size cover `count`."""
+    return [(count // size, size), (int(count % size > 0), count % size)]
 
 
 def _evenly(count: int, most: int) -> int:

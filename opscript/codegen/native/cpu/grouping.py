@@ -43,7 +43,7 @@ def cycles(member: BlockedNest, context: Context) -> Size:
     instructions = (
         analysis.cost(vector) if vector in analysis.runs and vector else analysis.total * analysis.instructions
     )
-    moved = sum(each.dtype.itemsize * analysis.total / analysis.reuse(each) for each in analysis.loads)
+    moved = sum(each.dtype.itemsize * analysis.total / analysis.reuse(each) for each in analysis.step_loads)
     moved += sum(store.value.dtype.itemsize * analysis.outputs for store in nest.stores)
     instructions = max(instructions, moved / analysis.tuning.bytes_per_instruction)
     count = sizes.product(loop.extent for loop in nest.loops)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,6 +18,7 @@ from opscript.codegen.native.emit.folds import Folder
 from opscript.codegen.native.emit.reducers import Reducer, State, leaders
 from opscript.codegen.native.expressions import Access, Expr, has_position
 from opscript.codegen.native.llvm import UNLIKELY, Function, Module, Val, Variable, i64, vector_of
+from opscript.codegen.native.passes.fusion import epilogue_length
 from opscript.codegen.native.plan import (
     Compaction,
     Fold,
@@ -28,7 +31,6 @@ from opscript.codegen.native.plan import (
     Storage,
     TopK,
     as_size,
-    panels_along,
     stride_along,
 )
 from opscript.types import sizes
@@ -168,6 +170,8 @@ class _KernelWriter:
                 self._finish(emitter, points)
             case Scan():
                 self._reduce(block)
+            case Reduction() if self._loops_over_epilogue(block):
+                self._finish_by_rows(block, self._reduce(block))
             case Reduction():
                 for point, states in zip(points, self._reduce(block)):
                     self._provide(emitter, point, states)
@@ -176,6 +180,27 @@ class _KernelWriter:
                 self._turned_square(emitter, points)
             case _:
                 self._finish(emitter, points)
+
+    def _loops_over_epilogue(self, block: list[list[Point]]) -> bool:
+        return self.is_across and len(block) > 1 and epilogue_length(self.nest) > self.target.tuning.unrolled_epilogue
+
+    def _finish_by_rows(self, block: list[list[Point]], totals: list[dict[Expr, State]]) -> None:
+        """The totals wait on the stack, so that a long epilogue is written once and has the registers to itself."""
+        f, jam, width = self.f, self.jam, len(block[0])
+        assert jam is not None
+        waiting = {}
+        for expr, leader in self.leader.items():
+            results = [self.reducers[leader].result(states[leader], expr) for states in totals]
+            type_ = results[0].type
+            waiting[expr] = type_, f.slot(f"[{len(results)} x {type_}]")
+            for at, result in enumerate(results):
+                f.store(result, f.offset(waiting[expr][1], at, type_))
+        for row in self._count(0, len(block)):
+            emitter, points = self.emitter(), [point.at(jam, point.indices[jam] + row) for point in block[0]]
+            for (at, point), (expr, (type_, array)) in itertools.product(enumerate(points), waiting.items()):
+                emitter.provide(expr, point, f.load(type_, f.offset(array, emitter.size(row * width + at), type_)))
+            emitter.prepare(self.nest.roots, points)
+            self._finish(emitter, points)
 
     def _provide(self, emitter: VectorEmitter, point: Point, states: dict[Expr, State]) -> None:
         for expr, leader in self.leader.items():
@@ -276,19 +301,35 @@ class _KernelWriter:
         """While the blocks of rows work through one panel of weights, each brings in a share of the next."""
         if not (self.is_across and self.axis and self.jam):
             return
-        for storage, address in (load.data for load in self.nest.loads()):
-            panels = panels_along(address, self.axis)
-            if (
-                panels
-                and storage.home is Home.FROZEN
-                and sizes.bounds(storage.count)[0] > self.target.tuning.far_elements
-            ):
-                step = panels[1]
-                within = sum(stride_along(address, r) // self.unroll * as_size(r) for r, _ in self.nest.inner)
-                share = as_size(self.jam) // self.rows % self.unroll * (step // self.unroll)
-                start = sizes.substitute(address, {r: 0 for r, _ in self.nest.inner})
-                pointer = emitter.address(Access(storage, start + step + share + within), point)
-                self.f.call("void", "llvm.prefetch.p0", pointer, llvm.i32(0), llvm.i32(2), llvm.i32(1))
+        inner, width = self.nest.inner, self.lanes * self.unroll
+        for storage, address in self.far_panels:
+            panel = sizes.product(extent for _, extent in inner) * width
+            # Each step asks for one vector, so it takes as many blocks as a row has vectors.
+            within = sum(stride_along(address, r) // self.unroll * as_size(r) for r, _ in inner)
+            share = self._block_number(address) % self.unroll * (panel // self.unroll)
+            start = sizes.substitute(address, {r: 0 for r, _ in inner})
+            pointer = emitter.address(Access(storage, start + panel + share + within), point)
+            self.f.call("void", "llvm.prefetch.p0", pointer, llvm.i32(0), llvm.i32(2), llvm.i32(1))
+
+    @functools.cached_property
+    def far_panels(self) -> list[Access]:
+        """The packed weights that are too many to stay in a near cache."""
+        last, far = self.nest.inner[-1].index, self.target.tuning.far_elements
+        return [
+            Access(storage, address)
+            for storage, address in (load.data for load in self.nest.loads())
+            if storage.home is Home.FROZEN and sizes.bounds(storage.count)[0] > far
+            if self.axis in sizes.symbols(address) and stride_along(address, last) == self.lanes * self.unroll
+        ]
+
+    def _block_number(self, address: Size) -> Size:
+        """Among the blocks that read one panel."""
+        number: Size = 0
+        for index, extent in self.nest.loops:
+            if index not in sizes.symbols(address):
+                step = self.blocking.step(index)
+                number = number * ((extent + step - 1) // step) + as_size(index) // step
+        return number
 
     def _step(self, emitter: VectorEmitter, reducer: Reducer, state: State, point: Point) -> State:
         f, lanes = self.f, state[0].lanes

@@ -7,7 +7,7 @@ import collections
 from attrs import Factory, define
 
 from opscript.codegen.native import expressions
-from opscript.codegen.native.cpu import grouping, packing
+from opscript.codegen.native.cpu import grouping, packing, products
 from opscript.codegen.native.cpu.analysis import Analysis, Context
 from opscript.codegen.native.cpu.blocking import BlockedNest, choose_blocking
 from opscript.codegen.native.cpu.grouping import Group
@@ -95,8 +95,9 @@ class _Scheduler:
                 self.packed = {}
             pieces = packing.split_reduction(original, context, self._may_be_long(original))
             for piece in pieces:
-                blocked = _reordered(BlockedNest(piece, choose_blocking(Analysis(piece, context))), context)
-                for member in packing.pack_operands(blocked, context, self.packed):
+                blocked = products.reordered(BlockedNest(piece, choose_blocking(Analysis(piece, context))), context)
+                *packers, blocked = packing.pack_operands(blocked, context, self.packed)
+                for member in (*packers, products.by_panels(blocked, context)):
                     member.nest.span = original.span
                     fresh = [storage for storage in member.nest.writes() if storage not in self.writers]
                     compute.fresh += fresh
@@ -156,24 +157,6 @@ def _changed(steps: list[Step]) -> set[Storage]:
                 if isinstance(step, Foreign) or storage.home in (Home.MERGED, Home.LIST)
             )
     return found
-
-
-def _reordered(member: BlockedNest, context: Context) -> BlockedNest:
-    """A product with the loops of its vector operand outermost, so that a tile is a few of that operand's panels."""
-    nest, blocking = member
-    vector, jam = blocking.vector, blocking.jam
-    products = [expr for expr in nest.reductions() if expr.data == "dot"]
-    if len(products) != 1 or jam is None or vector not in [loop.index for loop in nest.loops]:
-        return member
-    wide, other = sorted(products[0].args, key=lambda factor: jam in factor.symbols)
-    batch = [loop for loop in nest.loops if loop.index in wide.symbols & other.symbols]
-    columns = [loop for loop in nest.loops if loop.index in wide.symbols and loop not in batch]
-    rows = [loop for loop in nest.loops if loop.index not in wide.symbols]
-    assert vector is not None
-    panels = context.example(sizes.product(loop.extent for loop in columns)) / blocking.step(vector)
-    blocks = context.example(sizes.product(loop.extent for loop in rows)) / blocking.rows
-    order = [*batch, *columns, *rows] if panels >= min(2 * context.target.cores, blocks) else [*batch, *rows, *columns]
-    return packing.renumbered(nest, blocking, order)
 
 
 def _find_private_storages(plan: Plan, found: Schedule) -> None:

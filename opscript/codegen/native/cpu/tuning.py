@@ -13,6 +13,8 @@ class Tuning(NamedTuple):
         longest_selection=1 << 14,
         max_top=128,
         top_ratio=24,
+        many_channels=8,
+        many_positions=512,
     )
 
     # What instructions cost, against a plain load.
@@ -39,16 +41,24 @@ class Tuning(NamedTuple):
     worth_unrolling: int = 1 << 13  # elements
     long_loop: int = 8  # vectors
     chains: int = 4  # independent ones that keep the arithmetic units busy
-    product_rows: int = 6  # the fewest that a product's block should have room for
+    max_vectors: int = 6  # in a row of a product's block
     max_rows: int = 8
     max_narrow_rows: int = 12  # where a row is one vector
+    unrolled_epilogue: int = 8  # a longer one is written once, in a loop over the rows of a block
     widest_transpose: int = 16  # lanes
+
+    # One step of a product's block, in cycles.
+    operations_per_cycle: int = 2  # multiply-adds, and as many loads
+    multiply_add_latency: int = 4
+    streamed_vector: float = 2  # from the second-level cache
+    ragged_block: float = 1.03  # the factor by which a last, narrower panel counts
 
     # Packing.
     min_reuse: int = 4
     min_panel_reuse: int = 24
     worth_packing: int = 1024  # elements
     first_level_bytes: int = 32768
+    resident_bytes: int = 1 << 19  # this much of an operand stays in the second-level cache
     far_elements: int = 1 << 16  # this many weights are unlikely to stay in a near cache from call to call
     sum_chunk: int = 16384  # elements that one run of accumulators adds up
 

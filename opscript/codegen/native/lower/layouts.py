@@ -47,7 +47,22 @@ def laid_out(r: Recorder, x: View, layout: Layout | None, operands: Sequence[obj
     if layout is None or len(x.shape) < 2:
         return x
     order = order_of(r, layout, x.shape, operands)
-    return x if views.is_contiguous(views.permute(x, order)) else r.copy(x, order)
+    if views.is_contiguous(views.permute(x, order)):
+        return x
+    source = r.as_computed(x)
+    r.add_twin(copy := r.copy(source, order), source)
+    return copy
+
+
+def read_freely(r: Recorder, operator: Operator, arguments: Sequence[object]) -> list[object]:
+    """The arguments for an operator's rule. Those that it only reads need not have their declared layouts."""
+
+    def free(argument: object) -> object:
+        if isinstance(argument, list):
+            return list(map(free, argument))
+        return r.as_computed(argument) if isinstance(argument, View) else argument
+
+    return [each if at == 0 and operator.may_alias else free(each) for at, each in enumerate(arguments)]
 
 
 def follow(

@@ -135,12 +135,12 @@ class Lowering(Recorder):
             if node.kind == layouts.LAID_OUT:
                 x, layout, *operands = arguments
                 return layouts.laid_out(self, x, layout if observed[0] else None, operands)
-            result = self.result_of(type_)
+            result, operands = self.result_of(type_), layouts.read_freely(self, operator, arguments)
             if node.full_name in tensors.RULES:
-                made = tensors.RULES[node.full_name](self, result, *arguments)
+                made = tensors.RULES[node.full_name](self, result, *operands)
             elif (family := operator.pointwise) is not None:
                 kinds = family.dtypes([self._stand_in(value) for value in node.inputs])
-                made = tensors.pointwise(self, result, family, kinds, arguments)
+                made = tensors.pointwise(self, result, family, kinds, operands)
             else:
                 raise Unsupported("it has no native form for these arguments")
             return layouts.follow(self, operator, made, arguments, observed)

@@ -22,12 +22,16 @@ _MAX_PHASES = 64
 
 
 def _contract(
-    r: Recorder, out: View, extents: Sequence[Size], factors: Callable[[Index, Index], Sequence[tuple[View, Index]]]
+    r: Recorder,
+    out: View,
+    extents: Sequence[Size],
+    factors: Callable[[Index, Index], Sequence[tuple[View, Index]]],
+    order: Sequence[int] | None = None,
 ) -> None:
     """Fill `out` with sums of products. The factors are read from memory, since each is read many times."""
     if out.dtype == dtypes.BOOL:
         raise Unsupported("native code does not multiply matrices of bools")
-    inner, along = r.loops_over(extents, None, "r")
+    inner, along = r.loops_over(extents, order, "r")
 
     def formula(index: Index) -> Expr:
         left, right = (widened(expressions.load(x.storage, x.address(at))) for x, at in factors(index, along))
@@ -57,20 +61,34 @@ def _convolution(r: Recorder, result: Result, x: View, weight: View, bias: View 
         raise Unsupported("its input has no batch dimension")
     strides, paddings, dilations = (list(each) * (rank // len(each)) for each in (strides, paddings, dilations))
     batch, channels, *spatial = result.shape
-    out = r.allocate(result.dtype, (batch, groups, channels // groups, *spatial))
+    order = views.channels_last(rank + 2) if _suits_channels_last(r, result, weight, groups) else None
+    whole = r.allocate(result.dtype, result.shape, order)
+    out = reshaped(r, whole, (batch, groups, channels // groups, *spatial))
+    if order and groups > 1 and not any(paddings) and not r.image_order(x):
+        x = r.copy(x, order)
     weight = reshaped(r, weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
     if is_transposed:
-        _spread_out(r, out, x, views.permute(weight, [0, 2, 1, *range(3, 3 + rank)]), strides, paddings, dilations)
+        _spread_out(
+            r, out, x, views.permute(weight, [0, 2, 1, *range(3, 3 + rank)]), strides, paddings, dilations, order
+        )
     else:
-        _correlate(r, out, _with_margins(r, x, list(zip(paddings, paddings))), weight, strides, dilations)
-    if bias is not None:
-        sums, shifts = out, spread(r, reshaped(r, bias, (*out.shape[1:3], *[1] * rank)), out.shape)
-        out = r.compute(out.dtype, out.shape, lambda i: widened(r.read(sums, i)) + widened(r.read(shifts, i)))
-    return reshaped(r, out, result.shape)
+        _correlate(r, out, _with_margins(r, x, list(zip(paddings, paddings)), order), weight, strides, dilations)
+    if bias is None:
+        return whole
+    shifts = spread(r, reshaped(r, bias, (channels, *[1] * rank)), whole.shape)
+    return r.compute(*result, lambda i: widened(r.read(whole, i)) + widened(r.read(shifts, i)), order)
 
 
-def _with_margins(r: Recorder, x: View, margins: Sequence[tuple[Size, Size]]) -> View:
-    return x if all(pair == (0, 0) for pair in margins) else padded(r, x, dict(enumerate(margins, 2)), 0)
+def _suits_channels_last(r: Recorder, result: Result, weight: View, groups: Size) -> bool:
+    """Then a vector of channels needs no unfolded input, and a chain of convolutions transposes nothing."""
+    batch, channels, *spatial = r.examples_of(result.shape)
+    side_by_side = channels if groups == channels and r.example(weight.shape[1]) == 1 else channels // r.example(groups)
+    is_repaid = not weight.storage.is_external or batch * math.prod(spatial) >= r.costs.many_positions
+    return side_by_side >= r.costs.many_channels and is_repaid
+
+
+def _with_margins(r: Recorder, x: View, margins: Sequence[tuple[Size, Size]], order: list[int] | None) -> View:
+    return x if all(pair == (0, 0) for pair in margins) else padded(r, x, dict(enumerate(margins, 2)), 0, order)
 
 
 def _correlate(r: Recorder, out: View, x: View, weight: View, strides: Index, gaps: Index) -> None:
@@ -81,10 +99,12 @@ def _correlate(r: Recorder, out: View, x: View, weight: View, strides: Index, ga
         taps = [at * stride + tap * gap for at, stride, tap, gap in zip(position, strides, along[1:], gaps)]
         return [(weight, [group, channel, *along]), (x, [item, group * weight.shape[2] + along[0], *taps])]
 
-    _contract(r, out, weight.shape[2:], factors)
+    _contract(r, out, weight.shape[2:], factors, [dim - 1 for dim in r.image_order(x) or range(len(x.shape)) if dim])
 
 
-def _spread_out(r: Recorder, out: View, x: View, weight: View, strides: Any, paddings: Any, dilations: Any) -> None:
+def _spread_out(
+    r: Recorder, out: View, x: View, weight: View, strides: Any, paddings: Any, dilations: Any, order: list[int] | None
+) -> None:
     """A transposed convolution. The outputs at each phase of the strides are a direct one, with some of the taps."""
     axes: list[Any] = list(zip(weight.shape[3:], strides, paddings, dilations))
     if not all(isinstance(each, int) for axis in axes for each in axis) or math.prod(strides) > _MAX_PHASES:
@@ -93,7 +113,7 @@ def _spread_out(r: Recorder, out: View, x: View, weight: View, strides: Any, pad
         (max((gap * (taps - 1) - amount) // stride, 0), sizes.maximum((size - 1 + amount) // stride + 1 - given, 0))
         for (taps, stride, amount, gap), size, given in zip(axes, out.shape[3:], x.shape[2:])
     ]
-    x, phases = _with_margins(r, x, margins), []
+    x, phases = _with_margins(r, x, margins, order), []
     gaps = [gap // math.gcd(gap, stride) for _, stride, _, gap in axes]
     for phase in itertools.product(*map(range, strides)):
         target, source, some = out, x, weight
@@ -103,7 +123,7 @@ def _spread_out(r: Recorder, out: View, x: View, weight: View, strides: Any, pad
             target = views.narrow(target, dim, first, (out.shape[dim] - first + stride - 1) // stride, stride)
             source = views.narrow(source, dim - 1, start, x.shape[dim - 1] - start)
             some = views.narrow(some, dim, last, len(used), -stride // math.gcd(gap, stride))
-        sums = target if math.prod(strides) == 1 else r.allocate(out.dtype, target.shape)
+        sums = target if math.prod(strides) == 1 or order else r.allocate(out.dtype, target.shape)
         _correlate(r, sums, source, some, [1] * len(axes), gaps)
         phases.append((target, sums))
     for target, sums in phases:

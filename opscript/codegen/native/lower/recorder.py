@@ -68,6 +68,7 @@ class Recorder:
         self.inputs: frozenset[Symbol] = frozenset()  # the symbols that the arguments fix
         self.times_read = 1.0  # of the elements that the current node computes
         self._formulas: dict[Storage, Formula] = {}
+        self._twins: dict[Storage, View] = {}  # the same elements, in the order in which they were computed
         self._constants: dict[int, View] = {}
         self._serial = itertools.count()
         self._fitting: set[Size] = set()  # checked on every path to here
@@ -137,6 +138,7 @@ class Recorder:
             self.forget_formulas()
 
     def forget_formulas(self) -> None:
+        self._twins = {}
         self._formulas = {storage: f for storage, f in self._formulas.items() if storage.home is Home.FROZEN}
 
     @property
@@ -155,6 +157,18 @@ class Recorder:
     def read(self, x: View, index: Index) -> Expr:
         formula = self._formulas.get(x.storage) if x.is_exact else None
         return formula(tuple(x.locate(index))) if formula else expressions.load(x.storage, x.address(index))
+
+    def add_twin(self, x: View, source: View) -> None:
+        """All of `x` has just been copied from `source`. If every reader takes that instead, the copy is dead."""
+        are_own = x.storage.home is Home.TEMPORARY and source.storage.home is Home.TEMPORARY
+        is_copy = x == views.whole(x.storage) and (x.shape, x.dtype) == (source.shape, source.dtype)
+        if are_own and is_copy and x.storage is not source.storage and x.strides != source.strides:
+            self._twins[x.storage] = source
+
+    def as_computed(self, x: View) -> View:
+        """The same values, for a reader that does not mind where they lie."""
+        twin = self._twins.get(x.storage)
+        return twin.mapped(x.shape, x.locate) if twin and x.is_exact else x
 
     def pick(self, x: View, places: Sequence[Size | Expr], is_rare: bool) -> Expr:
         """An element at places that the data may choose. If few are picked, only those need be computed."""
@@ -179,6 +193,12 @@ class Recorder:
         """The dimensions, outermost first, as the operands lay them out. The first operand with an opinion wins."""
         examples = [(self.examples_of(x.shape), self.examples_of(x.strides)) for x in operands]
         return list(stride_order(self.examples_of(shape), *examples))
+
+    def image_order(self, x: View) -> list[int] | None:
+        """Channels last, if `x` has them there. What is made from an image keeps that order."""
+        order, kept = views.channels_last(len(x.shape)), [dim for dim, size in enumerate(x.shape) if size != 1]
+        have, want = ([dim for dim in each if dim in kept] for each in (self.order_like(x.shape, x), order))
+        return order if have == want != kept else None
 
     def allocate(self, dtype: DType, shape: Sequence[Size], order: Sequence[int] | None = None) -> View:
         if not dtypes.is_machine_real(dtype):
@@ -258,7 +278,9 @@ class Recorder:
 
     def note_write(self, storage: Storage) -> None:
         self.aliasing.written(storage)
+        kept = {copy: twin for copy, twin in self._twins.items() if storage not in (copy, twin.storage)}
         self.forget_formulas()
+        self._twins = kept
 
     def write(self, target: View, source: View) -> None:
         """The script's own write, to memory that has a value already."""
@@ -276,6 +298,7 @@ class Recorder:
             source = saved
         self.fill(target, functools.partial(self.read, source))
         self.note_write(storage)
+        self.add_twin(target, source)
 
     def constant(self, array: Any, frozen: bool) -> View:
         if not dtypes.is_machine_real(array.dtype) or not array.dtype.isnative or not array.flags.aligned:

@@ -39,7 +39,10 @@ def _reduce(r: Recorder, x: View, dims: Sequence[int], result: Result, kind: str
     order = r.order_like(x.shape, x)
     kept = [dim for dim in range(len(x.shape)) if dim not in dims]
     inner, along = r.loops_over(x.shape, [dim for dim in order if dim in dims], "r")
-    out = r.allocate(result.dtype, [x.shape[dim] for dim in kept])
+    outputs = x.mapped(
+        [x.shape[dim] for dim in kept], lambda i: [i[kept.index(d)] if d in kept else 0 for d in range(len(x.shape))]
+    )
+    out = r.allocate(result.dtype, outputs.shape, r.image_order(outputs))
 
     def formula(index: Index) -> Expr:
         at = [index[kept.index(dim)] if dim in kept else along[dim] for dim in range(len(x.shape))]

@@ -183,8 +183,8 @@ def _place(r: Recorder, target: View, source: View) -> None:
 
 @lowers("cat")
 def _cat(r: Recorder, result: Result, parts: list[View], dim: int) -> View:
-    joined, start = r.allocate(*result), 0
     parts = [part for part in parts if len(part.shape) == len(result.shape) and part.shape != (0,)]
+    joined, start = r.allocate(*result, next(filter(None, map(r.image_order, parts)), None)), 0
     for part in parts:
         dim = wrap_dim(dim, len(result.shape))
         _place(r, views.narrow(joined, dim, start, part.shape[dim]), part)
@@ -203,19 +203,38 @@ def _stack(r: Recorder, result: Result, parts: list[View], dim: int) -> View:
 @lowers("constant_pad_nd")
 def _pad(r: Recorder, result: Result, x: View, amounts: list[Size], value: Any) -> View:
     dims = range(len(x.shape) - 1, -1, -1)
-    return padded(r, x, dict(zip(dims, zip(amounts[::2], amounts[1::2]))), value)
+    return padded(r, x, dict(zip(dims, zip(amounts[::2], amounts[1::2]))), value, r.image_order(x))
 
 
-def padded(r: Recorder, x: View, amounts: dict[int, tuple[Size, Size]], value: Any) -> View:
+def padded(
+    r: Recorder, x: View, amounts: dict[int, tuple[Size, Size]], value: Any, order: Sequence[int] | None
+) -> View:
     shape = [size + sum(amounts.get(dim, ())) for dim, size in enumerate(x.shape)]
-    whole = inside = r.allocate(x.dtype, shape)
-    r.fill(whole, lambda _: r.number(value, x.dtype))
+    whole = inside = r.allocate(x.dtype, shape, order)
+    is_plain = all(isinstance(amount, int) and amount >= 0 for pair in amounts.values() for amount in pair)
+    # Margins that are filled last let the nest that computes `x` store it here. Short rows are quicker filled whole.
+    margins = _margins(whole, amounts) if is_plain and order else None
+    if margins is None:
+        r.fill(whole, lambda _: r.number(value, x.dtype))
     for dim, (before, after) in amounts.items():
         cut = sizes.maximum(-before, 0)
         kept = sizes.maximum(x.shape[dim] - cut - sizes.maximum(-after, 0), 0)
         x, inside = views.narrow(x, dim, cut, kept), views.narrow(inside, dim, sizes.maximum(before, 0), kept)
     _place(r, inside, x)
+    for margin in margins or ():
+        r.fill(margin, lambda _: r.number(value, x.dtype))
     return whole
+
+
+def _margins(whole: View, amounts: dict[int, tuple[Size, Size]]) -> list[View]:
+    found = []
+    for dim, (before, after) in amounts.items():
+        end = whole.shape[dim] - after
+        if before == after:  # both as one view
+            found.append(views.unfold(whole, [*views.narrow(whole, dim, 0, 2).shape, before], dim, end))
+        else:
+            found += [views.narrow(whole, dim, 0, before), views.narrow(whole, dim, end, after)]
+    return found
 
 
 @lowers("frexp.Tensor")

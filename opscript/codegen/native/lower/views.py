@@ -132,6 +132,10 @@ def _matching_runs(old: Sequence[Size], new: Sequence[Size]) -> list[tuple[list[
     return groups
 
 
+def channels_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1] if rank > 2 else list(range(rank))
+
+
 def is_contiguous(x: View) -> bool:
     step: Size = 1
     for size, stride in zip(reversed(x.shape), reversed(x.strides)):

@@ -22,6 +22,7 @@ from opscript.types.sizes import Size
 
 _LOOK_BACK = 12
 _MAX_EPILOGUE = 8  # instructions after a reduction, where they are repeated for every accumulator
+_MAX_PRODUCT_EPILOGUE = 120
 _MAX_MERGED_STORES = 8
 _MAX_MERGED_COST = 300
 
@@ -110,9 +111,15 @@ def _merged(first: Nest, second: Nest) -> Nest | None:
     stores = list({store.target: store for store in (*first.stores, *second.stores)}.values())
     both = evolve(first, stores=stores, checks=first.checks + second.checks)
     if first.inner:
-        epilogue = expressions.walk(both.roots, lambda each: each.op != "reduce")
-        return both if sum(expr.op not in ("const", "reduce") for expr in epilogue) <= _MAX_EPILOGUE else None
+        is_matrix = is_contraction(first) and len(first.loops) > 1 and not both.checks
+        return both if epilogue_length(both) <= (_MAX_PRODUCT_EPILOGUE if is_matrix else _MAX_EPILOGUE) else None
     return both if len(stores) <= _MAX_MERGED_STORES and expressions.cost(both.roots) <= _MAX_MERGED_COST else None
+
+
+def epilogue_length(nest: Nest) -> int:
+    """The instructions that follow the reductions."""
+    epilogue = expressions.walk(nest.roots, lambda each: each.op != "reduce")
+    return sum(expr.op not in ("const", "reduce") for expr in epilogue)
 
 
 def _interleave(addresses: set[Size], nest: Nest) -> bool:

@@ -1,5 +1,6 @@
 """What lowering asks of a target, where there are two ways to compute one thing."""
 
+import math
 from typing import NamedTuple
 
 
@@ -10,3 +11,5 @@ class Costs(NamedTuple):
     longest_selection: int  # a median of a longer row is not worth a whole sort
     max_top: int  # the most items that a `TopK` keeps
     top_ratio: int  # keeping one item in this many, or fewer, is quicker than sorting
+    many_channels: float = math.inf  # from this many, a convolution is quickest with its channels innermost
+    many_positions: int = 0  # from this many, a convolution repays the rearranging of its weights on every call

@@ -1,0 +1,73 @@
+"""The order of a product's loops, which decides what stays in cache and what a thread's task is."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from opscript.codegen.native.cpu.analysis import Analysis, Context
+from opscript.codegen.native.cpu.blocking import BlockedNest
+from opscript.codegen.native.cpu.packing import renumbered
+from opscript.codegen.native.expressions import Expr
+from opscript.codegen.native.plan import Loop, as_size
+from opscript.types import sizes
+from opscript.types.sizes import Symbol
+
+
+class _Roles(NamedTuple):
+    wide: Expr  # the factor that is loaded as vectors, which the rows of a block share
+    batch: list[Loop]
+    columns: list[Loop]
+    rows: list[Loop]
+
+
+def _roles(member: BlockedNest) -> _Roles | None:
+    nest, blocking = member
+    products = [expr for expr in nest.reductions() if expr.data == "dot"]
+    if len(products) != 1 or blocking.jam is None or blocking.vector not in [loop.index for loop in nest.loops]:
+        return None
+    wide, other = sorted(products[0].args, key=lambda factor: blocking.jam in factor.symbols)
+    if blocking.vector in other.symbols:  # depthwise: no operand is read often enough to be worth an order
+        return None
+    batch = [loop for loop in nest.loops if loop.index in wide.symbols & other.symbols]
+    columns = [loop for loop in nest.loops if loop.index in wide.symbols and loop not in batch]
+    return _Roles(wide, batch, columns, [loop for loop in nest.loops if loop.index not in wide.symbols])
+
+
+def reordered(member: BlockedNest, context: Context) -> BlockedNest:
+    """Columns outermost make a tile a few panels of the wide factor. Rows outermost need all of that in cache."""
+    if (roles := _roles(member)) is None:
+        return member
+    (nest, blocking), (wide, batch, columns, rows) = member, roles
+    assert blocking.vector is not None
+    width, height, depth = (
+        context.example(sizes.product(loop.extent for loop in loops)) for loops in (columns, rows, nest.inner)
+    )
+    by_columns = width / blocking.step(blocking.vector) >= min(2 * context.target.cores, height / blocking.rows)
+    if Analysis(nest, context).is_settled(wide):
+        is_large = width * depth * wide.dtype.itemsize > context.target.tuning.resident_bytes
+        by_columns = is_large or height < width
+        if by_columns and not _has_whole_panels(member, columns):
+            by_columns = width / blocking.step(blocking.vector) >= min(context.target.cores, height / blocking.rows)
+    return renumbered(nest, blocking, [*batch, *columns, *rows] if by_columns else [*batch, *rows, *columns])
+
+
+def _has_whole_panels(member: BlockedNest, columns: list[Loop]) -> bool:
+    index, extent = columns[-1]
+    return len(columns) == 1 and isinstance(extent, int) and extent % member.blocking.step(index) == 0
+
+
+def by_panels(member: BlockedNest, context: Context) -> BlockedNest:
+    """With a loop over the panels of the weights, a task can be some of the rows of one: there are many more tasks."""
+    if (roles := _roles(member)) is None:
+        return member
+    (nest, blocking), (wide, batch, columns, rows) = member, roles
+    if nest.loops != [*batch, *columns, *rows] or not _has_whole_panels(member, columns):
+        return member
+    if not Analysis(nest, context).is_settled(wide):  # it is packed tile by tile, by the nest before this one
+        return member
+    (index, extent), width = columns[0], blocking.step(columns[0].index)
+    panel, lane = Symbol("$panel"), Symbol("$lane", 0, width - 1)
+    loops = [*batch, *[Loop(panel, extent // width)] * (extent != width), *rows, Loop(lane, width)]
+    first = as_size(panel) * width if extent != width else 0
+    split = nest.reindexed({index: first + as_size(lane)}, loops, nest.inner)
+    return renumbered(split, blocking._replace(vector=lane), loops)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from opscript.codegen.native.cpu.analysis import Analysis
 from opscript.codegen.native.expressions import has_position
+from opscript.codegen.native.passes.coalescing import index_formulas, uneven_symbols
 from opscript.codegen.native.plan import Fold, Map, Nest, Scan, Scatter, Sort, TopK, stride_along
 from opscript.types import sizes
 from opscript.types.sizes import Symbol
@@ -34,6 +36,7 @@ class BlockedNest(NamedTuple):
 def choose_blocking(analysis: Analysis) -> Blocking:
     nest = analysis.nest
     ragged = set().union(*(sizes.symbols(loop.extent) for loop in nest.inner))
+    ragged.update(*map(uneven_symbols, index_formulas(nest)))
     outer = [index for index, _ in nest.loops if index in analysis.runs and index not in ragged]
     inner = [index for index, _ in nest.inner if index in analysis.runs]
     match nest:
@@ -134,7 +137,12 @@ def _reduction_unroll(analysis: Analysis, vectors: int, is_inner: bool) -> int:
     tuning, body = analysis.tuning, analysis.instructions
     if body > (tuning.small_nest_body if analysis.total < tuning.worth_unrolling else tuning.huge_body):
         return 1
-    wanted = tuning.chains if is_inner or body > tuning.trivial_body else 2 * tuning.chains
+    cores = analysis.context.target.cores
+    lacks_tasks = (
+        analysis.total > cores * tuning.parallel_cycles
+        and analysis.outputs < 2 * tuning.chains * analysis.lanes * cores
+    )
+    wanted = tuning.chains if is_inner or body > tuning.trivial_body or lacks_tasks else 2 * tuning.chains
     return _evenly(vectors // 2 if is_inner else vectors, min(wanted, _accumulators(analysis)))
 
 
@@ -146,23 +154,23 @@ def _outer_product(analysis: Analysis, jammed: Blocking, vectors: int, rows: int
         max(analysis.instructions - 1, 1),
     )
 
-    def tallest(unroll: int) -> Blocking:
+    def blocks(unroll: int) -> Iterator[Blocking]:
         most = min(
             (registers - unroll - spare) // (unroll * state), tuning.max_rows if unroll > 1 else tuning.max_narrow_rows
         )
-        return jammed._replace(unroll=unroll, rows=_evenly(rows, max(most, 1)))
+        return (jammed._replace(unroll=unroll, rows=height) for height in range(max(min(most, rows), 1), 0, -1))
 
     def step_cycles(width: int, height: int) -> float:
         busiest = max(width * height, width + height) / tuning.operations_per_cycle
         bound = max(busiest, tuning.multiply_add_latency, width * tuning.streamed_vector)
-        return bound + (width + height) / registers  # the fewer loads, the less can go wrong
+        return bound + (width + height) * tuning.block_load  # the fewer loads, the less can go wrong
 
     def cycles(block: Blocking) -> float:
         pieces = itertools.product(_pieces(vectors, block.unroll), _pieces(rows, block.rows))
         total = sum(across * down * step_cycles(width, height) for (across, width), (down, height) in pieces)
-        return total * (tuning.ragged_block if vectors % block.unroll else 1)
+        return total * tuning.ragged_block ** (bool(vectors % block.unroll) + bool(rows % block.rows))
 
-    return min(map(tallest, range(1, min(vectors, tuning.max_vectors) + 1)), key=cycles)
+    return min(itertools.chain(*map(blocks, range(1, min(vectors, tuning.max_vectors) + 1))), key=cycles)
 
 
 def _pieces(count: int, size: int) -> list[tuple[int, int]]:

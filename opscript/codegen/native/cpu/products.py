@@ -39,15 +39,17 @@ def reordered(member: BlockedNest, context: Context) -> BlockedNest:
         return member
     (nest, blocking), (wide, batch, columns, rows) = member, roles
     assert blocking.vector is not None
-    width, height, depth = (
-        context.example(sizes.product(loop.extent for loop in loops)) for loops in (columns, rows, nest.inner)
+    count, width, height, depth = (
+        context.example(sizes.product(loop.extent for loop in loops)) for loops in (batch, columns, rows, nest.inner)
     )
-    by_columns = width / blocking.step(blocking.vector) >= min(2 * context.target.cores, height / blocking.rows)
-    if Analysis(nest, context).is_settled(wide):
-        is_large = width * depth * wide.dtype.itemsize > context.target.tuning.resident_bytes
-        by_columns = is_large or height < width
-        if by_columns and not _has_whole_panels(member, columns):
-            by_columns = width / blocking.step(blocking.vector) >= min(context.target.cores, height / blocking.rows)
+    panels, blocks = width / blocking.step(blocking.vector), height / blocking.rows
+    is_resident = count * width * depth * wide.dtype.itemsize <= context.target.tuning.resident_bytes
+    if not Analysis(nest, context).is_settled(wide):
+        by_columns = panels >= min(2 * context.target.cores, blocks)
+    elif is_resident and height >= width and blocks >= context.target.cores:
+        return renumbered(nest, blocking, [*rows, *batch, *columns])
+    else:
+        by_columns = _has_whole_panels(member, columns) or count * panels >= min(context.target.cores, blocks)
     return renumbered(nest, blocking, [*batch, *columns, *rows] if by_columns else [*batch, *rows, *columns])
 
 

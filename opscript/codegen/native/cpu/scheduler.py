@@ -7,9 +7,9 @@ import collections
 from attrs import Factory, define
 
 from opscript.codegen.native import expressions
-from opscript.codegen.native.cpu import grouping, packing, products
+from opscript.codegen.native.cpu import grouping, packing, products, winograd
 from opscript.codegen.native.cpu.analysis import Analysis, Context
-from opscript.codegen.native.cpu.blocking import BlockedNest, choose_blocking
+from opscript.codegen.native.cpu.blocking import BlockedNest, Blocking, choose_blocking
 from opscript.codegen.native.cpu.grouping import Group
 from opscript.codegen.native.cpu.target import Target
 from opscript.codegen.native.expressions import Access, Unsupported, of_size
@@ -47,9 +47,10 @@ def schedule(plan: Plan, target: Target) -> Schedule:
     """The plan gains the nests that pack operands, and the guards that the schedule relies on."""
     if not target.has_half and _uses_half(plan):
         raise Unsupported("this processor cannot convert float16")
+    context = Context(target, plan.example, lambda _: False)
+    winograd.rewrite(plan.steps, context)
     scheduler = _Scheduler(plan, target)
     scheduler.fit(plan.steps, None)
-    context = Context(target, plan.example, lambda _: False)
     groups = {compute: grouping.form_groups(scheduler.members[compute], context) for compute in plan.computes()}
     found = Schedule(groups, [grouping.coalesced(member, 0)[0] for member in scheduler.once])
     _find_private_storages(plan, found)
@@ -88,6 +89,16 @@ class _Scheduler:
         def is_settled(storage: Storage) -> bool:
             return storage.home is Home.FROZEN or (loop is not None and storage not in loop[1])
 
+        def add(member: BlockedNest, origin: Nest) -> None:
+            member.nest.span = origin.span
+            fresh = [storage for storage in member.nest.writes() if storage not in self.writers]
+            compute.fresh += fresh
+            self.writers.update(fresh)
+            if loop is not None:
+                loop[1].update(fresh)
+            if not self._moves_out(member, compute, loop):
+                self.members[compute].append(member)
+
         context = Context(self.target, self.plan.example, is_settled)
         self.packed = {key: access for key, access in self.packed.items() if access.storage.home is Home.FROZEN}
         for original in compute.nests:
@@ -97,15 +108,9 @@ class _Scheduler:
             for piece in pieces:
                 blocked = products.reordered(BlockedNest(piece, choose_blocking(Analysis(piece, context))), context)
                 *packers, blocked = packing.pack_operands(blocked, context, self.packed)
-                for member in (*packers, products.by_panels(blocked, context)):
-                    member.nest.span = original.span
-                    fresh = [storage for storage in member.nest.writes() if storage not in self.writers]
-                    compute.fresh += fresh
-                    self.writers.update(fresh)
-                    if loop is not None:
-                        loop[1].update(fresh)
-                    if not self._moves_out(member, compute, loop):
-                        self.members[compute].append(member)
+                for packer in packers:
+                    add(packer, original)
+                add(products.by_panels(blocked, context), original)
         compute.nests = [member.nest for member in self.members[compute]]
 
     def _may_be_long(self, nest: Nest) -> bool:
@@ -129,7 +134,8 @@ class _Scheduler:
             return False
         reads = nest.reads()
         if reads and all(storage.home is Home.FROZEN for storage in reads):
-            self.once.append(member)
+            is_small = sum(self.plan.example(storage.count) for storage in made) < self.target.tuning.unblocked_elements
+            self.once.append(BlockedNest(nest, Blocking(*member.blocking[:2])) if is_small else member)
             for storage in made:
                 storage.home = Home.FROZEN
         elif loop is not None and reads.isdisjoint(loop[1]):

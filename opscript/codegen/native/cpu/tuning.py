@@ -51,14 +51,21 @@ class Tuning(NamedTuple):
     operations_per_cycle: int = 2  # multiply-adds, and as many loads
     multiply_add_latency: int = 4
     streamed_vector: float = 2  # from the second-level cache
-    ragged_block: float = 1.03  # the factor by which a last, narrower panel counts
+    block_load: float = 0.05  # even where the loads are not the limit
+    ragged_block: float = 1.02  # a last, smaller block is more code to compile, and counts by this factor
+
+    # Winograd's convolution.
+    transformed_vector: int = 5  # cycles, with its way through the caches
+    far_bytes_per_cycle: int = 6  # one core's share of what main memory delivers
+    winograd_gain: float = 1.2  # a smaller one is not worth the memory
+    winograd_cycles: int = 200_000  # a shorter convolution is not worth the time to compile
 
     # Packing.
     min_reuse: int = 4
     min_panel_reuse: int = 24
     worth_packing: int = 1024  # elements
     first_level_bytes: int = 32768
-    resident_bytes: int = 1 << 19  # this much of an operand stays in the second-level cache
+    resident_bytes: int = 600_000  # this much of an operand stays in the second-level cache
     far_elements: int = 1 << 16  # this many weights are unlikely to stay in a near cache from call to call
     sum_chunk: int = 16384  # elements that one run of accumulators adds up
 
@@ -67,4 +74,5 @@ class Tuning(NamedTuple):
     tile_cycles: int = 6_000
     max_tile_nests: int = 24
     short_loop: int = 64  # it fills its registers only together with the loop around it
+    unblocked_elements: int = 1 << 19  # what runs once on fewer is quicker to run than to compile in blocks
     inlined_elements: int = 2048

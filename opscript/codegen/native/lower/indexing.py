@@ -145,7 +145,8 @@ def _gather(r: Recorder, x: View, chosen: Selection) -> View:
     def formula(index: Index) -> Expr:
         return r.pick(x, _places(r, x, chosen, index, checks), is_rare)
 
-    return r.compute(x.dtype, chosen.shape, formula, None, checks)
+    keeps_channels = len(chosen.shape) == len(x.shape) and chosen.shape[:2] == x.shape[:2]
+    return r.compute(x.dtype, chosen.shape, formula, r.image_order(x) if keeps_channels else None, checks)
 
 
 @lowers("masked_select")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from opscript.codegen.native import expressions
 from opscript.codegen.native.plan import Loop, Nest, stride_along
 from opscript.types import sizes
-from opscript.types.sizes import Size
+from opscript.types.sizes import Size, Symbol
 
 
 def can_coalesce(nest: Nest, outer: Loop, inner: Loop, formulas: Sequence[Size]) -> bool:
@@ -23,11 +23,13 @@ def can_coalesce(nest: Nest, outer: Loop, inner: Loop, formulas: Sequence[Size])
 
 
 def _has_panels(formula: Size) -> bool:
-    return any(
-        isinstance(atom, sizes.Apply) and any(symbol.name.startswith("$i") for symbol in sizes.symbols(atom.left))
-        for monomial in sizes.terms(formula)
-        for atom in monomial
-    )
+    return any(symbol.name.startswith("$i") for symbol in uneven_symbols(formula))
+
+
+def uneven_symbols(formula: Size) -> set[Symbol]:
+    """Those that are divided or clamped, so that the formula has no one stride along them."""
+    atoms = (atom for monomial in sizes.terms(formula) for atom in monomial if isinstance(atom, sizes.Apply))
+    return {symbol for atom in atoms for side in (atom.left, atom.right) for symbol in sizes.symbols(side)}
 
 
 def index_formulas(nest: Nest) -> list[Size]:

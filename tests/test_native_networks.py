@@ -1,0 +1,71 @@
+"""Convolutions with frozen weights: channels last, fused epilogues, and Winograd's transforms."""
+
+import numpy as np
+import pytest
+import random_networks
+from random_networks import tuned, with_weights
+
+from opscript.codegen.native.cpu import tasks
+from opscript.codegen.native.cpu.device import Cpu
+
+NUMBERS = np.random.default_rng(0)
+LAYER = "def f(x, w):\n    return torch.conv2d(x, w, None, 1, 1)"
+
+
+def normal(*shape):
+    return NUMBERS.normal(size=shape).astype(np.float32)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_networks_agree_with_the_interpreter(seed):
+    random_networks.check(seed)
+
+
+def test_winograd_is_accurate_and_spreads_nothing():
+    x, weight = normal(1, 64, 30, 27), normal(64, 64, 3, 3) / 24
+    native, exact = with_weights(LAYER, [weight]), with_weights(LAYER, [weight.astype(float)], "interpreter")
+    assert not any("over 3x" in row.text for row in native.profile(x).kernels)
+    assert abs(native(x) - exact(x.astype(float))).max() < 2e-5
+    for outlier in (np.inf, -np.inf, np.nan, 1e12, 3e38):
+        x[0, 5, 12, 26] = outlier
+        np.testing.assert_allclose(native(x), exact(x.astype(float)), 1e-5, 1e-5)
+
+
+def test_a_chain_of_convolutions_transposes_only_its_ends():
+    source = """def f(x, w):
+        for _ in (0, 1, 2):
+            x = torch.conv2d(x, w).relu_()
+        return x"""
+    kernels = with_weights(source, [normal(32, 32, 1, 1)]).profile(normal(1, 32, 20, 20)).kernels
+    assert sum(row.text.count("map") for row in kernels) == 1
+
+
+def test_a_write_reaches_readers_of_a_tensor_in_either_layout():
+    source = """def f(x, w):
+        y = torch.conv2d(x, w)
+        z = y.relu()
+        y.view(-1)[::2].fill_(7.0)
+        z.add_(y)
+        y[:, 0].zero_()
+        return torch.conv2d(y, w), torch.conv2d(z, w), y"""
+    x, weights = normal(2, 16, 5, 5), [normal(16, 16, 1, 1)]
+    for got, want in zip(with_weights(source, weights)(x), with_weights(source, weights, "interpreter")(x)):
+        np.testing.assert_allclose(got, want, 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("source", "x", "weight"),
+    [
+        ("def f(x, w):\n    return x @ w", (128, 768), (768, 768)),
+        ("def f(x, w):\n    return x @ w", (1, 1024), (1024, 4096)),
+        (LAYER, (1, 64, 56, 56), (64, 64, 3, 3)),
+        (LAYER, (1, 256, 14, 14), (256, 256, 3, 3)),
+    ],
+)
+def test_a_large_product_has_a_task_for_each_of_many_cores(monkeypatch, source, x, weight):
+    launched, launch = [], Cpu._launch
+    monkeypatch.setattr(Cpu, "_launch", lambda self, group: (launched.append(group), launch(self, group)))
+    with tuned(cores=64):
+        with_weights(source, [normal(*weight)]).profile(normal(*x))
+    large = [group for group in launched if group.cycles > 200_000]
+    assert large and all(tasks.task_count(group) >= 64 for group in large)

@@ -122,8 +122,8 @@ def _recognised(nest: Nest) -> _Convolution | None:
     """A convolution with strides of 1 and its channels last, which could run twice over."""
     if not isinstance(nest, Reduction) or len(nest.inner) not in (2, 3) or nest.checks or not nest.loops:
         return None
-    total, *others = nest.reductions() or [None]
-    if others or total is None or total.data != "dot" or total.dtype != dtypes.FLOAT32:
+    totals = nest.reductions()
+    if len(totals) != 1 or (total := totals[0]).data != "dot" or total.dtype != dtypes.FLOAT32:
         return None
     if any(factor.op != "load" or factor.args for factor in total.args) or nest.reads() & nest.writes():
         return None
@@ -230,7 +230,7 @@ def _transformed(found: _Convolution, context: Context) -> tuple[list[Nest], Exp
         places = {window.position.index: window.place(offset, 0) for window, offset in zip(windows, offsets)}
         total = expressions.substitute(nest.reductions(), places)[0]
         backward.stores += (
-            Store(target, expressions.replace([value], {total: results[offsets]})[0])
+            Store(target, expressions.replace([value], {total: results.item(offsets)})[0])
             for target, value in nest.reindexed(places, [], []).stores
         )
     peak = temporary(image, [], [])

@@ -14,7 +14,7 @@ import pytest
 from native_programs import agree, assert_same, script
 
 from opscript.codegen.native.cpu import target
-from opscript.codegen.native.runtime import cache, engine
+from opscript.codegen.native.runtime import cache, objects
 
 PRELUDE = "import os, signal, numpy as np, opscript\nunit = lambda text: opscript.CompilationUnit(text).f\n"
 X = np.arange(24, dtype=np.float32).reshape(4, 6)
@@ -37,8 +37,8 @@ def child(code, **settings):
 def compilations(tmp_path, monkeypatch):
     assert doubles()  # links what all functions share
     monkeypatch.setenv("OPSCRIPT_CACHE_DIR", str(tmp_path))
-    seen, optimise = [], engine.optimise
-    monkeypatch.setattr(engine, "optimise", lambda *arguments: seen.append(1) or optimise(*arguments))
+    seen, optimise = [], objects.optimise
+    monkeypatch.setattr(objects, "optimise", lambda *arguments: seen.append(1) or optimise(*arguments))
     return seen
 
 
@@ -52,12 +52,12 @@ def test_the_cache_spares_a_second_compilation(compilations):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:99] + b"!" + data[100:]]
+    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:39] + b"!" + data[40:]]
 )
 def test_a_damaged_entry_is_compiled_again(compilations, damage):
     assert doubles()
-    (entry,) = cache.folder().iterdir()
-    entry.write_bytes(damage(entry.read_bytes()))
+    for entry in cache.folder().iterdir():
+        entry.write_bytes(damage(entry.read_bytes()))
     assert doubles() and doubles() and len(compilations) == 2
 
 
@@ -74,7 +74,7 @@ def test_a_folder_that_cannot_be_made_is_no_error(compilations, tmp_path, monkey
 
 
 def test_the_cache_drops_the_least_recently_used(compilations, monkeypatch):
-    monkeypatch.setattr(cache, "MAX_BYTES", 400)
+    monkeypatch.setattr(cache, "MAX_BYTES", 450)
     for age, key in enumerate("abcd"):
         cache.write(key, bytes(100))
         os.utime(next(cache.folder().glob(f"{key}.*")), (age, age))
@@ -180,9 +180,8 @@ def test_the_code_compiles_for_arm(monkeypatch):
     except RuntimeError:
         pytest.skip("this build of llvmlite has no Arm target")
     monkeypatch.setattr(target, "host", lambda: target.Target("generic", "+neon", 2))
-    monkeypatch.setattr(compilation, "Code", lambda *_: None)
     arguments = [np.ones(shape, np.float32) for shape in [(300, 203), (203, 130)]]
-    module = compilation.compile_native(script(MIXED).graph, Description(arguments, History())).module
+    module = compilation.program_for_cpu(script(MIXED).graph, Description(arguments, History())).module
     assert ".4s" in machine.emit_assembly(llvm.parse_assembly(str(module)))
 
 

@@ -234,9 +234,9 @@ def test_weights_are_frozen_and_copied_once(raw):
     model = with_weight(weight)
     model.graph.initializer[0].CopyFrom(helper.make_tensor("w", TensorProto.FLOAT, weight.shape, weight, raw=raw))
     data = model.SerializeToString()
-    read_onnx(data, None)  # imports are not part of the measure
+    read_onnx(io.BytesIO(data), None)  # imports are not part of the measure
     tracemalloc.start()
-    graph, _ = read_onnx(data, None)
+    graph, _ = read_onnx(io.BytesIO(data), None)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     (node,) = (node for node in graph.nodes() if node.attributes.get("frozen"))

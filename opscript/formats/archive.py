@@ -8,18 +8,19 @@ import json
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 import numpy as np
 
 from opscript.errors import Error, FormatError
 from opscript.types import Array
+from opscript.types.memory import new_block
 
 METADATA_LIMIT = 100_000_000
 COPY_AGAIN = "download or copy the file again"
 
-_ALIGNMENT = 64
+_LARGE = 16 << 10
 _CHUNK = 1 << 20
 _BEST_RATIO = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1040}  # what each method can expand a byte to
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplementedError, OverflowError, ValueError)
@@ -27,12 +28,6 @@ _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplem
 
 def damaged(problem: str) -> FormatError:
     return FormatError(f"the file is damaged: {problem}", help=COPY_AGAIN)
-
-
-def aligned_bytes(size: int) -> Array:
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size]
 
 
 @contextlib.contextmanager
@@ -54,6 +49,7 @@ class Archive:
     def __init__(self, file: IO[bytes], metadata_limit: int = METADATA_LIMIT) -> None:
         self.metadata_limit, self._metadata_read = metadata_limit, 0
         self._storages: dict[str, Array] = {}
+        self._provided: dict[str, Array] = {}
         size = file.seek(0, io.SEEK_END)
         try:
             self._zip = zipfile.ZipFile(file)
@@ -109,17 +105,30 @@ class Archive:
         Each `swapped_unit` bytes are reversed, for a file that has the other byte order.
         """
         if name not in self._storages:
-            size = self._member(name).file_size
-            storage, filled = aligned_bytes(size), 0
-            for chunk in self._chunks(name):
-                storage[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
-                filled += len(chunk)
-            if filled != size:
-                raise damaged(f"member {name!r} has {filled} bytes in place of {size}")
+            storage = self._provided.pop(name) if name in self._provided else self.copy_of(name)
             if swapped_unit > 1:
                 storage.view(f"u{swapped_unit}").byteswap(inplace=True)
             self._storages[name] = storage
         return self._storages[name]
+
+    def copy_of(self, name: str) -> Array:
+        size = self._member(name).file_size
+        storage, filled = new_block(size), 0
+        for chunk in self._chunks(name):
+            storage[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
+            filled += len(chunk)
+        if filled != size:
+            raise damaged(f"member {name!r} has {filled} bytes in place of {size}")
+        return storage
+
+    def large_members(self) -> list[str]:
+        """Those that are not compressed, as storages are not."""
+        members = self._members.items()
+        return [name for name, each in members if each.compress_type == zipfile.ZIP_STORED and each.file_size >= _LARGE]
+
+    def provide(self, copies: Mapping[str, Array]) -> None:
+        """Memory that holds these members' bytes already, for `storage` to give."""
+        self._provided |= copies
 
     def _member(self, name: str) -> zipfile.ZipInfo:
         if name not in self._members:

@@ -13,7 +13,7 @@ import numpy as np
 
 from opscript.cuda.arrays import to_device
 from opscript.errors import FormatError
-from opscript.formats.archive import Archive, aligned_bytes, damaged, expecting
+from opscript.formats.archive import Archive, damaged, expecting
 from opscript.formats.pickles import Machine
 from opscript.formats.tensors import TorchTensors
 from opscript.ops.core.devices import CPU
@@ -21,6 +21,7 @@ from opscript.ops.eager.parameter import Parameter
 from opscript.ops.eager.tensor import Size, Tensor, wrap
 from opscript.types import Array, dtypes
 from opscript.types.dtypes import DType
+from opscript.types.memory import new_block
 
 _SAFETENSORS_DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"}
 _SAFETENSORS_DTYPES |= {f"F{bits}": f"float{bits}" for bits in (16, 32, 64)}
@@ -78,7 +79,7 @@ class _LegacyTensors(TorchTensors):
             if not 0 <= size <= self.unclaimed:
                 raise damaged("its tensors claim more bytes than it has")
             self.unclaimed -= size
-            self.storages[member] = aligned_bytes(size), dtype
+            self.storages[member] = new_block(size), dtype
 
     def storage(self, member: str, dtype: DType) -> Array:
         return self.storages[member][0]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import inspect
 import keyword
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import IO
 
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
@@ -15,7 +16,7 @@ from opscript.errors import FormatError
 from opscript.formats.onnx.nodes import translate
 from opscript.formats.onnx.scope import Scope, Shared, imported_opsets
 from opscript.formats.onnx.tensors import Weights, declared_type
-from opscript.formats.onnx.wire import without_weights
+from opscript.formats.onnx.wire import FileBytes, without_weights
 from opscript.ir import Exit, Graph, Kind, Value
 from opscript.types import NONE, TupleType, is_subtype, optional
 
@@ -23,8 +24,8 @@ from opscript.types import NONE, TupleType, is_subtype, optional
 _FIRST_WITH_DEFAULTS = 4
 
 
-def read_model(data: bytes, folder: Path | None) -> tuple[Graph, inspect.Signature]:
-    model = _parse(data)
+def read_model(stream: IO[bytes], find: Callable[[str], Path]) -> tuple[Graph, inspect.Signature]:
+    model = _parse(data := FileBytes(stream))
     weights = {tensor.name for tensor in model.graph.initializer}
     ports = [port for port in model.graph.input if port.name not in weights]
     inputs = [Value(declared_type(port.type), str(port.name)) for port in ports]
@@ -35,7 +36,7 @@ def read_model(data: bytes, folder: Path | None) -> tuple[Graph, inspect.Signatu
     graph = Graph(inputs, name="forward")
 
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
-    scope = Scope(Shared(Weights(data, folder), functions, translate), graph, imported_opsets(model.opset_import))
+    scope = Scope(Shared(Weights(data, find), functions, translate), graph, imported_opsets(model.opset_import))
     results = scope.run(model.graph, dict(zip((port.name for port in ports), graph.inputs)))
     if len(results) > 1:
         fields = tuple(port.name for port in model.graph.output)
@@ -57,7 +58,7 @@ def _signature(names: list[str], inputs: list[Value]) -> inspect.Signature:
     return inspect.Signature(parameters)
 
 
-def _parse(data: bytes) -> ModelProto:
+def _parse(data: FileBytes) -> ModelProto:
     try:
         model: ModelProto = ModelProto.FromString(without_weights(data))
     except DecodeError as error:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-import os
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from onnx import TensorProto, TensorShapeProto, TypeProto, helper, numpy_helper
 
 from opscript.errors import FormatError
+from opscript.formats.onnx.wire import FileBytes
 from opscript.types import TENSOR, Array, TensorType, Type, dtypes, erase_shapes, list_of, optional, sizes
 from opscript.types.dtypes import DType
 
@@ -54,8 +55,8 @@ def _declared_size(size: TensorShapeProto.Dimension) -> sizes.Size | None:
 class Weights:
     """Reads the tensors of one model as read-only arrays."""
 
-    def __init__(self, data: bytes, folder: Path | None) -> None:
-        self._data, self._folder = data, folder
+    def __init__(self, data: FileBytes, find: Callable[[str], Path]) -> None:
+        self._data, self._find = data, find
         self._ranges: dict[tuple[Path | None, int, int], Array] = {}
         self._taken: Counter[Path | None] = Counter()
 
@@ -78,7 +79,7 @@ class Weights:
 
     def _external(self, tensor: TensorProto, length: int) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        path = self._locate(entries["location"]) if entries.get("location") else None
+        path = self._find(entries["location"]) if entries.get("location") else None
         offset, available = int(entries.get("offset", 0)), path.stat().st_size if path else len(self._data)
         if "location" not in entries or int(entries.get("length", length)) != length:
             raise FormatError(f"its shape needs {length} bytes, which is not what its data has")
@@ -90,21 +91,7 @@ class Weights:
             if self._taken[path] > available:
                 raise FormatError("its data overlaps that of other tensors")
             if path is None:
-                self._ranges[key] = np.frombuffer(self._data, np.uint8, length, offset).copy()  # aligns it
+                self._ranges[key] = self._data.block(offset, length)
             else:
                 self._ranges[key] = np.fromfile(path, np.uint8, length, offset=offset)
         return self._ranges[key]
-
-    def _locate(self, location: str) -> Path:
-        if self._folder is None:
-            raise FormatError(f"its data is in the file {location!r}", help="load the model by its path")
-        folder = Path(os.path.realpath(self._folder))
-        path = Path(os.path.realpath(folder / os.fsdecode(location)))
-        if not path.is_relative_to(folder):
-            raise FormatError(
-                f"its data file {location!r} is outside the model's folder",
-                help="put the file itself beside the model, not a link to it",
-            )
-        if not path.is_file():
-            raise FormatError(f"its data file {location!r} is missing from {folder}")
-        return path

@@ -5,14 +5,18 @@ Each large tensor is rewritten as external data with no location, which stands f
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from onnx import TensorProto
 
 from opscript.errors import FormatError
+from opscript.types import Array
+from opscript.types.memory import new_block
 
 MAX_DEPTH = 100  # protobuf's own limit
+_PIECE = 1 << 17
 _LARGE = 4096  # bytes; a smaller message is not worth looking into
 
 # message -> field number -> message, along every path to a tensor
@@ -32,6 +36,28 @@ _PAYLOADS = (
 _VARINT, _SIZED, _FIXED_WIDTHS = 0, 2, {1: 8, 5: 4}
 
 
+class FileBytes:
+    """A file's bytes, which are read only where they are sliced."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._size = stream, stream.seek(0, io.SEEK_END)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, where: slice) -> bytes:
+        self._stream.seek(where.start)
+        if len(found := self._stream.read(where.stop - where.start)) < where.stop - where.start:
+            raise _damaged(where.start)
+        return found
+
+    def block(self, start: int, length: int) -> Array:
+        block = new_block(length)
+        for at in range(0, length, _PIECE):
+            block.data[at : at + _PIECE] = self[start + at : start + min(at + _PIECE, length)]
+        return block
+
+
 class _Field(NamedTuple):
     number: int
     start: int  # of its tag
@@ -43,11 +69,11 @@ class _Field(NamedTuple):
         return self.end - self.content >= _LARGE
 
 
-def without_weights(data: bytes) -> bytes:
+def without_weights(data: FileBytes) -> bytes:
     return _rewrite(data, 0, len(data), "model", 0)
 
 
-def _rewrite(data: bytes, start: int, end: int, message: str, depth: int) -> bytes:
+def _rewrite(data: FileBytes, start: int, end: int, message: str, depth: int) -> bytes:
     if depth > MAX_DEPTH:
         raise FormatError(f"the ONNX model nests messages past the limit of {MAX_DEPTH} levels")
     if message == "tensor":
@@ -61,7 +87,7 @@ def _rewrite(data: bytes, start: int, end: int, message: str, depth: int) -> byt
     return b"".join([*pieces, data[copied:end]])
 
 
-def _detach(data: bytes, start: int, end: int) -> bytes:
+def _detach(data: FileBytes, start: int, end: int) -> bytes:
     payloads = (field for field in _fields(data, start, end) if field.number in _PAYLOADS)
     payload = next(payloads, None)
     if payload is None or not payload.is_large or next(payloads, None):
@@ -72,7 +98,7 @@ def _detach(data: bytes, start: int, end: int) -> bytes:
     return b"".join([data[start : payload.start], data[payload.end : end], reference.SerializeToString()])
 
 
-def _fields(data: bytes, at: int, end: int) -> Iterator[_Field]:
+def _fields(data: FileBytes, at: int, end: int) -> Iterator[_Field]:
     while at < end:
         tag, content = _read_varint(data, at, end)
         if tag & 7 == _SIZED:
@@ -90,7 +116,7 @@ def _fields(data: bytes, at: int, end: int) -> Iterator[_Field]:
         at = stop
 
 
-def _read_varint(data: bytes, start: int, end: int) -> tuple[int, int]:
+def _read_varint(data: FileBytes, start: int, end: int) -> tuple[int, int]:
     number = 0
     for count, byte in enumerate(data[start : min(end, start + 10)]):
         number |= (byte & 0x7F) << 7 * count

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 import numpy as np
 from attrs import Factory, define
 
+from opscript.codegen.native.runtime import cache
 from opscript.cuda.arrays import CudaArray, all_to_device, as_if_on_the_host, to_device
 from opscript.ir import Exit, Graph, Kind, Value
 from opscript.ir.editing import copy_graph
@@ -155,10 +156,11 @@ class Module(ScriptObject):
         if problems:
             raise RuntimeError(f"the state does not fit {self.__layout__.name}: {'; '.join(problems)}")
         converted = {key: array.astype(own[key].dtype, copy=False) for key, array in given.items()}
-        for key, array in converted.items():
-            was_writeable, own[key].flags.writeable = own[key].flags.writeable, True
-            _overwrite(own[key], array)
-            own[key].flags.writeable = was_writeable
+        with cache.writing():
+            for key, array in converted.items():
+                was_writeable, own[key].flags.writeable = own[key].flags.writeable, True
+                _overwrite(own[key], array)
+                own[key].flags.writeable = was_writeable
         self.__layout__.model.refresh()
         return keys
 

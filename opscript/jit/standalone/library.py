@@ -23,7 +23,8 @@ from opscript.codegen.native.hosts.c.constants import Constants
 from opscript.codegen.native.hosts.c.host import Library
 from opscript.codegen.native.llvm import Module
 from opscript.codegen.native.plan import Plan, Storage
-from opscript.codegen.native.runtime import engine
+from opscript.codegen.native.runtime.ahead import run_ahead
+from opscript.codegen.native.runtime.objects import object_code
 from opscript.codegen.native.runtime.standalone import support
 from opscript.codegen.native.signature import FixedSpec, leaves
 from opscript.errors import Error, Span, VerifyError
@@ -35,7 +36,8 @@ from opscript.jit.modules.scripted import ScriptModule, saved_form
 from opscript.jit.passes.scripted_kernels import call_scripted_kernels
 from opscript.jit.passes.specialize import inline
 from opscript.jit.runtime.function import ScriptFunction
-from opscript.jit.runtime.native.compilation import Obstacles, always_raises
+from opscript.jit.runtime.native.compilation import always_raises
+from opscript.jit.runtime.native.outcomes import Obstacles
 from opscript.jit.standalone import messages
 from opscript.jit.standalone.inputs import InputType, declared_specs, type_in_schema
 from opscript.jit.standalone.state import find_state, with_explicit_state
@@ -138,7 +140,7 @@ class _Builder:
         for group, machine in ((modules, self.family.target), (first_to_run, self.family.baseline.target)):
             for module in group:
                 objects.append(f"{namespace}{len(objects)}.o")
-                (toolchain.folder / objects[-1]).write_bytes(engine.object_code(str(module), machine))
+                (toolchain.folder / objects[-1]).write_bytes(object_code(str(module), machine))
         # Each glue file of the user's has a table of kernels, under the name that ours has too.
         tables = [f"{namespace}_table{position}" for position in range(len(sources))]
         objects += [
@@ -217,9 +219,7 @@ class _Builder:
     def _device(self, plan: Plan, frame: Frame, host: Host) -> Cpu:
         """Its weights are packed now, on this machine."""
         cpu = Cpu(plan, self.family.target, frame, host)
-        module, addresses = cpu.take_first_call(target.host())
-        if addresses:
-            engine.run_once(module, addresses, target.host())
+        run_ahead(cpu, target.host())
         return cpu
 
 

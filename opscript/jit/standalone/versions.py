@@ -18,10 +18,10 @@ from opscript.codegen.native.plan.costs import Costs
 from opscript.codegen.native.signature import ArraySpec, FixedSpec, ListSpec, NumberSpec, SequenceSpec, Spec
 from opscript.errors import Error
 from opscript.ir import Graph
-from opscript.jit.passes.specialize import Specialization, specialize_exactly
+from opscript.jit.passes.specialize import Specialization
 from opscript.jit.runtime.interpreter import interpret
-from opscript.jit.runtime.native.compilation import Obstacles, always_raises, plan_for
-from opscript.jit.runtime.native.signatures import as_input
+from opscript.jit.runtime.native.compilation import always_raises, plan_with_no_more_guards, specialize_for
+from opscript.jit.runtime.native.outcomes import Obstacles
 from opscript.jit.standalone.state import Held
 from opscript.types import sizes
 from opscript.types.sizes import Size, Symbol
@@ -61,18 +61,14 @@ class Function:
 
     def add_general_version(self) -> None:
         """Raises `Obstacles`."""
-        self._add([], {}, {key: value for key, value in self.typical.items() if isinstance(key, Symbol)})
+        self._add([], {}, self.typical)
 
-    def _add(self, state: list[Spec], examples: Mapping[Symbol | int, float], hints: Mapping[Symbol, int]) -> None:
+    def _add(self, state: list[Spec], examples: Mapping[Symbol | int, float], typical: Example) -> None:
         specs = [*self.specs, *state]
-        found = specialize_exactly(self.graph, list(map(as_input, specs)), examples, bool(examples))
+        found = specialize_for(self.graph, specs, examples, bool(examples))
         if always_raises(found) and sum(always_raises(each.found) for each in self.versions) >= _MAX_RAISING:
             return
-        found = found._replace(examples={**hints, **found.examples})
-        plan = plan_for(found, specs, self._costs, shares_results=False)
-        if len(plan.guards) > len(found.guards):  # a quicker way that holds only for some calls
-            plan = plan_for(found, specs, self._costs._replace(max_top=0), shares_results=False)
-        plan.inputs = frozenset()  # so that the schedule adds no guards of its own
+        plan = plan_with_no_more_guards(found, specs, self._costs, typical, shares_results=False)
         self.versions.append(Version(state, found, plan))
 
     def cover(self, states: Sequence[State]) -> bool:

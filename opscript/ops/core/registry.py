@@ -32,7 +32,18 @@ _TABLE: dict[str, Overloads] = {}
 _LOADED: set[str] = set()  # the namespaces whose families have all run to their end
 
 
+_EXTENDED: set[str] = set()  # the built-in namespaces that others have declared operators in
+
+
+def is_built_in(kind: str) -> bool:
+    """Whether opscript's own code is all that gives this operator, or namespace, its meaning. It loads nothing."""
+    return kind.partition("::")[0] in BUILTIN_NAMESPACES and not _EXTENDED
+
+
 def register(operator: Operator) -> None:
+    if (namespace := operator.name.partition("::")[0]) in BUILTIN_NAMESPACES:
+        if not operator.module.startswith("opscript."):
+            _EXTENDED.add(namespace)
     if operator.name not in _TABLE:
         _TABLE[operator.name] = Overloads(operator.name)
     _TABLE[operator.name].put(operator)

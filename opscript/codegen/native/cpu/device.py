@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 
-import numpy as np
-
 from opscript.codegen.native import llvm
 from opscript.codegen.native.cpu import memory, tasks, timing
 from opscript.codegen.native.cpu.arena import block_offset
@@ -15,15 +13,16 @@ from opscript.codegen.native.cpu.kernels import Kernel, emit_kernel
 from opscript.codegen.native.cpu.scheduler import schedule
 from opscript.codegen.native.cpu.target import Target
 from opscript.codegen.native.emit.frame import Frame, Host
-from opscript.codegen.native.llvm import NULL, UNLIKELY, Module, Val, i64
+from opscript.codegen.native.llvm import NULL, UNLIKELY, Val, i64
 from opscript.codegen.native.plan import Compute, Home, Move, Nest, Plan, Storage
 from opscript.types import Array, sizes
+from opscript.types.memory import CACHE_LINE, new_block
 from opscript.types.sizes import Size
-
-_CACHE_LINE = 64
 
 
 class Cpu:
+    """Whoever makes one runs `schedule.once` before the code that it emits is called."""
+
     def __init__(self, plan: Plan, target: Target, frame: Frame, host: Host) -> None:
         self.f, self.target, self.frame, self.host = frame.f, target, frame, host
         self.schedule = schedule(plan, target)
@@ -31,19 +30,19 @@ class Cpu:
         self.used = self.layout.used
         self._arena = self.f.slot("ptr", "null")
         self._on_stack: dict[Storage, Val] = {}
-        for storage in self.used.union(*(nest.reads() | nest.writes() for nest, _ in self.schedule.once)):
+        for storage in self.used:
             if storage.home is Home.FROZEN:
                 frame.pin(storage, functools.partial(self._frozen, storage))
             elif storage in self.layout.on_stack:
                 frame.pin(storage, functools.partial(self._stack_slot, storage))
 
     def _frozen(self, storage: Storage) -> Val:
-        return self.host.constant(_frozen_array(storage))
+        return self.host.constant(frozen_array(storage))
 
     def _stack_slot(self, storage: Storage) -> Val:
         if storage not in self._on_stack:
             type_ = f"[{max(_fixed_count(storage), 1)} x {llvm.memory_type(storage.dtype)}]"
-            self._on_stack[storage] = self.f.slot(type_, None, _CACHE_LINE)
+            self._on_stack[storage] = self.f.slot(type_, None, CACHE_LINE)
         return self._on_stack[storage]
 
     def open(self) -> None:
@@ -51,24 +50,6 @@ class Cpu:
         if self.layout.block:
             f.store(arena := f.call("ptr", "opscript.take_arena"), self._arena)
             f.jump_if(f.compare("eq", arena, NULL), self.frame.out_of_memory)
-        if self.schedule.once:
-            with self.host.first_call():
-                for member in self.schedule.once:
-                    self._call_kernel(member)
-
-    def take_first_call(self, machine: Target) -> tuple[Module, list[int]]:
-        """The work of the first call as a function for another machine, and the addresses that its `entry` takes."""
-        once, self.schedule.once = self.schedule.once, []
-        module, addresses = Module(), list[int]()
-        with module.define("entry") as f:
-            table = f.parameter("ptr")
-            for member in once:
-                kernel, first = emit_kernel(module, member, machine), len(addresses)
-                addresses += [
-                    _frozen_array(each).ctypes.data for each in kernel.parameters if isinstance(each, Storage)
-                ]
-                f.call("i1", kernel.name, *(f.load("ptr", table, 8 * at) for at in range(first, len(addresses))))
-        return module, addresses
 
     def close(self) -> None:
         if self.layout.block:
@@ -158,17 +139,12 @@ class Cpu:
         return f"{nests} ({vectorised} vectorised, {threaded} tiled for threads)"
 
 
-def _frozen_array(storage: Storage) -> Array:
+def frozen_array(storage: Storage) -> Array:
     if storage.array is None:
-        storage.array = _aligned_bytes(_fixed_count(storage) * storage.dtype.itemsize)
+        storage.array = new_block(_fixed_count(storage) * storage.dtype.itemsize)
     return storage.array
 
 
 def _fixed_count(storage: Storage) -> int:
     assert isinstance(storage.count, int)
     return storage.count
-
-
-def _aligned_bytes(count: int) -> Array:
-    buffer = np.empty(count + _CACHE_LINE, np.uint8)
-    return buffer[-buffer.ctypes.data % _CACHE_LINE :][:count]

@@ -6,17 +6,18 @@ import contextlib
 import time
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from opscript.codegen.native.cpu.grouping import Group
-from opscript.codegen.native.emit.frame import Host
 from opscript.codegen.native.llvm import Function, Val, i32
-from opscript.codegen.native.passes.fusion import is_contraction
-from opscript.codegen.native.plan import Nest
 from opscript.errors import Span
 from opscript.types import Array
+
+if TYPE_CHECKING:
+    from opscript.codegen.native.cpu.grouping import Group
+    from opscript.codegen.native.emit.frame import Host
+    from opscript.codegen.native.plan import Nest
 
 
 class Timer(NamedTuple):
@@ -49,6 +50,8 @@ def timed(f: Function, host: Host, group: Group) -> Iterator[None]:
 
 
 def _described(nest: Nest) -> str:
+    from opscript.codegen.native.passes.fusion import is_contraction  # cached code needs this module, and no passes
+
     outer, inner = ("x".join(str(loop.extent) for loop in loops) for loops in (nest.loops, nest.inner))
     kind = "product" if is_contraction(nest) else type(nest).__name__.lower()
     return f"{kind} {outer or 1}" + f" over {inner}" * bool(inner)

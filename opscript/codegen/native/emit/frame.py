@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Protocol
 
 from opscript.codegen.native.emit.emitter import Emitter
@@ -79,9 +78,6 @@ class Host(Protocol):
 
     def constant(self, array: Array) -> Val:
         """The address of an array that exists now, and that lives as long as the code."""
-
-    def first_call(self) -> AbstractContextManager[None]:
-        """What is emitted inside runs once, and no other call goes on until it has."""
 
     def create_result(self, storage: Storage) -> None: ...
 

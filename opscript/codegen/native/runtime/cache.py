@@ -1,18 +1,74 @@
-"""Object code on disk. Any trouble with the folder only means compiling again."""
+"""Machine code and weights on disk. Any trouble with the folder only means doing the work again.
+
+An entry is sealed data, and after it blocks of memory that are mapped. It is written once, under another name, and
+never changed, so a process that has mapped it does not mind if it is replaced or deleted.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
+import mmap
 import os
+import struct
+import threading
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import IO, NamedTuple
 
-MAX_BYTES = 256 << 20
-_SUFFIX = ".opscript-object"
+import numpy as np
+
+from opscript import forks
+from opscript.codegen.native.runtime.parallel import parallel_map
+from opscript.platforms import HAS_NATIVE_CODE
+from opscript.types import Array
+from opscript.types.memory import new_block, owner_of
+
+MAX_BYTES = 256 << 20  # of the entries that are not mapped
+MAX_MAPPED_BYTES = 4 << 30
+MIN_MAPPED_BYTES = 4 << 20  # a smaller entry is read, which keeps no file open
+_SUFFIX, _MAPPED_SUFFIX = ".opscript-object", ".opscript-weights"
+_SHARE_OF_FREE_SPACE = 0.25  # the most that one entry may take
+_ALIGNMENT = 64
+_WINDOW = 4 << 20  # what a checksum holds in memory at a time
+_HEAD = struct.Struct("<32sQQ")  # the seal, the bytes of data, the number of blocks
+_ROW = struct.Struct("<QI")  # a block's size and checksum
+
+_lock = forks.new_lock()
+_epoch = 0  # of `writing`
+
+
+class Entry(NamedTuple):
+    data: bytes
+    blocks: list[Array]  # of bytes, writable; the file never sees a write
+
+
+class _Mapping(mmap.mmap):
+    seal: bytes
+    start: int  # its address
+    checksums: dict[int, int]  # by the block's offset
+
+    def checksum(self, start: int, size: int, is_unchanged: bool) -> int:
+        found = 0
+        for at in range(start, start + size, _WINDOW):
+            found = zlib.crc32(memoryview(self)[at : min(at + _WINDOW, start + size)], found)
+            if is_unchanged:
+                self.release(at, min(_WINDOW, start + size - at))
+        return found
+
+    def release(self, start: int, size: int) -> None:
+        """The pages that lie wholly inside. They come back from the file when they are next read."""
+        first, end = _rounded(start, mmap.PAGESIZE), (start + size) // mmap.PAGESIZE * mmap.PAGESIZE
+        if first < end:
+            self.madvise(mmap.MADV_DONTNEED, first, end - first)
 
 
 def folder() -> Path | None:
     """The cache folder, unless someone else could put code in it."""
+    if not HAS_NATIVE_CODE:
+        return None
     try:
         default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "opscript")
         path = Path(os.environ.get("OPSCRIPT_CACHE_DIR") or default, f"user-{os.getuid()}")
@@ -23,40 +79,130 @@ def folder() -> Path | None:
     return path if status.st_uid == os.getuid() and not status.st_mode & 0o077 else None
 
 
-def _seal(key: str, code: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + code).digest()
-
-
 def read(key: str) -> bytes | None:
-    if (home := folder()) is None:
-        return None
-    try:
-        data = (path := home / f"{key}{_SUFFIX}").read_bytes()
-    except OSError:
-        return None
-    with contextlib.suppress(OSError):
-        os.utime(path)  # entries are dropped in the order of their last use
-    return data[32:] if data[:32] == _seal(key, data[32:]) else None
+    entry = read_entry(key)
+    return None if entry is None else entry.data
 
 
-def write(key: str, code: bytes) -> None:
-    if (home := folder()) is None:
+def read_entry(key: str) -> Entry | None:
+    """None if there is none, or it is damaged."""
+    home = folder()
+    for path in [home / f"{key}{suffix}" for suffix in (_SUFFIX, _MAPPED_SUFFIX)] if home else ():
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            if (entry := _read(file, key)) is not None:
+                with contextlib.suppress(OSError):
+                    os.utime(path)  # entries are dropped in the order of their last use
+                return entry
+    return None
+
+
+def _read(file: IO[bytes], key: str) -> Entry | None:
+    size = os.fstat(file.fileno()).st_size
+    seal, length, count = _HEAD.unpack(file.read(_HEAD.size).ljust(_HEAD.size))
+    if _HEAD.size + length + count * _ROW.size > size:
+        return None
+    data, table = file.read(length), file.read(count * _ROW.size)
+    if seal != _seal(key, data, table):
+        return None
+    rows = list(_ROW.iter_unpack(table))
+    *starts, end = _places(file.tell(), (length for length, _ in rows))
+    if end != size:
+        return None
+    if size < MIN_MAPPED_BYTES:
+        blocks = [new_block(length) for length, _ in rows]
+        for block, start in zip(blocks, starts):
+            os.preadv(file.fileno(), [block.data], start)
+        is_whole = all(zlib.crc32(block.data) == checksum for block, (_, checksum) in zip(blocks, rows))
+        return Entry(data, blocks) if is_whole else None
+    mapping = _Mapping(file.fileno(), size, access=mmap.ACCESS_COPY)
+    mapping.seal, mapping.start = seal, np.frombuffer(mapping, np.uint8).ctypes.data
+    mapping.checksums = {start: checksum for start, (_, checksum) in zip(starts, rows)}
+    found = parallel_map(lambda at: mapping.checksum(starts[at], rows[at][0], True), range(count))
+    if found != [checksum for _, checksum in rows]:
+        return None
+    mapping.release(0, size)
+    return Entry(data, [np.frombuffer(mapping, np.uint8, length, start) for start, (length, _) in zip(starts, rows)])
+
+
+def write(key: str, data: bytes, blocks: Sequence[Array] = ()) -> None:
+    """Each block is a contiguous array of bytes."""
+    *starts, size = _places(_HEAD.size + len(data) + len(blocks) * _ROW.size, (block.size for block in blocks))
+    if (home := folder()) is None or not has_room(size):
         return
-    partial = home / f"{key}.{os.getpid()}{_SUFFIX}"
+    suffix, limit = (_SUFFIX, MAX_BYTES) if size < MIN_MAPPED_BYTES else (_MAPPED_SUFFIX, MAX_MAPPED_BYTES)
+    partial = home / f"{key}.{os.getpid()}.{threading.get_ident()}{suffix}"
     with contextlib.suppress(OSError):
+        table = b"".join(_ROW.pack(block.size, zlib.crc32(block.data)) for block in blocks)
         try:
-            partial.write_bytes(_seal(key, code) + code)
-            partial.replace(home / f"{key}{_SUFFIX}")
+            with open(partial, "wb") as file:
+                file.write(_HEAD.pack(_seal(key, data, table), len(data), len(blocks)) + data + table)
+                for start, block in zip(starts, blocks):
+                    file.write(bytes(start - file.tell()))
+                    file.write(block.data)
+                file.write(bytes(size - file.tell()))
+            partial.replace(home / f"{key}{suffix}")
         finally:
             partial.unlink(missing_ok=True)  # on a full disk, half an entry would only take the last of the room
-        if key.startswith("0") or len(code) > MAX_BYTES // 256:  # listing the folder on every write would be quadratic
-            trim(home)
+        if key.startswith("0") or size > MAX_BYTES // 256:  # listing the folder on every write would be quadratic
+            trim(home.glob(f"*{suffix}"), limit)
 
 
-def trim(home: Path) -> None:
-    entries = sorted(((path.stat(), path) for path in home.glob(f"*{_SUFFIX}")), key=lambda entry: -entry[0].st_mtime)
+def has_room(size: int) -> bool:
+    """For an entry of so many bytes."""
+    with contextlib.suppress(OSError):
+        if home := folder():
+            disk = os.statvfs(home)
+            return size <= min(MAX_MAPPED_BYTES, disk.f_bavail * disk.f_frsize * _SHARE_OF_FREE_SPACE)
+    return False
+
+
+def trim(paths: Iterable[Path], limit: int) -> None:
     total = 0
-    for status, path in entries:
+    for status, path in sorted(((path.stat(), path) for path in paths), key=lambda entry: -entry[0].st_mtime):
         total += status.st_size
-        if total > MAX_BYTES:
+        if total > limit:
             path.unlink(missing_ok=True)
+
+
+def _seal(key: str, data: bytes, table: bytes) -> bytes:
+    return hashlib.sha256(b"%s %d %s%s" % (key.encode(), len(data), data, table)).digest()
+
+
+def _rounded(size: int, unit: int) -> int:
+    return size + -size % unit
+
+
+def _places(start: int, sizes: Iterable[int]) -> Iterator[int]:
+    """Where each block begins, and then where the file ends. Even an empty one has a place of its own."""
+    spans = [_rounded(size + 1, _ALIGNMENT) for size in sizes]
+    return itertools.accumulate(spans, initial=_rounded(start, _ALIGNMENT) if spans else start)
+
+
+@contextlib.contextmanager
+def writing() -> Iterator[None]:
+    """Around a write to arrays that are taken for constant, which `settle` in another thread would undo."""
+    global _epoch
+    with _lock:
+        try:
+            yield
+        finally:
+            _epoch += 1
+
+
+def settle(array: Array) -> bytes | None:
+    """If an array lies in a mapped block that nobody has changed: a name that stands for that block's bytes.
+
+    The block then leaves memory until it is read again.
+    """
+    block = owner_of(array)
+    mapping = block.base.obj if isinstance(block.base, memoryview) else block.base
+    if not isinstance(mapping, _Mapping):
+        return None
+    start = block.ctypes.data - mapping.start
+    epoch = _epoch
+    if mapping.checksum(start, block.size, False) != mapping.checksums[start]:
+        return None
+    with _lock:
+        if epoch == _epoch:
+            mapping.release(start, block.size)
+    return b"%s %d" % (mapping.seal, start)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from opscript.codegen.native.cpu import target
 from opscript.codegen.native.hosts.cpython.cuda import emit_destructor
 from opscript.codegen.native.llvm import Module
-from opscript.codegen.native.runtime import engine
+from opscript.codegen.native.runtime import engine, objects
 from opscript.cuda import driver
 from opscript.cuda.driver import Gpu
 from opscript.types import Array
@@ -22,7 +22,7 @@ _ERROR_LOG, _ERROR_LOG_SIZE = 5, 6
 
 def to_ptx(text: str, architecture: int) -> bytes:
     name = f"sm_{max(each for each in _ARCHITECTURES if each <= architecture)}"
-    return engine.object_code(text, target.Target(name, _VERSION, cores=1, triple=engine.PTX))
+    return objects.object_code(text, target.Target(name, _VERSION, cores=1, triple=objects.PTX))
 
 
 def load(module: Module, names: Sequence[str], functions: Array, gpu: Gpu) -> None:
@@ -49,4 +49,4 @@ def _unload(module: int, gpu: Gpu) -> None:
 @functools.cache
 def destructor() -> int:
     """The address of the code that frees a result. It outlives the function that made the result."""
-    return engine.immortal(engine.Code(emit_destructor(), target.host())).address
+    return engine.immortal(engine.Code.of(emit_destructor(), target.host())).address

@@ -74,7 +74,7 @@ def _is_list_of_tensors(type_: Type) -> bool:
 @functools.cache
 def _compiled(how: Exchange) -> tuple[engine.Code, list[object]]:
     module, constants = exchange.emit_bridge(how)
-    return engine.immortal(engine.Code(module, target.host())), constants
+    return engine.immortal(engine.Code.of(module, target.host())), constants
 
 
 def _wrap(framework: Framework, result: object) -> object:

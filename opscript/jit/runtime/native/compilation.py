@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
+from opscript import types
 from opscript.codegen.native import signature
 from opscript.codegen.native.cpu import target
 from opscript.codegen.native.cpu.device import Cpu
+from opscript.codegen.native.emit.frame import Frame, Host
 from opscript.codegen.native.expressions import Refused, Unsupported
 from opscript.codegen.native.hosts.cpython.entry import emit_module
-from opscript.codegen.native.hosts.cpython.failures import TakeOver
+from opscript.codegen.native.hosts.cpython.failures import FailureSite, TakeOver
 from opscript.codegen.native.hosts.cpython.host import PythonHost
 from opscript.codegen.native.llvm import Module
 from opscript.codegen.native.lower.control import lower_graph
@@ -23,68 +23,103 @@ from opscript.codegen.native.lower.lowering import has_native_form
 from opscript.codegen.native.passes.pipeline import optimise
 from opscript.codegen.native.plan import Plan
 from opscript.codegen.native.plan.costs import Costs
-from opscript.codegen.native.runtime.engine import Code
-from opscript.codegen.native.signature import Spec
+from opscript.codegen.native.runtime import engine
+from opscript.codegen.native.runtime.ahead import run_ahead
+from opscript.codegen.native.runtime.objects import Binary
+from opscript.codegen.native.signature import ArrayListSpec, ArraySpec, FixedSpec, ListSpec, NumberSpec, Spec
 from opscript.ir import Exit, Graph, Kind, Node, Value
 from opscript.ir.kinds import LOOPS
-from opscript.jit.passes.specialize import Specialization, specialize_exactly
+from opscript.jit.passes.specialize import Examples, Fixed, Input, Specialization, specialize_exactly
+from opscript.jit.runtime.native.outcomes import AlwaysRaises, Compiled, Obstacles, Reasons
+from opscript.jit.runtime.native.progress import progress
 from opscript.jit.runtime.native.recovery import Recovery
-from opscript.jit.runtime.native.signatures import Description, as_input, check_scalars
+from opscript.jit.runtime.native.signatures import Description, check_scalars
 from opscript.ops.eager.frameworks import hide_from_tracers
 from opscript.types import ANY, SCALAR, TensorType, Type, contains
+from opscript.types.sizes import Symbol
 
 MAX_NODES = 12_000  # after decomposition; LLVM's time grows faster than the code
-Reasons: TypeAlias = dict[Node | None, str]
-
-
-class Compiled(NamedTuple):
-    code: Code
-    objects: list[object]  # a template for the builtin's `self`
-    module: Module
-    summary: str
-    recovery: Recovery
-
-
-class Obstacles(Exception):
-    """The nodes that have to stay in Python, with the reasons. None stands for the graph as a whole."""
-
-    def __init__(self, reasons: Reasons) -> None:
-        self.reasons = reasons
-
-
-class AlwaysRaises(Exception):
-    """With arguments like these, the graph can only end in an error."""
-
 
 # From a plan and what takes over its failures: the host's code, its constants, and a summary for `explain`.
 Emit = Callable[[Plan, TakeOver], tuple[Module, list[object], str]]
 
 
-def compile_native(graph: Graph, description: Description) -> Compiled:
-    """For the CPU. Raises `Obstacles` or `AlwaysRaises`."""
+class Program(NamedTuple):
+    """All that LLVM has no part in."""
+
+    module: Module
+    objects: list[object]
+    summary: str
+    recovery: Recovery
+
+    def failure_sites(self) -> dict[int, Callable[[int], object]]:
+        return {position: each for position, each in enumerate(self.objects) if isinstance(each, FailureSite)}
+
+
+def program_for_cpu(graph: Graph, description: Description, will_run: bool = True) -> Program:
+    """Raises `Obstacles` or `AlwaysRaises`. If it `will_run`, its weights are packed."""
     machine = target.host()
 
+    def make_device(plan: Plan, frame: Frame, host: Host) -> Cpu:
+        cpu = Cpu(plan, machine, frame, host)
+        if will_run:
+            run_ahead(cpu, machine)
+        return cpu
+
     def emit(plan: Plan, take_over: TakeOver) -> tuple[Module, list[object], str]:
-        make_device, make_host = functools.partial(Cpu, plan, machine), functools.partial(PythonHost, take_over)
-        module, objects, cpu = emit_module(plan, description.specs, make_device, make_host)
+        make_host = functools.partial(PythonHost, take_over)
+        module, objects, cpu = emit_module(plan, description.specs, functools.partial(make_device, plan), make_host)
         return module, objects, cpu.summary()
 
-    return compile_with(graph, description, machine.tuning.lowering, emit)
+    return _program(graph, description, machine.tuning.lowering, emit)
 
 
 def compile_with(graph: Graph, description: Description, costs: Costs, emit: Emit) -> Compiled:
-    for spec, value in zip(description.specs, graph.inputs):
+    """For another device. Raises `Obstacles` or `AlwaysRaises`."""
+    with progress(graph.name):
+        program = _program(graph, description, costs, emit)
+        return link(program, engine.build(program.module, target.host()))
+
+
+def link(program: Program, binary: Binary) -> Compiled:
+    return Compiled(engine.Code(binary, target.host()), program.objects, program.summary, program.recovery.limits)
+
+
+def _program(graph: Graph, description: Description, costs: Costs, emit: Emit) -> Program:
+    specs, examples = description.specs, description.examples
+    for spec, value in zip(specs, graph.inputs):
         check_scalars(spec, value.type)
-    with _progress(graph.name):
-        found = specialize_exactly(
-            graph, list(map(as_input, description.specs)), description.examples, description.speculates
-        )
-        if always_raises(found):
-            raise AlwaysRaises
-        plan, recovery = plan_for(found, description.specs, costs, description.speculates), Recovery(found.graph)
-        with _as_obstacles(found):
-            module, objects, summary = emit(plan, hide_from_tracers(lambda candidates: recovery(candidates)))
-            return Compiled(Code(module, target.host()), objects, module, summary, recovery)
+    found = specialize_for(graph, specs, {} if description.is_general else examples, description.speculates)
+    if always_raises(found):
+        raise AlwaysRaises
+    if description.is_general:
+        plan = plan_with_no_more_guards(found, specs, costs, examples)
+    else:
+        plan = plan_for(found, specs, costs, description.speculates)
+    recovery = Recovery(found.graph)
+    with _as_obstacles(found):
+        return Program(*emit(plan, hide_from_tracers(lambda candidates: recovery(candidates))), recovery)
+
+
+def specialize_for(graph: Graph, specs: Sequence[Spec], examples: Examples, speculates: bool) -> Specialization:
+    return specialize_exactly(graph, list(map(_as_input, specs)), examples, speculates)
+
+
+def _as_input(spec: Spec) -> Input:
+    """A spec as the partial evaluator takes it."""
+    match spec:
+        case ArraySpec(dtype, shape):
+            return TensorType(dtype, shape)
+        case NumberSpec(cls):
+            return types.type_of(cls())
+        case ListSpec(cls):
+            return types.list_of(types.type_of(cls()))
+        case ArrayListSpec(item):
+            return types.list_of(TensorType(item.dtype, item.shape))
+        case FixedSpec(value):
+            return Fixed(value)
+    items = map(_as_input, spec.items)
+    return list(items) if spec.cls is list else tuple.__new__(spec.cls, items)
 
 
 def always_raises(found: Specialization) -> bool:
@@ -105,6 +140,19 @@ def plan_for(
             found.graph, leaves, found.sizes, found.guards, found.pinned, found.examples, costs, shares_results
         )
     optimise(plan, speculates)
+    return plan
+
+
+def plan_with_no_more_guards(
+    found: Specialization, specs: Sequence[Spec], costs: Costs, typical: Examples, shares_results: bool = True
+) -> Plan:
+    """A plan for every call that passes the guards so far, tuned for the `typical` sizes. Raises `Obstacles`."""
+    hints = {key: int(value) for key, value in typical.items() if isinstance(key, Symbol)}
+    found = found._replace(examples=hints | found.examples)
+    plan = plan_for(found, specs, costs, shares_results=shares_results)
+    if len(plan.guards) > len(found.guards):  # a quicker way that holds only for some calls
+        plan = plan_for(found, specs, costs._replace(max_top=0), shares_results=shares_results)
+    plan.inputs = frozenset()  # so that the schedule adds no guards of its own
     return plan
 
 
@@ -145,28 +193,3 @@ def _obstacles(found: Specialization, nodes: Sequence[Node], unknown: set[Value]
 
 def _is_vague(type_: Type) -> bool:
     return type_ in (ANY, SCALAR) or (isinstance(type_, TensorType) and (type_.dtype is None or type_.shape is None))
-
-
-@contextlib.contextmanager
-def _progress(name: str) -> Iterator[None]:
-    """On a terminal, say so while a compilation takes long."""
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield
-        return
-    is_done = threading.Event()
-
-    def report() -> None:
-        seconds = 0
-        while not is_done.wait(1.5 if not seconds else 1):
-            seconds += 1
-            print(f"\ropscript: compiling {name!r} ({seconds} s)", end="", file=sys.stderr, flush=True)
-        if seconds:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-
-    thread = threading.Thread(target=report, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        is_done.set()
-        thread.join()

@@ -26,9 +26,9 @@ from opscript.cuda.arrays import CudaArray, device_arrays
 from opscript.ir import Block, Graph, Node
 from opscript.jit.passes.effects import may_write_tensors
 from opscript.jit.runtime.devices import in_python
-from opscript.jit.runtime.native import compilation, partition
-from opscript.jit.runtime.native.compilation import Compiled
+from opscript.jit.runtime.native import cached, compilation, partition
 from opscript.jit.runtime.native.dispatch import Dispatcher
+from opscript.jit.runtime.native.outcomes import Compiled
 from opscript.jit.runtime.native.signatures import Description, History
 from opscript.jit.runtime.retargetable import Function
 from opscript.ops.core.devices import CPU, placed
@@ -53,14 +53,14 @@ class _Description(Description):
         spec = super().describe(arrays.as_if_on_the_host(value), place)
         assert isinstance(spec, ArraySpec)
         is_aligned = arrays.address_of(value.layout) % VECTOR_BYTES == 0
-        is_steady = not self._history.varies((place, "alignment"), is_aligned)
+        is_steady = not self.history.varies((place, "alignment"), is_aligned)
         return evolve(spec, alignment=VECTOR_BYTES) if is_aligned and is_steady else spec
 
 
 def _compile(graph: Graph, description: Description) -> Compiled:
     assert isinstance(description, _Description)
     if description.device == CPU:
-        return compilation.compile_native(graph, description)
+        return cached.compile_native(graph, description)
     gpu = driver.gpu_named(description.device)
     machine = device.target_of(gpu)
 

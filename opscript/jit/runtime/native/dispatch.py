@@ -11,10 +11,10 @@ import numpy as np
 
 from opscript.codegen.native.expressions import Unsupported
 from opscript.cuda.arrays import CudaArray
-from opscript.ir import Graph
+from opscript.ir import Graph, Node
 from opscript.jit.runtime.arguments import may_hold_tensors
-from opscript.jit.runtime.native.compilation import Obstacles, Reasons, compile_native
-from opscript.jit.runtime.native.partition import MAX_NODES, Obstacle, Partitioner, Splitter, is_worthwhile, size
+from opscript.jit.runtime.native.cached import compile_native, is_remembered
+from opscript.jit.runtime.native.outcomes import Obstacle, Obstacles, Reasons, size
 from opscript.jit.runtime.native.signatures import Description, History, kind_of
 from opscript.jit.runtime.native.strings import has_text, strings_in_python
 from opscript.jit.runtime.native.versions import Chain, Refusal, Versions
@@ -30,6 +30,8 @@ class Split:
     """Generated Python that calls native regions."""
 
     def __init__(self, graph: Graph, refused: Reasons, owner: Dispatcher) -> None:
+        from opscript.jit.runtime.native.partition import Splitter
+
         self.parts: list[Dispatcher | Obstacle] = []
         if None not in refused:
             splitter = Splitter(refused, owner.for_region, owner.is_worthwhile)
@@ -50,7 +52,6 @@ class Dispatcher(Retargetable):
 
     fallback = "python"  # as `explain` names what is not native
     compile = staticmethod(compile_native)
-    is_worthwhile = staticmethod(is_worthwhile)
 
     def __new__(cls, graph: Graph, depth: int = 0) -> Self:
         return super().__new__(cls, print)
@@ -65,8 +66,19 @@ class Dispatcher(Retargetable):
             Chain(self._miss, self._fail, self.retarget, (inspect.Parameter.empty,) * len(graph.inputs))
         )
         self.retarget(self._miss)
-        if not Partitioner({}).is_clear(graph) or size(graph.body) > MAX_NODES:
+        if not is_remembered("one region", graph, self._is_one_region):
             self.retarget(self.splits.setdefault(None, Split(graph, {}, self)).run)
+
+    def _is_one_region(self) -> bool:
+        from opscript.jit.runtime.native.partition import MAX_NODES, Partitioner  # it imports the compiler
+
+        return Partitioner({}).is_clear(self.graph) and size(self.graph.body) <= MAX_NODES
+
+    @staticmethod
+    def is_worthwhile(nodes: Sequence[Node]) -> bool:
+        from opscript.jit.runtime.native.partition import is_worthwhile
+
+        return is_worthwhile(nodes)
 
     def describe(self, arguments: Sequence[object], history: History) -> Description:
         return Description(arguments, history)

@@ -24,7 +24,7 @@ class _Description(Description):
     """Small ints are constants until they vary, as dimensions, strides and paddings would be in a script."""
 
     def describe(self, value: object, place: tuple[int, ...]) -> Spec:
-        if type(value) is int and value in _INTERNED and not self._history.varies((place, "value"), value):
+        if type(value) is int and value in _INTERNED and not self.history.varies((place, "value"), value):
             return FixedSpec(value)
         return super().describe(value, place)
 

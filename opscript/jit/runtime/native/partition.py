@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from opscript import types
 from opscript.codegen.native.lower import numbers
@@ -15,6 +15,7 @@ from opscript.ir.kinds import DIRECT_CALLS, LOOPS, UNPACKS
 from opscript.jit.passes.effects import operator_of
 from opscript.jit.passes.specialize import has_rule
 from opscript.jit.passes.specialize.builtins import is_pythons
+from opscript.jit.runtime.native.outcomes import Obstacle, size
 from opscript.ops.core.operator import Trait
 from opscript.types import GenericType, TupleType, Type, UnionType, contains_tensor
 
@@ -52,13 +53,6 @@ def _may_be_native(node: Node) -> bool:
         return has_rule(operator) and [value.type for value in node.outputs] == [types.BOOL]
     is_about_dtypes = operator.is_pure and bool(node.inputs) and all(v.type is types.DTYPE for v in node.inputs)
     return has_native_form(node) or has_rule(operator) or is_about_dtypes
-
-
-class Obstacle(NamedTuple):
-    """What stays in Python, and why. With no node, it is the whole graph."""
-
-    node: Node | None
-    reason: str
 
 
 class Partitioner:
@@ -108,10 +102,6 @@ def _leaves(node: Node, in_loop: bool = False) -> bool:
     in_loop = in_loop or node.kind in LOOPS
     exits = (Exit.RETURN,) if in_loop else (Exit.RETURN, Exit.BREAK, Exit.CONTINUE)
     return any(block.exit in exits or any(_leaves(each, in_loop) for each in block.body) for block in node.blocks)
-
-
-def size(nodes: Sequence[Node]) -> int:
-    return sum(each.kind != Kind.CONSTANT for each in Block(body=list(nodes)).nodes())
 
 
 def is_worthwhile(nodes: Sequence[Node]) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from opscript.ir import Graph, Kind, Node
 from opscript.jit.runtime.native.dispatch import Dispatcher
-from opscript.jit.runtime.native.partition import size
+from opscript.jit.runtime.native.outcomes import size
 
 
 def describe(dispatcher: Dispatcher) -> Iterator[str]:
@@ -14,7 +14,7 @@ def describe(dispatcher: Dispatcher) -> Iterator[str]:
     other = f"{dispatcher.fallback:6}"
     for compiled in dispatcher.versions:
         yield f"native  {place}: {count} operation{'s' * (count != 1)} as {compiled.summary}"
-        for failure in compiled.recovery.limits:
+        for failure in compiled.limits:
             yield f"{other}  {failure.place.span}: the rest of the call, because {failure.reason}"
     if dispatcher.failures:
         yield f"{other}  {place}: the whole call, because of an error, an overflow or tensors that share memory"

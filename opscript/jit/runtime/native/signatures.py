@@ -23,7 +23,6 @@ from opscript.codegen.native.signature import (
     leaves,
 )
 from opscript.cuda.arrays import CudaArray
-from opscript.jit.passes.specialize import Fixed
 from opscript.jit.runtime.retargetable import FUNCTIONS
 from opscript.types import Array, dtypes, sizes
 from opscript.types.sizes import Size
@@ -69,6 +68,7 @@ class History:
     def __init__(self) -> None:
         self._seen: dict[Hashable, set[int]] = {}
         self.count = 0
+        self.keys_tried: set[str | None] = set()  # in the cache
         self.unrolls_lists = False  # the code needs to know how many tensors they hold
 
     def varies(self, place: Hashable, value: int, tolerated: int = 1) -> bool:
@@ -80,8 +80,10 @@ class History:
 class Description:
     """The specs of one call, with the symbols' values in it."""
 
+    is_general = False  # whether the code is for every call that fits the specs, and the examples are only typical
+
     def __init__(self, arguments: Sequence[Any], history: History) -> None:
-        self._history = history
+        self.history = history
         self._symbols: dict[int, Size] = {}
         self._leaves = 0
         self.can_unroll = False  # whether a list that is described as one of any length could have its own
@@ -100,7 +102,7 @@ class Description:
                 return ArrayListSpec(item)
             classes = set(map(type, value))
             if type(value) is list and classes in ({int}, {float}, {bool}):
-                if self._history.varies(place, len(value)) or len(value) > _MAX_LISTED_NUMBERS:
+                if self.history.varies(place, len(value)) or len(value) > _MAX_LISTED_NUMBERS:
                     self._leaves += 1
                     return ListSpec(classes.pop())
             if len(value) > _MAX_ITEMS:
@@ -127,7 +129,7 @@ class Description:
         if len(arrays) > _MAX_ITEMS:
             return True
         tolerated = 2 if arrays[0].nbytes >= _WORTH_FUSING else 1
-        is_open = self._history.varies(place, len(arrays), tolerated) and not self._history.unrolls_lists
+        is_open = self.history.varies(place, len(arrays), tolerated) and not self.history.unrolls_lists
         self.can_unroll |= is_open
         return is_open
 
@@ -140,13 +142,13 @@ class Description:
             return ArraySpec(array.dtype, shape, dense_strides(shape, None if array.flags.c_contiguous else order))
         strides: list[Size] = []
         for dim, step in enumerate(steps):
-            is_open = self._history.varies((place, dim, "stride"), step) and step not in (0, 1) and shape[dim] != 1
+            is_open = self.history.varies((place, dim, "stride"), step) and step not in (0, 1) and shape[dim] != 1
             strides.append(self._symbol(step, -math.inf) if is_open else step)
         return ArraySpec(array.dtype, shape, tuple(strides))
 
     def _size(self, size: int, place: Hashable) -> Size:
         """0 and 1 stay as they are, since they change what operators do. Sizes that are equal now share a symbol."""
-        if not self._history.varies(place, size) or size < 2:
+        if not self.history.varies(place, size) or size < 2:
             return size
         if size not in self._symbols:
             self._symbols[size] = self._symbol(size, 2)
@@ -168,20 +170,3 @@ def check_scalars(spec: Spec, declared: types.Type) -> None:
         leaf = leaf.item if isinstance(leaf, ArrayListSpec) else leaf
         if isinstance(leaf, ArraySpec) and not leaf.shape and leaf.is_scalar != types.contains_ndarray(declared):
             raise Unsupported(f"an argument is {'a NumPy scalar' if leaf.is_scalar else 'an ndarray of rank 0'}")
-
-
-def as_input(spec: Spec) -> Any:
-    """A spec as the partial evaluator takes it."""
-    match spec:
-        case ArraySpec(dtype, shape):
-            return types.TensorType(dtype, shape)
-        case NumberSpec(cls):
-            return types.type_of(cls())
-        case ListSpec(cls):
-            return types.list_of(types.type_of(cls()))
-        case ArrayListSpec(item):
-            return types.list_of(types.TensorType(item.dtype, item.shape))
-        case FixedSpec(value):
-            return Fixed(value)
-    items = map(as_input, spec.items)
-    return list(items) if spec.cls is list else tuple.__new__(spec.cls, items)

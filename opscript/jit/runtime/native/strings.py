@@ -8,7 +8,7 @@ from opscript import types
 from opscript.ir import Exit, Graph, Kind, Node, Value
 from opscript.ir.editing import copy_graph
 from opscript.jit.passes.effects import operator_of
-from opscript.jit.runtime.native.compilation import Reasons
+from opscript.jit.runtime.native.outcomes import Reasons
 from opscript.types import ANY, BOOL, NONE, STR, contains_tensor, members
 
 

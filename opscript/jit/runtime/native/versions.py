@@ -11,9 +11,10 @@ import numpy as np
 
 from opscript import forks
 from opscript.codegen.native.expressions import Unsupported
-from opscript.codegen.native.hosts.cpython import api as cpython
+from opscript.codegen.native.hosts.cpython.context import ON_MISMATCH
 from opscript.ir import Graph
-from opscript.jit.runtime.native.compilation import AlwaysRaises, Compiled, Obstacles, compile_native
+from opscript.jit.runtime.native.cached import compile_native
+from opscript.jit.runtime.native.outcomes import AlwaysRaises, Compiled, Obstacles
 from opscript.jit.runtime.native.signatures import Description, History, kind_of
 from opscript.jit.runtime.retargetable import Function
 
@@ -47,7 +48,7 @@ class Chain:
         if self._last is None:
             self._install(builtin)
         else:
-            self._last[cpython.ON_MISMATCH] = builtin
+            self._last[ON_MISMATCH] = builtin
         self._last = context
 
 
@@ -100,6 +101,7 @@ class Versions:
         return kind not in self._histories or self._histories[kind].count < _MAX_VERSIONS_OF_A_KIND
 
     def _compile(self, kind: Hashable, arguments: Sequence[object]) -> None:
+        _collect_dropped_weights()
         try:
             compiled, history = self._attempt(arguments, self._histories.get(kind, History()))
         except AlwaysRaises:  # other sizes of the same kind may be fine, but bad calls must not stay this dear
@@ -138,9 +140,13 @@ _uncollected_bytes = 0
 
 
 def _account_for(compiled: Compiled) -> None:
-    """Dropped code holds its weights in cycles. The collector counts objects, not bytes, and so would come too late."""
     global _uncollected_bytes
     _uncollected_bytes += sum(each.nbytes for each in compiled.objects if isinstance(each, np.ndarray))
+
+
+def _collect_dropped_weights() -> None:
+    """Dropped code holds its weights in cycles. The collector counts objects, not bytes, and so would come too late."""
+    global _uncollected_bytes
     if _uncollected_bytes > _BYTES_BETWEEN_COLLECTIONS and gc.isenabled():
         _uncollected_bytes = 0
         gc.collect()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeAlias
 
 from opscript.codegen.native.emit import dlpack
@@ -40,9 +39,6 @@ class CHost:
 
     def constant(self, array: Array) -> Val:
         return self._library.constants.address(self.f, array)
-
-    def first_call(self) -> AbstractContextManager[None]:
-        raise AssertionError("the work of the first call is done while the library is built")
 
     def create_result(self, storage: Storage) -> None:
         self._results.create(storage)

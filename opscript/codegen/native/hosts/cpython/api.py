@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from opscript.codegen.native.emit.frame import Frame
+from opscript.codegen.native.hosts.cpython.context import DEFAULTS
 from opscript.codegen.native.llvm import NULL, TRUE, Val, i32, i64
 from opscript.codegen.native.plan import Storage
 from opscript.types.dtypes import DType
@@ -18,10 +19,6 @@ TUPLE_ITEMS = tuple.__basicsize__
 ARRAY_DATA, ARRAY_RANK, ARRAY_SHAPE, ARRAY_STRIDES, ARRAY_DESCR, ARRAY_FLAGS = 16, 24, 32, 40, 56, 64
 DESCR_BYTE_ORDER, DESCR_TYPE_NUMBER = 26, 28
 CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x100, 0x400
-
-# The builtin's `self` is a list: where to send calls that do not fit, where to send those that fail before
-# anything has happened, a tuple with a default for each parameter, then constants.
-ON_MISMATCH, ON_FAILURE, DEFAULTS = 0, 1, 2
 
 # Every exit merges every owned reference, which takes LLVM quadratic time. So most of them stay in one array.
 _MAX_OWNED_IN_REGISTERS = 8

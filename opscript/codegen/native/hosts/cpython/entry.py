@@ -9,6 +9,7 @@ from opscript.codegen.native.emit.body import Body
 from opscript.codegen.native.emit.frame import Device, Frame
 from opscript.codegen.native.hosts.cpython import api as py
 from opscript.codegen.native.hosts.cpython.arguments import Arguments
+from opscript.codegen.native.hosts.cpython.context import DEFAULTS, ON_FAILURE, ON_MISMATCH
 from opscript.codegen.native.hosts.cpython.host import PythonHost
 from opscript.codegen.native.llvm import NULL, UNLIKELY, Function, Module, Val
 from opscript.codegen.native.plan import Plan
@@ -36,14 +37,14 @@ def emit_module(
 
     arguments = Arguments(plan, frame, objects, host.run_in_python)
     arguments.expect(f.binary("and", f.compare("ule", count, len(specs)), f.compare("eq", keywords, NULL)))
-    defaults = f.offset(objects.context_item(py.DEFAULTS), py.TUPLE_ITEMS)
+    defaults = f.offset(objects.context_item(DEFAULTS), py.TUPLE_ITEMS)
     values = (
         f.load("ptr", f.select(f.compare("ugt", count, at), vector, defaults), 8 * at) for at in range(len(specs))
     )
     arguments.receive(values, specs, device)
     Body(frame, host, device).run(plan.steps)
 
-    for label, position in ((host.run_in_python, py.ON_FAILURE), (arguments.mismatch, py.ON_MISMATCH)):
+    for label, position in ((host.run_in_python, ON_FAILURE), (arguments.mismatch, ON_MISMATCH)):
         f.place(label)
         passed_on.set(objects.context_item(position))
         f.jump(host.leave)

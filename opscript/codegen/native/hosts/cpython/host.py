@@ -5,15 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from opscript.codegen.native.emit.frame import Frame
 from opscript.codegen.native.hosts.cpython import api as py
 from opscript.codegen.native.hosts.cpython import foreign
 from opscript.codegen.native.hosts.cpython.allocator import LARGE_BYTES
 from opscript.codegen.native.hosts.cpython.failures import FailureSite, FailureSites, TakeOver
 from opscript.codegen.native.hosts.cpython.results import Boxer
-from opscript.codegen.native.llvm import NULL, UNLIKELY, Val
+from opscript.codegen.native.llvm import NULL, Val
 from opscript.codegen.native.plan import Borrow, Failure, Foreign, Result, Storage, dense_strides
 from opscript.types import Array, sizes
 from opscript.types.sizes import Size
@@ -36,13 +34,6 @@ class PythonHost:
 
     def constant(self, array: Array) -> Val:
         return self.f.load("ptr", self.objects.constant(array), py.ARRAY_DATA)
-
-    @contextlib.contextmanager
-    def first_call(self) -> Iterator[None]:
-        f, is_done = self.f, self.constant(np.zeros(1, bool))
-        with f.when(f.compare("eq", f.load("i8", is_done), 0), UNLIKELY):  # the GIL keeps other threads out
-            yield
-            f.store(Val("i8", "1"), is_done)
 
     def hold_gil(self) -> None:
         f, state = self.f, self.f.load("ptr", self._thread_state)

@@ -1,0 +1,27 @@
+"""The memory behind arrays."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from opscript.types.values import Array
+
+CACHE_LINE = 64
+
+
+def new_block(size: int) -> Array:
+    """Zeros that begin on a cache line. The array is the owner of all its views."""
+    memory = np.zeros(size + CACHE_LINE, np.uint8)
+    return np.frombuffer(memory.data, np.uint8, size, -memory.ctypes.data % CACHE_LINE)
+
+
+def address_of(array: Array) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address
+
+
+def owner_of(array: Array) -> Array:
+    """The array that has all the memory which this one is a view of."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array

@@ -120,15 +120,15 @@ def test_a_compilation_holds_up_no_other_call(monkeypatch):
     slow, full, fresh = (script(f"def f(x): return x + {number}") for number in range(3))
     monkeypatch.setattr(versions, "MAX_VERSIONS", 1)
     full(X)
-    has_begun, may_end, compile_native = threading.Event(), threading.Event(), versions.compile_native
+    has_begun, may_end, attempt = threading.Event(), threading.Event(), versions.Versions._attempt
 
     def held(*arguments):
         if threading.current_thread() is thread:
             has_begun.set()
             may_end.wait(20)
-        return compile_native(*arguments)
+        return attempt(*arguments)
 
-    monkeypatch.setattr(versions, "compile_native", held)
+    monkeypatch.setattr(versions.Versions, "_attempt", held)
     (thread := threading.Thread(target=slow, args=(X,))).start()
     assert has_begun.wait(20)
     assert full(X[0]).sum() == 8 and fresh(X).sum() == 48 and thread.is_alive() and not slow._dispatcher.versions
@@ -146,15 +146,15 @@ from opscript.jit.runtime.native import versions
 has_begun, f, x = threading.Event(), unit("def f(x): return x + 1"), np.ones(3)
 import opscript.ops.builtin
 opscript.ops.builtin.__path__.append({str(tmp_path)!r})
-compile_native = versions.compile_native
+attempt = versions.Versions._attempt
 def stalled(*arguments):
-    versions.compile_native = compile_native
+    versions.Versions._attempt = attempt
     if {stall!r} == "import":
         import opscript.ops.builtin.slow_family
     has_begun.set()
     time.sleep(0.3)
-    return compile_native(*arguments)
-versions.compile_native = stalled
+    return attempt(*arguments)
+versions.Versions._attempt = stalled
 threading.Thread(target=f, args=(x,)).start()
 has_begun.wait()
 if os.fork() == 0:
@@ -183,8 +183,8 @@ def test_a_constant_that_native_code_cannot_read(dtype):
 def test_strings_do_not_use_up_versions(body, monkeypatch):
     source = f"def f(x, tag: str):\n    {body}"
     function, reference, compiled = script(source), script(source, "interpreter"), []
-    compile_native = versions.compile_native
-    monkeypatch.setattr(versions, "compile_native", lambda *each: compiled.append(1) or compile_native(*each))
+    attempt = versions.Versions._attempt
+    monkeypatch.setattr(versions.Versions, "_attempt", lambda *each: compiled.append(1) or attempt(*each))
     for number in range(40):
         np.testing.assert_equal(function(X, f"tag {number}"), reference(X, f"tag {number}"))
     assert len(compiled) <= 8

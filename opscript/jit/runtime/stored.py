@@ -123,10 +123,10 @@ class _Unpickler(pickle.Unpickler):
         match reference:
             case int():
                 return self._objects[reference]
-            case "array", int(identity), int(place), int(offset), str(dtype), shape, strides, bool(is_writeable):
+            case "array", int(identity), int(place), int(offset), str(dtype), tuple(shape), tuple(strides), writes:
                 if identity not in self._arrays:
                     self._arrays[identity] = self._view(place, offset, _dtype_named(dtype), shape, strides)
-                    self._arrays[identity].flags.writeable &= is_writeable
+                    self._arrays[identity].flags.writeable &= bool(writes)
                 return self._arrays[identity]
             case "dtype", str(name):
                 return _dtype_named(name)

@@ -27,7 +27,8 @@ _PIECE = 1 << 20
 
 def digest(*parts: object) -> str:
     """Of numbers, strings and bytes in tuples and lists."""
-    return hashlib.sha256(marshal.dumps(parts, 2)).hexdigest()  # later versions show which objects are shared
+    data = marshal.dumps(parts, 2)  # type: ignore[arg-type]  # later versions show which objects are shared
+    return hashlib.sha256(data).hexdigest()
 
 
 def key_for(*parts: object) -> str | None:

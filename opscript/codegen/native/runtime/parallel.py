@@ -11,7 +11,8 @@ from typing import TypeVar
 from opscript.codegen.native.cpu.target import thread_count
 
 _MAX_THREADS = 16
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

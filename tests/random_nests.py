@@ -1,7 +1,7 @@
 """Random chains of tensor operators, to hold the loop scheduler against the interpreter.
 
 Each program is called with several sizes and layouts, so that static and dynamic versions both run. The data
-are small whole numbers, which makes sums exact. For a long run: python tests/random_nests.py FIRST_SEED COUNT
+are small whole numbers, which makes sums exact. For a long run: python tests/random_nests.py FIRST_SEED COUNT [cuda]
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import warnings
 from unittest import mock
 
 import numpy as np
+import on_gpu
 
 import opscript
 from opscript.codegen.native.cpu import target
@@ -65,7 +66,12 @@ def _outcome(function, arguments):
         return [np.array(type(error).__name__), *arguments]
 
 
-def check(seed):
+def _outcome_on_gpu(function, arguments):
+    error, *rest = outcome = _outcome(function, on_gpu.up(arguments))
+    return [error, *on_gpu.down(rest)] if isinstance(error, np.ndarray) else on_gpu.down(outcome)
+
+
+def check(seed, device="cpu"):
     choose = random.Random(seed)
     shapes, dtype = choose.choices(SHAPES, k=3), choose.choice(["float32"] * 4 + ["float64", "int64", "int32"])
     calls = [{"a": choose.choice(SIZES[:6]), "b": choose.choice(SIZES), "c": choose.choice(SIZES)} for _ in range(4)]
@@ -85,10 +91,12 @@ def check(seed):
             break
     source = _source(lines, ", ".join(f"v{i}" for i in {2 + len(lines), choose.randrange(3 + len(lines))}))
     reference, native = (opscript.CompilationUnit(source, backend=name).f for name in ("interpreter", "native"))
-    with _small_tiles() if seed % 3 else contextlib.nullcontext():
+    run, small = (_outcome, _small_tiles) if device == "cpu" else (_outcome_on_gpu, on_gpu.small_machine)
+    with small() if seed % 3 else contextlib.nullcontext():
         for index, sizes in enumerate(calls):
             layouts = seed + (index == 3)
-            wanted, found = (_outcome(f, _arguments(layouts, shapes, dtype, sizes)) for f in (reference, native))
+            wanted = _outcome(reference, _arguments(layouts, shapes, dtype, sizes))
+            found = run(native, _arguments(layouts, shapes, dtype, sizes))
             for got, want in zip(found, wanted, strict=True):
                 np.testing.assert_array_equal(
                     got, want, f"seed {seed}, {shapes} {dtype} {sizes}\n{source}", strict=True
@@ -106,11 +114,11 @@ def _small_tiles():
 
 if __name__ == "__main__":
     warnings.simplefilter("error", RuntimeWarning)
-    first, count = map(int, sys.argv[1:])
+    first, count = map(int, sys.argv[1:3])
     failed = 0
     for seed in range(first, first + count):
         try:
-            check(seed)
+            check(seed, *sys.argv[3:])
         except (AssertionError, RuntimeWarning) as error:
             failed += 1
             print(f"seed {seed}: {error}", flush=True)

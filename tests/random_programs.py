@@ -1,7 +1,8 @@
 """Seeded random programs, on which the backends must agree with the interpreter.
 
-    python tests/random_programs.py --seeds 2000 [--start 0] [--backends python native]
+    python tests/random_programs.py --seeds 2000 [--start 0] [--backends python native cuda]
 
+`cuda` is the native backend with the tensors on a GPU (see on_gpu.py).
 A disagreement is printed with the fewest statements that still show it.
 """
 
@@ -12,6 +13,7 @@ import sys
 import warnings
 
 import numpy as np
+import on_gpu
 
 import opscript
 from opscript.jit.runtime.native.versions import NativeFault
@@ -133,12 +135,16 @@ def arrays(value):
     return [value] if isinstance(value, np.ndarray) else []
 
 
-def outcome(function, seed):
+def outcome(function, seed, is_on_gpu=False):
     given, bases = arguments(seed)
+    if is_on_gpu:
+        given, bases = on_gpu.wrap(on_gpu.moved([given, bases], "cuda:0"))
     try:
         result = function(*given)
     except Exception as error:
         result = type(error).__name__
+    if is_on_gpu:
+        result, given, bases = on_gpu.moved([result, given, bases], "cpu")
     pairs = itertools.combinations(enumerate(arrays([result, bases])[-40:]), 2)
     return {
         "the result": plain(result),
@@ -150,9 +156,9 @@ def outcome(function, seed):
 def disagreement(statements, seed, backends):
     reference = opscript.CompilationUnit(source(statements), backend="interpreter").f
     for backend in backends:
-        function = opscript.script(reference, backend=backend)
+        function = opscript.script(reference, backend="native" if backend == "cuda" else backend)
         for inputs in (2 * seed, 2 * seed + 1):
-            want, got = outcome(reference, inputs), outcome(function, inputs)
+            want, got = outcome(reference, inputs), outcome(function, inputs, backend == "cuda")
             for part in want:
                 if got[part] != want[part]:
                     return (

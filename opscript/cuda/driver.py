@@ -152,7 +152,7 @@ class Stream:
 
     def __init__(self, gpu: Gpu, handle: int, owner: object = None) -> None:
         self.gpu, self.handle, self.owner = gpu, handle, owner
-        self.words = struct.pack("QQ", handle, gpu.context)  # for generated code
+        self.words = struct.pack("QQQ", handle, gpu.context, gpu.ordinal)  # for generated code
 
     def wait_for(self, other: Stream) -> None:
         """Have all later work on this stream follow the work that the other has now."""

@@ -56,7 +56,9 @@ def _graph_of(overloads: Overloads, names: tuple[str, ...], values: Sequence[obj
     _, plan = overloads.match_values(values, names)
     builder = Builder(graph)
     results = builder.follow(plan, graph.inputs)
-    if len(results) != 1:
+    if not results:
+        results = [graph.constant(None)]
+    elif len(results) != 1:
         results = builder.add(Kind.TUPLE_CONSTRUCT, results, plan.result)
     graph.close(Exit.RETURN, results)
     return graph

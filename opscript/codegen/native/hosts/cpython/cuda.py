@@ -26,7 +26,7 @@ from opscript.types.containers import map_leaves
 from opscript.types.dtypes import DType
 from opscript.types.sizes import Size
 
-HANDLE, CONTEXT = 0, 8  # in a stream's words
+HANDLE, CONTEXT, ORDINAL = 0, 8, 16  # in a stream's words
 _BYTES_DATA = bytes.__basicsize__ - 1
 
 

@@ -7,10 +7,15 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import datetime
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from opscript.codegen.native.hosts.cpython.cuda import ORDINAL, slot_offset, stream_word
+from opscript.cuda.arrays import CudaArray, Layout
+from opscript.cuda.driver import Stream, gpu_at
 from opscript.codegen.native.hosts.cpython import api as py
 from opscript.codegen.native.llvm import NULL, Function, Module, Val, i32, i64
 from opscript.ops.eager import dlpack
@@ -23,8 +28,9 @@ TARGET, _AROUND, _WRAP_IN_PYTHON, _WRITTEN, _CAPTURED = range(5)
 MAX_ARGUMENTS = 63
 _MAX_PAIRS, _MAX_RANK, _MAX_DEPTH = 256, 16, 8
 _DTYPES = [np.dtype(code) for code in "flde?ibhBHIL"]
-_WRAP, _READ = 32, 40  # in a DLPackExchangeAPI
-_CPU, _OWNS_DATA, _ARRAY_BASE = 1, 0x4, 48
+_WRAP, _READ, _CURRENT_STREAM = 32, 40, 48  # in a DLPackExchangeAPI
+_CPU, _CUDA, _OWNS_DATA, _ARRAY_BASE = 1, 2, 0x4, 48
+_ORDINAL_BITS = 8  # a stream's handle and its device's number make one int
 _BYTES_DATA = bytes.__basicsize__ - 1
 
 # A call has a table of pairs: what the caller passed, what stands in for it (owned), and whether it may be written.
@@ -47,6 +53,12 @@ def emit_bridge(exchange: Exchange) -> tuple[Module, list[object]]:
     for define in (writer.read, writer.enter, writer.release, writer.wrap, writer.leave, writer.entry):
         define()
     return writer.module, writer.constants
+
+
+@functools.lru_cache(maxsize=256)
+def _stream_for(key: int) -> Stream:
+    handle, ordinal = divmod(key, 1 << _ORDINAL_BITS)
+    return gpu_at(ordinal).stream(handle)
 
 
 def _code_of(dtype: np.dtype[np.generic]) -> int:
@@ -131,7 +143,8 @@ class _Bridge:
         with self._define("read") as f:
             tensor, view = f.parameter("ptr"), f.slot(f"[{dlpack.TENSOR_BYTES // 8} x i64]")
             self._decline_if(f.compare("ne", f.call("i32", self._api_function(_READ), tensor, view), 0))
-            self._decline_if(f.compare("ne", f.load("i32", view, dlpack.DEVICE), _CPU))
+            is_on_gpu = f.compare("eq", device := f.load("i32", view, dlpack.DEVICE), _CUDA)
+            self._decline_if(f.select(is_on_gpu, Val("i1", "false"), f.compare("ne", device, _CPU)))
             rank, data = f.load("i32", view, dlpack.RANK), f.load("ptr", view, dlpack.DATA)
             self._decline_if(f.binary("or", f.compare("ugt", rank, _MAX_RANK), self._is(data, NULL)))
             self._decline_if(f.compare("eq", self._answers(self.exchange.is_lazy, False, tensor), 0))
@@ -151,13 +164,37 @@ class _Bridge:
                 strides,
                 f.offset(data, f.load("i64", view, dlpack.BYTE_OFFSET)),
             )
-            array = f.call(
-                "ptr", "PyArray_NewFromDescr", self._constant(np.ndarray), dtype, *layout, i32(py.WRITEABLE), NULL
-            )
+            cls = f.select(is_on_gpu, self._constant(Layout), self._constant(np.ndarray))
+            array = f.call("ptr", "PyArray_NewFromDescr", cls, dtype, *layout, i32(py.WRITEABLE), NULL)
             self._decline_if(self._is(array, NULL))
             f.call("void", "Py_IncRef", tensor)
             f.store(tensor, array, _ARRAY_BASE)
+            with f.when(is_on_gpu):
+                f.finish(f"ret {self._on_current_stream(array, f.load('i32', view, dlpack.DEVICE + 4))}")
             f.finish(f"ret {array}")
+
+    def _current_stream(self, ordinal: Val) -> Val:
+        """A new reference to the Stream that the library queues its work on, or null."""
+        f, handle, found = self.f, self.f.slot("i64"), self.f.variable(NULL)
+        with f.when(f.compare("eq", f.call("i32", self._api_function(_CURRENT_STREAM), i32(_CUDA), ordinal, handle), 0)):
+            key = f.binary("or", f.binary("shl", f.load("i64", handle), _ORDINAL_BITS), f.convert("zext", ordinal, "i64"))
+            with f.when(f.compare("ne", number := f.call("ptr", "PyLong_FromLongLong", key), NULL)):
+                found.set(f.call("ptr", "PyObject_CallOneArg", self._constant(_stream_for), number))
+                f.call("void", "Py_DecRef", number)
+        return found.get()
+
+    def _on_current_stream(self, layout: Val, ordinal: Val) -> Val:
+        """A new CudaArray, which takes over the reference to its layout."""
+        f, stream, array = self.f, self._current_stream(ordinal), self.f.variable(NULL)
+        with f.when(f.compare("ne", stream, NULL)):
+            array.set(f.call("ptr", "PyType_GenericAlloc", self._constant(CudaArray), i64(0)))
+        with f.when(self._is(array.get(), NULL)):
+            f.call("void", "Py_DecRef", layout)
+            f.call("void", "Py_DecRef", stream)
+            self._decline_if(Val("i1", "true"))
+        f.store(layout, array.get(), slot_offset(CudaArray, "layout"))
+        f.store(stream, array.get(), slot_offset(CudaArray, "stream"))
+        return array.get()
 
     def enter(self) -> None:
         """What stands in for an argument, borrowed. It is the argument itself if that holds no tensor."""
@@ -223,12 +260,19 @@ class _Bridge:
     def wrap(self) -> None:
         """A new tensor on an array that nothing else can reach."""
         with self._define("wrap") as f:
-            array = f.parameter("ptr")
-            base, wanted = f.load("ptr", array, _ARRAY_BASE), py.WRITEABLE | py.ALIGNED
-            owner = f.select(self._is(base, NULL), array, base)
-            self._decline_if(f.compare("eq", self._is_one_of(owner, [np.ndarray]), 0))
-            self._decline_if(f.binary("or", self._is_shared(array), self._is_shared(owner)))
-            self._decline_if(f.compare("eq", f.binary("and", f.load("i32", owner, py.ARRAY_FLAGS), _OWNS_DATA), 0))
+            given = f.parameter("ptr")
+            struct, device, wanted = f.variable(given), f.variable(i64(_CPU)), py.WRITEABLE | py.ALIGNED
+            self._decline_if(self._is_shared(given))
+            with f.when(is_on_gpu := self._is_one_of(given, [CudaArray])):
+                struct.set(f.load("ptr", given, slot_offset(CudaArray, "layout")))
+                device.set(self._device_of_result(given, struct.get()))
+            with f.when(f.compare("eq", is_on_gpu, 0)):
+                base = f.load("ptr", given, _ARRAY_BASE)
+                owner = f.select(self._is(base, NULL), given, base)
+                self._decline_if(f.compare("eq", self._is_one_of(owner, [np.ndarray]), 0))
+                self._decline_if(self._is_shared(owner))
+                self._decline_if(f.compare("eq", f.binary("and", f.load("i32", owner, py.ARRAY_FLAGS), _OWNS_DATA), 0))
+            array = struct.get()
             self._decline_if(f.compare("ne", f.binary("and", f.load("i32", array, py.ARRAY_FLAGS), wanted), wanted))
             dtype, code = f.load("ptr", array, py.ARRAY_DESCR), i32(0)
             for each in _DTYPES:
@@ -249,13 +293,23 @@ class _Bridge:
             fields = {0: i64(1), dlpack.OWNER: array, dlpack.DELETER: Val("ptr", "@release"), dlpack.FLAGS: i64(0)}
             for at, field in fields.items():
                 f.store(field, managed, at)
-            fields = {dlpack.DATA: f.load("ptr", array, py.ARRAY_DATA), dlpack.DEVICE: i64(_CPU), dlpack.CODE: code}
+            fields = {dlpack.DATA: f.load("ptr", array, py.ARRAY_DATA), dlpack.DEVICE: device.get(), dlpack.CODE: code}
             fields |= {dlpack.RANK: f.convert("trunc", rank, "i32"), dlpack.SHAPE: f.load("ptr", array, py.ARRAY_SHAPE)}
             for at, field in (fields | {dlpack.STRIDES: strides, dlpack.BYTE_OFFSET: i64(0)}).items():
                 f.store(field, managed, dlpack.TENSOR + at)
             tensor = f.slot("ptr")
             self._decline_if(f.compare("ne", f.call("i32", self._api_function(_WRAP), managed, tensor), 0))
             f.finish(f"ret {f.load('ptr', tensor)}")
+
+    def _device_of_result(self, array: Val, layout: Val) -> Val:
+        """Its DLDevice, as one word. It must be memory that native code has just allocated, on the library's stream."""
+        f, stream = self.f, self.f.load("ptr", array, slot_offset(CudaArray, "stream"))
+        is_new = self._is_one_of(f.load("ptr", layout, _ARRAY_BASE), [type(datetime.datetime_CAPI)])  # a capsule
+        self._decline_if(f.binary("or", self._is_shared(layout), f.compare("eq", is_new, 0)))
+        ordinal = f.convert("ptrtoint", stream_word(f, stream, ORDINAL), "i64")
+        f.call("void", "Py_DecRef", current := self._current_stream(f.convert("trunc", ordinal, "i32")))
+        self._decline_if(f.compare("ne", current, stream))
+        return f.binary("or", f.binary("shl", ordinal, 32), _CUDA)
 
     def _stride(self, array: Val, dim: Val) -> Val:
         return self.f.load("i64", self.f.offset(self.f.load("ptr", array, py.ARRAY_STRIDES), dim, "i64"))
@@ -267,7 +321,7 @@ class _Bridge:
             with self._each_pair() as pair, f.when(self._is(f.load("ptr", pair, _OURS), value)):
                 f.call("void", "Py_IncRef", theirs := f.load("ptr", pair, _THEIRS))
                 f.finish(f"ret {theirs}")
-            with f.when(self._is_one_of(value, [np.ndarray])):
+            with f.when(self._is_one_of(value, [np.ndarray, CudaArray])):
                 f.finish(f"ret {self._call_own('wrap', value)}")
             with f.when(f.compare("eq", self._is_one_of(value, [int, float, bool, str, type(None)]), 0)):
                 is_tuple = f.call("i32", "PyType_IsSubtype", f.load("ptr", value, py.TYPE), self._constant(tuple))

@@ -1,0 +1,90 @@
+"""torch's tensors on a GPU. With no GPU, any build of torch can still describe the stand-in's memory."""
+
+import sys
+from unittest import mock
+
+import numpy as np
+import on_gpu
+import pytest
+import torch
+
+import opscript
+from opscript.interop.torch import tensors
+from opscript.ops.eager import cuda_exchange
+
+X = np.arange(12, dtype="float32").reshape(3, 4)
+CALLS = range(3)  # the first goes through Python, and the later ones do not
+
+
+@pytest.fixture(autouse=True, scope="module")
+def gpu():
+    if not on_gpu.IS_SIMULATED:
+        yield
+        return
+    if sys.platform != "linux" or torch.version.cuda:
+        pytest.skip("the stand-in for a GPU needs Linux, and torch for the CPU")
+    library, on_cpu = torch.library.Library("aten", "IMPL"), torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+    library.impl("as_strided", lambda *given: torch.ops.aten.as_strided.default.redispatch(on_cpu, *given), "CUDA")
+    with (
+        mock.patch("torch.cuda._lazy_init"),
+        mock.patch("torch._C._cuda_getCurrentRawStream", lambda _: 0, create=True),
+    ):
+        yield
+    library._destroy()
+
+
+def up(array):
+    return torch.from_dlpack(cuda_exchange.export_array(on_gpu.up(array)._array))
+
+
+def down(tensor):
+    assert type(tensor) is torch.Tensor and tensor.is_cuda
+    return on_gpu.down(opscript.as_tensor(tensor))
+
+
+def test_results_are_torchs_and_later_calls_run_no_python():
+    f = opscript.CompilationUnit("def f(x, ys: List[Tensor]): return (x * 2 + ys[0]).t(), [x.sum()]").f
+    x, y = up(X), up(X[0])
+    for call in CALLS:
+        with mock.patch.object(tensors, "_Memory", wraps=tensors._Memory) if call == 2 else mock.MagicMock() as slow:
+            first, (second,) = f(x, [y])
+        assert not slow.called
+        assert (down(first) == (X * 2 + X[0]).T).all() and down(second) == 66 and first.stride() == (1, 4)
+
+
+def test_views_and_writes_reach_the_caller():
+    f, x = opscript.CompilationUnit("def f(x):\n    x[0] += 1\n    return x, x[1]").f, up(X)
+    for call in CALLS:
+        same, row = f(x)
+        assert same is x and row.data_ptr() == x.data_ptr() + 16 and x._version == call + 1
+    assert down(x)[0].tolist() == [3, 4, 5, 6] and down(row).tolist() == [4, 5, 6, 7]
+
+
+def test_one_function_serves_both_devices():
+    f = opscript.CompilationUnit("def f(x): return x + 1, (x + 2).cpu()").f
+    for _ in CALLS:
+        assert all(each.is_cpu for each in f(torch.from_numpy(X)))
+        there, here = f(up(X))
+        assert (down(there) == X + 1).all() and (here.numpy() == X + 2).all()
+
+
+def test_devices_do_not_mix_and_gradients_are_refused():
+    f, x = opscript.CompilationUnit("def f(x, y): return x + y").f, up(X)
+    for _ in CALLS:
+        f(x, x)
+        with pytest.raises(RuntimeError, match="cuda:0 and cpu"):
+            f(x, torch.from_numpy(X))
+        with pytest.raises(TypeError, match="needs a gradient"):
+            f(x, x.detach().requires_grad_())
+
+
+@pytest.mark.skipif(not on_gpu.IS_SIMULATED, reason="only the stand-in counts calls")
+def test_a_result_is_freed_with_its_tensor():
+    import libcuda
+
+    f, x = opscript.CompilationUnit("def f(x): return x + 1").f, up(X)
+    f(x)
+    before, count = libcuda.counts(), sys.getrefcount(x)
+    for _ in range(5):
+        f(x)
+    assert libcuda.counts() - before == {"launches": 5, "allocations": 5, "frees": 5} and sys.getrefcount(x) == count

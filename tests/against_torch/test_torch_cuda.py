@@ -11,6 +11,7 @@ import torch
 import opscript
 from opscript.interop.torch import tensors
 from opscript.ops.eager import cuda_exchange
+from opscript.ops.eager.tensor import wrap
 
 X = np.arange(12, dtype="float32").reshape(3, 4)
 CALLS = range(3)  # the first goes through Python, and the later ones do not
@@ -39,7 +40,7 @@ def up(array):
 
 def down(tensor):
     assert type(tensor) is torch.Tensor and tensor.is_cuda
-    return on_gpu.down(opscript.as_tensor(tensor))
+    return on_gpu.down(wrap(tensors.share(tensor)))
 
 
 def test_results_are_torchs_and_later_calls_run_no_python():

@@ -58,9 +58,12 @@ def points_at(frame: KernelFrame, loops: Sequence[Loop], outer: Point, flat: Val
 
 
 def spread(
-    frame: KernelFrame, loops: Sequence[Loop], outer: Point, lane: Val, threads: int, width: int = 1, unrolled: int = 1
+    frame: KernelFrame, loops: Sequence[Loop], outer: Point, lane: Val, threads: int, width: int = 1, unrolled: int = 1, in_step: bool = False
 ) -> Iterator[Pass]:
-    """Emit the passes of one of so many threads, and yield inside each. A few are written out with no branch."""
+    """Emit the passes of one of so many threads, and yield inside each. A few are written out with no branch.
+
+    Threads that are `in_step` all make the last pass, whether or not they have anything to do in it.
+    """
     f, count = frame.f, sizes.product(extents_at(loops, outer, width))
     if isinstance(count, int) and count <= unrolled * threads:
         for start in range(0, count, threads):
@@ -69,9 +72,12 @@ def spread(
                 flat, is_active = f.intrinsic("umin", flat, i64(count - 1)), f.compare("ult", flat, count)
             yield Pass(points_at(frame, loops, outer, flat, width), is_active)
         return
-    if isinstance(count, int) and count % threads == 0:  # then LLVM knows how many passes there are
-        with stepping(f, i64(0), i64(count), threads, unrolls=True) as first:
-            yield Pass(points_at(frame, loops, outer, f.binary("add nsw nuw", lane, first), width))
+    stop, is_even = frame.emitter().size(count), isinstance(count, int) and count % threads == 0
+    if not (is_even or in_step):
+        with stepping(f, lane, stop, threads, unrolls=True) as flat:
+            yield Pass(points_at(frame, loops, outer, flat, width))
         return
-    with stepping(f, lane, frame.emitter().size(count), threads, unrolls=True) as flat:
-        yield Pass(points_at(frame, loops, outer, flat, width))
+    with stepping(f, i64(0), stop, threads, unrolls=True) as first:  # LLVM can tell how many passes there are
+        flat = f.binary("add nsw nuw", lane, first)
+        is_active = TRUE if is_even else f.compare("slt", flat, stop)
+        yield Pass(points_at(frame, loops, outer, flat if is_even else f.select(is_active, flat, first), width), is_active)

@@ -68,6 +68,11 @@ class Phase:
 
     def outputs(self, team: Team) -> Iterator[tuple[Team, Point]]:
         """Give each index of the outer loops to a part of the team, and yield inside the code for it."""
+        for part, point, is_active in self._outputs_in_step(team):
+            with only_if(self.f, is_active):
+                yield part, point
+
+    def _outputs_in_step(self, team: Team) -> Iterator[tuple[Team, Point, Val]]:
         nest, context = self.nest, self.context
         size = team.size
         if nest.loops:
@@ -77,27 +82,32 @@ class Phase:
                 size = max(size, power_of_two(min(length // 4, context.tuning.coalescing_lanes)))
             size = min(size, team.size, WARP, power_of_two(length))
         part, number = team.divided(size)
-        for (point,), is_active in spread(self.frame, nest.loops, Point(), number, team.size // size):
-            with only_if(self.f, is_active):
-                yield part, point
+        for (point,), is_active in spread(self.frame, nest.loops, Point(), number, team.size // size, in_step=size > 1):
+            yield part, point, is_active
 
     def reduce(self, team: Team) -> None:
-        f, nest = self.f, self.nest
-        operands = [arg for expr in self.reducers for arg in expr.args]
-        for part, output in self.outputs(team):
-            is_long = self.context.example(count_of(nest.inner)) >= 4 * part.size
-            width = self.vectors.width(nest.inner[-1], operands, ()) if is_long else 1
+        """Idle parts of the team join in the exchanges, which keeps a warp together."""
+        f = self.f
+        for part, output, is_active in self._outputs_in_step(team):
             states = {expr: list(map(f.variable, reducer.identity(0))) for expr, reducer in self.reducers.items()}
-            for points, is_active in spread(self.frame, nest.inner, output, part.lane, part.size, width, self.unrolled):
-                self.vectors.load(emitter := self.frame.emitter(), operands, nest.inner[-1].index, points)
-                for expr, variables in states.items():
-                    state = _read(variables)
-                    for point in points:
-                        values = [emitter.value(arg, point) for arg in expr.args]
-                        state = self.reducers[expr].step(state, values, self._position(emitter, point))
-                    _write(variables, self._chosen(is_active, state, _read(variables)))
+            with only_if(f, is_active):
+                self._accumulate(part, output, states)
             totals = {expr: part.reduce(_read(each), self.reducers[expr].combine) for expr, each in states.items()}
-            self._finish_together(part, output, totals)
+            with only_if(f, is_active):
+                self._finish_together(part, output, totals)
+
+    def _accumulate(self, part: Team, output: Point, states: dict[Expr, list[Variable]]) -> None:
+        nest, operands = self.nest, [arg for expr in self.reducers for arg in expr.args]
+        is_long = self.context.example(count_of(nest.inner)) >= 4 * part.size
+        width = self.vectors.width(nest.inner[-1], operands, ()) if is_long else 1
+        for points, is_active in spread(self.frame, nest.inner, output, part.lane, part.size, width, self.unrolled):
+            self.vectors.load(emitter := self.frame.emitter(), operands, nest.inner[-1].index, points)
+            for expr, variables in states.items():
+                state = _read(variables)
+                for point in points:
+                    values = [emitter.value(arg, point) for arg in expr.args]
+                    state = self.reducers[expr].step(state, values, self._position(emitter, point))
+                _write(variables, self._chosen(is_active, state, _read(variables)))
 
     def fold(self, nest: Fold, team: Team) -> None:
         """Each thread takes its outputs through all their passes."""

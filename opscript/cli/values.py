@@ -15,12 +15,15 @@ import numpy as np
 
 import opscript
 from opscript import types
+from opscript.cuda.arrays import map_tensors
 from opscript.errors import Error, did_you_mean
 from opscript.types import TensorType, TupleType, Type
 from opscript.types.checking import Converter
 
+Arguments = tuple[list[object], dict[str, object]]
 
-def read_arguments(function: Any, inputs: Sequence[str]) -> tuple[list[object], dict[str, object]]:
+
+def read_arguments(function: Any, inputs: Sequence[str]) -> Arguments:
     declared = {argument.name: argument.type for argument in function.schema.arguments}
     positional: list[object] = []
     keywords: dict[str, object] = {}
@@ -91,6 +94,14 @@ class _Literal(Converter):
 
 
 _as_declared = _Literal().convert
+
+
+def moved(arguments: Arguments, device: str) -> Any:
+    return map_tensors(lambda array: opscript.from_numpy(array).to(device), arguments)
+
+
+def on_host(value: object) -> object:
+    return value.numpy(force=True) if isinstance(value, opscript.Tensor) else value
 
 
 def named_results(value: object, name: str = "") -> Iterator[tuple[str, object]]:

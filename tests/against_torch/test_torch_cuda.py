@@ -47,7 +47,7 @@ def test_results_are_torchs_and_later_calls_run_no_python():
     f = opscript.CompilationUnit("def f(x, ys: List[Tensor]): return (x * 2 + ys[0]).t(), [x.sum()]").f
     x, y = up(X), up(X[0])
     for call in CALLS:
-        with mock.patch.object(tensors, "_Memory", wraps=tensors._Memory) if call == 2 else mock.MagicMock() as slow:
+        with mock.patch.object(tensors.cuda, "stream_of") if call == 2 else mock.MagicMock() as slow:
             first, (second,) = f(x, [y])
         assert not slow.called
         assert (down(first) == (X * 2 + X[0]).T).all() and down(second) == 66 and first.stride() == (1, 4)

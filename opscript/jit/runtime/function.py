@@ -10,10 +10,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar
 
 from opscript import forks
+from opscript.cuda.driver import gpu_named
 from opscript.errors import did_you_mean
 from opscript.ir import Graph
 from opscript.jit.runtime.interpreter import interpret
 from opscript.jit.runtime.retargetable import Function, Retargetable
+from opscript.ops.core.devices import CPU, device_named
 from opscript.ops.eager.frameworks import Framework, hide_from_tracers
 from opscript.platforms import HAS_NATIVE_CODE
 from opscript.schema import Argument, FunctionSchema
@@ -136,6 +138,14 @@ class ScriptFunction(Retargetable):
         with self._lock:
             self._adapter = self._dispatcher = self._bridge = None
             self.retarget(self._first_call)
+
+    def to(self, device: object) -> ScriptFunction:
+        """Check that the device is there. A function has no state to move: it runs where its arguments are."""
+        if (name := device_named(str(device))) != CPU:
+            gpu_named(name)
+        return self
+
+    cpu, cuda = functools.partialmethod(to, "cpu"), functools.partialmethod(to, "cuda")
 
     @property
     def code(self) -> str:

@@ -10,9 +10,11 @@ from opscript import types
 from opscript.codegen.native.cpu import target
 from opscript.codegen.native.hosts.cpython import exchange
 from opscript.codegen.native.runtime import engine
+from opscript.cuda.arrays import CudaArray
 from opscript.jit.runtime.foreign import ForeignCalls
 from opscript.jit.runtime.retargetable import Function
 from opscript.ops.eager.frameworks import Exchange, Framework, hide_from_tracers
+from opscript.ops.eager.tensor import CudaTensor
 from opscript.types import ANY, GENERATOR, ClassType, GenericType, Type, contains_tensor
 from opscript.types.containers import map_leaves
 
@@ -83,6 +85,7 @@ def _wrap(framework: Framework, result: object) -> object:
     def convert(leaf: object) -> object:
         if isinstance(leaf, np.dtype):
             return framework.wrap_dtype(leaf)
-        return wrap(leaf) if isinstance(leaf, np.ndarray) else leaf
+        leaf = leaf._array if isinstance(leaf, CudaTensor) else leaf  # a call with nothing on a GPU made it
+        return wrap(leaf) if isinstance(leaf, np.ndarray | CudaArray) else leaf
 
     return map_leaves(convert, result)

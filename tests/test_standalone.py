@@ -139,7 +139,7 @@ def test_all_that_is_refused_is_listed_and_nothing_is_written(tmp_path):
 @pytest.mark.parametrize(
     "inputs, options, message",
     [
-        ([], {}, "cannot take the input 'x' of best"),
+        ([], {}, "'x' of best cannot be compiled"),
         (["Float(n, m)", "='a'"], {}, "declared as int"),
         (["Float(n)"], {}, "can only fail"),
         (["Float(n, m)"], {"namespace": "a;b"}, "no identifier"),

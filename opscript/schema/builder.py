@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lark import Token, Transformer, v_args
-
 from opscript import types
 from opscript.errors import did_you_mean
 from opscript.schema import defaults
@@ -15,6 +13,8 @@ from opscript.schema.model import AliasInfo, Argument, Declared, FunctionSchema
 from opscript.types import ClassType, GenericType, TensorType, TupleType, Type, TypeVariable, dtypes, sizes
 from opscript.types.kinds import ATOMIC_TYPES
 from opscript.types.sizes import Size
+
+Token = str  # those that come from lark also know where they are
 
 MAX_ARGUMENTS = 4096
 MAX_LIST_SIZE = 65_536
@@ -41,7 +41,11 @@ class Mistake(Exception):
 
     def __init__(self, message: str, where: Token | int, help: str | None = None) -> None:
         self.message, self.help = message, help
-        self.offset, self.length = (where.start_pos or 0, len(where)) if isinstance(where, Token) else (where, 1)
+        self.offset, self.length = (_offset(where), len(where)) if isinstance(where, Token) else (where, 1)
+
+
+def _offset(token: Token) -> int:
+    return getattr(token, "start_pos", 0)
 
 
 class Item(NamedTuple):
@@ -57,8 +61,7 @@ class Parenthesised(Declared):
     members: Sequence[Item | Token]
 
 
-@v_args(inline=True)
-class Builder(Transformer[Token, Any]):
+class Builder:
     def schema(self, first: Token, second: Token | None, overload: Token | None, *rest: Any) -> FunctionSchema:
         if overload == "default":
             raise Mistake("'default' stands for the overload with no name", overload, "leave out '.default'")
@@ -193,7 +196,7 @@ class Builder(Transformer[Token, Any]):
         return -size
 
     def plain(self, token: Token) -> Literal:
-        return Literal(defaults.read_literal(token), str(token), token.start_pos or 0)
+        return Literal(defaults.read_literal(token), str(token), _offset(token))
 
     def negative(self, token: Token) -> Literal:
         value, text, offset = self.plain(token)

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from typing import Any
 
-from lark import Lark, UnexpectedCharacters, UnexpectedInput, UnexpectedToken
-
 from opscript.errors import SchemaError, Span
-from opscript.schema import defaults
-from opscript.schema.builder import MAX_ARGUMENTS, Builder, Mistake
+from opscript.schema import defaults, usual
+from opscript.schema.builder import MAX_ARGUMENTS, Mistake
 from opscript.schema.model import Argument, Declared, FunctionSchema
 from opscript.types import Type
 
 MAX_LENGTH = 1 << 20
 MAX_NESTING = 100
 
-_WORDS = {"NAME": "a name", "NUMBER": "a number", "STRING": "a string", "$END": "the end"}
 _PYTHON_SPELLINGS = [
     (r"\b[Ll]ist\[(\w+)\]", r"write \1[]"),
     (r"\bOptional\[(\w+)\]", r"write \1?"),
@@ -45,22 +43,16 @@ def parse_type(text: str) -> Type:
     return _declared(text).type
 
 
-@functools.cache
-def _parser() -> Lark:
-    starts = ["schema", "type", "literal"]
-    return Lark.open("grammar.lark", rel_to=__file__, parser="lalr", start=starts, transformer=Builder())
-
-
 def _parse(text: str, start: str) -> Any:
+    from opscript.schema import grammar
+
     try:
         _check_limits(text, MAX_NESTING + (start == "schema"))  # its own parentheses do not count
-        return _parser().parse(text, start)
+        return grammar.parse(text, start)
     except Mistake as mistake:
         fault = mistake
-    except UnexpectedInput as error:
-        fault = _describe(error, text)
-    usual = _PYTHON_SPELLINGS + (_SCHEMA_MISTAKES if start == "schema" else [])
-    hints = (found.expand(hint) for pattern, hint in usual if (found := re.search(pattern, text[:999])))
+    mistakes = _PYTHON_SPELLINGS + (_SCHEMA_MISTAKES if start == "schema" else [])
+    hints = (found.expand(hint) for pattern, hint in mistakes if (found := re.search(pattern, text[:999])))
     span = Span.at_offset(f"<{start}>", text, fault.offset, fault.length)
     raise SchemaError(fault.message, span, next(hints, None) or fault.help)
 
@@ -85,22 +77,8 @@ def _check_limits(text: str, max_depth: int) -> None:
             raise Mistake(f"types nest past the limit of {MAX_NESTING} levels", found.start())
 
 
-def _describe(error: UnexpectedInput, text: str) -> Mistake:
-    if isinstance(error, UnexpectedCharacters):
-        return Mistake(f"unexpected character {error.char!r}", error.pos_in_stream or 0)
-    assert isinstance(error, UnexpectedToken)
-    names = set(error.accepts or error.expected)
-    if "TENSOR" in names:
-        expected = ["a type"]
-    else:
-        expected = sorted(_WORDS.get(name) or f"'{_parser().get_terminal(name).pattern.value}'" for name in names)
-    if error.token.type == "$END":
-        return Mistake(f"the text ends where {' or '.join(expected)} should follow", len(text.rstrip()))
-    return Mistake(f"expected {' or '.join(expected)}, not '{error.token[:30]}'", error.token)
-
-
 # Thousands of schemas share some hundred spellings of types and defaults. So a schema in the usual
-# layout is cut into those pieces, and the grammar reads each spelling once. Anything else, and
+# layout is cut into those pieces, and each spelling is read once. Anything else, and
 # every mistake, goes through the grammar whole.
 _NAME = r"[A-Za-z_]\w*"
 _LAYOUT = re.compile(rf"((?:{_NAME}::)?{_NAME})(?:\.(?!default\b)({_NAME}))?\((.*)\) -> (?:\((.*)\)|([^(].*))", re.A)
@@ -110,12 +88,18 @@ _COMMA = re.compile(r", (?=[A-Za-z_*])")
 
 @functools.lru_cache(maxsize=4096)
 def _declared(text: str) -> Declared:
+    with contextlib.suppress(Mistake):
+        if found := usual.read_type(text):
+            return found
     declared: Declared = _parse(text, "type")
     return declared
 
 
 @functools.lru_cache(maxsize=4096)
 def _literal(text: str) -> defaults.Literal:
+    with contextlib.suppress(Mistake):
+        if found := usual.read_literal(text):
+            return found
     literal: defaults.Literal = _parse(text, "literal")
     return literal
 

@@ -101,7 +101,9 @@ def _is_native(node: TorchObject) -> bool:
 
 def _type_of(example: TorchObject) -> Type | None:
     if isinstance(example, torch.Tensor):
-        is_plain = example.device.type in ("cpu", "cuda") and example.layout is torch.strided and example.dtype in _DTYPES
+        is_plain = (
+            example.device.type in ("cpu", "cuda") and example.layout is torch.strided and example.dtype in _DTYPES
+        )
         return TENSOR if is_plain and not example.is_nested else None
     classes = {(bool, torch.SymBool): BOOL, (int, torch.SymInt): INT, (float, torch.SymFloat): FLOAT}
     return next((type_ for options, type_ in classes.items() if isinstance(example, options)), None)

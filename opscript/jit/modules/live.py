@@ -25,6 +25,7 @@ from opscript.types.containers import leaves
 
 if TYPE_CHECKING:
     from opscript.jit.runtime.native import Profile
+    from opscript.jit.runtime.native.declared import Declaration
 
 Source: TypeAlias = Callable[..., object] | frontend.Method
 _MODES_KEPT = 8  # how many combinations of `training` flags keep their code
@@ -131,6 +132,10 @@ class LiveFunction(ScriptFunction):
     def profile(self, /, *args: object, **kwargs: object) -> Profile:
         chosen = self._current()
         return cast("Profile", chosen.call(chosen.function.profile, args, kwargs))
+
+    def prepare_for(self, declared: Declaration, /, *args: object, **kwargs: object) -> None:
+        chosen = self._current()
+        chosen.call(functools.partial(chosen.function.prepare_for, declared), args, kwargs)
 
     def __reduce__(self) -> tuple[object, ...]:
         if isinstance(source := self.source, frontend.Method):

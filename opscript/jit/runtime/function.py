@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from opscript.jit.runtime.foreign import ForeignCalls
     from opscript.jit.runtime.native import Dispatcher, Profile
     from opscript.jit.runtime.native.bridge import Bridge
+    from opscript.jit.runtime.native.declared import Declaration
 
 BACKENDS = ("interpreter", "python", "native")
 
@@ -172,7 +173,8 @@ class ScriptFunction(Retargetable):
         reports: list[str] = []
 
         def runner(graph: Graph, home: str | None) -> Function:
-            return lambda *arguments: reports.append(explain(graph, arguments, home))
+            in_use = None if home else self._dispatcher
+            return lambda *arguments: reports.append(explain(graph, arguments, home, in_use))
 
         self._adapt(runner(self.graph, None), runner)[0](*args, **kwargs)
         return reports[0]
@@ -191,6 +193,15 @@ class ScriptFunction(Retargetable):
         self._adapt(lambda *arguments: found.append(profile(self.graph, arguments)), refuse)[0](*args, **kwargs)
         return found[0]
 
+    def prepare_for(self, declared: Declaration, /, *args: object, **kwargs: object) -> None:
+        """Compile for what some example arguments stand for. `jit.prepare` makes them."""
+        from opscript.jit.runtime.native.preparing import prepare
+
+        with self._lock:
+            self._adapter = self._adapter or self._generate()
+        run = functools.partial(prepare, self._dispatcher, declared) if self._dispatcher else _do_nothing
+        self._adapt(run, lambda *_: _do_nothing)[0](*args, **kwargs)
+
     def __get__(self, instance: object, owner: type | None = None) -> Function:
         return self if instance is None else types.MethodType(self, instance)
 
@@ -199,6 +210,10 @@ class ScriptFunction(Retargetable):
 
     def __repr__(self) -> str:
         return f"<scripted function {self.schema}>"
+
+
+def _do_nothing(*_: object) -> None:
+    pass
 
 
 def from_graph(graph: Graph, backend: str = "native") -> ScriptFunction:

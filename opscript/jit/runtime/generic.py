@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from opscript.jit.runtime.devices import MakeRunner
     from opscript.jit.runtime.foreign import ForeignCalls
     from opscript.jit.runtime.native import Profile
+    from opscript.jit.runtime.native.declared import Declaration
 
 Found = Mapping[str, Type | Function | None]  # None stands for a value of no type that scripts have
 Compile = Callable[[Mapping[str, Type | Function]], Graph]
@@ -165,6 +166,11 @@ class GenericFunction(ScriptFunction):
         return types.join(*{self._type_of(item) or TENSOR for item in examples.values()})
 
     def _first_call(self, /, *args: object, **kwargs: object) -> object:
+        chosen = self._adopt(args, kwargs)
+        return super()._first_call(*args, **kwargs) if "graph" in vars(self) else chosen(*args, **kwargs)
+
+    def _adopt(self, args: Sequence[object], kwargs: Mapping[str, object]) -> ScriptFunction:
+        """The function for a call. If that is the first, its graph becomes our own."""
         with self._lock:
             chosen = self._for_call(args, kwargs)
             # Native code tells no tensor from an ndarray, so the graph that calls go to first must not confuse them.
@@ -172,7 +178,7 @@ class GenericFunction(ScriptFunction):
             is_first = chosen is not self and self._adapter is None and self._compile is not None
             if is_first and not is_confusable and not self._has_functions(chosen.graph):
                 self.graph, self._routes = chosen.graph, {}
-        return super()._first_call(*args, **kwargs) if "graph" in vars(self) else chosen(*args, **kwargs)
+        return chosen
 
     def _adapt(self, run: Function, make_runner: MakeRunner) -> tuple[Function, ForeignCalls]:
         adapter, foreign = super()._adapt(run, make_runner)
@@ -186,6 +192,11 @@ class GenericFunction(ScriptFunction):
     def explain(self, /, *args: object, **kwargs: object) -> str:
         chosen = self._for_call(args, kwargs)
         return super().explain(*args, **kwargs) if chosen is self else chosen.explain(*args, **kwargs)
+
+    def prepare_for(self, declared: Declaration, /, *args: object, **kwargs: object) -> None:
+        self._adopt(args, kwargs)
+        chosen = self._for_call(args, kwargs)
+        ScriptFunction.prepare_for(chosen, declared, *args, **kwargs)
 
     def profile(self, /, *args: object, **kwargs: object) -> Profile:
         chosen = self._for_call(args, kwargs)

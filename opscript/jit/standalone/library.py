@@ -26,7 +26,7 @@ from opscript.codegen.native.plan import Plan, Storage
 from opscript.codegen.native.runtime.ahead import run_ahead
 from opscript.codegen.native.runtime.objects import object_code
 from opscript.codegen.native.runtime.standalone import support
-from opscript.codegen.native.signature import FixedSpec, leaves
+from opscript.codegen.native.signature import ArraySpec, FixedSpec, ListSpec, NumberSpec, SequenceSpec, Spec, leaves
 from opscript.errors import Error, Span, VerifyError
 from opscript.ir import Graph
 from opscript.jit.api import script
@@ -37,16 +37,16 @@ from opscript.jit.passes.scripted_kernels import call_scripted_kernels
 from opscript.jit.passes.specialize import inline
 from opscript.jit.runtime.function import ScriptFunction
 from opscript.jit.runtime.native.compilation import always_raises
+from opscript.jit.runtime.native.inputs import InputType, declared_specs
 from opscript.jit.runtime.native.outcomes import Obstacles
 from opscript.jit.standalone import messages
-from opscript.jit.standalone.inputs import InputType, declared_specs, type_in_schema
 from opscript.jit.standalone.state import find_state, with_explicit_state
 from opscript.jit.standalone.toolchain import Toolchain
 from opscript.jit.standalone.versions import Function, State, find_versions
 from opscript.ops.library.c_kernels import TABLE_SYMBOL, kernel_at
 from opscript.ops.library.c_types import c_type
 from opscript.schema import FunctionSchema, parse_schema
-from opscript.types import TupleType
+from opscript.types import TupleType, Type
 
 Inputs = Sequence[InputType]
 _ASK_THE_GRAPH = "`opscript graph` with the same input types tells which shapes cannot work"
@@ -185,7 +185,7 @@ class _Builder:
             count = len(list(leaves([spec])))
             if not isinstance(spec, FixedSpec):
                 mark = f"(a{first}!)" if not written.isdisjoint(range(first, first + count)) else ""
-                arguments.append(f"{str(type_in_schema(spec)).replace('Tensor', f'Tensor{mark}')} {name}")
+                arguments.append(f"{str(_type_in_schema(spec)).replace('Tensor', f'Tensor{mark}')} {name}")
             first += count
         returns = []
         for position, name in enumerate(_returns(scripted.graph)):
@@ -221,6 +221,18 @@ class _Builder:
         cpu = Cpu(plan, self.family.target, frame, host)
         run_ahead(cpu, target.host())
         return cpu
+
+
+def _type_in_schema(spec: Spec) -> Type:
+    match spec:
+        case ArraySpec():
+            return types.TENSOR
+        case NumberSpec(cls):
+            return types.type_of(cls())
+        case ListSpec(cls):
+            return types.list_of(types.type_of(cls()))
+    assert isinstance(spec, SequenceSpec)
+    return TupleType(tuple(map(_type_in_schema, spec.items)), getattr(spec.cls, "_fields", None))
 
 
 def _returns(graph: Graph) -> list[str]:

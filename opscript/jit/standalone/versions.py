@@ -15,12 +15,13 @@ import numpy as np
 from opscript.codegen.native import signature
 from opscript.codegen.native.plan import Plan, dense_strides
 from opscript.codegen.native.plan.costs import Costs
-from opscript.codegen.native.signature import ArraySpec, FixedSpec, ListSpec, NumberSpec, SequenceSpec, Spec
+from opscript.codegen.native.signature import ArraySpec, FixedSpec, NumberSpec, Spec
 from opscript.errors import Error
 from opscript.ir import Graph
 from opscript.jit.passes.specialize import Specialization
 from opscript.jit.runtime.interpreter import interpret
 from opscript.jit.runtime.native.compilation import always_raises, plan_with_no_more_guards, specialize_for
+from opscript.jit.runtime.native.inputs import Example, typical_example, zeros_for
 from opscript.jit.runtime.native.outcomes import Obstacles
 from opscript.jit.standalone.state import Held
 from opscript.types import sizes
@@ -30,9 +31,8 @@ MAX_VERSIONS = 16  # of one function, besides those that only raise
 _MAX_RAISING = 4
 _CALLS_IN_A_ROW = 3  # that are tried, to find the kinds of state that a model goes through
 _MAX_STATES = 64
-_TYPICAL_SIZE, _TYPICAL_BATCH, _TYPICAL_INT = 128, 4, 2
+_SIZES_TRIED = 512
 
-Example: TypeAlias = dict[Symbol | int, int]  # each symbolic size, and each int by its position among the leaves
 State: TypeAlias = tuple[Held, ...]
 
 
@@ -51,12 +51,7 @@ class Function:
         self.name, self.graph, self.specs, self._costs = name, graph, specs, costs
         self.leaves = list(signature.leaves(specs))
         self.versions: list[Version] = []
-        self.typical: Example = {at: _TYPICAL_INT for at, leaf in enumerate(self.leaves) if leaf == NumberSpec(int)}
-        for leaf in self.leaves:
-            for dim, size in enumerate(leaf.shape if isinstance(leaf, ArraySpec) else ()):
-                if symbol := sizes.as_symbol(size):
-                    guess = _TYPICAL_BATCH if dim == 0 and len(leaf.shape) > 2 else _TYPICAL_SIZE  # type: ignore[union-attr]
-                    self.typical.setdefault(symbol, max(typical.get(symbol.name, guess), int(symbol.low)))
+        self.typical = typical_example(self.leaves, typical)
         self.examples = [self.typical]
 
     def add_general_version(self) -> None:
@@ -141,7 +136,7 @@ class Function:
                 symbol = self._symbol(version, key)
                 tried = (
                     each
-                    for each in sorted({*near, *range(-2, 4 * _TYPICAL_SIZE)}, key=lambda n: (n not in near, abs(n)))
+                    for each in sorted({*near, *range(-2, _SIZES_TRIED)}, key=lambda n: (n not in near, abs(n)))
                     if each >= symbol.low
                 )
                 failing = [each for each in tried if _first_failure(guards, values | {symbol: each}) == position]
@@ -150,8 +145,7 @@ class Function:
     def next_states(self, state: State) -> Iterator[State]:
         """What calls on zeros make of a state."""
         for example in self.examples:
-            numbers = iter(example.get(at, 1) for at in range(len(self.leaves)))
-            arguments = [_zeros(spec, example, numbers) for spec in self.specs]
+            arguments = zeros_for(self.specs, example)
             copies = [value.copy() if isinstance(value, np.ndarray) else value for value in state]
             if not any(always_raises(each.found) and self._fits(each, example, state) for each in self.versions):
                 try:
@@ -232,18 +226,3 @@ def _constants(size: Size) -> Iterator[int]:
         for atom in monomial:
             if isinstance(atom, sizes.Apply):
                 yield from (*_constants(atom.left), *_constants(atom.right))
-
-
-def _zeros(spec: Spec, example: Example, numbers: Iterator[int]) -> object:
-    """`numbers` has an item for each leaf."""
-    match spec:
-        case FixedSpec(value):
-            return value
-        case SequenceSpec(cls, items):
-            return tuple.__new__(cls, [_zeros(item, example, numbers) for item in items])
-    number = next(numbers)
-    if isinstance(spec, ArraySpec):
-        values = {key: value for key, value in example.items() if isinstance(key, Symbol)}
-        return np.zeros([sizes.evaluate(size, values) for size in spec.shape], spec.dtype)
-    assert isinstance(spec, NumberSpec | ListSpec)
-    return spec.cls(number) if isinstance(spec, NumberSpec) else [spec.cls(number)]

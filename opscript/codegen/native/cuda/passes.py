@@ -58,7 +58,14 @@ def points_at(frame: KernelFrame, loops: Sequence[Loop], outer: Point, flat: Val
 
 
 def spread(
-    frame: KernelFrame, loops: Sequence[Loop], outer: Point, lane: Val, threads: int, width: int = 1, unrolled: int = 1, in_step: bool = False
+    frame: KernelFrame,
+    loops: Sequence[Loop],
+    outer: Point,
+    lane: Val,
+    threads: int,
+    width: int = 1,
+    unrolled: int = 1,
+    in_step: bool = False,
 ) -> Iterator[Pass]:
     """Emit the passes of one of so many threads, and yield inside each. A few are written out with no branch.
 
@@ -80,4 +87,6 @@ def spread(
     with stepping(f, i64(0), stop, threads, unrolls=True) as first:  # LLVM can tell how many passes there are
         flat = f.binary("add nsw nuw", lane, first)
         is_active = TRUE if is_even else f.compare("slt", flat, stop)
-        yield Pass(points_at(frame, loops, outer, flat if is_even else f.select(is_active, flat, first), width), is_active)
+        yield Pass(
+            points_at(frame, loops, outer, flat if is_even else f.select(is_active, flat, first), width), is_active
+        )

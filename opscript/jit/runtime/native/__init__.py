@@ -7,18 +7,22 @@ from collections.abc import Sequence
 
 from opscript.ir import Graph
 from opscript.jit.passes.masks import fuse_picked_reductions
-from opscript.jit.passes.scripted_kernels import call_scripted_kernels
 from opscript.jit.runtime.footprint import inlined
 from opscript.jit.runtime.native.dispatch import Dispatcher
 from opscript.jit.runtime.native.profiling import Profile, measure
 from opscript.jit.runtime.native.report import report
+from opscript.ops.core.registry import is_built_in
 
 __all__ = ["Dispatcher", "Profile", "dispatcher_for", "explain", "profile"]
 
 
 def dispatcher_for(graph: Graph, home: str | None = None) -> Dispatcher:
     """With a `home`, for calls that involve a GPU."""
-    graph = inlined(call_scripted_kernels(graph))  # so that a region can reach across calls
+    if not all(map(is_built_in, {node.kind for each in graph.callees() for node in each.nodes() if node.is_operator})):
+        from opscript.jit.passes.scripted_kernels import call_scripted_kernels  # it imports the partial evaluator
+
+        graph = call_scripted_kernels(graph)
+    graph = inlined(graph)  # so that a region can reach across calls
     if home is None:
         return Dispatcher(fuse_picked_reductions(graph))
     from opscript.jit.runtime.native.cuda import DeviceDispatcher
@@ -26,10 +30,10 @@ def dispatcher_for(graph: Graph, home: str | None = None) -> Dispatcher:
     return DeviceDispatcher(home, graph)
 
 
-def explain(graph: Graph, arguments: Sequence[object], home: str | None = None) -> str:
+def explain(graph: Graph, arguments: Sequence[object], home: str | None, in_use: Dispatcher | None) -> str:
     dispatcher = dispatcher_for(graph, home)
     dispatcher(*arguments)
-    return report(graph.name, dispatcher)
+    return report(graph.name, dispatcher, in_use)
 
 
 def profile(graph: Graph, arguments: Sequence[object]) -> Profile:

@@ -102,10 +102,10 @@ def _program(graph: Graph, description: Description, costs: Costs, emit: Emit) -
 
 
 def specialize_for(graph: Graph, specs: Sequence[Spec], examples: Examples, speculates: bool) -> Specialization:
-    return specialize_exactly(graph, list(map(_as_input, specs)), examples, speculates)
+    return specialize_exactly(graph, list(map(as_input, specs)), examples, speculates)
 
 
-def _as_input(spec: Spec) -> Input:
+def as_input(spec: Spec) -> Input:
     """A spec as the partial evaluator takes it."""
     match spec:
         case ArraySpec(dtype, shape):
@@ -118,7 +118,7 @@ def _as_input(spec: Spec) -> Input:
             return types.list_of(TensorType(item.dtype, item.shape))
         case FixedSpec(value):
             return Fixed(value)
-    items = map(_as_input, spec.items)
+    items = map(as_input, spec.items)
     return list(items) if spec.cls is list else tuple.__new__(spec.cls, items)
 
 

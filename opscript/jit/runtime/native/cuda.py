@@ -30,6 +30,7 @@ from opscript.jit.runtime.native import cached, compilation, partition
 from opscript.jit.runtime.native.dispatch import Dispatcher
 from opscript.jit.runtime.native.outcomes import Compiled
 from opscript.jit.runtime.native.signatures import Description, History
+from opscript.jit.runtime.native.versions import Describe
 from opscript.jit.runtime.retargetable import Function
 from opscript.ops.core.devices import CPU, placed
 from opscript.types import contains_tensor
@@ -98,6 +99,9 @@ class DeviceDispatcher(Dispatcher):
 
     def describe(self, arguments: Sequence[object], history: History) -> Description:
         return _Description(self.home, arguments, history)
+
+    def bolder(self) -> list[Describe]:
+        return []
 
     compile = staticmethod(_compile)
 

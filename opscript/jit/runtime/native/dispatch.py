@@ -10,14 +10,16 @@ from typing import Self
 import numpy as np
 
 from opscript.codegen.native.expressions import Unsupported
+from opscript.codegen.native.signature import Spec
 from opscript.cuda.arrays import CudaArray
 from opscript.ir import Graph, Node
 from opscript.jit.runtime.arguments import may_hold_tensors
 from opscript.jit.runtime.native.cached import compile_native, is_remembered
+from opscript.jit.runtime.native.declared import OpenDescription, open_sizes
 from opscript.jit.runtime.native.outcomes import Obstacle, Obstacles, Reasons, size
 from opscript.jit.runtime.native.signatures import Description, History, kind_of
 from opscript.jit.runtime.native.strings import has_text, strings_in_python
-from opscript.jit.runtime.native.versions import Chain, Refusal, Versions
+from opscript.jit.runtime.native.versions import Chain, Describe, Refusal, Versions
 from opscript.jit.runtime.retargetable import Function, Retargetable
 from opscript.ops.eager.frameworks import hide_from_tracers
 from opscript.types.containers import leaves
@@ -58,9 +60,10 @@ class Dispatcher(Retargetable):
 
     def __init__(self, graph: Graph, depth: int = 0) -> None:
         self.graph, self.depth = graph, depth
-        self.versions = Versions(graph.name, lambda _: graph, self.describe, self._split, self.compile)
+        self.versions = Versions(graph.name, lambda _: graph, self.describe, self._split, self.compile, self.bolder())
         self.splits: dict[Hashable, Split] = {}
         self.failures = 0
+        self._declarations: list[list[Spec]] = []
         self._strings: set[tuple[str, ...]] = set()
         self.versions.attach(
             Chain(self._miss, self._fail, self.retarget, (inspect.Parameter.empty,) * len(graph.inputs))
@@ -82,6 +85,16 @@ class Dispatcher(Retargetable):
 
     def describe(self, arguments: Sequence[object], history: History) -> Description:
         return Description(arguments, history)
+
+    def bolder(self) -> list[Describe]:
+        """Sizes that are declared to vary are constants only where the code needs them to be."""
+        names = open_sizes(self.graph)
+        return [functools.partial(OpenDescription, names)] if names else []
+
+    def is_new_declaration(self, specs: list[Spec]) -> bool:
+        if is_new := specs not in self._declarations:
+            self._declarations.append(specs)
+        return is_new
 
     def for_region(self, region: Graph) -> Dispatcher:
         return Dispatcher(region, self.depth + 1)

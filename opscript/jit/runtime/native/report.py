@@ -18,6 +18,7 @@ def describe(dispatcher: Dispatcher) -> Iterator[str]:
             yield f"{other}  {failure.place.span}: the rest of the call, because {failure.reason}"
     if dispatcher.failures:
         yield f"{other}  {place}: the whole call, because of an error, an overflow or tensors that share memory"
+    yield from _excuses(dispatcher)
     for split in dispatcher.splits.values():
         for part in split.parts:
             if isinstance(part, Dispatcher):
@@ -28,6 +29,17 @@ def describe(dispatcher: Dispatcher) -> Iterator[str]:
                 yield f"{other}  {_lines([part.node])}: {part.node.kind}: {part.reason}"
 
 
+def _excuses(dispatcher: Dispatcher) -> Iterator[str]:
+    for excuse in dispatcher.versions.excuses():
+        yield f"{dispatcher.fallback:6}  {_lines(dispatcher.graph.body)}: any call that fits no version: {excuse}"
+
+
+def _dispatchers(dispatcher: Dispatcher) -> Iterator[Dispatcher]:
+    yield dispatcher
+    for part in (part for split in dispatcher.splits.values() for part in split.parts):
+        yield from _dispatchers(part) if isinstance(part, Dispatcher) else ()
+
+
 def _lines(nodes: Sequence[Node]) -> str:
     spans = [node.span for node in Graph(body=list(nodes)).nodes() if node.span and node.kind != Kind.CONSTANT]
     if not spans:
@@ -36,6 +48,8 @@ def _lines(nodes: Sequence[Node]) -> str:
     return f"{spans[0].filename}:{min(lines)}" + f"-{max(lines)}" * (max(lines) > min(lines))
 
 
-def report(name: str, dispatcher: Dispatcher) -> str:
-    lines = list(dict.fromkeys(describe(dispatcher))) or ["python  it has too little work to gain from native code"]
+def report(name: str, dispatcher: Dispatcher, in_use: Dispatcher | None) -> str:
+    """`dispatcher` has had one call. The one `in_use` has had the function's others, which may have filled it."""
+    past = (line for each in (_dispatchers(in_use) if in_use else ()) for line in _excuses(each))
+    lines = list(dict.fromkeys([*describe(dispatcher), *past])) or ["python  this call reached no compiled code"]
     return "\n".join([f"{name}:", *(f"  {line}" for line in lines)])

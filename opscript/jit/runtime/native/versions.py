@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import gc
 import warnings
@@ -23,6 +24,7 @@ _MAX_VERSIONS_OF_A_KIND = 10
 _MAX_SKIPS = 10_000
 _BYTES_BETWEEN_COLLECTIONS = 32 << 20
 
+Describe = Callable[[Sequence[object], History], Description]
 Refusal = Unsupported | Obstacles
 
 
@@ -53,18 +55,22 @@ class Chain:
 
 
 class Versions:
-    """`graph_for` gives the graph to compile for some arguments. `on_refusal` hears of those that stay in Python."""
+    """`graph_for` gives the graph to compile for some arguments. `on_refusal` hears of those that stay in Python.
+
+    The `bolder` descriptions are tried first, until one is not refused.
+    """
 
     def __init__(
         self,
         name: str,
         graph_for: Callable[[Sequence[object]], Graph],
-        describe: Callable[[Sequence[object], History], Description] = Description,
+        describe: Describe = Description,
         on_refusal: Callable[[Hashable, Sequence[object], Refusal], None] = lambda *_: None,
         compile: Callable[[Graph, Description], Compiled] = compile_native,
+        bolder: Sequence[Describe] = (),
     ) -> None:
-        self._name, self._graph_for, self._describe, self._on_refusal = name, graph_for, describe, on_refusal
-        self._compile_graph = compile
+        self._name, self._graph_for, self._on_refusal = name, graph_for, on_refusal
+        self._compile_graph, self._describers = compile, [*bolder, describe]
         self._compiled: list[Compiled] = []
         self._chains: list[Chain] = []
         self._histories: dict[Hashable, History] = {}
@@ -85,25 +91,41 @@ class Versions:
             for compiled in self._compiled:
                 chain.append(compiled)
 
-    def add(self, arguments: Sequence[object]) -> bool:
+    def add(self, arguments: Sequence[object], describers: Sequence[Describe] = ()) -> bool:
         """Compile for arguments that fit no version. Returns whether this thread, or another, has made a new one."""
         kind, known = tuple(map(kind_of, arguments)), len(self)
         self._skips -= 1
         if self._skips < 0 and self._has_room(kind):  # a call that will compile nothing waits for no one
             with self._lock:
                 if len(self) == known and self._has_room(kind):
-                    self._compile(kind, arguments)
+                    self._compile(kind, arguments, describers or self._describers)
         return len(self) > known
+
+    def offer(self, arguments: Sequence[object], describe: Describe) -> None:
+        """Compile for arguments that are only a guess, and so hold no refusal against the calls."""
+        kind = tuple(map(kind_of, arguments))
+        with self._lock, contextlib.suppress(AlwaysRaises, Unsupported, Obstacles):
+            if self._has_room(kind):
+                self._keep(kind, *self._attempt(arguments, self._histories.get(kind, History()), [describe]))
+
+    def excuses(self) -> Iterator[str]:
+        """Why some calls have no version, though nothing in the graph stands in the way."""
+        if self._raised:
+            yield "the compiler expected it to raise an error"
+        if len(self) + len(self._refused) >= MAX_VERSIONS:
+            yield f"it has had the {MAX_VERSIONS} versions that a function may have"
+        elif any(history.count >= _MAX_VERSIONS_OF_A_KIND for history in self._histories.values()):
+            yield f"it has the {_MAX_VERSIONS_OF_A_KIND} versions that one set of dtypes and ranks may have"
 
     def _has_room(self, kind: Hashable) -> bool:
         if kind in self._refused or len(self) + len(self._refused) >= MAX_VERSIONS:
             return False
         return kind not in self._histories or self._histories[kind].count < _MAX_VERSIONS_OF_A_KIND
 
-    def _compile(self, kind: Hashable, arguments: Sequence[object]) -> None:
+    def _compile(self, kind: Hashable, arguments: Sequence[object], describers: Sequence[Describe]) -> None:
         _collect_dropped_weights()
         try:
-            compiled, history = self._attempt(arguments, self._histories.get(kind, History()))
+            compiled, history = self._attempt(arguments, self._histories.get(kind, History()), describers)
         except AlwaysRaises:  # other sizes of the same kind may be fine, but bad calls must not stay this dear
             self._raised = min(self._raised + 1, 20)
             self._skips = min(2**self._raised // 16, _MAX_SKIPS)
@@ -114,22 +136,27 @@ class Versions:
             warnings.warn(f"{self._name} runs in Python: {reason}", NativeFault, stacklevel=2)
             self._refuse(kind, arguments, Obstacles({None: reason}))
         else:
-            self._histories[kind] = history
-            for chain in self._chains:
-                chain.append(compiled)
-            self._compiled.append(compiled)
-            _account_for(compiled)
+            self._keep(kind, compiled, history)
 
-    def _attempt(self, arguments: Sequence[object], past: History) -> tuple[Compiled, History]:
-        history = copy.deepcopy(past)
-        description = self._describe(arguments, history)
+    def _keep(self, kind: Hashable, compiled: Compiled, history: History) -> None:
+        self._histories[kind] = history
+        for chain in self._chains:
+            chain.append(compiled)
+        self._compiled.append(compiled)
+        _account_for(compiled)
+
+    def _attempt(
+        self, arguments: Sequence[object], past: History, describers: Sequence[Describe]
+    ) -> tuple[Compiled, History]:
+        history, (describe, *others) = copy.deepcopy(past), describers
+        description = describe(arguments, history)
         try:
             return self._compile_graph(self._graph_for(arguments), description), history
         except Obstacles:
-            if not description.can_unroll:
+            if not others and not description.can_unroll:
                 raise
-        past.unrolls_lists = True
-        return self._attempt(arguments, past)
+        past.unrolls_lists |= not others
+        return self._attempt(arguments, past, others or describers)
 
     def _refuse(self, kind: Hashable, arguments: Sequence[object], refusal: Refusal) -> None:
         self._on_refusal(kind, arguments, refusal)

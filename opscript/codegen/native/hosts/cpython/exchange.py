@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from opscript.codegen.native.hosts.cpython import api as py
 from opscript.codegen.native.hosts.cpython.cuda import ORDINAL, slot_offset, stream_word
+from opscript.codegen.native.llvm import NULL, Function, Module, Val, i32, i64
 from opscript.cuda.arrays import CudaArray, Layout
 from opscript.cuda.driver import Stream, gpu_at
-from opscript.codegen.native.hosts.cpython import api as py
-from opscript.codegen.native.llvm import NULL, Function, Module, Val, i32, i64
 from opscript.ops.eager import dlpack
 from opscript.ops.eager.frameworks import Exchange
 
@@ -176,8 +176,12 @@ class _Bridge:
     def _current_stream(self, ordinal: Val) -> Val:
         """A new reference to the Stream that the library queues its work on, or null."""
         f, handle, found = self.f, self.f.slot("i64"), self.f.variable(NULL)
-        with f.when(f.compare("eq", f.call("i32", self._api_function(_CURRENT_STREAM), i32(_CUDA), ordinal, handle), 0)):
-            key = f.binary("or", f.binary("shl", f.load("i64", handle), _ORDINAL_BITS), f.convert("zext", ordinal, "i64"))
+        with f.when(
+            f.compare("eq", f.call("i32", self._api_function(_CURRENT_STREAM), i32(_CUDA), ordinal, handle), 0)
+        ):
+            key = f.binary(
+                "or", f.binary("shl", f.load("i64", handle), _ORDINAL_BITS), f.convert("zext", ordinal, "i64")
+            )
             with f.when(f.compare("ne", number := f.call("ptr", "PyLong_FromLongLong", key), NULL)):
                 found.set(f.call("ptr", "PyObject_CallOneArg", self._constant(_stream_for), number))
                 f.call("void", "Py_DecRef", number)

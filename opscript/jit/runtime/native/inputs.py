@@ -1,16 +1,18 @@
-"""The declared inputs of a function that is built, as specs, and as the schema that C sees."""
+"""The declared inputs of a function that is compiled ahead of its calls: their specs, and typical values."""
 
 from __future__ import annotations
 
 import ast
 import inspect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
+
+import numpy as np
 
 from opscript import types
 from opscript.codegen.native.plan import dense_strides
-from opscript.codegen.native.signature import ArraySpec, FixedSpec, ListSpec, NumberSpec, SequenceSpec, Spec
+from opscript.codegen.native.signature import ArraySpec, FixedSpec, Leaf, ListSpec, NumberSpec, SequenceSpec, Spec
 from opscript.errors import Error
 from opscript.ir import Graph
 from opscript.jit.passes.infer_shapes import read_input_types
@@ -19,6 +21,8 @@ from opscript.types.sizes import Size, Symbol
 
 # A type, None for the one that the function declares, or "=VALUE" for a value that is built in.
 InputType: TypeAlias = str | Type | None
+Example: TypeAlias = dict[Symbol | int, int]  # each symbolic size, and each int by its position among the leaves
+_TYPICAL_SIZE, _TYPICAL_BATCH, _TYPICAL_INT = 128, 4, 2
 _NUMBERS: dict[Type, type] = {types.BOOL: bool, types.INT: int, types.FLOAT: float}
 
 
@@ -28,7 +32,7 @@ def declared_specs(graph: Graph, signature: inspect.Signature, given: Sequence[I
     given = [*given, *[None] * (len(graph.inputs) - len(given))]
     fixed = {at: _literal(text[1:]) for at, text in enumerate(given) if isinstance(text, str) and text.startswith("=")}
     wanted = read_input_types(graph, [None if at in fixed else each for at, each in enumerate(given)])
-    reader, specs = _Reader(), list[Spec]()
+    reader, specs = SpecReader(), list[Spec]()
     for position, (parameter, type_) in enumerate(zip(signature.parameters.values(), wanted)):
         if position in fixed:
             specs.append(FixedSpec(_checked(fixed[position], type_, parameter.name)))
@@ -42,7 +46,7 @@ def declared_specs(graph: Graph, signature: inspect.Signature, given: Sequence[I
                 if types.contains_tensor(type_)
                 else "give it a value, as in '=3'"
             )
-            raise Error(f"a library cannot take the input '{parameter.name}' of {graph.name} as {type_}", help=hint)
+            raise Error(f"the input '{parameter.name}' of {graph.name} cannot be compiled ahead as {type_}", help=hint)
     return specs
 
 
@@ -60,7 +64,7 @@ def _checked(value: object, type_: Type, name: str) -> object:
     return value
 
 
-class _Reader:
+class SpecReader:
     """A size that is a symbol is at least 1, which spares the code the cases of empty tensors."""
 
     def __init__(self) -> None:
@@ -87,13 +91,31 @@ class _Reader:
         return sizes.symbol(f"size{next(self._serial)}", 1)
 
 
-def type_in_schema(spec: Spec) -> Type:
+def typical_example(leaves: Sequence[Leaf], typical_sizes: Mapping[str, int]) -> Example:
+    found: Example = {at: _TYPICAL_INT for at, leaf in enumerate(leaves) if leaf == NumberSpec(int)}
+    for shape in (leaf.shape for leaf in leaves if isinstance(leaf, ArraySpec)):
+        for dim, size in enumerate(shape):
+            if symbol := sizes.as_symbol(size):
+                guess = _TYPICAL_BATCH if dim == 0 and len(shape) > 2 else _TYPICAL_SIZE
+                found.setdefault(symbol, max(typical_sizes.get(symbol.name, guess), int(symbol.low)))
+    return found
+
+
+def zeros_for(specs: Sequence[Spec], example: Example) -> list[object]:
+    numbers = (example.get(at, 1) for at in itertools.count())
+    return [_zeros(spec, example, numbers) for spec in specs]
+
+
+def _zeros(spec: Spec, example: Example, numbers: Iterator[int]) -> object:
+    """`numbers` has an item for each leaf."""
     match spec:
-        case ArraySpec():
-            return types.TENSOR
-        case NumberSpec(cls):
-            return types.type_of(cls())
-        case ListSpec(cls):
-            return types.list_of(types.type_of(cls()))
-    assert isinstance(spec, SequenceSpec)
-    return TupleType(tuple(map(type_in_schema, spec.items)), getattr(spec.cls, "_fields", None))
+        case FixedSpec(value):
+            return value
+        case SequenceSpec(cls, items):
+            return tuple.__new__(cls, [_zeros(item, example, numbers) for item in items])
+    number = next(numbers)
+    if isinstance(spec, ArraySpec):
+        values = {key: value for key, value in example.items() if isinstance(key, Symbol)}
+        return np.zeros([sizes.evaluate(size, values) for size in spec.shape], spec.dtype)
+    assert isinstance(spec, NumberSpec | ListSpec)
+    return spec.cls(number) if isinstance(spec, NumberSpec) else [spec.cls(number)]

@@ -1,0 +1,54 @@
+"""The quick readers of types and defaults agree with the grammar."""
+
+import itertools
+import re
+
+from opscript.ops.core import registry
+from opscript.schema import grammar, usual
+from opscript.schema.builder import Mistake
+
+
+def outcome(read, *arguments):
+    try:
+        return read(*arguments)
+    except Mistake:
+        return None
+
+
+def words_of_built_in_schemas():
+    names = [f"{space}::{name}" for space in registry.BUILTIN_NAMESPACES for name in registry.names_in(space)]
+    texts = {operator.text for name in names for operator in registry.get_overloads(name).operators}
+    return {word for text in texts for word in re.split(r"(?<!-)(?<!->) (?!->)|=", text.partition("(")[2])}
+
+
+def test_they_agree_with_the_grammar():
+    heads = [
+        "Tensor",
+        "int",
+        "t",
+        "Float",
+        "Dict",
+        "Class",
+        "double",
+        "None",
+        "1",
+        "-1.5e-3",
+        "-x",
+        "'a'",
+        '-"a"',
+        "",
+        "[",
+    ]
+    tails = ["", "?", "[]", "[2]", "(a)", "(a!)", "(a -> *)", "(*)", "!", " ", ",2]", ".", "e3", "]"]
+    made = map("".join, itertools.product(heads, tails, tails))
+    counts = {"type": 0, "literal": 0}
+    for text in {*made, *(word.rstrip(",") for word in words_of_built_in_schemas())}:
+        if declared := outcome(usual.read_type, text):
+            counts["type"] += 1
+            expected = grammar.parse(text, "type")
+            assert (declared, declared.spelling, declared.size) == (expected, expected.spelling, expected.size)
+            assert declared.alias_info == expected.alias_info
+        if literal := outcome(usual.read_literal, text):
+            counts["literal"] += 1
+            assert repr(literal[:2]) == repr(grammar.parse(text, "literal")[:2])
+    assert min(counts.values()) > 100

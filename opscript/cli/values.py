@@ -97,7 +97,7 @@ _as_declared = _Literal().convert
 
 
 def moved(arguments: Arguments, device: str) -> Any:
-    return map_tensors(lambda array: opscript.from_numpy(array).to(device), arguments)
+    return map_tensors(lambda array: opscript.Tensor(array).to(device), arguments)
 
 
 def on_host(value: object) -> object:

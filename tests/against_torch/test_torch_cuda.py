@@ -89,3 +89,12 @@ def test_a_result_is_freed_with_its_tensor():
     for _ in range(5):
         f(x)
     assert libcuda.counts() - before == {"launches": 5, "allocations": 5, "frees": 5} and sys.getrefcount(x) == count
+
+
+@pytest.mark.parametrize("prepare", [opscript.script, opscript.jit.freeze])
+def test_a_module_whose_weights_are_there(prepare):
+    layer = torch.nn.Linear(4, 3).eval()
+    layer.weight, layer.bias = (torch.nn.Parameter(up(each), requires_grad=False) for each in (X, X[:, 0]))
+    scripted = prepare(layer)
+    for _ in CALLS:
+        assert (down(scripted(up(X))) == X @ X.T + X[:, 0]).all()

@@ -7,6 +7,7 @@ import sys
 import textwrap
 import types
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import on_gpu
@@ -167,3 +168,10 @@ def test_no_driver_no_device_and_a_fork_are_told_apart():
         print(f(x).tolist())
     """)
     assert forked.startswith("[2.0, 2.0]") and "use 'spawn'" in forked
+
+
+def test_the_example_in_the_docs_runs(tmp_path):
+    page = Path(__file__).parents[2] / "docs/cuda.md"
+    (tmp_path / "page.py").write_text(page.read_text().split("```py\n")[1].split("```")[0])
+    output = run(f"import runpy; runpy.run_path({str(tmp_path / 'page.py')!r})")
+    assert "on cuda:0" in output and "host" not in output and "Error" not in output

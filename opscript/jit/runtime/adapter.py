@@ -13,11 +13,14 @@ import numpy as np
 
 from opscript.cuda.arrays import CudaArray
 from opscript.ir import Graph
+from opscript.jit.runtime.arguments import Parameters
 from opscript.jit.runtime.foreign import ForeignCalls
 from opscript.jit.runtime.retargetable import Function
 from opscript.ops.eager.frameworks import hide_from_tracers
-from opscript.types import NDARRAY, TensorType, Type
+from opscript.ops.eager.tensor import CudaTensor, wrap
+from opscript.types import NDARRAY, TENSOR, TensorType, TupleType, Type
 from opscript.types.checking import leaf_classes
+from opscript.types.containers import map_leaves
 
 if TYPE_CHECKING:
     from opscript.jit.tracing.recorder import Recorder
@@ -56,17 +59,29 @@ def make_adapter(graph: Graph, signature: inspect.Signature, run: Function, fore
             return tracer.call_script(graph, slow_way, arguments)
         return Marshaller(parameters, foreign).call(run, arguments)
 
+    def own_way(*arguments: object) -> object:
+        """For our own Tensors on a GPU."""
+        given = {id(each._array): each for each in arguments if isinstance(each, CudaTensor)}
+        if TRACER.get() or foreign.captured:
+            return slow_way(*arguments)
+        runner = foreign.on_gpus[next(iter(given.values()))._array.stream]
+        result = runner(*[each._array if isinstance(each, CudaTensor) else each for each in arguments])
+        return map_leaves(lambda leaf: given[id(leaf)] if id(leaf) in given else wrap(leaf), result)
+
     arguments = ", ".join(parameters.names)
     tests = list(map(quick_test, parameters.names, parameters.types))
     if parameters.shared_sizes:
         tests.append(f"not {bind(parameters.size_conflict)}({arguments})")
     otherwise = f"{bind(slow_way)}({arguments})"
     tensors = [name for name, type_ in zip(parameters.names, parameters.types) if type_ == TensorType()]
-    if tensors and not foreign.concerns_every_call:  # only native code passes such arrays, for torch's tensors
-        on_a_gpu = [f"{bind(type)}({name}) is {bind(CudaArray)}" for name in tensors]
-        on_a_gpu += [test for test, name in zip(tests, [*parameters.names, None]) if name not in tensors]
-        runner = f"{bind(foreign)}.on_gpus[{tensors[0]}.stream]"
-        otherwise = f"{runner}({arguments}) if {' and '.join(on_a_gpu)} else {otherwise}"
+    if tensors and not foreign.concerns_every_call:
+        others = [test for test, name in zip(tests, [*parameters.names, None]) if name not in tensors]
+        plain = " and ".join([*(f"{bind(type)}({name}) is {bind(CudaArray)}" for name in tensors), *others])
+        runner = f"{bind(foreign)}.on_gpus[{tensors[0]}.stream]"  # native code passes these, for torch's tensors
+        if _holds_tensors_plainly(parameters) and not parameters.shared_sizes:
+            own = " and ".join([*(f"{bind(isinstance)}({name}, {bind(CudaTensor)})" for name in tensors), *others])
+            otherwise = f"{bind(own_way)}({arguments}) if {own} else {otherwise}"
+        otherwise = f"{runner}({arguments}) if {plain} else {otherwise}"
     if foreign.concerns_every_call or foreign.uses_a_gpu:
         tests = ["False"]
     declared = list(signature.parameters.values())
@@ -87,3 +102,13 @@ def make_adapter(graph: Graph, signature: inspect.Signature, run: Function, fore
             lambda *args, **kwargs: adapter(*args, **{spelled.get(key, key): each for key, each in kwargs.items()})
         )
     return adapter
+
+
+def _holds_tensors_plainly(parameters: Parameters) -> bool:
+    """Whether no argument has a tensor inside it, and the result has them in tuples at most."""
+
+    def is_plain(type_: Type) -> bool:
+        return type_ == TENSOR or bool(leaf_classes(type_))
+
+    result = parameters.result
+    return all(map(is_plain, (*parameters.types, *(result.items if isinstance(result, TupleType) else [result]))))

@@ -51,6 +51,10 @@ np.cov(a), np.corrcoef(a), np.cross(v[:3], v[3:]), np.convolve(v, v[:4], 'same')
 np.arange(n), np.arange(0, 1, t), np.linspace(0, t, 4), np.eye(n, k=1), np.array([[1, t], [e, v[0]]])
 np.finfo(b.dtype).eps, np.iinfo(u.dtype).max, np.float32(t), b.dtype.type(n), np.result_type(b, t) == b.dtype
 max(v[0], v[1]), min(0, v[0], i[0]), sum(v), round(v[0]), int(v[0]), isinstance(v[0], float), math.sqrt(i[0])
+y = np.full_like(a.T, t); total = sum(a); np.add.at(total, i, 1); np.hstack([y, y]), total
+np.concatenate([np.full_like(a, t), np.zeros_like(a)])
+for k in range(6):|  v[k] = np.where(g[k] > 0, v[k], t) * 2; np.cbrt(g), np.cbrt(i**3) == i
+np.array([k * k for k in range(i[0])]), np.mean([k * t for k in range(i[0])])
 y = a * 2; y.shape = (2, 12); y
 y = np.empty(4); for k in range(4):|  total = 0|  for j in range(k):|    total += b[k, j]|  y[k] = total; y
 for _ in range(n):|  last = v * 2|  v += 1; last
@@ -61,6 +65,7 @@ OTHERS = """
 u + 300
 u + -n
 i ** -1
+i[:0] ** -i[:1]
 i += t; i
 m - m
 a + v[:4]
@@ -175,7 +180,7 @@ def test_globals_are_shared_and_a_generator_moves_on(backend):
     random_numpy.assert_same(*outcomes)
 
 
-@pytest.mark.parametrize("line", [NATIVE[1], NATIVE[2], NATIVE[12], NATIVE[13], OTHERS[16], OTHERS[17], OTHERS[19]])
+@pytest.mark.parametrize("line", NATIVE + OTHERS)
 def test_saving_and_pickling_keep_the_meaning(line):
     source, arguments = program(line)
     f, file = CompilationUnit(source, backend="python").f, io.BytesIO()

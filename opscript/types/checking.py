@@ -52,7 +52,7 @@ def type_test(type_: Type, admits: Test = lambda value: True) -> Test:
     match type_:
         case ArrayType():
             return lambda value: (
-                (type(value) is np.ndarray or isinstance(value, np.generic)) and fits_tensor(value, type_)
+                (type(value) is np.ndarray or isinstance(value, np.generic)) and fits_tensor(np.asarray(value), type_)
             )
         case TensorType():
             return lambda value: type(value) is np.ndarray and value.dtype.isnative and fits_tensor(value, type_)

@@ -157,7 +157,7 @@ def _is_any_length(type_: Type) -> bool:
 def _family(type_: Type) -> Hashable:
     if isinstance(type_, TupleType):
         return len(type_.items)
-    return type(type_) if isinstance(type_, TensorType) else "Tuple" if _is_any_length(type_) else type_
+    return type(type_).__name__ if isinstance(type_, TensorType) else "Tuple" if _is_any_length(type_) else type_
 
 
 def _common(left: T | None, right: T | None) -> T | None:

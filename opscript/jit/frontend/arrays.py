@@ -132,7 +132,7 @@ def is_instance(b: FunctionBuilder, value: Value, wanted: Item) -> Value:
     options = wanted.items if isinstance(wanted, Group) else (wanted,)
     named = [each for each in options if not isinstance(each, Static) or each.as_type() != TENSOR]
     classes = tuple(cls for each in named for cls in type_annotations.classes_named(b, each))
-    may_match = any(issubclass(own, classes) for own in (np.ndarray, *np.sctypeDict.values()))
+    may_match = issubclass(np.ndarray, classes) or any(issubclass(own, classes) for own in np.sctypeDict.values())
     others = members(without(value.type, NDARRAY))
     matching = [each for each in others if issubclass(narrowing.python_class(each), classes)]
     failing = [each for each in others if each not in matching]
@@ -165,6 +165,8 @@ def _has_int_keys(type_: Type) -> bool:
 def converted(b: FunctionBuilder, value: Value, wanted: Sequence[Type]) -> Value | None:
     """An ndarray for an operator that takes none, as Python or torch would read it."""
     options = {option for type_ in wanted for option in members(type_)}
+    if is_array(value) and value.type != NDARRAY and NDARRAY in options:
+        return b.refine(value, NDARRAY)  # if it is still a number, NumPy says so
     if value.type == NDARRAY and TENSOR in options:
         return as_tensor(b, value)
     if is_array(value) and {FLOAT, INT} & options:

@@ -92,7 +92,7 @@ class Scripted(Static):
         function: Any = self.function
         if not hasattr(function, "for_types"):
             return self.function.graph
-        changes = {} if function.means_arrays else {NDARRAY: TENSOR}
+        changes: dict[Type, Type] = {} if function.means_arrays else {NDARRAY: TENSOR}
         values = {name: item for name in function.open_names if isinstance(item := given.get(name), Value)}
         chosen: Compiled = function.for_types({name: substitute(each.type, changes) for name, each in values.items()})
         return chosen.graph

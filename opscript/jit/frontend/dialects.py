@@ -87,16 +87,19 @@ def _imports_torch(definition: Definition) -> bool:
     return False
 
 
+def _is_written_for_torch(definition: Definition) -> bool:
+    return definition.globals is None or _imports_torch(definition) or _uses_torch(definition)
+
+
 def means_arrays(definition: Definition) -> bool:
     """Whether an array that has no annotation is an ndarray here, and not a tensor."""
     if definition.means_arrays is None:
-        is_torchs = lambda: definition.globals is None or _imports_torch(definition) or _uses_torch(definition)  # noqa: E731
-        definition.means_arrays = uses_numpy(definition) or not is_torchs()
+        definition.means_arrays = uses_numpy(definition) or not _is_written_for_torch(definition)
     return definition.means_arrays
 
 
 def array_type(session: Session) -> Type:
-    """What an array is where nothing declares it. The function that Python calls decides; in a module it is a tensor."""
+    """What an array is where nothing declares it. The function that Python calls decides, unless it has modules."""
     entry = next((each for each in session.stack if each in session.given), None)
     return NDARRAY if entry and not session.assumptions.has_modules and means_arrays(entry) else TENSOR
 

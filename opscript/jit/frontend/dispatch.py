@@ -40,6 +40,7 @@ from opscript.types import (
     TypeVariable,
     UnionType,
     contains,
+    contains_ndarray,
     contains_tensor,
     is_assignable,
     is_subtype,
@@ -288,7 +289,11 @@ def _adapt(
         wanting = _arguments_for(overloads, index, len(values) - len(names), names)
         if converted := arrays.converted(b, values[index], [each.type for each in wanting]):
             result = again(index, converted)
-            is_tensor = contains_tensor(converted.type) and arrays.gives_arrays(overloads.name, values)
+            is_tensor = (
+                not contains_ndarray(converted.type)
+                and contains_tensor(converted.type)
+                and arrays.gives_arrays(overloads.name, values)
+            )
             return arrays.as_arrays(b, result) if is_tensor else result
     for index, value in enumerate(values):
         wanted = _wanted_at(overloads, index) if index < len(values) - len(names) else []

@@ -147,7 +147,7 @@ class _Holder(Static):
     value: Value
 
     def parts(self, b: FunctionBuilder) -> tuple[Hashable, Sequence[Item]]:
-        return (type(self), self.kind), (self.value,)
+        return (_Holder, self.kind), (self.value,)
 
     def with_parts(self, parts: Sequence[Item]) -> Static:
         assert isinstance(parts[0], Value)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 
 from opscript.ir import Graph
-from opscript.jit.passes.masks import fuse_picked_reductions
+from opscript.jit.passes.numpy_idioms import rewrite_numpy_idioms
 from opscript.jit.runtime.footprint import inlined
 from opscript.jit.runtime.native.dispatch import Dispatcher
 from opscript.jit.runtime.native.profiling import Profile, measure
@@ -24,7 +24,7 @@ def dispatcher_for(graph: Graph, home: str | None = None) -> Dispatcher:
         graph = call_scripted_kernels(graph)
     graph = inlined(graph)  # so that a region can reach across calls
     if home is None:
-        return Dispatcher(fuse_picked_reductions(graph))
+        return Dispatcher(rewrite_numpy_idioms(graph))
     from opscript.jit.runtime.native.cuda import DeviceDispatcher
 
     return DeviceDispatcher(home, graph)

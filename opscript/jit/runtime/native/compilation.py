@@ -180,7 +180,10 @@ def _find_obstacles(found: Specialization) -> None:
 def _obstacles(found: Specialization, nodes: Sequence[Node], unknown: set[Value]) -> Reasons:
     """What follows from an obstacle is `unknown`, and may be fine once that has run. A loop carries it round."""
     reasons: Reasons = {}
+    waiting: set[Node | None] = set()  # nodes of the program that have an unknown argument
     for node in nodes:
+        if node in found.reasons and not unknown.isdisjoint(node.inputs):
+            waiting.add(found.origins.get(node))
         is_native = has_native_form(node) and node not in found.reasons
         if unknown.isdisjoint(node.inputs) and not is_native:
             reason = found.reasons.get(node, "it has no native form")
@@ -188,7 +191,7 @@ def _obstacles(found: Specialization, nodes: Sequence[Node], unknown: set[Value]
             reasons.setdefault(origin, reason if origin and origin.kind == node.kind else f"{node.kind}: {reason}")
         if not is_native or not unknown.isdisjoint(node.reads() if node.blocks else node.inputs):
             unknown.update(value for value in node.outputs if contains(value.type, _is_vague))
-    return reasons
+    return {origin: reason for origin, reason in reasons.items() if origin not in waiting} or reasons
 
 
 def _is_vague(type_: Type) -> bool:

@@ -18,6 +18,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from opscript.ops.builtin.numpy._operands import as_array, as_target, only_if, write_result
+from opscript.ops.core.generated import define
 from opscript.ops.core.operator import Effect, Operator, Trait
 from opscript.ops.core.registry import aten, register
 from opscript.ops.core.staged import CURRENT, Stage, Staged, StagedTensor, Undecided, current, is_tensor
@@ -38,6 +39,13 @@ class Does(Flag):
     DRAW = auto()  # it draws random numbers
 
 
+# NumPy tells some arguments that are left out from any value, so defaults are not passed.
+_KERNEL = """
+def kernel({names}):
+    return {head}) if {are_defaults} else {head}**given({options}))
+"""
+
+
 class _Function(Operator):
     """Its kernel is put together from the schema, so it waits until it is needed."""
 
@@ -50,25 +58,25 @@ class _Function(Operator):
     def kernel(self) -> Callable[..., Any]:  # type: ignore[override]
         if self._run is not None:
             return self._run
-        function, arguments = _in_numpy(self.path), self.schema.arguments
-        required = sum(not each.has_default for each in arguments)
-        if required == len(arguments):
-            return function
-        options = [(each.name, each.default_value) for each in arguments[required:]]
+        owner, _, name = self.path.rpartition(".")
+        is_method = owner in ("ndarray", "Generator")  # it is looked up on the object, which may be a scalar
+        names = [f"v{position}" for position in range(len(self.schema.arguments))]
+        options = {name: each for name, each in zip(names, self.schema.arguments) if each.has_default}
+        required = "".join(f"{each}, " for each in names[is_method : len(names) - len(options)])
+        head = f"{'v0.' + name if is_method else 'function'}({required}"
+        are_defaults = " and ".join(f"{each} is {each}_default" for each in options)
+        source = _KERNEL.format(
+            names=", ".join(names), head=head, options=", ".join(options), are_defaults=are_defaults or True
+        )
 
-        def call(*values: object) -> object:
-            """NumPy tells some arguments that are left out from any value, so defaults are not passed."""
-            given = {name: value for (name, default), value in zip(options, values[required:]) if value is not default}
-            return function(*values[:required], **given)
+        def given(*values: object) -> dict[str, object]:
+            return {
+                each.name: value for each, value in zip(options.values(), values) if value is not each.default_value
+            }
 
-        return call
-
-
-def _in_numpy(path: str) -> Callable[..., Any]:
-    owner, _, name = path.rpartition(".")
-    if owner in ("ndarray", "Generator"):  # looked up on the object, since scalars have an array's methods too
-        return lambda self, /, *values, **keywords: getattr(self, name)(*values, **keywords)
-    return cast("Callable[..., Any]", functools.reduce(getattr, path.split("."), np))
+        defaults = {f"{name}_default": each.default_value for name, each in options.items()}
+        function = None if is_method else functools.reduce(getattr, self.path.split("."), np)
+        return define(source, function=function, given=given, **defaults)
 
 
 def function(

@@ -12,12 +12,12 @@ from opscript.ops.builtin.numpy._operands import (
     ArrayLike,
     as_array,
     as_dtype,
+    converted,
     fresh,
     is_number,
     only_if,
     require_in_range,
 )
-from opscript.ops.core.checks import require_all
 from opscript.ops.core.operands import Operand, Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import number_class
@@ -43,7 +43,7 @@ _AS_IN_ATEN = {
     "logical_not": "logical_not",
 }
 # The positions at which aten takes a number, which spares it a tensor.
-_NUMBERS_AT = dict.fromkeys(("add", "subtract", "multiply", "divide"), (0, 1))
+_NUMBERS_AT: dict[str, tuple[int, ...]] = dict.fromkeys(("add", "subtract", "multiply", "divide"), (0, 1))
 _NUMBERS_AT |= dict.fromkeys((*COMPARISONS, "bitwise_and", "bitwise_or", "bitwise_xor", "power"), (1,))
 _NUMBERS_AT |= dict.fromkeys(("floor_divide", "remainder", "fmod"), (1,))
 
@@ -69,10 +69,8 @@ def _remainder(x: Tensor, y: Operand) -> Tensor:
 def _power(x: Tensor, y: Any) -> Tensor:
     if x.dtype.kind == "i":
         message = "Integers to negative integer powers are not allowed."
-        if is_tensor(y):
-            require_all(aten.ge(y, 0), message, ValueError)
-        else:
-            require((y >= 0) | (x.size == 0), message, error=ValueError)
+        is_allowed = aten.item(aten.all(aten.ge(y, 0))) if is_tensor(y) else y >= 0
+        require(is_allowed | (x.size == 0), message, error=ValueError)
     if x.dtype.kind == "f" and type(y) is float and abs(y) == 1.5:  # distances are often cubed like this
         cubed = aten.where(aten.eq(x, -math.inf), math.inf, aten.mul(x, aten.sqrt(x)))
         return cubed if y > 0 else aten.reciprocal(cubed)
@@ -86,6 +84,14 @@ def _sign(x: Tensor) -> Tensor:
 def _reciprocal(x: Tensor) -> Tensor:
     only_if(dtypes.is_inexact(x.dtype), "the reciprocal of an integer")
     return aten.reciprocal(x)
+
+
+def _cbrt(x: Tensor) -> Tensor:
+    """A step of Newton's method makes the root of a cube exact."""
+    wide = converted(x, dtypes.FLOAT64)
+    root = aten.copysign(aten.pow(aten.abs(wide), 1 / 3), wide)
+    better = aten.sub(root, aten.div(aten.sub(root, aten.div(wide, aten.square(root))), 3))
+    return converted(aten.where(aten.isnan(better), root, better), x.dtype)
 
 
 def _heaviside(x: Tensor, at_zero: Tensor) -> Tensor:
@@ -104,6 +110,7 @@ LOOPS: dict[str, Callable[..., Any]] = {
     "fmod": _dividing(lambda x, y: aten.fmod(x, y)),
     "divmod": lambda x, y: (_floor_divide(x, y), _dividing(_remainder)(x, y)),
     "power": _power,
+    "cbrt": _cbrt,
     "sign": _sign,
     "reciprocal": _reciprocal,
     "heaviside": _heaviside,

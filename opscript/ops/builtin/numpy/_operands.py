@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, cast
 
 import numpy as np
 
+from opscript.ops.core.loops import NUMBER_LISTS
 from opscript.ops.core.operands import Scalar, Tensor
 from opscript.ops.core.registry import Namespace, aten, find_operator
 from opscript.ops.core.rules import known, number_class, require_broadcasts, require_same_shape
@@ -49,14 +50,16 @@ def as_dtype(spelling: object, default: DType | None = None) -> DType:
     return dtype
 
 
-def is_open_list(value: object) -> bool:
-    """Whether it is a list of arrays whose length shows only at run time."""
-    return isinstance(value, Staged) and value.type == list_of(NDARRAY)
+def is_open_list(value: object) -> TypeGuard[Staged]:
+    """Whether it is a list of arrays or of numbers whose length shows only at run time."""
+    return isinstance(value, Staged) and value.type in (list_of(NDARRAY), *NUMBER_LISTS)
 
 
-def _stacked(arrays: object) -> Tensor:
+def _stacked(arrays: Staged) -> Tensor:
     assume(py.len(arrays) > 0, "a list that becomes an array is not empty")
-    return current().call(find_operator("aten::stack"), [arrays, 0])  # type: ignore[no-any-return]
+    if arrays.type in NUMBER_LISTS:
+        return aten.tensor.default(arrays, dtype=dtype_of(py.getitem(arrays, 0)))
+    return cast("Tensor", current().call(find_operator("aten::stack"), [arrays, 0]))
 
 
 def dtype_of(value: ArrayLike) -> DType:

@@ -25,7 +25,7 @@ from opscript.ops.builtin.numpy._operands import (
 )
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
-from opscript.ops.core.rules import known
+from opscript.ops.core.rules import known, require_broadcasts
 from opscript.ops.core.staged import greatest, is_tensor, require
 from opscript.types import NDARRAY, TupleType, Type, dtypes
 from opscript.types.dtypes import FLOAT64, INT64
@@ -60,8 +60,9 @@ def full(shape: object, fill_value: ArrayLike, dtype: object) -> Tensor:
 @function("full_like(a, fill_value, dtype=None, order='K', subok=True, shape=None)")
 def full_like(a: ArrayLike, fill_value: ArrayLike, dtype: object) -> Tensor:
     x = as_array(a)
-    made = aten.empty_like(x, dtype=as_dtype(dtype, x.dtype))
-    return full(x.shape, fill_value, made.dtype) if x.ndim < 2 else aten.copy_(made, _filling(fill_value, made.dtype))
+    value = _filling(fill_value, as_dtype(dtype, x.dtype))
+    require_broadcasts(value.shape, x.shape)
+    return aten.where(aten.ones_like(x, dtype=dtypes.BOOL), value, value)  # so it is laid out like `x`
 
 
 def _filling(value: ArrayLike, dtype: dtypes.DType) -> Tensor:
@@ -96,7 +97,7 @@ function("identity(n, dtype=None)")(lambda n, dtype: eye(n, None, 0, dtype))
 
 
 def _arange(start: Any, stop: Any, step: Any, dtype: Any) -> object:
-    return np.arange(start, stop, step, dtype)
+    return np.arange(start, stop, step, dtype=dtype)
 
 
 @function("arange(start, stop=None, step=None, dtype=None)", kernel=_arange)

@@ -41,6 +41,11 @@ def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> Tensor:
     return aten.where(converted(as_array(condition), BOOL), _unchecked(x, dtype), _unchecked(y, dtype))
 
 
+function("_where_or_scalar(condition, x, y)", does=Does.SCALARS, kernel=lambda *operands: np.where(*operands)[()])(
+    where
+)
+
+
 @function("where(condition) -> ((ndarray, ...))", "nonzero(a) -> ((ndarray, ...))")
 def nonzero(a: ArrayLike) -> tuple[Tensor, ...]:
     x = as_array(a)
@@ -72,8 +77,8 @@ def _clip(a: Any, a_min: Any, a_max: Any, out: Any, low: Any, high: Any) -> obje
 def clip(a: ArrayLike, a_min: Any, a_max: Any, min: Any, max: Any) -> Tensor:
     x, low, high = as_array(a), min if a_min is None else a_min, max if a_max is None else a_max
     if x.dtype.kind in "iu" and x.dtype.itemsize < 8:  # a Python int beyond the dtype's range limits nothing
-        low = greatest(low, np.iinfo(x.dtype).min) if is_number(low) and is_int(low) else low
-        high = least(high, np.iinfo(x.dtype).max) if is_number(high) and is_int(high) else high
+        low = greatest(as_int(low), np.iinfo(x.dtype).min) if is_number(low) and is_int(low) else low
+        high = least(as_int(high), np.iinfo(x.dtype).max) if is_number(high) and is_int(high) else high
     dtype = common_dtype(x, *(bound for bound in (low, high) if bound is not None))
     only_if(dtype.kind not in "bc" and dtype.name != "uint64", f"bounds for {dtype}")
     x = converted(x, dtype)

@@ -41,8 +41,8 @@ def _parts(arrays: Sequence[ArrayLike]) -> list[Tensor]:
 def concatenate(arrays: Sequence[ArrayLike], axis: int | None) -> Tensor:
     parts, dims = zip(*(flat_or_along(each, axis) for each in _parts(arrays)))
     for part in parts[1:]:
-        shapes = (with_size(each.shape, dims[0], 1) for each in (parts[0], part))
-        require_same_shape(*shapes, "arrays cannot be joined where the other sizes are {} and {}")
+        first, other = (with_size(each.shape, dims[0], 1) for each in (parts[0], part))
+        require_same_shape(first, other, "arrays cannot be joined where the other sizes are {} and {}")
     return aten.cat(list(parts), dims[0])
 
 

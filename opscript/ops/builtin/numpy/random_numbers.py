@@ -39,12 +39,12 @@ for _owner in ("random.{}(", "Generator.{}(Generator self, "):
         left_to_numpy(f"{_owner.format(_name)}{_parameters}size=None)", does=Does.DRAW)
 
 for _name in ("random", "standard_normal"):
-    _declare(f"Generator.{_name}(Generator self, ", "", ", dtype='float64'", " -> float")
+    _declare(f"Generator.{_name}(Generator self, ", "", ", dtype=None", " -> float")
 for _name in ("random", "random_sample", "standard_normal"):
     _declare(f"random.{_name}(", "", "", " -> float")
 _declare("random.randint(", "low, high=None, ", ", dtype=None")
 left_to_numpy(
-    "Generator.integers(Generator self, low, high=None, size=None, dtype='int64', endpoint=False)",
+    "Generator.integers(Generator self, low, high=None, size=None, dtype=None, endpoint=False)",
     "Generator.choice(Generator self, a, size=None, replace=True, p=None, axis=0, shuffle=True)" + _EITHER,
     "Generator.permutation(Generator self, x, axis=0)",
     "Generator.permuted(Generator self, x, *, axis=None)",

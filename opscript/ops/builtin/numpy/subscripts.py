@@ -135,7 +135,8 @@ def setitem(a: ArrayLike, index: object, value: ArrayLike) -> None:
     only_if(view.ndim or not source.ndim, "a sequence that is assigned to one element")
     if source.ndim:  # how many elements a mask picks has to be checked
         picked = _without_masks(view, picked)
-    aten.setitem(view, tuple(ALL if each is None else each for each in picked), source)
+    parts: list[Any] = [ALL if each is None else each for each in picked]
+    aten.setitem(view, tuple(parts), source)
 
 
 def copy_where(target: Tensor, source: Tensor, where: ArrayLike) -> Tensor:

@@ -12,6 +12,7 @@ from opscript.codegen.native.expressions import has_position
 from opscript.codegen.native.passes.coalescing import index_formulas, uneven_symbols
 from opscript.codegen.native.plan import Fold, Map, Nest, Scan, Scatter, Sort, TopK, stride_along
 from opscript.types import sizes
+from opscript.types.memory import CACHE_LINE
 from opscript.types.sizes import Symbol
 
 
@@ -168,7 +169,9 @@ def _outer_product(analysis: Analysis, jammed: Blocking, vectors: int, rows: int
     def cycles(block: Blocking) -> float:
         pieces = itertools.product(_pieces(vectors, block.unroll), _pieces(rows, block.rows))
         total = sum(across * down * step_cycles(width, height) for (across, width), (down, height) in pieces)
-        return total * tuning.ragged_block ** (bool(vectors % block.unroll) + bool(rows % block.rows))
+        splits_lines = block.unroll < vectors and block.unroll * analysis.context.target.vector_bytes % CACHE_LINE
+        total *= tuning.ragged_block ** (bool(vectors % block.unroll) + bool(rows % block.rows))
+        return total * (tuning.split_line if splits_lines else 1)
 
     return min(itertools.chain(*map(blocks, range(1, min(vectors, tuning.max_vectors) + 1))), key=cycles)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ from attrs import Factory, define
 
 from opscript.codegen.native.cpu.analysis import Analysis, Context
 from opscript.codegen.native.cpu.blocking import BlockedNest
+from opscript.codegen.native.expressions import Access
 from opscript.codegen.native.passes.coalescing import can_coalesce, index_formulas
 from opscript.codegen.native.plan import Loop, Nest, Scatter, Storage, panels_along, stride_along
 from opscript.types import sizes
@@ -93,21 +95,22 @@ def row_sizes(storage: Storage, nests: Sequence[Nest], loops: Sequence[Loop]) ->
     return found.pop() if is_dense and len(found) == 1 else None
 
 
-def _is_independent(storage: Storage, nests: Sequence[Nest], loops: Sequence[Loop]) -> bool:
+def _is_independent(storage: Storage, users: Sequence[Nest], loops: Sequence[Loop]) -> bool:
     """Whether tiles can run in any order, as far as a storage that the nests write is concerned."""
-    users = [nest for nest in nests if storage in nest.reads() | nest.writes()]
     return len(users) == 1 or row_sizes(storage, users, loops) is not None
 
 
 def _shared_depth(nests: Sequence[Nest], limit: int, added: Nest) -> int:
     """How many outer loops a group can still be cut along, once a nest has joined it."""
-    if any(added.must_stay_apart(nest) for nest in nests):
+    if added.loops[:1] != nests[0].loops[:1] or any(added.must_stay_apart(nest) for nest in nests):
         return 0
     nests = [*nests, added]
     written = set().union(*(nest.writes() for nest in nests)) & (added.reads() | added.writes())
+    used = [nest.reads() | nest.writes() for nest in nests]
+    users = {storage: [nest for nest, theirs in zip(nests, used) if storage in theirs] for storage in written}
     for depth in range(limit, 0, -1):
         loops = nests[0].loops[:depth]
-        if added.loops[:depth] == loops and all(_is_independent(storage, nests, loops) for storage in written):
+        if added.loops[:depth] == loops and all(_is_independent(*each, loops) for each in users.items()):
             return depth
     return 0
 
@@ -118,25 +121,76 @@ def _has_tasks_for_all_cores(members: Sequence[BlockedNest], depth: int, context
     return context.example(sizes.product(loop.extent for loop in loops)) >= 2 * context.target.cores * step
 
 
+def _bytes_within(nest: Nest, access: Access, depth: int, context: Context) -> int:
+    """What an access reaches at one index of the first `depth` loops."""
+    moving = [loop.extent for loop in (*nest.loops[depth:], *nest.inner) if loop.index in sizes.symbols(access.address)]
+    return (
+        min(context.example(sizes.product(moving)), context.example(access.storage.count))
+        * access.storage.dtype.itemsize
+    )
+
+
+def _outgrows_cache(member: BlockedNest, depth: int, context: Context) -> bool:
+    """Whether what it stores in a tile of this depth is gone before the next nest reads it."""
+    nest = member.nest
+    stored = sum(_bytes_within(nest, store.target, depth, context) for store in nest.stores)
+    return stored > context.target.tuning.resident_bytes
+
+
+def _shared_bytes(nests: Sequence[Nest], depth: int, context: Context) -> int:
+    """Of the operands that every tile reads anew, such as weights."""
+    return sum(
+        _bytes_within(nest, load.data, depth, context)
+        for nest in nests
+        for load in nest.loads()
+        if nest.loops[depth - 1].index not in load.symbols
+    )
+
+
+def _joined_depth(group: Group, depth: int, member: BlockedNest, context: Context) -> int:
+    """The depth of a group once a nest has joined it, or 0 if it should not."""
+    if len(group.members) >= context.target.tuning.max_tile_nests or not depth:
+        return 0
+    own = _divisible_depth(member, context)
+    joined = _shared_depth(group.nests, min(depth, own), member.nest)
+    if not joined or joined == own == depth:
+        return joined
+    coarser = group.members * (joined < depth) + [member] * (joined < own)
+    fits = not any(_outgrows_cache(each, joined, context) for each in coarser)
+    return joined if fits and _has_tasks_for_all_cores([*group.members, member], joined, context) else 0
+
+
+def _may_precede(nest: Nest, group: Group) -> bool:
+    reads, writes = nest.reads(), nest.writes()
+    return not nest.checks and not any(
+        other.checks or other.writes() & (reads | writes) or other.reads() & writes for other in group.nests
+    )
+
+
 def form_groups(members: Sequence[BlockedNest], context: Context) -> list[Group]:
     groups: list[Group] = []
-    depths: list[int] = []
-    for member in members:
-        work, own = cycles(member, context), _divisible_depth(member, context)
-        weight = max(context.example(work), 1)
-        if groups and len(groups[-1].members) < context.target.tuning.max_tile_nests:
-            group = groups[-1]
-            depth = _shared_depth(group.nests, min(depths[-1], own), member.nest)
-            loses_no_tasks = depth == own == depths[-1]
-            if depth and (loses_no_tasks or _has_tasks_for_all_cores([*group.members, member], depth, context)):
-                group.members.append(member)
-                group.weights.append(weight)
-                group.cycles, depths[-1] = group.cycles + work, depth
-                continue
-        groups.append(Group([member], cycles=work, weights=[weight]))
-        depths.append(own)
-    for group, depth in zip(groups, depths):
-        _choose_tile(group, depth, context)
+    depths: dict[Group, int] = {}
+    for member, following in itertools.zip_longest(members, members[1:]):
+        last = groups[-1] if groups else None
+        if last and (depth := _joined_depth(last, depths[last], member, context)):
+            group = last
+        else:
+            group, depth = Group([]), _divisible_depth(member, context)
+            # An operand that is packed for the next nest need not come between that and the group before.
+            is_aside = (
+                last
+                and following
+                and following.nest.reads() & last.nests[-1].writes()
+                and _may_precede(member.nest, last)
+                and _joined_depth(last, depths[last], following, context)
+            )
+            groups.insert(len(groups) - bool(is_aside), group)
+        work, depths[group] = cycles(member, context), depth
+        group.members.append(member)
+        group.weights.append(max(context.example(work), 1))
+        group.cycles += work
+    for group in groups:
+        _choose_tile(group, depths[group], context)
     return groups
 
 
@@ -163,7 +217,11 @@ def _choose_tile(group: Group, most: int, context: Context) -> None:
         for address in (access.address for access in nest.accesses()):
             padded = _row_step(address, Loop(nest.loops[depth - 1].index, 1))[1]
             granule = math.lcm(granule, padded if isinstance(padded, int) else 1)
-    wanted = tuning.tile_cycles // sizes.maximum(per_index[depth], 1)
+    tile_cycles = tuning.tile_cycles
+    if (shared := _shared_bytes(group.unjoined, depth, context)) > tuning.resident_bytes:  # so it comes from afar
+        most_cycles = context.example(group.cycles) // (tuning.tasks_per_core * context.target.cores)
+        tile_cycles = max(min(int(shared * tuning.cycles_per_shared_byte), most_cycles), tile_cycles)
+    wanted = tile_cycles // sizes.maximum(per_index[depth], 1)
     aligned = math.lcm(aligned, granule)
     if aligned <= max(context.example(wanted), granule):  # then no tile needs a ragged end of its own
         granule = aligned

@@ -43,13 +43,18 @@ def reordered(member: BlockedNest, context: Context) -> BlockedNest:
         context.example(sizes.product(loop.extent for loop in loops)) for loops in (batch, columns, rows, nest.inner)
     )
     panels, blocks = width / blocking.step(blocking.vector), height / blocking.rows
-    is_resident = count * width * depth * wide.dtype.itemsize <= context.target.tuning.resident_bytes
+    tuning, cores = context.target.tuning, context.target.cores
+    resident = tuning.resident_bytes // wide.dtype.itemsize
+    is_resident = count * width * depth <= resident and height >= width
+    is_tall = height >= tuning.tall_rows * cores and height * (width + depth) > 2 * resident and count == 1
     if not Analysis(nest, context).is_settled(wide):
-        by_columns = panels >= min(2 * context.target.cores, blocks)
-    elif is_resident and height >= width and blocks >= context.target.cores:
+        # Long rows are best passed on a few at a time, as attention's scores are.
+        has_long_rows = width * depth <= resident < height * max(width, depth)
+        by_columns = not has_long_rows and panels >= min(2 * cores, blocks)
+    elif (is_resident and blocks >= cores) or is_tall:
         return renumbered(nest, blocking, [*rows, *batch, *columns])
     else:
-        by_columns = _has_whole_panels(member, columns) or count * panels >= min(context.target.cores, blocks)
+        by_columns = _has_whole_panels(member, columns) or count * panels >= min(cores, blocks)
     return renumbered(nest, blocking, [*batch, *columns, *rows] if by_columns else [*batch, *rows, *columns])
 
 

@@ -52,6 +52,7 @@ class Tuning(NamedTuple):
     multiply_add_latency: int = 4
     streamed_vector: float = 2  # from the second-level cache
     block_load: float = 0.05  # even where the loads are not the limit
+    split_line: float = 1.1  # the factor for a panel that ends within a cache line, which two tasks then share
     ragged_block: float = 1.02  # a last, smaller block is more code to compile, and counts by this factor
 
     # Winograd's convolution.
@@ -66,12 +67,15 @@ class Tuning(NamedTuple):
     worth_packing: int = 1024  # elements
     first_level_bytes: int = 32768
     resident_bytes: int = 600_000  # this much of an operand stays in the second-level cache
+    tall_rows: int = 192  # with this many for each core, it is the weights that are best read again and again
     far_elements: int = 1 << 16  # this many weights are unlikely to stay in a near cache from call to call
     sum_chunk: int = 16384  # elements that one run of accumulators adds up
 
     # Tiles and threads.
     parallel_cycles: int = 24_000  # below this, waking another thread costs more than it saves
     tile_cycles: int = 6_000
+    cycles_per_shared_byte: float = 0.3  # a tile this long hides the fetching of what all tiles read
+    tasks_per_core: int = 8  # with fewer, the last to finish keeps the others waiting
     max_tile_nests: int = 24
     short_loop: int = 64  # it fills its registers only together with the loop around it
     unblocked_elements: int = 1 << 19  # what runs once on fewer is quicker to run than to compile in blocks

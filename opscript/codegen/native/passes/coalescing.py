@@ -17,13 +17,9 @@ def can_coalesce(nest: Nest, outer: Loop, inner: Loop, formulas: Sequence[Size])
         return False
     return all(
         pair.isdisjoint(sizes.symbols(each))
-        or (not _has_panels(each) and stride_along(each, outer.index) == stride_along(each, inner.index) * inner.extent)
+        or (pair.isdisjoint(uneven_symbols(each)) and stride_along(each, outer.index) == stride_along(each, inner.index) * inner.extent)
         for each in formulas
     )
-
-
-def _has_panels(formula: Size) -> bool:
-    return any(symbol.name.startswith("$i") for symbol in uneven_symbols(formula))
 
 
 def uneven_symbols(formula: Size) -> set[Symbol]:

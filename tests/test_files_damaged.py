@@ -56,7 +56,7 @@ CASES = {
     "web page": b"<!DOCTYPE html><html>",
     "no known format": b"hello",
     "holds no model": zipped({"notes.txt": ""}),
-    "quantized": zipped(holding(Raw(b"ctorch._utils\n_rebuild_qtensor\n"))),
+    "fewer than 8 bits": zipped(holding(Raw(b"ctorch\nQUInt4x2Storage\n"))),
     "sparse": zipped(holding(Raw(b"ctorch._utils\n_rebuild_sparse_tensor\n"))),
     "sparse tensors": with_layout(1),
     "AOTInductor": zipped({"archive_format": "pt2"}),

@@ -23,7 +23,7 @@ def _sizes(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dic
 @inputs_option
 @click.option("--namespace", required=True, metavar="NS", help="The library is libNS.so, and its functions NS_name.")
 @click.option("--out", "-o", type=click.Path(file_okay=False), default=".", help="The folder to write to.")
-@click.option("--cpu", metavar="FAMILY", help="x86-64, x86-64-v2, x86-64-v3 (the default), x86-64-v4, arm64 or native.")
+@click.option("--cpu", metavar="FAMILY", help="x86-64, x86-64-v2, x86-64-v3 (the default), x86-64-v4, arm64, native...")
 @click.option("--typical", multiple=True, metavar="SIZE=N", callback=_sizes, help="What to tune a symbolic size for.")
 @click.option("--link", multiple=True, type=click.Path(exists=True, dir_okay=False), help="A source of your C kernels.")
 @click.option("--static", is_flag=True, help="Write libNS.a too.")

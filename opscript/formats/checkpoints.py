@@ -15,7 +15,7 @@ from opscript.cuda.arrays import to_device
 from opscript.errors import FormatError
 from opscript.formats.archive import Archive, damaged, expecting
 from opscript.formats.pickles import Machine
-from opscript.formats.tensors import TorchTensors
+from opscript.formats.tensors import TorchTensors, quantized
 from opscript.ops.core.devices import CPU
 from opscript.ops.eager.parameter import Parameter
 from opscript.ops.eager.tensor import Size, Tensor, wrap
@@ -42,6 +42,8 @@ class _CheckpointMachine(Machine):
             return lambda tensor, requires_grad, *_: Parameter(
                 tensor, bool(requires_grad) and tensor.is_floating_point()
             )
+        if name == "torch._utils._rebuild_qtensor":
+            raise quantized("a checkpoint")
         if not (name.startswith(("torch.", "builtins.", "__builtin__.", "collections.")) and ".modules." not in name):
             raise FormatError(
                 f"the file is a torch.save checkpoint with the Python object {name[:200]!r}, which loading may not use",

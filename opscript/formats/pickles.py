@@ -15,9 +15,10 @@ from attrs import define
 
 from opscript.errors import FormatError
 from opscript.formats.archive import Archive, expecting
-from opscript.formats.tensors import TorchTensors, quantized, sparse
+from opscript.formats.tensors import TorchTensors, sparse
 from opscript.types import Array, dtypes
 from opscript.types.dtypes import DType
+from opscript.types.quantization import ChannelQuantization, Quantization
 
 
 @define(eq=False)
@@ -71,7 +72,11 @@ _FUNCTIONS: dict[str, Callable[..., object]] = {
 _STORAGES = {f"torch.{spelling}Storage": name for name, (spelling, _) in dtypes.SPELLINGS.items()}
 _STORAGES |= {spelling.replace("torch.", "torch.cuda."): name for spelling, name in _STORAGES.items()}
 _STORAGES["torch.storage.UntypedStorage"] = "uint8"
-_QUANTIZED_WORDS = ("qtensor", "QInt", "QUInt", "per_tensor_", "per_channel_", "torch.classes.quantized")
+_STORAGES |= {"torch.QInt8Storage": "int8", "torch.QUInt8Storage": "uint8", "torch.QInt32Storage": "int32"}
+_FUNCTIONS |= dict.fromkeys(
+    ("torch.per_tensor_affine", "torch.per_channel_affine", "torch.per_channel_affine_float_qparams"), _first
+)
+_PACKED_WEIGHTS = ("__torch__.torch.classes.quantized.", "__torch__.torch.classes.rnn.")
 _SINGLETONS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 
 
@@ -166,9 +171,9 @@ class Machine:
         return items
 
     def _global(self, name: str) -> object:
-        if any(word in name for word in _QUANTIZED_WORDS):
-            raise quantized()
-        if name.startswith("__torch__.torch.classes."):
+        if name == "torch._utils._rebuild_qtensor":
+            return self._quantized_tensor
+        if name.startswith("__torch__.torch.classes.") and not name.startswith(_PACKED_WEIGHTS):
             raise FormatError(f"the model holds an object of the C++ class {name}, which only torch can build")
         if name.startswith("__torch__."):
             return _ArchiveClass(name)
@@ -180,6 +185,8 @@ class Machine:
             return dtypes.named(name.removeprefix("torch."))
         if name in _STORAGES:
             return dtypes.named(_STORAGES[name])
+        if name.startswith("torch.QUInt"):
+            raise FormatError("the model is quantized to fewer than 8 bits", help="quantize it to quint8 or qint8")
         if "sparse" in name:
             raise sparse()
         if name not in _FUNCTIONS:
@@ -195,6 +202,15 @@ class Machine:
             raise FormatError("the model holds an expanded tensor that is lazily conjugated or negated")
         tensor = tensor.conj() if lazily.get("conj") else tensor
         return np.negative(tensor, out=np.empty_like(tensor)) if lazily.get("neg") else tensor
+
+    def _quantized_tensor(self, storage: _Storage, *rest: Any) -> Array:
+        levels, (_, scale, zero_point, *axis) = self.tensors.view(*storage, *rest[:3]), rest[3]
+        if not axis:
+            return levels.view(Quantization(levels.dtype, scale, zero_point).dtype)
+        scales, zero_points = np.asarray(scale, float).tolist(), np.asarray(zero_point).tolist()
+        if not len(scales) == len(zero_points) == levels.shape[axis[0]]:
+            raise ValueError("a quantized tensor does not have a scale for each channel")
+        return levels.view(ChannelQuantization(levels.dtype, scales, zero_points, axis[0]).dtype)
 
     def _tensor_of_dtype(self, storage: _Storage, *rest: Any) -> Array:
         """The newer dtypes have no class of storage, and come after the other arguments."""

@@ -56,10 +56,10 @@ class TorchTensors:
         return view_of(storage, dtype, offset * dtype.itemsize, shape, [step * dtype.itemsize for step in strides])
 
 
-def quantized() -> FormatError:
+def quantized(container: str) -> FormatError:
     return FormatError(
-        "the model is quantized, and opscript has no quantized tensors",
-        help="load the floating-point model that it was made from",
+        f"the model is quantized, which opscript cannot read from {container}",
+        help="save it with torch.jit.save, or export it to ONNX",
     )
 
 

@@ -61,14 +61,20 @@ for _name in ("Storage", "Stream", "QScheme", "Dimname", "AnyEnumType", "AnyClas
     _atomic(_name)
 
 
+def _dtype_key(dtype: DType | None) -> object:
+    """NumPy reads `dtype == None` as `dtype == float64`, and gives all quantized dtypes one number."""
+    if dtype is None:
+        return None
+    return (dtype.names, dtype[0].num) if dtype.names else dtype.num
+
+
 @frozen(repr=False, cache_hash=True)
 class TensorType(Type):
-    # NumPy reads `dtype == None` as `dtype == float64`, so compare by key.
-    dtype: DType | None = field(default=None, eq=lambda dtype: None if dtype is None else dtype.num)
+    dtype: DType | None = field(default=None, eq=_dtype_key)
     shape: Shape | None = None  # None for an unknown rank
 
     def __str__(self) -> str:
-        name = "Tensor" if self.dtype is None else SPELLINGS[self.dtype.name][0]
+        name = "Tensor" if self.dtype is None else "Quantized" if self.dtype.names else SPELLINGS[self.dtype.name][0]
         if self.shape is None:
             return name if self.dtype is None else f"{name}(...)"
         sizes = ", ".join("*" if size is None else str(size) for size in self.shape)

@@ -294,8 +294,7 @@ class Sparse(nn.Module):
 
 
 def test_what_cannot_be_loaded_is_named():
-    quantized = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(3, 3)))
-    files = {"quantized": saved("script", quantized), "sparse": saved("script", Sparse())}
+    files = {"sparse": saved("script", Sparse())}
     for words, is_zip in (("torch.save", True), ("checkpoint", False)):
         torch.save(nn.Linear(2, 2), file := io.BytesIO(), _use_new_zipfile_serialization=is_zip)
         files[words] = file.getvalue()

@@ -4,6 +4,7 @@ from scipy import linalg
 from operator_values import CUBE, SPD, UNIT, A, B, V, W, Z, softmax
 
 C, BYTES = A + 1j * B, np.arange(-60, 60, 10, dtype=np.int8).reshape(3, 4)
+ZERO = np.array(3, np.int8)
 U = np.triu(SPD)  # its own LU factorisation, with no rows exchanged
 ROWS_KEPT, ROOT = np.array([1, 2, 3], np.int32), np.linalg.cholesky(SPD)
 REFLECTORS, SCALES = np.linalg.qr(A.T, "raw")
@@ -13,6 +14,13 @@ F64 = {"dtype": np.dtype("f8")}
 ROWS = [
     ("mm matmul linalg_matmul", (A, B.T), A @ B.T),
     ("_int_mm", (BYTES, BYTES.T), BYTES.astype(int) @ BYTES.T),
+    ("_quantized_matmul", (BYTES, BYTES.T, ZERO, np.array(-3, np.int8)), (BYTES - 3.0) @ (BYTES.T + 3.0)),
+    (
+        "_quantized_convolution",
+        (BYTES[None], BYTES[None, :, :1], ZERO, np.array(-3, np.int8), [1], [0], [1], 1),
+        ((BYTES[:, 0] + 3.0) @ (BYTES - 3.0))[None, None],
+    ),
+    ("_bitcast", (BYTES, BYTES.dtype), BYTES),
     ("mv", (A, V), A @ V),
     ("bmm", (CUBE, CUBE.mT), CUBE @ CUBE.mT),
     ("_addmm_activation", (SPD, A, B.T), np.maximum(SPD + A @ B.T, 0)),

@@ -73,11 +73,16 @@ def _state_parameter(listing: Listing) -> list[str]:
     return [f"{listing.namespace}_state *opscript_state"] * listing.has_state
 
 
+# For the features that compilers have no test for.
+_HARDWARE_TESTS = {"dotprod": "(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)"}
+
+
 def glue(listing: Listing, constants: str, constants_file: str) -> str:
     assembly = [".section .rodata", ".balign 64", f".globl {constants}", f".hidden {constants}", f"{constants}:"]
     assembly += [f'.incbin "{constants_file}"', ".text"]
     parts = [
-        f'#include "{listing.namespace}.h"\n\n#include <dlfcn.h>\n#include <pthread.h>\n#include <string.h>',
+        f'#include "{listing.namespace}.h"',
+        "\n".join(f"#include <{name}.h>" for name in ("dlfcn", "pthread", "string", "sys/auxv")),
         f"__asm__({c.string(chr(10).join(assembly))});",
         _start(listing),
         *(_functions(listing, export) for export in listing.exports),
@@ -92,8 +97,9 @@ def _start(listing: Listing) -> str:
     """`opscript_ready` starts the library at its first call, or says what it lacks."""
     steps = []
     for feature in listing.features:
+        test = _HARDWARE_TESTS.get(feature, f'__builtin_cpu_supports("{feature}")')
         message = c.string(f"this processor has no {feature}, which the library was built for")
-        steps.append(f'if (!lacking && !__builtin_cpu_supports("{feature}")) lacking = {message};')
+        steps.append(f"if (!lacking && !{test}) lacking = {message};")
     for position, kernel in enumerate(listing.kernels):
         tables = listing.tables or [f"opened({c.string(kernel.library)})"]
         steps += [f"find({table}, {c.string(kernel.schema)}, {position});" for table in tables]

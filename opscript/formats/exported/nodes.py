@@ -206,7 +206,7 @@ def _candidates(target: str) -> Iterator[Overloads]:
     """The overload that a node names; then the others, since a number may stand where that one has a tensor."""
     name, overload = operator_name(target)
     if name.startswith("quantized"):
-        raise quantized()
+        raise quantized("an exported program")
     if not target.startswith("torch.ops."):
         raise Unsupported(target)
     if (overloads := find_overloads(name)) is None:

@@ -14,7 +14,7 @@ from opscript.formats.onnx.functions import expand, standard_function
 from opscript.formats.onnx.scope import Inputs, Scope
 from opscript.formats.onnx.tensors import declared_type, dtype_of
 from opscript.ir import Kind, Value
-from opscript.ops.builtin.onnx.forms import check_choice, find_form
+from opscript.ops.builtin.onnx.forms import check_choice, find_dequantized_form, find_form
 from opscript.ops.core.operator import Operator
 from opscript.types import BOOL, DTYPE, FLOAT, INT, NONE, STR, TENSOR, Type, list_of, optional, without
 
@@ -50,7 +50,7 @@ def translate(scope: Scope, node: NodeProto, inputs: Inputs) -> Inputs:
         return _STRUCTURAL[name](scope, node, inputs)
     wanted = max((position + 1 for position, output in enumerate(node.output) if output), default=0)
     if operator := find_form(domain, name, opset, wanted):
-        outputs = _call(scope, operator, node, inputs)
+        outputs = _call(scope, *_on_integers(operator, inputs), node)
         scope.shared.types.record(node, opset, inputs, outputs)
         return outputs
     if function := standard_function(scope, node, domain, inputs):
@@ -58,7 +58,15 @@ def translate(scope: Scope, node: NodeProto, inputs: Inputs) -> Inputs:
     raise FormatError(f"the operator {domain + '.' * bool(domain) + name!r} of opset {opset} is not supported")
 
 
-def _call(scope: Scope, operator: Operator, node: NodeProto, inputs: Inputs) -> list[Value]:
+def _on_integers(operator: Operator, inputs: Inputs) -> tuple[Operator, Inputs]:
+    """A product of two dequantised tensors can multiply their integers."""
+    makers = [each.node for each in inputs[:2] if each and each.node and each.node.kind == "onnx::DequantizeLinear"]
+    if len(makers) == 2 and (form := find_dequantized_form(operator)):
+        return form, [*makers[0].inputs, *makers[1].inputs, *inputs[2:]]
+    return operator, inputs
+
+
+def _call(scope: Scope, operator: Operator, inputs: Inputs, node: NodeProto) -> list[Value]:
     """A node's inputs are the schema's positional arguments, and its attributes the keyword-only ones."""
     arguments = operator.schema.arguments
     declared = {argument.name: without(argument.type, NONE) for argument in arguments if argument.kwarg_only}

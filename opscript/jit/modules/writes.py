@@ -16,7 +16,7 @@ from opscript.cuda.arrays import CudaArray
 from opscript.ir import Block, Exit, Graph, Kind, Node, Value
 from opscript.jit.passes.effects import is_off, shared_inputs, written_inputs
 from opscript.jit.runtime.arguments import may_hold_tensors
-from opscript.types import ClassType, GenericType, Type, contains, members
+from opscript.types import NONE, ClassType, GenericType, Type, contains, members
 
 _FOLDED: dict[str, Callable[..., object]] = {
     "py::is_": operator.is_,
@@ -104,13 +104,27 @@ class _Frame:
         """What the block yields: one outcome, or none if it leaves in another way."""
         facts = self.facts
         facts.update(zip(block.parameters, arguments))
+        unshared: set[Value] = set()  # new lists that have no other name yet
         for node in block.body:
-            facts.update(zip(node.outputs, self._step(node, [facts.get(value, UNKNOWN) for value in node.inputs])))
+            inputs = list(map(self._fact, node.inputs))
+            if self._only_fills(node, unshared):
+                facts[node.inputs[0]] = _loosely(inputs)
+                continue
+            facts.update(zip(node.outputs, self._step(node, inputs)))
+            unshared = set() if node.blocks else unshared.difference(node.inputs)
+            unshared.update(node.outputs if node.kind == Kind.LIST_CONSTRUCT else ())
         results = [facts.get(value, UNKNOWN) for value in block.results]
         if block.exit is Exit.YIELD:
             return [results]
         self.exits[block.exit].append(results)
         return []
+
+    def _only_fills(self, node: Node, lists: set[Value]) -> bool:
+        """Whether it stores its arguments in one of these lists, which then holds them as if it had from the start."""
+        is_plain = node.is_operator and all(value.type is NONE for value in node.outputs)
+        if not is_plain or not node.inputs or node.inputs[0] not in lists or not lists.isdisjoint(node.inputs[1:]):
+            return False
+        return list(written_inputs(node, self._is_off)) == [node.inputs[0]]
 
     def _step(self, node: Node, inputs: list[Fact]) -> Sequence[Fact]:
         match node.kind:

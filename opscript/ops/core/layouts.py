@@ -130,6 +130,9 @@ def _channels_last(shape: Shape) -> Order:
     return [0, *range(2, len(shape)), 1]
 
 
+CHANNELS_LAST = Layout(_channels_last, keeps_contiguous=False, least_rank=4)
+
+
 def _looks_channels_last(x: Strided) -> bool:
     """NumPy keeps no stride for a size of 1, so a tensor that fits both formats counts as contiguous."""
     if len(x.shape) < 3 or x.shape[1] == 1 or x.strides[1] == 0 or all(size == 1 for size in x.shape[2:]):

@@ -22,6 +22,8 @@ BUILTIN_NAMESPACES = {
     "functional": "functional",
     "numpy": "numpy",
     "onnx": "onnx",
+    "quantized": "quantized",
+    "quantized_aten": "quantized",
     "prim": "torchscript",
     "torchscript": "torchscript",
     **dict.fromkeys(("dtype", "device", "class"), "python"),

@@ -26,13 +26,13 @@ from opscript.types import Array, TensorType
 _COLUMN_BYTES = 1 << 21  # how much of the unfolded input exists at a time: it should stay in the cache
 
 
-def _plan(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> tuple[list[Slide], list[int]]:
-    """Check a convolution; returns how its windows move, and the shape of its result."""
+def convolution_geometry(
+    x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
+) -> tuple[list[Slide], list[int]]:
+    """Check a convolution's sizes; returns how its windows move, and the shape of its result."""
     stride, padding, dilation, transposed, output_padding, groups = options
     require_rank("convolution's weight", weight, 3, 4, 5)
     require_rank("convolution with this weight", x, weight.ndim)
-    require_same_dtype("convolution", x, weight, bias)
-    require_dtype("convolution", x, "ifc")
     require(groups > 0, "groups must be positive, not {}", groups)
     (batch, channels, *sizes), (whole, grouped, *taps) = x.shape, weight.shape
     steps = slides(len(taps), taps, stride, padding, dilation)
@@ -50,6 +50,12 @@ def _plan(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> tupl
         shape.append((size - 1) * step.stride + step.span - 2 * step.padding + extra)
         require((size > 0) & (shape[-1] > 0), "an input of shape {} is too small for padding {}", x.shape, padding)
     return steps, shape
+
+
+def _plan(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> tuple[list[Slide], list[int]]:
+    require_same_dtype("convolution", x, weight, bias)
+    require_dtype("convolution", x, "ifc")
+    return convolution_geometry(x, weight, bias, *options)
 
 
 def _convolution_rule(x: Tensor, *rest: Any) -> TensorType:

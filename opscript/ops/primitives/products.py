@@ -16,29 +16,29 @@ _BLAS_DTYPES = frozenset(map(np.dtype, "fdFD"))
 _FEW = 1024
 
 
-def _product_shape(a: Tensor, b: Tensor) -> list[int]:
+def product_shape(a: Tensor, b: Tensor) -> list[int]:
     require(a.ndim > 0 and b.ndim > 0, "matmul needs tensors of rank 1 or more, not {} and {}", a.ndim, b.ndim)
-    require_same_dtype("matmul", a, b)
-    require_dtype("matmul", a, "ifc")
     left, right = a.shape, b.shape
     require(left[-1] == right[-2:][0], "shapes {} and {} cannot be multiplied", list(left), list(right))
     return [*broadcast_shapes(left[:-2], right[:-2]), *left[-2:-1], *right[1:][-1:]]
 
 
 def _product_rule(a: Tensor, b: Tensor) -> TensorType:
-    return meta(a.dtype, _product_shape(a, b))
+    require_same_dtype("matmul", a, b)
+    require_dtype("matmul", a, "ifc")
+    return meta(a.dtype, product_shape(a, b))
 
 
 @primitive("aten::matmul(Tensor self, Tensor other) -> Tensor", shape=_product_rule, variants=OUT)
 def matmul(a: Array, b: Array) -> Array:
     if a.dtype != b.dtype or a.dtype not in _BLAS_DTYPES:
-        _product_shape(a, b)
+        _product_rule(a, b)
         return np.asarray(_blas_product(widened(a), widened(b)), a.dtype)
     try:
         product: Array = _blas_product(a, b)
         return product
     except ValueError:
-        _product_shape(a, b)  # says which shapes
+        product_shape(a, b)  # says which shapes
         raise
 
 

@@ -44,8 +44,11 @@ FAMILIES = {
     "x86-64": Family("x86_64", "x86-64", ("sse2",)),
     "x86-64-v2": Family("x86_64", "x86-64-v2", _V2),
     "x86-64-v3": Family("x86_64", "x86-64-v3", _V3),
+    "x86-64-v3-vnni": Family("x86_64", "x86-64-v3", (*_V3, "avxvnni")),
     "x86-64-v4": Family("x86_64", "x86-64-v4", _V4),
+    "x86-64-v4-vnni": Family("x86_64", "x86-64-v4", (*_V4, "avx512vnni")),
     "arm64": Family("aarch64", "generic", ("neon",)),
+    "arm64-dotprod": Family("aarch64", "generic", ("neon", "dotprod")),
 }
 
 

@@ -13,6 +13,7 @@ from opscript.codegen.native.cpu.blocking import BlockedNest
 from opscript.codegen.native.cpu.stores import Write, store_all
 from opscript.codegen.native.cpu.target import Target
 from opscript.codegen.native.cpu.vectors import VectorEmitter
+from opscript.codegen.native.cpu.words import WordEmitter, reducer_for
 from opscript.codegen.native.emit.emitter import Point
 from opscript.codegen.native.emit.folds import Folder
 from opscript.codegen.native.emit.reducers import Reducer, State, leaders
@@ -82,7 +83,7 @@ class _KernelWriter:
         self.failed = self.f.variable(llvm.FALSE)
         self.is_across = self.axis in [loop.index for loop in self.loops]
         self.leader = {} if isinstance(nest, Fold) else leaders(nest)
-        self.reducers = {expr: Reducer(self.f, expr, nest) for expr in self.leader.values()}
+        self.reducers = {expr: reducer_for(self.f, expr, nest, target) for expr in self.leader.values()}
 
     def symbol(self, symbol: Symbol, type_: str) -> Val:
         if symbol not in self.known:
@@ -97,7 +98,7 @@ class _KernelWriter:
         return self.known[storage]
 
     def emitter(self) -> VectorEmitter:
-        return VectorEmitter(self.f, self, self.target)
+        return WordEmitter(self.f, self, self.target)
 
     def write(self) -> None:
         blocked = [loop for index in (self.axis, self.jam) for loop in self.loops if loop.index == index]

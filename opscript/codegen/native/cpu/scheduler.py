@@ -7,7 +7,7 @@ import collections
 from attrs import Factory, define
 
 from opscript.codegen.native import expressions
-from opscript.codegen.native.cpu import grouping, packing, products, winograd
+from opscript.codegen.native.cpu import grouping, integers, packing, products, winograd
 from opscript.codegen.native.cpu.analysis import Analysis, Context
 from opscript.codegen.native.cpu.blocking import BlockedNest, Blocking, choose_blocking
 from opscript.codegen.native.cpu.grouping import Group
@@ -104,7 +104,8 @@ class _Scheduler:
         for original in compute.nests:
             if any(storage.is_written for storage in original.writes()):
                 self.packed = {}
-            pieces = packing.split_reduction(original, context, self._may_be_long(original))
+            *pieces, last = integers.in_words(original, context, self.packed)
+            pieces += packing.split_reduction(last, context, self._may_be_long(original))
             for piece in pieces:
                 blocked = products.reordered(BlockedNest(piece, choose_blocking(Analysis(piece, context))), context)
                 *packers, blocked = packing.pack_operands(blocked, context, self.packed)

@@ -9,7 +9,17 @@ from typing import Any, NamedTuple
 from opscript import types
 from opscript.codegen.native import expressions
 from opscript.codegen.native.expressions import Expr, Unsupported, of_size
-from opscript.codegen.native.lower import foreign, indexing, layouts, numbers, products, reductions, sorting, tensors
+from opscript.codegen.native.lower import (
+    foreign,
+    indexing,
+    layouts,
+    numbers,
+    products,
+    quantized,
+    reductions,
+    sorting,
+    tensors,
+)
 from opscript.codegen.native.lower.lists import RULES as LIST_RULES
 from opscript.codegen.native.lower.lists import Items, Range
 from opscript.codegen.native.lower.recorder import NUMBER_DTYPES, Recorder
@@ -25,7 +35,7 @@ from opscript.ops.core.staged import Staged, StagedTensor
 from opscript.types import TensorType, Type, sizes
 from opscript.types.sizes import Size, Symbol
 
-assert products and reductions and sorting  # imported for the rules that they register
+assert products and quantized and reductions and sorting  # imported for the rules that they register
 
 _STRUCTURAL = {
     *(Kind.CONSTANT, Kind.UNINITIALIZED, Kind.REFINE, Kind.TUPLE_CONSTRUCT, Kind.LIST_CONSTRUCT),

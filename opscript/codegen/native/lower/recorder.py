@@ -40,6 +40,7 @@ from opscript.codegen.native.plan.magnitudes import MAX_SAFE, Magnitudes, fits
 from opscript.ops.core.memory import stride_order
 from opscript.types import BOOL, FLOAT, INT, Type, dtypes, sizes
 from opscript.types.dtypes import DType
+from opscript.types.quantization import quantization_of
 from opscript.types.sizes import Size, Symbol
 
 Formula = Callable[[Index], Expr]
@@ -201,7 +202,7 @@ class Recorder:
         return order if have == want != kept else None
 
     def allocate(self, dtype: DType, shape: Sequence[Size], order: Sequence[int] | None = None) -> View:
-        if not dtypes.is_machine_real(dtype):
+        if not (dtypes.is_machine_real(dtype) or quantization_of(dtype)):
             raise Unsupported(f"native code has no {dtype}")
         if self.place.node:  # an exit only copies tensors that exist
             self.check_fits(*shape, sizes.product(shape))

@@ -12,10 +12,10 @@ from attrs import Factory, define, frozen
 from opscript.errors import FormatError
 from opscript.formats.archive import Archive, damaged, expecting
 from opscript.formats.pickles import PickledObject, read_pickle
-from opscript.formats.tensors import quantized
 
 NEWEST_VERSION = 10
 
+_QUANTIZED_CALL = re.compile(r"(ops\.quantized\.|torch\.(de)?quantize)\w*\(")
 _FULL_WIDTH = 0xFEE0
 _ANY_KEYWORD = "|".join(keyword.kwlist)
 # A string, which stays; or a keyword that TorchScript lacks, one after a dot, or one that a class declares.
@@ -47,6 +47,7 @@ class TorchScriptArchive:
     version: int
     definitions: dict[str, ClassSource | FunctionSource]  # by qualified name
     constants: tuple[object, ...]
+    is_quantized: bool
 
 
 def read_archive(archive: Archive) -> tuple[TorchScriptArchive, PickledObject]:
@@ -61,16 +62,16 @@ def read_archive(archive: Archive) -> tuple[TorchScriptArchive, PickledObject]:
     if not isinstance(constants, tuple) or not isinstance(root, PickledObject):
         raise damaged("it holds no module")
     definitions: dict[str, ClassSource | FunctionSource] = {}
+    is_quantized = False
     for name in archive:
         if name.startswith("code/") and name.endswith(".py"):
             with expecting(name):
-                definitions |= _read_code(name, archive.text(name))
-    return TorchScriptArchive(version, definitions, constants), root
+                definitions |= _read_code(name, text := archive.text(name))
+            is_quantized |= bool(_QUANTIZED_CALL.search(text))
+    return TorchScriptArchive(version, definitions, constants, is_quantized), root
 
 
 def _read_code(filename: str, text: str) -> dict[str, ClassSource | FunctionSource]:
-    if re.search(r"\bops\.quantized\.\w+\(", text):
-        raise quantized()
     module = filename.removeprefix("code/").removesuffix(".py").replace("/", ".")
     definitions: dict[str, ClassSource | FunctionSource] = {}
     for statement in _parse(filename, text).body:

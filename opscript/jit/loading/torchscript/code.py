@@ -193,7 +193,7 @@ class Code:
             return _on_values(self._call_method)
         if name in _BUILTINS or name.startswith(("torch.", "ops.")):
             operator = f"aten::{_BUILTINS[name]}" if name in _BUILTINS else operators.operator_name(name)
-            return _on_values(functools.partial(operators.call, operator, self.archive.version, self.model))
+            return _on_values(functools.partial(operators.call, operator, self.archive, self.model))
         if name.startswith("__torch__.") and name.endswith(".__new__"):
             cls = self.definitions.class_named(name.removesuffix(".__new__"))
             return Intrinsic(lambda b, _: b.refine(b.operator("py::new", b.constant(cls, ANY)), cls.__layout__.type))

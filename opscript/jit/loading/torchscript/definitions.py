@@ -11,9 +11,9 @@ from typing import Any
 from opscript import types
 from opscript.errors import FormatError
 from opscript.formats.pickles import PickledEnum, PickledObject
-from opscript.formats.tensors import quantized
 from opscript.jit.loading import classes
 from opscript.jit.loading.torchscript.archive import ClassSource, FunctionSource, TorchScriptArchive
+from opscript.jit.loading.torchscript.packed import PACKED_CLASSES
 from opscript.jit.modules.freezing import Model
 from opscript.jit.modules.module import Compiled, Module, ScriptObject, complete_class, declare_class
 from opscript.jit.runtime.function import ScriptFunction
@@ -92,8 +92,8 @@ class Definitions:
     def type_named(self, name: str) -> Type:
         if name in _SIMPLE_TYPES:
             return _SIMPLE_TYPES[name]
-        if name.startswith("__torch__.torch.classes.quantized"):
-            raise quantized()
+        if name in PACKED_CLASSES:
+            return PACKED_CLASSES[name].type
         if name.startswith("__torch__.torch.classes.") or not name.startswith("__torch__."):
             return types.ANY  # a C++ class, a stream or the like: only operators that are missing could make one
         if name not in self._types:
@@ -200,7 +200,12 @@ class Definitions:
             return pickled
         key = id(pickled) if isinstance(pickled, PickledObject) else (id(pickled), type_)
         if key not in self._built:
-            made = self._object(pickled) if isinstance(pickled, PickledObject) else self._container(pickled, type_)
+            if not isinstance(pickled, PickledObject):
+                made = self._container(pickled, type_)
+            elif pickled.class_name in PACKED_CLASSES:
+                made = PACKED_CLASSES[pickled.class_name].from_state(pickled.state)
+            else:
+                made = self._object(pickled)
             self._built[key] = pickled, made  # holding the original keeps its id from being used again
         return self._built[key][1]
 

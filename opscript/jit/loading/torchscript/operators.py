@@ -16,6 +16,7 @@ from opscript.formats.building import Builder as Emitter
 from opscript.formats.building import missing_operator
 from opscript.ir import Value
 from opscript.jit.frontend import FunctionBuilder, Static
+from opscript.jit.loading.torchscript.archive import TorchScriptArchive
 from opscript.jit.loading.torchscript.expansions import ON_ANYTHING, ON_PLAIN_VALUES
 from opscript.jit.loading.torchscript.upgraders import UPGRADERS
 from opscript.jit.modules.freezing import Model
@@ -35,6 +36,7 @@ from opscript.types import (
     GenericType,
     TensorType,
     Type,
+    contains_tensor,
     dtypes,
     list_of,
     without,
@@ -114,13 +116,18 @@ def operator_name(printed: str) -> str:
 def is_defined(name: str) -> bool:
     short = _short_name(name)
     known = short in _ANSWERS or short in ON_ANYTHING or short in ON_PLAIN_VALUES
-    return known or any(map(find_overloads, _candidates(name, "str::", "list::", "dict::", "math::")))
+    return known or any(
+        map(find_overloads, _candidates(name, "str::", "list::", "dict::", "math::", "quantized_aten::"))
+    )
 
 
-def call(name: str, version: int, model: Model, b: FunctionBuilder, /, *positional: Value, **keywords: Value) -> object:
+def call(
+    name: str, archive: TorchScriptArchive, model: Model, b: FunctionBuilder, /, *positional: Value, **keywords: Value
+) -> object:
     """A value or a constant. A call that no operator takes fails when it is reached."""
     short, given = _short_name(name), [*positional, *keywords.values()]
-    if short in _ANSWERS:
+    on_quantized = [f"quantized_aten::{short}"] * (archive.is_quantized and any(contains_tensor(v.type) for v in given))
+    if short in _ANSWERS and not any(map(find_overloads, on_quantized)):
         return _ANSWERS[short]
     if short in ON_ANYTHING:
         return ON_ANYTHING[short](b, *positional, **keywords)
@@ -132,11 +139,11 @@ def call(name: str, version: int, model: Model, b: FunctionBuilder, /, *position
         return ON_PLAIN_VALUES[short](b, *positional)
     if short in ("tensor", "as_tensor") and "dtype" not in keywords and given[0].type in _DTYPE_OF_LIST:
         keywords["dtype"] = b.constant(_DTYPE_OF_LIST[given[0].type])
-    if name in UPGRADERS and version <= UPGRADERS[name][0]:
+    if name in UPGRADERS and archive.version <= UPGRADERS[name][0]:
         name, positional = UPGRADERS[name][1](b, name, positional, keywords)
     on_tensors = [_RENAMED.get(short, name), f"aten::{short}", f"torchscript::{short}"]
     candidates = _candidates(name, receiver) if is_plain else on_tensors
-    for overloads in filter(None, map(find_overloads, candidates)):
+    for overloads in filter(None, map(find_overloads, [*on_quantized, *candidates])):
         try:
             return _apply(b, overloads, positional, keywords)
         except NoMatch:

@@ -132,11 +132,6 @@ def addmm_activation(addend: Tensor, a: Tensor, b: Tensor, beta: Scalar, alpha: 
     return (aten.gelu if use_gelu else aten.relu)(aten.addmm(addend, a, b, beta=beta, alpha=alpha))
 
 
-@composite("aten::_int_mm(Tensor self, Tensor mat2) -> Tensor")
-def int_mm(a: Tensor, b: Tensor) -> Tensor:
-    return aten.mm(cast(a, dtypes.INT32), cast(b, dtypes.INT32))
-
-
 def linear_on_arrays(x: Array, weight: Array, bias: Array | None) -> Tensor:
     if weight.ndim != 2 or (bias is not None and (bias.shape != weight.shape[:1] or bias.dtype != x.dtype)):
         return linear(x, weight, bias)

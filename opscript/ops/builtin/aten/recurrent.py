@@ -58,17 +58,17 @@ def _gru(f: Any, given: Tensor, recalled: Tensor, state: State) -> State:
     return (f.add(f.mul(f.sub(state[0], news), keep), news),)
 
 
-class _Cell(NamedTuple):
+class Cell(NamedTuple):
     name: str
     gates: int
     advance: Callable[[Any, Tensor, Tensor, State], State]  # from the projections of the input and of the hidden state
 
 
-_CELLS = [
-    _Cell("lstm", 4, _lstm),
-    _Cell("gru", 3, _gru),
-    _Cell("rnn_tanh", 1, lambda f, given, recalled, _: (f.tanh(f.add(given, recalled)),)),
-    _Cell("rnn_relu", 1, lambda f, given, recalled, _: (f.relu(f.add(given, recalled)),)),
+CELLS = [
+    Cell("lstm", 4, _lstm),
+    Cell("gru", 3, _gru),
+    Cell("rnn_tanh", 1, lambda f, given, recalled, _: (f.tanh(f.add(given, recalled)),)),
+    Cell("rnn_relu", 1, lambda f, given, recalled, _: (f.relu(f.add(given, recalled)),)),
 ]
 
 
@@ -79,7 +79,7 @@ class _Weights(NamedTuple):
     b_hh: Tensor | None = None
     w_hr: Tensor | None = None  # an LSTM's projection
 
-    def check(self, cell: _Cell, features: int, state: State) -> None:
+    def check(self, cell: Cell, features: int, state: State) -> None:
         hidden, width = state[0].shape[-1], state[-1].shape[-1]
         rows = cell.gates * width
         shapes = (rows, features), (rows, hidden), (rows,), (rows,), (hidden, width)
@@ -93,7 +93,7 @@ class _Weights(NamedTuple):
         return _Weights(widened(self.w_ih), widened(self.w_hh), *optional)
 
 
-def _state(cell: _Cell, x: Tensor, hx: Tensor | list[Tensor], leading: Sequence[int]) -> State:
+def _state(cell: Cell, x: Tensor, hx: Tensor | list[Tensor], leading: Sequence[int]) -> State:
     state = list(hx) if isinstance(hx, list) else [hx]
     require(cell.name != "lstm" or len(state) == 2, "an LSTM has 2 states, not {}", len(state))
     require_dtype(cell.name, x, "f")
@@ -103,13 +103,13 @@ def _state(cell: _Cell, x: Tensor, hx: Tensor | list[Tensor], leading: Sequence[
     return state
 
 
-def _step(f: Any, cell: _Cell, given: Tensor, state: State, weights: _Weights) -> State:
+def _step(f: Any, cell: Cell, given: Tensor, state: State, weights: _Weights) -> State:
     state = cell.advance(f, given, f.linear(state[0], weights.w_hh, weights.b_hh), state)
     return state if weights.w_hr is None else (f.linear(state[0], weights.w_hr, None), *state[1:])
 
 
-def _run_cell(
-    f: Any, cell: _Cell, x: Tensor, hx: Tensor | list[Tensor], *parameters: Tensor
+def run_cell(
+    f: Any, cell: Cell, x: Tensor, hx: Tensor | list[Tensor], *parameters: Tensor
 ) -> Tensor | tuple[Tensor, ...]:
     require_rank(f"{cell.name}_cell", x, 2)
     state, weights = _state(cell, x, hx, x.shape[:1]), _Weights(*parameters)
@@ -121,7 +121,7 @@ def _run_cell(
 
 
 class _Network(NamedTuple):
-    cell: _Cell
+    cell: Cell
     initial: State
     layers: list[list[_Weights]]  # for each layer, for each direction
     dropout: float
@@ -149,7 +149,7 @@ class _Network(NamedTuple):
 
 
 def _sweep(
-    f: Any, cell: _Cell, weights: _Weights, x: Tensor, initial: State, active: Array | None, backwards: bool
+    f: Any, cell: Cell, weights: _Weights, x: Tensor, initial: State, active: Array | None, backwards: bool
 ) -> tuple[Tensor, Sequence[Tensor]]:
     """One layer in one direction: the hidden state at every step, and the final state."""
     length, given = x.shape[0], f.linear(x, weights.w_ih, weights.b_ih)
@@ -166,7 +166,7 @@ def _sweep(
 
 
 def _network(
-    cell: _Cell, x: Tensor, batch: int, hx: Tensor | list[Tensor], parameters: Sequence[Tensor], *options: Any
+    cell: Cell, x: Tensor, batch: int, hx: Tensor | list[Tensor], parameters: Sequence[Tensor], *options: Any
 ) -> _Network:
     has_biases, depth, dropout, train, bidirectional = options
     require(depth > 0, "num_layers must be positive, not {}", depth)
@@ -186,14 +186,14 @@ def _network(
     return network
 
 
-def _padded_network(cell: _Cell, x: Tensor, *rest: Any) -> _Network:
+def _padded_network(cell: Cell, x: Tensor, *rest: Any) -> _Network:
     require_rank(cell.name, x, 3)
     batch, length = x.shape[:2] if rest[-1] else x.shape[1::-1]
     require(length > 0, "{} needs a sequence of at least one step", cell.name)
     return _network(cell, x, batch, *rest[:-1])
 
 
-def _run_padded(f: object, cell: _Cell, x: Tensor, *rest: object) -> tuple[Tensor, ...]:
+def run_padded(f: object, cell: Cell, x: Tensor, *rest: object) -> tuple[Tensor, ...]:
     batch_first = rest[-1]
     out, *finals = _padded_network(cell, x, *rest).run(f, aten.transpose(x, 0, 1) if batch_first else x)
     return aten.transpose(out, 0, 1) if batch_first else out, *finals
@@ -212,33 +212,41 @@ def _unpacked(data: Array, active: Array, fill: Scalar, length: int) -> Array:
     return out
 
 
+def run_packed(f: object, cell: Cell, data: Array, batch_sizes: Array, *rest: Any) -> tuple[Tensor, ...]:
+    require_rank(f"a packed {cell.name}", data, 2)
+    active = _active(batch_sizes, len(data))
+    network = _network(cell, data, active.shape[1], *rest)
+    out, *finals = network.run(f, _unpacked(data, active, 0, len(active)), active[..., None])
+    return np.asarray(out)[active], *finals
+
+
 def _time_major(shape: Shape, batch_first: bool) -> Order:
     return (1, 0, 2) if batch_first else (0, 1, 2)
 
 
-def _declare(cell: _Cell) -> None:
+def _declare(cell: Cell) -> None:
     hx, results = ("Tensor[] hx", "Tensor, Tensor") if cell.name == "lstm" else ("Tensor hx", "Tensor")
     options = f"{hx}, Tensor[] params, bool has_biases, int num_layers, float dropout, bool train, bool bidirectional"
 
     @composite(
         f"aten::{cell.name}_cell(Tensor input, {hx}, Tensor w_ih, Tensor w_hh, Tensor? b_ih=None, Tensor? b_hh=None)"
         f" -> ({results})",
-        fast=functools.partial(_run_cell, _NUMPY, cell),
+        fast=functools.partial(run_cell, _NUMPY, cell),
         traits=Trait.MULTI_PASS,
     )
     def one_step(*arguments: Any) -> Tensor | tuple[Tensor, ...]:
-        return _run_cell(aten, cell, *arguments)
+        return run_cell(aten, cell, *arguments)
 
     @composite(
         f"aten::{cell.name}.input(Tensor input, {options}, bool batch_first) -> (Tensor, {results})",
         effects=Effect.RANDOM,
-        fast=functools.partial(_run_padded, _NUMPY, cell),
+        fast=functools.partial(run_padded, _NUMPY, cell),
         shape=lambda x, *rest: _padded_network(cell, x, *rest).result_types(x),
         layout=(Layout(_time_major, (8,), keeps_contiguous=False), CONTIGUOUS, CONTIGUOUS),
         traits=Trait.MULTI_PASS,
     )
     def padded(*arguments: Any) -> tuple[Tensor, ...]:
-        return _run_padded(aten, cell, *arguments)
+        return run_padded(aten, cell, *arguments)
 
     def packed_rule(data: Tensor, batch_sizes: Tensor, hx: Tensor | list[Tensor], *rest: Any) -> tuple[TensorType, ...]:
         batch = (hx[0] if isinstance(hx, list) else hx).shape[1]
@@ -250,14 +258,10 @@ def _declare(cell: _Cell) -> None:
         shape=packed_rule,
     )
     def packed(data: Array, batch_sizes: Array, *rest: Any) -> tuple[Tensor, ...]:
-        require_rank(f"a packed {cell.name}", data, 2)
-        active = _active(batch_sizes, len(data))
-        network = _network(cell, data, active.shape[1], *rest)
-        out, *finals = network.run(_NUMPY, _unpacked(data, active, 0, len(active)), active[..., None])
-        return np.asarray(out)[active], *finals
+        return run_packed(_NUMPY, cell, data, batch_sizes, *rest)
 
 
-for _cell in _CELLS:
+for _cell in CELLS:
     _declare(_cell)
 
 

@@ -12,7 +12,7 @@ from opscript.ops.core.staged import greatest, proved, require
 CONVOLUTION = f"int group=1, int[]? kernel_shape=None, {WINDOW}"
 
 
-def _kernel_of(weight: Tensor, declared: list[int] | None) -> tuple[int, ...]:
+def kernel_of(weight: Tensor, declared: list[int] | None) -> tuple[int, ...]:
     kernel = weight.shape[2:]
     message = "kernel_shape={} does not suit weights of shape {}"
     require(not declared or len(declared) == len(kernel), message, declared, weight.shape)
@@ -21,7 +21,7 @@ def _kernel_of(weight: Tensor, declared: list[int] | None) -> tuple[int, ...]:
     return kernel
 
 
-def _is_symmetric(before: list[int], after: list[int]) -> bool:
+def is_symmetric(before: list[int], after: list[int]) -> bool:
     return all(isinstance(first, int) and first >= 0 and proved(first == last) for first, last in zip(before, after))
 
 
@@ -29,9 +29,9 @@ def _is_symmetric(before: list[int], after: list[int]) -> bool:
 def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, kernel: list[int] | None, *window: Any
 ) -> Tensor:
-    windows = Windows.over(x.shape, _kernel_of(weight, kernel), *window)
+    windows = Windows.over(x.shape, kernel_of(weight, kernel), *window)
     padding = none = [0] * len(windows.kernel)
-    if _is_symmetric(windows.before, windows.after):
+    if is_symmetric(windows.before, windows.after):
         padding = windows.before
     else:
         x = pad_constant(x, windows.before, windows.after)
@@ -53,7 +53,7 @@ def convolve_transposed(
     kernel: list[int] | None,
     *window: Any,
 ) -> Tensor:
-    windows, auto_pad = Windows.over(x.shape, _kernel_of(weight, kernel), *window), window[-1]
+    windows, auto_pad = Windows.over(x.shape, kernel_of(weight, kernel), *window), window[-1]
     sizes, _, strides, dilations, before, after = windows
     extra, none = per_axis("output_padding", extra, len(sizes), 0), [0] * len(sizes)
     if shape or auto_pad.startswith("SAME"):
@@ -63,7 +63,7 @@ def convolve_transposed(
         totals = [(size - 1) * stride + span + more - goal for size, stride, span, more, goal in axes]
         before, after = share_padding([greatest(total, 0) for total in totals], auto_pad == "SAME_UPPER")
         after = [total - first for total, first in zip(totals, before)]
-    if _is_symmetric(before, after) and all(more < stride for more, stride in zip(extra, strides)):
+    if is_symmetric(before, after) and all(more < stride for more, stride in zip(extra, strides)):
         return aten.convolution(x, weight, bias, strides, before, dilations, True, extra, groups)
     whole = aten.convolution(x, weight, None, strides, none, dilations, True, none, groups)
     result = pad_constant(whole, [-first for first in before], [more - last for more, last in zip(extra, after)])

@@ -73,6 +73,12 @@ def find_form(domain: str, name: str, opset: int, outputs: int) -> Operator | No
     return next((form for form in forms if _output_count(form) >= outputs), forms[-1])
 
 
+def find_dequantized_form(operator: Operator) -> Operator | None:
+    """The form of a product that takes, in place of each of its two factors, the arguments of a DequantizeLinear."""
+    overloads = find_overloads(operator.name.replace("::", "::dequantized_"))
+    return overloads.operators[0] if overloads else None
+
+
 def _last_opset(operator: Operator) -> float:
     found = re.match(r"until(\d+)", operator.overload_name)
     return int(found[1]) if found else math.inf

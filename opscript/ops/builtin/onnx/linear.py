@@ -6,26 +6,26 @@ from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import require
 
+GEMM = "float alpha=1.0, float beta=1.0, bool transA=False, bool transB=False"
+
 
 @onnx_op("MatMul(Tensor A, Tensor B) -> Tensor")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     return aten.matmul(a, b)
 
 
-@onnx_op(
-    "Gemm(Tensor A, Tensor B, Tensor? C=None, *, float alpha=1.0, float beta=1.0, bool transA=False, bool transB=False)"
-    " -> Tensor"
-)
+@onnx_op(f"Gemm(Tensor A, Tensor B, Tensor? C=None, *, {GEMM}) -> Tensor")
 def gemm(
     a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float, transpose_a: bool, transpose_b: bool
 ) -> Tensor:
     require(b.ndim == 2, "Gemm needs a matrix as B, not a tensor of shape {}", b.shape)
     left = aten.transpose(a, -1, -2) if transpose_a and a.ndim > 1 else a
-    result = aten.matmul(left, aten.t(b) if transpose_b else b)
-    shape, result = result.shape, _scaled(result, alpha)
-    if c is not None and beta != 0:
-        result = aten.add(result, aten.expand(_scaled(c, beta), shape))
-    return cast(result, a.dtype)
+    return cast(scaled_sum(aten.matmul(left, aten.t(b) if transpose_b else b), c, alpha, beta), a.dtype)
+
+
+def scaled_sum(product: Tensor, c: Tensor | None, alpha: float, beta: float) -> Tensor:
+    result = _scaled(product, alpha)
+    return result if c is None or beta == 0 else aten.add(result, aten.expand(_scaled(c, beta), product.shape))
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:

@@ -1,0 +1,85 @@
+"""Words that hold several small integers, and the instructions that multiply two such words and sum the products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from attrs import evolve
+
+from opscript.codegen.native.cpu.target import Target
+from opscript.codegen.native.cpu.vectors import VectorEmitter
+from opscript.codegen.native.emit.emitter import Point
+from opscript.codegen.native.emit.reducers import Reducer, State
+from opscript.codegen.native.expressions import Access, Expr
+from opscript.codegen.native.llvm import Function, Val, memory_type, vector
+from opscript.codegen.native.plan import Nest
+from opscript.types.dtypes import UINT8, DType
+from opscript.types.quantization import INT8
+
+_FEWEST_LANES = 4
+_PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+
+
+def word_of(part: DType, count: int) -> DType:
+    return np.dtype([("parts", part, count)])
+
+
+def parts_for(target: Target) -> tuple[DType, int]:
+    """What a word of weights, which are int8, is multiplied by: the dtype of the parts, and how many there are."""
+    if target.has("avx512vnni" if target.vector_bytes == 64 else "avxvnni") and target.has("avx2"):
+        return UINT8, 4
+    # AVX2 can multiply bytes too, but that instruction saturates.
+    return (INT8, 4) if target.has("dotprod") else (np.dtype("int16"), 2)
+
+
+class WordEmitter(VectorEmitter):
+    """A load may have a wider dtype than its storage: it is then a word, from the element that its address names."""
+
+    def _compute(self, expr: Expr, operands: list[Val], point: Point) -> Val:
+        if expr.op != "load" or expr.dtype == expr.data.storage.dtype:
+            return super()._compute(expr, operands, point)
+        (storage, address), pointer = expr.data, self.address(expr.data, point)
+        if point.axis not in expr.symbols:
+            return self.f.load(memory_type(expr.dtype), pointer, align=1)
+        parts = expr.dtype.itemsize // storage.dtype.itemsize
+        return self._read(pointer, Access(evolve(storage, dtype=expr.dtype), address // parts), point)
+
+
+def reducer_for(f: Function, expr: Expr, nest: Nest, target: Target) -> Reducer:
+    return _WordProduct(f, expr, nest, target) if expr.args[0].dtype.names else Reducer(f, expr, nest)
+
+
+class _WordProduct(Reducer):
+    def __init__(self, f: Function, expr: Expr, nest: Nest, target: Target) -> None:
+        super().__init__(f, expr, nest)
+        self.target = target
+
+    def step(self, state: State, operands: Sequence[Val], position: Val) -> State:
+        f, lanes = self.f, state[0].lanes
+        if lanes >= _FEWEST_LANES:
+            return (self._multiply_add(state[0], *operands),)
+        widened = (
+            f.shuffle(x, None, range(_FEWEST_LANES)) if lanes else f.splat(x, _FEWEST_LANES)
+            for x in (*state, *operands)
+        )
+        total = self._multiply_add(*widened)
+        return (f.shuffle(total, None, range(lanes)) if lanes else f.lane(total, 0),)
+
+    def _multiply_add(self, total: Val, x: Val, weights: Val) -> Val:
+        f, lanes, (part, count) = self.f, total.lanes, parts_for(self.target)
+        x, weights = (
+            f.op(type_, f"bitcast {words} to {type_}")
+            for words, size in ((x, part.itemsize), (weights, 1))
+            for type_ in [vector(f"i{8 * size}", lanes * count)]
+        )
+        if part == UINT8:
+            return f.call(total.type, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total, x, weights)
+        if part == INT8:
+            return f.call(total.type, "llvm.aarch64.neon.sdot.v4i32.v16i8", total, x, weights)
+        weights = f.convert("sext", weights, "i16")
+        if self.target.has("sse2"):
+            return f.binary("add", total, f.call(total.type, f"llvm.x86.{_PMADDWD[lanes]}", x, weights))
+        products = f.binary("mul", f.convert("sext", x, "i32"), f.convert("sext", weights, "i32"))
+        even, odd = (f.shuffle(products, None, range(first, 2 * lanes, 2)) for first in (0, 1))
+        return f.binary("add", total, f.binary("add", even, odd))

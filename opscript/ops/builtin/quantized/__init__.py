@@ -1,0 +1,1 @@
+"""The operators of quantized TorchScript models: torch's `quantized::`, and ATen's own on quantized tensors."""

@@ -14,11 +14,11 @@ F64 = {"dtype": np.dtype("f8")}
 ROWS = [
     ("mm matmul linalg_matmul", (A, B.T), A @ B.T),
     ("_int_mm", (BYTES, BYTES.T), BYTES.astype(int) @ BYTES.T),
-    ("_quantized_matmul", (BYTES, BYTES.T, ZERO, np.array(-3, np.int8)), (BYTES - 3.0) @ (BYTES.T + 3.0)),
+    ("_quantized_matmul", (BYTES, BYTES.T, ZERO, np.array(-3, np.int8)), (BYTES.astype(int) - 3) @ (BYTES.T + 3)),
     (
         "_quantized_convolution",
         (BYTES[None], BYTES[None, :, :1], ZERO, np.array(-3, np.int8), [1], [0], [1], 1),
-        ((BYTES[:, 0] + 3.0) @ (BYTES - 3.0))[None, None],
+        ((BYTES[:, 0].astype(int) + 3) @ (BYTES - 3))[None, None],
     ),
     ("_bitcast", (BYTES, BYTES.dtype), BYTES),
     ("mv", (A, V), A @ V),

@@ -103,6 +103,8 @@ class Constant(Static):
     value: object
 
     def as_value(self, b: FunctionBuilder, expected: Type | None) -> Value:
+        if type(self.value) is tuple:  # packed weights, whose arrays must be constants of their own to be frozen
+            return b.make_tuple([Constant(item).as_value(b, None) for item in self.value])
         constant = b.constant(self.value)
         if isinstance(self.value, np.ndarray) and constant.node:
             constant.node.attributes["frozen"] = False

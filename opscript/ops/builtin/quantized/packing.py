@@ -14,7 +14,10 @@ from opscript.types.quantization import ChannelQuantization, Quantization, quant
 
 # The types of those tuples, in schemas.
 WEIGHTS = "(Tensor, Tensor, Tensor, Tensor?)"
-FILTERS = f"({WEIGHTS}, int[], int[], int[], int[], int)"  # stride, padding, output_padding, dilation and groups
+_SIZES = "(int, int, int)"  # of the last three dimensions, or of as many as there are
+FILTERS = (
+    f"({WEIGHTS}, {_SIZES}, {_SIZES}, {_SIZES}, {_SIZES}, int)"  # stride, padding, output_padding, dilation, groups
+)
 CELL = f"({WEIGHTS}, {WEIGHTS}, bool)"  # for the input and for the hidden state, and whether to use 7 bits
 
 
@@ -26,7 +29,8 @@ class Weights(NamedTuple):
 
 
 Packed = tuple[Tensor, Tensor, Tensor, Tensor | None]
-Filters = tuple[Packed, list[int], list[int], list[int], list[int], int]
+Sizes = tuple[int, ...]
+Filters = tuple[Packed, Sizes, Sizes, Sizes, Sizes, int]
 
 
 @kernel(
@@ -72,10 +76,11 @@ def _unpack(packed: Packed) -> tuple[Array, Tensor | None]:
 
 
 def pack_filters(weight: Array, bias: Array | None, *window: Any, is_transposed: bool) -> Filters:
-    stride, padding, output_padding, dilation, groups = window
+    stride, *_, groups = window
     require(weight.ndim == len(stride) + 2, "a weight of shape {} does not suit the stride {}", weight.shape, stride)
     weights = pack_weights(weight, bias, int(is_transposed))
-    return weights, list(stride), list(padding), list(output_padding), list(dilation), groups
+    stride, padding, output_padding, dilation = ((0, 0, *sizes)[-3:] for sizes in window[:4])
+    return weights, stride, padding, output_padding, dilation, groups
 
 
 def _declare_filters(rank: int) -> None:

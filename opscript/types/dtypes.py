@@ -94,6 +94,10 @@ def is_machine_real(dtype: DType) -> bool:
     return dtype.char in "?bBhHiIlLqQefd"
 
 
+def is_machine_number(dtype: DType) -> bool:
+    return is_machine_real(dtype) or dtype.char in "FD"
+
+
 def is_floating(dtype: DType) -> bool:
     return category(dtype) is Category.FLOAT
 

@@ -5,6 +5,7 @@ Expressions are interned, so equal ones are one object, and sharing needs no pas
 
 from __future__ import annotations
 
+import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,7 +21,17 @@ if TYPE_CHECKING:
     from opscript.ir import Node
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_COSTS = {"const": 0, "variable": 0, "carried": 0, "bitcast": 0, "div": 3, "quotient": 20, "rest": 20, "libm": 200}
+_COSTS = {
+    "const": 0,
+    "variable": 0,
+    "carried": 0,
+    "bitcast": 0,
+    "div": 3,
+    "quotient": 20,
+    "rest": 20,
+    "power": 30,
+    "libm": 200,
+}
 
 
 class Unsupported(Exception):
@@ -36,7 +47,14 @@ class Refused(Exception):
 
 class Access(NamedTuple):
     storage: Storage
-    address: Size  # in elements
+    address: Size  # in elements; a complex number is two
+
+
+class ComplexPart(NamedTuple):
+    """Names the real (0) or the imaginary (1) part of what a complex function of libm gives."""
+
+    function: str
+    position: int
 
 
 class Expr:
@@ -71,7 +89,7 @@ class Expr:
         raise Unsupported("its formula branches on a value")
 
     def __neg__(self) -> Expr:
-        return Expr("neg", self.dtype, self)
+        return pair(*(-part for part in self.args)) if self.op == "complex" else Expr("neg", self.dtype, self)
 
     def __invert__(self) -> Expr:
         return self ^ (True if self.dtype.kind == "b" else -1)
@@ -92,13 +110,27 @@ class Expr:
 
 
 def constant(number: Any, dtype: DType) -> Expr:
-    if isinstance(number, complex) or not dtypes.is_machine_real(dtype):
-        raise Unsupported(f"native code has no {'complex numbers' if dtypes.is_machine_real(dtype) else dtype}")
+    if not dtypes.is_machine_number(dtype) or (isinstance(number, complex) and dtype.kind != "c"):
+        raise Unsupported(f"native code has no {type(number).__name__} of {dtype}")
+    if dtype.kind == "c":
+        return pair(*(constant(part, dtypes.to_real(dtype)) for part in (number.real, number.imag)))
     return Expr("const", dtype, data=cast_number(number, dtype).item())
 
 
 def variable(symbol: Symbol, dtype: DType) -> Expr:
     return Expr("variable", dtype, data=symbol)
+
+
+def pair(*both: Expr) -> Expr:
+    """A complex number. Arithmetic takes it apart at once, so that a plan has only real numbers."""
+    return Expr("complex", dtypes.to_complex(both[0].dtype), *both)
+
+
+def parts(value: Expr) -> tuple[Expr, ...]:
+    """The two of a complex number, or a real one alone."""
+    if value.op != "complex" and value.dtype.kind == "c":
+        raise Unsupported(f"native code has no {value.data or value.op} of complex numbers")
+    return value.args if value.op == "complex" else (value,)
 
 
 def of_size(size: Size) -> Expr:
@@ -107,12 +139,25 @@ def of_size(size: Size) -> Expr:
 
 def load(storage: Storage, address: Size, indirect: Expr | None = None) -> Expr:
     """The element at `address`, plus `indirect` where the data chooses the place."""
-    return Expr("load", storage.dtype, *([] if indirect is None else [indirect]), data=Access(storage, address))
+    if storage.dtype.kind != "c":
+        return load_part(storage, address, *([] if indirect is None else [indirect]))
+    offset = [] if indirect is None else [indirect * 2]
+    return pair(*(load_part(storage, 2 * address + at, *offset) for at in (0, 1)))
+
+
+def load_part(storage: Storage, address: Size, *indirect: Expr) -> Expr:
+    """The real number at an address that is counted as an `Access` counts it."""
+    return Expr("load", storage.element, *indirect, data=Access(storage, address))
 
 
 def cast(value: Expr, dtype: DType) -> Expr:
     if value.dtype == dtype:
         return value
+    if dtype.kind == "c":
+        real = dtypes.to_real(dtype)
+        return pair(*(cast(part, real) for part in (*parts(value), constant(0, real))[:2]))
+    if value.dtype.kind == "c":
+        return value != 0 if dtype.kind == "b" else cast(parts(value)[0], dtype)
     if value.op == "const" and (value.dtype.kind != "f" or dtype.kind in "fb"):
         return constant(value.data, dtype)
     return value != 0 if dtype.kind == "b" else Expr("cast", dtype, value)
@@ -124,13 +169,15 @@ def alike(*operands: Any) -> list[Expr]:
     dtype = found[0]
     for other in found[1:]:
         dtype = dtypes.promote(dtype, other)
-    if dtype.kind != "f" and any(isinstance(each, float) for each in operands):
+    if dtype.kind not in "fc" and any(isinstance(each, float) for each in operands):
         raise Unsupported("its formula mixes integers and floats")
     return [cast(each, dtype) if isinstance(each, Expr) else constant(each, dtype) for each in operands]
 
 
 def binary(op: str, left: Any, right: Any) -> Expr:
     left, right = alike(left, right)
+    if left.dtype.kind == "c":
+        return _complex_binary(op, *parts(left), *parts(right))
     if left.dtype.kind == "b":
         op = {"add": "or", "mul": "and"}.get(op, op)
     if op == "div" and left.dtype.kind != "f":
@@ -140,6 +187,26 @@ def binary(op: str, left: Any, right: Any) -> Expr:
     return Expr(op, dtypes.BOOL if op in _COMPARISONS else left.dtype, left, right)
 
 
+def _complex_binary(op: str, *operands: Expr) -> Expr:
+    """By NumPy's steps."""
+    a, b, c, d = operands
+    match op:
+        case "add" | "sub":
+            return pair(binary(op, a, c), binary(op, b, d))
+        case "eq" | "ne":
+            return binary("and" if op == "eq" else "or", binary(op, a, c), binary(op, b, d))
+        case "mul":
+            return pair(call("intrinsic", "fmuladd", a, c, -(b * d)), call("intrinsic", "fmuladd", a, d, b * c))
+        case "div":
+            is_wide = call("intrinsic", "fabs", c) >= call("intrinsic", "fabs", d)
+            larger, smaller = select(is_wide, c, d), select(is_wide, d, c)
+            ratio, is_zero = smaller / larger, (c == 0) & (d == 0)
+            scale = 1 / (larger + smaller * ratio)
+            real, imag = select(is_wide, a + b * ratio, a * ratio + b), select(is_wide, b - a * ratio, b * ratio - a)
+            return pair(select(is_zero, a * math.inf, real * scale), select(is_zero, b * math.inf, imag * scale))
+    raise Unsupported(f"native code has no {op} of complex numbers")
+
+
 _POWERS_OF_TWO = {2.0**power for power in range(-14, 15)}  # their reciprocals are exact in every float dtype
 
 
@@ -147,12 +214,16 @@ def select(condition: Any, then: Any, otherwise: Any) -> Expr:
     then, otherwise = alike(then, otherwise)
     if not isinstance(condition, Expr) or condition.op == "const":
         return then if getattr(condition, "data", condition) else otherwise  # type: ignore[no-any-return]
+    if then.dtype.kind == "c":
+        return pair(*(select(condition, *sides) for sides in zip(parts(then), parts(otherwise))))
     return Expr("select", then.dtype, cast(condition, dtypes.BOOL), then, otherwise)
 
 
 def call(op: str, name: str, *operands: Any) -> Expr:
     """An LLVM "intrinsic", or a "libm" function, which a vector calls one lane at a time."""
     values = alike(*operands)
+    if values[0].dtype.kind == "c":
+        raise Unsupported(f"native code has no {name} of complex numbers")
     return Expr(op, values[0].dtype, *values, data=name)
 
 
@@ -208,7 +279,7 @@ def with_sizes(roots: list[Expr], change: Callable[[Size], Size]) -> list[Expr]:
 
     def changed(expr: Expr) -> Expr:
         if expr.op == "load":
-            return load(expr.data.storage, change(expr.data.address), *expr.args)
+            return load_part(expr.data.storage, change(expr.data.address), *expr.args)
         return of_size(change(expr.data)) if expr.op == "size" else expr
 
     return rewrite(roots, changed)

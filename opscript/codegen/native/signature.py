@@ -26,7 +26,7 @@ class ArraySpec:
 
 @frozen
 class NumberSpec:
-    cls: type  # int or float, exactly
+    cls: type  # int, float or complex, exactly
 
 
 @frozen

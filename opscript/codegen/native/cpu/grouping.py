@@ -84,7 +84,7 @@ def row_sizes(storage: Storage, nests: Sequence[Nest], loops: Sequence[Loop]) ->
     addresses = {store.target.address for nest in nests for store in nest.stores if store.target.storage is storage}
     found = set()
     for address in addresses | {load.data.address for load in loads}:
-        steps = [storage.count]
+        steps = [storage.count * storage.parts]
         for loop in loops:
             step, extent = _row_step(address, loop)
             if step * extent != steps[-1]:

@@ -28,7 +28,7 @@ def store_all(emitter: VectorEmitter, writes: Sequence[Write]) -> None:
             emitter.store(*run[0])
             continue
         assert point.axis is not None and isinstance(point.active, int)
-        f, element = emitter.f, llvm.memory_type(target.storage.dtype)
+        f, element = emitter.f, llvm.memory_type(target.storage.element)
         rows = [f.splat(f.convert("zext", write.value, element), point.lanes) for write in run]
         if stride_along(target.address, point.axis) == len(run):
             order = [row * point.lanes + lane for lane in range(point.active) for row in range(len(run))]
@@ -40,7 +40,7 @@ def store_all(emitter: VectorEmitter, writes: Sequence[Write]) -> None:
                 for lane, column in enumerate(columns[: point.active])
             ]
         for place, value in pieces:
-            f.store(value, emitter.address(target, place), align=target.storage.dtype.itemsize)
+            f.store(value, emitter.address(target, place), align=target.storage.element.itemsize)
 
 
 def _runs(writes: Sequence[Write]) -> Iterator[list[Write]]:

@@ -23,7 +23,7 @@ def task_count(group: Group) -> Size:
 
 
 def tile_bytes(group: Group, storage: Storage) -> Size:
-    return (group.private[storage][-1] * group.tile * storage.dtype.itemsize + 127) // 128 * 128
+    return (group.private[storage][-1] * group.tile * storage.element.itemsize + 127) // 128 * 128
 
 
 class _Shared:
@@ -63,7 +63,7 @@ def emit_task(module: Module, group: Group, target: Target) -> Kernel:
     for storage, steps in group.private.items():
         # Kernels index the whole tensor, so they get the place where it would start.
         first = sum(index * step for index, step in zip(corner, steps))
-        own = as_size(_THREAD) * tile_bytes(group, storage) - first * storage.dtype.itemsize
+        own = as_size(_THREAD) * tile_bytes(group, storage) - first * storage.element.itemsize
         shared.known[storage] = f.offset(shared.pointer(storage), emitter.size(own))
     for member, scale in zip(group.members, group.scales):
         step = member.blocking.step(member.nest.loops[len(outer)].index)

@@ -33,7 +33,7 @@ class VectorEmitter(Emitter):
         return vector_of("i1", [int(lane < point.active) for lane in range(point.lanes)])
 
     def _read(self, pointer: Val, access: Access, point: Point) -> Val:
-        f, dtype = self.f, access.storage.dtype
+        f, dtype = self.f, access.storage.element
         element, stride = llvm.memory_type(dtype), stride_along(access.address, point.axis) if point.axis else 0
         if not pointer.lanes:
             if stride == 0:
@@ -73,7 +73,7 @@ class VectorEmitter(Emitter):
         return found
 
     def _write(self, pointer: Val, value: Val, access: Access, point: Point) -> None:
-        f, dtype, count = self.f, access.storage.dtype, point.active
+        f, dtype, count = self.f, access.storage.element, point.active
         element, value = llvm.memory_type(dtype), f.splat(value, point.lanes)
         if point.axis is None:
             super()._write(pointer, value, access, point)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from opscript.codegen.native import llvm
-from opscript.codegen.native.expressions import Access, Expr, Unsupported, walk
+from opscript.codegen.native.expressions import Access, ComplexPart, Expr, Unsupported, walk
 from opscript.codegen.native.llvm import UNLIKELY, Function, Val, i64, vector_of
 from opscript.codegen.native.plan import Home, Storage, stride_along
 from opscript.codegen.native.plan.storage import sign_tested
@@ -119,6 +119,8 @@ class Emitter:
 
     def _compute(self, expr: Expr, operands: list[Val], point: Point) -> Val:
         f, op, dtype = self.f, expr.op, expr.dtype
+        if dtype.kind == "c":
+            raise Unsupported("native code cannot do this with complex numbers")
         match op:
             case "const":
                 return llvm.literal(expr.data, dtype)
@@ -180,6 +182,18 @@ class Emitter:
             larger.set(divisor)
         return larger.get()
 
+    def _power(self, expr: Expr, x: Val, y: Val) -> Val:
+        """Of integers, by squaring until no lane has a bit of its exponent left."""
+        f = self.f
+        one = f.splat(Val(x.element, "1"), x.lanes)
+        total, base, bits = map(f.variable, (one, x, y))
+        with f.forever() as end:
+            f.jump_unless(f.any(f.compare("ne", bits.get(), Val(y.type, "zeroinitializer"))), end, "")
+            total.set(f.binary("mul", total.get(), f.select(f.convert("trunc", bits.get(), "i1"), base.get(), one)))
+            base.set(f.binary("mul", base.get(), base.get()))
+            bits.set(f.binary("lshr", bits.get(), one))
+        return total.get()
+
     def _cast(self, expr: Expr, x: Val) -> Val:
         return self.convert(x, expr.args[0].dtype, expr.dtype)
 
@@ -209,15 +223,23 @@ class Emitter:
         f, element = self.f, operands[0].element
         if element not in ("float", "double"):
             raise Unsupported(f"native code has no {expr.data} of {expr.dtype}")
-        # Not by its own name: LLVM would swap in forms of its own, whose results may differ.
-        name = f"opscript.{expr.data}{'f' * (element == 'float')}"
         if not operands[0].lanes:
-            return f.call(element, name, *operands)
+            return self._call_libm(expr.data, *operands)
         result = f.variable(operands[0])
         with f.count(i64(0), i64(operands[0].lanes)) as lane:
-            found = f.call(element, name, *(f.lane(operand, lane) for operand in operands))
+            found = self._call_libm(expr.data, *(f.lane(operand, lane) for operand in operands))
             result.set(f.op(result.type, f"insertelement {result.get()}, {found}, {lane}"))
         return result.get()
+
+    def _call_libm(self, name: str | ComplexPart, *operands: Val) -> Val:
+        """Not by its own name: LLVM would swap in forms of its own, whose results may differ."""
+        f, type_ = self.f, operands[0].type
+        if isinstance(name, str):
+            return f.call(type_, f"opscript.{name}{'f' * (type_ == 'float')}", *operands)
+        both = f.call(
+            "{double, double}", f"opscript.{name.function}", *(f.convert("fpext", x, "double") for x in operands)
+        )
+        return f.convert("fptrunc", f.op("double", f"extractvalue {both}, {name.position}"), type_)
 
     def _rare(self, expr: Expr, is_rare: Val, usual: Val, *operands: Val) -> Val:
         result = self.f.variable(usual)
@@ -247,13 +269,13 @@ class Emitter:
         return self.f.binary("mul", vector_of("i64", range(point.lanes)), self.f.splat(stride, point.lanes))
 
     def address(self, access: Access, point: Point) -> Val:
-        place, element = sizes.substitute(access.address, point.indices), llvm.memory_type(access.storage.dtype)
+        place, element = sizes.substitute(access.address, point.indices), llvm.memory_type(access.storage.element)
         fixed = sizes.terms(place).get((), 0)
         base = self.f.offset(self.environment.pointer(access.storage), self.size(place - fixed), element)
         return self.f.offset(base, self.size(fixed), element) if fixed else base
 
     def load(self, access: Access, point: Point, indirect: Val | None = None) -> Val:
-        f, dtype = self.f, access.storage.dtype
+        f, dtype = self.f, access.storage.element
         element, pointer = llvm.memory_type(dtype), self.address(access, point)
         found = self._read(pointer if indirect is None else f.offset(pointer, indirect, element), access, point)
         return self.from_memory(found, dtype)
@@ -262,19 +284,19 @@ class Emitter:
         return self.f.compare("ne", found, Val(found.type, "zeroinitializer")) if dtype.kind == "b" else found
 
     def _read(self, pointer: Val, access: Access, point: Point) -> Val:
-        dtype = access.storage.dtype
+        dtype = access.storage.element
         found = self.f.load(llvm.memory_type(dtype), pointer, align=dtype.itemsize)
         self._confine(access.storage)
         return found
 
     def store(self, access: Access, value: Val, point: Point, indirect: Val | None = None) -> None:
-        f, element = self.f, llvm.memory_type(access.storage.dtype)
+        f, element = self.f, llvm.memory_type(access.storage.element)
         pointer = self.address(access, point)
         pointer = pointer if indirect is None else f.offset(pointer, indirect, element)
         self._write(pointer, f.convert("zext", value, element), access, point)
 
     def _write(self, pointer: Val, value: Val, access: Access, point: Point) -> None:
-        self.f.store(value, pointer, align=access.storage.dtype.itemsize)
+        self.f.store(value, pointer, align=access.storage.element.itemsize)
         self._confine(access.storage)
 
     def _confine(self, storage: Storage) -> None:

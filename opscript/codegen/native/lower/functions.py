@@ -209,12 +209,11 @@ class NativeMath:
 
     def _integer_power(self, x: Expr, y: Expr) -> Expr:
         """By squaring, for an exponent that is not negative. It wraps, as products do."""
-        if y.op != "const" and y.dtype.itemsize > 4:
-            raise Unsupported("a step for each bit of a 64-bit exponent is slower than NumPy")
+        if y.op != "const":
+            return Expr("power", x.dtype, x, y)
         total = self.constant(1, x.dtype)
-        for bit in range(y.data.bit_length() if y.op == "const" else np.iinfo(y.dtype).max.bit_length()):
-            is_set = y.data >> bit & 1 if y.op == "const" else (y & (1 << bit)) != 0
-            total, x = select(is_set, total * x, total), x * x
+        for bit in range(y.data.bit_length()):
+            total, x = select(y.data >> bit & 1, total * x, total), x * x
         return total
 
     def _small_expm1(self, r: Expr) -> Expr:

@@ -13,6 +13,7 @@ from opscript.codegen.native.lower import (
     foreign,
     indexing,
     layouts,
+    mathematics,
     numbers,
     products,
     quantized,
@@ -22,7 +23,7 @@ from opscript.codegen.native.lower import (
 )
 from opscript.codegen.native.lower.lists import RULES as LIST_RULES
 from opscript.codegen.native.lower.lists import Items, Range
-from opscript.codegen.native.lower.recorder import NUMBER_DTYPES, Recorder
+from opscript.codegen.native.lower.recorder import NUMBER_DTYPES, SCALAR_DTYPES, Recorder
 from opscript.codegen.native.lower.views import View
 from opscript.codegen.native.plan import Assign, all_steps, as_size
 from opscript.codegen.native.plan.checks import Cause, Place
@@ -124,8 +125,8 @@ class Lowering(Recorder):
             if node.full_name in LIST_RULES and (not isinstance(first, Packed) or node.kind == "py::mul"):
                 return LIST_RULES[node.full_name](self, node, *(self.values[value] for value in node.inputs))
         if node.kind in numbers.RULES:
-            found = numbers.RULES[node.kind](self, *map(self.scalar, node.inputs))
-            if found.dtype != NUMBER_DTYPES.get(node.output.type):
+            found = numbers.apply(node.kind, self, *map(self.scalar, node.inputs))
+            if found.dtype != SCALAR_DTYPES.get(node.output.type):
                 raise Unsupported(f"its result may be any of {node.output.type}")
             return self.define(node.output, found)
         operator = _operator(node)
@@ -201,9 +202,9 @@ class Lowering(Recorder):
         found = self.values[value]
         if isinstance(found, Expr):
             return found
-        if type(found) not in (bool, int, float) or (type(found) is int and not -(2**63) <= found < 2**63):
+        if type(found) not in (bool, int, float, complex) or (type(found) is int and not -(2**63) <= found < 2**63):
             raise Unsupported(f"native code cannot compute with this {value.type}")
-        return expressions.constant(found, NUMBER_DTYPES[types.type_of(found)])
+        return expressions.constant(found, SCALAR_DTYPES[types.type_of(found)])
 
     def argument(self, value: Value) -> Any:
         """A value as the rules for tensors take it: ints as their formulas, sequences as lists."""
@@ -278,10 +279,12 @@ class Lowering(Recorder):
         return of_size(x.shape[dim])
 
     def _item(self, node: Node, x: View) -> Expr:
-        if node.output.type not in NUMBER_DTYPES or x.dtype.name == "uint64":
+        if node.output.type not in SCALAR_DTYPES:
             raise Unsupported(f"native code cannot hold this {node.output.type}")
         element = self.read(x, [0] * len(x.shape))
-        return self.define(node.output, expressions.cast(element, NUMBER_DTYPES[node.output.type]))
+        if x.dtype.name == "uint64":
+            self.check(element < 2**63, Cause.LIMIT, mathematics.TOO_LONG)
+        return self.define(node.output, expressions.cast(element, SCALAR_DTYPES[node.output.type]))
 
     def _refine(self, node: Node, value: Any) -> Any:
         return self.define(node.output, value) if isinstance(value, Expr) else value

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 
 from opscript.codegen.native.expressions import Expr, Unsupported, binary, call, cast, constant, select
+from opscript.codegen.native.lower import complex_numbers, mathematics
 from opscript.codegen.native.lower.functions import NativeMath
+from opscript.codegen.native.lower.mathematics import TOO_LONG
 from opscript.codegen.native.lower.recorder import Recorder
 from opscript.codegen.native.plan import Cause
 from opscript.codegen.native.plan.magnitudes import ANY_INT
 from opscript.types.dtypes import BOOL, FLOAT64, INT64
 
 _EXACT_IN_FLOAT = 2**53
-_TOO_LONG = "an int outgrows 64 bits"
 _INEXACT = "an int has no exact float"
 _MATH = NativeMath()
 RULES: dict[str, Callable[..., Expr]] = {}
@@ -41,7 +41,7 @@ def _check_divisor(r: Recorder, y: Expr) -> None:
 def _arithmetic(name: str, r: Recorder, *operands: Expr) -> Expr:
     x, y = _as_numbers(*operands)
     if x.dtype == INT64 and r.magnitudes.of_result(name, x, y) >= ANY_INT:
-        r.check(~Expr("overflows", BOOL, x, y, data=name), Cause.LIMIT, _TOO_LONG)
+        r.check(~Expr("overflows", BOOL, x, y, data=name), Cause.LIMIT, TOO_LONG)
     result: Expr = getattr(operator, name)(x, y)
     return result
 
@@ -78,7 +78,7 @@ def _divide(wants_rest: bool, r: Recorder, *operands: Expr) -> Expr:
     if x.dtype == FLOAT64:
         return _MATH.remainder(x, y) if wants_rest else _MATH.floor_divide(x, y)
     if r.magnitudes.of(x) >= ANY_INT and (y.op != "const" or y.data == -1):
-        r.check((x != -(2**63)) | (y != -1), Cause.LIMIT, _TOO_LONG)
+        r.check((x != -(2**63)) | (y != -1), Cause.LIMIT, TOO_LONG)
     rest = Expr("rest", INT64, x, y)
     overshoots = (rest != 0) & ((rest ^ y) < 0)
     return select(overshoots, rest + y, rest) if wants_rest else Expr("quotient", INT64, x, y) - cast(overshoots, INT64)
@@ -89,7 +89,7 @@ def _power(r: Recorder, x: Expr, y: Expr, *modulus: Expr) -> Expr:
         if _is_float(y) and not (y.op == "const" and y.data.is_integer()):
             is_complex = (cast(x, FLOAT64) < 0) & _MATH.isfinite(y) & (call("intrinsic", "floor", y) != y)
             r.check(~is_complex, Cause.LIMIT, "a power is complex")
-        return _libm("pow", r, x, y)
+        return mathematics.libm("pow", r, x, y)
     if modulus or y.op != "const" or y.data > 16:
         raise Unsupported("native code raises ints only to small constant powers")
     return functools.reduce(functools.partial(_arithmetic, "mul", r), [x] * y.data, constant(1, INT64))
@@ -97,7 +97,7 @@ def _power(r: Recorder, x: Expr, y: Expr, *modulus: Expr) -> Expr:
 
 def _shift_left(r: Recorder, *operands: Expr) -> Expr:
     x, count = _as_numbers(*operands)
-    r.check((count >= 0) & (count < 63) & ((x << count) >> count == x), Cause.LIMIT, _TOO_LONG)
+    r.check((count >= 0) & (count < 63) & ((x << count) >> count == x), Cause.LIMIT, TOO_LONG)
     return x << count
 
 
@@ -111,61 +111,12 @@ def _negate(r: Recorder, x: Expr) -> Expr:
     return -x if _is_float(x) else _arithmetic("sub", r, constant(0, INT64), x)
 
 
-def _to_int(rounding: str, r: Recorder, x: Expr, *digits: Expr) -> Expr:
-    if digits:
-        raise Unsupported("native code rounds only to whole numbers")
-    if not _is_float(x):
-        return cast(x, INT64)
-    r.check(_MATH.abs(x) < 2.0**63, Cause.LIMIT, _TOO_LONG)
-    return cast(x if rounding == "trunc" else call("intrinsic", rounding, x), INT64)
-
-
-def _libm(name: str, r: Recorder, *operands: Expr) -> Expr:
-    """The same C function that CPython calls. As there, it is an error to make a NaN or an infinity."""
-    if name == "log" and len(operands) == 2:
-        return _true_divide(r, *(_libm(name, r, each) for each in operands))
-    kind = "intrinsic" if name in ("sqrt", "fabs", "copysign") else "libm"
-    floats = [cast(each, FLOAT64) for each in operands]
-    result = r.assign(call(kind, name, *floats))
-    had_nan = functools.reduce(operator.or_, map(_MATH.isnan, floats))
-    was_finite = functools.reduce(operator.and_, map(_MATH.isfinite, floats))
-    is_passed_on = select(_MATH.isnan(result), had_nan, ~was_finite)
-    r.check(_MATH.isfinite(result) | is_passed_on, Cause.ERROR, f"{name} has no finite result")
-    return result
-
-
-def _gcd(r: Recorder, *operands: Expr) -> Expr:
-    magnitudes = [RULES["py::abs"](r, each) for each in operands]
-    return functools.reduce(lambda x, y: Expr("gcd", INT64, x, y), magnitudes)
-
-
 for _name in ("add", "sub", "mul"):
     RULES[f"py::{_name}"] = functools.partial(_arithmetic, _name)
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     RULES[f"py::{_name}"] = functools.partial(_compare, _name)
 for _name in ("and_", "or_", "xor"):
     RULES[f"py::{_name}"] = functools.partial(_bitwise, _name)
-for _name in ("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "copysign", "cos", "cosh", "erf", "erfc"):
-    RULES[f"math::{_name}"] = functools.partial(_libm, _name)
-for _name in (
-    "exp",
-    "expm1",
-    "fabs",
-    "fmod",
-    "log",
-    "log10",
-    "log1p",
-    "log2",
-    "pow",
-    "sin",
-    "sinh",
-    "sqrt",
-    "tan",
-    "tanh",
-):
-    RULES[f"math::{_name}"] = functools.partial(_libm, _name)
-for _name in ("floor", "ceil", "trunc"):
-    RULES[f"math::{_name}"] = functools.partial(_to_int, _name)
 RULES |= {
     "py::truediv": _true_divide,
     "py::floordiv": functools.partial(_divide, False),
@@ -180,14 +131,18 @@ RULES |= {
     "py::not_": lambda r, x: ~cast(x, BOOL),
     "py::bool": lambda r, x: cast(x, BOOL),
     "py::float": lambda r, x: cast(x, FLOAT64),
-    "py::int": functools.partial(_to_int, "trunc"),
-    "py::round": functools.partial(_to_int, "rint"),
+    "py::int": functools.partial(mathematics.to_int, "trunc"),
+    "py::round": mathematics.rounded,
     "py::min": lambda r, x, y: select(y < x, y, x),
     "py::max": lambda r, x, y: select(y > x, y, x),
-    "math::isnan": lambda r, x: _MATH.isnan(x),
-    "math::isinf": lambda r, x: _MATH.isinf(x),
-    "math::isfinite": lambda r, x: _MATH.isfinite(x),
-    "math::radians": lambda r, x: cast(x, FLOAT64) * (math.pi / 180),
-    "math::degrees": lambda r, x: cast(x, FLOAT64) * (180 / math.pi),
-    "math::gcd": _gcd,
+    **mathematics.RULES,
+    **complex_numbers.RULES,
 }
+
+
+def apply(kind: str, r: Recorder, *operands: Expr) -> Expr:
+    if kind in complex_numbers.RULES or not complex_numbers.is_involved(*operands):
+        return RULES[kind](r, *operands)
+    if kind not in complex_numbers.ARITHMETIC:
+        raise Unsupported("it has no native form for complex numbers")
+    return complex_numbers.ARITHMETIC[kind](r, *operands)

@@ -38,7 +38,7 @@ from opscript.codegen.native.plan.checks import Place
 from opscript.codegen.native.plan.costs import Costs
 from opscript.codegen.native.plan.magnitudes import MAX_SAFE, Magnitudes, fits
 from opscript.ops.core.memory import stride_order
-from opscript.types import BOOL, FLOAT, INT, Type, dtypes, sizes
+from opscript.types import BOOL, COMPLEX, FLOAT, INT, Type, dtypes, sizes
 from opscript.types.dtypes import DType
 from opscript.types.quantization import quantization_of
 from opscript.types.sizes import Size, Symbol
@@ -46,6 +46,7 @@ from opscript.types.sizes import Size, Symbol
 Formula = Callable[[Index], Expr]
 
 NUMBER_DTYPES: dict[Type, DType] = {BOOL: dtypes.BOOL, INT: dtypes.INT64, FLOAT: dtypes.FLOAT64}
+SCALAR_DTYPES = NUMBER_DTYPES | {COMPLEX: dtypes.COMPLEX128}  # lists and kernels in C have no complex numbers
 
 _MAX_DEPTH = 120
 _GUESS = 32  # for a size that has no example
@@ -94,6 +95,8 @@ class Recorder:
         self.steps.append(step)
 
     def assign(self, value: Expr, symbol: Symbol | None = None) -> Expr:
+        if value.dtype.kind == "c":
+            return expressions.pair(*map(self.assign, expressions.parts(value)))
         self.bound.add(symbol := symbol or self.symbol())
         self.magnitudes.of_symbol[symbol] = self.magnitudes.of(value)
         self.add(Let(symbol, value))
@@ -187,7 +190,7 @@ class Recorder:
                 rest, offset = moved(expr.data)
                 replacements[expr] = of_size(rest) + offset
             elif expr.op == "load" and not expr.symbols.isdisjoint(chosen):
-                replacements[expr] = expressions.load(expr.data.storage, *moved(expr.data.address))
+                replacements[expr] = expressions.load_part(expr.data.storage, *moved(expr.data.address))
         return expressions.replace([found], replacements)[0]
 
     def order_like(self, shape: Sequence[Size], *operands: View) -> list[int]:
@@ -202,7 +205,7 @@ class Recorder:
         return order if have == want != kept else None
 
     def allocate(self, dtype: DType, shape: Sequence[Size], order: Sequence[int] | None = None) -> View:
-        if not (dtypes.is_machine_real(dtype) or quantization_of(dtype)):
+        if not (dtypes.is_machine_number(dtype) or quantization_of(dtype)):
             raise Unsupported(f"native code has no {dtype}")
         if self.place.node:  # an exit only copies tensors that exist
             self.check_fits(*shape, sizes.product(shape))
@@ -291,9 +294,8 @@ class Recorder:
         if source.storage is storage and source.address(index) == target.address(index):
             return  # `x[1:] += y` ends by assigning the view to itself
         loads = [each for each in expressions.walk([self.read(source, index)]) if each.op == "load"]
-        if any(
-            each.data.storage is storage and (each.args or each.data.address != target.address(index)) for each in loads
-        ):
+        own = set(expressions.parts(expressions.load(storage, target.address(index))))
+        if any(each.data.storage is storage and each not in own for each in loads):
             saved = self.allocate(source.dtype, source.shape)
             self.fill(saved, functools.partial(self.read, source))
             source = saved
@@ -302,7 +304,7 @@ class Recorder:
         self.add_twin(target, source)
 
     def constant(self, array: Any, frozen: bool) -> View:
-        if not dtypes.is_machine_real(array.dtype) or not array.dtype.isnative or not array.flags.aligned:
+        if not dtypes.is_machine_number(array.dtype) or not array.dtype.isnative or not array.flags.aligned:
             raise Unsupported(f"native code cannot read this array of {array.dtype}")
         if id(array) in self._constants:
             return self._constants[id(array)]
@@ -318,4 +320,7 @@ class Recorder:
             value = of_size(value)
         if not isinstance(value, Expr):
             return expressions.constant(value, dtype)
-        return expressions.cast(expressions.cast(value, dtypes.FLOAT64) if dtype.kind == "f" else value, dtype)
+        if value.dtype.kind == "c" != dtype.kind:
+            raise Unsupported("a complex number stands where a real one is needed")
+        is_rounded_twice = dtype.kind in "fc" and value.dtype.kind != "c"
+        return expressions.cast(expressions.cast(value, dtypes.FLOAT64) if is_rounded_twice else value, dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opscript.codegen.native.expressions import Access, Expr, cast, of_size
+from opscript.codegen.native.expressions import Access, Expr, Unsupported, cast, of_size, pair, parts
 from opscript.codegen.native.lower.recorder import Recorder
 from opscript.codegen.native.lower.tensors import Result, lowers, reshaped
 from opscript.codegen.native.lower.views import Index, View
@@ -18,7 +18,18 @@ from opscript.types.sizes import Size
 
 def reduction(kind: str, *operands: Expr) -> Expr:
     """`kind` is sum, prod, max, min, argmax, argmin, sort, or dot, which sums the products of two operands."""
+    if operands[0].dtype.kind == "c":
+        return _complex_reduction(kind, *(part for each in operands for part in parts(each)))
     return Expr("reduce", dtypes.INT64 if kind.startswith("arg") else operands[0].dtype, *operands, data=kind)
+
+
+def _complex_reduction(kind: str, *operands: Expr) -> Expr:
+    if kind == "sum":
+        return pair(*(reduction(kind, part) for part in operands))
+    if kind != "dot":
+        raise Unsupported(f"native code has no {kind} of complex numbers")
+    a, b, c, d = operands
+    return pair(reduction(kind, a, c) - reduction(kind, b, d), reduction(kind, a, d) + reduction(kind, b, c))
 
 
 def widened(value: Expr) -> Expr:

@@ -28,6 +28,8 @@ from opscript.types.sizes import Size
 
 def _encode(x: Expr) -> tuple[Expr, Expr]:
     """A signed integer of 32 or 64 bits in the order of `x`, with NaN last; and whether `x` is -0.0."""
+    if x.dtype.kind == "c":
+        raise Unsupported("complex numbers have no order")
     info = np.iinfo(INT64 if x.dtype.itemsize == 8 else INT32)
     if x.dtype.kind != "f":
         return cast(x, info.dtype) ^ _bias(x.dtype), expressions.constant(False, dtypes.BOOL)

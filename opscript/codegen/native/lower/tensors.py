@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from opscript.codegen.native import expressions
 from opscript.codegen.native.expressions import Expr, Unsupported, cast, of_size
 from opscript.codegen.native.lower import views
+from opscript.codegen.native.lower.complex_math import ComplexMath
 from opscript.codegen.native.lower.functions import NativeMath
 from opscript.codegen.native.lower.recorder import Recorder
 from opscript.codegen.native.lower.views import Index, View
@@ -65,7 +66,7 @@ def pointwise(r: Recorder, result: Result, family: Pointwise, kinds: Dtypes, arg
         return value if role is Role.MASK else cast(cast(value, kinds.common), kinds.arithmetic)
 
     def formula(index: Index) -> Expr:
-        math = NativeMath()
+        math = ComplexMath() if kinds.arithmetic.kind == "c" else NativeMath()
         value = family.formula(math, *(element(*pair, index) for pair in zip(family.roles, operands)))
         checks.extend(Check(holds, Failure(Cause.ERROR, message, r.place)) for holds, message in math.conditions)
         return value if isinstance(value, Expr) else expressions.constant(value, result.dtype)

@@ -64,7 +64,7 @@ def without_traps(division: Expr) -> Expr:
 
 
 def _last_address(storage: Storage) -> Size:
-    return sum((size - 1) * stride for size, stride in zip(storage.shape, storage.strides))
+    return (sum((size - 1) * stride for size, stride in zip(storage.shape, storage.strides)) + 1) * storage.parts - 1
 
 
 def has_span(storage: Storage, ranges: Ranges) -> Proof:
@@ -87,4 +87,4 @@ def clamped(load: Expr) -> Expr:
     storage, address = load.data
     place = functools.reduce(operator.add, load.args, of_size(address))
     is_good = Expr("within", dtypes.BOOL, place, of_size(_last_address(storage) + 1))
-    return expressions.load(storage, 0, select(is_good, place, 0))
+    return expressions.load_part(storage, 0, select(is_good, place, 0))

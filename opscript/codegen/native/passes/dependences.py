@@ -60,7 +60,7 @@ def never_meet(one: Reach, other: Reach, storage: Storage, ranges: Ranges) -> Pr
 def _ways_to_differ(gap: Size, storage: Storage, ranges: Ranges) -> Iterator[Proof]:
     """Two addresses differ if one is always the greater, or if that is so of their places within a row."""
     yield ranges.nonzero(gap)
-    for row in dict.fromkeys([*storage.strides, stride_along(gap, _DISTANCE)]):
+    for row in dict.fromkeys([*(stride * storage.parts for stride in storage.strides), stride_along(gap, _DISTANCE)]):
         if row not in (0, 1, -1) and (rest := _remainder(gap, row)) != gap:
             yield all_of(_is_within(rest, row, ranges))
 

@@ -125,7 +125,7 @@ class Flattener:
                 case Assign(values):
                     self.state.update({symbol: self.resolved(value) for symbol, value in values.items()})
                 case Move(target, source) if is_variable(target):
-                    self.state[target] = self.resolved(expressions.load(source, 0))
+                    self.state[target] = self.resolved(expressions.load_part(source, 0))
                 case Check(condition):
                     self.state[PASSED] = both(self.state[PASSED], self.resolved(condition))
                     self.attempt.is_speculative = True
@@ -174,7 +174,7 @@ class Flattener:
                 if place.storage.is_external:  # to store what it held would be to touch it
                     raise StaysALoop
                 self._keep_apart(place, merged)
-                sides = [expressions.load(*place) if side is None else side for side in sides]
+                sides = [expressions.load_part(*place) if side is None else side for side in sides]
             if sides[0] is not None and sides[1] is not None and sides[0] is not sides[1]:
                 merged[place] = select(condition, *sides)
         return merged
@@ -229,7 +229,7 @@ class Flattener:
         """New memory, from which a variable is read from now on."""
         self.made.fresh.append(storage := Storage(like.dtype, (), ()))
         self.attempt.holders.add(storage)
-        self.state[variable] = TRUE if variable == PASSED else expressions.load(storage, 0)
+        self.state[variable] = TRUE if variable == PASSED else expressions.load_part(storage, 0)
         if variable == PASSED:
             self.made.flags.append(storage)
         return Access(storage, 0)
@@ -299,12 +299,12 @@ class Flattener:
     def _load(self, access: Access, offsets: list[Expr]) -> Expr:
         storage, (address, rest) = access.storage, self._split(access.address)
         if is_variable(storage):
-            return self.state.get(storage, expressions.load(storage, 0))
+            return self.state.get(storage, expressions.load_part(storage, 0))
         offsets = offsets if rest is None else [*offsets, rest]
         self._keep_apart(Access(storage, address), self.state, bool(offsets))
         if offsets:
-            return expressions.load(storage, address, functools.reduce(lambda x, y: x + y, offsets))
-        return self.state.get(Access(storage, address), expressions.load(storage, address))
+            return expressions.load_part(storage, address, functools.reduce(lambda x, y: x + y, offsets))
+        return self.state.get(Access(storage, address), expressions.load_part(storage, address))
 
 
 def _is_more_than_scalar(step: Step) -> bool:

@@ -93,7 +93,7 @@ def _distribute(outer: Flattener, loop: Loop, body: Nests) -> None:
 
     def widened(access: Access) -> Access:
         storage, address = access
-        return Access(wider[storage], address + index * storage.count) if storage in wider else access
+        return Access(wider[storage], address + index * storage.count * storage.parts) if storage in wider else access
 
     for nest in body.nests:
         ragged = nest.loops if isinstance(nest, Fold) else [*nest.loops, *nest.inner]
@@ -117,7 +117,7 @@ def _fold_scalars(outer: Flattener, loop: Loop, body: Flattener, kept: dict[Vari
     if body.state[PASSED] is not TRUE:
         before[PASSED] = TRUE
     before |= {variable: _initial(outer, variable, value) for variable, value in kept.items()}
-    before |= {place: expressions.load(*place) for place in body.state if isinstance(place, Access)}
+    before |= {place: expressions.load_part(*place) for place in body.state if isinstance(place, Access)}
     if len(before) > _MAX_STATES or (is_endless and not stops) or not before:
         raise StaysALoop
     states: State = {place: carried(position, value.dtype) for position, (place, value) in enumerate(before.items())}
@@ -152,7 +152,7 @@ def _fold_nest(outer: Flattener, loop: Loop, body: Flattener, kept: dict[Variabl
     if any(loop.index in sizes.symbols(each.extent) for each in nest.loops):
         raise StaysALoop
     if type(nest) is Map and not kept and not made.fresh:
-        before = [expressions.load(*store.target) for store in nest.stores]
+        before = [expressions.load_part(*store.target) for store in nest.stores]
         after = expressions.replace(nest.roots, {load: carried(at, load.dtype) for at, load in enumerate(before)})
         stores = [Store(store.target, value) for store, value in zip(nest.stores, fold_results(before, after))]
         _add_fold(outer, loop, Fold(nest.loops, stores, span=nest.span))
@@ -172,7 +172,7 @@ def _continued(outer: Flattener, nest: Fold, body: Flattener, kept: dict[Variabl
     for position, initial in enumerate(nest.initial):
         if position not in targets:
             raise StaysALoop
-        stored, variable = expressions.load(*targets[position]), by_value.get(initial)
+        stored, variable = expressions.load_part(*targets[position]), by_value.get(initial)
         if variable is not None and body.state[variable] is stored:
             initial, ends[variable] = _initial(outer, variable, initial), stored
         elif initial is not stored and targets[position].storage not in flags:

@@ -42,8 +42,8 @@ def with_elements_promoted(loop: Scope, ranges: Ranges) -> list[Step]:
         is_alone = sum(other.storage is element.storage for other in stored) == 1
         if is_alone and not is_variable(element.storage) and changing.isdisjoint(sizes.symbols(element.address)):
             if _is_only_written_by_nests(element, steps) and addresses.is_in_span(element, ranges) == ():
-                held = Symbol(f"$held{len(before)}_{element.storage.dtype}")
-                before.append(Assign({held: expressions.load(*element)}))
+                held = Symbol(f"$held{len(before)}_{element.storage.element}")
+                before.append(Assign({held: expressions.load_part(*element)}))
                 _promote(loop.steps, element, held)
     return [*before, loop]
 
@@ -54,11 +54,11 @@ def _is_only_written_by_nests(element: Access, steps: Sequence[Step]) -> bool:
 
 
 def _promote(steps: list[Step], element: Access, held: Symbol) -> None:
-    variable = expressions.variable(held, element.storage.dtype)
+    variable = expressions.variable(held, element.storage.element)
     following = expressions.variable(held._replace(name=f"{held.name}'"), variable.dtype)
 
     def promoted(nest: Nest) -> list[Step]:
-        nest = nest.with_roots(expressions.replace(nest.roots, {expressions.load(*element): variable}))
+        nest = nest.with_roots(expressions.replace(nest.roots, {expressions.load_part(*element): variable}))
         value = dict(nest.stores).get(element)
         if value is None:
             return [Compute([nest])]

@@ -40,8 +40,8 @@ Variable: TypeAlias = Symbol | Storage
 
 
 def is_variable(storage: Storage) -> bool:
-    """Whether it is one number that only the plan can see."""
-    return not storage.shape and storage.home in (Home.TEMPORARY, Home.MERGED)
+    """Whether it is one real number that only the plan can see."""
+    return not storage.shape and storage.parts == 1 and storage.home in (Home.TEMPORARY, Home.MERGED)
 
 
 def value_of(variable: Variable, dtype: DType) -> Expr:

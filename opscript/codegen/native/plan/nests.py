@@ -92,7 +92,7 @@ class Nest:
 
     def with_accesses(self, change: Callable[[Access], Access]) -> Self:
         def changed(expr: Expr) -> Expr:
-            return expressions.load(*change(expr.data), *expr.args) if expr.op == "load" else expr
+            return expressions.load_part(*change(expr.data), *expr.args) if expr.op == "load" else expr
 
         nest = self.with_roots(expressions.rewrite(self.roots, changed))
         nest.stores = [Store(change(target), value) for target, value in nest.stores]

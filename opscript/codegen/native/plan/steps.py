@@ -157,7 +157,12 @@ class ArrayListDestination(NamedTuple):
     items: list[Storage]  # one for each place where the plan borrows an item and uses its elements
 
 
-Destination: TypeAlias = Storage | Symbol | ListDestination | ArrayListDestination
+class ComplexDestination(NamedTuple):
+    real: Symbol
+    imag: Symbol
+
+
+Destination: TypeAlias = Storage | Symbol | ComplexDestination | ListDestination | ArrayListDestination
 
 
 @define

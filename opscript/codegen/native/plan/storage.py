@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 from attrs import Factory, define
 
-from opscript.types import Array, sizes
+from opscript.types import Array, dtypes, sizes
 from opscript.types.dtypes import DType
 from opscript.types.sizes import Size, Symbol
 
@@ -40,6 +40,16 @@ class Storage:
     @property
     def count(self) -> Size:
         return sizes.product(self.shape)
+
+    @property
+    def element(self) -> DType:
+        """What one load or store moves."""
+        return dtypes.to_real(self.dtype)
+
+    @property
+    def parts(self) -> int:
+        """The elements in one of its numbers."""
+        return 2 if self.dtype.kind == "c" else 1
 
     @property
     def is_external(self) -> bool:

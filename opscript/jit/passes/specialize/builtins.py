@@ -88,7 +88,9 @@ class Builtins:
         if not all(types.type_of(each) is types.INT for each in arguments):
             raise Undecided("a bound that is not an int")
         start, stop, step = map(as_int, arguments if len(arguments) == 3 else (0, *arguments, 1))
-        if self.is_native and isinstance(step, Staged):
+        if self.is_native and isinstance(step, Staged) and _is_negative_here(step):
+            step = least(step, -1)  # so that its bounds tell
+        elif self.is_native and isinstance(step, Staged):
             assume(step > 0, "a step that is known only at run time is positive")
         elif isinstance(step, Staged) or step == 0:
             raise Undecided("a step that may be 0")
@@ -185,6 +187,14 @@ RULES: dict[str, Callable[[Builtins, Operator, Sequence[Known], Type], Known]] =
     **dict.fromkeys(("py::setitem", "py::delitem", "py::iadd", "list::append", "list::extend"), Builtins._edit),
     **dict.fromkeys(("list::insert", "list::pop", "list::reverse", "list::clear"), Builtins._edit),
 }
+
+
+def _is_negative_here(step: int) -> bool:
+    """If the arguments settle it, calls where it is not so get another version."""
+    try:
+        return bool(step < 0)
+    except Undecided:
+        return False
 
 
 def _folds(operator: Operator, result: Type) -> bool:

@@ -28,7 +28,7 @@ _FORMULAS: dict[tuple[str, int], Callable[..., Size]] = {
     ("pos", 1): lambda size: size,
 }
 _NEVER_RAISING = {*OPPOSITES, "and_", "or_", "not_"}
-_EXAMPLES: dict[Type, object] = {types.BOOL: True, types.INT: 3, types.FLOAT: 0.5}
+_EXAMPLES: dict[Type, object] = {types.BOOL: True, types.INT: 3, types.FLOAT: 0.5, types.COMPLEX: 0.5j}
 _MAX_FORMULA_LENGTH = 200
 DIVMOD = "py::divmod"  # it becomes a division and a remainder
 

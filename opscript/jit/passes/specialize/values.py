@@ -17,6 +17,7 @@ from opscript.ops.core.operator import Operator
 from opscript.ops.core.staged import CURRENT, Int, Staged, StagedNumber, Undecided, greatest, proved
 from opscript.types import (
     BOOL,
+    COMPLEX,
     FLOAT,
     INT,
     NEVER,
@@ -34,7 +35,7 @@ from opscript.types.sizes import Size
 
 Known: TypeAlias = object
 
-_TAGGED = (NONE, BOOL, INT, FLOAT)
+_TAGGED = (NONE, BOOL, INT, FLOAT, COMPLEX)
 _IMMUTABLE = (bool, int, float, complex, str, type(None), type(...), range, np.dtype, Enum, type)
 
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable, Sequence
 
+import numpy as np
+
 from opscript import types
+from opscript.codegen.native.expressions import Unsupported
 from opscript.codegen.native.signature import FixedSpec, Spec
 from opscript.formats.building import Builder
 from opscript.ir import Exit, Graph, Kind, Value
@@ -24,6 +27,8 @@ class _Description(Description):
     """Small ints are constants until they vary, as dimensions, strides and paddings would be in a script."""
 
     def describe(self, value: object, place: tuple[int, ...]) -> Spec:
+        if isinstance(value, complex) or (isinstance(value, np.ndarray) and value.dtype.kind == "c"):
+            raise Unsupported("native code's complex numbers need not have the bits of NumPy's")
         if type(value) is int and value in _INTERNED and not self.history.varies((place, "value"), value):
             return FixedSpec(value)
         return super().describe(value, place)

@@ -109,14 +109,16 @@ class Description:
                 raise Unsupported(f"an argument has more than {_MAX_ITEMS} items")
             return SequenceSpec(type(value), tuple(self.describe(item, (*place, at)) for at, item in enumerate(value)))
         self._leaves += 1
-        if type(value) is float or (type(value) is int and -(2**63) <= value < 2**63):
+        if type(value) in (float, complex) or (type(value) is int and -(2**63) <= value < 2**63):
             self.examples[self._leaves - 1] = value
             return NumberSpec(type(value))
         if type(value) is not np.ndarray and not isinstance(value, np.number | np.bool):
             raise Unsupported(
                 f"an argument is {'an int of over 64 bits' if type(value) is int else f'a {type(value).__name__}'}"
             )
-        if not dtypes.is_machine_real(value.dtype) or not value.dtype.isnative or not value.flags.aligned:
+        if value.dtype.kind == "c" and any(stride % value.itemsize for stride in value.strides):
+            raise Unsupported(f"an argument is an unaligned array of {value.dtype}")
+        if not dtypes.is_machine_number(value.dtype) or not value.dtype.isnative or not value.flags.aligned:
             raise Unsupported(
                 f"an argument is {'an' if value.flags.aligned else 'an unaligned'} array of {value.dtype}"
             )

@@ -67,7 +67,7 @@ def conj(x: Tensor) -> Tensor:
     traits=Trait.MAY_COPY,
 )
 def resolve_conj(x: Tensor) -> Tensor:
-    """Only an array can be read-only, and native code has no complex ones."""
+    """Only an array can be read-only."""
     return x
 
 

@@ -177,3 +177,23 @@ def _power(base: int, exponent: int) -> object:
         return result * choose((exponent & 1) != 0, base, 1), base * choose(rest != 0, base, 1), rest
 
     return repeat(sys.maxsize, square, 1, base, exponent, until=lambda _, base, exponent: exponent == 0)[0]
+
+
+@native_decomposition("py::pow.modulo")
+def _modular_power(base: int, exponent: int, modulus: int) -> object:
+    if set(map(types.type_of, (base, exponent, modulus))) != {types.INT}:
+        return NotImplemented
+    assume((exponent >= 0) & (modulus > 0), "the exponent is not negative, and the modulus is positive")
+
+    def square(_: int, result: int, base: int, exponent: int) -> tuple[int, int, int]:
+        return result * choose((exponent & 1) != 0, base, 1) % modulus, base * base % modulus, py.rshift(exponent, 1)
+
+    return repeat(sys.maxsize, square, 1 % modulus, base % modulus, exponent, until=lambda *state: state[2] == 0)[0]
+
+
+@native_decomposition("py::contains.tuple")
+def _is_among(items: object, wanted: int) -> object:
+    """A float might be a NaN, which is found by its identity."""
+    if not isinstance(items, tuple) or not all(map(_is_number, items)) or types.type_of(wanted) is not types.INT:
+        return NotImplemented
+    return functools.reduce(py.or_, [item == wanted for item in items], False)

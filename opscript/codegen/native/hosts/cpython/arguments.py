@@ -14,7 +14,7 @@ from opscript.codegen.native.emit.frame import Device, Frame
 from opscript.codegen.native.hosts.cpython import api as py
 from opscript.codegen.native.llvm import Val, i64
 from opscript.codegen.native.plan import Home, Plan, Storage
-from opscript.codegen.native.plan.steps import ArrayListDestination, Destination, ListDestination
+from opscript.codegen.native.plan.steps import ArrayListDestination, ComplexDestination, Destination, ListDestination
 from opscript.codegen.native.signature import MAX_SIZE, ArrayListSpec, ArraySpec, FixedSpec, ListSpec, NumberSpec, Spec
 from opscript.types import sizes
 from opscript.types.sizes import Size, Symbol
@@ -54,6 +54,12 @@ class Arguments:
                 self.expect(objects.is_a(value, spec.dtype.type))
                 value = objects.own(f.call("ptr", "PyObject_CallOneArg", objects.constant(np.asarray), value))
             self._receive_array(value, spec, storage)
+        elif spec == NumberSpec(complex):
+            both = next(destinations)
+            assert isinstance(both, ComplexDestination)
+            self.expect(objects.is_a(value, complex))
+            for at, part in enumerate(both):
+                self.frame.set(part, f.load("double", value, py.FLOAT_VALUE + 8 * at))
         elif isinstance(spec, NumberSpec):
             symbol = next(destinations)
             assert isinstance(symbol, Symbol)
@@ -140,7 +146,10 @@ class Arguments:
             if not isinstance(size, int):
                 self.expect(f.compare("slt", extent, MAX_SIZE))
             if size != 1 and 0 not in spec.shape:
-                self._match(f.binary("ashr", f.load("i64", strides, 8 * dim), itemsize.bit_length() - 1), stride)
+                step = f.load("i64", strides, 8 * dim)
+                self._match(f.binary("ashr", step, itemsize.bit_length() - 1), stride)
+                if spec.dtype.alignment < itemsize:
+                    self.expect(f.compare("eq", f.binary("and", step, itemsize - 1), 0))
         self.objects.adopt(storage, array)
         if spec.alignment > 1:
             address = f.convert("ptrtoint", self.frame.pointer(storage), "i64")

@@ -12,7 +12,7 @@ import numpy as np
 
 from opscript.codegen.native import llvm
 from opscript.codegen.native.emit.frame import Frame
-from opscript.codegen.native.expressions import Expr, of_size
+from opscript.codegen.native.expressions import Expr, of_size, parts
 from opscript.codegen.native.hosts.cpython import api as py
 from opscript.codegen.native.llvm import NULL, Val
 from opscript.codegen.native.plan import (
@@ -47,7 +47,8 @@ class FailureSite:
         results = [leaf for each in failures for result in (each.state or {}).values() for leaf in leaves(result)]
         symbols = sorted({symbol for result in results for size in sizes_in(result) for symbol in sizes.symbols(size)})
         self.symbols = {symbol: of_size(as_size(symbol)) for symbol in symbols}
-        self.numbers = list(dict.fromkeys([*self.symbols.values(), *(x for x in results if isinstance(x, Expr))]))
+        numbers = [part for result in results if isinstance(result, Expr) for part in parts(result)]
+        self.numbers = list(dict.fromkeys([*self.symbols.values(), *numbers]))
         self.storages = list(dict.fromkeys(storage for each in failures for storage in each.storages()))
 
     def __call__(self, address: int) -> object:
@@ -105,6 +106,8 @@ class Reader:
 
     def read(self, result: Result) -> object:
         match result:
+            case Expr(op="complex"):
+                return complex(*map(self._number, result.args))
             case Expr():
                 return self._number(result)
             case ArrayResult():

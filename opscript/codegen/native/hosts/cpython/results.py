@@ -21,6 +21,10 @@ class Boxer:
     def box(self, value: Result) -> Val:
         """A borrowed reference."""
         objects = self.objects
+        if isinstance(value, Expr) and value.dtype.kind == "c":
+            return objects.own(
+                self.f.call("ptr", "PyComplex_FromDoubles", *map(self.frame.emitter().value, value.args))
+            )
         if isinstance(value, Expr):
             return objects.own(objects.number(self.frame.emitter().value(value)))
         if isinstance(value, SequenceResult):

@@ -118,8 +118,12 @@ function("operator.int(a) -> int", kernel=int, inline="int({0})")(lambda a: py.i
 function("operator.float(a) -> float", kernel=float, inline="float({0})")(lambda a: py.float(_number(a)))
 function("operator.round(a) -> int", kernel=round)(lambda a: py.int(_number(_rounded(a))))
 left_to_numpy("operator.round:digits(a, ndigits)", kernel=round)
-left_to_numpy("operator.complex(a) -> complex", kernel=complex)
 left_to_numpy("operator.contains(a, b) -> bool", kernel=operator.contains)
+
+
+@function("operator.complex(a) -> complex", kernel=complex)
+def complex_(a: object) -> object:
+    return py.complex(aten.item(a) if is_tensor(a) and not a.ndim else _number(a))
 
 
 @function("operator.len(a) -> int", kernel=len, inline="len({0})")

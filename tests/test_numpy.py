@@ -199,6 +199,13 @@ def test_shapes_are_inferred():
     assert (type(total), total) == (np.int64, 6)
 
 
+def test_the_contract_keeps_a_write_through_a_negative_step():
+    f = CompilationUnit("import numpy as np\ndef f(a):\n b = np.exp(a)\n b[::-1][0] = 5\n return b, a[::-2] * 1").f
+    lowered = opscript.jit.from_graph(opscript.jit.lower_to_contract(f.graph, ["Double(n)"]).graph, "interpreter")
+    assert [each.tolist() for each in lowered(np.zeros(3))] == [[1, 1, 5], [0, 0]]
+    assert "aten.flip" in opscript.jit.to_mlir(f.graph, ["Double(n)"])
+
+
 def test_optional_arguments_have_the_names_and_places_of_numpys():
     checked = 0
     for operator in (get_overloads(f"numpy::{name}").operators[0] for name in names_in("numpy")):

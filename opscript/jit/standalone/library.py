@@ -36,8 +36,9 @@ from opscript.jit.modules.scripted import ScriptModule, saved_form
 from opscript.jit.passes.scripted_kernels import call_scripted_kernels
 from opscript.jit.passes.specialize import inline
 from opscript.jit.runtime.function import ScriptFunction
+from opscript.jit.runtime.generic import GenericFunction
 from opscript.jit.runtime.native.compilation import always_raises
-from opscript.jit.runtime.native.inputs import InputType, declared_specs
+from opscript.jit.runtime.native.inputs import InputType, declared_specs, type_given
 from opscript.jit.runtime.native.outcomes import Obstacles
 from opscript.jit.standalone import messages
 from opscript.jit.standalone.state import find_state, with_explicit_state
@@ -46,7 +47,7 @@ from opscript.jit.standalone.versions import Function, State, find_versions
 from opscript.ops.library.c_kernels import TABLE_SYMBOL, kernel_at
 from opscript.ops.library.c_types import c_type
 from opscript.schema import FunctionSchema, parse_schema
-from opscript.types import TupleType, Type
+from opscript.types import TupleType, Type, contains_tensor
 
 Inputs = Sequence[InputType]
 _ASK_THE_GRAPH = "`opscript graph` with the same input types tells which shapes cannot work"
@@ -92,15 +93,22 @@ def _chosen(source: object, input_types: Inputs | Mapping[str, Inputs]) -> dict[
         input_types = {"forward": input_types}
     if isinstance(input_types, Mapping):
         members = {name: source[name] if isinstance(source, Mapping) else getattr(source, name) for name in input_types}
-        return {name: (_scripted(member), input_types[name]) for name, member in members.items()}
-    function = _scripted(source)
+        return {name: (_scripted(member, input_types[name]), input_types[name]) for name, member in members.items()}
+    function = _scripted(source, input_types)
     return {getattr(function, "attribute", function.__name__): (function, input_types)}
 
 
-def _scripted(function: object) -> ScriptFunction:
+def _scripted(function: object, given: Inputs) -> ScriptFunction:
     if not callable(function):
         raise TypeError(f"a {type(function).__name__} cannot be built: it is neither a function nor a model")
-    return function if isinstance(function, ScriptFunction) else script(function)
+    scripted = function if isinstance(function, ScriptFunction) else script(function)
+    if not isinstance(scripted, GenericFunction):
+        return scripted
+    found = {name: type_given(each) for name, each in zip(scripted.signature.parameters, given) if each is not None}
+    # A tensor's type names no library, so the function says what an array is to it.
+    return scripted.for_types(
+        {name: found[name] for name in scripted.open_names if name in found and not contains_tensor(found[name])}
+    )
 
 
 class _Builder:

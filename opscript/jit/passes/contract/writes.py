@@ -20,10 +20,14 @@ _SCATTERS = {
     "aten::slice": "aten::slice_scatter",
     "aten::diagonal": "aten::diagonal_scatter",
 }
+_REVERSED = "aten::_reversed"
 
 
 def remove_writes(graph: Graph) -> None:
     _Versions(graph).block(graph)
+    for node in graph.nodes():
+        if node.kind == _REVERSED:  # with no writes left, torch's copy will do for NumPy's view
+            node.kind = "aten::flip"
 
 
 class _Versions:
@@ -167,6 +171,8 @@ class _Versions:
         kind, (parent, *options) = view.node.kind, self.sources[view]
         if kind in _SCATTERS:
             return self.emit(_SCATTERS[kind], [self.read(parent), new, *options], parent)
+        if kind == _REVERSED:
+            return self.emit(kind, [new, *options], parent)
         if view.type == parent.type and kind != "aten::permute":
             return new
         if kind == "aten::permute" and (dims := _constant_items(options[0])) is not None:

@@ -16,6 +16,7 @@ from opscript.codegen.native.signature import ArraySpec, FixedSpec, Leaf, ListSp
 from opscript.errors import Error
 from opscript.ir import Graph
 from opscript.jit.passes.infer_shapes import read_input_types
+from opscript.schema import parse_type
 from opscript.types import GenericType, TensorType, TupleType, Type, dtypes, sizes
 from opscript.types.sizes import Size, Symbol
 
@@ -48,6 +49,12 @@ def declared_specs(graph: Graph, signature: inspect.Signature, given: Sequence[I
             )
             raise Error(f"the input '{parameter.name}' of {graph.name} cannot be compiled ahead as {type_}", help=hint)
     return specs
+
+
+def type_given(given: str | Type) -> Type:
+    if not isinstance(given, str):
+        return given
+    return types.type_of(_literal(given[1:])) if given.startswith("=") else parse_type(given)
 
 
 def _literal(text: str) -> object:

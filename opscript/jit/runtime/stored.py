@@ -24,6 +24,7 @@ from opscript.types.dtypes import DType
 from opscript.types.memory import address_of, owner_of
 from opscript.types.values import NamedResult
 
+_CODES = "?bBhHiIlLqQefdFD"
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict, frozenset})
 _RECORDS = (
     *(complex, range, slice, Span, Value, Node, Block, Graph, sizes.Sym, sizes.Symbol, sizes.Apply),
@@ -33,7 +34,7 @@ _RECORDS = (
 )
 _VOCABULARY = (
     *(*_RECORDS, *Kind, *Exit, *kinds.ATOMIC_TYPES.values(), bool, int, float, str, tuple, list, Ellipsis),
-    *(np.ndarray, np.asarray, *(np.dtype(code).type for code in "?bBhHiIlLqQefd")),
+    *(np.ndarray, np.asarray, *(np.dtype(code).type for code in _CODES)),
 )
 
 
@@ -60,9 +61,11 @@ def recall(key: str, known: Sequence[object] = ()) -> object:
 
 def dtype_name(dtype: DType) -> str:
     """It tells `long` from `long long`, as native code does."""
-    if dtype.name not in dtypes.SPELLINGS or not dtype.isnative:
-        raise NotStorable
-    return dtype.name if dtype.name in dtypes.IN_ML_DTYPES else dtype.char
+    if dtype.isnative and dtype.char in _CODES and dtype.isbuiltin < 2:
+        return dtype.char
+    if dtype.isnative and dtype.name in dtypes.IN_ML_DTYPES:
+        return dtype.name
+    raise NotStorable
 
 
 def _dtype_named(name: str) -> DType:

@@ -31,13 +31,13 @@ class Fingerprint:
         self._frozen: list[Array] = []  # whose contents count
         self._numbers: dict[int, int] = {}  # by id, in the order of first sight
         self._owners: dict[int, Array] = {}  # by the id of an owner of memory, the first array that was seen in it
-        self._types: dict[int, int] = {}
-        self._distinct_types: dict[object, int] = {}
+        self._types: dict[Type, int] = {}
+        self._type_records: list[object] = []
         self._kinds: set[str] = set()
         outline = self._describe(tuple(specs)), self._describe(graph)
         if not all(map(registry.is_built_in, self._kinds)):
             raise NotStorable
-        self.outline = keys.digest(outline, list(self._distinct_types))
+        self.outline = keys.digest(outline, self._type_records)
 
     def contents(self) -> list[str]:
         """A name for the bytes of each array whose contents the compiler may rely on."""
@@ -74,9 +74,10 @@ class Fingerprint:
         return self._number(value), value.name, self._type(value.type)
 
     def _type(self, type_: Type) -> int:
-        if id(type_) not in self._types:
-            self._types[id(type_)] = self._distinct_types.setdefault(self._record(type_), len(self._distinct_types))
-        return self._types[id(type_)]
+        if (number := self._types.get(type_)) is None:
+            self._type_records.append(self._record(type_))
+            number = self._types[type_] = len(self._types)
+        return number
 
     def _record(self, record: object) -> object:
         if not attrs.has(cls := type(record)):

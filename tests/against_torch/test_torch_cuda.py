@@ -1,6 +1,8 @@
 """torch's tensors on a GPU. With no GPU, any build of torch can still describe the stand-in's memory."""
 
+import io
 import sys
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -24,6 +26,7 @@ def gpu():
         return
     if sys.platform != "linux" or torch.version.cuda:
         pytest.skip("the stand-in for a GPU needs Linux, and torch for the CPU")
+    on_gpu.start()
     library, on_cpu = torch.library.Library("aten", "IMPL"), torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
     library.impl("as_strided", lambda *given: torch.ops.aten.as_strided.default.redispatch(on_cpu, *given), "CUDA")
     with (
@@ -98,3 +101,28 @@ def test_a_module_whose_weights_are_there(prepare):
     scripted = prepare(layer)
     for _ in CALLS:
         assert (down(scripted(up(X))) == X @ X.T + X[:, 0]).all()
+
+
+class Recurrent(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = torch.nn.LSTM(4, 5)
+
+    def forward(self, x):
+        return self.cell(x[:, None])[0].to(x.device) + torch.arange(5, device=x.device)
+
+
+@pytest.mark.parametrize("form", ["script", "trace", "export", "onnx"])
+def test_a_file_that_was_saved_on_the_cpu_runs_there(form):
+    model, x, file = Recurrent().eval(), torch.from_numpy(X / 12), io.BytesIO()
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        if form == "export":
+            torch.export.save(torch.export.export(model, (x,)), file)
+        elif form == "onnx":
+            torch.onnx.export(model, (x,), file, dynamo=False)
+        else:
+            torch.jit.save(torch.jit.script(model) if form == "script" else torch.jit.trace(model, x), file)
+        want = model(x).numpy()
+    loaded = opscript.load(io.BytesIO(file.getvalue())).cuda()
+    np.testing.assert_allclose(down(loaded(up(X / 12))), want, 1e-5, 1e-6)
+    assert "host" not in loaded.explain(up(X / 12))

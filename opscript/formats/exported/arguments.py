@@ -37,7 +37,6 @@ LITERALS: dict[str, Callable[[Any], Any]] = {
     "as_scalar_type": dtype_of,
     "as_layout": layout_of,
     "as_memory_format": MEMORY_FORMATS.__getitem__,
-    "as_device": lambda _: "cpu",
 }
 ROWS = {"as_int_lists": "as_ints", "as_float_lists": "as_floats", "as_nested_tensors": "as_tensors"}
 _NAMED_TYPES: dict[str, Type] = {"as_tensor": TENSOR, "as_sym_int": INT, "as_sym_float": FLOAT, "as_sym_bool": BOOL}

@@ -27,6 +27,7 @@ from opscript.ops.core.overloads import Overloads
 from opscript.ops.core.registry import find_overloads
 from opscript.schema import NoMatch
 from opscript.types import (
+    DEVICE,
     NONE,
     TENSOR,
     dtypes,
@@ -85,6 +86,8 @@ class Scope(Builder):
                 return self.values[content]
             case "as_sym_int" | "as_sym_float" | "as_sym_bool" | "as_optional_tensor":
                 return self.read(content)
+            case "as_device":  # its type tells a GPU's runner that it means wherever the model is
+                return self.block.constant("cpu", DEVICE)
             case "as_graph":
                 return Subgraph(content["graph"])
             case _ if kind in LITERALS:

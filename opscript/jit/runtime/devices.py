@@ -14,6 +14,7 @@ from opscript.ir import Block, Graph, Kind, Node, Value
 from opscript.ir.editing import copy_graph, replace_uses
 from opscript.jit.passes.effects import operator_of
 from opscript.jit.runtime.arguments import may_hold_tensors
+from opscript.jit.runtime.footprint import inlined
 from opscript.jit.runtime.retargetable import Function
 from opscript.ops.core.devices import CPU, names_a_gpu
 from opscript.ops.core.registry import BUILTIN_NAMESPACES
@@ -36,17 +37,22 @@ def asks_for_a_gpu(graph: Graph) -> bool:
     return False
 
 
+def _copy_with_callees(graph: Graph) -> Graph:
+    copies = {callee: copy_graph(callee) for callee in graph.callees()}
+    for node in (node for copy in copies.values() for node in copy.nodes() if "callee" in node.attributes):
+        node.attributes["callee"] = copies[node.attributes["callee"]]
+    return copies[graph]
+
+
 def in_python(graph: Graph, home: str) -> Function:
     """Generated Python in which every operator on tensors goes through the host."""
     from opscript.codegen.python import compile_graph
     from opscript.ops.eager.mirrors import through_host
 
-    copies = {callee: copy_graph(callee) for callee in graph.callees()}
-    for block in [block for copy in copies.values() for block in copy.walk()]:
+    graph = _copy_with_callees(graph)
+    for block in [block for callee in graph.callees() for block in callee.walk()]:
         body, block.body = block.body, []
         for node in body:
-            if "callee" in node.attributes:
-                node.attributes["callee"] = copies[node.attributes["callee"]]
             if _is_pythons(node):
                 node.inputs = [_with_our_class(value, block) for value in node.inputs]
             elif (operator := operator_of(node)) and any(
@@ -58,7 +64,7 @@ def in_python(graph: Graph, home: str) -> Function:
                 function = block.constant(functools.partial(through_host, operator, home, literals), types.ANY)
                 node.kind, node.overload, node.inputs = Kind.CALL_VALUE, "", [function, *node.inputs]
             block.body.append(node)
-    return compile_graph(copies[graph])
+    return compile_graph(graph)
 
 
 def _with_our_class(value: Value, block: Block) -> Value:
@@ -83,11 +89,10 @@ def _lifted(graph: Graph) -> tuple[Graph, list[object]]:
 
 def _with_loaded_devices(graph: Graph, home: str) -> Graph:
     """A model file names the device that it was saved on, and means the one that it is on."""
-    graph = copy_graph(graph)
-    for node in graph.nodes():
-        if node.kind == Kind.CONSTANT and type(node.output.constant) is str and node.output.constant == CPU:
-            if node.output.type is not types.STR:
-                node.attributes["value"] = home
+    graph = _copy_with_callees(graph)
+    for node in (node for callee in graph.callees() for node in callee.nodes()):
+        if node.kind == Kind.CONSTANT and node.output.type is types.DEVICE:
+            node.attributes["value"] = home
     return graph
 
 
@@ -95,7 +100,7 @@ class DeviceCalls(dict[Stream | None, Function]):
     """For each stream, what runs a graph on checked arguments that lie there. None is for those on the host."""
 
     def __init__(self, graph: Graph, held: Sequence[object], make_runner: MakeRunner) -> None:
-        """`held` is everything that the graph's constants led to, before it was inlined."""
+        """`held` is everything that the graph's constants lead to."""
         self._graph, self._make_runner = graph, make_runner
         self._own = next((each.stream for each in held if isinstance(each, CudaArray)), None)
         self._models = [each for each in held if hasattr(type(each), "__layout__")]
@@ -117,7 +122,9 @@ class DeviceCalls(dict[Stream | None, Function]):
         if home not in self._runners:
             if home != CPU:
                 self._require_models_on_a_gpu()
-            graph, constants = _lifted(_with_loaded_devices(self._graph, home) if self._models else self._graph)
+            graph, constants = _lifted(
+                inlined(_with_loaded_devices(self._graph, home) if self._models else self._graph)
+            )
             self._runners[home] = self._make_runner(graph, home), constants
         return self._runners[home]
 

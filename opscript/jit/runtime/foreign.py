@@ -46,7 +46,7 @@ class ForeignCalls:
 
     @functools.cached_property
     def on_gpus(self) -> DeviceCalls:
-        return DeviceCalls(self._inlined or inlined(self._graph), self._held, self._make_runner)
+        return DeviceCalls(self._graph, self._held, self._make_runner)
 
     @functools.cached_property
     def captured(self) -> list[tuple[Framework, Array | CudaArray]]:

@@ -124,14 +124,23 @@ class Builder:
         type_ = types.join(*arguments) if name == "Union" else GenericType(str(name), arguments)
         return Declared(type_, f"{name}({', '.join(each.spelling for each in inner)})", None, _merged_alias(inner))
 
-    def shaped(self, name: Token, *dimensions: Size | Token) -> Declared:
+    def device(self, key: Token, kind: Token, index: Token | None) -> TensorType:
+        if key != "device" or (kind, index and index.isdigit()) not in (("cpu", None), ("cuda", None), ("cuda", True)):
+            raise Mistake("this is not a device", key, "write device=cpu, device=cuda or device=cuda:N")
+        return TensorType(device="cpu" if kind == "cpu" else f"cuda:{int(index or 0)}")
+
+    def shaped(self, name: Token, *parts: Size | Token | TensorType) -> Declared:
+        dimensions = [part for part in parts if not isinstance(part, TensorType)]
+        devices = [part.device for part in parts if isinstance(part, TensorType)]
+        if dimensions != list(parts[: len(parts) - bool(devices)]):
+            raise Mistake("a tensor has one device, which comes after its sizes", name)
         dtype = dtypes.named(_DTYPE_NAMES[name]) if name in _DTYPE_NAMES else None
         if "..." in dimensions and len(dimensions) > 1:
             raise Mistake("'...' stands for the whole shape", name, "write * for one unknown size")
         if any(isinstance(size, int) and size < 0 for size in dimensions):
             raise Mistake("a size cannot be negative", name, "write * for an unknown size")
         shape = tuple(None if isinstance(size, Token) else size for size in dimensions)
-        type_ = TensorType(dtype, None if "..." in dimensions else shape)
+        type_ = TensorType(dtype, None if "..." in dimensions else shape, *devices)
         return Declared(type_, str(type_))
 
     def tuple_type(self, *members: Item | Token) -> Declared:

@@ -37,7 +37,7 @@ def leaf_classes(type_: Type) -> frozenset[type]:
 
 
 def fits_tensor(array: Array, type_: TensorType) -> bool:
-    if type_.dtype is not None and array.dtype != type_.dtype:
+    if (type_.dtype is not None and array.dtype != type_.dtype) or (type_.device and array.device != type_.device):
         return False
     return type_.shape is None or (
         array.ndim == len(type_.shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import json
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from attrs import evolve, field, frozen
 
@@ -72,12 +72,19 @@ def _dtype_key(dtype: DType | None) -> object:
 class TensorType(Type):
     dtype: DType | None = field(default=None, eq=_dtype_key)
     shape: Shape | None = None  # None for an unknown rank
+    device: str | None = None  # "cpu" or "cuda:N"; None for any
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):  # stored pickles may have no device
+            return None if name == "device" else object.__getattribute__(self, name)
 
     def __str__(self) -> str:
         name = "Tensor" if self.dtype is None else "Quantized" if self.dtype.names else SPELLINGS[self.dtype.name][0]
-        if self.shape is None:
-            return name if self.dtype is None else f"{name}(...)"
-        sizes = ", ".join("*" if size is None else str(size) for size in self.shape)
+        if self == TENSOR:
+            return name
+        parts = ["..."] if self.shape is None else ["*" if size is None else str(size) for size in self.shape]
+        sizes = ", ".join([*parts, f"device={self.device}"] if self.device else parts)
         return f"Shaped({sizes})" if self.dtype is None else f"{name}({sizes})"  # Tensor(a) is an alias note
 
 

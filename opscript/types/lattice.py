@@ -77,6 +77,8 @@ def is_consistent(given: Type, declared: Type) -> bool:
 def _contradict(one: TensorType, other: TensorType) -> bool:
     if one.dtype is not None and other.dtype is not None and one.dtype != other.dtype:
         return True
+    if one.device and other.device and one.device != other.device:
+        return True
     if one.shape is None or other.shape is None:
         return False
     gaps = (a - b for a, b in zip(one.shape, other.shape) if a is not None and b is not None)
@@ -180,10 +182,10 @@ def _join_family(left: Type, right: Type) -> Type:
 
 
 def _join_tensors(left: TensorType, right: TensorType) -> TensorType:
-    dtype = _common(left.dtype, right.dtype)
+    dtype, device = _common(left.dtype, right.dtype), _common(left.device, right.device)
     if left.shape is None or right.shape is None or len(left.shape) != len(right.shape):
-        return TensorType(dtype)
-    return TensorType(dtype, tuple(map(_common, left.shape, right.shape)))
+        return TensorType(dtype, None, device)
+    return TensorType(dtype, tuple(map(_common, left.shape, right.shape)), device)
 
 
 class _Conflict(Exception):
@@ -209,9 +211,10 @@ def meet(left: Type, right: Type) -> Type:
             case (ArrayType(), _) | (_, ArrayType()):
                 return NEVER
             case TensorType(_, None), TensorType(_, shape):
-                return TensorType(_either(left.dtype, right.dtype), shape)
+                return TensorType(_either(left.dtype, right.dtype), shape, _either(left.device, right.device))
             case TensorType(_, tuple() as one), TensorType(_, two) if two is None or len(one) == len(two):
-                return TensorType(_either(left.dtype, right.dtype), tuple(map(_either, one, two or one)))
+                shape = tuple(map(_either, one, two or one))
+                return TensorType(_either(left.dtype, right.dtype), shape, _either(left.device, right.device))
             case TupleType(have), TupleType(want) if len(have) == len(want):
                 items = tuple(map(meet, have, want))
                 tuple_ = TupleType(items, _either(left.fields, right.fields), _either(left.cls, right.cls))

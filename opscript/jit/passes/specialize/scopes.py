@@ -79,7 +79,7 @@ class Scopes:
         """A type less the sizes that have no meaning in the current block."""
         if isinstance(type_, TensorType):
             shape = type_.shape and tuple(size if self.in_scope(size) else None for size in type_.shape)
-            return type_ if shape == type_.shape else TensorType(type_.dtype, shape)
+            return type_ if shape == type_.shape else TensorType(type_.dtype, shape, type_.device)
         return type_.map(self.scoped)
 
     def fresh_symbol(self, low: float = 0, high: float = math.inf) -> Sym:

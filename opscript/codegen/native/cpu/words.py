@@ -37,7 +37,7 @@ class WordEmitter(VectorEmitter):
     """A load may have a wider dtype than its storage: it is then a word, from the element that its address names."""
 
     def _compute(self, expr: Expr, operands: list[Val], point: Point) -> Val:
-        if expr.op != "load" or expr.dtype == expr.data.storage.dtype:
+        if expr.op != "load" or expr.dtype == expr.data.storage.element:
             return super()._compute(expr, operands, point)
         (storage, address), pointer = expr.data, self.address(expr.data, point)
         if point.axis not in expr.symbols:

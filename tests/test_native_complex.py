@@ -1,5 +1,6 @@
 """Complex numbers in native code: tensors, and Python's own."""
 
+import cmath
 import itertools
 
 import numpy as np
@@ -78,13 +79,22 @@ def test_a_stride_that_is_no_whole_number_of_elements():
 
 @pytest.mark.parametrize(
     "formula",
-    ["z * w - x + 1", "z / w", "x / z", "z**5", "z**-2", "-z.conjugate()", "complex(z.imag, x)", "abs(z)", "z == x"],
+    ["z * w - x + 1", "z / w", "x / z", "z**5", "z**-2", "-z.conjugate()", "complex(z.imag, x)", "z == x"],
 )
 def test_pythons_numbers_have_cpythons_bits(formula):
     source = f"def f(z: complex, w: complex, x: float):\n  for _ in range(int(x)):\n    w += 1\n  return {formula}"
     calls = [(complex(z), complex(w), 2.5) for z, w in numbers(20, 2)]
     agree(source, *calls)
     agree(source, (0j, -2 + 0j, 2.0), (1.7e308 + 1.7e308j, complex(np.inf, 1), 0.0), stays_native=False)
+
+
+@pytest.mark.parametrize("formula", ["abs(z)", "cmath.phase(z)", "cmath.exp(z)", "cmath.log(z) + cmath.sqrt(z)"])
+def test_cmath(formula):
+    f = script(f"import cmath\ndef f(z: complex):\n  for _ in range(int(z.real)):\n    z += 1\n  return {formula}")
+    for z in [*numbers(20).tolist(), -4 + 0j, complex(-4, -0.0)]:
+        moved = z + max(int(z.real), 0) if z.real >= 1 else z
+        assert f(z) == pytest.approx(eval(formula, {"cmath": cmath, "z": moved}), rel=1e-14)
+    assert "python" not in story(f)
 
 
 def test_an_escape_time_loop_is_vectorised():

@@ -274,6 +274,10 @@ def rewrite(roots: list[Expr], change: Callable[[Expr], Expr]) -> list[Expr]:
     return [done[root] for root in roots]
 
 
+def with_accesses(roots: list[Expr], change: Callable[[Access], Access]) -> list[Expr]:
+    return rewrite(roots, lambda expr: load_part(*change(expr.data), *expr.args) if expr.op == "load" else expr)
+
+
 def with_sizes(roots: list[Expr], change: Callable[[Size], Size]) -> list[Expr]:
     """The roots, with each size and address changed."""
 

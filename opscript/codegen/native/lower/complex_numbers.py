@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from opscript.codegen.native.expressions import Expr, Unsupported, call, cast, constant, pair, parts, select
 from opscript.codegen.native.lower import complex_math
+from opscript.codegen.native.lower.functions import NativeMath
 from opscript.codegen.native.lower.recorder import Recorder
 from opscript.codegen.native.plan import Cause
 from opscript.types.dtypes import BOOL, COMPLEX128, FLOAT64, INT64
@@ -75,7 +76,7 @@ def _power(r: Recorder, x: Expr, y: Expr, *_: Expr) -> Expr:
 
 
 def _abs(r: Recorder, z: Expr) -> Expr:
-    size = r.assign(call("libm", "hypot", *parts(z)))
+    size = r.assign(NativeMath().rounded_hypot(*parts(z)))
     r.check((size < float("inf")) | ~complex_math.is_finite(z), Cause.ERROR, "an absolute value is too large")
     return size
 

@@ -357,6 +357,16 @@ class NativeMath:
         is_usual = ((squares > float(info.tiny / info.eps)) & (squares < math.inf)) | ((x == 0) & (y == 0))
         return _unless_rare(~is_usual, self.sqrt(squares), "hypot", x, y)
 
+    def rounded_hypot(self, *operands: Expr) -> Expr:
+        """With a step of Newton's method on the exact residue, which makes it the nearest float."""
+        x, y = map(self.abs, operands)
+        far, near, root = select(x > y, x, y), select(x > y, y, x), self.sqrt(self._exactly(x, x, y * y))
+        whole, part = root * root, far * far
+        lost = self._exactly(root, root, -whole) - self._exactly(far, far, -part)
+        usual = root - (self._exactly(-near, near, whole - part) + lost) / (root + root)
+        is_usual = (root > 1e-140) & (root < 1e140)
+        return _unless_rare(~is_usual & ((x != 0) | (y != 0)), select(is_usual, usual, 0), "hypot", x, y)
+
     def _angle(self, y: Expr, x: Expr) -> Expr:
         """atan2 of a point that is neither the origin nor at infinity."""
         across, up = self.abs(x), self.abs(y)

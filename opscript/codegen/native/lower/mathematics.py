@@ -112,7 +112,7 @@ def _factorial(r: Recorder, n: Expr) -> Expr:
 
 
 def _hypot(r: Recorder, *operands: Expr) -> Expr:
-    return _finite(r, functools.reduce(functools.partial(call, "libm", "hypot"), _floats(*operands)))
+    return _finite(r, functools.reduce(_MATH.rounded_hypot, _floats(*operands)))
 
 
 def _ldexp(r: Recorder, x: Expr, exponent: Expr) -> Expr:

@@ -17,7 +17,10 @@ def can_coalesce(nest: Nest, outer: Loop, inner: Loop, formulas: Sequence[Size])
         return False
     return all(
         pair.isdisjoint(sizes.symbols(each))
-        or (pair.isdisjoint(uneven_symbols(each)) and stride_along(each, outer.index) == stride_along(each, inner.index) * inner.extent)
+        or (
+            pair.isdisjoint(uneven_symbols(each))
+            and stride_along(each, outer.index) == stride_along(each, inner.index) * inner.extent
+        )
         for each in formulas
     )
 

@@ -57,6 +57,7 @@ class Hoister:
                     test = self._resolved(condition)
                     if_so, if_not = (ranges.knowing(ranges.facts_from(test, truth)) for truth in (True, False))
                     kept.append(Branch(condition, self.steps(then, if_so), self.steps(otherwise, if_not)))
+                    self._note_short_circuit(test, then, otherwise)
                     ranges = if_not if _leaves(then) else if_so if _leaves(otherwise) else ranges
                 case Scope(counter=Loop(index, extent)):
                     counter = Loop(index, self._simplified(extent, ranges))
@@ -85,6 +86,17 @@ class Hoister:
                     self.shapes[each] = tuple(map(simplify, each.shape)), tuple(map(simplify, each.strides))
                 return Compute([nest.with_sizes(simplify) for nest in nests], list(fresh))
         return step
+
+    def _note_short_circuit(self, test: Expr, *sides: Sequence[Step]) -> None:
+        """`a and b` is a branch on `a`, which assigns `b` on one side and False on the other."""
+        then, otherwise = (steps[-1].values if steps and isinstance(steps[-1], Assign) else {} for steps in sides)
+        for symbol in then.keys() & otherwise.keys():
+            if then[symbol].dtype == dtypes.BOOL:
+                if_so, if_not = self._resolved(then[symbol]), self._resolved(otherwise[symbol])
+                if if_not is test or (if_not.op == "const" and not if_not.data):
+                    self._conditions[symbol] = test & if_so
+                elif if_so is test or (if_so.op == "const" and if_so.data):
+                    self._conditions[symbol] = test | if_not
 
     def _resolved(self, condition: Expr) -> Expr:
         """With the comparisons that its variables stand for."""

@@ -5,7 +5,7 @@ One that updates the same elements and variables on every pass becomes the inner
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from attrs import evolve
 
@@ -59,10 +59,26 @@ def nest_loop(outer: Flattener, loop: Scope) -> None:
         _distribute(outer, counter, without_dead_stores(body.made))
     elif moves:
         raise StaysALoop
-    elif not body.made.nests:
+    elif not body.made.nests or (loop.counter and _only_prepares(body, kept)):
+        _prepare_all_passes(outer, counter, body)
         _fold_scalars(outer, counter, body, kept, is_endless=loop.counter is None)
     else:
         _fold_nest(outer, counter, body, kept)
+
+
+def _only_prepares(body: Flattener, kept: dict[Variable, Expr]) -> bool:
+    """Whether the body's nests have nothing to do with what one pass leaves for the next."""
+    updated = {place.storage for place in body.state if isinstance(place, Access)}
+    nests = without_dead_stores(body.made, list(body.state.values())).nests
+    reads_state = not set(kept.values()).isdisjoint(expressions.walk(root for nest in nests for root in nest.roots))
+    is_private = all(nest.writes() <= set(body.made.fresh) and updated.isdisjoint(nest.reads()) for nest in nests)
+    return is_private and not reads_state and updated.isdisjoint(body.made.fresh)
+
+
+def _prepare_all_passes(outer: Flattener, loop: Loop, body: Flattener) -> None:
+    """Run the body's nests ahead of the loop. What is left of it reads their results, pass by pass."""
+    widened = _distribute(outer, loop, without_dead_stores(body.made, list(body.state.values())))
+    body.state = dict(zip(body.state, expressions.with_accesses(list(body.state.values()), widened)))
 
 
 def without_dead_stores(made: Nests, read_later: Sequence[Expr] = ()) -> Nests:
@@ -76,7 +92,8 @@ def without_dead_stores(made: Nests, read_later: Sequence[Expr] = ()) -> Nests:
     return Nests(nests, [storage for storage in made.fresh if storage in live], made.flags)
 
 
-def _distribute(outer: Flattener, loop: Loop, body: Nests) -> None:
+def _distribute(outer: Flattener, loop: Loop, body: Nests) -> Callable[[Access], Access]:
+    """Gives what tells where each pass now has an element of the body's temporaries."""
     attempt, ranges, index = outer.attempt, outer.ranges, as_size(loop.index)
     for storage in dict.fromkeys(store.target.storage for nest in body.nests for store in nest.stores):
         if storage not in body.fresh:
@@ -104,6 +121,7 @@ def _distribute(outer: Flattener, loop: Loop, body: Nests) -> None:
         outer.made.nests.append(nest.reindexed(values, loops, nest.inner))
     outer.made.fresh.extend(wider.values())
     outer.made.flags.extend(wider[flag] for flag in body.flags)
+    return widened
 
 
 def _renumbered(kind: str, loops: Sequence[Loop]) -> tuple[list[Loop], dict[Symbol, Size]]:

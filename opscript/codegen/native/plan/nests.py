@@ -91,10 +91,7 @@ class Nest:
         return nest
 
     def with_accesses(self, change: Callable[[Access], Access]) -> Self:
-        def changed(expr: Expr) -> Expr:
-            return expressions.load_part(*change(expr.data), *expr.args) if expr.op == "load" else expr
-
-        nest = self.with_roots(expressions.rewrite(self.roots, changed))
+        nest = self.with_roots(expressions.with_accesses(self.roots, change))
         nest.stores = [Store(change(target), value) for target, value in nest.stores]
         return nest
 

@@ -15,7 +15,7 @@ def script(source, backend="native"):
 
 def story(function):
     """What `explain` would say of all the calls so far."""
-    return report("f", function._dispatcher)
+    return report("f", function._dispatcher, None)
 
 
 def assert_same(got, want, tolerance=0.0):

@@ -1,7 +1,7 @@
 """Variances, covariances and vector norms."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -29,15 +29,31 @@ def _squared_size(x: Tensor) -> Tensor:
     return aten.square(aten.abs(x) if x.dtype.kind == "c" else x)
 
 
+def first_along(x: Tensor, dims: Sequence[int]) -> Tensor:
+    for dim in dims:
+        x = aten.slice(x, dim, 0, 1)
+    return x
+
+
 def _moments(x: Tensor, dims: Dims, correction: float, keepdim: bool) -> Pair:
-    """The variance and the mean, the second with its dimensions kept. In float64 no float32 square is out of range."""
-    wide, count = cast(x, dtypes.promote(x.dtype, dtypes.FLOAT64)), count_along(x, dims)
-    mean = aten.mean(wide, dims, True)
-    deviations = aten.sub(wide, mean)
-    spread = aten.sum(_squared_size(deviations), dims, keepdim)
-    if wide.dtype == x.dtype:  # with no digits to spare, take out what the rounding of the mean has added
-        excess = aten.div(_squared_size(aten.sum(deviations, dims, keepdim)), greatest(count, 1))
-        spread = aten.where(aten.lt(spread, math.inf), aten.clamp_min(aten.sub(spread, excess), 0), spread)
+    """The variance and the mean, the second with its dimensions kept. In float64 no float32 square is out of range.
+
+    One pass does for a narrower `x`: about any of its elements, the sums lose fewer digits than float64 has to spare.
+    """
+    wide, count = dtypes.promote(x.dtype, dtypes.FLOAT64), count_along(x, dims)
+    if wide == x.dtype:
+        centre = aten.mean(x, dims, True)
+    else:
+        first = aten.sum(first_along(x, wrap_dims(dims, x.ndim)), dims, True)  # 0 if there is none
+        centre = cast(aten.where(aten.isfinite(first), first, 0), wide)
+    # Written twice, so that native code computes the deviations for each sum and never stores them.
+    offset = aten.sum(aten.sub(cast(x, wide), centre), dims, keepdim)
+    squares = aten.sum(_squared_size(aten.sub(cast(x, wide), centre)), dims, keepdim)
+    spread = aten.clamp_min(aten.sub(squares, aten.div(_squared_size(offset), greatest(count, 1))), 0)
+    if wide == x.dtype:
+        spread, mean = aten.where(aten.lt(squares, math.inf), spread, squares), centre
+    else:
+        mean = aten.add(centre, aten.div(aten.reshape(offset, centre.shape), count))
     return aten.div(spread, greatest(count - correction, 0)), mean
 
 

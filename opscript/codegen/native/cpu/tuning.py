@@ -13,7 +13,8 @@ class Tuning(NamedTuple):
         longest_selection=1 << 14,
         max_top=128,
         top_ratio=24,
-        many_channels=8,
+        many_channels=16,
+        many_terms=256,
         many_positions=512,
     )
 

@@ -15,6 +15,7 @@ from opscript.codegen.native.lower.recorder import Recorder
 from opscript.codegen.native.lower.reductions import reduction, widened
 from opscript.codegen.native.lower.tensors import Result, lowers, padded, reshaped, spread
 from opscript.codegen.native.lower.views import Index, View
+from opscript.codegen.native.plan.checks import Place
 from opscript.types import dtypes, sizes
 from opscript.types.sizes import Size
 
@@ -61,7 +62,7 @@ def _convolution(r: Recorder, result: Result, x: View, weight: View, bias: View 
         raise Unsupported("its input has no batch dimension")
     strides, paddings, dilations = (list(each) * (rank // len(each)) for each in (strides, paddings, dilations))
     batch, channels, *spatial = result.shape
-    order = views.channels_last(rank + 2) if _suits_channels_last(r, result, weight, groups) else None
+    order = views.channels_last(rank + 2) if _suits_channels_last(r, result, x, weight, groups) else None
     whole = r.allocate(result.dtype, result.shape, order)
     out = reshaped(r, whole, (batch, groups, channels // groups, *spatial))
     if order and groups > 1 and not any(paddings) and not r.image_order(x):
@@ -79,12 +80,27 @@ def _convolution(r: Recorder, result: Result, x: View, weight: View, bias: View 
     return r.compute(*result, lambda i: widened(r.read(whole, i)) + widened(r.read(shifts, i)), order)
 
 
-def _suits_channels_last(r: Recorder, result: Result, weight: View, groups: Size) -> bool:
+def _suits_channels_last(r: Recorder, result: Result, x: View, weight: View, groups: Size) -> bool:
     """Then a vector of channels needs no unfolded input, and a chain of convolutions transposes nothing."""
     batch, channels, *spatial = r.examples_of(result.shape)
     side_by_side = channels if groups == channels and r.example(weight.shape[1]) == 1 else channels // r.example(groups)
-    is_repaid = not weight.storage.is_external or batch * math.prod(spatial) >= r.costs.many_positions
+    if weight.storage.is_external and batch * math.prod(spatial) < r.costs.many_positions:
+        return False
+    if r.image_order(x):
+        return side_by_side >= r.costs.many_channels / 2
+    is_repaid = r.example(sizes.product(weight.shape[1:])) >= r.costs.many_terms or _feeds_convolution(r.place)
     return side_by_side >= r.costs.many_channels and is_repaid
+
+
+def _feeds_convolution(place: Place) -> bool:
+    first, *later = place.block.body[place.index :]
+    reached = set(first.outputs)
+    for node in later:
+        if not reached.isdisjoint(node.inputs):
+            if node.kind == first.kind:
+                return True
+            reached.update(node.outputs)
+    return False
 
 
 def _with_margins(r: Recorder, x: View, margins: Sequence[tuple[Size, Size]], order: list[int] | None) -> View:

@@ -12,4 +12,5 @@ class Costs(NamedTuple):
     max_top: int  # the most items that a `TopK` keeps
     top_ratio: int  # keeping one item in this many, or fewer, is quicker than sorting
     many_channels: float = math.inf  # from this many, a convolution is quickest with its channels innermost
+    many_terms: int = 0  # with this many in each sum, even one convolution alone repays two transpositions
     many_positions: int = 0  # from this many, a convolution repays the rearranging of its weights on every call

@@ -164,7 +164,7 @@ if os.fork() == 0:
 assert os.wait()[1] == 0""")
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "complex64"])
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "complex64"])
 def test_a_constant_that_native_code_cannot_read(dtype):
     table = np.ones((9, 4), dtypes.named(dtype))
     function = opscript.script(lambda indices: table[indices + 1] * 2)

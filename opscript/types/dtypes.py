@@ -95,7 +95,11 @@ def is_machine_real(dtype: DType) -> bool:
 
 
 def is_machine_number(dtype: DType) -> bool:
-    return is_machine_real(dtype) or dtype.char in "FD"
+    return is_machine_real(dtype) or dtype.char in "FD" or is_bfloat16(dtype)
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.char == "E"
 
 
 def is_floating(dtype: DType) -> bool:

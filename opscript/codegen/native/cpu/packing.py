@@ -9,7 +9,9 @@ from opscript.codegen.native.cpu.analysis import Analysis, Context
 from opscript.codegen.native.cpu.blocking import BlockedNest, Blocking, block_along, choose_blocking
 from opscript.codegen.native.expressions import Access, Expr
 from opscript.codegen.native.passes import splitting
+from opscript.codegen.native.passes.fusion import epilogue_length, is_contraction
 from opscript.codegen.native.plan import (
+    Home,
     Loop,
     Map,
     Nest,
@@ -17,10 +19,11 @@ from opscript.codegen.native.plan import (
     Scatter,
     Store,
     as_size,
+    dense_strides,
     index_symbol,
     stride_along,
 )
-from opscript.types import sizes
+from opscript.types import dtypes, sizes
 from opscript.types.sizes import Symbol
 
 
@@ -48,6 +51,41 @@ def split_reduction(nest: Nest, context: Context, may_be_long: bool) -> list[Nes
         return [nest]
     partial, final = splitting.split_reduction(nest, chunk, is_across, context.example)
     return [renumbered(partial, Blocking(), partial.loops).nest, final]
+
+
+def widen_factors(nest: Nest, context: Context) -> list[Nest]:
+    """A product's 16-bit factor is converted beforehand if it is read many times. Weights stay small."""
+    copies, replacements = list[Nest](), {}
+    for factor in (arg for each in nest.reductions() if each.data == "dot" for arg in each.args):
+        if factor.op != "cast" or (load := factor.args[0]).op != "load" or not dtypes.is_floating(load.dtype):
+            continue
+        (storage, address), analysis = load.data, Analysis(nest, context)
+        is_own = storage.home is Home.TEMPORARY or (
+            storage.is_external and storage.strides == dense_strides(storage.shape)
+        )
+        is_read_enough = context.example(storage.count) * analysis.tuning.min_panel_reuse <= analysis.total
+        if is_own and is_read_enough and not load.args:
+            loop = Loop(index_symbol("i", 0), storage.count)
+            wide = splitting.temporary(factor, [loop.extent], [as_size(loop.index)])
+            copies.append(
+                Map([loop], [Store(wide, expressions.cast(expressions.load(storage, wide.address), factor.dtype))])
+            )
+            replacements[factor] = expressions.load(wide.storage, address)
+    return [*copies, nest.with_roots(expressions.replace(nest.roots, replacements)) if copies else nest]
+
+
+def split_epilogue(nest: Nest, context: Context) -> list[Nest]:
+    """A long epilogue as a nest of its own, where a product's totals come one at a time or fill no vector."""
+    if not is_contraction(nest) or epilogue_length(nest) <= context.target.tuning.unrolled_epilogue:
+        return [nest]
+    shape, index = [loop.extent for loop in nest.loops], [as_size(loop.index) for loop in nest.loops]
+    totals = {each: splitting.temporary(each, shape, index) for each in nest.reductions()}
+    bare = Reduction(nest.loops, [Store(place, each) for each, place in totals.items()], nest.inner)
+    vector = choose_blocking(analysis := Analysis(bare, context)).vector
+    if vector and vector in dict(nest.loops) and analysis.length(vector) * 2 > analysis.lanes:
+        return [nest]
+    rest = nest.with_roots(expressions.replace(nest.roots, {e: expressions.load(*at) for e, at in totals.items()}))
+    return [bare, Map(nest.loops, rest.stores, checks=rest.checks)]
 
 
 def _chunk_length(analysis: Analysis, across: Symbol | None, may_be_long: bool) -> int | None:

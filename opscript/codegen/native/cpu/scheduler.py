@@ -105,8 +105,9 @@ class _Scheduler:
             if any(storage.is_written for storage in original.writes()):
                 self.packed = {}
             *pieces, last = integers.in_words(original, context, self.packed)
-            pieces += packing.split_reduction(last, context, self._may_be_long(original))
-            for piece in pieces:
+            *widening, last = packing.widen_factors(last, context)
+            pieces += widening + packing.split_reduction(last, context, self._may_be_long(original))
+            for piece in (part for each in pieces for part in packing.split_epilogue(each, context)):
                 blocked = products.reordered(BlockedNest(piece, choose_blocking(Analysis(piece, context))), context)
                 *packers, blocked = packing.pack_operands(blocked, context, self.packed)
                 for packer in packers:

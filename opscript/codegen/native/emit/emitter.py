@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from opscript.codegen.native import llvm
-from opscript.codegen.native.expressions import Access, ComplexPart, Expr, Unsupported, walk
+from opscript.codegen.native.expressions import Access, ComplexPart, Expr, Unsupported, cast, walk
 from opscript.codegen.native.llvm import UNLIKELY, Function, Val, i64, vector_of
 from opscript.codegen.native.plan import Home, Storage, stride_along
 from opscript.codegen.native.plan.storage import sign_tested
@@ -122,6 +122,8 @@ class Emitter:
         if dtype.kind == "c":
             raise Unsupported("native code cannot do this with complex numbers")
         match op:
+            case "const" if dtypes.is_bfloat16(dtype):
+                return Val("i16", str(np.array(expr.data, dtype).view(np.int16)))
             case "const":
                 return llvm.literal(expr.data, dtype)
             case "variable":
@@ -137,7 +139,12 @@ class Emitter:
         operands = [
             operand if op == "select" and at == 0 else f.splat(operand, lanes) for at, operand in enumerate(operands)
         ]
-        kind = expr.args[0].dtype.kind
+        if dtypes.is_bfloat16(source := expr.args[0].dtype) and op not in ("cast", "placed"):
+            wide = [cast(arg, dtypes.FLOAT32) for arg in expr.args]
+            single = Expr(op, dtypes.for_arithmetic(dtype), *wide, data=expr.data)
+            found = self._compute(single, [self.convert(x, source, dtypes.FLOAT32) for x in operands], point)
+            return self.convert(found, single.dtype, dtype)
+        kind = source.kind
         if op in _FLOAT_PREDICATES:
             predicate = op if op in ("eq", "ne") else ("s" if kind == "i" else "u") + op
             return f.compare(_FLOAT_PREDICATES[op] if kind == "f" else predicate, *operands)
@@ -146,8 +153,8 @@ class Emitter:
                 raise Unsupported(f"native code has no {op} of {dtype}")
             found = f.binary(name, *operands)
             return f.op(found.type, f"freeze {found}") if op.endswith("shift") else found
-        found: Val = getattr(self, f"_{op}")(expr, *operands)  # type: ignore[no-redef]
-        return found
+        result: Val = getattr(self, f"_{op}")(expr, *operands)
+        return result
 
     def _select(self, expr: Expr, *operands: Val) -> Val:
         return self.f.select(*operands)
@@ -199,6 +206,11 @@ class Emitter:
 
     def convert(self, x: Val, source: DType, target: DType) -> Val:
         f, element, grows = self.f, llvm.register_type(target), target.itemsize > source.itemsize
+        if dtypes.is_bfloat16(source):  # the upper half of a float32, which travels as an integer
+            bits = f.binary("shl", f.convert("zext", x, "i32"), f.splat(llvm.i32(16), x.lanes))
+            return self.convert(f.convert("bitcast", bits, "float"), dtypes.FLOAT32, target)
+        if dtypes.is_bfloat16(target):
+            return self._upper_half(self.convert(x, source, dtypes.FLOAT32))
         if source.kind == "f" and target.kind == "f":
             if source.itemsize == 8 and target.itemsize == 2:  # in one step, it is a call to a library
                 x = f.convert("fptrunc", x, "float")
@@ -218,6 +230,14 @@ class Emitter:
         return f.convert(
             "sext" if grows and source.kind == "i" else "zext" if grows or source.kind == "b" else "trunc", x, element
         )
+
+    def _upper_half(self, x: Val) -> Val:
+        """Of a float32, rounded to the nearest, or to the even one. Rounding must not make a NaN an infinity."""
+        f, bits = self.f, self.f.convert("bitcast", x, "i32")
+        sixteen, one, half, nan = (f.splat(llvm.i32(each), x.lanes) for each in (16, 1, 0x7FFF, 0x7FC0))
+        bias = f.binary("add", f.binary("and", f.binary("lshr", bits, sixteen), one), half)
+        rounded = f.binary("lshr", f.binary("add", bits, bias), sixteen)
+        return f.convert("trunc", f.select(f.compare("uno", x, x), nan, rounded), "i16")
 
     def _libm(self, expr: Expr, *operands: Val) -> Val:
         f, element = self.f, operands[0].element

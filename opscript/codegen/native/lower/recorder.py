@@ -322,5 +322,5 @@ class Recorder:
             return expressions.constant(value, dtype)
         if value.dtype.kind == "c" != dtype.kind:
             raise Unsupported("a complex number stands where a real one is needed")
-        is_rounded_twice = dtype.kind in "fc" and value.dtype.kind != "c"
+        is_rounded_twice = dtypes.is_inexact(dtype) and value.dtype.kind != "c"
         return expressions.cast(expressions.cast(value, dtypes.FLOAT64) if is_rounded_twice else value, dtype)

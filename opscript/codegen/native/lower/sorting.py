@@ -31,7 +31,7 @@ def _encode(x: Expr) -> tuple[Expr, Expr]:
     if x.dtype.kind == "c":
         raise Unsupported("complex numbers have no order")
     info = np.iinfo(INT64 if x.dtype.itemsize == 8 else INT32)
-    if x.dtype.kind != "f":
+    if not dtypes.is_floating(x.dtype):
         return cast(x, info.dtype) ^ _bias(x.dtype), expressions.constant(False, dtypes.BOOL)
     x = widened(x)
     ordered = _mirror_negatives(Expr("bitcast", info.dtype, x + 0.0))
@@ -39,7 +39,7 @@ def _encode(x: Expr) -> tuple[Expr, Expr]:
 
 
 def _decode(ordered: Expr, is_negative_zero: Expr, dtype: DType) -> Expr:
-    if dtype.kind != "f":
+    if not dtypes.is_floating(dtype):
         return cast(ordered ^ _bias(dtype), dtype)
     return select(is_negative_zero, -0.0, Expr("bitcast", dtypes.for_arithmetic(dtype), _mirror_negatives(ordered)))
 
@@ -60,7 +60,7 @@ class _Ranking:
         self.r, self.x = r, x if x.shape else reshaped(r, x, [1])
         self.dim, self.descending = wrap_dim(dim, len(x.shape)), descending
         # Adding 1 wraps NaN, and nothing else, round to the front.
-        self.shift = int(nan_first and x.dtype.kind == "f")
+        self.shift = int(nan_first and dtypes.is_floating(x.dtype))
         others = [each for each in range(len(self.x.shape)) if each != self.dim]
         rows = views.permute(self.x, [*others, self.dim])
         *outer, length = rows.shape

@@ -156,4 +156,4 @@ class Reader:
             "shape": self._ints(view.shape),
             "strides": self._ints([stride * itemsize for stride in view.strides]),
         }
-        return np.asarray(SimpleNamespace(__array_interface__=interface, base=owner))
+        return np.asarray(SimpleNamespace(__array_interface__=interface, base=owner)).view(storage.dtype)

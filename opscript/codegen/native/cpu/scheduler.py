@@ -7,7 +7,7 @@ import collections
 from attrs import Factory, define
 
 from opscript.codegen.native import expressions
-from opscript.codegen.native.cpu import grouping, integers, packing, products, winograd
+from opscript.codegen.native.cpu import grouping, integers, packing, products, winograd, words
 from opscript.codegen.native.cpu.analysis import Analysis, Context
 from opscript.codegen.native.cpu.blocking import BlockedNest, Blocking, choose_blocking
 from opscript.codegen.native.cpu.grouping import Group
@@ -105,7 +105,7 @@ class _Scheduler:
             if any(storage.is_written for storage in original.writes()):
                 self.packed = {}
             *pieces, last = integers.in_words(original, context, self.packed)
-            *widening, last = packing.widen_factors(last, context)
+            *widening, last = packing.widen_factors(words.in_pairs(last, self.target), context)
             pieces += widening + packing.split_reduction(last, context, self._may_be_long(original))
             for piece in (part for each in pieces for part in packing.split_epilogue(each, context)):
                 blocked = products.reordered(BlockedNest(piece, choose_blocking(Analysis(piece, context))), context)

@@ -1,4 +1,4 @@
-"""Words that hold several small integers, and the instructions that multiply two such words and sum the products."""
+"""Words that hold several small numbers, and the instructions that multiply two such words and sum the products."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from opscript.codegen.native.cpu.target import Target
 from opscript.codegen.native.cpu.vectors import VectorEmitter
 from opscript.codegen.native.emit.emitter import Point
 from opscript.codegen.native.emit.reducers import Reducer, State
-from opscript.codegen.native.expressions import Access, Expr
+from opscript.codegen.native.expressions import Access, Expr, replace
 from opscript.codegen.native.llvm import Function, Val, memory_type, vector
-from opscript.codegen.native.plan import Nest
-from opscript.types.dtypes import UINT8, DType
+from opscript.codegen.native.plan import Loop, Nest, as_size, stride_along
+from opscript.types import sizes
+from opscript.types.dtypes import FLOAT32, UINT8, DType, is_bfloat16
 from opscript.types.quantization import INT8
 
 _FEWEST_LANES = 4
@@ -47,7 +48,32 @@ class WordEmitter(VectorEmitter):
 
 
 def reducer_for(f: Function, expr: Expr, nest: Nest, target: Target) -> Reducer:
-    return _WordProduct(f, expr, nest, target) if expr.args[0].dtype.names else Reducer(f, expr, nest)
+    if not expr.args[0].dtype.names:
+        return Reducer(f, expr, nest)
+    return (_PairProduct if expr.dtype == FLOAT32 else _WordProduct)(f, expr, nest, target)
+
+
+def in_pairs(nest: Nest, target: Target) -> Nest:
+    """A product of bfloat16 as one of words, if the processor can multiply those and both factors lie in them."""
+    products = nest.reductions()
+    if (
+        not target.has("avx512bf16")
+        or len(products) != 1
+        or products[0].data != "dot"
+        or nest.inner[-1].extent % 2 != 0
+    ):
+        return nest
+    (along, depth), words = nest.inner[-1], []
+    for factor in products[0].args:
+        if factor.op != "cast" or (load := factor.args[0]).op != "load" or load.args or not is_bfloat16(load.dtype):
+            return nest
+        start = sizes.substitute(load.data.address, {along: as_size(along) * 2})
+        if stride_along(start, along) != 2 or start % 2 != 0:
+            return nest
+        words.append(Expr("load", word_of(load.dtype, 2), data=Access(load.data.storage, start)))
+    paired = nest.with_roots(replace(nest.roots, {products[0]: Expr("reduce", FLOAT32, *words, data="dot")}))
+    paired.inner = [*nest.inner[:-1], Loop(along, depth // 2)]
+    return paired
 
 
 class _WordProduct(Reducer):
@@ -83,3 +109,14 @@ class _WordProduct(Reducer):
         products = f.binary("mul", f.convert("sext", x, "i32"), f.convert("sext", weights, "i32"))
         even, odd = (f.shuffle(products, None, range(first, 2 * lanes, 2)) for first in (0, 1))
         return f.binary("add", total, f.binary("add", even, odd))
+
+
+class _PairProduct(_WordProduct):
+    def __init__(self, f: Function, expr: Expr, nest: Nest, target: Target) -> None:
+        super().__init__(f, expr, nest, target)
+        self.dtype, self.is_float = FLOAT32, True
+
+    def _multiply_add(self, total: Val, x: Val, weights: Val) -> Val:
+        type_ = vector("bfloat", 2 * total.lanes)
+        pairs = (self.f.op(type_, f"bitcast {words} to {type_}") for words in (x, weights))
+        return self.f.call(total.type, f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}", total, *pairs)

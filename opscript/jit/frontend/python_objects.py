@@ -35,7 +35,7 @@ from opscript.jit.frontend import (
 from opscript.jit.frontend.assumptions import is_module
 from opscript.jit.frontend.definitions import Definition, global_annotations
 from opscript.jit.frontend.inference import has_holes, is_container, noted_or, substitute, unify
-from opscript.jit.frontend.items import Arguments, Group, Item, Partial, Static
+from opscript.jit.frontend.items import Arguments, Group, Intrinsic, Item, Partial, Static
 from opscript.jit.frontend.session import Site
 from opscript.ops.core.overloads import Overloads
 from opscript.ops.core.registry import Namespace, find_overloads
@@ -242,6 +242,8 @@ def function_of(b: FunctionBuilder, function: object, owner: type | None = None)
     package, _, path = f"{function.__module__}.{function.__qualname__}".partition(".")
     if package == "torch" and path in torch_intrinsics.TORCH:
         return torch_intrinsics.TORCH[path]
+    if (package, path) == ("torchvision", "extension._assert_has_ops"):  # a script has ours, whether or not those load
+        return Intrinsic(lambda b, _: b.constant(None))
     try:
         return b.session.definition(function, owner)
     except ScriptError as error:

@@ -24,6 +24,7 @@ BUILTIN_NAMESPACES = {
     "onnx": "onnx",
     "quantized": "quantized",
     "quantized_aten": "quantized",
+    "torchvision": "torchvision",
     "prim": "torchscript",
     "torchscript": "torchscript",
     **dict.fromkeys(("dtype", "device", "class"), "python"),

@@ -16,7 +16,7 @@ from attrs import define, field
 from opscript.errors import SchemaError, did_you_mean
 from opscript.ir import Graph
 from opscript.ops.core.operator import Effect, Operator, Trait
-from opscript.ops.core.registry import BUILTIN_NAMESPACES, register
+from opscript.ops.core.registry import BUILTIN_NAMESPACES, names_in, register
 from opscript.ops.eager.calls import Function, forget
 from opscript.ops.eager.functions import add_method, expose_namespace
 from opscript.ops.eager.tensor import unwrap, wrap
@@ -66,7 +66,9 @@ def check_namespace(namespace: str) -> None:
         raise SchemaError(
             f"{namespace!r} cannot be a namespace", help="use an ASCII name that does not start with two underscores"
         )
-    if namespace in BUILTIN_NAMESPACES:
+    if namespace == "torchvision":  # it is another library's, so users may add to ours or replace them
+        names_in(namespace)
+    elif namespace in BUILTIN_NAMESPACES:
         raise SchemaError(f"the namespace '{namespace}' is opscript's own", help="choose another name")
 
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -154,16 +155,24 @@ def suppress(
     first, second = boxes[..., :2], boxes[..., 2:]
     ends = (first - second / 2, first + second / 2) if centred else (first, second)
     lows, highs = np.minimum(*ends), np.maximum(*ends)
-    areas, chosen = (highs - lows).prod(-1), []
+    chosen = []
     for image, kind in np.ndindex(scores.shape[:2]):
-        low, high, area, score = lows[image], highs[image], areas[image], scores[image, kind]
+        score = scores[image, kind]
         pending = np.flatnonzero(score > item(least_score, -math.inf))
-        pending = pending[np.argsort(-score[pending], kind="stable")]
-        for _ in range(item(most, 0)):
-            if not pending.size:
-                break
-            best, rest = pending[0], pending[1:]
-            chosen.append((image, kind, best))
-            shared = (np.minimum(high[best], high[rest]) - np.maximum(low[best], low[rest])).clip(0).prod(-1)
-            pending = rest[~(shared / (area[best] + area[rest] - shared) > item(overlap, 0))]
+        kept = unsuppressed(
+            lows[image], highs[image], pending[np.argsort(-score[pending], kind="stable")], item(overlap, 0)
+        )
+        chosen += [(image, kind, best) for best in itertools.islice(kept, max(item(most, 0), 0))]
     return np.array(chosen, np.int64).reshape(-1, 3)
+
+
+def unsuppressed(lows: Array, highs: Array, order: Array, overlap: float) -> Iterator[int]:
+    """The boxes, in this order, whose intersection over union with each earlier one of them is at most `overlap`."""
+    low, high = (np.ascontiguousarray(corners[order].T) for corners in (lows, highs))
+    area, is_left = (high - low).prod(0), np.ones(len(order), bool)
+    for best, index in enumerate(order):
+        if is_left[best]:
+            yield index
+            sides = np.minimum(high[:, best:], high[:, best, None]) - np.maximum(low[:, best:], low[:, best, None])
+            shared = np.multiply(*np.maximum(sides, 0))
+            is_left[best:] &= ~(shared / (area[best] + area[best:] - shared) > overlap)

@@ -1,0 +1,1 @@
+"""The operators that torchvision writes in C++, for its detectors."""

@@ -36,6 +36,15 @@ class _CheckpointMachine(Machine):
     def __init__(self, tensors: TorchTensors, device: str) -> None:
         super().__init__(tensors, "data")
         self.device = device
+        to_device(np.empty(0), device)  # a device that is not there is no fault of the file's
+
+    def _step(self, opcode: str, argument: Any) -> None:
+        try:
+            super()._step(opcode, argument)
+        except MemoryError:
+            raise
+        except RuntimeError as error:  # a Tensor stands where a number or a flag should
+            raise ValueError(error) from error
 
     def _global(self, name: str) -> object:
         if name.startswith("torch._utils._rebuild_parameter"):

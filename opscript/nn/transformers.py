@@ -78,8 +78,8 @@ class MultiheadAttention(Layer):
         inward = self.embed_dim, self.num_heads, self.in_proj_weight, self.in_proj_bias, self.bias_k, self.bias_v
         outward = self.add_zero_attn, self.dropout, self.out_proj.weight, self.out_proj.bias, self.training
         separate = not self._qkv_same_embed_dim, self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-        options = key_padding_mask, need_weights, attn_mask, *separate, None, None, average_attn_weights, is_causal
-        output, weights = F.multi_head_attention_forward(query, key, value, *inward, *outward, *options)
+        masks, last = (key_padding_mask, need_weights, attn_mask), (None, None, average_attn_weights, is_causal)
+        output, weights = F.multi_head_attention_forward(query, key, value, *inward, *outward, *masks, *separate, *last)
         return output.transpose(0, 1) if is_turned else output, weights
 
 

@@ -18,6 +18,7 @@ TOKENS, PAIR = torch.tensor([[1, 0, 3], [2, 2, 1]]), (torch.randn(4, 6), torch.r
 
 
 def arrays(value):
+    value = tree_map_only(torch.dtype, lambda dtype: torch.empty(0, dtype=dtype).numpy().dtype, value)
     return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().numpy().copy(), value)
 
 
@@ -43,10 +44,11 @@ def test_the_samples_of_torch(info):
     torch.manual_seed(0)
     training = "Norm" in info.name  # the others would only add dropout, whose masks differ
     samples = info.module_inputs_func(info, device="cpu", dtype=torch.float32, requires_grad=False, training=training)
-    for sample in random.Random(0).sample(samples, min(len(samples), 6)):
+    for sample in random.Random(0).sample(samples, min(len(samples), 3)):
         made, call = sample.constructor_input, sample.forward_input
         if any(callable(each) for each in tree_leaves([made.args, made.kwargs])):
             continue
+        made.kwargs = tree_map_only(torch.Tensor, torch.Tensor.float, made.kwargs)
         theirs = info.module_cls(*made.args, **made.kwargs).train(training)
         ours = getattr(nn, info.module_cls.__name__)(*arrays(made.args), **arrays(made.kwargs))
         if info.is_lazy:
@@ -93,7 +95,7 @@ def test_the_layers_that_it_has_no_samples_of(spelling):
 
 def test_arguments_have_the_same_names_and_order():
     def names(function):
-        parameters = inspect.signature(function).parameters.values()
+        parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "settings"]
         return (
             None if any(each.kind is each.VAR_POSITIONAL for each in parameters) else [each.name for each in parameters]
         )

@@ -93,7 +93,7 @@ def test_what_python_learnt_is_guarded(function):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_what_cannot_be_recorded_is_refused():
-    by_torch = torch.jit.CompilationUnit("def f(x):\n  return x + 1").f
+    by_torch = torch.jit.CompilationUnit("def f(x):\n  return x + 1\n").f
     functions = {"numpy": lambda x: torch.from_numpy(x.numpy() + 1), r"from C\+\+": lambda x: by_torch(x) * x}
     for words, function in (functions | {"autocast": torch.autocast("cpu")(lambda x: x @ x)}).items():
         with pytest.raises(opscript.ScriptError, match=words):

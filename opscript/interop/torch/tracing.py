@@ -10,13 +10,13 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from opscript.formats.exported.nodes import operator_name
+from opscript.formats.exported.nodes import ON_NUMBERS, operator_name
 from opscript.interop.torch.live import TorchObject, torch
 from opscript.interop.torch.tensors import share
 from opscript.ir import Value
 from opscript.jit.frontend import torch_names
 from opscript.jit.frontend.assumptions import Live
-from opscript.jit.tracing.numbers import TracedNumber, recorded
+from opscript.jit.tracing.numbers import TracedNumber
 from opscript.jit.tracing.recorder import Recorder
 from opscript.ops.core import naming
 from opscript.ops.core.overloads import Overloads
@@ -28,27 +28,21 @@ from opscript.types.containers import leaves
 # They print a tensor or concern its gradient, which a trace has none of.
 _UNRECORDED = {"__repr__", "__format__", "get_requires_grad", "get_grad_fn", "get_is_leaf", "requires_grad_"}
 # Python insists on a plain number from these.
-_CONVERSIONS = {"__bool__": "Bool", "__int__": "Int", "__index__": "Int", "__float__": "Float", "__len__": "len"}
+_CONVERSIONS = {"__bool__": "Bool", "__int__": "Int", "__index__": "Int", "__float__": "Float"}
 _OLD_SPELLINGS = {"__rdiv__": "__rtruediv__", "__div__": "__truediv__", "__idiv__": "__itruediv__"}
-
-
-class _Symbolic(TracedNumber):
-    """torch's functions take a subclass of their symbolic numbers wherever they take a number."""
-
-    __sym_max__, __sym_min__ = recorded("py::max", max), recorded("py::min", min)
-    __sym_float__, __sym_int__ = recorded("py::float", float), recorded("py::int", int)
 
 
 class _Shape(Size):
     """torch's own cannot multiply traced sizes."""
 
-    __class__ = property(lambda self: torch.Size)  # type: ignore[assignment]
+    __class__ = property(lambda self: torch.Size)
 
 
 class TorchRecorder(Recorder):
+    # torch's functions take a subclass of its symbolic numbers wherever they take a number.
     number_classes = {
-        int: type("TracedInt", (_Symbolic, torch.SymInt), {}),
-        float: type("TracedFloat", (_Symbolic, torch.SymFloat), {}),
+        int: type("TracedInt", (TracedNumber, torch.SymInt), {}),
+        float: type("TracedFloat", (TracedNumber, torch.SymFloat), {}),
     }
 
     def __init__(self, module: Live | None) -> None:
@@ -70,13 +64,13 @@ class TorchRecorder(Recorder):
         if id(tensor) not in self._values:
             return self.read(self._state[id(tensor)]) if id(tensor) in self._state else self.value(share(tensor))
         if (value := self._values[id(tensor)][1]) is None:  # each call makes its own, which it may write to
-            self.follow_tensor(tensor, value := self.call("aten::clone", share(tensor).copy()))
+            self.follow_tensor(tensor, value := self.call("aten::clone", share(tensor.clone())))
         return value
 
     def example_of(self, tensor: Any) -> object:
         return tensor
 
-    def sequence_like(self, example: Any, items: list[object]) -> object:
+    def sequence_like(self, example: Any, items: list[Any]) -> object:
         return _Shape(items) if type(example) is torch.Size else super().sequence_like(example, items)
 
     def _is_traced(self, thing: object) -> bool:
@@ -109,8 +103,12 @@ class TorchRecorder(Recorder):
             name = naming.PROPERTY_PREFIX + function.__self__.__name__  # type: ignore[attr-defined]
         name = _OLD_SPELLINGS.get(name, name)
         if name in _CONVERSIONS:
-            found = self.call_named("py::len" if name == "__len__" else f"aten::{_CONVERSIONS[name]}", function, *args)
+            found = self.call_named(f"aten::{_CONVERSIONS[name]}", function, *args)
             return found.settled() if isinstance(found, TracedNumber) else found
+        if name == "__len__":
+            return operator.index(self.call_named("aten::size", torch.Tensor.size, *args, 0))
+        if kind := ON_NUMBERS.get(f"torch.{name}"):
+            return self.call_named(kind, function, *args)
         if name == "tolist":
             return self._as_list(args[0])
         if name in SPECIAL_METHODS:

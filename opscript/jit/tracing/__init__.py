@@ -47,7 +47,7 @@ def trace(
         graph, signature = _record(func, func, args, kwargs)
         track_loaded_models(function := ScriptFunction(graph, signature, backend))
         return function
-    original = type(func)
+    original: Any = type(func)
     members = {"forward": _TracedForward(original, args, kwargs), "__module__": original.__module__, "__slots__": ()}
     return script_module(sharing(type(original)(original.__name__, (original,), members), func), backend)
 

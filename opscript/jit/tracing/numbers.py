@@ -40,13 +40,13 @@ class TracedNumber(Typed):
         return self.example
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return bool(operator.ne(self, 0))
 
     def __deepcopy__(self, memo: object) -> TracedNumber:
         return self
 
 
-def recorded(kind: str, function: Callable[..., object], is_reflected: bool = False) -> Callable[..., object]:
+def _recorded(kind: str, function: Callable[..., object], is_reflected: bool = False) -> Callable[..., object]:
     def method(number: TracedNumber, /, *others: object) -> object:
         operands = [number, *(each.item() if isinstance(each, np.generic) else each for each in others)]
         if not all(isinstance(each, int | float) for each in operands):
@@ -61,12 +61,12 @@ def _settling(function: Callable[..., object]) -> Callable[..., object]:
 
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and_", "or_", "xor")
-_METHODS = {f"r{name}": recorded(f"py::{name}", getattr(operator, name), True) for name in _ARITHMETIC}
-_METHODS |= {name: recorded(f"py::{name}", getattr(operator, name)) for name in _ARITHMETIC}
-_METHODS |= {name: recorded(f"py::{name}", getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
-_METHODS |= {name: recorded(f"py::{name}", getattr(operator, name)) for name in ("neg", "pos", "abs", "invert")}
-_METHODS |= {name: recorded(f"math::{name}", getattr(math, name)) for name in ("floor", "ceil", "trunc")}
-_METHODS |= {"round": recorded("py::round", round), "divmod": lambda a, b: (a // b, a % b)}
+_METHODS = {f"r{name}": _recorded(f"py::{name}", getattr(operator, name), True) for name in _ARITHMETIC}
+_METHODS |= {name: _recorded(f"py::{name}", getattr(operator, name)) for name in _ARITHMETIC}
+_METHODS |= {name: _recorded(f"py::{name}", getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_METHODS |= {name: _recorded(f"py::{name}", getattr(operator, name)) for name in ("neg", "pos", "abs", "invert")}
+_METHODS |= {name: _recorded(f"math::{name}", getattr(math, name)) for name in ("floor", "ceil", "trunc")}
+_METHODS |= {"round": _recorded("py::round", round), "divmod": lambda a, b: (a // b, a % b)}
 _METHODS |= {"rdivmod": lambda b, a: (a // b, a % b), "array": lambda a, *_, **__: np.asarray(a.settled())}
 _METHODS |= {each.__name__: _settling(each) for each in (int, float, complex, hash, str, repr, format, operator.index)}
 for _name, _method in _METHODS.items():

@@ -22,7 +22,7 @@ def nms(boxes: Array, scores: Array, threshold: float) -> Array:
     message = "nms needs boxes of shape [n, 4] and scores of shape [n], not {} and {}"
     require(scores.ndim == 1 and boxes.shape == (len(scores), 4), message, boxes.shape, scores.shape)
     require(boxes.dtype == scores.dtype or not scores.size, "nms needs boxes and scores of one dtype")
-    order = aten.argsort(scores, stable=True, descending=True)
+    order = np.asarray(aten.argsort(scores, stable=True, descending=True))
     return np.fromiter(unsuppressed(boxes[:, :2], boxes[:, 2:], order, threshold), np.int64)
 
 
@@ -49,8 +49,8 @@ def box_iou_rotated(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     top, bottom = (_within(y, aten.div(h1, 2)) for y in (start_y, end_y))
     rise = aten.sub(end_y, start_y)
     slope = aten.where(aten.eq(rise, 0), 0.0, aten.div(aten.sub(end_x, start_x), rise))
-    ends = (aten.add(start_x, aten.mul(aten.sub(y, start_y), slope)) for y in (top, bottom))
-    strips = aten.mul(_mean_within(*ends, aten.div(w1, 2)), aten.sub(bottom, top))
+    top_x, bottom_x = (aten.add(start_x, aten.mul(aten.sub(y, start_y), slope)) for y in (top, bottom))
+    strips = aten.mul(_mean_within(top_x, bottom_x, aten.div(w1, 2)), aten.sub(bottom, top))
     overlap = aten.abs(aten.sum(strips, [2], True))
     union = aten.sub(aten.add(aten.mul(w1, h1), aten.mul(w2, h2)), overlap)
     return cast(aten.squeeze(aten.where(aten.gt(union, 0), aten.div(overlap, union), 0.0), 2), dtypes.FLOAT32)

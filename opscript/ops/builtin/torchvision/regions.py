@@ -1,7 +1,7 @@
 """Pooling over regions of interest, and sampling at learnt offsets.
 
-A region is a row of an image's index, then left, top, right and bottom. In the position-sensitive forms, each bin of the
-result has channels of its own.
+A region is a row of an image's index, then left, top, right and bottom. In the position-sensitive forms, each bin of
+the result has channels of its own.
 """
 
 from collections.abc import Iterator

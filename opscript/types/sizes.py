@@ -212,10 +212,12 @@ def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
             return values[atom] if atom in values else Sym({(atom,): 1})
         return FUNCTIONS[atom.name](substitute(atom.left, values), substitute(atom.right, values))
 
-    total: Size = 0
+    total: dict[Monomial, int] = {}
     for monomial, factor in size.terms.items():
-        total = total + product(map(replace, monomial)) * factor
-    return total
+        replaced = replace(monomial[0]) if len(monomial) == 1 else product(map(replace, monomial))
+        for term, scale in terms(replaced).items():
+            total[term] = total.get(term, 0) + scale * factor
+    return from_terms(total)
 
 
 def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:

@@ -227,19 +227,23 @@ def call(op: str, name: str, *operands: Any) -> Expr:
     return Expr(op, values[0].dtype, *values, data=name)
 
 
-def walk(roots: Iterable[Expr], into: Callable[[Expr], bool] = lambda _: True) -> Iterator[Expr]:
+def walk(roots: Iterable[Expr], into: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
     """Each expression under the roots once, after its arguments."""
     seen: set[Expr] = set()
-    pending = [(root, False) for root in roots][::-1]
+    parents, pending = list[Expr](), [iter(list(roots))]
     while pending:
-        expr, is_ready = pending.pop()
-        if is_ready:
-            yield expr
-        elif expr not in seen:
-            seen.add(expr)
-            pending.append((expr, True))
-            if into(expr):
-                pending += [(arg, False) for arg in reversed(expr.args) if arg not in seen]
+        for expr in pending[-1]:
+            if expr not in seen:
+                seen.add(expr)
+                if (into is None or into(expr)) and expr.args:
+                    parents.append(expr)
+                    pending.append(iter(expr.args))
+                    break
+                yield expr
+        else:
+            pending.pop()
+            if parents:
+                yield parents.pop()
 
 
 def has_position(reduction: Expr) -> bool:

@@ -104,6 +104,9 @@ class Module:
         function.do("ret void" if result == "void" else "unreachable")
         self.add(function, name)
 
+    def is_noinline(self, name: str) -> bool:
+        return " noinline " in self.declarations[name].partition("\n")[0]
+
     def external(self, name: str) -> Val:
         """The address of an object that the process defines."""
         self.declarations.setdefault(name, f"@{name} = external global i8")

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto, helper
 
 from opscript.errors import FormatError
+from opscript.formats.onnx.protos import AttributeProto, GraphProto, NodeProto, ValueInfoProto, attribute_value
 from opscript.formats.onnx.scope import Inputs, Scope
 from opscript.formats.onnx.tensors import declared_type
 from opscript.ir import Block, Exit, Kind, Value
@@ -23,7 +23,7 @@ def graph_attributes(node: NodeProto, *required: str, **kinds: int) -> dict[str,
     for attribute in node.attribute:
         if kinds.get(attribute.name) != attribute.type or attribute.ref_attr_name:
             raise FormatError(f"the attribute {attribute.name!r} of {node.op_type} is not supported")
-    found = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+    found = {attribute.name: attribute_value(attribute) for attribute in node.attribute}
     for name in required:
         if name not in found:
             raise FormatError(f"{node.op_type} lacks its attribute {name!r}")

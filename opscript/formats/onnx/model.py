@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import IO
 
 from google.protobuf.message import DecodeError
-from onnx import ModelProto
 
 from opscript.errors import FormatError
 from opscript.formats.onnx.nodes import translate
+from opscript.formats.onnx.protos import ModelProto
 from opscript.formats.onnx.scope import Scope, Shared, imported_opsets
 from opscript.formats.onnx.tensors import Weights, declared_type
 from opscript.formats.onnx.wire import FileBytes, without_weights

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, NodeProto, helper
 
 from opscript.errors import FormatError, did_you_mean
 from opscript.formats.onnx import control
 from opscript.formats.onnx.functions import expand, standard_function
+from opscript.formats.onnx.protos import AttributeProto, NodeProto, attribute_value
 from opscript.formats.onnx.scope import Inputs, Scope
 from opscript.formats.onnx.tensors import declared_type, dtype_of
 from opscript.ir import Kind, Value
@@ -102,7 +102,7 @@ def _attributes_of(scope: Scope, node: NodeProto, declared: dict[str, Type]) -> 
 def _attribute_value(scope: Scope, attribute: AttributeProto, type_: Type) -> object:
     if attribute.type != _STORED_AS[type_] or attribute.ref_attr_name:
         raise FormatError(f"the attribute {attribute.name!r} must be of type {type_}")
-    value = helper.get_attribute_value(attribute)
+    value = attribute_value(attribute)
     if type_ == TENSOR:
         return scope.weight(scope.shared.weights.read(value))
     if type_ is DTYPE:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Container, Iterable, Iterator
 
-from onnx import GraphProto, NodeProto
+from opscript.formats.onnx.protos import GraphProto, NodeProto
 
 
 def when_ready(nodes: Iterable[NodeProto], defined: Container[str]) -> Iterator[NodeProto]:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from attrs import Factory, define, evolve
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
 
 from opscript.errors import FormatError, Span
 from opscript.formats.onnx.ordering import when_ready
+from opscript.formats.onnx.protos import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
 from opscript.formats.onnx.signatures import TypeLog
 from opscript.formats.onnx.tensors import Weights
 from opscript.ir import Block, Builder, Exit, Kind, Value

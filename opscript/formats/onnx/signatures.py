@@ -9,20 +9,17 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from onnx import NodeProto, TensorProto, TypeProto, checker, defs, helper, shape_inference
-
+from opscript.formats.onnx.protos import NodeProto, TensorProto, TypeProto
 from opscript.ir import Value
 from opscript.types import GenericType, TensorType, Type
 
-# How the onnx package refuses a node.
-REFUSALS = (
-    defs.SchemaError,
-    checker.ValidationError,
-    shape_inference.InferenceError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)
+
+def refusals() -> tuple[type[Exception], ...]:
+    """How the onnx package refuses a node."""
+    from onnx import checker, defs, shape_inference
+
+    own = defs.SchemaError, checker.ValidationError, shape_inference.InferenceError
+    return *own, RuntimeError, TypeError, ValueError
 
 
 class _Entry(NamedTuple):
@@ -33,6 +30,8 @@ class _Entry(NamedTuple):
 
 
 def _spelled(type_: Type) -> TypeProto:
+    from onnx import helper
+
     match type_:
         case GenericType("List", (item,)):
             return helper.make_sequence_type_proto(_spelled(item))
@@ -67,6 +66,8 @@ class TypeLog:
         return _spelled(value.type) if value else TypeProto()
 
     def _infer(self, node: NodeProto, opset: int, inputs: Sequence[Value | None], outputs: Sequence[Value]) -> None:
+        from onnx import defs, helper, shape_inference
+
         types = [self._type_of(value) for value in inputs]
         if not node.op_type:
             code = types[0].tensor_type.elem_type
@@ -75,6 +76,6 @@ class TypeLog:
         try:
             schema = defs.get_schema(node.op_type, opset)
             found = shape_inference.infer_node_outputs(schema, node, dict(zip(node.input, types)))
-        except REFUSALS:
+        except refusals():
             return  # a body that needs the type says so
         self._types.update((value, found[name]) for name, value in zip(node.output, outputs) if name in found)

@@ -8,23 +8,40 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from onnx import TensorProto, TensorShapeProto, TypeProto, helper, numpy_helper
 
 from opscript.errors import FormatError
+from opscript.formats.onnx.protos import TensorProto, TensorShapeProto, TypeProto
 from opscript.formats.onnx.wire import FileBytes
 from opscript.types import TENSOR, Array, TensorType, Type, dtypes, erase_shapes, list_of, optional, sizes
 from opscript.types.dtypes import DType
 
 MAX_RANK = 64  # NumPy's
+_DTYPES = {name.upper().replace("_", ""): name for name in dtypes.SPELLINGS} | {"FLOAT": "float32", "DOUBLE": "float64"}
+# Where the usual dtypes have their elements, if those are not raw.
+_FIELDS = {
+    dtypes.FLOAT32: ("float_data", np.float32),
+    dtypes.INT64: ("int64_data", np.int64),
+    **dict.fromkeys(map(dtypes.named, ("int8", "uint8", "int32")), ("int32_data", np.int32)),
+}
 
 
 def dtype_of(code: int) -> DType:
     if code not in TensorProto.DataType.values() or code == TensorProto.UNDEFINED:
         raise FormatError(f"there is no element type {code}")
-    dtype: DType = helper.tensor_dtype_to_np_dtype(code)
-    if dtype.name not in dtypes.SPELLINGS:
-        raise FormatError(f"the element type {TensorProto.DataType.Name(code)} is not supported")
-    return dtype
+    if (name := TensorProto.DataType.Name(code)) not in _DTYPES:
+        raise FormatError(f"the element type {name} is not supported")
+    return dtypes.named(_DTYPES[name])
+
+
+def _inline_data(tensor: TensorProto, dtype: DType) -> Array:
+    if tensor.HasField("raw_data"):
+        return np.frombuffer(tensor.raw_data, dtype).copy()
+    if dtype in _FIELDS:
+        field, held_as = _FIELDS[dtype]
+        return np.array(getattr(tensor, field), held_as).astype(dtype)
+    from onnx import numpy_helper
+
+    return numpy_helper.to_array(tensor)
 
 
 def declared_type(declared: TypeProto) -> Type:
@@ -69,7 +86,7 @@ class Weights:
                 stored = self._external(tensor, math.prod(shape) * dtype.itemsize)
                 array = stored.view(dtype).reshape(shape)
             else:
-                array = numpy_helper.to_array(tensor)
+                array = _inline_data(tensor, dtype).reshape(shape)
         except (FormatError, ValueError, OSError) as error:
             raise FormatError(f"tensor {tensor.name!r} cannot be read: {error}") from None
         if dtype == dtypes.BOOL:

@@ -9,9 +9,8 @@ import io
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-from onnx import TensorProto
-
 from opscript.errors import FormatError
+from opscript.formats.onnx.protos import TensorProto
 from opscript.types import Array
 from opscript.types.memory import new_block
 

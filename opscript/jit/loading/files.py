@@ -18,6 +18,7 @@ from opscript.errors import FormatError, VerifyError
 from opscript.formats.archive import Archive
 from opscript.formats.onnx import locate, read_onnx
 from opscript.ir import Graph
+from opscript.ir.collector import collector_paused
 from opscript.jit.runtime import stored
 from opscript.ops.core import registry
 
@@ -67,6 +68,7 @@ def load_onnx(stream: IO[bytes], folder: Path | None) -> tuple[Graph, inspect.Si
     return mapped
 
 
+@collector_paused()
 def _translate(stream: IO[bytes], find: Callable[[str], Path]) -> tuple[Graph, inspect.Signature]:
     from opscript.jit.passes.infer_shapes import infer_shapes
     from opscript.jit.passes.verifier import verify

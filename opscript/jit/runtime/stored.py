@@ -19,6 +19,7 @@ from opscript import types
 from opscript.codegen.native.runtime import cache, keys
 from opscript.errors import OutOfMemory, Span
 from opscript.ir import Block, Exit, Graph, Kind, Node, Value
+from opscript.ir.collector import collector_paused
 from opscript.types import Array, dtypes, kinds, sizes
 from opscript.types.dtypes import DType
 from opscript.types.memory import address_of, owner_of
@@ -56,7 +57,8 @@ def store(key: str, value: object, known: Sequence[object] = ()) -> None:
 def recall(key: str, known: Sequence[object] = ()) -> object:
     """None if nothing is stored."""
     entry = cache.read_entry(key)
-    return entry and _Unpickler(entry, known).load()
+    with collector_paused():
+        return entry and _Unpickler(entry, known).load()
 
 
 def dtype_name(dtype: DType) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opscript.codegen.native.cpu.blocking import BlockedNest
-from opscript.codegen.native.cpu.kernels import emit_kernel
+from opscript.codegen.native.cpu.reuse import kernel_for
 from opscript.codegen.native.cpu.target import Target
 from opscript.codegen.native.llvm import Module
 from opscript.codegen.native.plan import Storage
@@ -22,7 +22,7 @@ class Step(NamedTuple):
 def emit_steps(members: Sequence[BlockedNest], machine: Target) -> tuple[Module, list[Step]]:
     module, steps = Module(), list[Step]()
     for member in members:
-        kernel = emit_kernel(module, member, machine)
+        kernel = kernel_for(module, member, machine)
         storages, name = [each for each in kernel.parameters if isinstance(each, Storage)], f"run_{kernel.name}"
         if name not in module.declarations:
             with module.define(name) as f:

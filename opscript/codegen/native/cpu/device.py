@@ -9,7 +9,8 @@ from opscript.codegen.native.cpu import memory, tasks, timing
 from opscript.codegen.native.cpu.arena import block_offset
 from opscript.codegen.native.cpu.blocking import BlockedNest
 from opscript.codegen.native.cpu.grouping import Group
-from opscript.codegen.native.cpu.kernels import Kernel, emit_kernel
+from opscript.codegen.native.cpu.kernels import Kernel
+from opscript.codegen.native.cpu.reuse import kernel_for
 from opscript.codegen.native.cpu.scheduler import schedule
 from opscript.codegen.native.cpu.target import Target
 from opscript.codegen.native.emit.frame import Frame, Host
@@ -116,7 +117,7 @@ class Cpu:
         self._fail_if(f.compare("ne", f.load("i64", shared), 0), group.nests)
 
     def _call_kernel(self, member: BlockedNest) -> None:
-        kernel = emit_kernel(self.f.module, member, self.target)
+        kernel = kernel_for(self.f.module, member, self.target)
         self._fail_if(self.f.call("i1", kernel.name, *self._arguments(kernel)), [member.nest])
 
     def _arguments(self, kernel: Kernel) -> list[Val]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from opscript.codegen.native.cpu.grouping import Group
-from opscript.codegen.native.cpu.kernels import BEGIN, END, Kernel, emit_kernel
+from opscript.codegen.native.cpu.kernels import BEGIN, END, Kernel
+from opscript.codegen.native.cpu.reuse import kernel_for
 from opscript.codegen.native.cpu.target import Target
 from opscript.codegen.native.emit.emitter import Emitter
 from opscript.codegen.native.llvm import UNLIKELY, Function, Module, Val
@@ -67,7 +68,7 @@ def emit_task(module: Module, group: Group, target: Target) -> Kernel:
         shared.known[storage] = f.offset(shared.pointer(storage), emitter.size(own))
     for member, scale in zip(group.members, group.scales):
         step = member.blocking.step(member.nest.loops[len(outer)].index)
-        kernel = emit_kernel(module, member, target, len(group.loops), scale == 1 or group.tile * scale % step == 0)
+        kernel = kernel_for(module, member, target, len(group.loops), scale == 1 or group.tile * scale % step == 0)
         shared.known[BEGIN] = emitter.size(begin * scale)
         shared.known[END] = emitter.size(sizes.minimum(begin + group.tile, tiled.extent) * scale)
         arguments = [

@@ -91,6 +91,7 @@ def unclamped(size: Size) -> Size:
     return size
 
 
+@functools.lru_cache(maxsize=4096)
 def stride_along(address: Size, index: Symbol) -> Size:
     """How far an address moves for a step of an index. Within a panel (`i // n`, `i % n`), the panel stays put."""
     found: dict[sizes.Monomial, int] = {}

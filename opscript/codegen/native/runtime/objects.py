@@ -87,12 +87,13 @@ def _unlocked() -> Iterator[None]:
     """For a long call on a context and a machine that are this thread's own, which LLVM lets threads make at once.
 
     LLVM 22's VectorCombine aborts on a shuffle of a select whose condition is scalar, and we have no need of it.
-    Options belong to the whole process, so that one is set only while such calls last.
+    Scheduling again after registers are allocated takes a fifth of the time, and processors reorder anyway.
+    Options belong to the whole process, so these are set only while such calls last.
     """
     global _inside
     with lock:
         if not _inside:
-            llvm.set_option("opscript", "-disable-vector-combine=true")
+            _set_options("true")
         _inside += 1
     try:
         yield
@@ -101,7 +102,12 @@ def _unlocked() -> Iterator[None]:
             _inside -= 1
             if not _inside:
                 _left.notify_all()
-                llvm.set_option("opscript", "-disable-vector-combine=false")
+                _set_options("false")
+
+
+def _set_options(value: str) -> None:
+    for name in ("disable-vector-combine", "disable-post-ra"):
+        llvm.set_option("opscript", f"-{name}={value}")
 
 
 @functools.cache

@@ -19,7 +19,7 @@ def parts_of(module: Module) -> list[str]:
     called = {name for line in lines.values() for name in re.findall(r"@(\w+)\(", line.partition("\n")[2])}
     exported = [name for name, line in lines.items() if line.startswith("define") and not line.startswith(_INTERNAL)]
     internal = (name for name, line in lines.items() if line.startswith(_INTERNAL))
-    never_inlined = [name for name in internal if name not in called or " noinline " in _header(lines[name])]
+    never_inlined = [name for name in internal if name not in called or module.is_noinline(name)]
     groups, length = [exported], _PART_LENGTH
     for name in never_inlined:
         if length >= _PART_LENGTH:

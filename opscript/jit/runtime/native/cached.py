@@ -51,7 +51,7 @@ def compile_native(graph: Graph, description: Description) -> Compiled:
             raise Obstacles(reasons)
         case tuple(fields):
             return _linked(_Entry(*fields), graph, description)
-    with progress(graph.name):
+    with progress(graph.name), collector_paused():
         from opscript.jit.runtime.native import compilation
 
         try:

@@ -58,8 +58,7 @@ def load_onnx(stream: IO[bytes], folder: Path | None) -> tuple[Graph, inspect.Si
     graph, signature = _translate(stream, find)
     if not key or keys.stream_digest(stream) != digest or not _are_unchanged(files, folder):
         return graph, signature
-    optional = [(each.name, each.default is None) for each in signature.parameters.values()]
-    stored.store(key, (files, graph, optional))
+    stored.store(key, (files, graph, *stored.plain_signature(signature)))
     if (mapped := _recall_onnx(key, folder)) is None:
         return graph, signature
     if files or stream.seek(0, io.SEEK_END) >= cache.MIN_MAPPED_BYTES:
@@ -84,10 +83,8 @@ def _translate(stream: IO[bytes], find: Callable[[str], Path]) -> tuple[Graph, i
 
 def _recall_onnx(key: str, folder: Path | None) -> tuple[Graph, inspect.Signature] | None:
     match stored.recall(key):
-        case dict(files), Graph() as graph, list(optional) if _are_unchanged(files, folder):
-            kind, required = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
-            parameters = [inspect.Parameter(name, kind, default=None if may else required) for name, may in optional]
-            return graph, inspect.Signature(parameters)
+        case dict(files), Graph() as graph, list(names), dict(defaults) if _are_unchanged(files, folder):
+            return graph, stored.signature_of(names, defaults)
     return None
 
 

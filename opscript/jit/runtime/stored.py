@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import builtins
 import functools
+import inspect
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import NoReturn
 
@@ -59,6 +60,17 @@ def recall(key: str, known: Sequence[object] = ()) -> object:
     entry = cache.read_entry(key)
     with collector_paused():
         return entry and _Unpickler(entry, known).load()
+
+
+def plain_signature(signature: inspect.Signature) -> tuple[list[str], dict[str, object]]:
+    """The names and the defaults of one whose parameters can all be given by position or by name."""
+    parameters = signature.parameters
+    return list(parameters), {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+
+
+def signature_of(names: Sequence[str], defaults: Mapping[str, object]) -> inspect.Signature:
+    kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+    return inspect.Signature([inspect.Parameter(name, kind, default=defaults.get(name, empty)) for name in names])
 
 
 def dtype_name(dtype: DType) -> str:

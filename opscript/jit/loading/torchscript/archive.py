@@ -9,6 +9,7 @@ import warnings
 
 from attrs import Factory, define, frozen
 
+from opscript.codegen.native.runtime import keys
 from opscript.errors import FormatError
 from opscript.formats.archive import Archive, damaged, expecting
 from opscript.formats.pickles import PickledObject, read_pickle
@@ -48,6 +49,7 @@ class TorchScriptArchive:
     definitions: dict[str, ClassSource | FunctionSource]  # by qualified name
     constants: tuple[object, ...]
     is_quantized: bool
+    digest: str  # of the version and the code
 
 
 def read_archive(archive: Archive) -> tuple[TorchScriptArchive, PickledObject]:
@@ -62,13 +64,14 @@ def read_archive(archive: Archive) -> tuple[TorchScriptArchive, PickledObject]:
     if not isinstance(constants, tuple) or not isinstance(root, PickledObject):
         raise damaged("it holds no module")
     definitions: dict[str, ClassSource | FunctionSource] = {}
-    is_quantized = False
+    is_quantized, texts = False, list[tuple[str, str]]()
     for name in archive:
         if name.startswith("code/") and name.endswith(".py"):
             with expecting(name):
                 definitions |= _read_code(name, text := archive.text(name))
             is_quantized |= bool(_QUANTIZED_CALL.search(text))
-    return TorchScriptArchive(version, definitions, constants, is_quantized), root
+            texts.append((name, text))
+    return TorchScriptArchive(version, definitions, constants, is_quantized, keys.digest(version, texts)), root
 
 
 def _read_code(filename: str, text: str) -> dict[str, ClassSource | FunctionSource]:

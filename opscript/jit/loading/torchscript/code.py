@@ -26,6 +26,7 @@ from opscript.jit.frontend import (
 from opscript.jit.loading.torchscript import operators
 from opscript.jit.loading.torchscript.archive import ClassSource, FunctionSource, TorchScriptArchive
 from opscript.jit.loading.torchscript.definitions import ANY_CONTAINERS, Definitions
+from opscript.jit.loading.torchscript.remembered import RememberedMethods
 from opscript.jit.loading.torchscript.rewriting import Rewriter
 from opscript.jit.modules.freezing import Model
 from opscript.jit.modules.module import Compiled, ScriptObject, is_special
@@ -148,10 +149,14 @@ _BUILTINS = {"int": "Int", "float": "Float", "bool": "Bool", "str": "str", "sort
 class Code:
     def __init__(self, archive: TorchScriptArchive, model: Model) -> None:
         self.archive, self.model = archive, model
-        self.definitions = Definitions(archive, model, self.compile)
+        self.definitions = Definitions(archive, model, functools.cache(self._method))
+        self.remembered: RememberedMethods | None = None  # once the model is loaded
         self._compiled: dict[FunctionSource, Compiled | FormatError] = {}
         self._sources = functools.cache(Source)
         model.find_missing = self._undefined_operators
+
+    def _method(self, function: FunctionSource) -> Compiled:
+        return self.remembered.get(function, self.compile) if self.remembered else self.compile(function)
 
     def compile(self, function: FunctionSource) -> Compiled:
         if function not in self._compiled:

@@ -100,6 +100,10 @@ class Definitions:
             self._define(self.class_source(name))
         return self._types[name]
 
+    def classes(self) -> list[type]:
+        """Those that have been made so far."""
+        return [each.cls for each in self._types.values() if isinstance(each, ClassType) and each.cls]
+
     def class_source(self, name: str) -> ClassSource:
         if not isinstance(source := self.archive.definitions.get(name), ClassSource):
             raise FormatError(f"the archive uses the class {name[:200]}, which its code does not define")

@@ -7,18 +7,18 @@ from collections.abc import Sequence
 
 from opscript.ir import Graph
 from opscript.jit.passes.numpy_idioms import rewrite_numpy_idioms
+from opscript.jit.runtime.fingerprints import is_built_in
 from opscript.jit.runtime.footprint import inlined
 from opscript.jit.runtime.native.dispatch import Dispatcher
 from opscript.jit.runtime.native.profiling import Profile, measure
 from opscript.jit.runtime.native.report import report
-from opscript.ops.core.registry import is_built_in
 
 __all__ = ["Dispatcher", "Profile", "dispatcher_for", "explain", "profile"]
 
 
 def dispatcher_for(graph: Graph, home: str | None = None) -> Dispatcher:
     """With a `home`, for calls that involve a GPU."""
-    if not all(map(is_built_in, {node.kind for each in graph.callees() for node in each.nodes() if node.is_operator})):
+    if not is_built_in(graph):
         from opscript.jit.passes.scripted_kernels import call_scripted_kernels  # it imports the partial evaluator
 
         graph = call_scripted_kernels(graph)

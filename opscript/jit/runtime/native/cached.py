@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import copy
 import functools
@@ -16,7 +15,7 @@ from opscript.codegen.native.runtime.objects import Binary
 from opscript.ir import Graph
 from opscript.ir.collector import collector_paused
 from opscript.jit.runtime import stored
-from opscript.jit.runtime.native.fingerprints import Fingerprint
+from opscript.jit.runtime.fingerprints import fingerprint_of
 from opscript.jit.runtime.native.outcomes import Compiled, Obstacles
 from opscript.jit.runtime.native.progress import progress
 from opscript.jit.runtime.native.signatures import Description
@@ -69,7 +68,7 @@ def compile_native(graph: Graph, description: Description) -> Compiled:
 
 def is_remembered(question: str, graph: Graph, holds: Callable[[], bool]) -> bool:
     """Whether something holds of a graph, whatever its arrays contain. Only a yes is kept."""
-    fingerprint = _fingerprint(graph)
+    fingerprint = fingerprint_of(graph)
     key = fingerprint and keys.key_for(question, fingerprint.outline)
     if key and cache.read(key) is not None:
         return True
@@ -78,20 +77,13 @@ def is_remembered(question: str, graph: Graph, holds: Callable[[], bool]) -> boo
     return answer
 
 
-def _fingerprint(graph: Graph, description: Description | None = None) -> Fingerprint | None:
-    if keys.key_for():
-        with contextlib.suppress(stored.NotStorable, RecursionError), collector_paused():
-            return Fingerprint(graph, description.specs if description else ())
-    return None
-
-
 def _key_for(graph: Graph, description: Description) -> tuple[str | None, list[object]]:
     """And the objects that the entry may refer to.
 
     Code serves whatever passes its guards, so one entry stands for all the examples of a magnitude. If this call does
     not fit it, the call is described again, and then the examples count in full.
     """
-    if TIMERS.get() is not None or (fingerprint := _fingerprint(graph, description)) is None:
+    if TIMERS.get() is not None or (fingerprint := fingerprint_of(graph, description.specs)) is None:
         return None, []
     settings = repr(target.host()), here(), description.speculates, description.is_general
     inputs, examples = (fingerprint.outline, fingerprint.contents(), settings), description.examples

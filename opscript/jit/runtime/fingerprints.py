@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from enum import Enum
 
@@ -12,6 +13,7 @@ from opscript.codegen.native.runtime import cache, keys, weights
 from opscript.codegen.native.runtime.parallel import parallel_map
 from opscript.codegen.native.signature import Spec
 from opscript.ir import Block, Graph, Node, Value
+from opscript.ir.collector import collector_paused
 from opscript.jit.runtime.stored import NotStorable, dtype_name
 from opscript.ops.core import registry
 from opscript.types import Array, Type, sizes
@@ -22,10 +24,24 @@ _OWN_MODULES = ("builtins", "numpy", "opscript")
 _BYTES_WORTH_THREADS = 4 << 20
 
 
-class Fingerprint:
-    """Source lines are left out: no code depends on them. Raises `NotStorable` at what only this process knows."""
+def is_built_in(graph: Graph) -> bool:
+    """Whether all its operators are, and those of what it calls."""
+    kinds = {node.kind for callee in graph.callees() for node in callee.nodes() if node.is_operator}
+    return all(map(registry.is_built_in, kinds))
 
-    def __init__(self, graph: Graph, specs: Sequence[Spec] = ()) -> None:
+
+def fingerprint_of(graph: Graph, specs: Sequence[Spec] = ()) -> Fingerprint | None:
+    """None if there is no cache, or the graph holds something that only this process knows."""
+    if keys.key_for() and is_built_in(graph):
+        with contextlib.suppress(NotStorable, RecursionError), collector_paused():
+            return Fingerprint(graph, specs)
+    return None
+
+
+class Fingerprint:
+    """Source lines are left out: no code depends on them. Raises `NotStorable`."""
+
+    def __init__(self, graph: Graph, specs: Sequence[Spec]) -> None:
         # Equal fingerprints have like objects at each place here: the constants, and the nodes.
         self.objects: list[object] = []
         self._frozen: list[Array] = []  # whose contents count
@@ -33,10 +49,7 @@ class Fingerprint:
         self._owners: dict[int, Array] = {}  # by the id of an owner of memory, the first array that was seen in it
         self._types: dict[Type, int] = {}
         self._type_records: list[object] = []
-        self._kinds: set[str] = set()
-        outline = self._describe(tuple(specs)), self._describe(graph)
-        if not all(map(registry.is_built_in, self._kinds)):
-            raise NotStorable
+        outline = self._describe(tuple(specs)), self._describe(graph, is_callee=True)
         self.outline = keys.digest(outline, self._type_records)
 
     def contents(self) -> list[str]:
@@ -58,15 +71,13 @@ class Fingerprint:
 
     def _node(self, node: Node) -> object:
         self.objects.append(node)
-        if node.is_operator:
-            self._kinds.add(node.kind)
         is_frozen = bool(node.attributes.get("frozen"))
         return (
             str(node.kind),
             node.overload,
             list(map(self._number, node.inputs)),
             list(map(self._definition, node.outputs)),
-            [(name, self._describe(value, is_frozen)) for name, value in node.attributes.items()],
+            [(name, self._describe(value, is_frozen, name == "callee")) for name, value in node.attributes.items()],
             list(map(self._block, node.blocks)),
         )
 
@@ -101,7 +112,7 @@ class Fingerprint:
                 return "tuple", *map(self._part, part)
         return self._describe(part)
 
-    def _describe(self, value: object, is_frozen: bool = False) -> object:
+    def _describe(self, value: object, is_frozen: bool = False, is_callee: bool = False) -> object:
         if type(value) in _LITERALS:
             return value
         if isinstance(value, np.ndarray | list | dict | type | Graph):
@@ -112,7 +123,7 @@ class Fingerprint:
             self._number(value)
         self.objects.append(value)
         match value:
-            case Graph():
+            case Graph() if is_callee:
                 return "graph", self._block(value)
             case np.ndarray() if type(value) is np.ndarray:
                 first = self._owners.setdefault(id(owner_of(value)), value)

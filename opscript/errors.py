@@ -63,6 +63,10 @@ class VerifyError(Error):
     """A graph is malformed, its shapes cannot work, or it cannot meet the backend contract."""
 
 
+class GradientError(Error, RuntimeError):
+    """A gradient is asked for that cannot be computed."""
+
+
 class FormatError(Error):
     """A file cannot be loaded or saved."""
 

@@ -17,7 +17,7 @@ from opscript.errors import SchemaError, did_you_mean
 from opscript.ops.core.registry import get_overloads
 from opscript.ops.core.staged import meta
 from opscript.ops.eager.functions import Function
-from opscript.ops.library import places
+from opscript.ops.library import derivatives, places
 from opscript.ops.library.conformance import KernelError
 from opscript.ops.library.definitions import (
     DEFINITIONS,
@@ -44,6 +44,7 @@ __all__ = [
     "meta",
     "op",
     "opcheck",
+    "register_autograd",
     "register_fake",
 ]
 
@@ -113,9 +114,34 @@ def register_fake(op: Named, func: Kernel | None = None) -> Any:
     return impl(op, "Meta", func)
 
 
+def register_autograd(
+    op: Named, backward: Callable[..., object], /, *, setup_context: Callable[..., object] | None = None
+) -> None:
+    """Give an operator a derivative, here and in the bindings that were generated for torch.
+
+    `backward(ctx, *gradients)` takes Tensors, and returns a gradient or None for each positional argument.
+    `setup_context(ctx, inputs, output)` puts on `ctx` what that needs.
+    """
+    name, formula = _name_of(op), derivatives.Formula(backward, setup_context)
+    definition = None if name in derivatives.IN_TORCH and name not in DEFINITIONS else _definition(op)
+    if definition and any(argument.is_write for argument in definition.schema.arguments):
+        raise SchemaError(f"{name} writes to an argument, and so cannot have a derivative")
+    derivatives.FORMULAS[name] = formula
+    if definition:
+        definition.publish()
+        get_overloads(name + ".default" * ("." not in name)).operators[0].derivative = functools.partial(
+            formula.rule, definition.schema
+        )
+    if name in derivatives.IN_TORCH:
+        derivatives.IN_TORCH[name](formula)
+
+
+def _name_of(op: Named) -> str:
+    return (op if isinstance(op, str) else vars(op)["__opscript_overloads__"].name).removesuffix(".default")
+
+
 def _definition(op: Named) -> Definition:
-    name = (op if isinstance(op, str) else vars(op)["__opscript_overloads__"].name).removesuffix(".default")
-    if name not in DEFINITIONS:
+    if (name := _name_of(op)) not in DEFINITIONS:
         raise SchemaError(f"{name} has not been defined", help=did_you_mean(name, DEFINITIONS))
     return DEFINITIONS[name]
 
@@ -133,6 +159,11 @@ class CustomOp(Function):
         """Decorate a shape rule."""
         register_fake(self, function)
         return function
+
+    def register_autograd(
+        self, backward: Callable[..., object], /, *, setup_context: Callable[..., object] | None = None
+    ) -> None:
+        register_autograd(self, backward, setup_context=setup_context)
 
     def register_kernel(self, types: str = "CPU", fn: Kernel | None = None, *, dtype: DTypes = None) -> Any:
         """Add a kernel, as `Library.impl` does."""

@@ -86,3 +86,14 @@ LOOPS = frozenset({Kind.LOOP, Kind.FOR})
 DIRECT_CALLS = frozenset({Kind.CALL_FUNCTION, Kind.COMPOSITE})
 SEQUENCE_CONSTRUCTS = frozenset({Kind.TUPLE_CONSTRUCT, Kind.LIST_CONSTRUCT})
 UNPACKS = frozenset({Kind.TUPLE_UNPACK, Kind.LIST_UNPACK})
+
+# The operators that `func.grad` and `func.vjp` are: (a closure, its arguments, argnums, has_aux).
+GRADIENT, VJP = DERIVATIVES = "torch::_gradient", "torch::_vjp"
+
+# An attribute that any node without blocks may have. It holds for whatever the node calls, too. False is `no_grad`,
+# True is `enable_grad`, and a string says why no gradient can pass.
+GRAD_MODE = "gradients"
+
+
+def merged_mode(outer: bool | str, own: bool | str | None) -> bool | str:
+    return outer if own is None or (outer is False and isinstance(own, str)) else own

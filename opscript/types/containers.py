@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -57,6 +57,48 @@ def map_leaves(change: Change, value: object, *, copy: bool = False) -> Any:
 
 def map_arrays(change: Callable[[Array], object], value: object, *, copy: bool = False) -> Any:
     return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, np.ndarray) else leaf, value, copy=copy)
+
+
+class Outline(NamedTuple):
+    """Containers without their leaves. With no class, it stands for one leaf."""
+
+    cls: Any = None
+    items: tuple[Outline, ...] = ()
+    keys: tuple[object, ...] = ()  # of a dict
+
+    def count(self) -> int:  # type: ignore[override]
+        return 1 if self.cls is None else sum(item.count() for item in self.items)
+
+    def build(self, leaves: Iterable[object]) -> Any:
+        leaves = iter(leaves)
+        if self.cls is None:
+            return next(leaves)
+        items = [item.build(leaves) for item in self.items]
+        return (
+            items
+            if self.cls is list
+            else dict(zip(self.keys, items))
+            if self.cls is dict
+            else tuple.__new__(self.cls, items)
+        )
+
+
+LEAF = Outline()
+
+
+def flatten(value: object) -> tuple[Outline, list[Any]]:
+    found: list[Any] = []
+
+    def outline(part: object) -> Outline:
+        if not isinstance(part, CONTAINER_CLASSES):
+            found.append(part)
+            return LEAF
+        items = tuple(map(outline, items_of(part)))
+        if isinstance(part, dict):
+            return Outline(dict, items, tuple(part))
+        return Outline(list if isinstance(part, list) else type(part) if hasattr(part, "_fields") else tuple, items)
+
+    return outline(value), found
 
 
 def reachable(roots: Iterable[object], inside: Callable[[Any], Iterable[object] | None]) -> Iterator[Any]:

@@ -202,9 +202,8 @@ def test_a_gradient_is_never_dropped(script):
     with torch.no_grad():
         thrice(plain, GAIN), thrice(scaled, torch.ones(3))
     for call in (lambda: plain(GAIN), lambda: plain(GAIN * 1), lambda: scaled(torch.ones(3))):
-        with pytest.raises(TypeError, match="needs a gradient"):
-            call()
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(TypeError, match="needs a gradient"):
+        assert torch.autograd.grad(call().sum(), GAIN)[0].min() >= 1
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward mode"):
         plain(torch.autograd.forward_ad.make_dual(torch.ones(3), torch.ones(3)))
     assert thrice(script(lambda x: x.numel()), GAIN) == [3] * 3
     assert scaled(np.ones(3, "f")).tolist() == [2, 2, 2]
@@ -217,8 +216,7 @@ def test_a_default_keeps_its_gradient_too(script):
     function = script(scaled)
     with torch.no_grad():
         assert_close(thrice(function, torch.ones(3)), [GAIN] * 3)
-    with pytest.raises(TypeError, match="needs a gradient"):
-        function(torch.ones(3))
+    assert torch.autograd.grad(function(torch.ones(3)).sum(), GAIN)[0].tolist() == [1, 1, 1]
 
 
 @torch.jit.ignore

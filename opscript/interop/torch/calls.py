@@ -25,14 +25,8 @@ _IS_CALLING = contextvars.ContextVar("is_calling", default=False)
 def call(run: Callable[[], Result], conduct: Conduct, tensors: Sequence[TorchObject]) -> Result:
     if conduct.makes_tensors:
         _refuse_modes(conduct, "cuda" if any(tensor.is_cuda for tensor in tensors) else "cpu")
-        if needing := needing_gradients(tensors):
-            return _call_with_gradients(run, conduct, needing)
+        refuse_gradients(conduct.name, tensors)
     return contextvars.copy_context().run(_call_in_own_context, run, conduct)
-
-
-def _call_with_gradients(run: Callable[[], Result], conduct: Conduct, needing: Sequence[TorchObject]) -> Result:
-    """Every call that autograd would have to record comes here."""
-    raise _no_gradients(conduct.name, needing[0])
 
 
 def _call_in_own_context(run: Callable[[], Result], conduct: Conduct) -> Result:
@@ -80,8 +74,8 @@ def refuse_gradients(name: str, tensors: Sequence[TorchObject]) -> None:
 
 def _no_gradients(name: str, tensor: TorchObject) -> TypeError:
     return TypeError(
-        f"{name}: a {type(tensor).__name__} of shape {list(tensor.shape)} needs a gradient, which opscript does not"
-        " compute; call it under torch.no_grad(), or detach the tensor"
+        f"{name}: a {type(tensor).__name__} of shape {list(tensor.shape)} needs a gradient, which opscript computes"
+        " only in scripted code; call it under torch.no_grad(), or detach the tensor"
     )
 
 

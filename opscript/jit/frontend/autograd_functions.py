@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from attrs import frozen
 
-from opscript.jit.frontend import classes, torch_names
+from opscript.jit.frontend import classes, gradients, torch_names
 from opscript.jit.frontend.items import Arguments, Intrinsic, Item, Static
 
 if TYPE_CHECKING:
@@ -34,7 +34,8 @@ class Apply(Static):
         takes_context = not any("setup_context" in vars(base) for base in own)
         context = [_Context(len(arguments.positional))] if takes_context else []
         forward = classes.member(b, self.cls, "forward", None)
-        return b.call(forward, Arguments([*context, *arguments.positional], arguments.keywords))
+        with gradients.in_mode(b, f"the backward of {self.cls.__name__} cannot be scripted"):
+            return b.call(forward, Arguments([*context, *arguments.positional], arguments.keywords))
 
 
 @frozen

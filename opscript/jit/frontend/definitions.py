@@ -15,6 +15,7 @@ from opscript.errors import ScriptError
 from opscript.jit.frontend.items import Arguments, Item, Static
 from opscript.jit.frontend.scopes import Scope
 from opscript.jit.frontend.source import Function, Source, locate
+from opscript.ops.eager.grad_modes import mode_of
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
@@ -38,6 +39,7 @@ class Definition(Static):
         self.parent, self.function, self.class_name = parent, function, class_name
         self.globals: Mapping[str, Any] | None = function.__globals__ if function else None
         self.name: str = getattr(node, "name", "anonymous")
+        self.grad_mode = mode_of(function)  # from a decorator
         self.means_arrays: bool | None = None  # once `dialects` has been asked
 
     def __str__(self) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -61,6 +62,42 @@ def _compile_entry(outer: Definition, inner: Definition, session: Session) -> Gr
     """`outer` is a decorator's wrapper, where it is not `inner` itself."""
     work = functools.partial(_forwarding, session, inner, lambda _: outer) if inner is not outer else None
     return session.run(work or (lambda: functions.entry(session, outer))).graph
+
+
+class Application(NamedTuple):
+    """A call from Python of something that only scripts can call, such as the gradient of `declared`.
+
+    Each argument is given by its type, or is a module. An annotation of `declared` outranks a type.
+    """
+
+    function: Static
+    declared: types.FunctionType
+    positional: tuple[Type | Live, ...]
+    keywords: tuple[tuple[str, Type], ...]
+
+    def compile(self, assumptions: Assumptions) -> Compiled:
+        session = Session(assumptions)
+        definition = session.definition(self.declared)
+        plain = [name for name, each in definition.signature.parameters.items() if each.kind < each.VAR_POSITIONAL]
+        given = [*itertools.zip_longest(plain[: len(self.positional)], self.positional, fillvalue=""), *self.keywords]
+        inputs = [(name, each) for name, each in given if isinstance(each, Type)]
+
+        def body(b: FunctionBuilder) -> None:
+            values = iter(b.instance.graph.parameters)
+            items = [
+                next(values) if isinstance(each, Type) else python_objects.lift(b, each) for each in self.positional
+            ]
+            functions.return_(b, self.function.call(b, Arguments(items, dict(zip(dict(self.keywords), values)))))
+
+        def work() -> Instance:
+            annotated = (name for name, _ in inputs if name in plain)
+            declared = {name: type_annotations.parameter_type(session, definition, name) for name in annotated}
+            types_ = [declared.get(name) or type_ for name, type_ in inputs]
+            return functions.compile_graph(session, definition, definition.name, Application, types_, (), None, body)
+
+        names = dict.fromkeys(name or f"argument_{at}" for at, (name, _) in enumerate(inputs))
+        parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+        return session.run(work).graph, inspect.Signature(parameters)
 
 
 class Method(NamedTuple):

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from opscript.ir import Exit, Kind, Value
-from opscript.jit.frontend import expressions, flow, narrowing, python_objects, statements, variables
+from opscript.jit.frontend import expressions, flow, gradients, narrowing, python_objects, statements, variables
 from opscript.jit.frontend.environment import Unset
 from opscript.jit.frontend.flow import Arm, Body
 from opscript.jit.frontend.items import Arguments, Item, Static
@@ -25,7 +25,7 @@ _INERT = class_type(contextlib.nullcontext)
 
 
 class Inert(Static):
-    """A context manager with nothing to do, such as `no_grad()`."""
+    """A context manager with nothing to do, such as `nullcontext()`."""
 
     def as_value(self, b: FunctionBuilder, expected: Type | None) -> Value:
         return b.constant(contextlib.nullcontext(), _INERT)
@@ -173,6 +173,11 @@ def with_(b: FunctionBuilder, node: ast.With, start: int = 0) -> None:
     def method(name: str, *arguments: Item) -> Value:
         b.at = clause.context_expr
         return b.value(b.call(b.attribute(manager, name), Arguments(list(arguments))))
+
+    if isinstance(manager, gradients.GradMode):
+        if clause.optional_vars is not None:
+            statements.assign(b, clause.optional_vars, b.constant(None))
+        return manager.run(b, rest)
 
     is_inert = manager.type == _INERT if isinstance(manager, Value) else isinstance(manager, Inert)
     entered = b.constant(None) if is_inert else method("__enter__")

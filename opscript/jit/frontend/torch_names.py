@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
 
 PACKAGES = ("torch", "opscript")
-_MODULES = (*naming.MODULES, "nn", "jit", "ops", "functional", "nn.utils", "nn.utils.rnn")
+_MODULES = (*naming.MODULES, "nn", "func", "jit", "ops", "functional", "nn.utils", "nn.utils.rnn")
 _MODULES += ("_C", "compiler", "cuda", "onnx", "profiler")  # scripts only ask these how they are being run
 _TYPES: dict[str, Type] = {
     **{f"{kind}Tensor": TENSOR for kind in ("", "Float", "Double", "Long", "Int", "Bool")},

@@ -121,11 +121,13 @@ class Unit:
         return self.make_function(*entry.compile_function(Definition(function, source, self.resolve)), "interpreter")()
 
     def _function(self, node: ast.FunctionDef, source: Source, class_name: str = "") -> Definition:
+        function = SourceFunction(node, source, self, class_name)
         for decorator in node.decorator_list:
             name = ast.unparse(getattr(decorator, "func", decorator)).rpartition(".")[2]
+            function.grad_mode = False if name == "no_grad" else function.grad_mode
             if name not in ("script", "export", "no_grad", *(_METHOD_KINDS if class_name else ())):
                 raise ScriptError("a source string cannot apply this decorator", source.span(decorator))
-        return SourceFunction(node, source, self, class_name)
+        return function
 
     def _import(self, node: ast.Import | ast.ImportFrom, source: Source) -> None:
         def module(name: str) -> object:

@@ -14,6 +14,7 @@ from opscript.errors import ScriptError
 from opscript.ir import Graph
 from opscript.jit import frontend
 from opscript.jit.frontend.assumptions import Assumptions, Live, Slot
+from opscript.jit.frontend.entry import Application
 from opscript.jit.modules.freezing import parts_of, track_loaded_models
 from opscript.jit.modules.lifting import Input, lift_state, state_of
 from opscript.jit.modules.writes import Writes
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from opscript.jit.runtime.native import Profile
     from opscript.jit.runtime.native.declared import Declaration
 
-Source: TypeAlias = Callable[..., object] | frontend.Method
+Source: TypeAlias = Callable[..., object] | frontend.Method | Application
 _MODES_KEPT = 8  # how many combinations of `training` flags keep their code
 
 
@@ -47,7 +48,9 @@ class LiveProgram:
         self._install()
 
     def _script(self, assumptions: Assumptions) -> list[tuple[Graph, inspect.Signature]]:
-        if callable(first := self.sources[0]):
+        if isinstance(first := self.sources[0], Application):
+            return [first.compile(assumptions)]
+        if callable(first):
             return [frontend.compile_python_function(first, assumptions)]
         methods = [source for source in self.sources if isinstance(source, frontend.Method)]
         return list(filter(None, frontend.compile_methods(methods, (), assumptions)))

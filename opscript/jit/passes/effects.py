@@ -10,6 +10,7 @@ from collections.abc import Callable
 from opscript.ir import Exit, Graph, Kind, Node, Value
 from opscript.ir.editing import escaping_blocks
 from opscript.ir.kinds import DIRECT_CALLS
+from opscript.ops.core.declare import out_of_place_twin
 from opscript.ops.core.operator import Effect, Operator
 from opscript.ops.core.registry import find_operator
 from opscript.types import NONE, TensorType, contains_tensor, without
@@ -74,11 +75,8 @@ def returns_first_input(node: Node) -> bool:
 
 
 def out_of_place(node: Node) -> Operator | None:
-    """The operator that returns what this node writes to its first input. torch names it without the last `_`."""
-    if not returns_first_input(node):
-        return None
-    twin = operator_of(Node(node.kind.removesuffix("_"), [], [], overload=node.overload))
-    return twin if twin and not twin.writes and len(twin.schema.arguments) == len(node.inputs) else None
+    operator = operator_of(node)
+    return operator and out_of_place_twin(operator)
 
 
 class Effects:

@@ -53,6 +53,8 @@ def make_adapter(graph: Graph, signature: inspect.Signature, run: Function, fore
         return f"{bind(parameters.test(type_))}({name})"
 
     def slow_way(*arguments: object) -> object:
+        if foreign.autograd and (result := foreign.autograd.repeat(arguments)) is not NotImplemented:
+            return result
         from opscript.jit.runtime.conversion import Marshaller
 
         if (tracer := TRACER.get()) and tracer.is_recording:

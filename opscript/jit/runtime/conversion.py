@@ -71,9 +71,11 @@ class Marshaller(Converter):
             self.wrap = lambda array: array
         elif any(isinstance(value, Tensor) for value in self.given):
             self.wrap = wrap
-        return self.foreign.call(lambda: self._convert_and_run(run, arguments), self.framework, self.given)
+        if self.framework and (autograd := self.foreign.autograd_for(self.framework, self.given)):
+            return autograd.record(self, arguments)
+        return self.foreign.call(lambda: self.convert_and_run(run, arguments), self.framework, self.given)
 
-    def _convert_and_run(self, run: Function, arguments: Sequence[object]) -> object:
+    def converted(self, arguments: Sequence[object]) -> list[Any]:
         parameters = self.parameters
         try:
             plain = list(map(self.convert, arguments, parameters.types, parameters.names))
@@ -82,6 +84,10 @@ class Marshaller(Converter):
             raise TypeError(f"{parameters.name}(): argument '{wrong.path}' {reason}") from None
         if conflict := parameters.size_conflict(*plain):
             raise TypeError(f"{parameters.name}(): argument {conflict}")
+        return plain
+
+    def convert_and_run(self, run: Function, arguments: Sequence[object]) -> object:
+        parameters, plain = self.parameters, self.converted(arguments)
         if self.streams or self.foreign.uses_a_gpu:
             run = self.foreign.on_gpus[next(iter(self.streams), None)]
         written = self.foreign.written_arrays(plain) if self.framework or self.foreign.captured else []

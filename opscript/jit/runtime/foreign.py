@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,12 +16,17 @@ from opscript.jit.runtime.arguments import Parameters, may_hold_tensors
 from opscript.jit.runtime.devices import DeviceCalls, MakeRunner, asks_for_a_gpu
 from opscript.jit.runtime.footprint import Footprint, inlined
 from opscript.ops.eager import frameworks
-from opscript.ops.eager.frameworks import Framework, Result, framework_of
+from opscript.ops.eager.frameworks import Autograd, Framework, Result, framework_of
 from opscript.types import Array
+
+if TYPE_CHECKING:
+    from opscript.jit.runtime.gradients.derivative import Derivative
 
 
 class ForeignCalls:
     on_first_use: Callable[[Framework], None]  # may be set, to hear of the first call on such tensors
+    differentiate: Callable[[], Derivative]  # is set by the function
+    autograd: Autograd | None = None  # once a call has needed gradients
 
     def __init__(
         self, graph: Graph, signature: inspect.Signature, inlined: Graph | None, make_runner: MakeRunner
@@ -72,12 +78,23 @@ class ForeignCalls:
     def captured_tensors(self, framework: Framework) -> list[object]:
         return [framework.owner_of(array) for owner, array in self.captured if owner is framework]
 
+    def autograd_for(self, framework: Framework, given: Sequence[object]) -> Autograd | None:
+        """None unless the library has to record this call, for its gradients."""
+        tensors = [*self._own_tensors(framework, given), *self.captured_tensors(framework)]
+        if not self.footprint.conduct.makes_tensors or not framework.needing_gradients(tensors):
+            return None
+        self.autograd = self.autograd or framework.autograd(self)
+        return self.autograd
+
+    def _own_tensors(self, framework: Framework, given: Sequence[object]) -> list[object]:
+        return [value for value in given if hasattr(type(value), "__dlpack__") and framework_of(value) is framework]
+
     def call(self, run: Callable[[], Result], framework: Framework | None, given: Sequence[object]) -> Result:
         tensors = [value for value in given if hasattr(type(value), "__dlpack__")]
         if framework:
             if notify := vars(self).pop("on_first_use", None):
                 notify(framework)
-            own = [tensor for tensor in tensors if framework_of(tensor) is framework]
+            own = self._own_tensors(framework, given)
             return framework.call(run, self.footprint.conduct, [*own, *self.captured_tensors(framework)])
         if not tensors and (seeded := next(frameworks.in_use(), None)) and self._draws_unseeded():
             return seeded.call(run, self.footprint.conduct._replace(makes_tensors=False), [])

@@ -13,6 +13,7 @@ from opscript import forks
 from opscript.cuda.driver import gpu_named
 from opscript.errors import did_you_mean
 from opscript.ir import Graph
+from opscript.jit.runtime.gradients.binding import bind_derivatives
 from opscript.jit.runtime.interpreter import interpret
 from opscript.jit.runtime.retargetable import Function, Retargetable
 from opscript.ops.core.devices import CPU, device_named
@@ -25,6 +26,7 @@ from opscript.types import Type
 if TYPE_CHECKING:
     from opscript.jit.runtime.devices import MakeRunner
     from opscript.jit.runtime.foreign import ForeignCalls
+    from opscript.jit.runtime.gradients.derivative import Derivative
     from opscript.jit.runtime.native import Dispatcher, Profile
     from opscript.jit.runtime.native.bridge import Bridge
     from opscript.jit.runtime.native.declared import Declaration
@@ -83,16 +85,17 @@ class ScriptFunction(Retargetable):
 
     def _generate(self) -> Function:
         run: Function
+        graph = self._runnable()
         if self.backend == "interpreter":
-            run = functools.partial(interpret, self.graph)
+            run = functools.partial(interpret, graph)
         elif not self._is_native:
             from opscript.codegen.python import compile_graph
 
-            run = compile_graph(self.graph)
+            run = compile_graph(graph)
         else:
             from opscript.jit.runtime.native import dispatcher_for
 
-            run = self._dispatcher = dispatcher_for(self.graph)
+            run = self._dispatcher = dispatcher_for(graph)
         adapter, foreign = self._adapt(run, self._runner_for_a_gpu)
         if dispatcher := self._dispatcher:
             foreign.on_first_use = functools.partial(self._welcome, dispatcher, foreign)
@@ -100,6 +103,15 @@ class ScriptFunction(Retargetable):
                 dispatcher.shortcut(self.signature, adapter, functools.partial(self._install, dispatcher))
         self.retarget(adapter)
         return adapter
+
+    def _runnable(self) -> Graph:
+        return bind_derivatives(self.graph, self._derivative_of)
+
+    def _derivative_of(self, graph: Graph) -> Derivative:
+        from opscript.jit.runtime.gradients.derivative import Derivative
+
+        compile = functools.partial(ScriptFunction, backend=self.backend)
+        return Derivative(graph, compile, uses_tape=self.backend == "interpreter")
 
     def _runner_for_a_gpu(self, graph: Graph, home: str) -> Function:
         from opscript.jit.runtime.devices import in_python
@@ -116,6 +128,7 @@ class ScriptFunction(Retargetable):
 
         inlined = self._dispatcher.graph if self._dispatcher else None
         foreign = ForeignCalls(self.graph, self.signature, inlined, make_runner)
+        foreign.differentiate = lambda: self._derivative_of(self._runnable())
         return make_adapter(self.graph, self.signature, run, foreign), foreign
 
     def _install(self, dispatcher: Dispatcher, entry: Function) -> None:
@@ -176,7 +189,7 @@ class ScriptFunction(Retargetable):
             in_use = None if home else self._dispatcher
             return lambda *arguments: reports.append(explain(graph, arguments, home, in_use))
 
-        self._adapt(runner(self.graph, None), runner)[0](*args, **kwargs)
+        self._adapt(runner(self._runnable(), None), runner)[0](*args, **kwargs)
         return reports[0]
 
     def profile(self, /, *args: object, **kwargs: object) -> Profile:
@@ -190,7 +203,7 @@ class ScriptFunction(Retargetable):
         def refuse(graph: Graph, home: str) -> Function:
             raise ValueError("only calls on the CPU have a profile; on a GPU, use NVIDIA's Nsight Systems")
 
-        self._adapt(lambda *arguments: found.append(profile(self.graph, arguments)), refuse)[0](*args, **kwargs)
+        self._adapt(lambda *arguments: found.append(profile(self._runnable(), arguments)), refuse)[0](*args, **kwargs)
         return found[0]
 
     def prepare_for(self, declared: Declaration, /, *args: object, **kwargs: object) -> None:

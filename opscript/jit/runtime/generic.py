@@ -136,34 +136,14 @@ class GenericFunction(ScriptFunction):
             raise TypeError(f"{self.__name__}(): {error}") from None
         bound.apply_defaults()
         values = {name: bound.arguments[name] for name in self.open_names}
-        found = {name: each if isinstance(each, FUNCTIONS) else self._type_of(each) for name, each in values.items()}
+        found = {
+            name: each if isinstance(each, FUNCTIONS) else type_of_argument(each, self.means_arrays)
+            for name, each in values.items()
+        }
         function = self.for_types(found)
         if not any(isinstance(value, (*_CONTAINERS, *FUNCTIONS, type)) for value in values.values()):
             self._routes[key] = function
         return function
-
-    def _type_of(self, value: object) -> Type | None:
-        if type(value) in LEAF_CLASSES or isinstance(value, np.dtype | Enum):
-            return types.type_of(value)
-        if isinstance(value, np.ndarray | np.generic):
-            return NDARRAY if self.means_arrays else TENSOR if isinstance(value, np.ndarray) else None
-        if isinstance(value, tuple):
-            items = [self._type_of(item) or TENSOR for item in value]
-            shape = types.type_of(tuple.__new__(type(value), [None] * len(value)))
-            return shape.map(lambda _: items.pop(0)) if isinstance(shape, TupleType) else None
-        if isinstance(value, dict):
-            return types.dict_of(self._type_of_items(value), self._type_of_items(value.values()))
-        if isinstance(value, list | set | frozenset):
-            return GenericType("List" if isinstance(value, list) else "Set", (self._type_of_items(value),))
-        if isinstance(value, type):
-            return DTYPE if issubclass(value, np.generic) or (self.means_arrays and value in dtypes.OF_NUMBER) else None
-        if hasattr(type(value), "__dlpack__") or isinstance(value, CudaArray):
-            return TENSOR
-        return types.GENERATOR if isinstance(value, np.random.Generator) else None
-
-    def _type_of_items(self, items: Iterable[object]) -> Type:
-        examples = {id(item) if isinstance(item, _CONTAINERS) else type(item): item for item in items}
-        return types.join(*{self._type_of(item) or TENSOR for item in examples.values()})
 
     def _first_call(self, /, *args: object, **kwargs: object) -> object:
         chosen = self._adopt(args, kwargs)
@@ -201,6 +181,31 @@ class GenericFunction(ScriptFunction):
     def profile(self, /, *args: object, **kwargs: object) -> Profile:
         chosen = self._for_call(args, kwargs)
         return super().profile(*args, **kwargs) if chosen is self else chosen.profile(*args, **kwargs)
+
+
+def type_of_argument(value: object, means_arrays: bool) -> Type | None:
+    if type(value) in LEAF_CLASSES or isinstance(value, np.dtype | Enum):
+        return types.type_of(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return NDARRAY if means_arrays else TENSOR if isinstance(value, np.ndarray) else None
+    if isinstance(value, tuple):
+        items = [type_of_argument(item, means_arrays) or TENSOR for item in value]
+        shape = types.type_of(tuple.__new__(type(value), [None] * len(value)))
+        return shape.map(lambda _: items.pop(0)) if isinstance(shape, TupleType) else None
+    if isinstance(value, dict):
+        return types.dict_of(_type_of_items(value, means_arrays), _type_of_items(value.values(), means_arrays))
+    if isinstance(value, list | set | frozenset):
+        return GenericType("List" if isinstance(value, list) else "Set", (_type_of_items(value, means_arrays),))
+    if isinstance(value, type):
+        return DTYPE if issubclass(value, np.generic) or (means_arrays and value in dtypes.OF_NUMBER) else None
+    if hasattr(type(value), "__dlpack__") or isinstance(value, CudaArray):
+        return TENSOR
+    return types.GENERATOR if isinstance(value, np.random.Generator) else None
+
+
+def _type_of_items(items: Iterable[object], means_arrays: bool) -> Type:
+    examples = {id(item) if isinstance(item, _CONTAINERS) else type(item): item for item in items}
+    return types.join(*{type_of_argument(item, means_arrays) or TENSOR for item in examples.values()})
 
 
 def _holds_tensors(type_: Type) -> bool:

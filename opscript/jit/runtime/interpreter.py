@@ -10,6 +10,7 @@ from typing import Any, Concatenate
 from opscript.errors import Span
 from opscript.ir import Block, Exit, Graph, Kind, Node, Value
 from opscript.ops.core.registry import find_operator
+from opscript.ops.core.staged import CURRENT
 from opscript.types import TupleType, tuple_class
 
 Outcome = tuple[Exit, Sequence[Any]]
@@ -100,6 +101,7 @@ class _Values(dict[Value, Any]):
 class _Frame:
     def __init__(self, values: Mapping[Value, Any] | None = None) -> None:
         self.values = _Values(values or {})
+        self.evaluate = getattr(CURRENT.get(), "evaluate", evaluate)  # a tape sees each node
 
     def run(self, block: Block, arguments: Sequence[Any] = (), start: int = 0) -> Outcome:
         values = self.values
@@ -112,7 +114,7 @@ class _Frame:
                     return exit, outputs
             else:
                 try:
-                    outputs = evaluate(node, inputs)
+                    outputs = self.evaluate(node, inputs)
                 except Exception as error:
                     _raise_at(node.span, error)
             values.update(zip(node.outputs, outputs))

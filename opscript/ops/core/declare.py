@@ -22,7 +22,7 @@ from opscript.ops.core.elementwise import elementwise_kernel
 from opscript.ops.core.layouts import CONTIGUOUS, POINTWISE, Layout, Layouts, follow, of_result
 from opscript.ops.core.operator import Effect, Operator, Trait
 from opscript.ops.core.pointwise import Pointwise, Promotion
-from opscript.ops.core.registry import aten, find_operator, register
+from opscript.ops.core.registry import aten, find_operator, find_overloads, register
 from opscript.ops.core.rules import require_same_shape
 from opscript.ops.core.staged import CURRENT, InvalidValue, StagedTensor, current, proved
 from opscript.types import Type, dtypes
@@ -127,7 +127,7 @@ def composite(
             elif operator.layout:
                 operator.kernel = functools.partial(_in_layout, body, operator.layout)
             if operator.layout:
-                operator.native_decomposition = functools.partial(_staged_in_layout, body, operator.layout)
+                operator.native_decomposition = functools.partial(staged_in_layout, body, operator.layout)
             _register(operator, variants)
         return body
 
@@ -174,7 +174,7 @@ def _in_layout(body: Callable[..., object], layouts: Layouts, *arguments: object
     return result if is_settled else follow(layouts, result, arguments)
 
 
-def _staged_in_layout(body: Callable[..., object], layouts: Layouts, *arguments: object) -> Any:
+def staged_in_layout(body: Callable[..., object], layouts: Layouts, *arguments: object) -> Any:
     """Strides are known only to the lowering, which is told the layout by a primitive."""
 
     def marked(result: object, layout: Layout | None) -> Any:
@@ -275,13 +275,23 @@ def _out_schema(text: str) -> str | None:
     return f"{name}.{overload}({arguments}, {star}{out} out) -> {returns.replace('Tensor', '{}').format(*targets)}"
 
 
-def _functional(operator: Operator, *arguments: object) -> Any:
+def call_operator(operator: Operator, *arguments: object) -> Any:
     stage = CURRENT.get()
     return operator.kernel(*arguments) if stage is None else stage.call(operator, arguments)
 
 
+def out_of_place_twin(operator: Operator) -> Operator | None:
+    """The operator that returns what this one writes to its first argument. torch names it without the last `_`."""
+    overloads = find_overloads(operator.name.removesuffix("_")) if operator.is_in_place else None
+    twins = (
+        each for each in (overloads.operators if overloads else ()) if each.overload_name == operator.overload_name
+    )
+    count = len(operator.schema.arguments)
+    return next((each for each in twins if not each.writes and len(each.schema.arguments) == count), None)
+
+
 def _in_place(operator: Operator, target: object, *rest: object) -> Any:
-    return write(target, _functional(operator, target, *rest), f"{operator.name}_")
+    return write(target, call_operator(operator, target, *rest), f"{operator.name}_")
 
 
 class WrongShapeOfOut(RuntimeError):
@@ -291,7 +301,7 @@ class WrongShapeOfOut(RuntimeError):
 
 
 def _with_out(operator: Operator, *arguments: Any) -> Any:
-    out, result = arguments[-1], _functional(operator, *arguments[:-1])
+    out, result = arguments[-1], call_operator(operator, *arguments[:-1])
     targets, results = (out, result) if isinstance(result, tuple) else ([out], [result])
     try:
         written = [write(target, each, operator.name, WrongShapeOfOut) for target, each in zip(targets, results)]

@@ -78,7 +78,7 @@ class Operator:
     # The writes that the schema does not mark: the argument's name, and the name of the one that turns the write on.
     writes_if: Mapping[str, str] = field(factory=dict)
     has_fast_body: bool = False  # a composite whose kernel is a second body, in NumPy
-    # Of a primitive: (the results' gradients, the results, *arguments) -> a gradient for each argument.
+    # (the result's gradient, the result, *arguments) -> the arguments' gradients. See `ops/derivatives/rules.py`.
     derivative: Callable[..., Any] | None = None
 
     @functools.cached_property

@@ -6,7 +6,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
 
 from opscript.cuda.arrays import CudaArray
 from opscript.types import Array
@@ -41,6 +41,15 @@ class Exchange(NamedTuple):
     keep_memory: Callable[[Array], None]  # for an array, with a tensor as its base, that outlives the call
 
 
+class Autograd(Protocol):
+    """Makes each call of one scripted function a node in the library's graph of gradients."""
+
+    def record(self, marshaller: Any, arguments: Sequence[object]) -> object: ...
+
+    def repeat(self, arguments: Sequence[object]) -> object:
+        """The quick way, for a call like one that was recorded. NotImplemented for any other."""
+
+
 class Framework(Protocol):
     def library(self) -> str:
         """The path of its machine code."""
@@ -61,6 +70,11 @@ class Framework(Protocol):
 
     def note_write(self, array: Array | CudaArray) -> None:
         """Let the array's owner know that its values may have changed."""
+
+    def needing_gradients(self, tensors: Sequence[object]) -> Sequence[object]: ...
+
+    def autograd(self, calls: Any) -> Autograd:
+        """For the `ForeignCalls` of a function."""
 
     def refuse_gradients(self, name: str, tensors: Sequence[object]) -> None: ...
 

@@ -24,7 +24,7 @@ def written_tensors(torch: Any, schema: FunctionSchema, arguments: Sequence[obje
 
 def autograd_kernel(torch: Any, schema: FunctionSchema, overload: Any) -> Callable[..., object]:
     """A kernel for the key `Autograd`. `torch.library.register_autograd` replaces it."""
-    refusal = f"{schema.full_name} has no derivative; give it one with torch.library.register_autograd"
+    refusal = f"{schema.full_name} has no derivative; give it one with opscript.library.register_autograd"
 
     def without_derivative(sources: Sequence[object], is_view: bool, value: Any) -> object:
         if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):

@@ -16,6 +16,7 @@ from opscript.ops.eager.calls import Function
 from opscript.ops.library.bindings import Bindings, Overload
 from opscript.ops.library.conformance import joined, read_only, split_returns
 from opscript.ops.library.definitions import Definition, Key, UserOperator, implementations_of
+from opscript.ops.library.derivatives import FORMULAS, IN_TORCH, Formula
 from opscript.ops.library.torch_autograd import autograd_kernel, in_order, written_tensors
 from opscript.ops.library.torch_fakes import SymbolicStage
 from opscript.schema import Argument, FunctionSchema
@@ -79,6 +80,13 @@ class TorchBindings(Bindings):
         self.torch.library.register_kernel(overload, None, real, lib=self.library)
         self.torch.library.register_fake(overload, fake, lib=self.library)
         self.library.impl(overload, autograd_kernel(self.torch, schema, overload), "Autograd", with_keyset=True)
+
+        def differentiate(formula: Formula) -> None:
+            self.torch.library.register_autograd(overload, formula.backward, setup_context=formula.setup_context)
+
+        IN_TORCH[schema.full_name] = differentiate
+        if formula := FORMULAS.get(schema.full_name):
+            differentiate(formula)
 
     def _function(self, overloads: Overloads, defined: Sequence[Function]) -> Function:
         """torch drops the field names of results, so this puts them back. `torch.compile` can trace it."""

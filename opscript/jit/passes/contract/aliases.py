@@ -18,9 +18,11 @@ def holds_tensors(value: Value) -> bool:
 class Aliases:
     """Each tensor is a view or a root. A root has memory of its own, or may be any of its `origins`, which do."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, has_strides: bool = False) -> None:
+        """If tensors `has_strides`, any `reshape` may be a copy."""
         self.roots: dict[Value, Value] = {}  # of the views
         self.order: dict[Value, int] = {}  # of the roots
+        self._has_strides = has_strides
         self._dense = set(graph.inputs)  # the contract has no strides, so inputs count as dense
         self._feeds: dict[Value, list[Value]] = defaultdict(list)
         self._visit(graph)
@@ -70,7 +72,7 @@ class Aliases:
 
     def _classify(self, node: Node) -> None:
         is_dense = all(value in self._dense for value in node.inputs if holds_tensors(value))
-        if _is_plain_view(node, is_dense):
+        if _is_plain_view(node, is_dense and not self._has_strides):
             self.roots[node.output] = self.root(node.inputs[0])
             if is_dense and (keeps_order(node) or _takes_rows(node)):
                 self._dense.add(node.output)

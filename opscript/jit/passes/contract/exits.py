@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from opscript.errors import Span
 from opscript.ir import Block, Exit, Graph, Kind, Node, Value
-from opscript.ir.editing import escaping_blocks, replace_uses
+from opscript.ir.editing import copy_graph, escaping_blocks, replace_uses
 from opscript.types import ANY, BOOL, INT, Type, join
 
 _FLAGS = {Exit.YIELD: 0, Exit.CONTINUE: 1, Exit.BREAK: 2, Exit.RETURN: 3}
@@ -228,3 +228,16 @@ def _check(block: Block, holds: Value, failing: Block) -> None:
     cls = next((each for each in known if isinstance(each, type)), RuntimeError)
     message = next((each for each in known if isinstance(each, str)), span.text.strip() if span else "a check failed")
     block.add("py::check", [holds, block.constant(cls, ANY), block.constant(message)], [], span)
+
+
+def prepare_callees(graph: Graph) -> None:
+    """Make each call one that the partial evaluator inlines: a plain call of a function with one `return`."""
+    copies = {callee: copy_graph(callee) for callee in graph.callees()[1:]}
+    for each in (graph, *copies.values()):
+        for node in each.nodes():
+            if "callee" in node.attributes:
+                node.attributes["callee"] = copies[node.attributes["callee"]]
+                node.kind = Kind.CALL_FUNCTION if node.kind == Kind.COMPOSITE else node.kind
+        returns_early = any(block.exit is Exit.RETURN for block in each.walk() if block is not each)
+        if each is not graph and returns_early and not any(n.kind in (Kind.TRY, Kind.FINALLY) for n in each.nodes()):
+            remove_exits(each)

@@ -10,6 +10,7 @@ from opscript.jit.passes.specialize.jumps import Jumps, Outcome, Walk
 from opscript.jit.passes.specialize.merging import pattern_type
 from opscript.jit.passes.specialize.mode import Mode
 from opscript.jit.passes.specialize.values import Known
+from opscript.ops.core.staged import Undecided
 
 _MAX_INLINE_DEPTH = 24
 
@@ -43,6 +44,14 @@ class Calls:
             for output, pattern in zip(kept.outputs, jumps.merger.cover(arrivals)):
                 output.type = pattern_type(pattern)
         return Outcome(Exit.YIELD, residual.lift_outputs(kept))
+
+    def inline(self, callee: Graph, arguments: Sequence[Known]) -> Sequence[Known]:
+        """The results of a graph that a decomposition has made, and that has one `return`."""
+        with self.jumps.in_call(callee):
+            outcome = self.walk(callee, arguments)
+        if outcome.exit is not Exit.RETURN:
+            raise Undecided("a function that cannot return")
+        return outcome.values
 
 
 def _after_call(outcome: Outcome) -> Outcome:

@@ -10,7 +10,7 @@ from attrs import Factory, define
 from opscript import types
 from opscript.errors import VerifyError
 from opscript.ir import Block, Exit, Kind, Node, Value
-from opscript.ir.kinds import DIRECT_CALLS
+from opscript.ir.kinds import DIRECT_CALLS, GRAD_MODE, merged_mode
 from opscript.jit.passes.specialize import ndarrays, structure
 from opscript.jit.passes.specialize.branches import Branches
 from opscript.jit.passes.specialize.builtins import Builtins, is_pythons
@@ -40,6 +40,7 @@ class Policy:
 
     mode: Mode
     keep: Callable[[Operator], bool] = lambda _: False  # the composites that stay whole
+    keeps_layouts: bool = False  # a composite that is decomposed leaves its declared layout behind
     speculates: bool = False  # guards may settle branches
     freezes_contents: bool = False  # tensors whose items are known become constants
     fused_iterators: set[Value] = Factory(set)
@@ -52,13 +53,14 @@ class Evaluator:
         self.contents = Contents(residual)
         checks = Checks(residual)
         numbers = Numbers(residual, checks)
-        self.operators = Operators(residual, self.contents, policy.keep, policy.freezes_contents)
+        self.operators = Operators(residual, self.contents, policy.keep, policy.freezes_contents, policy.keeps_layouts)
         self.builtins = Builtins(residual, numbers, Lists(residual), self.operators)
         self.iteration = Iteration(self.builtins, policy.fused_iterators)
         self.jumps = Jumps(residual, Merger(residual), checks)
         branches = Branches(self.jumps, self.walk, policy.speculates)
         loops = Loops(branches, self.iteration, self.walk, policy.rolled)
-        self.stage: Stage = _Stage(self.builtins, checks, branches, loops)
+        calls = Calls(self.jumps, self.walk, self._copy)
+        self.stage: Stage = _Stage(self.builtins, checks, branches, loops, calls)
         self.variants = Variants(branches, numbers, self._step)
         self._control: dict[str, Callable[..., Outcome]] = {
             Kind.IF: branches.if_,
@@ -66,19 +68,22 @@ class Evaluator:
             Kind.FINALLY: branches.try_,
             Kind.LOOP: loops.while_,
             Kind.FOR: loops.for_,
-            **dict.fromkeys(DIRECT_CALLS, Calls(self.jumps, self.walk, self._copy).call),
+            **dict.fromkeys(DIRECT_CALLS, calls.call),
         }
         self._known: dict[Value, Known] = {}  # one table does for all functions, since recursion is never inlined
 
     def walk(self, block: Block, arguments: Sequence[Known] = ()) -> Outcome:
         residual, known = self.residual, self._known
         known.update(zip(block.parameters, arguments))
+        grad_mode = residual.grad_mode
         for node in block.body:
             residual.span = node.span or residual.span
             if not self.jumps.calls:
                 residual.origin = node
             evaluate = self._control.get(node.kind, self.variants.step)
+            residual.grad_mode = merged_mode(grad_mode, node.attributes.get(GRAD_MODE))
             outcome = evaluate(node, *[known[value] for value in node.inputs])
+            residual.grad_mode = grad_mode
             if outcome.exit is not Exit.YIELD:
                 return outcome
             for value, result in zip(node.outputs, outcome.values):
@@ -134,14 +139,15 @@ class Evaluator:
         if node.kind not in structure.RULES:
             self.contents.forget()
         copy = self.residual.emit(node.kind, inputs, [value.type for value in node.outputs], node.overload)
-        copy.attributes = node.attributes
+        copy.attributes = node.attributes | copy.attributes
         return copy
 
 
 class _Stage:
     """The parts as decompositions and shape rules see them."""
 
-    def __init__(self, builtins: Builtins, checks: Checks, branches: Branches, loops: Loops) -> None:
+    def __init__(self, builtins: Builtins, checks: Checks, branches: Branches, loops: Loops, calls: Calls) -> None:
+        self.inline = calls.inline
         self._builtins, self._residual = builtins, builtins.residual
         self.scalar: Callable[..., Any] = builtins.numbers.scalar
         self.decide, self.check = builtins.residual.guards.decide, checks.check

@@ -25,6 +25,7 @@ from opscript.jit.passes.specialize.values import (
     tuple_like,
     unpacked,
 )
+from opscript.ops.core.declare import staged_in_layout
 from opscript.ops.core.loops import for_each, py
 from opscript.ops.core.operator import Operator
 from opscript.ops.core.registry import BUILTIN_NAMESPACES, aten
@@ -50,11 +51,16 @@ _MAX_UNPACKED = 64
 
 class Operators:
     def __init__(
-        self, residual: Residual, contents: Contents, keep: Callable[[Operator], bool], freezes_contents: bool
+        self,
+        residual: Residual,
+        contents: Contents,
+        keep: Callable[[Operator], bool],
+        freezes_contents: bool,
+        keeps_layouts: bool,
     ) -> None:
         """`keep` names the composites that stay whole. If it `freezes_contents`, known tensors become constants."""
         self.residual, self.scopes, self.contents = residual, residual.scopes, contents
-        self.keep, self.freezes_contents = keep, freezes_contents
+        self.keep, self.freezes_contents, self.keeps_layouts = keep, freezes_contents, keeps_layouts
         self.is_native = residual.mode is Mode.NATIVE
         self.reasons: dict[Node, str] = {}  # why a node could be neither decomposed nor inferred
         self._given_out: list[Known] = []  # the results that the rules which are running have got
@@ -134,7 +140,10 @@ class Operators:
         self, operator: Operator, given: Sequence[Known], arguments: Sequence[Known], declared: Sequence[Type]
     ) -> Known:
         if operator.decomposition is not None and not self.keep(operator):
-            return self._run(operator, operator.decomposition, arguments)
+            body = operator.decomposition
+            if self.keeps_layouts and operator.layout:
+                body = functools.partial(staged_in_layout, body, operator.layout)
+            return self._run(operator, body, arguments)
         if (rule := operator.decomposition or operator.shape_rule) is None:
             raise Undecided("a kernel with no shape rule")
         return self._kept(operator, rule, given, arguments, declared)

@@ -13,6 +13,7 @@ from opscript import types
 from opscript.errors import Span
 from opscript.ir import Block, Graph, Kind, Node, Value
 from opscript.ir.dead_code import remove_dead_code
+from opscript.ir.kinds import GRAD_MODE
 from opscript.jit.passes.specialize.guards import Guards
 from opscript.jit.passes.specialize.mode import Mode
 from opscript.jit.passes.specialize.scopes import Scopes
@@ -47,6 +48,7 @@ class Residual:
         self.origin: Node | None = None  # the node of the given graph that is being evaluated
         self.origins: dict[Node, Node] = {}
         self.discardable: set[Node] = set()  # safe to remove if unused: these cannot raise
+        self.grad_mode: bool | str = True  # of the nodes that are added
         self._is_scratch = False
 
     @contextlib.contextmanager
@@ -69,6 +71,8 @@ class Residual:
     ) -> Node:
         block = self.scopes.block
         node = block.add(kind, inputs, results, self.span, overload, blocks)
+        if self.grad_mode is not True and not blocks and not node.form.is_inert:
+            node.attributes[GRAD_MODE] = self.grad_mode
         for output in node.outputs:
             self.scopes.homes[output] = block
         if self.origin is not None:

@@ -171,6 +171,7 @@ def native_group_norm(
 
 def _track(running: Tensor | None, observed: Tensor, momentum: float) -> None:
     if running is not None:
+        running, observed = aten.detach(running), aten.detach(observed)
         aten.copy_(running, aten.add(aten.mul(widened(running), 1 - momentum), observed, alpha=momentum))
 
 

@@ -56,6 +56,14 @@ def test_results_are_torchs_and_later_calls_run_no_python():
         assert (down(first) == (X * 2 + X[0]).T).all() and down(second) == 66 and first.stride() == (1, 4)
 
 
+def test_bfloat16_is_native():
+    f, x = opscript.CompilationUnit("def f(x): return (x @ x.t()).softmax(0)").f, (X / 8).astype(opscript.bfloat16)
+    for _ in CALLS:
+        assert (result := f(up(x))).dtype is torch.bfloat16
+        np.testing.assert_allclose(down(result).astype("float32"), f(x).astype("float32"), 1e-2)
+    assert "host" not in f.explain(up(x))
+
+
 def test_views_and_writes_reach_the_caller():
     f, x = opscript.CompilationUnit("def f(x):\n    x[0] += 1\n    return x, x[1]").f, up(X)
     for call in CALLS:

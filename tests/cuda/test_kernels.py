@@ -57,6 +57,8 @@ ROWS = {
     "a sort": ("x.sort(1, True).values, x.argsort(1)", with_ties_and_nans(3, 300)),
     "a sort of wide keys": ("x.sort(0).indices", normal(21, 6, dtype="float64")),
     "a transpose": ("x.transpose(1, 2).contiguous() + y", normal(3, 48, 40), normal(48)),
+    "bfloat16": ("(x * x + 1).float(), x.max(1).values.float()", normal(64, 128, dtype=opscript.bfloat16)),
+    "complex numbers": ("(x * x.conj() + 1j).sum(1), x * x", normal(64, 128, dtype="complex64") * (1 + 2j)),
     "halves": ("(x * x + 1).sum(1), x.t() * 3", normal(64, 128, dtype="float16")),
     "bytes and bools": ("(x + x > 3) & y, (x > 3).any(1)", whole(64, 128, dtype="uint8"), whole(128) > 1),
 }

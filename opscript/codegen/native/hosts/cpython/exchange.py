@@ -20,6 +20,7 @@ from opscript.cuda.arrays import CudaArray, Layout
 from opscript.cuda.driver import Stream, gpu_at
 from opscript.ops.eager import dlpack
 from opscript.ops.eager.frameworks import Exchange
+from opscript.types import dtypes
 
 # The builtin's `self` is a list: the function on arrays; None, or what to hand that and the converted arguments to;
 # what converts a result in Python; a bit for each argument that may be written; the tensors that the function holds;
@@ -27,7 +28,7 @@ from opscript.ops.eager.frameworks import Exchange
 TARGET, _AROUND, _WRAP_IN_PYTHON, _WRITTEN, _CAPTURED = range(5)
 MAX_ARGUMENTS = 63
 _MAX_PAIRS, _MAX_RANK, _MAX_DEPTH = 256, 16, 8
-_DTYPES = [np.dtype(code) for code in "flde?ibhBHIL"]
+_DTYPES = [*(np.dtype(code) for code in "flde?ibhBHIL"), dtypes.named("bfloat16")]
 _WRAP, _READ, _CURRENT_STREAM = 32, 40, 48  # in a DLPackExchangeAPI
 _CPU, _CUDA, _OWNS_DATA, _ARRAY_BASE = 1, 2, 0x4, 48
 _ORDINAL_BITS = 8  # a stream's handle and its device's number make one int
@@ -63,7 +64,7 @@ def _stream_for(key: int) -> Stream:
 
 def _code_of(dtype: np.dtype[np.generic]) -> int:
     """A DLDataType, as one word."""
-    return dlpack.CODES[dtype.kind] | dtype.itemsize * 8 << 8 | 1 << 16
+    return (dlpack.EXTRA_CODES.get(dtype.name) or dlpack.CODES[dtype.kind]) | dtype.itemsize * 8 << 8 | 1 << 16
 
 
 class _Bridge:

@@ -101,7 +101,7 @@ def _merged(first: Nest, second: Nest) -> Nest | None:
     if not all(_interleave(addresses, first) for addresses in places.values()):
         return None
     loads = second.loads()
-    for load in (*first.loads(), *loads):
+    for load in (*first.loads(), *loads) if first.loops else loads:  # with one index, the first has read it all
         if load.data.storage in places and (load.args or load.data.address not in places[load.data.storage]):
             return None
     stored = {store.target: store.value for store in first.stores}

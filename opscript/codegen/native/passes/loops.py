@@ -14,6 +14,7 @@ from opscript.codegen.native.passes.hoisting import Hoister
 from opscript.codegen.native.passes.nesting import nest_loop, without_dead_stores
 from opscript.codegen.native.passes.promotion import with_elements_promoted
 from opscript.codegen.native.passes.ranges import Ranges, as_test
+from opscript.codegen.native.passes.recurrences import shorten_recurrences
 from opscript.codegen.native.passes.variables import outliving_variables, remove_unread_variables, set_by, written_by
 from opscript.codegen.native.plan import Branch, Compute, Fold, Nest, Plan, Scope, Step, all_steps, as_size, bodies
 from opscript.types import sizes
@@ -78,6 +79,7 @@ class _Improver:
             return self._as_nests(loop, ranges)
         except StaysALoop:
             loop.steps = self.steps(loop.steps, ranges.inside(loop.counter))
+            shorten_recurrences(loop.counter, loop.steps)
             return with_elements_promoted(loop, ranges)
 
     def _as_nests(self, loop: Scope, ranges: Ranges) -> list[Step]:

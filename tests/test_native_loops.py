@@ -144,3 +144,14 @@ def test_an_unsigned_element_as_an_int():
     source = "def f(x):\n  total = 0\n  for i in range(len(x)):\n    total += int(x[i]) // 4\n  return total"
     agree(source, (np.array([1, 2**62], np.uint64),))
     agree(source, (np.array([1, 2**64 - 1], np.uint64),), stays_native=False)
+
+
+def test_a_raise_after_a_loop_that_returns():
+    source = """
+        def f(x, level: float):
+            for i in range(len(x)):
+                if x[i] > level:
+                    return i
+            raise ValueError(f"nothing is above {level}")
+    """
+    agree(source, (np.arange(9.0), 3.5), (np.arange(9.0), 9.5))

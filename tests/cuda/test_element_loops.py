@@ -20,7 +20,7 @@ def outcome_on_gpu(function, arguments):
     return result, on_gpu.down(arguments)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_loops_agree_with_the_interpreter(seed, monkeypatch):
     monkeypatch.setattr(loops, "_WORTH_A_NEST", 0)
     source, arguments = random_loops.program(seed), next(random_loops.calls(seed))

@@ -37,12 +37,12 @@ class Phase:
     def map_width(self, threads: int) -> int:
         """Vectors are used only where they leave no thread idle."""
         nest = self.nest
-        if not nest.loops or self.context.example(count_of(nest.loops)) < 4 * threads:
+        if not nest.loops or nest.inner or self.context.example(count_of(nest.loops)) < 4 * threads:
             return 1
         return self.vectors.width(nest.loops[-1], nest.roots, [store.target for store in nest.stores])
 
     def map(self, team: Team) -> None:
-        if not self.nest.loops:
+        if not self.nest.loops and not self.nest.inner:
             return self._finish_together(team, Point(), {})
         width = self.map_width(team.size)
         for points, is_active in spread(
@@ -54,7 +54,9 @@ class Phase:
     def store(self, points: Sequence[Point]) -> None:
         """Every load comes before any store, since a nest may update memory in place."""
         emitter, nest = self.frame.emitter(), self.nest
-        if nest.loops:
+        if isinstance(nest, Fold):
+            self._fold(nest, emitter, *points)
+        elif nest.loops:
             self.vectors.load(emitter, nest.roots, nest.loops[-1].index, points)
         values = [[emitter.value(store.value, point) for point in points] for store in nest.stores]
         self._test_conditions(emitter, points)
@@ -109,23 +111,19 @@ class Phase:
                     state = self.reducers[expr].step(state, values, self._position(emitter, point))
                 _write(variables, self._chosen(is_active, state, _read(variables)))
 
-    def fold(self, nest: Fold, team: Team) -> None:
-        """Each thread takes its outputs through all their passes."""
+    def _fold(self, nest: Fold, emitter: KernelEmitter, output: Point) -> None:
+        """The thread takes its output through all the passes."""
         f, frame = self.f, self.frame
-        for (output,), is_active in spread(frame, nest.loops, Point(), team.lane, team.size):
-            with only_if(f, is_active):
-                folder, point, end = Folder(nest, frame.emitter(), [output]), output, f.label()
-                with contextlib.ExitStack() as passes:
-                    for index, extent in nest.inner:
-                        stop = frame.emitter().size(sizes.substitute(extent, point.indices))
-                        point = point.at(index, frame.bind(passes.enter_context(f.count(i64(0), stop))))
-                    folder.step(frame.emitter(), [point])
-                    if nest.stops:
-                        f.jump_unless(folder.is_running(), end, "")
-                f.place(end)
-                folder.finish(emitter := frame.emitter(), [output])
-                for target, value in [(store.target, emitter.value(store.value, output)) for store in nest.stores]:
-                    emitter.store(target, value, output)
+        folder, point, end = Folder(nest, emitter, [output]), output, f.label()
+        with contextlib.ExitStack() as passes:
+            for index, extent in nest.inner:
+                stop = frame.emitter().size(sizes.substitute(extent, point.indices))
+                point = point.at(index, frame.bind(passes.enter_context(f.count(i64(0), stop))))
+            folder.step(frame.emitter(), [point])
+            if nest.stops:
+                f.jump_unless(folder.is_running(), end, "")
+        f.place(end)
+        folder.finish(emitter, [output])
 
     def _position(self, emitter: KernelEmitter, point: Point) -> Val:
         return self.f.convert("trunc", emitter.size(point.indices[self.nest.inner[0].index]), "i32")

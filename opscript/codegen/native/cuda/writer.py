@@ -164,12 +164,10 @@ class _Writer:
     def _run(self, nest: Nest) -> None:
         phase = Phase(self.frame, self.vectors, nest, self.flag)
         match nest:
-            case Map():
+            case Map() | Fold():
                 phase.map(self.team)
             case Reduction():
                 phase.reduce(self.team)
-            case Fold():
-                phase.fold(nest, self.team)
             case Scan():
                 phase.scan(self.team)
             case TopK():

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opscript.ops.builtin.aten.moments import first_along
 from opscript.ops.core.accumulation import cast, widened
 from opscript.ops.core.checks import along, require_dtype, require_shape
 from opscript.ops.core.declare import composite
@@ -17,6 +18,8 @@ from opscript.ops.core.shapes import wrap_dim
 from opscript.ops.core.staged import proved, require
 from opscript.types import Array, dtypes
 from opscript.types.dtypes import DType
+
+_SHORT_ROW = 1024  # no element of one is more than 32 deviations from the mean
 
 
 def _check(name: str, x: Tensor, shape: Sequence[int], **parameters: Tensor | None) -> DType:
@@ -34,7 +37,8 @@ def _check(name: str, x: Tensor, shape: Sequence[int], **parameters: Tensor | No
 def moments(x: Tensor, *stages: Sequence[int]) -> Triple:
     """The mean, the deviations from it, and the biased variance, over the dimensions of each stage in turn.
 
-    An error in the mean is magnified by a small variance, so it is summed in float64: equal values then deviate by 0.
+    An error in the mean is magnified by a small variance, so it is summed in float64, or in a short row about its
+    first element. Either way, equal values deviate by 0.
     """
 
     def average(values: Tensor) -> Tensor:
@@ -42,9 +46,14 @@ def moments(x: Tensor, *stages: Sequence[int]) -> Triple:
             values = aten.mean(values, dims, True)
         return values
 
-    mean = cast(average(cast(x, dtypes.FLOAT64)), x.dtype)
-    centred = aten.sub(x, mean)
-    return mean, centred, average(aten.mul(centred, centred))
+    dims = [dim for stage in stages for dim in stage]
+    count = math.prod(x.shape[dim] for dim in dims)
+    if proved(count > 0) and proved(count <= _SHORT_ROW):
+        first = first_along(x, dims)
+        mean = aten.add(average(aten.sub(x, first)), first)
+    else:
+        mean = cast(average(cast(x, dtypes.FLOAT64)), x.dtype)
+    return mean, aten.sub(x, mean), average(aten.square(aten.sub(x, mean)))  # twice, so that neither is stored
 
 
 def _inverse_deviation(variance: Tensor, eps: float) -> Tensor:

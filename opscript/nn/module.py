@@ -50,7 +50,9 @@ class Module(Stateful):
         takes_arrays = not has_hooks and _is_scripted(self)
         if len(args) == 1 and not kwargs:  # most calls
             if type(args[0]) is Tensor:
-                return run(*args)
+                if not takes_arrays or type(array := args[0]._array) is not np.ndarray:
+                    return run(*args)
+                return args[0] if (result := run(array)) is array else wrap(result)
             if takes_arrays and type(args[0]) is np.ndarray:
                 return result if type(result := run(*args)) is np.ndarray else map_leaves(_as_array, result)
         given = list(leaves((args, kwargs)))

@@ -94,11 +94,14 @@ def test_what_python_learnt_is_guarded(function):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_what_cannot_be_recorded_is_refused():
     by_torch = torch.jit.CompilationUnit("def f(x):\n  return x + 1\n").f
-    functions = {"numpy": lambda x: torch.from_numpy(x.numpy() + 1), r"from C\+\+": lambda x: by_torch(x) * x}
-    for words, function in (functions | {"autocast": torch.autocast("cpu")(lambda x: x @ x)}).items():
+    functions = {"NumPy": lambda x: torch.from_numpy(x.numpy() + 1), r"from C\+\+": lambda x: by_torch(x) * x}
+    functions |= {"autocast": torch.autocast("cpu")(lambda x: x @ x), "vmap": torch.vmap(torch.sin)}
+    functions |= {"came from": lambda x: nn.Parameter(x * 2, False) + 1, "of a size": lambda x: torch.Tensor(x.size(0))}
+    for words, function in functions.items():
         with pytest.raises(opscript.ScriptError, match=words):
             opscript.jit.trace(function, torch.ones(2))
     assert not torch.compiler.is_compiling() and torch.is_grad_enabled()
+    assert not torch._C._are_functorch_transforms_active()
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

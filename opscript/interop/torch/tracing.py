@@ -8,7 +8,7 @@ import importlib
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from opscript.formats.exported.nodes import ON_NUMBERS, operator_name
 from opscript.interop.torch.live import TorchObject, torch
@@ -32,6 +32,13 @@ _CONVERSIONS = {"__bool__": "Bool", "__int__": "Int", "__index__": "Int", "__flo
 _OLD_SPELLINGS = {"__rdiv__": "__rtruediv__", "__div__": "__truediv__", "__idiv__": "__itruediv__"}
 
 
+class _Symbolic(TracedNumber):
+    @property
+    def node(self) -> NoReturn:
+        """What torch reads where it tells no one of the call, as in `torch.FloatTensor(size)`."""
+        raise self.recorder.refuse("this use of a size", "vmap and the constructors such as torch.Tensor(size) hide it")
+
+
 class _Shape(Size):
     """torch's own cannot multiply traced sizes."""
 
@@ -41,19 +48,23 @@ class _Shape(Size):
 class TorchRecorder(Recorder):
     # torch's functions take a subclass of its symbolic numbers wherever they take a number.
     number_classes = {
-        int: type("TracedInt", (TracedNumber, torch.SymInt), {}),
-        float: type("TracedFloat", (TracedNumber, torch.SymFloat), {}),
+        int: type("TracedInt", (_Symbolic, torch.SymInt), {}),
+        float: type("TracedFloat", (_Symbolic, torch.SymFloat), {}),
     }
 
     def __init__(self, module: Live | None) -> None:
         super().__init__(module)
         self._state = {id(slot.value): slot for slot in self.slots if isinstance(slot.value, torch.Tensor)}
         self._values: dict[int, tuple[weakref.ref[TorchObject], Value | None]] = {}  # None: made where none could hear
+        self._is_computed: weakref.WeakKeyDictionary[TorchObject, bool] = weakref.WeakKeyDictionary()  # by storage
 
     def copy_of(self, tensor: Any) -> object:
         return torch.as_tensor(tensor).detach().clone()
 
     def follow_tensor(self, tensor: Any, value: Value | None) -> object:
+        if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided:
+            raise self.refuse("a conversion to a NumPy array or a sparse tensor")
+        self._is_computed.setdefault(tensor.untyped_storage(), value is not None)
         key, values = id(tensor), self._values
         values[key] = weakref.ref(tensor, lambda _: values.pop(key, None)), value
         return tensor
@@ -62,6 +73,8 @@ class TorchRecorder(Recorder):
         if not isinstance(tensor, torch.Tensor):
             return self.value(as_array(tensor))
         if id(tensor) not in self._values:
+            if self._is_computed.setdefault(tensor.untyped_storage(), False):
+                raise self.refuse("where this tensor came from", "nn.Parameter(x) and its like hide their source")
             return self.read(self._state[id(tensor)]) if id(tensor) in self._state else self.value(share(tensor))
         if (value := self._values[id(tensor)][1]) is None:  # each call makes its own, which it may write to
             self.follow_tensor(tensor, value := self.call("aten::clone", share(tensor.clone())))

@@ -58,6 +58,7 @@ class Recorder(Builder, abc.ABC):
         self.modules = [each for _, each in named_modules(module)] if module is not None else []
         self.slots = [Slot(each, name) for each in self.modules for name in _attributes(each)]
         self._reads: dict[Slot, Value] = {}
+        self._refusal: ScriptError | None = None
 
     # What each library provides
 
@@ -104,6 +105,8 @@ class Recorder(Builder, abc.ABC):
         finally:
             self.is_recording = False
             TRACER.reset(token)
+            if self._refusal:  # the traced code may have caught it, or raised another error for it
+                raise self._refusal from None
         if before != list(map(id, leaves(given))):
             raise ScriptError("a trace cannot record a change to a list or a dict that it is given", help="script it")
 
@@ -150,7 +153,8 @@ class Recorder(Builder, abc.ABC):
             self.is_recording = was_recording
 
     def refuse(self, what: str, help: str | None = None) -> ScriptError:
-        return ScriptError(f"a trace cannot record {what}", _place(), help)
+        self._refusal = self._refusal or ScriptError(f"a trace cannot record {what}", _place(), help)
+        return self._refusal
 
     def concrete(self, thing: object) -> Any:
         def change(leaf: Any) -> object:

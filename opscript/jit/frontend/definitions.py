@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 Resolver = Callable[[str], object]  # raises KeyError for a name that is not defined
 
 
+_MENTIONS = frozenset({ast.Call, ast.keyword, ast.Import, ast.ImportFrom})
+
+
 class Definition(Static):
     """`function` is the Python function, if there is one: its defaults and annotations are already evaluated."""
 
@@ -69,6 +72,23 @@ class Definition(Static):
     @functools.cached_property
     def scope(self) -> Scope:
         return Scope.of_function(self.parent, list(self.signature.parameters), self.body)
+
+    @functools.cached_property
+    def mentions(self) -> list[ast.AST]:
+        """Its calls, keywords and imports, and one use of each name. `@opscript.script` says nothing about it."""
+        decorators = getattr(self.node, "decorator_list", ())
+        pending: list[Any] = [part for part in ast.iter_child_nodes(self.node) if part not in decorators]
+        found: dict[object, ast.AST] = {}
+        for node in pending:  # it grows. `ast.walk` would take as long as all the rest of scripting
+            if (kind := type(node)) is ast.Name:
+                found[node.id] = node
+            elif kind is list:
+                pending += node
+            elif kind is not ast.Constant and isinstance(node, ast.AST):
+                pending += [getattr(node, field, None) for field in node._fields]
+                if kind in _MENTIONS:
+                    found[node] = node
+        return list(found.values())
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:

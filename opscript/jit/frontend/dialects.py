@@ -19,15 +19,9 @@ from opscript.types import NDARRAY, SCALAR, TENSOR, GenericType, Type, contains
 _TORCH_KEYWORDS = ("dim", "keepdim")
 
 
-def _nodes(definition: Definition) -> list[ast.AST]:
-    """All of its syntax but the decorators, since `@opscript.script` says nothing about it."""
-    decorators = getattr(definition.node, "decorator_list", ())
-    return [node for part in ast.iter_child_nodes(definition.node) if part not in decorators for node in ast.walk(part)]
-
-
 def _named(definition: Definition) -> Iterator[object]:
     """The objects that a function's free names and its annotations stand for."""
-    for node in _nodes(definition):
+    for node in definition.mentions:
         if isinstance(node, ast.Name) and node.id not in definition.scope.variables:
             try:
                 yield definition.resolve(node.id)
@@ -58,7 +52,7 @@ def _uses_torch(definition: Definition) -> bool:
     """A method or a keyword that only tensors have is one of torch's names too."""
     if any(map(_is_torchs, _named(definition))):
         return True
-    nodes = _nodes(definition)
+    nodes = definition.mentions
     if any(isinstance(node, ast.keyword) and node.arg in _TORCH_KEYWORDS for node in nodes):
         return True
     methods = {node.func for node in nodes if isinstance(node, ast.Call)}

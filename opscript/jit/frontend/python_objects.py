@@ -5,8 +5,8 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
-import logging
 import operator
+import sys
 import types
 import typing
 from typing import TYPE_CHECKING, Any
@@ -45,6 +45,10 @@ from opscript.types.values import TYPE_OF_CLASS
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
+
+
+def _is_logger(thing: object) -> bool:
+    return "logging" in sys.modules and isinstance(thing, sys.modules["logging"].Logger)
 
 
 class _NotData(Exception):
@@ -286,7 +290,7 @@ class PythonObject(Static):
             if name == "apply" and autograd_functions.is_one(thing):
                 return autograd_functions.Apply(thing)
             return classes.member(b, thing, name, None)
-        elif isinstance(thing, logging.Logger) and name in ("debug", "info", "warning", "error", "critical"):
+        elif _is_logger(thing) and name in ("debug", "info", "warning", "error", "critical"):
             return callbacks.Logs(getattr(thing, name))
         elif not isinstance(thing, types.ModuleType) and name not in _attributes(thing) and hasattr(type(thing), name):
             return classes.member(b, type(thing), name, self)

@@ -6,6 +6,7 @@ from on_gpu import down, up
 
 import opscript
 from opscript import jit, types
+from opscript.jit.passes.specialize import specialize
 from opscript.schema import parse_type
 
 X = np.ones((2, 3), "float32")
@@ -32,3 +33,21 @@ def test_a_call_is_checked_against_it():
     assert (down(f(up(X))) == -1).all()
     with pytest.raises(TypeError, match=r"must be Float\(n, 3, device=cuda:0\)"):
         f(X)
+
+
+MOVES = """
+def f(x):
+    y = (x + torch.ones(3)).softmax(1)
+    back = y.cpu() * 2
+    return y, back, back.cuda(), torch.zeros(2, device="cpu"), y.is_cuda, back.is_cuda
+"""
+
+
+@pytest.mark.parametrize("infer", [jit.infer_shapes, specialize])
+def test_devices_are_inferred(infer):
+    graph = infer(opscript.CompilationUnit(MOVES).f.graph, [parse_type("Float(n, 3, device=cuda)")])
+    inferred = graph.outputs[0].type.items
+    assert str(inferred[0]) == "Float(n, 3, device=cuda:0)"
+    assert [each.device for each in inferred[:4]] == ["cuda:0", "cpu", "cuda:0", "cpu"]
+    *tensors, first, second = jit.from_graph(jit.parse_ir(str(graph)))(up(X))
+    assert [each.device for each in tensors] == ["cuda:0", "cpu", "cuda:0", "cpu"] and (first, second) == (True, False)

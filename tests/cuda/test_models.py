@@ -43,6 +43,22 @@ def file(net, tmp_path):
     return tmp_path / "net.opscript"
 
 
+def test_a_module_runs_eagerly_and_scripted(net):
+    want = np.asarray(net(opscript.from_numpy(X)))
+    assert net.cuda() is net and all(each.is_cuda for each in net.state_dict().values())
+    assert_close(net(up(X)), want)
+    assert_close(opscript.script(net)(up(X)), want)
+
+
+def test_a_scripted_module_moves_after_it_has_run(net):
+    want = (scripted := opscript.script(net))(X)
+    with pytest.raises(RuntimeError, match=r"cuda.* cpu"):
+        scripted(up(X))
+    assert_close(scripted.to("cuda")(up(X)), want)
+    np.testing.assert_allclose(scripted.cpu()(X), want)
+    assert scripted.calls.item() == 4
+
+
 def test_a_loaded_model_keeps_its_state_there(file):
     want, model = opscript.load(file)(X), opscript.load(file, map_location="cuda")
     assert_close(model(up(X)), want)

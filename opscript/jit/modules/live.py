@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias, cast
 
 from opscript import forks
+from opscript.cuda.arrays import CudaArray
 from opscript.errors import ScriptError
 from opscript.ir import Graph
 from opscript.jit import frontend
@@ -160,9 +161,11 @@ def _readers(slots: Sequence[Slot]) -> list[Callable[[], object]]:
 
 
 def _state_reader(state: Input) -> Callable[[], object]:
-    """Our own Tensors go in as their arrays, so that a call on arrays needs no conversion."""
+    """Our own Tensors go in as their arrays, so that a call on arrays needs no conversion. Those on a GPU cannot."""
     (read,), table, name = _readers([state.slot]), state.slot.table, state.slot.name
-    return (lambda: table[name]._array) if isinstance(read(), Tensor) and not state.is_assigned else read
+    if not isinstance(read(), Tensor) or state.is_assigned:
+        return read
+    return lambda: table[name] if type(array := table[name]._array) is CudaArray else array
 
 
 class _Version:

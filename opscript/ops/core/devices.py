@@ -59,9 +59,9 @@ def place_on(device: object) -> None:
     if not isinstance(device, str):
         return
     placement, name = _PLACEMENT.get(), device_named(device)
-    if placement and placement.may_move:
+    if placement:
         placement.requested = name
-    elif name != here():
+    if name != here() and not (placement and placement.may_move):
         if CURRENT.get():
             raise Undecided(f"another device, {name}")
         raise RuntimeError(

@@ -12,6 +12,7 @@ from opscript.jit.passes.effects import writes_tensors
 from opscript.jit.passes.specialize import ndarrays
 from opscript.jit.passes.specialize.checks import REFUSALS
 from opscript.jit.passes.specialize.contents import Contents
+from opscript.jit.passes.specialize.devices import Devices, devices_in
 from opscript.jit.passes.specialize.mode import Mode
 from opscript.jit.passes.specialize.residual import Residual
 from opscript.jit.passes.specialize.values import (
@@ -27,7 +28,7 @@ from opscript.jit.passes.specialize.values import (
 )
 from opscript.ops.core.declare import staged_in_layout
 from opscript.ops.core.loops import for_each, py
-from opscript.ops.core.operator import Operator
+from opscript.ops.core.operator import Operator, Trait
 from opscript.ops.core.registry import BUILTIN_NAMESPACES, aten
 from opscript.ops.core.shapes import wrap_dim
 from opscript.ops.core.staged import (
@@ -61,6 +62,7 @@ class Operators:
         """`keep` names the composites that stay whole. If it `freezes_contents`, known tensors become constants."""
         self.residual, self.scopes, self.contents = residual, residual.scopes, contents
         self.keep, self.freezes_contents, self.keeps_layouts = keep, freezes_contents, keeps_layouts
+        self.devices = Devices(residual.graph)
         self.is_native = residual.mode is Mode.NATIVE
         self.reasons: dict[Node, str] = {}  # why a node could be neither decomposed nor inferred
         self._given_out: list[Known] = []  # the results that the rules which are running have got
@@ -75,6 +77,16 @@ class Operators:
         """The result, packed as a kernel's is. Raises one of `REFUSALS` if the call cannot work."""
         declared = [item.type for item in operator.schema.returns] if declared is None else declared
         arguments = [self.residual.exposed(argument) for argument in given]
+        if self.residual.mode is not Mode.INFER:  # native code has one device
+            return self._stage(operator, given, arguments, declared)
+        if Trait.CROSSES_DEVICES in operator.traits and len(devices_in(arguments)) > 1:
+            return packed(self.residual.lift_outputs(self.emit(operator, given, declared)))
+        with self.devices.staging(arguments, is_kept=operator.decomposition is None or self.keep(operator)):
+            return self._stage(operator, given, arguments, declared)
+
+    def _stage(
+        self, operator: Operator, given: Sequence[Known], arguments: Sequence[Known], declared: Sequence[Type]
+    ) -> Known:
         if (found := self.decompose_natively(operator, arguments)) is not NotImplemented:
             return found
         mark = len(self.scopes.block.body)
@@ -114,7 +126,7 @@ class Operators:
         ]
         if writes_tensors(operator):
             self.contents.forget()
-        return residual.emit(operator.name, inputs, results, operator.overload_name)
+        return residual.emit(operator.name, inputs, list(map(self.devices.placed, results)), operator.overload_name)
 
     def _run(self, operator: Operator, rule: Callable[..., Known], arguments: Sequence[Known]) -> Known:
         """Run one of an operator's rules. An error that the program cannot have caused is ours, and is not caught."""

@@ -130,7 +130,7 @@ class Residual:
         assert isinstance(type_, TensorType)
         if type_.shape is not None and not all(type(size) is int for size in type_.shape):
             shape = tuple(s if s is not None and scopes.in_scope(s) else scopes.fresh_symbol() for s in type_.shape)
-            value.type = TensorType(type_.dtype, shape)
+            value.type = TensorType(type_.dtype, shape, type_.device)
             for dim, size in enumerate(shape):
                 scopes.define(size, value, dim)
         return StagedTensor(value, value.type)

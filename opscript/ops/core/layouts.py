@@ -69,10 +69,17 @@ def follow(layouts: Layouts, result: object, arguments: Sequence[object]) -> Any
         if is_like and type(first := arguments[layouts.operands[0]]) is np.ndarray:
             if first.strides == result.strides and first.shape == result.shape:
                 return result
+        if is_contiguous and layouts.keeps_contiguous and _are_plain(arguments):  # then so are the operands among them
+            return result
         operands = layouts.select(arguments)
         is_settled = is_contiguous and layouts.keeps_contiguous and _are_plain(operands)
         return result if is_settled else laid_out(result, layouts, *operands)
     if type(result) is tuple:
+        for each in result:
+            if type(each) is not np.ndarray or each.ndim > 1:
+                break
+        else:
+            return result
         each_layout = layouts if type(layouts) is tuple else [layouts] * len(result)
         return tuple([follow(layout, each, arguments) for layout, each in zip(each_layout, result)])
     return [follow(layouts, each, arguments) for each in result] if type(result) is list else result

@@ -149,7 +149,10 @@ def traced_kernel(
     # One ufunc lays its result out as its only operand with an order. Between several, NumPy decides otherwise.
     is_settled = is_one_pass and len(matrices) == 1 and isinstance(last, np.ufunc) and family.layout is POINTWISE
     if matrices and not in_place and not is_settled:
-        are_contiguous = " and ".join(f"v{index}.flags.c_contiguous" for index in matrices)
+        # Of two matrices, the first decides if it has an order. If it has none, NumPy too follows the second.
+        is_pair = is_one_pass and isinstance(last, np.ufunc) and [example[index].ndim for index in matrices] == [2, 2]
+        deciding = matrices[:1] if is_pair and family.layout is POINTWISE else matrices
+        are_contiguous = " and ".join(f"v{index}.flags.c_contiguous" for index in deciding)
         returned += f" if {are_contiguous} else follow(layout, {result.name}, ({names},))"
     source = _KERNEL.format(
         names=names,

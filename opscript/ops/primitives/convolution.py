@@ -1,7 +1,7 @@
 """Convolution in any number of dimensions, direct or transposed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from opscript.ops.core.declare import primitive
 from opscript.ops.core.layouts import image_format
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
+from opscript.ops.core.prepared import prepared
 from opscript.ops.core.staged import meta, require
 from opscript.ops.primitives.sliding import (
     Slide,
@@ -20,6 +21,7 @@ from opscript.ops.primitives.sliding import (
     per_dim,
     slides,
     taps_view,
+    unfolding,
 )
 from opscript.types import Array, TensorType
 
@@ -69,9 +71,44 @@ def _convolution_rule(x: Tensor, *rest: Any) -> TensorType:
     traits=Trait.MULTI_PASS,
     layout=image_format(0, 1),
 )
-def convolution(x: Array, weight: Array, bias: Array | None, *options: Any) -> Array:
+@prepared
+def convolution(x: Array, weight: Array, bias: Array | None, *options: Any) -> Callable[..., Array]:
     steps, shape = _plan(x, weight, bias, *options)
     *_, transposed, _, groups = options
+    unfolded = weight.size // max(len(weight), 1) * groups * shape[0] * math.prod(shape[2:])
+    if (
+        not transposed
+        and x.dtype.char in "fd"
+        and x.size
+        and weight.size
+        and 0 < unfolded * x.itemsize <= _COLUMN_BYTES
+    ):
+        return _in_one_product(x, steps, shape, groups)
+    return lambda x, weight, bias, *_: _convolve(x, weight, bias, steps, shape, transposed, groups)
+
+
+def _in_one_product(example: Array, steps: Sequence[Slide], shape: Sequence[int], groups: int) -> Callable[..., Array]:
+    unfold = unfolding(example, steps, shape[2:])
+    filters, columns = (groups, shape[1] // groups, -1), (shape[0], groups, -1, math.prod(shape[2:]))
+
+    def run(x: Array, weight: Array, bias: Array | None, *_: object) -> Array:
+        out: Array = np.matmul(weight.reshape(filters), unfold(x).reshape(columns))
+        if bias is not None:
+            out += bias.reshape(filters)
+        return out.reshape(shape)
+
+    return run
+
+
+def _convolve(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    steps: Sequence[Slide],
+    shape: Sequence[int],
+    transposed: bool,
+    groups: int,
+) -> Array:
     if x.size and weight.size:
         out = (_scatter if transposed else _gather)(widened(x), widened(weight), steps, shape, groups)
     else:

@@ -1,7 +1,7 @@
 """Windows that slide over the last dimensions of a tensor: the geometry of convolution and pooling."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import EllipsisType
 from typing import NamedTuple, TypeVar
 
@@ -102,6 +102,22 @@ def taps_view(x: Array, steps: Sequence[Slide], counts: Sequence[int]) -> Array:
     return (
         np.ndarray(shape, x.dtype, x, 0, strides) if x.flags.c_contiguous and x.size else as_strided(x, shape, strides)
     )
+
+
+def unfolding(example: Array, steps: Sequence[Slide], counts: Sequence[int]) -> Callable[[Array], Array]:
+    """A function that pads an array like this one with zeros, and gives its `taps_view`."""
+    whole = np.ascontiguousarray(padded_array(example, [(step.padding, step.padding) for step in steps]))
+    view, inside = taps_view(whole, steps, counts), _interior([step.padding for step in steps], example.shape[2:])
+    sizes, dtype, shape, strides = whole.shape, whole.dtype, view.shape, view.strides
+    if sizes == example.shape:
+        return lambda x: np.ndarray(shape, dtype, np.ascontiguousarray(x), 0, strides)
+
+    def unfold(x: Array) -> Array:
+        canvas = np.zeros(sizes, dtype)
+        canvas[inside] = x
+        return np.ndarray(shape, dtype, canvas, 0, strides)
+
+    return unfold
 
 
 def overlap_add(columns: Array, steps: Sequence[Slide], sizes: Sequence[int]) -> Array:

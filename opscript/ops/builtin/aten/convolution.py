@@ -3,13 +3,15 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from opscript.ops.core.checks import require_rank
 from opscript.ops.core.declare import composite
 from opscript.ops.core.layouts import CONTIGUOUS
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
-from opscript.ops.core.registry import aten
-from opscript.ops.core.staged import meta, require
+from opscript.ops.core.registry import aten, declared
+from opscript.ops.core.staged import CURRENT, meta, require
 from opscript.ops.primitives import convolution  # noqa: F401 (loads with this family)
 from opscript.ops.primitives.sliding import (
     overlap_add,
@@ -20,9 +22,13 @@ from opscript.ops.primitives.sliding import (
 )
 from opscript.types import Array, TensorType
 
+_CONVOLUTION = declared("aten::convolution")
+
 
 def _convolve(count: int, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     """`convolution` in `count` dimensions, of a batch or of one image, with every option spelled out."""
+    if type(x) is np.ndarray and x.ndim == weight.ndim == count + 2 and CURRENT.get() is None:
+        return _CONVOLUTION.kernel(x, weight, bias, *options)  # type: ignore[no-any-return]  # it checks the rest
     stride, padding, dilation, transposed, output_padding, groups = options
     require_rank(f"a convolution in {count} dimensions", x, count + 1, count + 2)
     require_rank("its weight", weight, count + 2)

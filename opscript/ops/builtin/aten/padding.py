@@ -2,14 +2,18 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from opscript.ops.core.checks import require_rank
 from opscript.ops.core.declare import composite
 from opscript.ops.core.layouts import CONTIGUOUS, image_format
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
+from opscript.ops.core.prepared import SMALL, prepared
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import with_size
 from opscript.ops.core.staged import greatest, proved, require
+from opscript.types import Array
 
 # (x, dim, amount, at_end) -> what to put at that end
 Margin = Callable[[Tensor, int, int, bool], Tensor]
@@ -56,8 +60,17 @@ def _pad(margin: Margin, x: Tensor, amounts: Sequence[int]) -> Tensor:
 
 
 def _declare(name: str, margin: Margin, count: int) -> None:
+    @prepared
+    def pad_array(x: Array, amounts: list[int]) -> Callable[..., Tensor]:
+        """A small one is padded by picking its elements, at the places that padding their numbers gives."""
+        if not 0 < x.size <= SMALL:
+            return pad_with_margin
+        places = pad_with_margin(np.arange(x.size).reshape(x.shape), amounts)
+        return (lambda x, _: x.take(places)) if places.size <= 2 * SMALL else pad_with_margin
+
     @composite(
         f"aten::{name}_pad{count}d(Tensor self, SymInt[{2 * count}] padding) -> Tensor",
+        fast=pad_array,
         layout=image_format(0, ranks=[count + 2]) if count > 1 else CONTIGUOUS,
     )
     def pad_with_margin(x: Tensor, amounts: list[int]) -> Tensor:

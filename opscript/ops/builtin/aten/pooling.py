@@ -11,8 +11,9 @@ from opscript.ops.core.accumulation import cast, widened
 from opscript.ops.core.checks import along, remembered, require_dtype, require_rank, require_shape
 from opscript.ops.core.declare import composite
 from opscript.ops.core.layouts import CONTIGUOUS, Layout, image_format
-from opscript.ops.core.operands import Pair, Tensor, Triple
+from opscript.ops.core.operands import Operand, Pair, Tensor, Triple
 from opscript.ops.core.operator import Trait
+from opscript.ops.core.prepared import SMALL, prepared
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import CURRENT, least, proved, require
 from opscript.ops.primitives.sliding import Slide, padded_array, per_dim, slides, taps_view, windows
@@ -67,8 +68,30 @@ def _reduce_array(combine: np.ufunc, x: Array, steps: Sequence[Slide], fill: flo
     return np.ascontiguousarray(x)
 
 
-def _max_pool_fast(count: int, x: Array, *options: Any) -> Array:
-    return _reduce_array(np.maximum, x, _slides(x, count, *options[:4]), _lowest(x.dtype), options[4])
+def _by_table(combine: np.ufunc, x: Array, places: Tensor, fill: float) -> Callable[..., Array]:
+    """For small arrays like `x`. `places` is (*positions, *taps), and the place past the last of a plane is `fill`."""
+    count = places.ndim // 2
+    shape, area = (*x.shape[:-count], *places.shape[:count]), math.prod(x.shape[-count:])
+    table = np.asarray(places).reshape(math.prod(places.shape[:count]), -1).T.copy()
+    spare = np.full((x.size // area, 1), fill, x.dtype) if table.max() == area else None
+
+    def reduce(x: Array, *_: object) -> Array:
+        planes = x.reshape(-1, area) if spare is None else np.concatenate((x.reshape(-1, area), spare), 1)
+        return combine.reduce(planes.take(table, 1), 1, x.dtype).reshape(shape)  # type: ignore[no-any-return]
+
+    return reduce
+
+
+def _reducer(combine: np.ufunc, x: Array, steps: Sequence[Slide], fill: float, ceil_mode: bool) -> Callable[..., Array]:
+    sizes = x.shape[-len(steps) :]
+    taps = math.prod(step.taps * step.positions(size, ceil_mode) for step, size in zip(steps, sizes))
+    if 0 < x.size // math.prod(sizes) * taps <= SMALL and x.size <= SMALL:
+        return _by_table(combine, x, windows(_positions(sizes), steps, math.prod(sizes), ceil_mode), fill)
+    return lambda x, *_: _reduce_array(combine, x, steps, fill, ceil_mode)
+
+
+def _prepare_max_pool(count: int, x: Array, *options: Any) -> Callable[..., Array]:
+    return _reducer(np.maximum, x, _slides(x, count, *options[:4]), _lowest(x.dtype), options[4])
 
 
 def _max_pool(count: int, x: Tensor, *options: Any) -> Tensor:
@@ -112,34 +135,41 @@ def _window_sizes(step: Slide, size: int, ceil_mode: bool, count_padding: bool) 
     return aten.sub(aten.clamp_max(aten.add(starts, step.taps), high), aten.clamp_min(starts, low))
 
 
-def _window_sums(x: Tensor, steps: Sequence[Slide], fill: int, ceil_mode: bool) -> Tensor:
-    return aten.sum(windows(x, steps, fill, ceil_mode), _last(len(steps)))
+def _divisor(
+    x: Tensor, steps: Sequence[Slide], ceil_mode: bool, count_padding: bool, given: int | None = None
+) -> Operand:
+    if given is not None:
+        require(given != 0, "divisor_override cannot be zero")
+        return given
+    divisor: Any = 1
+    for dim, step in enumerate(steps, x.ndim - len(steps)):
+        if ceil_mode or not (count_padding or proved(step.padding == 0)):
+            sizes = _window_sizes(step, x.shape[dim], bool(ceil_mode), bool(count_padding))
+            divisor = aten.mul(along(sizes, dim, x.ndim), divisor)
+        else:
+            divisor = divisor * step.taps
+    return divisor  # type: ignore[no-any-return]
 
 
-def _avg_pool(
-    sums: Callable[..., Any],
-    count: int,
-    x: Tensor,
-    taps: list[int],
-    stride: list[int],
-    padding: list[int],
-    *rest: object,
-) -> Tensor:
-    divisor: Any
-    ceil_mode, count_padding, divisor = (*rest, None)[:3]
+def _quotient(sums: Tensor, divisor: Operand, dtype: DType) -> Tensor:
+    return cast(aten.div(sums, divisor, rounding_mode=None if dtypes.is_floating(dtype) else "trunc"), dtype)
+
+
+def _avg_pool(count: int, x: Tensor, taps: list[int], stride: list[int], padding: list[int], *rest: Any) -> Tensor:
     steps = _slides(x, count, taps, stride, padding, [1])
-    if divisor is None:
-        divisor = 1
-        for dim, step in enumerate(steps, x.ndim - count):
-            if ceil_mode or not (count_padding or proved(step.padding == 0)):
-                sizes = _window_sizes(step, x.shape[dim], bool(ceil_mode), bool(count_padding))
-                divisor = aten.mul(along(sizes, dim, x.ndim), divisor)
-            else:
-                divisor = divisor * step.taps
-    else:
-        require(divisor != 0, "divisor_override cannot be zero")
-    rounding = None if dtypes.is_floating(x.dtype) else "trunc"
-    return cast(aten.div(sums(widened(x), steps, 0, ceil_mode), divisor, rounding_mode=rounding), x.dtype)
+    divisor = _divisor(x, steps, *rest)
+    return _quotient(aten.sum(windows(widened(x), steps, 0, rest[0]), _last(count)), divisor, x.dtype)
+
+
+def _prepare_avg_pool(
+    count: int, x: Array, taps: list[int], stride: list[int], padding: list[int], *rest: Any
+) -> Callable[..., Tensor]:
+    steps = _slides(x, count, taps, stride, padding, [1])
+    divisor, sums = _divisor(x, steps, *rest), _reducer(np.add, widened(x), steps, 0, rest[0])
+    if x.dtype.char not in "fd":
+        return lambda x, *_: _quotient(sums(widened(x)), divisor, x.dtype)
+    counts = np.asarray(divisor, x.dtype)
+    return lambda x, *_: sums(x) / counts
 
 
 @remembered
@@ -194,6 +224,20 @@ def _adaptive_avg_pool(count: int, x: Tensor, sizes: Sequence[int]) -> Tensor:
     return cast(out, x.dtype)
 
 
+def _prepare_adaptive_avg_pool(count: int, x: Array, sizes: Sequence[int]) -> Callable[..., Tensor]:
+    targets, plane = _targets(x, count, sizes), x.shape[-count:]
+    if x.dtype.char not in "fd" or not 0 < x.size <= SMALL or not 1 < math.prod(targets) <= math.prod(plane):
+        return functools.partial(_adaptive_avg_pool, count)
+    places, inside = np.zeros((), int), np.ones((), bool)
+    for dim, (size, target) in enumerate(zip(plane, targets)):
+        indices, counted, _ = _adaptive_table(size, target)
+        others = [each for each in range(2 * count) if each % count != dim]
+        places, inside = places * size + np.expand_dims(indices, others), inside & np.expand_dims(counted, others)
+    sums = _by_table(np.add, x, np.where(inside, places, math.prod(plane)), 0)
+    counts = inside.sum(tuple(_last(count))).astype(x.dtype)
+    return lambda x, _: sums(x) / counts
+
+
 def adaptive_maxima(x: Tensor, sizes: Sequence[int]) -> Tensor:
     """Adaptive max pooling without its indices."""
     for dim, target in enumerate(_targets(x, len(sizes), sizes), x.ndim - len(sizes)):
@@ -245,13 +289,13 @@ def _declare(n: int) -> None:
     def declare(
         body: Callable[..., object],
         *schemas: str,
-        fast: Callable[..., object] | None = None,
+        fast: Callable[..., Callable[..., object]] | None = None,
         traits: Trait = Trait.MULTI_PASS,
         layout: Layout = by_input if n < 3 else CONTIGUOUS,
     ) -> None:
         @composite(
             *(f"aten::{schema}" for schema in schemas),
-            fast=fast and functools.partial(fast, n),
+            fast=fast and prepared(functools.partial(fast, n)),
             traits=traits,
             layout=layout,
         )
@@ -265,17 +309,17 @@ def _declare(n: int) -> None:
     declare(
         _max_pool,
         f"max_pool{n}d({dilated}) -> Tensor",
-        fast=_max_pool_fast,
+        fast=_prepare_max_pool,
         layout=by_input if n > 1 else CONTIGUOUS,
         traits=Trait.SAME_BITS,
     )
     declare(_max_pool_with_indices, f"max_pool{n}d_with_indices({dilated}) -> {both}", layout=by_input)
     declare(
-        functools.partial(_avg_pool, _window_sums),
+        _avg_pool,
         f"avg_pool{n}d({window}, bool ceil_mode=False, bool count_include_pad=True{divisor}) -> Tensor",
-        fast=functools.partial(_avg_pool, functools.partial(_reduce_array, np.add)),
+        fast=_prepare_avg_pool,
     )
-    declare(_adaptive_avg_pool, f"adaptive_avg_pool{n}d({sized}) -> Tensor")
+    declare(_adaptive_avg_pool, f"adaptive_avg_pool{n}d({sized}) -> Tensor", fast=_prepare_adaptive_avg_pool)
     declare(_adaptive_max_pool, f"adaptive_max_pool{n}d({sized}) -> {both}", traits=Trait.SAME_BITS)
     if n > 1:
         declare(_adaptive_avg_pool, f"_adaptive_avg_pool{n}d({sized}) -> Tensor")

@@ -55,7 +55,6 @@ CALLS = {
     "image, None, 1.5": "interpolate",
     "image, None, 1.5, 'bilinear'": "interpolate",
     "image, (4, 5), None, 'bicubic'": "interpolate",
-    "image, (4, 5), None, 'area'": "interpolate",
     "image, x.reshape(1, 6, 3, 2) / 4, 'bilinear', 'reflection', False": "grid_sample",
     "image, 2, 2, 0, 1, False, True": "max_pool2d",
     "i, 7": "one_hot",
@@ -127,6 +126,14 @@ def test_a_hot_operator_gives_what_it_gave_before(name, arguments, compiled, mon
         function = fresh(name)
         assert outcome(function, arguments, *kind) == outcome(function, arguments, *kind), kind
     assert compiled
+
+
+@pytest.mark.parametrize("options", [{"mode": "area"}, {"mode": "bilinear", "antialias": True}])
+def test_a_mode_that_sums_floats_never_changes_over(options, compiled, monkeypatch):
+    monkeypatch.setattr(tiers, "HOT", 0)
+    image, interpolate = np.random.default_rng(0).random((1, 2, 64, 64), np.float32), fresh("interpolate")
+    assert len({interpolate(image, (2, 3), **options).tobytes() for _ in range(3)}) == 1
+    assert not compiled
 
 
 def test_small_calls_change_over_only_when_hot_and_exact(compiled):

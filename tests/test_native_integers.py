@@ -1,6 +1,8 @@
 """Products of 8-bit integers are exact, whichever instructions multiply them."""
 
 import itertools
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -124,3 +126,38 @@ def test_every_instruction_set_is_exact(disabled):
 def test_mistakes_are_named(arguments, message):
     with pytest.raises(RuntimeError, match=message):
         opscript.CompilationUnit(MATMUL).f(*arguments)
+
+
+MAIN = """#include <stdio.h>
+#include "bytes.h"
+
+int main(void) {
+    static unsigned char data[ROWS * DEPTH];
+    int64_t shape[] = {ROWS, DEPTH};
+    DLTensor x = {.data = data, .device = {kDLCPU, 0}, .ndim = 2, .dtype = {kDLUInt, 8, 1}, .shape = shape};
+    const DLTensor *y;
+    opscript_call *call = opscript_call_new();
+    if (!fread(data, sizeof data, 1, stdin) || bytes_forward(call, &x, &y)) return puts(call->message), 1;
+    return !fwrite(y->data, 4 * y->shape[0] * y->shape[1], 1, stdout);
+}
+"""
+
+
+@pytest.mark.skipif(not all(map(shutil.which, ["qemu-aarch64", "aarch64-linux-gnu-gcc"])), reason="no emulator for Arm")
+@pytest.mark.parametrize("cpu", ["arm64", "arm64-dotprod"])
+def test_arm_is_exact(cpu, tmp_path):
+    a, b, zeros = levels(np.uint8, 13, 300), levels(np.int8, 300, 70), (levels(np.uint8), levels(np.int8, 70))
+    model = Holder(opscript.CompilationUnit(MATMUL).f, b, *zeros).eval()
+    opscript.build(model, ["Byte(n, 300)"], namespace="bytes", out=tmp_path, cpu=cpu, static=True)
+    (tmp_path / "main.c").write_text(MAIN)
+    compiler = "aarch64-linux-gnu-gcc -static -DROWS=13 -DDEPTH=300 main.c libbytes.a -lm -o main"
+    subprocess.run(compiler.split(), cwd=tmp_path, check=True)
+
+    def emulate(processor):
+        return subprocess.run(
+            ["qemu-aarch64", "-cpu", processor, tmp_path / "main"], input=a.tobytes(), capture_output=True
+        ).stdout
+
+    expected = product(a, b, *zeros).astype(np.int32).tobytes()
+    assert emulate("max") == expected
+    assert emulate("cortex-a53") == expected if cpu == "arm64" else b"has no dotprod" in emulate("cortex-a53")

@@ -46,6 +46,7 @@ ALIASES = {
 }
 
 BOOL: DType = np.dtype("bool")
+INT8: DType = np.dtype("int8")
 UINT8: DType = np.dtype("uint8")
 INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
@@ -86,6 +87,8 @@ def from_code(code: int) -> DType:
 
 @functools.cache
 def category(dtype: DType) -> Category:
+    if dtype.names:
+        raise RuntimeError("this operator cannot compute with a quantized tensor, or with any array of records")
     return Category({"b": 0, "i": 1, "u": 1, "c": 3}.get(dtype.kind, 2))
 
 

@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opscript.types.dtypes import INT32, UINT8, DType
+from opscript.types.dtypes import INT8, INT32, UINT8, DType
 
-INT8: DType = np.dtype("int8")
 LEVELS_OF_CODE = {12: INT8, 13: UINT8, 14: INT32}  # torch's qint8, quint8 and qint32
 
 
@@ -25,7 +24,7 @@ class Quantization(NamedTuple):
 
     @property
     def dtype(self) -> DType:
-        return _dtype(self.levels, [float(self.scale), int(self.zero_point)])
+        return _dtype(self.levels, json.dumps([float(self.scale), int(self.zero_point)]))
 
 
 class ChannelQuantization(NamedTuple):
@@ -38,12 +37,13 @@ class ChannelQuantization(NamedTuple):
 
     @property
     def dtype(self) -> DType:
-        return _dtype(self.levels, self[1:])
+        return _dtype.__wrapped__(self.levels, json.dumps(self[1:]))
 
 
-def _dtype(levels: DType, parameters: object) -> DType:
+@functools.lru_cache(maxsize=4096)  # native code tells them apart by identity
+def _dtype(levels: DType, parameters: str) -> DType:
     """The second field is empty. It keeps NumPy from taking a level for a number."""
-    return np.dtype([("level", levels), (json.dumps(parameters), UINT8, (0,))])
+    return np.dtype([("level", levels), (parameters, UINT8, (0,))])
 
 
 @functools.lru_cache(maxsize=1024)

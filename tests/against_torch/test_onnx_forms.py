@@ -180,6 +180,10 @@ def quantised_cases():
     yield case("DynamicQuantizeLinear", [11], Given(floats(0, 0)), outputs=3)
     yield case("MatMulInteger", [10], x(2, 3, 600, dtype=np.uint8), w(600, 4, dtype=np.int8), zero, w(4, dtype=np.int8))
     yield case("ConvInteger", [10], x(1, 40, 4, 4, dtype=np.uint8), w(2, 40, 3, 3, dtype=np.uint8), zero, pads=[1] * 4)
+    yield case(
+        "ConvInteger", [10], x(1, 5, 6, 6, dtype=np.uint8), w(9, 5, 2, 3, dtype=np.uint8), zero, pads=[0, 1, 2, 0]
+    )
+    yield case("MatMulInteger", [10], x(70, dtype=np.uint8), w(2, 70, 4, dtype=np.uint8), zero, zero)
     operands = x(1, 2, 4, 4, dtype=np.uint8), scale, zero, w(2, 2, 3, 3, dtype=np.int8), floats(0.001, 0.002)
     yield case("QLinearConv", [10], *operands, signed_zero, scale, zero, w(2, dtype=np.int32), pads=[1] * 4)
 
@@ -289,3 +293,37 @@ def test_agrees_with_onnxruntime(name, opset, inputs, outputs, attributes):
         results = model(**feeds)
         for result, wanted in zip(results if outputs > 1 else [results], expected, strict=True):
             np.testing.assert_allclose(result, wanted, rtol=1e-4, atol=2e-5, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "axis", "attributes", "is_in_integers"),
+    [
+        ("MatMul", [(2, 9, 30), (30, 20)], 1, {}, True),
+        ("MatMul", [(9, 30), (30, 20)], 0, {}, False),  # the scale changes within each sum
+        ("Gemm", [(30, 9), (20, 30), (20,)], 0, {"transA": 1, "transB": 1, "alpha": 0.5}, True),
+        ("Gemm", [(9, 30), (20, 30)], 1, {"transB": 1}, False),
+        ("Conv", [(2, 6, 7, 7), (20, 6, 3, 3), (20,)], 0, {"strides": [2, 1], "auto_pad": "SAME_LOWER"}, True),
+        ("Conv", [(2, 6, 7), (20, 6, 3)], 1, {}, False),
+    ],
+)
+def test_a_product_of_dequantised_tensors(name, shapes, axis, attributes, is_in_integers):
+    given, channels = x(*shapes[0], dtype=np.uint8).array, shapes[1][axis]
+    arrays = {"w": w(*shapes[1], dtype=np.int8), "w_scale": abs(w(channels)) / 50, "w_zero": w(channels, dtype=np.int8)}
+    arrays |= {"scale": floats(0.02)[0], "zero": np.uint8(120)} | ({"bias": w(*shapes[2])} if shapes[2:] else {})
+    nodes = [
+        helper.make_node("DequantizeLinear", ["x", "scale", "zero"], ["a"]),
+        helper.make_node("DequantizeLinear", ["w", "w_scale", "w_zero"], ["b"], axis=axis),
+        helper.make_node(name, ["a", "b", "bias"][: len(shapes)], ["y"], **attributes),
+    ]
+    port = helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(given.dtype), given.shape)
+    weights = [numpy_helper.from_array(np.asarray(value), key) for key, value in arrays.items()]
+    graph = helper.make_graph(nodes, "g", [port], [ValueInfoProto(name="y")], weights)
+    data = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8).SerializeToString()
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    (expected,) = onnxruntime.InferenceSession(data, options).run(None, {"x": given})
+    for backend in ("interpreter", "native"):
+        model = opscript.load(io.BytesIO(data), backend=backend)
+        np.testing.assert_allclose(model(given), expected, rtol=1e-4, atol=1e-4, strict=True)
+    lowered = opscript.jit.lower_to_contract(model.graph, [f"Byte({', '.join(map(str, given.shape))})"])
+    assert ("_quantized_" in str(lowered)) == is_in_integers

@@ -200,6 +200,19 @@ def test_a_model_from_fx_takes_any_size_and_can_be_saved_again():
         np.testing.assert_array_equal(again(x.numpy()), loaded(x.numpy()))
 
 
+def test_quantized_tensors_pass_between_native_regions():
+    class Noisy(nn.Module):
+        def forward(self, x, scale: float):
+            levels = torch.quantize_per_tensor(x, scale, 100, torch.quint8)
+            print(scale)
+            return levels.relu().dequantize()
+
+    loaded, x = opscript.load(io.BytesIO(saved(Noisy(), "script"))), torch.randn(50, 40)
+    for scale in (0.1, 0.03, 0.1):
+        np.testing.assert_array_equal(loaded(x.numpy(), scale), Noisy()(x, scale))
+    assert "an argument is" not in str(loaded.explain(x.numpy(), 0.1))
+
+
 def test_a_quantized_result_has_its_levels_and_is_taken_for_no_number():
     model, x = quantized.Quantize(0.1, 7, torch.quint8), torch.randn(40)
     result = opscript.load(io.BytesIO(saved(model, "script")))(x.numpy())

@@ -18,7 +18,6 @@ from opscript.types.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from opscript.types.quantization import quantization_of
 
 EXACT_TERMS = 256  # float32 sums this many products of two bytes exactly
-_TRAITS = Trait.MULTI_PASS | Trait.SAME_BITS
 
 
 def is_byte(dtype: DType) -> bool:
@@ -70,7 +69,7 @@ def _matmul_rule(a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor) -> Tensor
 @primitive(
     "aten::_quantized_matmul(Tensor self, Tensor other, Tensor self_zero_point, Tensor other_zero_point) -> Tensor",
     shape=_matmul_rule,
-    traits=_TRAITS,
+    traits=Trait.MULTI_PASS,
 )
 def quantized_matmul(a: Array, b: Array, a_zero: Array, b_zero: Array) -> Array:
     _matmul_rule(a, b, a_zero, b_zero)
@@ -93,7 +92,7 @@ def _convolution_rule(x: Tensor, weight: Tensor, x_zero: Tensor, weight_zero: Te
     "aten::_quantized_convolution(Tensor input, Tensor weight, Tensor input_zero_point, Tensor weight_zero_point,"
     " SymInt[] stride, SymInt[] padding, SymInt[] dilation, SymInt groups) -> Tensor",
     shape=_convolution_rule,
-    traits=_TRAITS,
+    traits=Trait.MULTI_PASS,
     layout=image_format(0, 1),
 )
 def quantized_convolution(x: Array, weight: Array, x_zero: Array, weight_zero: Array, *options: Any) -> Array:

@@ -33,8 +33,7 @@ from opscript.codegen.native.plan import (
     stride_along,
 )
 from opscript.types import sizes
-from opscript.types.dtypes import INT32, UINT8, DType
-from opscript.types.quantization import INT8
+from opscript.types.dtypes import INT8, INT32, UINT8, DType
 
 
 class _Factor(NamedTuple):

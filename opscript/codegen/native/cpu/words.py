@@ -15,8 +15,7 @@ from opscript.codegen.native.expressions import Access, Expr, replace
 from opscript.codegen.native.llvm import Function, Val, memory_type, vector
 from opscript.codegen.native.plan import Loop, Nest, as_size, stride_along
 from opscript.types import sizes
-from opscript.types.dtypes import FLOAT32, UINT8, DType, is_bfloat16
-from opscript.types.quantization import INT8
+from opscript.types.dtypes import FLOAT32, INT8, UINT8, DType, is_bfloat16
 
 _FEWEST_LANES = 4
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}

@@ -101,6 +101,15 @@ def _program(graph: Graph, description: Description, costs: Costs, emit: Emit) -
         return Program(*emit(plan, hide_from_tracers(lambda candidates: recovery(candidates))), recovery)
 
 
+def sums_floats(graph: Graph, description: Description) -> bool:
+    found = specialize_for(graph, description.specs, description.examples, description.speculates)
+    if always_raises(found):
+        raise AlwaysRaises
+    computes = plan_for(found, description.specs, target.host().tuning.lowering).computes()
+    totals = (total for compute in computes for nest in compute.nests for total in nest.reductions())
+    return any(total.data == "sum" and total.dtype.kind == "f" for total in totals)
+
+
 def specialize_for(graph: Graph, specs: Sequence[Spec], examples: Examples, speculates: bool) -> Specialization:
     return specialize_exactly(graph, list(map(as_input, specs)), examples, speculates)
 

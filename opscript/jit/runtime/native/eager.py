@@ -12,10 +12,14 @@ from opscript.codegen.native.expressions import Unsupported
 from opscript.codegen.native.signature import FixedSpec, Spec
 from opscript.formats.building import Builder
 from opscript.ir import Exit, Graph, Kind, Value
+from opscript.jit.runtime.native.cached import compile_native
+from opscript.jit.runtime.native.outcomes import Compiled
 from opscript.jit.runtime.native.signatures import Description, kind_of
 from opscript.jit.runtime.native.versions import Chain, Versions
 from opscript.jit.runtime.retargetable import Function
 from opscript.ops.core.overloads import Overloads
+from opscript.ops.core.registry import find_operator
+from opscript.ops.eager import tiers
 from opscript.types.containers import leaves
 
 _INTERNED = range(-5, 257)  # CPython has one object for each, so the entry can tell them by their address
@@ -38,7 +42,7 @@ class EagerVersions(Versions):
     """Calls that fit no version go to `miss`, and those that fail to `in_numpy`. `entry` is the way in."""
 
     def __init__(self, overloads: Overloads, names: tuple[str, ...], miss: Function, in_numpy: Function) -> None:
-        super().__init__(overloads.name, functools.partial(_graph_of, overloads, names), _Description)
+        super().__init__(overloads.name, functools.partial(_graph_of, overloads, names), _Description, compile=_compile)
         self.overloads, self.entry = overloads, miss
         self.attach(Chain(miss, in_numpy, lambda entry: setattr(self, "entry", entry), ()))
 
@@ -54,6 +58,16 @@ class EagerVersions(Versions):
         if len(_ON_GPUS) > _MAX_ON_GPUS:
             del _ON_GPUS[next(iter(_ON_GPUS))]
         return found(*values)
+
+
+def _compile(graph: Graph, description: Description) -> Compiled:
+    """An operator that changes over when it is hot must keep its bits, which a sum of floats would not."""
+    if any(tiers.is_exact(find_operator(node.kind, node.overload)) for node in graph.nodes() if node.is_operator):
+        from opscript.jit.runtime.native import compilation
+
+        if compilation.sums_floats(graph, description):
+            raise Unsupported("native code adds floats in an order of its own")
+    return compile_native(graph, description)
 
 
 def _graph_of(overloads: Overloads, names: tuple[str, ...], values: Sequence[object]) -> Graph:

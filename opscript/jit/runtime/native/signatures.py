@@ -25,6 +25,7 @@ from opscript.codegen.native.signature import (
 from opscript.cuda.arrays import CudaArray
 from opscript.jit.runtime.retargetable import FUNCTIONS
 from opscript.types import Array, dtypes, sizes
+from opscript.types.quantization import quantization_of
 from opscript.types.sizes import Size
 
 _MAX_ITEMS = 64
@@ -37,7 +38,7 @@ _FIXED = (bool, str, type(None), np.dtype, Enum, *FUNCTIONS)
 def kind_of(value: Any) -> object:
     """What calls must share for one to be described as a variation on the other."""
     if type(value) is np.ndarray:
-        return value.dtype.num, value.ndim, value.flags.aligned
+        return value.dtype.names or value.dtype.num, value.ndim, value.flags.aligned
     if type(value) is CudaArray:
         return value.dtype.num, value.ndim, value.device
     if _holds_like_arrays(value):
@@ -118,7 +119,8 @@ class Description:
             )
         if value.dtype.kind == "c" and any(stride % value.itemsize for stride in value.strides):
             raise Unsupported(f"an argument is an unaligned array of {value.dtype}")
-        if not dtypes.is_machine_number(value.dtype) or not value.dtype.isnative or not value.flags.aligned:
+        is_known = dtypes.is_machine_number(value.dtype) or quantization_of(value.dtype)
+        if not is_known or not value.dtype.isnative or not value.flags.aligned:
             raise Unsupported(
                 f"an argument is {'an' if value.flags.aligned else 'an unaligned'} array of {value.dtype}"
             )

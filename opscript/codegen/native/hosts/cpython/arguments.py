@@ -133,6 +133,8 @@ class Arguments:
         array = self.objects.struct(array)
         descr = f.load("ptr", array, py.ARRAY_DESCR)
         self.expect(f.compare("eq", f.load("i32", descr, py.DESCR_TYPE_NUMBER), spec.dtype.num))
+        if spec.dtype.names:  # all quantized dtypes have one number
+            self.expect(f.compare("eq", descr, self.objects.constant(spec.dtype)))
         self.expect(f.compare("ne", f.load("i8", descr, py.DESCR_BYTE_ORDER), _FOREIGN_ORDER))
         self.expect(f.compare("eq", f.load("i32", array, py.ARRAY_RANK), len(spec.shape)))
         self.expect(f.compare("eq", f.binary("and", f.load("i32", array, py.ARRAY_FLAGS), flags), flags))

@@ -50,6 +50,8 @@ CALLS = {
     "x, i.ravel(), np.array([0, 4, 4, 9])": "embedding_bag",
     "x, i.ravel(), np.array([0, 4]), False, 1, False, None, False, None": "embedding_bag",
     "x, [6], y[0], y[1]": "layer_norm",
+    "image.reshape(2, 6, 18), 2, y[0], y[1]": "group_norm",
+    "image.reshape(2, 6, 18), x[0], x[1], y[0], y[1] ** 2, False, 0.1, 1e-5, False": "batch_norm",
     "x, [2]": "avg_pool1d max_pool1d",
     "image, [2]": "avg_pool2d max_pool2d avg_pool3d max_pool3d",
     "image, [3], [2], [1], True, False": "avg_pool2d avg_pool3d",

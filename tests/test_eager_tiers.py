@@ -58,6 +58,8 @@ CALLS = {
     "image, x.reshape(1, 6, 3, 2) / 4, 'bilinear', 'reflection', False": "grid_sample",
     "image, 2, 2, 0, 1, False, True": "max_pool2d",
     "i, 7": "one_hot",
+    "x, y[0], abs(y[1]), z[0], z[1]": "batch_norm",
+    "x, y[0], abs(y[1])": "batch_norm",
     "np.sort(x), y": "searchsorted",
     "np.sort(x[0]), y": "searchsorted",
     "x, np.sort(y[0])": "bucketize isin",

@@ -137,7 +137,8 @@ int main(void) {
     DLTensor x = {.data = data, .device = {kDLCPU, 0}, .ndim = 2, .dtype = {kDLUInt, 8, 1}, .shape = shape};
     const DLTensor *y;
     opscript_call *call = opscript_call_new();
-    if (!fread(data, sizeof data, 1, stdin) || bytes_forward(call, &x, &y)) return puts(call->message), 1;
+    if (!fread(data, sizeof data, 1, stdin)) return 1;
+    if (bytes_forward(call, bytes_state_new(), &x, &y)) return puts(call->message), 1;
     return !fwrite(y->data, 4 * y->shape[0] * y->shape[1], 1, stdout);
 }
 """

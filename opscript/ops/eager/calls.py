@@ -146,18 +146,20 @@ class Calls:
         if not self.built_in and not wraps:
             return run
         operator, _ = self.overloads.match_values(values, names)
-        is_exact = tiers.is_exact(operator)
         sizes = [f"{array}.size >= {tiers.LARGE}" for _, array in _tensors(given)]
-        call = "quiet().run(run, {0})" if self.built_in else "run({0})"
-        if is_exact:
-            call = "native({0})"
-        elif sizes and tiers.is_slow_when_large(operator):
-            call = f"native({{0}}) if {' or '.join(sizes)} else {call}"
+        is_exact, has_large = tiers.is_exact(operator), bool(sizes) and tiers.is_slow_when_large(operator)
+        call = "hot({0})" if is_exact else "quiet().run(run, {0})" if self.built_in else "run({0})"
+        call = f"large({{0}}) if {' or '.join(sizes)} else {call}" if has_large else call
         shortcut = define(_shortcut_source(given, call, wraps), run=run, **_SHORTCUT_SCOPE)
-        if call.startswith("native"):
-            install = functools.partial(shortcut.__globals__.__setitem__, "native")
-            tiering = tiers.Tiering(self.overloads, names, run, install)
-            install(tiering.when_hot(operator) if is_exact else tiering.at_once())
+        scope = shortcut.__globals__
+
+        def tiering(name: str) -> tiers.Tiering:
+            return tiers.Tiering(self.overloads, names, run, functools.partial(scope.__setitem__, name))
+
+        if is_exact:
+            scope["hot"] = tiering("hot").when_hot(operator)
+        if has_large:
+            scope["large"] = tiering("large").at_once()
         return shortcut
 
     def _remember(self, given: Sequence[object], names: tuple[str, ...], shortcut: Function) -> Function:

@@ -21,8 +21,13 @@ class Versions(Protocol):
 
 
 class Compiler(Protocol):
-    def __call__(self, overloads: Overloads, names: tuple[str, ...], miss: Function, in_numpy: Function) -> Versions:
-        """Calls that fit no version go to `miss`, and those that native code gives up on go to `in_numpy`."""
+    def __call__(
+        self, overloads: Overloads, names: tuple[str, ...], miss: Function, in_numpy: Function, keeps_bits: bool
+    ) -> Versions:
+        """Calls that fit no version go to `miss`, and those that native code gives up on go to `in_numpy`.
+
+        If it `keeps_bits`, it compiles no call that sums floats, since it would add them in another order.
+        """
 
     def call_on_a_gpu(
         self, overloads: Overloads, names: tuple[str, ...], values: Sequence[object], home: str

@@ -2,6 +2,7 @@
 
 A call must give the same bits every time. So only an operator whose two forms agree may change over once it has become
 hot. For any other the arguments alone decide: large ones are always native, and small ones never.
+An operator whose forms agree only where it sums no floats, as batch norm's do, has both traits.
 """
 
 from __future__ import annotations
@@ -57,7 +58,7 @@ class Tiering:
     @functools.cached_property
     def _versions(self) -> compiler.Versions:
         Tiering.is_compiler_loaded = True
-        return compiler.load()(self._overloads, self._names, self._miss, self._in_numpy)
+        return compiler.load()(self._overloads, self._names, self._miss, self._in_numpy, self._keeps_bits)
 
     def _compile(self, values: Sequence[object]) -> bool:
         if is_new := self._versions.add(values):
@@ -70,7 +71,7 @@ class Tiering:
         def compile_and_call(*values: object) -> object:
             return (self._versions.entry if self._compile(values) else self._in_numpy)(*values)
 
-        self._miss = compile_and_call
+        self._miss, self._keeps_bits = compile_and_call, False
         return compile_and_call
 
     def when_hot(self, operator: Operator) -> Function:
@@ -88,7 +89,7 @@ class Tiering:
                 left = self._weigh(values, arrays_in([values, result]), cost)
             return result
 
-        self._miss = count_and_call
+        self._miss, self._keeps_bits = count_and_call, True
         return count_and_call
 
     def _weigh(self, values: Sequence[object], arrays: Sequence[Array], cost: int) -> int:

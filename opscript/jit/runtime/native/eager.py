@@ -18,8 +18,6 @@ from opscript.jit.runtime.native.signatures import Description, kind_of
 from opscript.jit.runtime.native.versions import Chain, Versions
 from opscript.jit.runtime.retargetable import Function
 from opscript.ops.core.overloads import Overloads
-from opscript.ops.core.registry import find_operator
-from opscript.ops.eager import tiers
 from opscript.types.containers import leaves
 
 _INTERNED = range(-5, 257)  # CPython has one object for each, so the entry can tell them by their address
@@ -41,8 +39,11 @@ class _Description(Description):
 class EagerVersions(Versions):
     """Calls that fit no version go to `miss`, and those that fail to `in_numpy`. `entry` is the way in."""
 
-    def __init__(self, overloads: Overloads, names: tuple[str, ...], miss: Function, in_numpy: Function) -> None:
-        super().__init__(overloads.name, functools.partial(_graph_of, overloads, names), _Description, compile=_compile)
+    def __init__(
+        self, overloads: Overloads, names: tuple[str, ...], miss: Function, in_numpy: Function, keeps_bits: bool
+    ) -> None:
+        compile = _compile_without_sums if keeps_bits else compile_native
+        super().__init__(overloads.name, functools.partial(_graph_of, overloads, names), _Description, compile=compile)
         self.overloads, self.entry = overloads, miss
         self.attach(Chain(miss, in_numpy, lambda entry: setattr(self, "entry", entry), ()))
 
@@ -60,13 +61,11 @@ class EagerVersions(Versions):
         return found(*values)
 
 
-def _compile(graph: Graph, description: Description) -> Compiled:
-    """An operator that changes over when it is hot must keep its bits, which a sum of floats would not."""
-    if any(tiers.is_exact(find_operator(node.kind, node.overload)) for node in graph.nodes() if node.is_operator):
-        from opscript.jit.runtime.native import compilation
+def _compile_without_sums(graph: Graph, description: Description) -> Compiled:
+    from opscript.jit.runtime.native import compilation
 
-        if compilation.sums_floats(graph, description):
-            raise Unsupported("native code adds floats in an order of its own")
+    if compilation.sums_floats(graph, description):
+        raise Unsupported("native code adds floats in an order of its own")
     return compile_native(graph, description)
 
 

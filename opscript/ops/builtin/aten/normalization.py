@@ -1,7 +1,7 @@
 """Normalisation layers, as reductions and pointwise operators."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from opscript.ops.core.declare import composite
 from opscript.ops.core.layouts import CONTIGUOUS, IMAGE_FORMAT
 from opscript.ops.core.operands import Pair, Tensor, Triple
 from opscript.ops.core.operator import Trait
+from opscript.ops.core.prepared import SMALL, prepared
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim
 from opscript.ops.core.staged import proved, require
@@ -92,14 +93,19 @@ def native_layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: 
     return cast(_affine(aten.mul(centred, scale), weight, bias), x.dtype), cast(mean, dtype), cast(scale, dtype)
 
 
+def _standardised_rows(x: Array, eps: float) -> Array:
+    out: Array = x - (np.add.reduce(x, -1, np.float64, keepdims=True) / x.shape[-1]).astype(x.dtype)
+    out *= ((np.vecdot(out, out) / x.shape[-1] + eps) ** -0.5)[..., None]
+    return out
+
+
 def _layer_norm_fast(
     x: Array, shape: list[int], weight: Array | None, bias: Array | None, eps: float, _: bool
 ) -> Tensor:
     usual = x.dtype.char in "fd" and x.size and len(shape) == 1 and x.shape[-1:] == tuple(shape)
     if not usual or any(p is not None and (p.shape != x.shape[-1:] or p.dtype != x.dtype) for p in (weight, bias)):
         return native_layer_norm(x, shape, weight, bias, eps)[0]
-    out: Array = x - (np.add.reduce(x, -1, np.float64, keepdims=True) / shape[0]).astype(x.dtype)
-    out *= ((np.vecdot(out, out) / shape[0] + eps) ** -0.5)[..., None]
+    out = _standardised_rows(x, eps)
     if weight is not None:
         out *= weight
     if bias is not None:
@@ -155,9 +161,30 @@ def _group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | No
     return cast(out, x.dtype), mean, scale
 
 
+@prepared
+def _group_norm_fast(
+    x: Array, groups: int, weight: Array | None, bias: Array | None, *rest: Any
+) -> Callable[..., Tensor]:
+    if x.dtype.char not in "fd" or not 0 < x.size <= SMALL:
+        return group_norm
+    group_norm(x, groups, weight, bias, *rest)  # which checks the arguments
+    rows, shape, channels = (len(x) * groups, -1), x.shape, (-1, *[1] * (x.ndim - 2))
+
+    def run(x: Array, _: int, weight: Array | None, bias: Array | None, eps: float, __: bool) -> Array:
+        out = _standardised_rows(x.reshape(rows), eps).reshape(shape)
+        if weight is not None:
+            out *= weight.reshape(channels)
+        if bias is not None:
+            out += bias.reshape(channels)
+        return out
+
+    return run
+
+
 @composite(
     "aten::group_norm(Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1e-05,"
     " bool cudnn_enabled=True) -> Tensor",
+    fast=_group_norm_fast,
     traits=Trait.MULTI_PASS,
     layout=IMAGE_FORMAT,
 )
@@ -247,10 +274,29 @@ def native_batch_norm(
     return cast(out, x.dtype), cast(mean, dtype), cast(scale, dtype)
 
 
+@prepared
+def _batch_norm_fast(x: Array, *rest: Any) -> Callable[..., Tensor]:
+    """Outside training it takes the very steps that the decomposition does."""
+    *parameters, training, _, eps, _ = rest
+    if training or x.dtype.char not in "fd" or not x.size or any(each is None for each in parameters):
+        return batch_norm
+    _check_batch("batch_norm", x, *parameters)
+    channels, shift = (-1, *[1] * (x.ndim - 2)), np.array(eps, x.dtype)
+
+    def run(x: Array, weight: Array, bias: Array, mean: Array, variance: Array, *_: object) -> Array:
+        out: Array = x - mean.reshape(channels)
+        out *= (np.reciprocal(np.sqrt(variance + shift)) * weight).reshape(channels)
+        out += bias.reshape(channels)
+        return out
+
+    return run
+
+
 @composite(
     f"aten::batch_norm({_AFFINE}, {_RUNNING}, bool training, {_RATES}, bool cudnn_enabled) -> Tensor",
+    fast=_batch_norm_fast,
     writes_if=dict.fromkeys(("running_mean", "running_var"), "training"),
-    traits=Trait.MULTI_PASS,
+    traits=Trait.MULTI_PASS | Trait.SAME_BITS,
     layout=IMAGE_FORMAT,
 )
 def batch_norm(

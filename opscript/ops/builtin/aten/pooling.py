@@ -226,7 +226,10 @@ def _adaptive_avg_pool(count: int, x: Tensor, sizes: Sequence[int]) -> Tensor:
 
 def _prepare_adaptive_avg_pool(count: int, x: Array, sizes: Sequence[int]) -> Callable[..., Tensor]:
     targets, plane = _targets(x, count, sizes), x.shape[-count:]
-    if x.dtype.char not in "fd" or not 0 < x.size <= SMALL or not 1 < math.prod(targets) <= math.prod(plane):
+    if x.dtype.char in "fd" and 0 < x.size <= SMALL and math.prod(targets) == 1:
+        rows, shape, area = (-1, math.prod(plane)), (*x.shape[:-count], *targets), np.array(math.prod(plane), x.dtype)
+        return lambda x, _: (np.add.reduce(np.ascontiguousarray(x).reshape(rows), 1) / area).reshape(shape)
+    if x.dtype.char not in "fd" or not 0 < x.size <= SMALL or not 0 < math.prod(targets) <= math.prod(plane):
         return functools.partial(_adaptive_avg_pool, count)
     places, inside = np.zeros((), int), np.ones((), bool)
     for dim, (size, target) in enumerate(zip(plane, targets)):

@@ -21,7 +21,7 @@ _RATES = "float momentum=0.1, float eps=1e-05"
     f"functional::batch_norm(Tensor input, Tensor? running_mean, Tensor? running_var, {_AFFINE}, bool training=False,"
     f" {_RATES}) -> Tensor",
     writes_if=dict.fromkeys(("running_mean", "running_var"), "training"),
-    traits=Trait.MULTI_PASS,
+    traits=Trait.MULTI_PASS | Trait.SAME_BITS,
 )
 def batch_norm(
     x: Tensor,

@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -150,6 +151,7 @@ def test_a_traced_module_nests_copies_freezes_and_saves():
     outer = torch.script(nn.Sequential(traced, nn.Identity()))
     for each in (outer, reloaded(outer), copy.deepcopy(traced), torch.jit.freeze(traced), loaded := reloaded(traced)):
         np.testing.assert_allclose(each(x), model(x), atol=1e-5)
+    assert np.array_equal(pickle.loads(pickle.dumps(traced))(x), traced(x))
     assert list(loaded.state_dict()) == list(model.state_dict())
     with pytest.raises(RuntimeError, match="traced in eval mode"):
         loaded.train()(x)

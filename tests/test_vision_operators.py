@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -141,3 +143,17 @@ def test_rotated_boxes_overlap_as_their_pixels_do(call):
 def test_bad_arguments_are_named(call, name, arguments, words):
     with pytest.raises((RuntimeError, IndexError), match=words):
         call(name, *arguments)
+
+
+def test_a_user_may_define_one_of_them():
+    program = """
+import opscript
+
+@opscript.op("torchvision::nms(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+def nms(dets, scores, iou_threshold):
+    return scores + iou_threshold
+
+f = opscript.CompilationUnit("def f(x): return torch.ops.torchvision.nms(x, x, 2.0) * 2").f
+assert f(opscript.ones(1)).tolist() == [6] and opscript.ops.torchvision.roi_align
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -59,7 +59,18 @@ def _import_file(path: Path) -> ModuleType:
     """Import a file as `python FILE` would find its neighbours, with the names that a source string has."""
     path.stat()
     if importlib.util.find_spec("torch") is None:  # opscript then answers to its name
-        for suffix in ("", ".nn", ".nn.functional", ".linalg", ".fft", ".special", ".jit", ".library"):
+        for suffix in (
+            "",
+            ".nn",
+            ".nn.functional",
+            ".nn.init",
+            ".nn.utils.rnn",
+            ".linalg",
+            ".fft",
+            ".special",
+            ".jit",
+            ".library",
+        ):
             sys.modules[f"torch{suffix}"] = importlib.import_module(f"opscript{suffix}")
     if getattr(sys.modules.get(path.stem), "__file__", None) == str(path.resolve()):
         return sys.modules[path.stem]

@@ -54,7 +54,8 @@ class _Scripted(ScriptModule):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[object, ...]:
         plain = sharing(self.__original__, self)
-        return (_blank, (self.__original__, self.__backend__), *plain.__reduce_ex__(max(protocol, 2))[2:])
+        original = vars(self.__original__).get("__pickled_as__", self.__original__)  # if it has no name to import
+        return (_blank, (original, self.__backend__), *plain.__reduce_ex__(max(protocol, 2))[2:])
 
 
 def _blank(original: type, backend: str) -> object:

@@ -47,9 +47,23 @@ def trace(
         graph, signature = _record(func, func, args, kwargs)
         track_loaded_models(function := ScriptFunction(graph, signature, backend))
         return function
-    original: Any = type(func)
-    members = {"forward": _TracedForward(original, args, kwargs), "__module__": original.__module__, "__slots__": ()}
-    return script_module(sharing(type(original)(original.__name__, (original,), members), func), backend)
+    return script_module(sharing(_traced_class(type(func), args, kwargs), func), backend)
+
+
+def _traced_class(original: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
+    """Stored pickles name this function."""
+    members = {"forward": _TracedForward(original, args, kwargs), "__pickled_as__": _Recipe((original, args, kwargs))}
+    return type(original)(
+        original.__name__, (original,), members | {"__module__": original.__module__, "__slots__": ()}
+    )
+
+
+@define
+class _Recipe:
+    arguments: tuple[object, ...]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _traced_class, self.arguments
 
 
 @define(eq=False)

@@ -304,6 +304,11 @@ def _from_producer(tensor: Producer) -> Array | CudaArray:
     return framework.share(tensor)
 
 
+def _assert(condition: object, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)
+
+
 def is_tensor(value: object) -> bool:
     return isinstance(value, Tensor | np.ndarray)
 

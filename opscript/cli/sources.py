@@ -105,5 +105,5 @@ def _member(owner: object, dotted: str, path: Path) -> Any:
             raise Error(f"{path} has no '{dotted}'", help=did_you_mean(name, dir(owner)))
         owner = getattr(owner, name)
     if not callable(owner):
-        raise Error(f"'{dotted}' in {path} is not a function")
+        raise Error(f"'{dotted}' in {path} is not a function" if dotted else f"{path} has weights, and no code to run")
     return owner

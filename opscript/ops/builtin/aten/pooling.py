@@ -259,6 +259,7 @@ def _adaptive_max_pool(count: int, x: Tensor, sizes: Sequence[int]) -> Pair:
 def _fractional_max_pool(count: int, x: Tensor, taps: list[int], sizes: list[int], samples: Tensor) -> Pair:
     targets, taps = _targets(x, count, sizes), per_dim(taps, count, "kernel_size")
     planes = x.shape[:-count]
+    samples = aten.slice(samples, 0, 0, [1, *planes][-2])  # there may be more than the batch needs
     require_shape("random_samples", samples, (*[1, *planes][-2:], count))
     positions: Any = 0
     for axis, (size, target, width) in enumerate(zip(x.shape[-count:], targets, taps)):

@@ -44,7 +44,8 @@ def choose_blocking(analysis: Analysis) -> Blocking:
         case Scatter():
             return _scatter(analysis, nest, outer)
         case Scan() | Fold() if not outer or min(map(analysis.cost, outer)) > _scalar_cost(analysis):
-            return Blocking(jam=outer[-1], rows=analysis.tuning.chains) if outer else Blocking()
+            ends_unevenly = isinstance(nest, Fold) and nest.stops
+            return Blocking(jam=outer[-1], rows=analysis.tuning.chains) if outer and not ends_unevenly else Blocking()
         case Scan() | Fold():
             candidates = outer
         case TopK() | Sort():

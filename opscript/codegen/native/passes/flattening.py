@@ -283,6 +283,8 @@ class Flattener:
         return expressions.rewrite([root], self._resolved)[0]
 
     def _resolved(self, expr: Expr) -> Expr:
+        if (self._path is not TRUE or self._exits) and _goes_lane_by_lane(expr):
+            raise StaysALoop  # it would cost as much where the script skips it
         match expr.op:
             case "variable":
                 return self.state.get(expr.data, expr)
@@ -305,6 +307,10 @@ class Flattener:
         if offsets:
             return expressions.load_part(storage, address, functools.reduce(lambda x, y: x + y, offsets))
         return self.state.get(Access(storage, address), expressions.load_part(storage, address))
+
+
+def _goes_lane_by_lane(expr: Expr) -> bool:
+    return expr.op == "libm" or (expr.op in ("quotient", "rest") and expr.args[1].op != "const")
 
 
 def _is_more_than_scalar(step: Step) -> bool:

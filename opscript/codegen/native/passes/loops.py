@@ -16,7 +16,19 @@ from opscript.codegen.native.passes.promotion import with_elements_promoted
 from opscript.codegen.native.passes.ranges import Ranges, as_test
 from opscript.codegen.native.passes.recurrences import shorten_recurrences
 from opscript.codegen.native.passes.variables import outliving_variables, remove_unread_variables, set_by, written_by
-from opscript.codegen.native.plan import Branch, Compute, Fold, Nest, Plan, Scope, Step, all_steps, as_size, bodies
+from opscript.codegen.native.plan import (
+    Branch,
+    Compute,
+    Fold,
+    Nest,
+    Plan,
+    Scope,
+    Step,
+    all_steps,
+    as_size,
+    bodies,
+    stride_along,
+)
 from opscript.types import sizes
 from opscript.types.sizes import Size
 
@@ -105,7 +117,7 @@ class _Improver:
 
     def _are_worthwhile(self, nests: Sequence[Nest]) -> bool:
         """Otherwise LLVM does as well with the loop, and with less ado."""
-        if not all(nest.loops and not _mostly_gathers(nest) for nest in nests):
+        if not all(nest.loops and not (_mostly_gathers(nest) or _searches_rows(nest)) for nest in nests):
             return False
         counts = (sizes.product(loop.extent for loop in (*nest.loops, *nest.inner)) for nest in nests)
         work = sum(expressions.cost(nest.roots) * self.plan.example(count) for nest, count in zip(nests, counts))
@@ -117,6 +129,14 @@ def _mostly_gathers(nest: Nest) -> bool:
     gathers = [load for load in nest.loads() if load.args and last in load.args[0].symbols]
     rest = expressions.walk(nest.roots, lambda each: each.op != "load")
     return sum(map(expressions.own_cost, rest)) < len(gathers) * _WORTH_A_GATHER
+
+
+def _searches_rows(nest: Nest) -> bool:
+    """Whether each lane would walk a row of its own, and wait for the last to stop."""
+    if not isinstance(nest, Fold) or not nest.stops:
+        return False
+    walking = [load for load in nest.loads() if nest.inner[0].index in load.symbols]
+    return any(load.args or stride_along(load.data.address, nest.loops[-1].index) not in (0, 1) for load in walking)
 
 
 def _with_varying_states(nest: Nest) -> Nest:

@@ -124,7 +124,7 @@ def test_an_edit_distance():
     [
         "round(x, 2) + round(x / 8, 0) + round(n, 1)",
         "math.hypot(x, n), math.ldexp(x, n % 2000 - 1000), math.remainder(x, 0.3), math.isclose(x, n, abs_tol=0.5)",
-        "math.isqrt(n), math.lcm(n, 12)",
+        "math.isqrt(n), math.lcm(n, 12), math.comb(n % 70, n % 9), math.comb(n % 5, 3)",
         "math.factorial(n % 25), n.bit_length(), n.bit_count(), x.is_integer(), n in (0, 7, 2.0)",
         "pow(n, n % 50, 1009), [each for each in range(n % 9, 0, -(abs(n) % 3 + 1))]",
     ],

@@ -11,8 +11,8 @@ from opscript.codegen.native.lower import complex_numbers, mathematics
 from opscript.codegen.native.lower.functions import NativeMath
 from opscript.codegen.native.lower.mathematics import TOO_LONG
 from opscript.codegen.native.lower.recorder import Recorder
+from opscript.codegen.native.passes.magnitudes import ANY_INT
 from opscript.codegen.native.plan import Cause
-from opscript.codegen.native.plan.magnitudes import ANY_INT
 from opscript.types.dtypes import BOOL, FLOAT64, INT64
 
 _EXACT_IN_FLOAT = 2**53

@@ -15,6 +15,7 @@ from opscript.codegen.native.expressions import Access, Expr, Unsupported, of_si
 from opscript.codegen.native.lower import views
 from opscript.codegen.native.lower.aliasing import Aliasing
 from opscript.codegen.native.lower.views import Index, View
+from opscript.codegen.native.passes.magnitudes import MAX_SAFE, Magnitudes, fits
 from opscript.codegen.native.plan import (
     Cause,
     Check,
@@ -36,7 +37,6 @@ from opscript.codegen.native.plan import (
 )
 from opscript.codegen.native.plan.checks import Place
 from opscript.codegen.native.plan.costs import Costs
-from opscript.codegen.native.plan.magnitudes import MAX_SAFE, Magnitudes, fits
 from opscript.ops.core.memory import stride_order
 from opscript.types import BOOL, COMPLEX, FLOAT, INT, Type, dtypes, sizes
 from opscript.types.dtypes import DType

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from opscript.codegen.native.expressions import Expr
+from opscript.codegen.native.passes.magnitudes import MAX_PASSES, Magnitudes
 from opscript.codegen.native.passes.variables import set_by
 from opscript.codegen.native.plan import Assign, Check, Let, Plan, Scope, all_steps, bodies
-from opscript.codegen.native.plan.magnitudes import MAX_PASSES, Magnitudes
 from opscript.codegen.native.plan.steps import scalar_roots
 from opscript.types import dtypes, sizes
 from opscript.types.sizes import Symbol

@@ -11,8 +11,8 @@ from typing import TypeAlias
 from attrs import Factory, evolve, field, frozen
 
 from opscript.codegen.native.expressions import Expr, of_size
+from opscript.codegen.native.passes.magnitudes import MAX_PASSES, MAX_SAFE, Magnitudes
 from opscript.codegen.native.plan import Loop, as_size
-from opscript.codegen.native.plan.magnitudes import MAX_PASSES, MAX_SAFE, Magnitudes
 from opscript.codegen.native.plan.storage import unclamped
 from opscript.types import dtypes, sizes
 from opscript.types.sizes import Apply, Size, Symbol

@@ -26,7 +26,7 @@ from opscript.jit.passes.specialize.values import (
 )
 from opscript.ops.core.operator import Operator
 from opscript.ops.core.registry import BUILTIN_NAMESPACES, aten, get_overloads
-from opscript.ops.core.staged import Staged, StagedTensor, Undecided, assume, greatest, least, require
+from opscript.ops.core.staged import Int, Staged, StagedTensor, Undecided, assume, greatest, least, require
 from opscript.types import Type
 from opscript.types.values import TYPE_OF_CLASS
 
@@ -189,7 +189,7 @@ RULES: dict[str, Callable[[Builtins, Operator, Sequence[Known], Type], Known]] =
 }
 
 
-def _is_negative_here(step: int) -> bool:
+def _is_negative_here(step: Int) -> bool:
     """If the arguments settle it, calls where it is not so get another version."""
     try:
         return bool(step < 0)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.builtin.numpy import products, subscripts
+from opscript.ops.builtin.numpy import elementwise, products, subscripts
 from opscript.ops.builtin.numpy._declaring import Does, function, left_to_numpy
 from opscript.ops.builtin.numpy._loops import COMPARISONS, apply
 from opscript.ops.builtin.numpy._operands import ArrayLike, as_array, as_int, is_number, only_if, py, write_result
@@ -117,8 +117,13 @@ function("operator.index(a) -> int", kernel=operator.index)(as_int)
 function("operator.int(a) -> int", kernel=int, inline="int({0})")(lambda a: py.int(_number(a)))
 function("operator.float(a) -> float", kernel=float, inline="float({0})")(lambda a: py.float(_number(a)))
 function("operator.round(a) -> int", kernel=round)(lambda a: py.int(_number(_rounded(a))))
-left_to_numpy("operator.round:digits(a, ndigits)", kernel=round)
 left_to_numpy("operator.contains(a, b) -> bool", kernel=operator.contains)
+
+
+@function("operator.round:digits(a, ndigits)", does=Does.SCALARS, kernel=round)
+def round_to(a: ArrayLike, digits: int) -> Tensor:
+    only_if(is_tensor(a) and not a.ndim and digits is not None, "a value that may be no scalar of NumPy's")
+    return elementwise.round_(a, digits)
 
 
 @function("operator.complex(a) -> complex", kernel=complex)

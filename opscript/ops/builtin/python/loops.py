@@ -8,14 +8,14 @@ from collections.abc import Callable
 from typing import TypeGuard
 
 from opscript import types
-from opscript.ops.builtin.python import containers, iteration, numbers, sequences
+from opscript.ops.builtin.python import containers, iteration, mathematics, numbers, sequences
 from opscript.ops.core.loops import NUMBER_LISTS, build_list, choose, for_each, lists, native_decomposition, py, repeat
 from opscript.ops.core.operands import Operand
 from opscript.ops.core.registry import Namespace, aten
 from opscript.ops.core.staged import Staged, assume, greatest, least, require
 from opscript.types import Type
 
-assert containers and iteration and numbers and sequences  # they declare the operators
+assert containers and iteration and mathematics and numbers and sequences  # they declare the operators
 
 math = Namespace("math")
 
@@ -189,6 +189,13 @@ def _modular_power(base: int, exponent: int, modulus: int) -> object:
         return result * choose((exponent & 1) != 0, base, 1) % modulus, base * base % modulus, py.rshift(exponent, 1)
 
     return repeat(sys.maxsize, square, 1 % modulus, base % modulus, exponent, until=lambda *state: state[2] == 0)[0]
+
+
+@native_decomposition("math::comb")
+def _combinations(n: int, k: int) -> object:
+    assume((n >= 0) & (k >= 0), "neither count is negative")
+    steps = greatest(least(k, n - k), 0)
+    return repeat(steps, lambda at, count: [count * (n - at) // (at + 1)], choose(k > n, 0, 1))[0]
 
 
 @native_decomposition("py::contains.tuple")

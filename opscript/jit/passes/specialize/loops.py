@@ -95,7 +95,7 @@ class Loops:
         if trips == 0 or node in self.rolled:
             return trips == 0
         body = [each for each in node.blocks[0].nodes() if each.kind != Kind.CONSTANT]
-        uses_lists = not is_range or any(each.kind in _LIST_USES for each in body)
+        uses_lists = not is_range or any(each.kind in _LIST_USES and not _reads_a_size(each) for each in body)
         limit = _MAX_UNROLLED_NATIVE_RANGE if is_range and self.is_native else _MAX_UNROLLED_TRIPS
         return trips == 1 or (uses_lists and trips <= limit and trips * len(body) <= _MAX_UNROLLED_NODES)
 
@@ -168,6 +168,11 @@ class Loops:
                 self._varying[node] = [isinstance(pattern, Slot) for pattern in patterns]
                 return _Body(block, patterns, target)
             patterns = widened
+
+
+def _reads_a_size(node: Node) -> bool:
+    """Unrolling tells no more about `x.shape[0]`."""
+    return node.inputs[0].type == types.tuple_of(types.INT) and node.inputs[1].is_constant
 
 
 def _runs_once(length: Int, may_skip: bool) -> Int:

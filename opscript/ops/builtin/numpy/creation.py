@@ -26,7 +26,7 @@ from opscript.ops.builtin.numpy._operands import (
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import known, require_broadcasts
-from opscript.ops.core.staged import greatest, is_tensor, require
+from opscript.ops.core.staged import assume, greatest, is_tensor, proved, require
 from opscript.types import NDARRAY, TupleType, Type, dtypes
 from opscript.types.dtypes import FLOAT64, INT64
 
@@ -209,7 +209,9 @@ def _ranges(index: object) -> list[Tensor]:
 @function("mgrid.getitem(index)", kernel=lambda index: np.mgrid[index])
 def mgrid(index: object) -> Tensor:
     ranges = _ranges(index)
-    only_if(all(each.size > 0 for each in ranges), "a range that is empty")
+    for each in ranges:
+        only_if(not proved(each.size == 0), "a range that is empty")
+        assume(each.size > 0, "no range of a grid is empty")
     return aten.stack(_spread(ranges, range(len(ranges)), False), 0) if isinstance(index, tuple) else ranges[0]
 
 

@@ -25,7 +25,7 @@ from opscript.ops.builtin.numpy._operands import (
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import known
-from opscript.ops.core.staged import greatest, require
+from opscript.ops.core.staged import Undecided, assume, greatest, require
 
 view = functools.partial(function, does=Does.VIEW)
 
@@ -34,11 +34,19 @@ def _transposed(x: Tensor) -> Tensor:
     return aten.permute(x, list(range(x.ndim))[::-1])
 
 
+def _size_or_free(size: int) -> int:
+    """NumPy works out any negative size. One that is computed at run time is taken not to be."""
+    try:
+        return -1 if size < 0 else size
+    except Undecided:
+        assume(size >= 0, "a size that is computed at run time is not negative")
+        return greatest(size, 0)
+
+
 @view("reshape(a, shape, order='C', *, copy=None)")
 def reshape(a: ArrayLike, shape: object, order: str = "C") -> Tensor:
     only_if(known(order) in ("C", "F"), f"the order {order!r}")
-    x, sizes = as_array(a), as_ints(shape)
-    only_if(not any(type(size) is int and size < -1 for size in sizes), "a negative size")
+    x, sizes = as_array(a), [_size_or_free(size) for size in as_ints(shape)]
     return aten.reshape(x, sizes) if order == "C" else _transposed(aten.reshape(_transposed(x), sizes[::-1]))
 
 

@@ -175,3 +175,27 @@ def test_the_example_in_the_docs_runs(tmp_path):
     (tmp_path / "page.py").write_text(page.read_text().split("```py\n")[1].split("```")[0])
     output = run(f"import runpy; runpy.run_path({str(tmp_path / 'page.py')!r})")
     assert "on cuda:0" in output and "host" not in output and "Error" not in output
+
+
+def test_a_tensor_from_literals_is_copied_there_once(work_of):
+    f = script("def f(x): return x[[1, 0]] * torch.tensor([1.0, 2.0, 3.0, 4.0], device=x.device), torch.tensor([5, 6])")
+    (product, made), work = work_of(f, up(X))
+    assert (down(product) == X[[1, 0]] * [1, 2, 3, 4]).all() and down(made).tolist() == [5, 6]
+    assert not work["uploads"] and "host" not in f.explain(up(X))
+
+
+def test_a_global_array_stays_on_the_host():
+    scale, table = np.array(2, "float32"), X.copy()
+
+    def scaled(x: opscript.Tensor):
+        return x * opscript.from_numpy(scale)
+
+    def mixed(x: opscript.Tensor):
+        return x * opscript.from_numpy(table)
+
+    f = opscript.script(scaled)
+    for scale[...] in (2, 3):
+        assert (down(f(up(X))) == X * scale).all()
+    assert "versions" not in f.explain(up(X))
+    with pytest.raises(RuntimeError, match="cuda:0 and cpu"):
+        opscript.script(mixed)(up(X))

@@ -18,12 +18,12 @@ from opscript.codegen.native.hosts.cpython.cuda import CudaHost
 from opscript.codegen.native.hosts.cpython.entry import emit_module
 from opscript.codegen.native.hosts.cpython.failures import TakeOver
 from opscript.codegen.native.llvm import Module
-from opscript.codegen.native.plan import Plan
+from opscript.codegen.native.plan import Home, Plan, Return, all_steps, touched
 from opscript.codegen.native.runtime import ptx
 from opscript.codegen.native.signature import ArraySpec, Spec
 from opscript.cuda import arrays, driver
 from opscript.cuda.arrays import CudaArray, device_arrays
-from opscript.ir import Block, Graph, Node
+from opscript.ir import Block, Graph, Kind, Node
 from opscript.jit.passes.effects import may_write_tensors
 from opscript.jit.runtime.devices import in_python
 from opscript.jit.runtime.native import cached, compilation, partition
@@ -58,6 +58,19 @@ class _Description(Description):
         return evolve(spec, alignment=VECTOR_BYTES) if is_aligned and is_steady else spec
 
 
+def _freeze_literals(plan: Plan, graph: Graph) -> None:
+    """A kernel may read a copy of an array that an operator's rule has made, but not of one that the program holds."""
+    constants = [node.output.constant for node in graph.nodes() if node.kind == Kind.CONSTANT]
+    held, steps = {id(leaf) for leaf in leaves(constants)}, list(all_steps(plan.steps))
+    returned = {storage for step in steps if isinstance(step, Return) for storage in touched(step)}
+    nests = [nest for compute in plan.computes() for nest in compute.nests]
+    used = [*map(touched, steps), *({*nest.reads(), *nest.writes(), *nest.evidence()} for nest in nests)]
+    for storage in {each for storages in used for each in storages if each.home is Home.SHARED}:
+        if id(storage.array) in held or storage.is_written or storage in returned:
+            raise Unsupported("it uses an array that lies on the host")
+        storage.home = Home.FROZEN
+
+
 def _compile(graph: Graph, description: Description) -> Compiled:
     assert isinstance(description, _Description)
     if description.device == CPU:
@@ -66,6 +79,7 @@ def _compile(graph: Graph, description: Description) -> Compiled:
     machine = device.target_of(gpu)
 
     def emit(plan: Plan, take_over: TakeOver) -> tuple[Module, list[object], str]:
+        _freeze_literals(plan, graph)
         pairs = zip(plan.arguments, signature.leaves(description.specs))
         aligned = [storage for storage, spec in pairs if isinstance(spec, ArraySpec) and spec.alignment > 1]
         make_device = functools.partial(device.Cuda, plan, gpu, machine, aligned)

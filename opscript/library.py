@@ -129,9 +129,6 @@ def register_autograd(
     derivatives.FORMULAS[name] = formula
     if definition:
         definition.publish()
-        get_overloads(name + ".default" * ("." not in name)).operators[0].derivative = functools.partial(
-            formula.rule, definition.schema
-        )
     if name in derivatives.IN_TORCH:
         derivatives.IN_TORCH[name](formula)
 

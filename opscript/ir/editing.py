@@ -38,6 +38,17 @@ def copy_graph(graph: Graph) -> Graph:
     return copied
 
 
+def copy_with_callees(graph: Graph) -> list[Graph]:
+    """Copies of the graph and of all that it calls, which call each other."""
+    copies = {each: copy_graph(each) for each in graph.callees()}
+    for original, copy in copies.items():
+        copy.providers = original.providers
+        for node in copy.nodes():
+            if "callee" in node.attributes:
+                node.attributes["callee"] = copies[node.attributes["callee"]]
+    return list(copies.values())
+
+
 def _copy_contents(source: Block, target: Block, copies: dict[Value, Value]) -> None:
     pending = [(source, target)]
     while pending:

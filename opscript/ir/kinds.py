@@ -95,5 +95,11 @@ GRADIENT, VJP = DERIVATIVES = "torch::_gradient", "torch::_vjp"
 GRAD_MODE = "gradients"
 
 
+class CustomBackward(str):
+    """The mode of a call whose gradients come from a library's own class. A file keeps only the string."""
+
+    cls: type
+
+
 def merged_mode(outer: bool | str, own: bool | str | None) -> bool | str:
     return outer if own is None or (outer is False and isinstance(own, str)) else own

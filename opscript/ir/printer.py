@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 
 from opscript.ir.graph import Block, Graph, Node, Value
+from opscript.ir.kinds import CustomBackward
 from opscript.ir.literals import classes_in, describe, quote, write_literal
 from opscript.types import Type
 
@@ -82,6 +83,7 @@ class _Printer:
         return f"{type_} @[{', '.join(map(self.literal, classes))}]" if any(classes) else str(type_)
 
     def attribute(self, name: str, value: object) -> str:
+        value = str(value) if isinstance(value, CustomBackward) else value
         return self.graphs.spell(value, value.name) if isinstance(value, Graph) else self.literal(value)
 
     def literal(self, value: object) -> str:

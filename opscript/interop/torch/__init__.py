@@ -19,6 +19,7 @@ class _Torch:
     note_write = staticmethod(tensors.note_write)
     generator = staticmethod(calls.generator)
     needing_gradients = staticmethod(calls.needing_gradients)
+    pull_back = staticmethod(calls.pull_back)
     refuse_gradients = staticmethod(calls.refuse_gradients)
     call = staticmethod(calls.call)
     call_back = staticmethod(calls.call_back)

@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from opscript.interop.torch.live import TorchObject, torch
+from opscript.interop.torch.tensors import Wrapper, share
 from opscript.ops.eager import dlpack
 from opscript.ops.eager.frameworks import Conduct, Exchange, Result
+from opscript.types import Array
 from opscript.types.containers import leaves
 
 if TYPE_CHECKING:
@@ -65,6 +67,23 @@ def needing_gradients(tensors: Sequence[TorchObject]) -> list[TorchObject]:
     if forward._current_level >= 0 and (duals := [t for t in tensors if forward.unpack_dual(t).tangent is not None]):
         return duals
     return [tensor for tensor in tensors if tensor.requires_grad] if torch.is_grad_enabled() else []
+
+
+def pull_back(cls: TorchObject, position: int, gradient: Array, arguments: Sequence[object]) -> list[TorchObject]:
+    """`cls` is an `autograd.Function`, whose `forward` runs again."""
+    wrap = Wrapper()
+    given = [wrap(each.view()).detach() if isinstance(each, np.ndarray) else each for each in arguments]
+    tensors = [
+        each for each in given if isinstance(each, torch.Tensor) and (each.is_floating_point() or each.is_complex())
+    ]
+    with torch.enable_grad():
+        for tensor in tensors:
+            tensor.requires_grad_()
+        results = cls.apply(*given)
+        result = results[position] if isinstance(results, tuple) else results
+    if not result.requires_grad:
+        return [share(torch.zeros_like(each)) for each in tensors]
+    return list(map(share, torch.autograd.grad(result, tensors, wrap(gradient), materialize_grads=True)))
 
 
 def refuse_gradients(name: str, tensors: Sequence[TorchObject]) -> None:

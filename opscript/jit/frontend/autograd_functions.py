@@ -1,4 +1,4 @@
-"""`apply` of a `torch.autograd.Function`. A script runs its `forward`."""
+"""`apply` of a `torch.autograd.Function`. A script runs its `forward`, and torch its `backward`."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 from attrs import frozen
 
+from opscript.ir import Kind, Value
+from opscript.ir.kinds import GRAD_MODE, CustomBackward
 from opscript.jit.frontend import classes, gradients, torch_names
 from opscript.jit.frontend.items import Arguments, Intrinsic, Item, Static
 
@@ -34,13 +36,20 @@ class Apply(Static):
         takes_context = not any("setup_context" in vars(base) for base in own)
         context = [_Context(len(arguments.positional))] if takes_context else []
         forward = classes.member(b, self.cls, "forward", None)
-        with gradients.in_mode(b, f"the backward of {self.cls.__name__} cannot be scripted"):
-            return b.call(forward, Arguments([*context, *arguments.positional], arguments.keywords))
+        refusal = f"the backward of {self.cls.__name__} is out of reach here"
+        with gradients.in_mode(b, refusal):
+            result = b.call(forward, Arguments([*context, *arguments.positional], arguments.keywords))
+        call = result.node if isinstance(result, Value) else None
+        if call and call.kind == Kind.CALL_FUNCTION and len(call.inputs) == len(arguments.positional):
+            if all(isinstance(item, Value) for item in arguments.positional):
+                mode = call.attributes[GRAD_MODE] = CustomBackward(refusal)
+                mode.cls = self.cls
+        return result
 
 
 @frozen
 class _Context(Static):
-    """What `forward` leaves here is for `backward`, which never runs."""
+    """What `forward` leaves here is dropped: torch runs `forward` again before it runs `backward`."""
 
     inputs: int
 

@@ -39,6 +39,7 @@ from opscript.jit.frontend.items import Arguments, Group, Intrinsic, Item, Parti
 from opscript.jit.frontend.session import Site
 from opscript.ops.core.overloads import Overloads
 from opscript.ops.core.registry import Namespace, find_overloads
+from opscript.ops.eager import grad_modes
 from opscript.types import ANY, NDARRAY, NEVER, TENSOR, GenericType, TupleType, Type, optional, type_of
 from opscript.types.containers import leaves
 from opscript.types.values import TYPE_OF_CLASS
@@ -205,16 +206,18 @@ def _as_function(b: FunctionBuilder, thing: object) -> Item | None:
 
 
 def without_grad_modes(function: Any) -> Any:
-    """Look through decorators such as `@torch.no_grad()`, which do not change what a function computes."""
+    """Look through decorators such as `@torch.no_grad()`, which change at most what is recorded for gradients."""
     while True:
         if (
             getattr(getattr(function, "__code__", None), "co_qualname", "")
             == "context_decorator.<locals>.decorate_context"
         ):
             factory = inspect.getclosurevars(function).nonlocals.get("ctx_factory")
-            if type(getattr(factory, "__self__", None)).__name__ not in torch_intrinsics.GRAD_MODES:
+            manager = getattr(factory, "__self__", None)
+            if (make := getattr(grad_modes, type(manager).__name__, None)) not in grad_modes.MODES:
                 return function
-            function = function.__wrapped__
+            arguments = [manager.mode] if hasattr(manager, "mode") else []  # type: ignore[union-attr]
+            return make(*arguments)(without_grad_modes(function.__wrapped__))
         elif getattr(function, "_torchdynamo_disable", False) and hasattr(function, "_torchdynamo_orig_callable"):
             function = function._torchdynamo_orig_callable
         elif original := type(function).__module__.startswith("torch") and getattr(

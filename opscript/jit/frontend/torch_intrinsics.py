@@ -21,7 +21,6 @@ from opscript.types import (
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
 
-GRAD_MODES = ("no_grad", "enable_grad", "inference_mode", "set_grad_enabled")
 TORCH: dict[str, Static] = {}  # by the name under `torch.`
 
 
@@ -39,8 +38,8 @@ def _false(b: FunctionBuilder, *about: Item) -> Value:
     return b.constant(False)
 
 
-intrinsic(TORCH, "jit.is_scripting")(lambda b: b.constant(True))
-intrinsic(TORCH, "jit.is_tracing", "is_grad_enabled", "is_autocast_enabled", "cuda.is_available")(_false)
+intrinsic(TORCH, "jit.is_scripting", "is_grad_enabled")(lambda b: b.constant(True))
+intrinsic(TORCH, "jit.is_tracing", "is_autocast_enabled", "cuda.is_available")(_false)
 intrinsic(TORCH, "backends.mha.get_fastpath_enabled")(_false)
 intrinsic(TORCH, "onnx.is_in_onnx_export", "compiler.is_compiling", "compiler.is_exporting")(_false)
 intrinsic(TORCH, *(f"_C._has_torch_function{ending}" for ending in ("", "_unary", "_variadic")))(_false)

@@ -148,7 +148,7 @@ def _index_reduce(
 
 
 @derivative("embedding")
-def _embedding(
+def of_embedding(
     g: Tensor, _: Tensor, table: Tensor, indices: Tensor, padding: int, by_frequency: bool, sparse: bool
 ) -> Gradients:
     flat = aten.reshape(indices, [indices.size])
@@ -159,3 +159,8 @@ def _embedding(
         counts = aten.index_add(aten.full(table.shape[:1], 0), 0, flat, aten.full(flat.shape, 1))
         rows = aten.div(rows, aten.unsqueeze(aten.index_select(counts, 0, flat), 1))
     return [aten.index_add(zeros(table), 0, flat, rows)]
+
+
+@derivative("combinations")
+def _combinations(g: Tensor, _: Tensor, x: Tensor, length: int, with_replacement: bool) -> Gradients:
+    return [aten.index_put(zeros(x), [aten.combinations(aten.arange(x.shape[0]), length, with_replacement)], g, True)]

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from opscript.ops.core.accumulation import widened
 from opscript.ops.core.operands import Pair, Tensor
-from opscript.ops.core.registry import aten
-from opscript.ops.derivatives.rules import Gradients, derivative
+from opscript.ops.core.registry import Namespace, aten, find_operator
+from opscript.ops.core.staged import is_tensor
+from opscript.ops.derivatives.indexing import of_embedding
+from opscript.ops.derivatives.rules import Gradients, derivative, zeros
+from opscript.types import dtypes
 
-_MEAN = 1  # the `reduction` of a loss
+_MEAN, _MAXIMA = 1, 2  # the `reduction` of a loss, or the `mode` of a bag
+_TORCH = Namespace("torch")
 
 
 @derivative("softmax.int", "special_softmax")
@@ -39,6 +45,55 @@ def _binary_cross_entropy(
         lambda: aten.div(aten.mul(g, aten.sub(x, target)), aten.clamp_min(aten.mul(aten.rsub(x, 1), x), 1e-12)),
         lambda: aten.mul(aten.neg(g), aten.logit(x)),
     )
+
+
+@derivative("ctc_loss.*")
+def _ctc_loss(
+    g: Tensor,
+    _: Tensor,
+    logs: Tensor,
+    targets: Tensor,
+    steps: object,
+    lengths: Any,
+    blank: int,
+    reduction: int,
+    finite: bool,
+) -> Gradients:
+    if reduction == _MEAN:
+        counts = aten.clamp_min(lengths if is_tensor(lengths) else aten.tensor(lengths), 1)
+        g = aten.div(g, aten.mul(counts, counts.size))
+    return [aten.mul(_TORCH._ctc_gradients(logs, targets, steps, lengths, blank, finite), aten.unsqueeze(g, -1))]
+
+
+@derivative("embedding_bag.*")
+def _embedding_bag(
+    g: Pair, results: Sequence[Tensor], table: Tensor, indices: Tensor, offsets: Tensor, *options: Any
+) -> Gradients:
+    by_frequency, mode, _, factors, _, padding = (*options, None)[:6]
+    (_, bag_of, sizes, chosen), of_bags = results, g[0]
+    if mode == _MAXIMA:
+        filled = aten.where(aten.unsqueeze(aten.gt(sizes, 0), 1), of_bags, 0)
+        return [aten.scatter_add(zeros(table), 0, chosen, filled)]
+    if mode == _MEAN:
+        of_bags = aten.div(of_bags, aten.unsqueeze(aten.clamp_min(sizes, 1), 1))
+    rows = aten.index_select(of_bags, 0, bag_of)
+    if padding is not None:
+        rows = aten.masked_fill(rows, aten.unsqueeze(aten.eq(indices, padding % table.shape[0]), 1), 0)
+
+    def of_table() -> Any:
+        weighted = rows if factors is None else aten.mul(rows, aten.unsqueeze(factors, 1))
+        return of_embedding(weighted, table, table, indices, -1, by_frequency, False)[0]
+
+    return of_table, *[None] * 5, lambda: aten.sum(aten.mul(rows, aten.embedding(table, indices)), [1])
+
+
+def _with_backward(g: Tensor, _: Tensor, backward: object, position: int, result: Tensor, *arguments: Any) -> Gradients:
+    inexact = [at for at, each in enumerate(arguments) if is_tensor(each) and dtypes.is_inexact(each.dtype)]
+    found = _TORCH._call_backward(backward, position, g, [arguments[at] for at in inexact], *arguments)
+    return None, None, None, *map(dict(zip(inexact, found)).get, range(len(arguments)))
+
+
+find_operator("torch::_with_backward").derivative = _with_backward
 
 
 def _declare_pooling(count: int) -> None:

@@ -85,15 +85,44 @@ def _solve_triangular(g: Tensor, out: Tensor, a: Tensor, b: Tensor, upper: bool,
 
 @derivative("linalg_det", "det")
 def _det(g: Tensor, out: Tensor, a: Tensor) -> Gradients:
-    """The cofactors. A singular matrix has them too, from its singular values."""
-    if a.size == 0 or a.shape[-1] == 1:
+    """The cofactors: from the inverse, or for a singular matrix from its singular values."""
+    size, is_singular = a.shape[-1], _as_matrices(aten.eq(out, 0))
+    if size < 2:
         return [aten.expand(_as_matrices(g), a.shape)]
-    if aten.Bool(aten.all(aten.ne(out, 0))):
-        return [aten.mul(_as_matrices(aten.mul(g, conjugate(out))), adjoint(aten.linalg_inv(a)))]
-    u, values, vh = aten.linalg_svd(a)
-    others = aten.prod(aten.where(aten.eye(a.shape[-1], dtype=aten.eq(out, 0).dtype), 1, _as_row(values)), -1)
-    sign = conjugate(aten.mul(aten.linalg_det(u), aten.linalg_det(vh)))
-    return [aten.mul(_as_matrices(aten.mul(g, sign)), _product(aten.mul(u, _as_row(others)), vh))]
+    harmless = aten.diag_embed(aten.arange(1, size + 1, dtype=aten.real(a).dtype))
+    inverse = aten.linalg_inv_ex(aten.where(is_singular, harmless, a))[0]
+    u, values, vh = aten.linalg_svd(aten.where(is_singular, a, harmless))
+    others = aten.prod(aten.where(aten.eye(size, dtype=is_singular.dtype), 1, _as_row(values)), -1)
+    sign = _as_matrices(conjugate(aten.mul(aten.linalg_det(u), aten.linalg_det(vh))))
+    singular = aten.mul(sign, _product(aten.mul(u, _as_row(others)), vh))
+    regular = aten.mul(_as_matrices(conjugate(out)), adjoint(inverse))
+    return [aten.mul(_as_matrices(g), aten.where(is_singular, singular, regular))]
+
+
+@derivative("linalg_pinv.*", "pinverse")
+def _pseudo_inverse(g: Tensor, out: Tensor, a: Tensor, *tolerances: object) -> Gradients:
+    """Through the singular vectors it would be undefined wherever two singular values are equal."""
+    turned, across = adjoint(out), adjoint(g)
+    left, right = _product(across, out, turned), _product(turned, out, across)
+    outside = aten.add(aten.sub(left, _product(a, out, left)), aten.sub(right, _product(right, out, a)))
+    return aten.sub(outside, _product(turned, g, turned)), *[None] * len(tolerances)
+
+
+def _of_cholesky_factor(of_matrix: Tensor, factor: Tensor, upper: bool) -> Tensor:
+    """As in torch, the triangle that is never read gets a gradient too."""
+    both = aten.neg(aten.add(of_matrix, adjoint(of_matrix)))
+    return _product(factor, both) if upper else _product(both, factor)
+
+
+@derivative("cholesky_solve")
+def _cholesky_solve(g: Tensor, out: Tensor, b: Tensor, factor: Tensor, upper: bool) -> Gradients:
+    found = aten.cholesky_solve(g, factor, upper)
+    return found, lambda: _of_cholesky_factor(_product(found, adjoint(out)), factor, upper)
+
+
+@derivative("cholesky_inverse")
+def _cholesky_inverse(g: Tensor, out: Tensor, factor: Tensor, upper: bool) -> Gradients:
+    return [_of_cholesky_factor(_product(out, g, out), factor, upper)]
 
 
 @derivative("linalg_slogdet", "slogdet")

@@ -20,6 +20,8 @@ from opscript.ops.derivatives.rules import constant, missing_rule, rule_of, zero
 from opscript.types import Array, dtypes
 from opscript.types.containers import arrays_in, map_arrays
 
+DETACH_IN_PLACE = "aten::detach_"  # to a gradient it is a write, though no value changes
+
 
 class Tape:
     """A stage on which operators run at once. One that is made while another is current records on that one too."""
@@ -50,17 +52,21 @@ class Tape:
             if operator.pointwise or operator.is_primitive
             else arguments
         )
-        takes_part = self.mode is not False and any(map(self.is_active, arrays_in(arguments)))
+        is_recorded = self.mode is not False and operator.derivative is not constant
+        takes_part = is_recorded and any(map(self.is_active, arrays_in(arguments)))
         is_whole = operator.derivative is not None or not (takes_part or operator.writes or operator.may_alias)
         if operator.decomposition is not None and not is_whole:
             with contextlib.suppress(Undecided):
                 return operator.decomposition(*arguments)
+        if operator.name == DETACH_IN_PLACE and takes_part:
+            self._overwrite(arguments[0], operator, [], None)
+            return arguments[0]
         if operator.writes:
             return self._write(operator, arguments, takes_part)
         result = self._run(operator, arguments)
         if operator.is_view and isinstance(result, list):
             return _as_views(arguments[0], arguments[-1], result)
-        if self.mode is not False and operator.derivative is not constant:
+        if is_recorded:
             self._note_results(operator, arguments, result, takes_part)
         return result
 
@@ -117,12 +123,15 @@ class Tape:
         twin = out_of_place_twin(operator)
         for target in targets if takes_part else ():
             if dtypes.is_inexact(target.dtype):
-                root = self.root(target)
-                self.active[id(root)] = self.overwritten[id(root)] = root
                 refusal = None if twin and rule_of(twin) else missing_rule(operator)
-                self._record(twin or operator, [target, *arguments[1:]], [], refusal, is_write=True)
+                self._overwrite(target, twin or operator, arguments[1:], refusal)
         self.protect(targets)
         return self._run(operator, arguments)
+
+    def _overwrite(self, target: Array, operator: Operator, rest: Sequence[Any], refusal: GradientError | None) -> None:
+        root = self.root(target)
+        self.active[id(root)] = self.overwritten[id(root)] = root
+        self._record(operator, [target, *rest], [], refusal, is_write=True)
 
     def protect(self, arrays: Iterable[Array]) -> None:
         """Copy what the recorded calls hold of these arrays, which are about to change."""

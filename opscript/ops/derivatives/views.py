@@ -15,6 +15,7 @@ from opscript.ops.derivatives.rules import Gradients, conjugate, constant, deriv
 _MAX_OVERLAP = 12  # windows over one element, up to which shifted sums beat a scatter
 
 derivative("detach")(constant)
+derivative("detach_")(lambda *_: [None])
 derivative("alias", "clone", "contiguous", "_to_copy", "expand")(lambda g, *_: [g])
 derivative("_laid_out")(lambda g, _, x, *rest: [g, *[None] * len(rest)])
 derivative("_conj")(lambda g, *_: [conjugate(g)])

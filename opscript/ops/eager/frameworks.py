@@ -76,6 +76,9 @@ class Framework(Protocol):
     def autograd(self, calls: Any) -> Autograd:
         """For the `ForeignCalls` of a function."""
 
+    def pull_back(self, cls: type, position: int, gradient: Array, arguments: Sequence[object]) -> list[Array]:
+        """The gradients of the inexact tensors among a custom function's arguments, from that of one result."""
+
     def refuse_gradients(self, name: str, tensors: Sequence[object]) -> None: ...
 
     def call(self, run: Callable[[], Result], conduct: Conduct, tensors: Sequence[object]) -> Result:
@@ -113,10 +116,10 @@ def hide_from_tracers(function: Callable[..., Result]) -> Callable[..., Result]:
 
 def framework_of(value: object) -> Framework | None:
     """The library that a value's class, or a base of that, comes from."""
-    return _framework_of_class(cast(Hashable, type(value)))
+    return framework_of_class(cast(Hashable, type(value)))
 
 
 @functools.lru_cache(maxsize=256)
-def _framework_of_class(cls: type) -> Framework | None:
+def framework_of_class(cls: type) -> Framework | None:
     packages = (str(base.__module__).partition(".")[0] for base in cls.__mro__)
     return next((_plug_in(package) for package in packages if package in PACKAGES), None)

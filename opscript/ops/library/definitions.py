@@ -21,6 +21,7 @@ from opscript.ops.eager.calls import Function, forget
 from opscript.ops.eager.functions import add_method, expose_namespace
 from opscript.ops.eager.tensor import unwrap, wrap
 from opscript.ops.library import conformance, inlining, shape_rules
+from opscript.ops.library.derivatives import FORMULAS
 from opscript.ops.library.places import Place
 from opscript.schema import FunctionSchema
 from opscript.types.containers import leaves, refill
@@ -163,6 +164,8 @@ class UserOperator(Operator):
             self.shape_rule = functools.partial(shape_rules.predicted, self.schema, self.on_tensors(Key.META))
         if (Key.COMPOSITE, None) in self._kernels and not any(key is Key.CPU for key, _ in self._kernels):
             self.decomposition = self._decompose
+        if formula := FORMULAS.get(self.schema.full_name):
+            self.derivative = functools.partial(formula.rule, self.schema)
 
     def definitions_to_pickle(self) -> object:
         from opscript.ops.library.pickling import Carried

@@ -92,6 +92,8 @@ def _merged(first: Nest, second: Nest) -> Nest | None:
         return None
     if second.inner and (is_contraction(first) or is_contraction(second) or first.writes() & second.reads()):
         return None
+    if second.inner and _cross(first, second):
+        return None
     kinds = _reductions(first) | _reductions(second)
     if "sum" in kinds and not kinds.isdisjoint({"argmax", "argmin"}):  # a sum may have to be cut into chunks
         return None
@@ -114,6 +116,20 @@ def _merged(first: Nest, second: Nest) -> Nest | None:
         is_matrix = is_contraction(first) and len(first.loops) > 1 and not both.checks
         return both if epilogue_length(both) <= (_MAX_PRODUCT_EPILOGUE if is_matrix else _MAX_EPILOGUE) else None
     return both if len(stores) <= _MAX_MERGED_STORES and expressions.cost(both.roots) <= _MAX_MERGED_COST else None
+
+
+def _cross(first: Nest, second: Nest) -> bool:
+    """Whether one reduces the rows of a square and the other its columns, so that no loop order suits both."""
+    index = first.inner[-1].index
+    steps = [
+        {(load.data.storage, stride_along(load.data.address, index)) for load in nest.loads()}
+        for nest in (first, second)
+    ]
+    return any(
+        one is other and (step == 1) != (other_step == 1)
+        for one, step in steps[0] - steps[1]
+        for other, other_step in steps[1] - steps[0]
+    )
 
 
 def epilogue_length(nest: Nest) -> int:

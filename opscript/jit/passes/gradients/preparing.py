@@ -19,6 +19,8 @@ from opscript.jit.passes.specialize import Fixed, specialize_for_gradients
 from opscript.jit.passes.specialize.builtins import is_pythons
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import Undecided
+from opscript.ops.derivatives.rules import constant
+from opscript.ops.derivatives.tape import DETACH_IN_PLACE
 from opscript.types import BOOL, FLOAT, INT, Array, TensorType, TupleType, Type
 from opscript.types.containers import LEAF, Outline, leaves
 
@@ -48,7 +50,7 @@ def prepare(source: Graph, inputs: Inputs) -> Prepared:
     graph = found.graph
     _lift_constants(graph, inputs.captured)
     if stays := next((node for node in graph.nodes() if _hides_code(node)), None):
-        raise Undecided(f"code that {stays.kind} hides")
+        raise Undecided(f"what {stays.kind} does")
     for block in list(graph.walk()):
         block.body = [new for node in block.body for new in _without_idle_passes(node)]
     remove_exits(graph)
@@ -65,7 +67,7 @@ def prepare(source: Graph, inputs: Inputs) -> Prepared:
 
 
 def _hides_code(node: Node) -> bool:
-    return node.kind in (Kind.TRY, Kind.FINALLY, Kind.CALL_FUNCTION, Kind.CALL_VALUE)
+    return node.kind in (Kind.TRY, Kind.FINALLY, Kind.CALL_FUNCTION, Kind.CALL_VALUE, DETACH_IN_PLACE)
 
 
 def _with_flat_inputs(source: Graph, inputs: Inputs) -> Graph:
@@ -173,7 +175,8 @@ def _detach_unrecorded(graph: Graph) -> None:
         nodes, block.body = block.body, []
         for node in nodes:
             operator = operator_of(node)
-            if node.attributes.get(GRAD_MODE) is not False or operator is None or is_pythons(operator):
+            is_silent = operator is not None and operator.writes and operator.derivative is constant
+            if not (is_silent or node.attributes.get(GRAD_MODE) is False) or operator is None or is_pythons(operator):
                 block.body.append(node)
             elif operator.writes or operator.may_alias:
                 node.inputs = [detached(value, block) for value in node.inputs]

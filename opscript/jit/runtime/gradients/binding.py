@@ -6,23 +6,17 @@ from collections.abc import Callable
 
 from opscript.errors import GradientError
 from opscript.ir import Block, Graph, Kind, Node, Value
-from opscript.ir.editing import copy_graph
+from opscript.ir.editing import copy_with_callees
 from opscript.ir.kinds import DERIVATIVES
 from opscript.types import ANY, TupleType
 
 
 def bind_derivatives(graph: Graph, make: Callable[[Graph], object]) -> Graph:
     """A graph that can be run: the graph itself, unless it differentiates."""
-    originals = graph.callees()
-    if not any(node.kind in DERIVATIVES and _is_unbound(node) for each in originals for node in each.nodes()):
+    if not any(node.kind in DERIVATIVES and _is_unbound(node) for each in graph.callees() for node in each.nodes()):
         return graph
-    copies = {each: copy_graph(each) for each in originals}
-    for original, copy in copies.items():
-        copy.providers = original.providers
-        for node in copy.nodes():
-            if "callee" in node.attributes:
-                node.attributes["callee"] = copies[node.attributes["callee"]]
-    for block in (block for copy in copies.values() for block in copy.walk()):
+    copies = copy_with_callees(graph)
+    for block in (block for copy in copies for block in copy.walk()):
         closures = {node.inputs[0].node for node in block.body if node.kind in DERIVATIVES and _is_unbound(node)}
         nodes, block.body = block.body, []
         for node in nodes:
@@ -30,7 +24,7 @@ def bind_derivatives(graph: Graph, make: Callable[[Graph], object]) -> Graph:
                 _bind(node, block, make)
             if node not in closures:
                 block.body.append(node)
-    return copies[graph]
+    return copies[0]
 
 
 def _is_unbound(node: Node) -> bool:

@@ -15,6 +15,7 @@ from opscript.jit.passes.gradients.staging import LocalSizes
 from opscript.jit.passes.scripted_kernels import call_scripted_kernels
 from opscript.jit.passes.specialize import Fixed
 from opscript.jit.passes.specialize.values import is_constant
+from opscript.jit.runtime.gradients.custom import with_custom_backwards
 from opscript.jit.runtime.gradients.plans import Plans
 from opscript.jit.runtime.gradients.recording import GraphTape
 from opscript.jit.runtime.retargetable import Function
@@ -64,7 +65,7 @@ class Derivative:
     @functools.cached_property
     def plans(self) -> Plans:
         graph = call_scripted_kernels(self._graph, keep=lambda operator: operator.derivative is not None)
-        return Plans(graph, self._compile)
+        return Plans(with_custom_backwards(graph), self._compile)
 
     def gradient(self, arguments: Sequence[object], argnums: Sequence[int], has_aux: bool) -> tuple[object, object]:
         call, stage = _Call(self.name, arguments, argnums), CURRENT.get()

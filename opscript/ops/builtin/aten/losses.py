@@ -1,7 +1,7 @@
 """Loss functions. `reduction` is a code: none, mean or sum."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -318,19 +318,49 @@ def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
     return reduce_loss(aten.reshape(aten.div(aten.sum(terms, [1, 2]), rows.shape[1]), x.shape[:-1]), reduction)
 
 
-def _alignment_losses(logs: Array, labels: Array, steps: Array, lengths: Array, blank: int) -> Array:
+class Alignment(NamedTuple):
     """CTC's forward algorithm, on all sequences at once: states alternate between a blank and each label."""
-    batch = np.arange(len(labels))
+
+    states: Array
+    may_skip: Array
+    reach: Array  # by time, sequence and state, after two states that nothing reaches
+    steps: Array
+    lengths: Array
+
+    @property
+    def losses(self) -> Array:
+        batch, last = np.arange(len(self.states)), self.reach[-1]
+        return np.asarray(-np.logaddexp(last[batch, 2 * self.lengths + 2], last[batch, 2 * self.lengths + 1]))
+
+    def arriving(self, time: int) -> Array:
+        """From the same state, from the one before, and from the one before that."""
+        reach = self.reach[time]
+        return np.array([reach[:, 2:], reach[:, 1:-1], np.where(self.may_skip, reach[:, :-2], -np.inf)])
+
+
+def aligned(logs: Array, targets: Array, steps: Array | list[int], lengths: Array | list[int], blank: int) -> Alignment:
+    require_rank("ctc_loss", logs, 2, 3)
+    require_dtype("ctc_loss", logs, "f")
+    batched = logs if logs.ndim == 3 else logs[:, None]
+    steps, lengths = np.ravel(steps), np.ravel(lengths)
+    require(len(steps) == len(lengths) == batched.shape[1], "ctc_loss needs two lengths for each sequence")
+    require(0 <= blank < logs.shape[-1], "blank {} is not one of {} classes", blank, logs.shape[-1])
+    require(min(steps.min(), lengths.min()) >= 0 and steps.max() <= len(logs), "a length is out of range")
+    used = np.arange(lengths.max()) < lengths[:, None]
+    labels = np.full(used.shape, blank)
+    require(targets.shape[-1] >= (lengths.sum() if targets.ndim == 1 else lengths.max()), "the targets are too short")
+    labels[used] = targets[: lengths.sum()] if targets.ndim == 1 else targets[:, : used.shape[1]][used]
     states = np.full((len(labels), 2 * labels.shape[1] + 1), blank)
     states[:, 1::2] = labels
     may_skip = np.zeros(states.shape, bool)
     may_skip[:, 2:] = states[:, 2:] != states[:, :-2]
-    reach = np.full((len(labels), states.shape[1] + 2), -np.inf, logs.dtype)  # after two states that nothing reaches
-    reach[:, 2] = 0
-    for time, emitted in enumerate(np.take_along_axis(logs, states[None], 2)):
-        arrived = np.logaddexp(np.logaddexp(reach[:, 2:], reach[:, 1:-1]), np.where(may_skip, reach[:, :-2], -np.inf))
-        np.copyto(reach[:, 2:], arrived + emitted, where=(time < steps)[:, None])
-    return np.asarray(-np.logaddexp(reach[batch, 2 * lengths + 2], reach[batch, 2 * lengths + 1]))
+    reach = np.full((len(logs) + 1, len(labels), states.shape[1] + 2), -np.inf, logs.dtype)
+    reach[0, :, 2] = 0
+    found = Alignment(states, may_skip, reach, steps, lengths)
+    for time, emitted in enumerate(np.take_along_axis(batched, states[None], 2)):
+        arrived = np.logaddexp.reduce(found.arriving(time)) + emitted
+        reach[time + 1, :, 2:] = np.where((time < steps)[:, None], arrived, reach[time, :, 2:])
+    return found
 
 
 _CTC = "int blank=0, int reduction=Mean, bool zero_infinity=False) -> Tensor"
@@ -350,18 +380,8 @@ def ctc_loss(
     reduction: int,
     finite: bool,
 ) -> object:
-    require_rank("ctc_loss", logs, 2, 3)
-    require_dtype("ctc_loss", logs, "f")
-    batched = logs if logs.ndim == 3 else logs[:, None]
-    steps, lengths = np.ravel(steps), np.ravel(lengths)
-    require(len(steps) == len(lengths) == batched.shape[1], "ctc_loss needs two lengths for each sequence")
-    require(0 <= blank < logs.shape[-1], "blank {} is not one of {} classes", blank, logs.shape[-1])
-    require(min(steps.min(), lengths.min()) >= 0 and steps.max() <= len(logs), "a length is out of range")
-    used = np.arange(lengths.max()) < lengths[:, None]
-    labels = np.full(used.shape, blank)
-    require(targets.shape[-1] >= (lengths.sum() if targets.ndim == 1 else lengths.max()), "the targets are too short")
-    labels[used] = targets[: lengths.sum()] if targets.ndim == 1 else targets[:, : used.shape[1]][used]
-    losses = _alignment_losses(batched, labels, steps, lengths, blank)
+    alignment = aligned(logs, targets, steps, lengths, blank)
+    losses, lengths = alignment.losses, alignment.lengths
     if finite:
         losses[losses == np.inf] = 0
     if reduction == NONE:

@@ -75,6 +75,9 @@ CALLS = {
     "image[0], y[None], [y, x], False, 1, 0.0, False, False, False": "rnn_tanh rnn_relu",
     "image[0], y[None], [gates(3)] * 2, False, 1, 0.0, False, False, False": "gru",
     "image[0], [y[None, :3]] * 2, [gates(4)] * 2, False, 1, 0.0, False, False, True": "lstm",
+    "x, np.array([3, 2, 1]), y[None, :3], [y, x], False, 1, 0.0, False, False": "rnn_tanh rnn_relu",
+    "x, np.array([3, 2, 1]), y[None, :3], [gates(3)] * 2, False, 1, 0.0, False, False": "gru",
+    "x, np.array([3, 2, 1]), [y[None, :3]] * 2, [gates(4)] * 2, False, 1, 0.0, False, False": "lstm",
 }
 CASES = [(name, arguments) for arguments, names in CALLS.items() for name in names.split()]
 

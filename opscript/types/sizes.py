@@ -176,7 +176,13 @@ def _is_below(rest: Size, divisor: Size) -> bool:
 
 def floordiv(dividend: Size, divisor: Size) -> Size:
     quotient, rest = divide(dividend, divisor)
-    return quotient if _is_below(rest, divisor) else quotient + Sym({(Apply("floordiv", rest, divisor),): 1})
+    if _is_below(rest, divisor):
+        return quotient
+    constant = terms(rest).get((), 0)
+    match list(terms(rest - constant).items()), divisor:  # a chain of strided layers takes one division
+        case [((Apply("floordiv", inner, int(first)),), 1)], int(second) if first > 0 and 0 < first * second < 2**31:
+            return quotient + floordiv(inner + constant * first, first * second)
+    return quotient + Sym({(Apply("floordiv", rest, divisor),): 1})
 
 
 def mod(dividend: Size, divisor: Size) -> Size:

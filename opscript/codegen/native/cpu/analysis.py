@@ -125,6 +125,10 @@ class Analysis:
             return self.tuning.sorted_key
         return self.tuning.tracked_position if has_position(reduction) else 1
 
+    def _packing_cost(self, load: Expr) -> int:
+        is_large = self.total / self.reuse(load) * load.dtype.itemsize > self.tuning.resident_bytes
+        return self.tuning.far_packed_vector if is_large else self.tuning.packed_vector
+
     def _loading_cost(self, vector: Symbol, is_inner: bool) -> float:
         tuning, total = self.tuning, 0.0
         sharable = 1 if is_inner else len(self.step_loads)  # along an inner loop, a block has only rows
@@ -132,7 +136,7 @@ class Analysis:
             price, is_reused = self.load_cost(load, vector), self.reuse(load) >= tuning.min_reuse
             will_be_packed = price > 1 and (is_reused or (self.nest.inner and self.is_settled(load)))
             if will_be_packed:
-                price = 1 + (0 if self.is_settled(load) else tuning.packed_vector / self.reuse(load))
+                price = 1 + (0 if self.is_settled(load) else self._packing_cost(load) / self.reuse(load))
             if sharable and self.nest.inner and is_reused and price < 2:
                 price, sharable = price * tuning.jammed_load_share, sharable - 1
             total += price

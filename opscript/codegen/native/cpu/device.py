@@ -26,7 +26,7 @@ class Cpu:
 
     def __init__(self, plan: Plan, target: Target, frame: Frame, host: Host) -> None:
         self.f, self.target, self.frame, self.host = frame.f, target, frame, host
-        self.schedule = schedule(plan, target)
+        self.schedule, self._example = schedule(plan, target), plan.example
         self.layout = memory.lay_out(plan, self.schedule)
         self.used = self.layout.used
         self._arena = self.f.slot("ptr", "null")
@@ -91,7 +91,7 @@ class Cpu:
                 if storage in waiting:
                     del waiting[storage]
                     self.reserve(storage, self._bytes(storage, group))
-            with timing.timed(self.f, self.host, group):
+            with timing.timed(self.f, self.host, group, self._example):
                 self._launch(group)
         for storage in waiting:
             self.reserve(storage, self._bytes(storage, None))

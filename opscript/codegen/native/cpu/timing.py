@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,6 +13,7 @@ import numpy as np
 from opscript.codegen.native.llvm import Function, Val, i32
 from opscript.errors import Span
 from opscript.types import Array
+from opscript.types.sizes import Size
 
 if TYPE_CHECKING:
     from opscript.codegen.native.cpu.grouping import Group
@@ -38,20 +39,20 @@ def now(f: Function) -> Val:
 
 
 @contextlib.contextmanager
-def timed(f: Function, host: Host, group: Group) -> Iterator[None]:
+def timed(f: Function, host: Host, group: Group, example: Callable[[Size], int]) -> Iterator[None]:
     if (timers := TIMERS.get()) is None:
         yield
         return
     shares = [(nest.span, weight / sum(group.weights)) for nest, weight in zip(group.nests, group.weights)]
-    timers.append(Timer(", ".join(map(_described, group.nests)), shares, np.zeros(1, np.int64)))
+    timers.append(Timer(", ".join(_described(nest, example) for nest in group.nests), shares, np.zeros(1, np.int64)))
     total, start = host.constant(timers[-1].nanoseconds), now(f)
     yield
     f.store(f.binary("add", f.load("i64", total), f.binary("sub", now(f), start)), total)
 
 
-def _described(nest: Nest) -> str:
+def _described(nest: Nest, example: Callable[[Size], int]) -> str:
     from opscript.codegen.native.passes.fusion import is_contraction  # cached code needs this module, and no passes
 
-    outer, inner = ("x".join(str(loop.extent) for loop in loops) for loops in (nest.loops, nest.inner))
+    outer, inner = ("x".join(str(example(loop.extent)) for loop in loops) for loops in (nest.loops, nest.inner))
     kind = "product" if is_contraction(nest) else type(nest).__name__.lower()
     return f"{kind} {outer or 1}" + f" over {inner}" * bool(inner)

@@ -24,6 +24,7 @@ class Tuning(NamedTuple):
     transposed_vector: int = 6
     store: float = 1.25
     packed_vector: int = 8
+    far_packed_vector: int = 24  # of an operand that outgrows the cache
     horizontal_fold: int = 16  # of a vector into one number
     tracked_position: int = 3  # a step of argmax
     sorted_key: int = 100

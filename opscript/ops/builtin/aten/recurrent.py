@@ -37,6 +37,7 @@ _NUMPY = SimpleNamespace(
     flip=np.flip,
     stack=np.array,
     cat=np.concatenate,
+    where=np.where,
 )
 
 State = Sequence[Tensor]  # the hidden state, then an LSTM's cell state
@@ -133,7 +134,7 @@ class _Network(NamedTuple):
     def result_types(self, x: Tensor) -> tuple[TensorType, ...]:
         return meta(x.dtype, (*x.shape[:-1], self.features)), *(meta(x.dtype, each.shape) for each in self.initial)
 
-    def run(self, f: Any, x: Tensor, active: Array | None = None) -> tuple[Tensor, ...]:
+    def run(self, f: Any, x: Tensor, active: Tensor | None = None) -> tuple[Tensor, ...]:
         """`x` is (length, batch, features). `active` says, for each step, which sequences have not ended."""
         dtype, x, finals = x.dtype, widened(x), list[State]()
         for directions in self.layers:
@@ -149,7 +150,7 @@ class _Network(NamedTuple):
 
 
 def _sweep(
-    f: Any, cell: Cell, weights: _Weights, x: Tensor, initial: State, active: Array | None, backwards: bool
+    f: Any, cell: Cell, weights: _Weights, x: Tensor, initial: State, active: Tensor | None, backwards: bool
 ) -> tuple[Tensor, Sequence[Tensor]]:
     """One layer in one direction: the hidden state at every step, and the final state."""
     length, given = x.shape[0], f.linear(x, weights.w_ih, weights.b_ih)
@@ -157,7 +158,7 @@ def _sweep(
     def step(index: int, state: State) -> tuple[Tensor, Sequence[Tensor]]:
         time = length - 1 - index if backwards else index
         new = _step(f, cell, f.select(given, 0, time), state, weights)
-        new = new if active is None else [np.where(active[time], *map(np.asarray, pair)) for pair in zip(new, state)]
+        new = new if active is None else [f.where(f.select(active, 0, time), *pair) for pair in zip(new, state)]
         return new[0], new
 
     rows, final = scan(length, step, initial)
@@ -212,12 +213,34 @@ def _unpacked(data: Array, active: Array, fill: Scalar, length: int) -> Array:
     return out
 
 
-def run_packed(f: object, cell: Cell, data: Array, batch_sizes: Array, *rest: Any) -> tuple[Tensor, ...]:
+def _packed_network(cell: Cell, data: Tensor, batch_sizes: Tensor, hx: Tensor | list[Tensor], *rest: Any) -> _Network:
     require_rank(f"a packed {cell.name}", data, 2)
-    active = _active(batch_sizes, len(data))
-    network = _network(cell, data, active.shape[1], *rest)
-    out, *finals = network.run(f, _unpacked(data, active, 0, len(active)), active[..., None])
-    return np.asarray(out)[active], *finals
+    require_rank("batch_sizes", batch_sizes, 1)
+    require_rank(f"{cell.name}'s state", first := hx[0] if isinstance(hx, list) else hx, 3)
+    return _network(cell, data, first.shape[1], hx, *rest)
+
+
+def run_packed(f: object, cell: Cell, data: Tensor, batch_sizes: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """As a padded batch, whose padding repeats other rows and leaves the state as it is."""
+    network = _packed_network(cell, data, batch_sizes, *rest)
+    # The states' size is usually read from `batch_sizes`, so it needs one formula that cannot be negative.
+    (rows, features), (length,), batch = data.shape, batch_sizes.shape, greatest(network.initial[0].shape[1], 0)
+    network = network._replace(initial=[aten.reshape(h, [h.shape[0], batch, h.shape[2]]) for h in network.initial])
+    message = "batch_sizes must descend from the state's {} and add up to {} rows"
+    require((length > 0) & (rows > 0), message, batch, rows)
+    ends, sizes = aten.cumsum(batch_sizes, 0), aten.unsqueeze(batch_sizes, 1)
+    descend = aten.all(aten.ge(aten.slice(batch_sizes, 0, 0, -1), aten.slice(batch_sizes, 0, 1)))
+    fit = aten.logical_and(aten.eq(aten.select(batch_sizes, 0, 0), batch), aten.eq(aten.select(ends, 0, -1), rows))
+    require(aten.Bool(aten.logical_and(descend, fit)), message, batch, rows)
+    active, row = (
+        aten.lt(aten.arange(batch), sizes),
+        aten.add(aten.sub(aten.unsqueeze(ends, 1), sizes), aten.arange(batch)),
+    )
+    sources = aten.flatten(aten.where(active, row, rows))
+    x = aten.reshape(aten.index_select(data, 0, aten.clamp_max(sources, rows - 1)), [length, batch, features])
+    out, *finals = network.run(f, x, aten.unsqueeze(active, 2))
+    places = aten.scatter(aten.zeros([rows + 1], dtype=dtypes.INT64), 0, sources, aten.arange(length * batch))
+    return aten.index_select(aten.flatten(out, 0, 1), 0, aten.slice(places, 0, 0, rows)), *finals
 
 
 def _time_major(shape: Shape, batch_first: bool) -> Order:
@@ -248,17 +271,16 @@ def _declare(cell: Cell) -> None:
     def padded(*arguments: Any) -> tuple[Tensor, ...]:
         return run_padded(aten, cell, *arguments)
 
-    def packed_rule(data: Tensor, batch_sizes: Tensor, hx: Tensor | list[Tensor], *rest: Any) -> tuple[TensorType, ...]:
-        batch = (hx[0] if isinstance(hx, list) else hx).shape[1]
-        return _network(cell, data, batch, hx, *rest).result_types(data)
-
-    @kernel(
+    @composite(
         f"aten::{cell.name}.data(Tensor data, Tensor batch_sizes, {options}) -> (Tensor, {results})",
         effects=Effect.RANDOM,
-        shape=packed_rule,
+        fast=functools.partial(run_packed, _NUMPY, cell),
+        shape=lambda data, *rest: _packed_network(cell, data, *rest).result_types(data),
+        layout=CONTIGUOUS,
+        traits=Trait.MULTI_PASS,
     )
-    def packed(data: Array, batch_sizes: Array, *rest: Any) -> tuple[Tensor, ...]:
-        return run_packed(_NUMPY, cell, data, batch_sizes, *rest)
+    def packed(*arguments: Any) -> tuple[Tensor, ...]:
+        return run_packed(aten, cell, *arguments)
 
 
 for _cell in CELLS:

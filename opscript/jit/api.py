@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeAlias, 
 
 from opscript.errors import ScriptError, did_you_mean
 from opscript.ir import Graph
+from opscript.ir.collector import collector_paused
 from opscript.jit import frontend
 from opscript.jit.frontend.assumptions import EXPORTED, Live, is_module
 from opscript.jit.frontend.callbacks import MARK
@@ -76,8 +77,9 @@ def script(target: Any = None, *, backend: str = "native") -> Any:
     if builtins.isinstance(target, ScriptFunction):
         return ScriptFunction(target.graph, target.signature, backend, getattr(target, "__wrapped__", None))
     if not builtins.isinstance(target, frontend.Method):
-        template = frontend.template_of(target, session := frontend.Session())
-        graph = template.compile_unprompted(session)
+        with collector_paused():
+            template = frontend.template_of(target, session := frontend.Session())
+            graph = template.compile_unprompted(session)
         if not session.assumptions.has_modules:
             return _callable(template, graph, backend, target)
     from opscript.jit.modules.live import LiveProgram

@@ -58,6 +58,15 @@ Leaf: TypeAlias = ArraySpec | NumberSpec | ListSpec | ArrayListSpec
 Spec: TypeAlias = Leaf | FixedSpec | SequenceSpec
 
 
+def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> tuple[Size, ...]:
+    """The strides of an array with no gaps, whose dimensions run in `order`, outermost first."""
+    strides: list[Size] = [0] * len(shape)
+    step: Size = 1
+    for dim in reversed(range(len(shape)) if order is None else order):
+        strides[dim], step = step, step * shape[dim]
+    return tuple(strides)
+
+
 def leaves(specs: Sequence[Spec]) -> Iterator[Leaf]:
     for spec in specs:
         if isinstance(spec, SequenceSpec):

@@ -43,6 +43,7 @@ def _copy_members(archive: Archive, names: list[str], key: str, stream: IO[bytes
         cache.write(key, b"", blocks)
 
 
+@collector_paused()
 def load_onnx(stream: IO[bytes], folder: Path | None) -> tuple[Graph, inspect.Signature]:
     digest = keys.stream_digest(stream) if keys.key_for() and registry.is_built_in("onnx") else None
     key = digest and keys.key_for("onnx", digest)
@@ -63,11 +64,10 @@ def load_onnx(stream: IO[bytes], folder: Path | None) -> tuple[Graph, inspect.Si
         return graph, signature
     if files or stream.seek(0, io.SEEK_END) >= cache.MIN_MAPPED_BYTES:
         del graph
-        gc.collect()  # a graph holds its weights in cycles
+        gc.collect(0)  # a graph holds its weights in cycles, and the pause has kept it young
     return mapped
 
 
-@collector_paused()
 def _translate(stream: IO[bytes], find: Callable[[str], Path]) -> tuple[Graph, inspect.Signature]:
     from opscript.jit.passes.infer_shapes import infer_shapes
     from opscript.jit.passes.verifier import verify

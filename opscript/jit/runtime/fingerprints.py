@@ -17,6 +17,7 @@ from opscript.ir.collector import collector_paused
 from opscript.jit.runtime.stored import NotStorable, dtype_name
 from opscript.ops.core import registry
 from opscript.types import Array, Type, sizes
+from opscript.types.dtypes import DType
 from opscript.types.memory import address_of, owner_of
 
 _LITERALS = frozenset({type(None), bool, int, float, complex, str, bytes, type(Ellipsis)})
@@ -90,6 +91,12 @@ class Fingerprint:
             number = self._types[type_] = len(self._types)
         return number
 
+    def _dtype(self, dtype: DType) -> object:
+        if not dtype.names:
+            return dtype_name(dtype)
+        self.objects.append(dtype)  # native code tells a quantized one by its address
+        return dtype_name(dtype), self._number(dtype)
+
     def _record(self, record: object) -> object:
         if not attrs.has(cls := type(record)):
             raise NotStorable
@@ -107,7 +114,7 @@ class Fingerprint:
             case frozenset():
                 return "set", *map(self._part, sorted(part, key=str))
             case np.dtype():
-                return "dtype", dtype_name(part)
+                return "dtype", self._dtype(part)
             case tuple():
                 return "tuple", *map(self._part, part)
         return self._describe(part)
@@ -128,7 +135,7 @@ class Fingerprint:
             case np.ndarray() if type(value) is np.ndarray:
                 first = self._owners.setdefault(id(owner_of(value)), value)
                 place = self._number(first), address_of(value) - address_of(first)
-                return "array", dtype_name(value.dtype), value.shape, value.strides, place, value.flags.aligned
+                return "array", self._dtype(value.dtype), value.shape, value.strides, place, value.flags.aligned
             case np.generic():
                 return "scalar", dtype_name(value.dtype), value.tobytes()
             case Enum():

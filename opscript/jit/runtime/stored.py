@@ -9,6 +9,7 @@ import builtins
 import functools
 import inspect
 import io
+import json
 import pickle
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
@@ -24,6 +25,7 @@ from opscript.ir.collector import collector_paused
 from opscript.types import Array, dtypes, kinds, sizes
 from opscript.types.dtypes import DType
 from opscript.types.memory import address_of, owner_of
+from opscript.types.quantization import quantization_of
 from opscript.types.values import NamedResult
 
 _CODES = "?bBhHiIlLqQefdFD"
@@ -79,10 +81,15 @@ def dtype_name(dtype: DType) -> str:
         return dtype.char
     if dtype.isnative and dtype.name in dtypes.IN_ML_DTYPES:
         return dtype.name
+    if quantization_of(dtype):
+        return json.dumps(dtype.descr)
     raise NotStorable
 
 
+@functools.lru_cache(maxsize=1024)
 def _dtype_named(name: str) -> DType:
+    if name.startswith("["):
+        return np.dtype(list(map(tuple, json.loads(name))))
     return dtypes.named(name) if name in dtypes.IN_ML_DTYPES else np.dtype(name)
 
 

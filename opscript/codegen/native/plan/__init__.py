@@ -41,7 +41,6 @@ from opscript.codegen.native.plan.storage import (
     Home,
     Storage,
     as_size,
-    dense_strides,
     index_symbol,
     panels_along,
     stride_along,
@@ -55,6 +54,7 @@ from opscript.codegen.native.plan.values import (
     Result,
     SequenceResult,
 )
+from opscript.codegen.native.signature import dense_strides
 
 # fmt: off
 __all__ = [

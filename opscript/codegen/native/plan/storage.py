@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
 from enum import Enum, auto
 
 from attrs import Factory, define
@@ -54,15 +53,6 @@ class Storage:
     @property
     def is_external(self) -> bool:
         return self.home in (Home.ARGUMENT, Home.SHARED)
-
-
-def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> tuple[Size, ...]:
-    """The strides of an array with no gaps, whose dimensions run in `order`, outermost first."""
-    strides: list[Size] = [0] * len(shape)
-    step: Size = 1
-    for dim in reversed(range(len(shape)) if order is None else order):
-        strides[dim], step = step, step * shape[dim]
-    return tuple(strides)
 
 
 @functools.cache

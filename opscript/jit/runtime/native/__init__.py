@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from opscript.ir import Graph
 from opscript.jit.passes.numpy_idioms import rewrite_numpy_idioms
 from opscript.jit.runtime.fingerprints import is_built_in
 from opscript.jit.runtime.footprint import inlined
 from opscript.jit.runtime.native.dispatch import Dispatcher
-from opscript.jit.runtime.native.profiling import Profile, measure
 from opscript.jit.runtime.native.report import report
+
+if TYPE_CHECKING:
+    from opscript.jit.runtime.native.profiling import Profile
 
 __all__ = ["Dispatcher", "Profile", "dispatcher_for", "explain", "profile"]
 
@@ -37,5 +40,7 @@ def explain(graph: Graph, arguments: Sequence[object], home: str | None, in_use:
 
 
 def profile(graph: Graph, arguments: Sequence[object]) -> Profile:
+    from opscript.jit.runtime.native.profiling import measure
+
     dispatcher = dispatcher_for(graph)
     return measure(dispatcher.graph, functools.partial(dispatcher, *arguments))

@@ -11,7 +11,6 @@ import numpy as np
 
 from opscript import types
 from opscript.codegen.native.expressions import Unsupported
-from opscript.codegen.native.plan import dense_strides
 from opscript.codegen.native.signature import (
     ArrayListSpec,
     ArraySpec,
@@ -20,6 +19,7 @@ from opscript.codegen.native.signature import (
     NumberSpec,
     SequenceSpec,
     Spec,
+    dense_strides,
     leaves,
 )
 from opscript.cuda.arrays import CudaArray

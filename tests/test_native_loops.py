@@ -155,3 +155,26 @@ def test_a_raise_after_a_loop_that_returns():
             raise ValueError(f"nothing is above {level}")
     """
     agree(source, (np.arange(9.0), 3.5), (np.arange(9.0), 9.5))
+
+
+@pytest.mark.parametrize("level", [-9.0, 0.0, 2.0, 9.0])
+def test_a_total_whose_class_changes_on_some_pass(level):
+    source = """
+        def f(x, level: float):
+            total, mode, was = 0.0, 0, 5
+            for i in range(len(x)):
+                if x[i] > level:
+                    total = total + x[i]
+                if mode == 0 and x[i] > level + 1:
+                    mode = 3
+                elif mode == 3 and x[i] < level:
+                    mode, was = was, 3
+            return total, mode
+    """
+    agree(source, (rng.standard_normal(300), level), stays_native=False)
+
+
+def test_a_remainder_of_elements_by_zero():
+    source = "def f(x, y, out):\n  for i in range(len(x)):\n    out[i] = x[i] % y[i] + x[i] % 7"
+    x, y = rng.integers(-99, 99, 500), rng.integers(1, 9, 500)
+    agree(source, (x, y, x * 0), (x, y * (np.arange(500) != 321), x * 0), stays_native=False)

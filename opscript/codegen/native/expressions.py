@@ -178,6 +178,8 @@ def binary(op: str, left: Any, right: Any) -> Expr:
     left, right = alike(left, right)
     if left.dtype.kind == "c":
         return _complex_binary(op, *parts(left), *parts(right))
+    if op in _COMPARISONS and left.op == right.op == "const":
+        return constant(getattr(operator, op)(left.data, right.data), dtypes.BOOL)
     if left.dtype.kind == "b":
         op = {"add": "or", "mul": "and"}.get(op, op)
     if op == "div" and left.dtype.kind != "f":

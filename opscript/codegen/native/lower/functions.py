@@ -87,7 +87,9 @@ class NativeMath:
         return bool(x.op == "const" and x.data == number) if isinstance(x, Expr) else bool(x == number)
 
     def checked(self, x: Any, holds: Any, message: str) -> Any:
-        self.conditions.append((holds if isinstance(holds, Expr) else expressions.constant(holds, BOOL), message))
+        condition = holds if isinstance(holds, Expr) else expressions.constant(holds, BOOL)
+        if not self.known(condition, True):
+            self.conditions.append((condition, message))
         return x
 
     constant = staticmethod(expressions.constant)

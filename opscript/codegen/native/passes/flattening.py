@@ -205,16 +205,19 @@ class Flattener:
                 self.made.fresh.append(storage)
         for nest in compute.nests:
             count = self.attempt.example(sizes.product(loop.extent for loop in (*nest.loops, *nest.inner)))
-            if type(nest) not in (Map, Reduction, Scan) or nest.checks or count > _MAX_NEST_ELEMENTS:
+            if type(nest) not in (Map, Reduction, Scan) or count > _MAX_NEST_ELEMENTS:
                 raise StaysALoop
             if nest.loops or nest.inner:
                 self._whole_nest(nest)
             else:
+                self._run(nest.checks)
                 values = [self.resolved(store.value) for store in nest.stores]
                 for store, value in zip(nest.stores, values):
                     self.state[self._place(store.target)] = value
 
     def _whole_nest(self, nest: Nest) -> None:
+        if nest.checks:
+            raise StaysALoop
         self.flush()
         loops, inner = ([Loop(i, self.formula(extent)) for i, extent in part] for part in (nest.loops, nest.inner))
         values = [self.resolved(root) for root in nest.roots]

@@ -15,6 +15,7 @@ from opscript.codegen.native.passes.nesting import nest_loop, without_dead_store
 from opscript.codegen.native.passes.promotion import with_elements_promoted
 from opscript.codegen.native.passes.ranges import Ranges, as_test
 from opscript.codegen.native.passes.recurrences import shorten_recurrences
+from opscript.codegen.native.passes.settling import cut_where_settled, settled_values
 from opscript.codegen.native.passes.variables import outliving_variables, remove_unread_variables, set_by, written_by
 from opscript.codegen.native.plan import (
     Branch,
@@ -71,10 +72,9 @@ class _Improver:
 
     def _hoisted(self, loop: Scope) -> tuple[Scope, list[Size]]:
         """A loop of single elements without the checks that can be tested just ahead of it, and those tests."""
-        steps, plan = list(all_steps([loop])), self.plan
-        if any(nest.loops or nest.inner for step in steps if isinstance(step, Compute) for nest in step.nests):
+        if not _is_scalar(loop):
             return loop, []
-        changing = {symbol for step in steps for symbol in set_by(step)}
+        plan, changing = self.plan, {symbol for step in all_steps([loop]) for symbol in set_by(step)}
 
         def may_assume(premise: Size) -> bool:
             symbols = sizes.symbols(premise)
@@ -92,7 +92,11 @@ class _Improver:
         except StaysALoop:
             loop.steps = self.steps(loop.steps, ranges.inside(loop.counter))
             shorten_recurrences(loop.counter, loop.steps)
+        if not _is_scalar(loop) or not (settled := settled_values(loop)):
             return with_elements_promoted(loop, ranges)
+        (twin,) = Hoister(follows_example=False).steps([loop], Ranges({}, lambda _: False))
+        assert isinstance(twin, Scope)
+        return cut_where_settled(loop, twin, settled)
 
     def _as_nests(self, loop: Scope, ranges: Ranges) -> list[Step]:
         if self.outliving[loop.end]:
@@ -122,6 +126,11 @@ class _Improver:
         counts = (sizes.product(loop.extent for loop in (*nest.loops, *nest.inner)) for nest in nests)
         work = sum(expressions.cost(nest.roots) * self.plan.example(count) for nest, count in zip(nests, counts))
         return work >= _WORTH_A_NEST
+
+
+def _is_scalar(loop: Scope) -> bool:
+    nests = (nest for step in all_steps(loop.steps) if isinstance(step, Compute) for nest in step.nests)
+    return not any(nest.loops or nest.inner for nest in nests)
 
 
 def _mostly_gathers(nest: Nest) -> bool:

@@ -99,6 +99,13 @@ def writes(x: Tensor, w: Tensor):
     return (row * x).sum()
 
 
+def from_zero(x: Tensor, w: Tensor):
+    total = 0
+    for i in range(40):
+        total += (x[i % 4] @ w * i).sin().sum() / 40
+    return total
+
+
 def masks(x: Tensor, w: Tensor):
     chosen = x[x > 0]
     return (chosen.cumsum(0) * chosen).sum() * w.max(1).values.prod()
@@ -135,7 +142,19 @@ def in_numpy(x: np.ndarray, w: np.ndarray):
 
 @pytest.mark.parametrize(
     "function",
-    [recurrence, until_small, leaves_early, nested, grows, writes, masks, containers, complex_numbers, in_numpy],
+    [
+        recurrence,
+        until_small,
+        leaves_early,
+        nested,
+        grows,
+        writes,
+        from_zero,
+        masks,
+        containers,
+        complex_numbers,
+        in_numpy,
+    ],
 )
 def test_the_pass_and_the_tape_agree_with_differences(function, monkeypatch):
     check(function, X, W, backends=BACKENDS[:1])

@@ -41,9 +41,10 @@ y.median(); y.max(0).values; y.cummax(0).values; (y * 0).norm(); y.norm(1); y.no
 y.prod(); y.cumprod(0); y.abs().pow(x.clamp(0, 2)); torch.xlogy(y, x.abs() + 1); F.normalize(y * 0, dim=0); x.softmax(0)
 F.max_pool1d(y[None], 2); F.adaptive_max_pool1d(y[None], 2); F.l1_loss(x, y); F.smooth_l1_loss(x, y); F.huber_loss(x, y)
 F.binary_cross_entropy_with_logits(x, y.abs()); F.binary_cross_entropy(y.abs(), y.abs().flip(0).detach()); x.logsumexp(0)
-F.soft_margin_loss(x.clamp(-9, 9), y); torch.cdist(y[:, None], y[:, None]); F.cosine_similarity(y * 0, x, 0)
+F.soft_margin_loss(x / 99, y.detach()); torch.cdist(y[:, None], y[:, None]); F.cosine_similarity(y * 0, x, 0)
 F.margin_ranking_loss(x, y, y.detach()); F.kl_div(x, y.abs().detach(), reduction='sum'); (y[:3, None] * y[:3] + y[4:7]).det()
-F.softsign(x); F.scaled_dot_product_attention(y[:, None], y[:, None], x[:, None], (y[:, None] > y).detach())
+F.gaussian_nll_loss(x, y, y.abs()); torch.tensor([y[1], y[2]]) * x[:2]
+F.softsign(x); F.scaled_dot_product_attention(y[:, None], y[:, None], x[:, None], y[:, None] > y)
 """
 
 
@@ -60,7 +61,9 @@ def test_complex_numbers():
     def spectrum(z: Tensor, w: Tensor):
         return torch.linalg.solve(w, torch.fft.ifft(z.tanh() @ w.mH).T).prod(0) * torch.linalg.svdvals(w).sum()
 
-    same_gradients(opscript.script(spectrum), spectrum, leaf(4, 3, dtype=torch.cdouble), leaf(3, 3, dtype=torch.cdouble))
+    same_gradients(
+        opscript.script(spectrum), spectrum, leaf(4, 3, dtype=torch.cdouble), leaf(3, 3, dtype=torch.cdouble)
+    )
 
 
 def test_an_unused_result_adds_no_nans(script):

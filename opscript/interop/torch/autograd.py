@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -17,6 +18,7 @@ from opscript.jit.runtime.footprint import Footprint
 from opscript.jit.runtime.gradients.derivative import as_results
 from opscript.jit.runtime.gradients.plans import Plan
 from opscript.jit.runtime.gradients.recording import GraphTape
+from opscript.ops.derivatives.tape import allocation_of
 from opscript.types import TENSOR
 from opscript.types.containers import CONTAINER_CLASSES, LEAF, arrays_in, flatten
 
@@ -117,6 +119,7 @@ class Autograd:
             tape.protect([*reached, *arrays_in(given)])
             unchanged = owners.keys() - tape.overwritten.keys()
             outputs.extend(array for array in reached if tape.is_active(array) and id(array) not in unchanged)
+            marshaller.wrap = _wrapper_for(outputs, reached)
             return result
 
         def forward(context: TorchObject) -> tuple[object, ...]:
@@ -137,6 +140,14 @@ class Autograd:
 
         _apply_on_tape(forward, backward, *(tensor for _, tensor in known))
         return returned[0]
+
+
+def _wrapper_for(outputs: Sequence[Any], reached: Sequence[Any]) -> Callable[[Any], object]:
+    """As `_own` does, it hides that an output is a view where no other array shows its memory."""
+    wrap, shown = tensors.Wrapper(), collections.Counter(id(allocation_of(array)) for array in reached)
+    alone = (array for array in outputs if shown[id(allocation_of(array))] == 1 and tensors.owner_of(array) is None)
+    own = {id(array): wrap(array).detach() for array in alone}
+    return lambda array: own[id(array)] if id(array) in own else wrap(array)
 
 
 def _numbers_in(inputs: Sequence[object]) -> tuple[object, ...]:

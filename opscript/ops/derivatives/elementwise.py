@@ -11,7 +11,7 @@ from opscript.ops.derivatives.duals import Dual, by_operand, from_formula, m
 from opscript.ops.derivatives.rules import Gradients, conjugate, constant, derivative
 
 derivative("rand_like.*", "randn_like.*", "randint_like.*", "bernoulli.*", "poisson", "histc", "uniform")(constant)
-derivative("embedding_renorm_")(constant)
+derivative("embedding_renorm_", "tensor.*", "as_tensor.list")(constant)
 
 
 def _partials(names: str, *partials: Callable[..., Any]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opscript.ops.core.accumulation import widened
+from opscript.ops.core.declare import call_operator
 from opscript.ops.core.operands import Pair, Tensor
 from opscript.ops.core.registry import Namespace, aten, find_operator
 from opscript.ops.core.staged import is_tensor
@@ -119,3 +120,13 @@ def _declare_pooling(count: int) -> None:
 
 for _count in (1, 2, 3):
     _declare_pooling(_count)
+
+
+def _adaptive_maxima(g: Tensor, _: Tensor, x: Tensor, sizes: list[int]) -> Gradients:
+    pool = find_operator(f"aten::adaptive_max_pool{len(sizes)}d")
+    assert pool.derivative is not None
+    found: Gradients = pool.derivative((g, None), call_operator(pool, x, sizes), x)
+    return found
+
+
+find_operator("torch::_adaptive_maxima").derivative = _adaptive_maxima

@@ -91,7 +91,7 @@ class Tape:
         results = list(result) if isinstance(result, tuple | list) else [result]
         if any(result is each for each in arguments) and operator.derivative is None:
             return
-        if operator.is_view and _allocation(result) is _allocation(arguments[0]) and rule_of(operator):
+        if operator.is_view and allocation_of(result) is allocation_of(arguments[0]) and rule_of(operator):
             if result is not arguments[0]:
                 viewer = find_operator("aten::view") if operator.name == "aten::reshape" else operator
                 self.views[id(result)] = Call(viewer, arguments, results, list(arguments), results)
@@ -116,7 +116,7 @@ class Tape:
         self.calls.append((call, refusal, self.span))
         self.active.update((id(each), each) for each in made)
         for array in arrays_in([arguments, results]):
-            self._readers[id(_allocation(array))].append(call)
+            self._readers[id(allocation_of(array))].append(call)
 
     def _write(self, operator: Operator, arguments: Sequence[Any], takes_part: bool) -> Any:
         targets = arrays_in([arguments[write.argument] for write in operator.writes])
@@ -135,11 +135,11 @@ class Tape:
 
     def protect(self, arrays: Iterable[Array]) -> None:
         """Copy what the recorded calls hold of these arrays, which are about to change."""
-        for allocation in map(_allocation, arrays):
+        for allocation in map(allocation_of, arrays):
             copies: dict[int, object] = {}
 
             def copied(array: Array, allocation: object = allocation, copies: dict[int, object] = copies) -> object:
-                if _allocation(array) is not allocation:
+                if allocation_of(array) is not allocation:
                     return array
                 if id(array) not in copies:
                     copies[id(array)] = self._run(find_operator("aten::clone"), [array, None])
@@ -236,7 +236,7 @@ def _as_views(whole: Array, dim: int, pieces: Sequence[Array]) -> list[Any]:
     return [aten.slice(whole, dim, start, end) for start, end in itertools.pairwise(ends)]
 
 
-def _allocation(array: Any) -> object:
+def allocation_of(array: Any) -> object:
     while isinstance(getattr(array, "base", None), np.ndarray) or hasattr(getattr(array, "base", None), "base"):
         array = array.base
     return array

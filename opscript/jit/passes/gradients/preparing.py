@@ -15,7 +15,7 @@ from opscript.jit.passes.contract.tidying import remove_trivial_merges, remove_u
 from opscript.jit.passes.effects import operator_of, shared_inputs, written_inputs
 from opscript.jit.passes.gradients.dicts import fold_dicts
 from opscript.jit.passes.gradients.staging import Stager
-from opscript.jit.passes.specialize import Fixed, specialize_for_gradients
+from opscript.jit.passes.specialize import Fixed, inline, specialize_for_gradients
 from opscript.jit.passes.specialize.builtins import is_pythons
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import Undecided
@@ -44,8 +44,13 @@ class Prepared(NamedTuple):
 
 
 def prepare(source: Graph, inputs: Inputs) -> Prepared:
-    found = specialize_for_gradients(_with_flat_inputs(source, inputs))
-    while fold_dicts(found.graph):
+    flat = _with_flat_inputs(source, inputs)
+    if any(node.kind == Kind.DICT_CONSTRUCT for each in flat.callees() for node in each.nodes()):
+        flat = inline(flat)
+        while fold_dicts(flat):
+            pass
+    found = specialize_for_gradients(flat)
+    while fold_dicts(found.graph):  # unrolling a loop may have shown more keys
         found = specialize_for_gradients(found.graph)
     graph = found.graph
     _lift_constants(graph, inputs.captured)

@@ -40,7 +40,7 @@ class Policy:
 
     mode: Mode
     keep: Callable[[Operator], bool] = lambda _: False  # the composites that stay whole
-    keeps_layouts: bool = False  # a composite that is decomposed leaves its declared layout behind
+    for_gradients: bool = False  # as in native code, declared layouts stay, and a loop's first pass may settle types
     speculates: bool = False  # guards may settle branches
     freezes_contents: bool = False  # tensors whose items are known become constants
     fused_iterators: set[Value] = Factory(set)
@@ -53,12 +53,12 @@ class Evaluator:
         self.contents = Contents(residual)
         checks = Checks(residual)
         numbers = Numbers(residual, checks)
-        self.operators = Operators(residual, self.contents, policy.keep, policy.freezes_contents, policy.keeps_layouts)
+        self.operators = Operators(residual, self.contents, policy.keep, policy.freezes_contents, policy.for_gradients)
         self.builtins = Builtins(residual, numbers, Lists(residual), self.operators)
         self.iteration = Iteration(self.builtins, policy.fused_iterators)
         self.jumps = Jumps(residual, Merger(residual), checks)
         branches = Branches(self.jumps, self.walk, policy.speculates)
-        loops = Loops(branches, self.iteration, self.walk, policy.rolled)
+        loops = Loops(branches, self.iteration, self.walk, policy.rolled, policy.for_gradients)
         calls = Calls(self.jumps, self.walk, self._copy)
         self.stage: Stage = _Stage(self.builtins, checks, branches, loops, calls)
         self.variants = Variants(branches, numbers, self._step)

@@ -15,7 +15,7 @@ from opscript.jit.passes.specialize.jumps import Outcome, Rolled, Target, Walk
 from opscript.jit.passes.specialize.merging import Pattern, Slot, same_patterns, slots
 from opscript.jit.passes.specialize.mode import Mode
 from opscript.jit.passes.specialize.values import Known, Rows, formula, is_same, known_type
-from opscript.ops.core.staged import Int, Undecided, assume
+from opscript.ops.core.staged import Int, Undecided, assume, proved
 from opscript.types import Type, sizes
 
 _MAX_UNROLLED_NODES = 600
@@ -31,8 +31,9 @@ class _Body(NamedTuple):
 
 
 class Loops:
-    def __init__(self, branches: Branches, iteration: Iteration, walk: Walk, rolled: set[Node]) -> None:
-        """The loops in `rolled` are never unrolled."""
+    def __init__(self, branches: Branches, iteration: Iteration, walk: Walk, rolled: set[Node], peels: bool) -> None:
+        """The loops in `rolled` are never unrolled. If it `peels`, it does so outside native code too."""
+        self.peels = peels
         self.branches, jumps = branches, branches.jumps
         self.residual, self.merger, self.jumps = jumps.residual, jumps.merger, jumps
         self.iteration, self.walk, self.rolled = iteration, walk, rolled
@@ -58,7 +59,7 @@ class Loops:
             return self._unroll(node, rows, initial, None)
         count, body = self._counted(node, rows, 0, initial)
         unsettled = [slot for slot in slots(body.patterns) if _is_mixed(slot.type)]
-        if unsettled and self.is_native and node not in self.rolled:
+        if unsettled and (self.is_native or (self.peels and proved(length > 0))) and node not in self.rolled:
             peeled = functools.partial(self._peeled, node, rows, initial)
             runs = _runs_once(length, may_skip=all(slot.alternatives for slot in unsettled))
             if runs is not False:

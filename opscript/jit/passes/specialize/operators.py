@@ -57,11 +57,11 @@ class Operators:
         contents: Contents,
         keep: Callable[[Operator], bool],
         freezes_contents: bool,
-        keeps_layouts: bool,
+        for_gradients: bool,
     ) -> None:
         """`keep` names the composites that stay whole. If it `freezes_contents`, known tensors become constants."""
         self.residual, self.scopes, self.contents = residual, residual.scopes, contents
-        self.keep, self.freezes_contents, self.keeps_layouts = keep, freezes_contents, keeps_layouts
+        self.keep, self.freezes_contents, self.for_gradients = keep, freezes_contents, for_gradients
         self.devices = Devices(residual.graph)
         self.is_native = residual.mode is Mode.NATIVE
         self.reasons: dict[Node, str] = {}  # why a node could be neither decomposed nor inferred
@@ -153,7 +153,7 @@ class Operators:
     ) -> Known:
         if operator.decomposition is not None and not self.keep(operator):
             body = operator.decomposition
-            if self.keeps_layouts and operator.layout:
+            if self.for_gradients and operator.layout:
                 body = functools.partial(staged_in_layout, body, operator.layout)
             return self._run(operator, body, arguments)
         if (rule := operator.decomposition or operator.shape_rule) is None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,10 +20,21 @@ from opscript.ops.core.staged import Undecided
 from opscript.types import Array, TensorType, Type, sizes
 from opscript.types.containers import Outline
 
-_MAX_ATTEMPTS = 24  # for one kind of call; those that no version then fits go on a tape
-_MAX_REFUSALS = 6
+_MAX_PLANS = 24  # for one kind of call; those that no version then fits go on a tape
+_MAX_REFUSALS = 3  # of one level, which is then no longer tried
+_NUMBERS = (int, float, complex)
 
 Spec = Type | Fixed
+
+
+class _Level(NamedTuple):
+    """How much of a call a plan leaves open."""
+
+    sizes_vary: bool
+    open_numbers: tuple[type, ...]
+
+
+_LEVELS = [_Level(vary, numbers) for numbers in (_NUMBERS, (float, complex), ()) for vary in (True, False)]
 
 
 class Plan:
@@ -45,9 +57,9 @@ class _Kind:
     """The calls that differ only in their sizes and their numbers."""
 
     def __init__(self) -> None:
-        self.plans: dict[Hashable, Plan | None] = {}
+        self.plans: dict[Hashable, Plan] = {}
         self.sizes: dict[tuple[int, int], set[int]] = collections.defaultdict(set)
-        self.refusals = 0
+        self.refused: dict[_Level, set[Hashable]] = collections.defaultdict(set)
 
 
 class Plans:
@@ -73,12 +85,19 @@ class Plans:
         key = (outline, tuple(map(_kind_of, leaves)), tuple(active), None if seeds is None else tuple(seeds), joint)
         with self._lock:
             kind = self._kinds[key]
-            for specs, numbers_vary in _descriptions(leaves, kind):
+            for level in _LEVELS:
+                specs = _described(leaves, kind, level)
                 known = tuple(repr(each) if isinstance(each, Fixed) else each for each in specs)
-                if known not in kind.plans and len(kind.plans) < _MAX_ATTEMPTS and kind.refusals < _MAX_REFUSALS:
-                    graphs = self.attempt(Inputs(outline, specs, active, captured), seeds, joint)
-                    kind.plans[known] = graphs and Plan(graphs, self._compile, numbers_vary)
-                    kind.refusals = 0 if graphs else kind.refusals + 1
+                if (
+                    known not in kind.plans
+                    and len(kind.plans) < _MAX_PLANS
+                    and len(kind.refused[level]) < _MAX_REFUSALS
+                ):
+                    is_new = not any(known in each for each in kind.refused.values())
+                    if is_new and (graphs := self.attempt(Inputs(outline, specs, active, captured), seeds, joint)):
+                        kind.plans[known] = Plan(graphs, self._compile, level.open_numbers == _NUMBERS)
+                    else:
+                        kind.refused[level].add(known)
                 if plan := kind.plans.get(known):
                     return plan
         return None
@@ -91,15 +110,17 @@ class Plans:
             return None
 
 
-def _is_open(leaf: object) -> bool:
-    return type(leaf) in (int, float, complex)
-
-
 def _kind_of(leaf: object) -> object:
-    return (leaf.dtype, leaf.ndim) if isinstance(leaf, np.ndarray) else type(leaf) if _is_open(leaf) else repr(leaf)
+    return (
+        (leaf.dtype, leaf.ndim)
+        if isinstance(leaf, np.ndarray)
+        else type(leaf)
+        if type(leaf) in _NUMBERS
+        else repr(leaf)
+    )
 
 
-def _descriptions(leaves: Sequence[Any], kind: _Kind) -> Iterator[tuple[list[Spec], bool]]:
+def _described(leaves: Sequence[Any], kind: _Kind, level: _Level) -> list[Spec]:
     symbols: dict[int, sizes.Size] = {}
 
     def loosened(size: int, place: tuple[int, int]) -> sizes.Size:
@@ -110,14 +131,10 @@ def _descriptions(leaves: Sequence[Any], kind: _Kind) -> Iterator[tuple[list[Spe
             return size
         return symbols.setdefault(size, sizes.symbol(f"n{len(symbols)}", 2))
 
-    def described(leaf: Any, position: int, sizes_vary: bool, numbers_vary: bool) -> Spec:
+    def described(position: int, leaf: Any) -> Spec:
         if not isinstance(leaf, np.ndarray):
-            return types.type_of(leaf) if numbers_vary and _is_open(leaf) else Fixed(leaf)
-        shape = [loosened(size, (position, dim)) for dim, size in enumerate(leaf.shape)] if sizes_vary else leaf.shape
-        return TensorType(leaf.dtype, tuple(shape))
+            return types.type_of(leaf) if type(leaf) in level.open_numbers else Fixed(leaf)
+        shape = [loosened(size, (position, dim)) for dim, size in enumerate(leaf.shape)]
+        return TensorType(leaf.dtype, tuple(shape) if level.sizes_vary else leaf.shape)
 
-    for sizes_vary, numbers_vary in ((True, True), (True, False), (False, True), (False, False)):
-        yield (
-            [described(leaf, position, sizes_vary, numbers_vary) for position, leaf in enumerate(leaves)],
-            numbers_vary,
-        )
+    return list(itertools.starmap(described, enumerate(leaves)))

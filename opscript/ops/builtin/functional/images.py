@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opscript.ops.builtin.aten.grids import INTERPOLATIONS, PADDINGS
-from opscript.ops.builtin.aten.pooling import adaptive_maxima
 from opscript.ops.builtin.aten.resizing import interpolate, scaled_size
 from opscript.ops.core.declare import composite
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Effect, Trait
-from opscript.ops.core.registry import aten
+from opscript.ops.core.registry import Namespace, aten
 from opscript.ops.core.staged import require
 from opscript.ops.primitives.sliding import per_dim
 from opscript.types import TENSOR, TupleType, Type, dtypes
+
+_TORCH = Namespace("torch")
 
 
 def _result(return_indices: bool) -> Type:
@@ -65,7 +66,8 @@ def _declare_pools(n: int) -> None:
 
     def maxima(x: Tensor, sizes: list[int]) -> Tensor:
         require(len(sizes) == n, "output_size must have {} items, not {}", n, sizes)
-        return adaptive_maxima(x, _kept_where_none(x, sizes))
+        found: Tensor = _TORCH._adaptive_maxima(x, _kept_where_none(x, sizes))
+        return found
 
     window = f"int[{n}] kernel_size, int[{n}]? stride=None"
     dilated = f"{window}, int[{n}] padding=0, int[{n}] dilation=1, bool ceil_mode=False"

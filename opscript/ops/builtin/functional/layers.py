@@ -10,6 +10,7 @@ from opscript.ops.core.declare import OUT, composite
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
+from opscript.ops.core.shapes import wrap_index
 from opscript.ops.core.staged import proved, require
 from opscript.types import dtypes
 
@@ -115,12 +116,14 @@ def _check_padding_row(row: int | None, weight: Tensor) -> None:
     traits=Trait.SAME_BITS,
 )
 def embedding(
-    indices: Tensor, weight: Tensor, padding_idx: int | None, max_norm: float | None, norm_type: float, *_: bool
+    indices: Tensor, weight: Tensor, padding_idx: int | None, max_norm: float | None, norm_type: float, *rest: bool
 ) -> Tensor:
     _check_padding_row(padding_idx, weight)
     if max_norm is not None:
         aten.embedding_renorm_(weight, indices, max_norm, norm_type)
-    return aten.embedding(weight, indices)
+    return aten.embedding(
+        weight, indices, -1 if padding_idx is None else wrap_index(padding_idx, weight.shape[0]), *rest
+    )
 
 
 _BAG_MODES = ("sum", "mean", "max")
@@ -136,7 +139,7 @@ _BAG_MODES = ("sum", "mean", "max")
 def embedding_bag(
     indices: Tensor, weight: Tensor, offsets: Tensor | None, max_norm: float | None, norm_type: float, *rest: Any
 ) -> Tensor:
-    _, mode, _, factors, has_end, padding_idx = rest
+    by_frequency, mode, _, factors, has_end, padding_idx = rest
     if weight.dtype == dtypes.INT64 and dtypes.is_floating(indices.dtype):  # torch still takes its older order
         indices, weight = weight, indices
     require_rank("embedding_bag's weight", weight, 2, error=ValueError)
@@ -150,11 +153,11 @@ def embedding_bag(
         aten.embedding_renorm_(weight, indices, max_norm, norm_type)
     if offsets is None:
         if padding_idx is None and factors is None and indices.shape[1] > 0:
-            return aten["amax" if mode == "max" else mode](aten.embedding(weight, indices), [1])
+            return aten["amax" if mode == "max" else mode](aten.embedding(weight, indices, -1, by_frequency), [1])
         offsets, has_end = aten.mul(aten.arange(indices.shape[0]), indices.shape[1]), False
         indices, factors = aten.flatten(indices), None if factors is None else aten.flatten(factors)
     code = _BAG_MODES.index(mode)
-    return aten.embedding_bag(weight, indices, offsets, False, code, False, factors, has_end, padding_idx)[0]
+    return aten.embedding_bag(weight, indices, offsets, by_frequency, code, False, factors, has_end, padding_idx)[0]
 
 
 _WINDOW = "int[2] kernel_size, int[2] dilation=1, int[2] padding=0, int[2] stride=1"

@@ -147,7 +147,8 @@ def gaussian_nll_loss(
 ) -> Tensor:
     var = var if is_tensor(var) else aten.full_like(input, var)
     require_all(aten.logical_not(aten.lt(var, 0)), "var has a negative entry", error=ValueError)
-    var = aten.clamp_min(aten.unsqueeze(var, -1) if var.ndim == input.ndim - 1 else var, eps)
+    var = aten.clone(aten.unsqueeze(var, -1) if var.ndim == input.ndim - 1 else var)
+    aten.clamp_min_(aten.detach(var), eps)  # as in torch, a gradient passes the bound
     fits = var.ndim == input.ndim
     for have, want in zip(var.shape, input.shape):
         fits = fits & ((have == want) | (have == 1))

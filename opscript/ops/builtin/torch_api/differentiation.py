@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opscript.ops.builtin.aten import losses
+from opscript.ops.builtin.aten import losses, pooling
 from opscript.ops.core.declare import composite, kernel
 from opscript.ops.core.operator import Effect
 from opscript.ops.core.staged import Staged, Undecided, tensor_type
@@ -34,6 +34,12 @@ def gradient(function: object, arguments: Sequence[object], argnums: Sequence[in
 def vjp(function: object, arguments: Sequence[object], argnums: Sequence[int], has_aux: bool) -> object:
     """The function's result, and a function from a cotangent to those gradients."""
     return _derivative(function).vjp(arguments, argnums, has_aux)
+
+
+# An operator by itself, because its body would share a gradient between ties.
+composite("torch::_adaptive_maxima(Tensor self, int[] sizes) -> Tensor")(
+    lambda x, sizes: pooling.adaptive_maxima(x, sizes)
+)
 
 
 @kernel(

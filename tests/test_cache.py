@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import gzip
 import io
 import os
 import pickle
@@ -76,7 +77,7 @@ def test_a_new_process_imports_no_compiler(tmp_path):
     code = f"""import sys, numpy as np, opscript
 print(opscript.load({str(path)!r})(np.ones((4, 96), "float32")).y.sum())
 print([name for name in ("lark", "google.protobuf", "opscript.jit.passes.specialize", "opscript.jit.frontend",
-    "opscript.codegen.native.lower", "opscript.codegen.native.emit") if name in sys.modules])"""
+    "opscript.codegen.native.plan") if name in sys.modules])"""
     environment = os.environ | {"OPSCRIPT_CACHE_DIR": str(tmp_path)}
     cold, warm = (subprocess.check_output([sys.executable, "-c", code], env=environment).split(b"\n") for _ in "12")
     assert cold[0] == warm[0] and cold[1] != warm[1] == b"[]"
@@ -90,6 +91,13 @@ def test_a_model_follows_its_files_content(tmp_path, planned, write):
     path.write_bytes(write(tmp_path / "other", weight(1)).read_bytes())
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert agrees(opscript.load(path), weight(1)) and agrees(first, weight(0))
+
+
+def test_a_compressed_stream_is_read_once(tmp_path, planned):
+    data = write_onnx(tmp_path / "model", weight(0)).read_bytes()
+    with gzip.open(io.BytesIO(gzip.compress(data))) as stream:
+        stream.seek = None
+        assert agrees(opscript.load(stream), weight(0))
 
 
 def test_a_model_follows_its_external_data(tmp_path, planned):

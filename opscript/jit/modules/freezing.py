@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from opscript import forks
+from opscript.codegen.native.runtime import cache
 from opscript.cuda.arrays import CudaArray
 from opscript.ir import Kind
 from opscript.jit.modules.writes import Writes
@@ -192,6 +193,8 @@ class Model:
         for module, name, parts in slots:
             if name not in module.__frozen_attributes__ and any(isinstance(p, FrozenList | FrozenDict) for p in parts):
                 vars(module)[name] = plain(vars(module)[name])
+        for memory in self._written.values():
+            cache.unsettle(memory)
         for array in everything:
             if isinstance(array, _Tensor) and array.flags.writeable != (id(_memory(array)) in self._written):
                 array.flags.writeable = not array.flags.writeable

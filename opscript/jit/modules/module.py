@@ -156,11 +156,11 @@ class Module(ScriptObject):
         if problems:
             raise RuntimeError(f"the state does not fit {self.__layout__.name}: {'; '.join(problems)}")
         converted = {key: array.astype(own[key].dtype, copy=False) for key, array in given.items()}
-        with cache.writing():
-            for key, array in converted.items():
-                was_writeable, own[key].flags.writeable = own[key].flags.writeable, True
-                _overwrite(own[key], array)
-                own[key].flags.writeable = was_writeable
+        for key, array in converted.items():
+            cache.unsettle(own[key])
+            was_writeable, own[key].flags.writeable = own[key].flags.writeable, True
+            _overwrite(own[key], array)
+            own[key].flags.writeable = was_writeable
         self.__layout__.model.refresh()
         return keys
 

@@ -13,8 +13,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from opscript.codegen.native import signature
+from opscript.codegen.native.costs import Costs
 from opscript.codegen.native.plan import Plan, dense_strides
-from opscript.codegen.native.plan.costs import Costs
 from opscript.codegen.native.signature import ArraySpec, FixedSpec, NumberSpec, Spec
 from opscript.errors import Error
 from opscript.ir import Graph

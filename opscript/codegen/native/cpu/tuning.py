@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from opscript.codegen.native.plan.costs import Costs
+from opscript.codegen.native.costs import Costs
 
 
 class Tuning(NamedTuple):

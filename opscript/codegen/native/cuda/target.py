@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from opscript.codegen.native.costs import Costs
 from opscript.codegen.native.expressions import of_size
 from opscript.codegen.native.plan import Plan
-from opscript.codegen.native.plan.costs import Costs
 from opscript.types.sizes import Size
 
 WARP, LARGEST_BLOCK, VECTOR_BYTES = 32, 1024, 16

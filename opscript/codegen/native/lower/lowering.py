@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from opscript import types
 from opscript.codegen.native import expressions
+from opscript.codegen.native.costs import Costs
 from opscript.codegen.native.expressions import Expr, Unsupported, of_size
 from opscript.codegen.native.lower import (
     foreign,
@@ -27,7 +28,6 @@ from opscript.codegen.native.lower.recorder import NUMBER_DTYPES, SCALAR_DTYPES,
 from opscript.codegen.native.lower.views import View
 from opscript.codegen.native.plan import Assign, all_steps, as_size
 from opscript.codegen.native.plan.checks import Cause, Place
-from opscript.codegen.native.plan.costs import Costs
 from opscript.ir import Block, Exit, Graph, Kind, Node, Value
 from opscript.ir.kinds import LOOPS
 from opscript.ops.core.operator import Operator

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from opscript.codegen.native import expressions
+from opscript.codegen.native.costs import Costs
 from opscript.codegen.native.expressions import Access, Expr, Unsupported, of_size
 from opscript.codegen.native.lower import views
 from opscript.codegen.native.lower.aliasing import Aliasing
@@ -36,7 +37,6 @@ from opscript.codegen.native.plan import (
     stride_along,
 )
 from opscript.codegen.native.plan.checks import Place
-from opscript.codegen.native.plan.costs import Costs
 from opscript.ops.core.memory import stride_order
 from opscript.types import BOOL, COMPLEX, FLOAT, INT, Type, dtypes, sizes
 from opscript.types.dtypes import DType

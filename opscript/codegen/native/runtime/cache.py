@@ -37,7 +37,6 @@ _HEAD = struct.Struct("<32sQQ")  # the seal, the bytes of data, the number of bl
 _ROW = struct.Struct("<QI")  # a block's size and checksum
 
 _lock = forks.new_lock()
-_epoch = 0  # of `writing`
 
 
 class Entry(NamedTuple):
@@ -48,7 +47,7 @@ class Entry(NamedTuple):
 class _Mapping(mmap.mmap):
     seal: bytes
     start: int  # its address
-    checksums: dict[int, int]  # by the block's offset
+    checksums: dict[int, int]  # by the offset of each block that is taken for constant
 
     def checksum(self, start: int, size: int, is_unchanged: bool) -> int:
         found = 0
@@ -178,31 +177,30 @@ def _places(start: int, sizes: Iterable[int]) -> Iterator[int]:
     return itertools.accumulate(spans, initial=_rounded(start, _ALIGNMENT) if spans else start)
 
 
-@contextlib.contextmanager
-def writing() -> Iterator[None]:
-    """Around a write to arrays that are taken for constant, which `settle` in another thread would undo."""
-    global _epoch
-    with _lock:
-        try:
-            yield
-        finally:
-            _epoch += 1
-
-
 def settle(array: Array) -> bytes | None:
     """If an array lies in a mapped block that nobody has changed: a name that stands for that block's bytes.
 
     The block then leaves memory until it is read again.
     """
     block = owner_of(array)
-    mapping = block.base.obj if isinstance(block.base, memoryview) else block.base
-    if not isinstance(mapping, _Mapping):
+    if (mapping := _mapping_of(block)) is None:
         return None
     start = block.ctypes.data - mapping.start
-    epoch = _epoch
-    if mapping.checksum(start, block.size, False) != mapping.checksums[start]:
-        return None
+    found = mapping.checksum(start, block.size, False)
     with _lock:
-        if epoch == _epoch:
-            mapping.release(start, block.size)
+        if found != mapping.checksums.get(start):
+            return None
+        mapping.release(start, block.size)
     return b"%s %d" % (mapping.seal, start)
+
+
+def unsettle(array: object) -> None:
+    """Before a write to what was constant, which `settle` in another thread could otherwise undo."""
+    if isinstance(array, np.ndarray) and (mapping := _mapping_of(block := owner_of(array))) is not None:
+        with _lock:
+            mapping.checksums.pop(block.ctypes.data - mapping.start, None)
+
+
+def _mapping_of(block: Array) -> _Mapping | None:
+    holder = block.base.obj if isinstance(block.base, memoryview) else block.base
+    return holder if isinstance(holder, _Mapping) else None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from opscript import types
 from opscript.codegen.native import signature
+from opscript.codegen.native.costs import Costs
 from opscript.codegen.native.cpu import target
 from opscript.codegen.native.cpu.device import Cpu
 from opscript.codegen.native.emit.frame import Frame, Host
@@ -22,7 +23,6 @@ from opscript.codegen.native.lower.failures import native_length, native_nodes
 from opscript.codegen.native.lower.lowering import has_native_form
 from opscript.codegen.native.passes.pipeline import optimise
 from opscript.codegen.native.plan import Plan
-from opscript.codegen.native.plan.costs import Costs
 from opscript.codegen.native.runtime import engine
 from opscript.codegen.native.runtime.ahead import run_ahead
 from opscript.codegen.native.runtime.objects import Binary

@@ -8,6 +8,7 @@ import on_gpu
 import pytest
 import random_nests
 import random_programs
+from test_native_integers import levels
 
 import opscript
 from opscript.codegen.native.runtime import ptx
@@ -218,3 +219,14 @@ def test_random_programs(seed):
     with on_gpu.small_machine() if seed % 2 else contextlib.nullcontext():
         report = random_programs.check(seed, ["cuda"])
     assert report is None, report
+
+
+def test_a_quantized_product_is_exact():
+    arguments = levels(np.uint8, 2, 13, 70), levels(np.int8, 70, 33), levels(np.uint8, 13, 1), levels(np.int8, 33)
+    agree("torch._quantized_matmul(x, y, z, w)", *arguments, tolerance=0)
+
+
+def test_a_quantized_convolution_is_exact():
+    for weight, groups in ((levels(np.int8, 8, 6, 3, 3), 1), (levels(np.int8, 6, 1, 3, 3), 6)):
+        arguments = levels(np.uint8, 2, 6, 7, 7), weight, levels(np.uint8), levels(np.int8, len(weight))
+        agree(f"torch._quantized_convolution(x, y, z, w, [2], [1], [1], {groups})", *arguments, tolerance=0)

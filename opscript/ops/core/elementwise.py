@@ -15,7 +15,7 @@ import numpy as np
 from opscript import types
 from opscript.errors import OutOfMemory
 from opscript.ops.core.generated import define
-from opscript.ops.core.layouts import follow
+from opscript.ops.core.layouts import POINTWISE, follow
 from opscript.ops.core.math import NUMPY, cast_number
 from opscript.ops.core.pointwise import Dtypes, Pointwise, Promotion, Role
 from opscript.ops.core.rules import fitted
@@ -63,6 +63,7 @@ def _general(family: Pointwise, dtypes: Dtypes, example: Sequence[Any]) -> Kerne
     common, arithmetic, result = dtypes
     formula, layout, block = family.formula, family.layout, _BLOCK_BYTES // max(arithmetic.itemsize, 2)
     ranked = [index for index, value in enumerate(example) if type(value) is np.ndarray and value.ndim]
+    is_led = layout is POINTWISE and 0 in ranked  # the first operand decides the layout wherever it has one
 
     def wrapping(number: object) -> object:
         return cast_number(number, arithmetic)
@@ -117,6 +118,7 @@ def _general(family: Pointwise, dtypes: Dtypes, example: Sequence[Any]) -> Kerne
         for index in ranked:
             if out is arguments[index]:
                 out = out.copy("K")
-        return out if out.ndim < 2 else follow(layout, out, arguments)
+        is_like_first = is_led and out.strides == arguments[0].strides and out.shape == arguments[0].shape
+        return out if is_like_first or out.ndim < 2 else follow(layout, out, arguments)
 
     return run

@@ -53,6 +53,8 @@ def laid_out(result: Array, layout: Layout, *operands: object) -> Array:
     """The result itself if it has the layout, or else a copy that has."""
     if not result.size:
         return result
+    if layout is COLUMN_MAJOR:
+        return np.ascontiguousarray(result.mT).mT
     order = layout.rule(result.shape, *operands)
     return result if result.transpose(order).flags.c_contiguous else copy_in_order(result, result.dtype, order)
 
@@ -75,14 +77,21 @@ def follow(layouts: Layouts, result: object, arguments: Sequence[object]) -> Any
         is_settled = is_contiguous and layouts.keeps_contiguous and _are_plain(operands)
         return result if is_settled else laid_out(result, layouts, *operands)
     if type(result) is tuple:
-        for each in result:
-            if type(each) is not np.ndarray or each.ndim > 1:
-                break
-        else:
+        if _are_settled(layouts, result, arguments):
             return result
         each_layout = layouts if type(layouts) is tuple else [layouts] * len(result)
         return tuple([follow(layout, each, arguments) for layout, each in zip(each_layout, result)])
     return [follow(layouts, each, arguments) for each in result] if type(result) is list else result
+
+
+def _are_settled(layouts: Layouts, results: Sequence[object], arguments: Sequence[object]) -> bool:
+    """A quick test that spares most calls the rules."""
+    has_matrices = False
+    for result in results:
+        if type(result) is not np.ndarray or (result.ndim > 1 and not result.flags.c_contiguous):
+            return False
+        has_matrices |= result.ndim > 1
+    return not has_matrices or (type(layouts) is Layout and layouts.keeps_contiguous and _are_plain(arguments))
 
 
 def _are_plain(operands: Sequence[object]) -> bool:

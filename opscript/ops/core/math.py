@@ -89,7 +89,7 @@ class NumpyMath:
 
     def power(self, x: Any, y: Any) -> Any:
         """NumPy's float32 power can miss a result that is exact, such as 9 ** 1.5."""
-        if np.result_type(x, y) != np.float32:
+        if (x if hasattr(x, "dtype") else y).dtype.char != "f":
             return np.power(x, y)
         return np.power(x, y, dtype=np.float64).astype(np.float32)
 

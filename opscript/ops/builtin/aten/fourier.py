@@ -1,5 +1,6 @@
 """Discrete Fourier transforms, whole and short-time. All end in three kernels, as they do in torch."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -29,8 +30,13 @@ def _norm(code: int, forward: bool) -> _Norm:
 
 def _complex_order(shape: Shape, x: Strided, dims: Sequence[int]) -> Order:
     """The transformed dimensions go innermost. Otherwise the input's order stays."""
-    transformed = {dim % len(shape) for dim in dims}
-    return sorted(range(len(shape)), key=lambda dim: (dim in transformed, -x.strides[dim]))
+    return _transformed_last(tuple(x.strides), tuple(dims))
+
+
+@functools.lru_cache(maxsize=256)
+def _transformed_last(strides: Shape, dims: tuple[int, ...]) -> Order:
+    transformed = {dim % len(strides) for dim in dims}
+    return tuple(sorted(range(len(strides)), key=lambda dim: (dim in transformed, -strides[dim])))
 
 
 def _real_order(shape: Shape, x: Strided, dims: Sequence[int]) -> Order:
@@ -42,8 +48,9 @@ def _inverse_real_order(shape: Shape, x: Strided, dims: Sequence[int]) -> Order:
     return _with_innermost(_complex_order(shape, x, dims[:-1]), dims[-1])
 
 
+@functools.lru_cache(maxsize=256)
 def _with_innermost(order: Order, last: int) -> Order:
-    return sorted(order, key=lambda dim: dim == last % len(order))
+    return tuple(sorted(order, key=lambda dim: dim == last % len(order)))
 
 
 @kernel(

@@ -317,7 +317,12 @@ def _declare(n: int) -> None:
         layout=by_input if n > 1 else CONTIGUOUS,
         traits=Trait.SAME_BITS,
     )
-    declare(_max_pool_with_indices, f"max_pool{n}d_with_indices({dilated}) -> {both}", layout=by_input)
+    declare(
+        _max_pool_with_indices,
+        f"max_pool{n}d_with_indices({dilated}) -> {both}",
+        layout=by_input,
+        traits=Trait.MULTI_PASS | Trait.SAME_BITS,
+    )
     declare(
         _avg_pool,
         f"avg_pool{n}d({window}, bool ceil_mode=False, bool count_include_pad=True{divisor}) -> Tensor",

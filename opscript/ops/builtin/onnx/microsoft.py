@@ -255,10 +255,9 @@ def quantised_average(
     **recurrent.CHOICES,
 )
 def dynamic_lstm(x: Tensor, input_weights: Tensor, hidden_weights: Tensor, *rest: Any) -> Sequence[Tensor]:
-    def restored(weights: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-        scale, zero = (aten.reshape(each, [weights.shape[0], -1, 1]) for each in (scale, zero))
-        return aten.mul(aten.sub(cast(aten.transpose(weights, 1, 2), FLOAT32), zero), scale)
+    def multiply(operand: Tensor, weights: Tensor, direction: int, is_hidden: bool) -> Tensor:
+        scale, zero = (aten.select(each, 0, direction) for each in (rest[7:9] if is_hidden else rest[5:7]))
+        return dynamic_matmul(operand, weights, scale, zero, None)
 
-    weights = restored(input_weights, *rest[5:7]), restored(hidden_weights, *rest[7:9])
-    coarsened = lambda operand: _real(*quantisation.quantise_dynamically(operand))  # noqa: E731
-    return recurrent.lstm(x, *weights, *rest[:5], *rest[9:], prepare=coarsened)
+    weights = (aten.transpose(each, 1, 2) for each in (input_weights, hidden_weights))
+    return recurrent.lstm(x, *weights, *rest[:5], *rest[9:], multiply=multiply)

@@ -43,8 +43,12 @@ OPTIONS = (
 )
 
 
-def _unchanged(x: Tensor) -> Tensor:
-    return x
+# (a tensor, the weights that multiply it, the direction's number, whether they are the hidden state's) -> the product
+Multiply = Callable[[Tensor, Tensor, int, bool], Tensor]
+
+
+def _plainly(x: Tensor, weights: Tensor, *_: object) -> Tensor:
+    return aten.matmul(x, weights)
 
 
 class _Options(NamedTuple):
@@ -55,7 +59,7 @@ class _Options(NamedTuple):
     names: list[str] | None
     alphas: list[float] | None
     betas: list[float] | None
-    prepare: Activation = _unchanged  # done to whatever the weights multiply
+    multiply: Multiply = _plainly
 
     def functions(self, usual: Sequence[str], directions: int) -> list[list[Activation]]:
         """The activations of each direction. Those that have parameters take them from the lists in turn."""
@@ -79,10 +83,11 @@ class _Direction(NamedTuple):
     weights: Sequence[Tensor]  # for the hidden state, transposed, in the parts that the cell multiplies separately
     biases: Sequence[Tensor | None]
     functions: list[Activation]
+    multiply: Multiply
 
     def recur(self, hidden: Tensor, part: int = 0) -> Tensor:
         """The hidden state's share in one part of the gates."""
-        return add_optional(aten.matmul(hidden, self.weights[part]), self.biases[part])
+        return add_optional(self.multiply(hidden, self.weights[part], self.number, True), self.biases[part])
 
 
 Cell = Callable[[_Direction, Tensor, State], State]
@@ -110,13 +115,13 @@ def _run(cell: Cell, usual: Sequence[str], parts: Sequence[int], inputs: Sequenc
     results = []
     for number, functions in enumerate(options.functions(usual, len(backwards))):
         # The input's part in every step is one large product.
-        driven = aten.matmul(options.prepare(x), aten.t(aten.select(input_weights, 0, number)))
+        driven = options.multiply(x, aten.t(aten.select(input_weights, 0, number)), number, False)
         bias: Sequence[Tensor | None] = [None] * len(parts)
         if biases is not None:
             first, *bias = aten.split_with_sizes(aten.select(biases, 0, number), [gates * size, *widths])
             driven = aten.add(driven, first)
         split = aten.split_with_sizes(aten.t(aten.select(hidden_weights, 0, number)), widths, 1)
-        direction = _Direction(number, split, bias, functions)
+        direction = _Direction(number, split, bias, functions, options.multiply)
         state = tuple(aten.select(each, 0, number) for each in initial)
         results.append(_sweep(cell, direction, driven, state, running, backwards[number]))
     history, *final = map(list, zip(*results))
@@ -194,12 +199,12 @@ def gru(*arguments: Any) -> State:
     " -> (Tensor Y, Tensor Y_h, Tensor Y_c)",
     **CHOICES,
 )
-def lstm(*arguments: Any, prepare: Activation = _unchanged) -> State:
-    peepholes, coupled, options = arguments[7], arguments[8], _Options(*arguments[9:])._replace(prepare=prepare)
+def lstm(*arguments: Any, multiply: Multiply = _plainly) -> State:
+    peepholes, coupled, options = arguments[7], arguments[8], _Options(*arguments[9:])._replace(multiply=multiply)
 
     def cell(direction: _Direction, driven: Tensor, state: State) -> State:
         (hidden, memory), (activate, squash_input, squash_memory) = state, direction.functions
-        parts = _gates(aten.add(driven, direction.recur(prepare(hidden))), 4)  # input, output, forget, candidate
+        parts = _gates(aten.add(driven, direction.recur(hidden)), 4)  # input, output, forget, candidate
 
         def gate(index: int, seen: Tensor) -> Tensor:
             total = parts[index]

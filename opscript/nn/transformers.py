@@ -75,11 +75,20 @@ class MultiheadAttention(Layer):
         is_turned = self.batch_first and query.dim() == 3
         if is_turned:
             query, key, value = query.transpose(0, 1), key.transpose(0, 1), value.transpose(0, 1)
-        inward = self.embed_dim, self.num_heads, self.in_proj_weight, self.in_proj_bias, self.bias_k, self.bias_v
-        outward = self.add_zero_attn, self.dropout, self.out_proj.weight, self.out_proj.bias, self.training
-        separate = not self._qkv_same_embed_dim, self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-        masks, last = (key_padding_mask, need_weights, attn_mask), (None, None, average_attn_weights, is_causal)
-        output, weights = F.multi_head_attention_forward(query, key, value, *inward, *outward, *masks, *separate, *last)
+        output, weights = F.multi_head_attention_forward(
+            *(query, key, value, self.embed_dim, self.num_heads, self.in_proj_weight, self.in_proj_bias),
+            *(self.bias_k, self.bias_v, self.add_zero_attn, self.dropout, self.out_proj.weight, self.out_proj.bias),
+            training=self.training,
+            key_padding_mask=key_padding_mask,
+            need_weights=need_weights,
+            attn_mask=attn_mask,
+            use_separate_proj_weight=not self._qkv_same_embed_dim,
+            q_proj_weight=self.q_proj_weight,
+            k_proj_weight=self.k_proj_weight,
+            v_proj_weight=self.v_proj_weight,
+            average_attn_weights=average_attn_weights,
+            is_causal=is_causal,
+        )
         return output.transpose(0, 1) if is_turned else output, weights
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable, Sequence
 
-from opscript.ir import Block, Exit, Graph, Kind, Node, Value
-from opscript.ir.kinds import DIRECT_CALLS, LOOPS
+from opscript.ir import Exit, Graph, Kind, Node, Value
+from opscript.ir.flow import exits, merges
+from opscript.ir.kinds import DIRECT_CALLS
 from opscript.jit.passes.effects import operator_of, shared_inputs, written_inputs
 from opscript.jit.runtime.arguments import may_hold_tensors
 from opscript.ops.core.operator import Effect, Operator
@@ -66,7 +67,7 @@ class _Flow:
         self._results = {each: [Value(type_) for type_ in each.result_types()] for each in graphs}
         self._closures = [n.attributes["callee"] for each in graphs for n in each.nodes() if n.kind == Kind.CLOSURE]
         for each in graphs:
-            self._follow(each, {Exit.RETURN: [self._results[each]]})
+            self._follow(each)
         for holder, stored in self.stores:
             for alias in self.origins([holder]):
                 if not isinstance(alias.type, TensorType):
@@ -76,26 +77,21 @@ class _Flow:
         return set(reachable(values, lambda value: self._sources[value] if may_hold_tensors(value.type) else ()))
 
     def _pass(self, targets: Sequence[Value], sources: Sequence[Value]) -> None:
-        """The two line up at their ends, since a `for` has its iterable, or its item, in front."""
+        """The two line up at their ends, since a closure has what it captured in front."""
         for target, source in zip(reversed(targets), reversed(sources)):
             self._sources[target].append(source)
 
-    def _follow(self, block: Block, exits: dict[Exit, list[Sequence[Value]]]) -> None:
-        for node in block.body:
-            if node.kind in LOOPS:
-                parameters = node.blocks[0].parameters
-                self._pass(parameters, node.inputs)
-                ends = [node.outputs] if node.kind == Kind.FOR else []
-                for outputs in ends:
-                    self._pass(outputs, node.inputs)
-                self._follow(node.blocks[0], exits | {Exit.CONTINUE: [parameters, *ends], Exit.BREAK: [node.outputs]})
-            elif node.blocks:
-                for inner in node.blocks:
-                    self._follow(inner, exits | {Exit.YIELD: [node.outputs]})
-            else:
+    def _follow(self, graph: Graph) -> None:
+        for merged, source in merges(exits(graph)):
+            self._sources[merged].append(source)
+        for block in graph.walk():
+            if block.exit is Exit.RETURN:
+                self._pass(self._results[graph], block.results)
+        for node in graph.nodes():
+            if node.kind == Kind.FOR:
+                self._sources[node.blocks[0].parameters[0]].append(node.inputs[0])
+            elif not node.blocks:
                 self._step(node)
-        for targets in exits.get(block.exit, ()):
-            self._pass(targets, block.results)
 
     def _step(self, node: Node) -> None:
         if node.kind in DIRECT_CALLS or node.kind == Kind.CALL_VALUE:

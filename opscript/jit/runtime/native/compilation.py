@@ -18,8 +18,8 @@ from opscript.codegen.native.hosts.cpython.entry import emit_module
 from opscript.codegen.native.hosts.cpython.failures import FailureSite, TakeOver
 from opscript.codegen.native.hosts.cpython.host import PythonHost
 from opscript.codegen.native.llvm import Module
-from opscript.codegen.native.lower.control import lower_graph
 from opscript.codegen.native.lower.failures import native_length, native_nodes
+from opscript.codegen.native.lower.graphs import lower_graph
 from opscript.codegen.native.lower.lowering import has_native_form
 from opscript.codegen.native.passes.pipeline import optimise
 from opscript.codegen.native.plan import Plan

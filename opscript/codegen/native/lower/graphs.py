@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 
 from opscript.codegen.native import expressions, signature
+from opscript.codegen.native.costs import Costs
 from opscript.codegen.native.expressions import Expr, Refused, Unsupported, of_size
 from opscript.codegen.native.lower import layouts
 from opscript.codegen.native.lower.complex_tensors import storing_parts
@@ -18,7 +19,6 @@ from opscript.codegen.native.plan import (
     Failure,
     Plan,
 )
-from opscript.codegen.native.plan.costs import Costs
 from opscript.ir import Graph, Value
 from opscript.types import dtypes
 from opscript.types.sizes import Size, Symbol

@@ -299,7 +299,7 @@ def _declare(n: int) -> None:
     ) -> None:
         @composite(
             *(f"aten::{schema}" for schema in schemas),
-            fast=fast and prepared(functools.partial(fast, n)),
+            fast=prepared(functools.partial(fast, n)) if fast else None,
             traits=traits,
             layout=layout,
         )

@@ -33,12 +33,12 @@ LOOP_METADATA = "\n".join(
 class KernelFunction(Function):
     @contextlib.contextmanager
     def forever(self, may_vectorise: bool = False) -> Iterator[str]:
-        """What the CPU would vectorise is unrolled, if it is an innermost loop that loads and meets no barrier."""
+        """What the CPU would vectorise is unrolled, if it is an innermost loop in which threads do not meet."""
         start = len(self.lines)
         with super().forever(may_vectorise) as end:
             yield end
         body = self.lines[start:-1]
-        is_plain = not any("!llvm.loop" in line or "@llvm.nvvm.bar" in line for line in body)
+        is_plain = not any("!llvm.loop" in line or "@llvm.nvvm." in line for line in body)
         if may_vectorise and is_plain and (fitting := [n for n in _UNROLLED if n * len(body) <= _SHORT_BODY]):
             self.lines[-1] = self.lines[-1].replace("!llvm.loop !3", f"!llvm.loop !1{fitting[-1]}")
 

@@ -17,6 +17,8 @@ OTHER_LAYERS = [
     "F.max_pool{n}d({a}, 3, 2, 1)", "F.avg_pool{n}d({a}, 2, 1, 1)", "F.interpolate({a}, scale_factor=2.0)",
     "torch.cat([{a}, {a} * 2], 1)", "F.pad({a}, (1, 2))", "{a} * {a}.mean(-1, True).sigmoid()", "{a}.chunk(2, 1)[0]",
     "F.group_norm({a}, 1)", "{a}.view({a}.size(0), -1).view({a}.shape)", "{a}.softmax(1)", "{a}.flip(-1)",
+    "torch.stack([{a}, -{a}], -1).flatten(-2)", "{a}.contiguous().mul_(2)", "{a}.repeat_interleave(2, -1)",
+    "({a}.flatten(2).add_(1), {a})[1]", "{a}.unflatten(1, (1, -1)).transpose(1, 2).contiguous().view({a}.shape)",
 ]  # fmt: skip
 CHANNELS = [1, 3, 8, 16, 20, 32, 48, 72]
 

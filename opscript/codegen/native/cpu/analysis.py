@@ -27,6 +27,7 @@ class Context(NamedTuple):
 
 def lanes_for(nest: Nest, target: Target) -> int:
     widths = {expr.dtype.itemsize for expr in expressions.walk(nest.roots) if expr.dtype.kind != "b" and expr.symbols}
+    widths = widths or {store.value.dtype.itemsize for store in nest.stores}
     floats = {expr.dtype.itemsize for expr in expressions.walk(nest.roots) if expr.dtype.kind == "f" and expr.symbols}
     return target.vector_bytes // (4 if 4 in (floats or widths) else max(widths, default=1))
 

@@ -70,7 +70,7 @@ class Recorder:
         self.inputs: frozenset[Symbol] = frozenset()  # the symbols that the arguments fix
         self.times_read = 1.0  # of the elements that the current node computes
         self._formulas: dict[Storage, Formula] = {}
-        self._twins: dict[Storage, View] = {}  # the same elements, in the order in which they were computed
+        self._twins: dict[View, View] = {}  # the same elements, in the order in which they were computed
         self._constants: dict[int, View] = {}
         self._serial = itertools.count()
         self._fitting: set[Size] = set()  # checked on every path to here
@@ -163,15 +163,17 @@ class Recorder:
         return formula(tuple(x.locate(index))) if formula else expressions.load(x.storage, x.address(index))
 
     def add_twin(self, x: View, source: View) -> None:
-        """All of `x` has just been copied from `source`. If every reader takes that instead, the copy is dead."""
+        """`x` has the values of `source` for now. If every reader takes that instead, `x` is never stored."""
         are_own = x.storage.home is Home.TEMPORARY and source.storage.home is Home.TEMPORARY
-        is_copy = x == views.whole(x.storage) and (x.shape, x.dtype) == (source.shape, source.dtype)
+        is_copy = (x.shape, x.dtype) == (source.shape, source.dtype)
         if are_own and is_copy and x.storage is not source.storage and x.strides != source.strides:
-            self._twins[x.storage] = source
+            self._twins[x] = source
 
     def as_computed(self, x: View) -> View:
         """The same values, for a reader that does not mind where they lie."""
-        twin = self._twins.get(x.storage)
+        if x in self._twins:
+            return self._twins[x]
+        twin = self._twins.get(views.whole(x.storage))
         return twin.mapped(x.shape, x.locate) if twin and x.is_exact else x
 
     def pick(self, x: View, places: Sequence[Size | Expr], is_rare: bool) -> Expr:
@@ -282,7 +284,7 @@ class Recorder:
 
     def note_write(self, storage: Storage) -> None:
         self.aliasing.written(storage)
-        kept = {copy: twin for copy, twin in self._twins.items() if storage not in (copy, twin.storage)}
+        kept = {copy: twin for copy, twin in self._twins.items() if storage not in (copy.storage, twin.storage)}
         self.forget_formulas()
         self._twins = kept
 

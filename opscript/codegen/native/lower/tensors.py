@@ -117,7 +117,7 @@ def _same_elements(r: Recorder, result: Result, x: View, *_: Any) -> View:
 
 @lowers("view")
 def _view(r: Recorder, result: Result, x: View, *_: Any) -> View:
-    if (found := views.reshape(x, result.shape)) is None:
+    if (found := _viewed(r, x, result.shape)) is None:
         raise Unsupported("its strides may allow no view")
     return found
 
@@ -128,13 +128,29 @@ def _reshape(r: Recorder, result: Result, x: View, *_: Any) -> View:
 
 
 def reshaped(r: Recorder, x: View, shape: Sequence[Size]) -> View:
-    if (found := views.reshape(x, shape)) is not None:
+    if (found := _viewed(r, x, shape)) is not None:
         return found
+    copy = _in_order(r, x)
     # With other sizes or strides it might be a view after all, and Python would then share the memory.
     if any(not isinstance(each, int) for each in (*x.shape, *x.strides)):
-        r.perhaps_shared(x, copy := r.copy(x))
-        return reshaped(r, copy, shape)
-    return reshaped(r, r.copy(x), shape)
+        r.perhaps_shared(x, copy)
+    return reshaped(r, copy, shape)
+
+
+def _viewed(r: Recorder, x: View, shape: Sequence[Size]) -> View | None:
+    found, twin = views.reshape(x, shape), r.as_computed(x)
+    if found is not None and twin is not x and (alike := views.reshape(twin, shape)) is not None:
+        r.add_twin(found, alike)
+    return found
+
+
+def _in_order(r: Recorder, x: View, order: Sequence[int] | None = None) -> View:
+    """A copy in that order. An image also keeps its channels last, for the readers that do not mind."""
+    source = r.as_computed(x)
+    if len(x.shape) < 4 or (image_order := r.image_order(source)) is None:
+        return r.copy(source, order)
+    r.add_twin(copy := r.copy(source := r.copy(source, image_order), order), source)
+    return copy
 
 
 @lowers("unfold")
@@ -152,7 +168,7 @@ def _contiguous(r: Recorder, result: Result, x: View, memory_format: str) -> Vie
     order = memory_order(memory_format, len(x.shape))
     if views.is_contiguous(x if order is None else views.permute(x, order)):
         return x
-    copy = r.copy(x, order)
+    copy = _in_order(r, x, order)
     if any(not isinstance(each, int) for each in (*x.shape, *x.strides)):
         r.perhaps_shared(x, copy)
     return copy
@@ -195,7 +211,8 @@ def _cat(r: Recorder, result: Result, parts: list[View], dim: int) -> View:
 
 @lowers("stack")
 def _stack(r: Recorder, result: Result, parts: list[View], dim: int) -> View:
-    joined = r.allocate(*result)
+    keeps_channels = wrap_dim(dim, len(result.shape)) > 1 and len(result.shape) > 4 and r.image_order(parts[0])
+    joined = r.allocate(*result, views.channels_last(len(result.shape)) if keeps_channels else None)
     for position, part in enumerate(parts):
         _place(r, views.select(joined, wrap_dim(dim, len(result.shape)), position), part)
     return joined

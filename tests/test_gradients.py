@@ -2,6 +2,9 @@
 
 import pickle
 import random
+import runpy
+from collections import OrderedDict
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -125,7 +128,12 @@ def _both(x: Tensor, w: Tensor) -> Pair:
 def containers(x: Tensor, w: Tensor):
     named = {"pair": _both(x, w).first}
     named["other"] = _both(-x, w).second
-    return sum([part.square().sum() for part in (named["pair"] * named["other"]).unbind()])
+    both = OrderedDict()
+    for name, value in named.items():
+        both[name] = value.sin()
+    return sum([each.sum() for each in both.values()]) + sum(
+        [part.square().sum() for part in (named["pair"] * named["other"]).unbind()]
+    )
 
 
 def complex_numbers(x: Tensor, w: Tensor):
@@ -398,3 +406,8 @@ def test_only_inexact_tensors_have_gradients():
         func.grad(_loss)(np.arange(3), X, X[:, 0])
     with pytest.raises(opscript.ScriptError, match="argnums 3"):
         func.grad(_loss, 3)(W[0], X, X[:, 0])
+
+
+def test_the_example_learns(capsys):
+    runpy.run_path(Path(__file__).parents[1] / "examples/fit_spirals.py", run_name="__main__")
+    assert "accuracy: 100%" in capsys.readouterr().out

@@ -74,13 +74,9 @@ class Outline(NamedTuple):
         if self.cls is None:
             return next(leaves)
         items = [item.build(leaves) for item in self.items]
-        return (
-            items
-            if self.cls is list
-            else dict(zip(self.keys, items))
-            if self.cls is dict
-            else tuple.__new__(self.cls, items)
-        )
+        if issubclass(self.cls, dict):
+            return self.cls(zip(self.keys, items))
+        return items if self.cls is list else tuple.__new__(self.cls, items)
 
 
 LEAF = Outline()

@@ -138,6 +138,13 @@ def test_elementwise_work_is_done_again_and_not_saved():
     assert [each.data_ptr() for each in result.grad_fn.saved_tensors] == [x.data_ptr(), bias.data_ptr()]
 
 
+def test_explain_tells_how_gradients_are_found():
+    function, x = opscript.script(lambda x: x.sin()), leaf(3)
+    assert "gradients" not in function.explain(x)
+    function(x)
+    assert "gradients: one compiled" in function.explain(x)
+
+
 def test_second_derivatives_draw_the_same_numbers():
     def noisy(x: Tensor):
         return F.dropout(x, 0.5) ** 2

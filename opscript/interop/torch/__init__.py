@@ -27,10 +27,10 @@ class _Torch:
     exchange = staticmethod(calls.exchange)
     recorder = staticmethod(lambda: importlib.import_module("opscript.interop.torch.tracing").TorchRecorder)
 
-    def autograd(self, calls: Any) -> Autograd:
+    def autograd(self, calls: Any, derivative: Any) -> Autograd:
         from opscript.interop.torch import autograd
 
-        return autograd.Autograd(calls)
+        return autograd.Autograd(calls, derivative)
 
 
 # An older torch is a DLPack producer like any other. Its version compares as a version.

@@ -15,7 +15,7 @@ from opscript.errors import GradientError
 from opscript.interop.torch import tensors
 from opscript.interop.torch.live import TorchObject, torch
 from opscript.jit.runtime.footprint import Footprint
-from opscript.jit.runtime.gradients.derivative import as_results
+from opscript.jit.runtime.gradients.derivative import Derivative, as_results
 from opscript.jit.runtime.gradients.plans import Plan
 from opscript.jit.runtime.gradients.recording import GraphTape
 from opscript.ops.derivatives.tape import allocation_of
@@ -33,8 +33,8 @@ _NUMBERS = (int, float, complex)
 class Autograd:
     """Records the calls of one function."""
 
-    def __init__(self, foreign: ForeignCalls) -> None:
-        self.foreign, self.derivative = foreign, foreign.differentiate()
+    def __init__(self, foreign: ForeignCalls, derivative: Derivative) -> None:
+        self.foreign, self.derivative, self.summary = foreign, derivative, ""
         self.captured: list[Any] = [
             array
             for _, array in foreign.captured
@@ -95,12 +95,18 @@ class Autograd:
                 if len(self._nodes) >= _MAX_NODES:
                     self._nodes.clear()
                 node = self._nodes[key if plan.numbers_vary else (key, _numbers_in(inputs))] = _Node(choose, plan)
+                self.summary = "gradients: one compiled forward function and one backward"
                 return node(inputs)
+        self.summary = f"gradients: recorded on a tape, since they depend on {self._obstacle}"
         return self._on_tape(marshaller, arguments)
+
+    @property
+    def _obstacle(self) -> str:
+        return self.derivative.plans.obstacle or "a container that the call changes, or an array among its tensors"
 
     def _on_tape(self, marshaller: Marshaller, arguments: Sequence[object]) -> object:
         """The tensors that the call makes are the very objects that the node returns, wherever it has put them."""
-        foreign, plans, graph = self.foreign, self.derivative.plans, self.derivative.plans.graph
+        foreign, obstacle, graph = self.foreign, self._obstacle, self.derivative.plans.graph
         given = [*marshaller.inner.values(), *(array for _, array in foreign.captured)]
         owners = {
             id(array): (array, tensors.owner_of(array))
@@ -131,7 +137,7 @@ class Autograd:
 
         def backward(cotangents: Sequence[TorchObject]) -> list[object]:
             if torch.is_grad_enabled():
-                message = f"{graph.name} has no second derivative in torch: it depends on {plans.obstacle}"
+                message = f"{graph.name} has no second derivative in torch: it depends on {obstacle}"
                 raise GradientError(message, help="use opscript.func")
             arrays: list[Any] = [each if each is None else tensors.share(each) for each in cotangents]
             with np.errstate(all="ignore"):

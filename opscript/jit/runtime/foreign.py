@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 class ForeignCalls:
     on_first_use: Callable[[Framework], None]  # may be set, to hear of the first call on such tensors
-    differentiate: Callable[[], Derivative]  # is set by the function
+    differentiate: Callable[[], Derivative] | None = None  # None where the result is dropped, as by `explain`
     autograd: Autograd | None = None  # once a call has needed gradients
 
     def __init__(
@@ -81,9 +81,11 @@ class ForeignCalls:
     def autograd_for(self, framework: Framework, given: Sequence[object]) -> Autograd | None:
         """None unless the library has to record this call, for its gradients."""
         tensors = [*self._own_tensors(framework, given), *self.captured_tensors(framework)]
-        if not self.footprint.conduct.makes_tensors or not framework.needing_gradients(tensors):
+        if not (self.differentiate and self.footprint.conduct.makes_tensors) or not framework.needing_gradients(
+            tensors
+        ):
             return None
-        self.autograd = self.autograd or framework.autograd(self)
+        self.autograd = self.autograd or framework.autograd(self, self.differentiate())
         return self.autograd
 
     def _own_tensors(self, framework: Framework, given: Sequence[object]) -> list[object]:
@@ -95,7 +97,8 @@ class ForeignCalls:
             if notify := vars(self).pop("on_first_use", None):
                 notify(framework)
             own = self._own_tensors(framework, given)
-            return framework.call(run, self.footprint.conduct, [*own, *self.captured_tensors(framework)])
+            read = [*own, *self.captured_tensors(framework)] if self.differentiate else []
+            return framework.call(run, self.footprint.conduct, read)
         if not tensors and (seeded := next(frameworks.in_use(), None)) and self._draws_unseeded():
             return seeded.call(run, self.footprint.conduct._replace(makes_tensors=False), [])
         return run()

@@ -53,6 +53,7 @@ class ScriptFunction(Retargetable):
     _adapter: Function | None = None
     _dispatcher: Dispatcher | None = None
     _bridge: Bridge | None = None
+    _foreign: ForeignCalls | None = None
 
     def __new__(
         cls,
@@ -97,6 +98,7 @@ class ScriptFunction(Retargetable):
 
             run = self._dispatcher = dispatcher_for(graph)
         adapter, foreign = self._adapt(run, self._runner_for_a_gpu)
+        foreign.differentiate, self._foreign = lambda: self._derivative_of(self._runnable()), foreign
         if dispatcher := self._dispatcher:
             foreign.on_first_use = functools.partial(self._welcome, dispatcher, foreign)
             if not (foreign.concerns_every_call or foreign.uses_a_gpu):
@@ -128,7 +130,6 @@ class ScriptFunction(Retargetable):
 
         inlined = self._dispatcher.graph if self._dispatcher else None
         foreign = ForeignCalls(self.graph, self.signature, inlined, make_runner)
-        foreign.differentiate = lambda: self._derivative_of(self._runnable())
         return make_adapter(self.graph, self.signature, run, foreign), foreign
 
     def _install(self, dispatcher: Dispatcher, entry: Function) -> None:
@@ -190,7 +191,8 @@ class ScriptFunction(Retargetable):
             return lambda *arguments: reports.append(explain(graph, arguments, home, in_use))
 
         self._adapt(runner(self._runnable(), None), runner)[0](*args, **kwargs)
-        return reports[0]
+        autograd = self._foreign and self._foreign.autograd
+        return f"{reports[0]}\n  {autograd.summary}" if autograd else reports[0]
 
     def profile(self, /, *args: object, **kwargs: object) -> Profile:
         """Call the function six times, and tell where the time goes: by line or layer, and by kernel."""

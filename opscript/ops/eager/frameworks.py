@@ -44,6 +44,8 @@ class Exchange(NamedTuple):
 class Autograd(Protocol):
     """Makes each call of one scripted function a node in the library's graph of gradients."""
 
+    summary: str  # of how the latest kind of call was differentiated
+
     def record(self, marshaller: Any, arguments: Sequence[object]) -> object: ...
 
     def repeat(self, arguments: Sequence[object]) -> object:
@@ -73,8 +75,8 @@ class Framework(Protocol):
 
     def needing_gradients(self, tensors: Sequence[object]) -> Sequence[object]: ...
 
-    def autograd(self, calls: Any) -> Autograd:
-        """For the `ForeignCalls` of a function."""
+    def autograd(self, calls: Any, derivative: Any) -> Autograd:
+        """For the `ForeignCalls` and the `Derivative` of a function."""
 
     def pull_back(self, cls: type, position: int, gradient: Array, arguments: Sequence[object]) -> list[Array]:
         """The gradients of the inexact tensors among a custom function's arguments, from that of one result."""

@@ -105,7 +105,7 @@ class Activity:
             for value in written_inputs(node):
                 is_own_list = value.node is not None and value.node.kind == Kind.LIST_CONSTRUCT
                 if not _is_tensor(value) and active and not is_own_list:
-                    raise Undecided(f"a {value.type} that holds tensors")
+                    raise Undecided(f"what {node.kind} stores")
                 if not _is_tensor(value) and any(self.may_change(each, node) for each in node.inputs[1:]):
                     raise Undecided("a tensor that is written to after it is put in a container")
             is_python = operator is not None and is_pythons(operator)

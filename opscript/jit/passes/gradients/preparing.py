@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from opscript.ir.kinds import GRAD_MODE, SEQUENCE_CONSTRUCTS
 from opscript.jit.passes.contract.exits import prepare_callees, remove_exits
 from opscript.jit.passes.contract.tidying import remove_trivial_merges, remove_unused
 from opscript.jit.passes.effects import operator_of, shared_inputs, written_inputs
-from opscript.jit.passes.gradients.dicts import fold_dicts
+from opscript.jit.passes.gradients.dicts import ORDERED, fold_dicts, making_of
 from opscript.jit.passes.gradients.staging import Stager
 from opscript.jit.passes.specialize import Fixed, inline, specialize_for_gradients
 from opscript.jit.passes.specialize.builtins import is_pythons
@@ -105,28 +106,25 @@ def _put_together(outline: Outline, given: Iterator[Value], graph: Graph) -> Val
 
 
 def _take_apart(value: Value, outputs: list[Value], graph: Graph) -> Outline:
-    node = value.node
-    is_built = node is not None and (node.kind in SEQUENCE_CONSTRUCTS or node.kind == Kind.DICT_CONSTRUCT)
-    if node is None or not is_built or _may_change(value, graph):
+    making = making_of(value) or ([value.node] if value.node and value.node.kind in SEQUENCE_CONSTRUCTS else [])
+    if not making or any(_may_change(node.output, graph) for node in making):
         outputs.append(value)
         return LEAF
-    if node.kind == Kind.DICT_CONSTRUCT:
-        if not all(key.is_constant for key in node.inputs[::2]):
-            raise Undecided("the keys of a dict")
-        items = {key.constant: item for key, item in zip(node.inputs[::2], node.inputs[1::2])}
-        return Outline(dict, tuple(_take_apart(item, outputs, graph) for item in items.values()), tuple(items))
+    parts = making[0].inputs
+    if making[0].kind == Kind.DICT_CONSTRUCT:
+        items = {key.constant: item for key, item in zip(parts[::2], parts[1::2])}
+        cls: type = OrderedDict if any(node.kind == ORDERED for node in making) else dict
+        return Outline(cls, tuple(_take_apart(item, outputs, graph) for item in items.values()), tuple(items))
     cls = types.tuple_class(value.type) if isinstance(value.type, TupleType) else list
-    return Outline(cls, tuple(_take_apart(item, outputs, graph) for item in node.inputs))
+    return Outline(cls, tuple(_take_apart(item, outputs, graph) for item in parts))
 
 
 def _may_change(container: Value, graph: Graph) -> bool:
     if isinstance(container.type, TupleType):
         return False
     is_merged = any(container in block.results for block in graph.walk() if block is not graph)
-    return is_merged or any(
-        container in node.inputs and not node.form.is_inert and node.kind != Kind.DICT_CONSTRUCT
-        for node in graph.nodes()
-    )
+    users = (node for node in graph.nodes() if container in node.inputs)
+    return is_merged or not all(node.form.is_inert or node.kind in (Kind.DICT_CONSTRUCT, ORDERED) for node in users)
 
 
 def _lift_constants(graph: Graph, captured: Sequence[Array]) -> None:

@@ -99,7 +99,9 @@ def draw_chart(best, workloads, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sets", nargs="*", default=["core", "varied", "held_out"], help="modules in workloads/")
+    parser.add_argument(
+        "--sets", nargs="*", default=["core", "varied", "assorted", "held_out"], help="modules in workloads/"
+    )
     parser.add_argument("--only", nargs="*", help="workload or group names")
     parser.add_argument("--peers", nargs="*", default=PEERS[1:], choices=PEERS[1:], help="besides TorchScript")
     parser.add_argument("--rounds", type=int, default=2)

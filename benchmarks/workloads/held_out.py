@@ -1,4 +1,4 @@
-"""Workloads that nothing was tuned on. Once one has guided a change, it moves to varied.py."""
+"""Workloads that nothing was tuned on. Once one has guided a change, it moves to another set."""
 
 import math
 
@@ -7,98 +7,89 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def huber(error: Tensor, delta: float) -> Tensor:
-    size = error.abs()
-    return torch.where(size < delta, 0.5 * error * error, delta * (size - 0.5 * delta)).mean()
+def quaternion_turn(q: Tensor, v: Tensor) -> Tensor:
+    twice = 2 * torch.linalg.cross(q[1:], v)
+    return v + q[0] * twice + torch.linalg.cross(q[1:], twice)
 
 
-def learning_rate(step: int, warmup: int, total: int, peak: float) -> float:
-    if step < warmup:
-        return peak * step / warmup
-    return 0.5 * peak * (1.0 + math.cos(math.pi * (step - warmup) / (total - warmup)))
+def normal_tail(x: float, mean: float, deviation: float) -> float:
+    return 0.5 * math.erfc((x - mean) / (deviation * math.sqrt(2.0)))
 
 
-def escape_times(side: int, limit: int) -> int:
-    total = 0
-    for row in range(side):
-        for column in range(side):
-            x, y, count = 0.0, 0.0, 0
-            while count < limit and x * x + y * y < 4.0:
-                x, y = x * x - y * y + 3.0 * column / side - 2.0, 2.0 * x * y + 2.0 * row / side - 1.0
-                count += 1
-            total += count
-    return total
+def digit_sums(limit: int) -> int:
+    best = 0
+    for n in range(limit):
+        rest, total = n * n, 0
+        while rest > 0:
+            total += rest % 10
+            rest //= 10
+        best = max(best, total)
+    return best
 
 
-def discounted_returns(rewards: Tensor, done: Tensor, gamma: float) -> Tensor:
-    returns = torch.zeros_like(rewards)
-    running = torch.zeros_like(rewards[0])
-    for t in range(rewards.size(0) - 1, -1, -1):
-        running = rewards[t] + gamma * running * (1.0 - done[t])
-        returns[t] = running
-    return returns
+def kalman_levels(readings: Tensor, noise: float) -> Tensor:
+    level, variance = readings[0], torch.ones_like(readings[0])
+    levels = []
+    for t in range(readings.size(0)):
+        gain = (variance + noise) / (variance + noise + 1)
+        level, variance = level + gain * (readings[t] - level), (1 - gain) * (variance + noise)
+        levels.append(level)
+    return torch.stack(levels)
 
 
-def sinkhorn(cost: Tensor, steps: int) -> Tensor:
-    plan = -cost
-    for _ in range(steps):
-        plan = plan - plan.logsumexp(1, keepdim=True)
-        plan = plan - plan.logsumexp(0, keepdim=True)
-    return plan.exp()
+def route_tokens(scores: Tensor) -> tuple[Tensor, Tensor]:
+    weights, experts = scores.softmax(-1).topk(2)
+    return weights / weights.sum(-1, keepdim=True), experts
 
 
-def nearest_centres(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
-    nearest = (points[:, None, :] - centres).pow(2).sum(-1).min(dim=1)
-    return nearest.values.sqrt(), nearest.indices
+def drawdown(prices: Tensor) -> tuple[Tensor, Tensor]:
+    worst = (1 - prices / prices.cummax(1).values).max(dim=1)
+    return worst.values, worst.indices
 
 
-def standardise(x: Tensor) -> tuple[Tensor, Tensor]:
-    variance, mean = torch.var_mean(x, dim=1, keepdim=True)
-    return (x - mean) * torch.rsqrt(variance + 1e-5), mean
+def decode_boxes(deltas: Tensor, anchors: Tensor) -> Tensor:
+    sizes = anchors[:, 2:] - anchors[:, :2]
+    centres = anchors[:, :2] + sizes * (0.5 + deltas[:, :2])
+    half = 0.5 * sizes * deltas[:, 2:].clamp(max=4.0).exp()
+    return torch.cat([centres - half, centres + half], 1)
 
 
-def blend_images(front: Tensor, back: Tensor, alpha: Tensor) -> Tensor:
-    weight = alpha.float() / 255.0
-    return (front * weight + back * (1.0 - weight)).round().to(torch.uint8)
+def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    wanted = (teacher / temperature).log_softmax(1)
+    return (wanted.exp() * (wanted - (student / temperature).log_softmax(1))).sum(1)
 
 
-def focal_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    p = logits.sigmoid()
-    entropy = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
-    return (entropy * (1 - (p * targets + (1 - p) * (1 - targets))) ** 2).sum(1)
+def edge_strength(image: Tensor) -> Tensor:
+    across = image[:, 1:-1, 2:] - image[:, 1:-1, :-2]
+    down = image[:, 2:, 1:-1] - image[:, :-2, 1:-1]
+    return (across * across + down * down).sum(0).sqrt()
 
 
-def haversine(a: Tensor, b: Tensor) -> Tensor:
-    half = (a - b) / 2
-    chord = half[:, 0].sin() ** 2 + a[:, 0].cos() * b[:, 0].cos() * half[:, 1].sin() ** 2
-    return 12742.0 * chord.sqrt().asin()
+def squeeze_excite(x: Tensor, down: Tensor, up: Tensor) -> Tensor:
+    gate = (F.silu(x.mean((2, 3)) @ down) @ up).sigmoid()
+    return x * gate[:, :, None, None]
 
 
-def gram(features: Tensor) -> Tensor:
-    flat = features.flatten(2)
-    return flat @ flat.transpose(1, 2) / flat.size(2)
+def similarity(a: Tensor, b: Tensor) -> Tensor:
+    return 10 * F.normalize(a, dim=1) @ F.normalize(b, dim=1).t()
 
 
-def low_rank(x: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
-    return F.relu(F.linear(x, weight) + 0.5 * (x @ down) @ up)
-
-
-def _pixels(*shape):
-    return torch.randint(256, shape, dtype=torch.uint8)
+def bilinear_pool(left: Tensor, right: Tensor) -> Tensor:
+    return torch.einsum("bnc,bnd->bcd", left.tanh(), right).relu()
 
 
 r = torch.randn
 WORKLOADS = [
-    ("call", huber, lambda: (r(27), 0.7)),
-    ("call", learning_rate, lambda: (700, 100, 1000, 3e-4)),
-    ("loop", escape_times, lambda: (24, 50)),
-    ("loop", discounted_returns, lambda: (r(333, 7).double(), (r(333, 7) > 1.5).double(), 0.99)),
-    ("loop", sinkhorn, lambda: (torch.rand(21, 35), 25)),
-    ("tuple", nearest_centres, lambda: (r(5003, 3), r(41, 3))),
-    ("tuple", standardise, lambda: (r(1001, 777).t(),)),
-    ("fused", blend_images, lambda: (_pixels(511, 767, 3), _pixels(511, 767, 3), _pixels(511, 767, 1))),
-    ("fused", focal_loss, lambda: (r(9001, 91), (r(9001, 91) > 1).float())),
-    ("fused", haversine, lambda: (torch.rand(200_001, 2).double(), torch.rand(200_001, 2).double())),
-    ("matmul", gram, lambda: (r(3, 61, 29, 31),)),
-    ("matmul", low_rank, lambda: (r(3, 77, 300), r(410, 300) / 17, r(300, 8) / 17, r(8, 410))),
+    ("call", quaternion_turn, lambda: (r(4), r(3))),
+    ("call", normal_tail, lambda: (1.3, 0.2, 0.9)),
+    ("loop", digit_sums, lambda: (900,)),
+    ("loop", kalman_levels, lambda: (r(257, 11), 0.03)),
+    ("tuple", route_tokens, lambda: (r(3001, 60),)),
+    ("tuple", drawdown, lambda: (torch.rand(301, 1259).double() + 1,)),
+    ("fused", decode_boxes, lambda: (r(120_087, 4), r(120_087, 4))),
+    ("fused", distillation, lambda: (r(257, 3001), r(257, 3001), 2.0)),
+    ("fused", edge_strength, lambda: (r(3, 601, 803),)),
+    ("fused", squeeze_excite, lambda: (r(5, 144, 37, 37), r(144, 6) / 12, r(6, 144))),
+    ("matmul", similarity, lambda: (r(301, 250), r(499, 250))),
+    ("matmul", bilinear_pool, lambda: (r(6, 197, 70), r(6, 197, 90))),
 ]

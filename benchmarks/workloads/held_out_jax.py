@@ -4,57 +4,57 @@ import jax.numpy as jnp
 from jax import lax, nn
 
 
-def huber(error, delta):
-    size = jnp.abs(error)
-    return jnp.where(size < delta, 0.5 * error * error, delta * (size - 0.5 * delta)).mean()
+def quaternion_turn(q, v):
+    twice = 2 * jnp.cross(q[1:], v)
+    return v + q[0] * twice + jnp.cross(q[1:], twice)
 
 
-def discounted_returns(rewards, done, gamma):
-    def step(running, row):
-        return (row[0] + gamma * running * (1 - row[1]),) * 2
+def kalman_levels(readings, noise):
+    def step(state, reading):
+        level, variance = state
+        gain = (variance + noise) / (variance + noise + 1)
+        level = level + gain * (reading - level)
+        return (level, (1 - gain) * (variance + noise)), level
 
-    return lax.scan(step, jnp.zeros_like(rewards[0]), (rewards, done), reverse=True)[1]
-
-
-def sinkhorn(cost, steps):
-    def step(_, plan):
-        plan = plan - nn.logsumexp(plan, 1, keepdims=True)
-        return plan - nn.logsumexp(plan, 0, keepdims=True)
-
-    return jnp.exp(lax.fori_loop(0, steps, step, -cost))
+    return lax.scan(step, (readings[0], jnp.ones_like(readings[0])), readings)[1]
 
 
-def nearest_centres(points, centres):
-    distances = ((points[:, None, :] - centres) ** 2).sum(-1)
-    return jnp.sqrt(distances.min(1)), distances.argmin(1)
+def route_tokens(scores):
+    weights, experts = lax.top_k(nn.softmax(scores), 2)
+    return weights / weights.sum(-1, keepdims=True), experts.astype(jnp.int64)
 
 
-def standardise(x):
-    mean = x.mean(1, keepdims=True)
-    return (x - mean) * lax.rsqrt(x.var(1, ddof=1, keepdims=True) + 1e-5), mean
+def drawdown(prices):
+    losses = 1 - prices / lax.cummax(prices, 1)
+    return losses.max(1), losses.argmax(1)
 
 
-def blend_images(front, back, alpha):
-    weight = alpha.astype(jnp.float32) / 255
-    return jnp.round(front * weight + back * (1 - weight)).astype(jnp.uint8)
+def decode_boxes(deltas, anchors):
+    sizes = anchors[:, 2:] - anchors[:, :2]
+    centres = anchors[:, :2] + sizes * (0.5 + deltas[:, :2])
+    half = 0.5 * sizes * jnp.exp(jnp.minimum(deltas[:, 2:], 4.0))
+    return jnp.concatenate([centres - half, centres + half], 1)
 
 
-def focal_loss(logits, targets):
-    p = nn.sigmoid(logits)
-    entropy = (1 - targets) * logits - nn.log_sigmoid(logits)
-    return (entropy * (1 - (p * targets + (1 - p) * (1 - targets))) ** 2).sum(1)
+def distillation(student, teacher, temperature):
+    wanted = nn.log_softmax(teacher / temperature)
+    return (jnp.exp(wanted) * (wanted - nn.log_softmax(student / temperature))).sum(1)
 
 
-def haversine(a, b):
-    half = (a - b) / 2
-    chord = jnp.sin(half[:, 0]) ** 2 + jnp.cos(a[:, 0]) * jnp.cos(b[:, 0]) * jnp.sin(half[:, 1]) ** 2
-    return 12742.0 * jnp.arcsin(jnp.sqrt(chord))
+def edge_strength(image):
+    across = image[:, 1:-1, 2:] - image[:, 1:-1, :-2]
+    down = image[:, 2:, 1:-1] - image[:, :-2, 1:-1]
+    return jnp.sqrt((across * across + down * down).sum(0))
 
 
-def gram(features):
-    flat = features.reshape(*features.shape[:2], -1)
-    return flat @ flat.swapaxes(1, 2) / flat.shape[2]
+def squeeze_excite(x, down, up):
+    return x * nn.sigmoid(nn.silu(x.mean((2, 3)) @ down) @ up)[:, :, None, None]
 
 
-def low_rank(x, weight, down, up):
-    return nn.relu(x @ weight.T + 0.5 * (x @ down) @ up)
+def similarity(a, b):
+    a, b = (x / jnp.maximum(jnp.linalg.norm(x, axis=1, keepdims=True), 1e-12) for x in (a, b))
+    return 10 * a @ b.T
+
+
+def bilinear_pool(left, right):
+    return nn.relu(jnp.einsum("bnc,bnd->bcd", jnp.tanh(left), right))

@@ -52,11 +52,11 @@ def process_seconds(*command):
     return min(timeit.repeat(lambda: subprocess.run(command, check=True), number=1, repeat=3))
 
 
-def main(folder):
+def main(folder, winograd):
     file, image = str(folder / "net.pt"), np.ones((1, 3, 224, 224), "f")
     torch.jit.script(resnet18()).save(file)
     model, start = opscript.load(file), time.perf_counter()
-    opscript.build(model, ["Float(1, 3, 224, 224)"], namespace="net", out=folder, cpu="native")
+    opscript.build(model, ["Float(1, 3, 224, 224)"], namespace="net", out=folder, cpu="native", winograd=winograd)
     print(f"Building: {time.perf_counter() - start:.1f} s")
     weights = sum(each.nbytes for each in model.state_dict().values())
     print(f"Size: {(folder / 'libnet.so').stat().st_size / 1e6:.1f} MB, for {weights / 1e6:.1f} MB of weights")
@@ -76,4 +76,4 @@ def main(folder):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as name:
-        main(Path(name))
+        main(Path(name), "--winograd" in sys.argv)

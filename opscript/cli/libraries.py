@@ -26,6 +26,7 @@ def _sizes(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dic
 @click.option("--cpu", metavar="FAMILY", help="x86-64, x86-64-v2, x86-64-v3 (the default), x86-64-v4, arm64, native...")
 @click.option("--typical", multiple=True, metavar="SIZE=N", callback=_sizes, help="What to tune a symbolic size for.")
 @click.option("--link", multiple=True, type=click.Path(exists=True, dir_okay=False), help="A source of your C kernels.")
+@click.option("--winograd", is_flag=True, help="Trade a larger library for faster 3 by 3 convolutions.")
 @click.option("--static", is_flag=True, help="Write libNS.a too.")
 @click.option("--cmake", is_flag=True, help="Write NSConfig.cmake too.")
 @imports_option
@@ -37,6 +38,7 @@ def build(
     cpu: str | None,
     typical: dict[str, int],
     link: tuple[str, ...],
+    winograd: bool,
     static: bool,
     cmake: bool,
     imports: tuple[str, ...],
@@ -67,6 +69,7 @@ def build(
         cpu=cpu,
         typical_sizes=typical,
         link=link,
+        winograd=winograd,
         static=static,
         cmake=cmake,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import re
 import tempfile
@@ -62,6 +63,7 @@ def build(
     cpu: str | None = None,
     typical_sizes: Mapping[str, int] | None = None,
     link: Sequence[str | os.PathLike[str]] = (),
+    winograd: bool = False,
     static: bool = False,
     cmake: bool = False,
 ) -> list[Path]:
@@ -73,9 +75,12 @@ def build(
     if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", namespace):
         raise Error(f"the namespace '{namespace}' is no identifier of C's")
     family = family_named(cpu)
+    machine = family.target
+    if not winograd:  # its filters are up to four times the size
+        machine = machine._replace(tuning=machine.tuning._replace(winograd_gain=math.inf))
     with tempfile.TemporaryDirectory() as folder:
         toolchain = Toolchain(family, Path(folder))
-        builder = _Builder(namespace, family, _chosen(source, input_types), typical_sizes or {})
+        builder = _Builder(namespace, family, machine, _chosen(source, input_types), typical_sizes or {})
         files = builder.files(toolchain, [Path(each).resolve(strict=True) for each in link], static)
     if cmake:
         files[f"{namespace}Config.cmake"] = c_source.cmake(namespace, static).encode()
@@ -116,10 +121,12 @@ class _Builder:
         self,
         namespace: str,
         family: Family,
+        machine: target.Target,
         chosen: Mapping[str, tuple[ScriptFunction, Inputs]],
         typical: Mapping[str, int],
     ) -> None:
-        self.family, self.library = family, Library(namespace, Constants(f"{namespace}_constants"), {})
+        self.family, self.machine = family, machine
+        self.library = Library(namespace, Constants(f"{namespace}_constants"), {})
         graphs = [inline(call_scripted_kernels(function.graph)) for function, _ in chosen.values()]
         slots = find_state(graphs)
         self.initial: State = tuple(slot.initial for slot in slots.values())
@@ -129,7 +136,7 @@ class _Builder:
                 raise Error(f"'{name}' is no identifier of C's", help="give the function a name, in a mapping")
             specs = declared_specs(graph, function.signature, given)
             explicit = with_explicit_state(graph, slots, len(_returns(graph)))
-            self.functions[Function(name, explicit, specs, family.target.tuning.lowering, typical)] = function
+            self.functions[Function(name, explicit, specs, machine.tuning.lowering, typical)] = function
         if refused := find_versions(list(self.functions), self.initial):
             raise _refusal(refused)
 
@@ -145,7 +152,7 @@ class _Builder:
         first_to_run = [support(self.family.baseline.target, modules)]
         first_to_run += [state.define_handle(namespace, self.initial, constants)] if self.initial else []
         objects: list[str] = []
-        for group, machine in ((modules, self.family.target), (first_to_run, self.family.baseline.target)):
+        for group, machine in ((modules, self.machine), (first_to_run, self.family.baseline.target)):
             for module in group:
                 objects.append(f"{namespace}{len(objects)}.o")
                 (toolchain.folder / objects[-1]).write_bytes(object_code(str(module), machine))
@@ -226,7 +233,7 @@ class _Builder:
 
     def _device(self, plan: Plan, frame: Frame, host: Host) -> Cpu:
         """Its weights are packed now, on this machine."""
-        cpu = Cpu(plan, self.family.target, frame, host)
+        cpu = Cpu(plan, self.machine, frame, host)
         run_ahead(cpu, target.host())
         return cpu
 

@@ -35,9 +35,9 @@ def map_items(change: Change, container: Iterable[object], *, copy: bool = False
 
     Unless `copy` is set, a list or dict in which nothing changes is returned itself, so that writes to it are seen.
     """
-    items = list(map(change, items_of(container)))
     if isinstance(container, tuple):
-        return tuple.__new__(type(container) if hasattr(container, "_fields") else tuple, items)
+        return tuple.__new__(type(container) if hasattr(container, "_fields") else tuple, map(change, container))
+    items = list(map(change, items_of(container)))
     if not copy and all(map(operator.is_, items, items_of(container))):
         return container
     return dict(zip(container, items)) if isinstance(container, dict) else items

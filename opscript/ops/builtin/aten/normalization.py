@@ -102,8 +102,11 @@ def _standardised_rows(x: Array, eps: float) -> Array:
 def _layer_norm_fast(
     x: Array, shape: list[int], weight: Array | None, bias: Array | None, eps: float, _: bool
 ) -> Tensor:
-    usual = x.dtype.char in "fd" and x.size and len(shape) == 1 and x.shape[-1:] == tuple(shape)
-    if not usual or any(p is not None and (p.shape != x.shape[-1:] or p.dtype != x.dtype) for p in (weight, bias)):
+    row = x.shape[-1:]
+    usual = x.dtype.char in "fd" and x.size and len(shape) == 1 and row == tuple(shape)
+    for each in (weight, bias):
+        usual = usual and (each is None or (each.shape == row and each.dtype == x.dtype))
+    if not usual:
         return native_layer_norm(x, shape, weight, bias, eps)[0]
     out = _standardised_rows(x, eps)
     if weight is not None:

@@ -227,7 +227,7 @@ def test_keys_cover_our_own_source(tmp_path, monkeypatch):
     monkeypatch.setattr(platforms, "IMPORTED_AT", 2**63)
     first = version()
     source.write_text("A = 22")
-    assert not keys.is_current() and None is not version() != first
+    assert not keys._is_current.__wrapped__(0) and None is not version() != first
 
 
 def test_an_entry_can_name_nothing(planned):

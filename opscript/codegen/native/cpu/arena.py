@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from opscript.codegen.native.cpu.memory import ARENA_BLOCKS
 from opscript.codegen.native.llvm import NULL, Function, Module, Val, i64
 
+ARENA_BLOCKS = 512
 _KEPT_BYTES = 256 << 20  # an arena that has grown past this is freed, not kept for the next call
 
 # An arena is (next spare arena, total bytes), then a (pointer, capacity) for each block.

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from attrs import Factory, define
 
+from opscript.codegen.native.cpu.arena import ARENA_BLOCKS
 from opscript.codegen.native.cpu.scheduler import Schedule
 from opscript.codegen.native.expressions import Unsupported
 from opscript.codegen.native.passes.lifetimes import Lifetimes
 from opscript.codegen.native.plan import Home, Plan, Storage
 
-ARENA_BLOCKS = 512
 _STACK_ITEM = 8192
 _STACK_TOTAL = 65536
 

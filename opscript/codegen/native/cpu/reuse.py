@@ -43,7 +43,7 @@ class _Outline:
         parts = self._part(list(fields.values()))
         identity = attrs.filters.exclude("array", "serial")
         facts = [attrs.astuple(each, recurse=False, filter=identity) for each in self.storages]
-        self.key = type(nest), parts, *self._expressions, *facts
+        self.key = type(nest).__name__, parts, *self._expressions, *facts
 
     def _part(self, part: object) -> Hashable:
         match part:

@@ -7,8 +7,8 @@ import contextlib
 import ctypes
 import functools
 import marshal
-import operator
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -24,13 +24,13 @@ from opscript.codegen.native.hosts.cpython import allocator
 from opscript.codegen.native.llvm import Module
 from opscript.codegen.native.runtime import cache, keys, objects
 from opscript.codegen.native.runtime.objects import Binary, lock
-from opscript.codegen.native.runtime.parallel import parallel_map
 
 # Places in NumPy's table, which never move.
 _NUMPY_API = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282, "PyDataMem_SetHandler": 304}
 _FASTCALL_WITH_KEYWORDS = 0x80 | 0x02
 _Kept = TypeVar("_Kept")
 _process = ctypes.CDLL(None)
+_support_lock = forks.new_lock()
 _unused: collections.deque[llvm.ResourceTracker] = collections.deque()
 
 
@@ -53,7 +53,7 @@ class Code:
 
     @classmethod
     def of(cls, module: Module, target: Target) -> Code:
-        return cls(build(module, target), target)
+        return cls(objects.build(module, target), target)
 
     def bind(self, context: list[object]) -> Callable[..., Any]:
         make = _api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
@@ -62,16 +62,20 @@ class Code:
         return builtin
 
 
-def build(module: Module, target: Target) -> Binary:
-    """The first time, what all functions share is compiled beside it."""
-    jobs = [functools.partial(objects.build, module, target), functools.partial(_support, target)]
-    return parallel_map(operator.call, jobs[: 1 if _support.cache_info().currsize else 2])[0]
+@functools.cache
+def get_ready(target: Target) -> None:
+    """Begin to compile what all functions share, while the caller imports the compiler and plans the first of them."""
+    from opscript.codegen.native.runtime import support  # noqa: F401  (so that no two threads import at once)
+
+    if thread_count() > 1:
+        with contextlib.suppress(RuntimeError):  # no thread can start
+            threading.Thread(target=_support, args=(target,)).start()
 
 
 @contextlib.contextmanager
 def loaded(module: Module, target: Target, exports: Iterable[str]) -> Iterator[llvm.ResourceTracker]:
     """For code that runs once. What this yields gives the address of each export."""
-    library = _link(build(module, target), target, exports)
+    library = _link(objects.build(module, target), target, exports)
     try:
         yield library
     finally:
@@ -108,6 +112,7 @@ def _linker() -> llvm.orcjit.LLJIT:
 
 
 def _link(binary: Binary, target: Target, exports: Iterable[str]) -> llvm.ResourceTracker:
+    _support(target)  # another thread may be compiling it, and needs the lock for that
     builder = llvm.JITLibraryBuilder().add_current_process()
     for code in binary.objects:
         builder.add_object_img(code)
@@ -172,8 +177,13 @@ def share_threads(library: str) -> None:
         ctypes.c_void_p.from_address(place).value = ctypes.cast(function, ctypes.c_void_p).value
 
 
-@functools.cache
 def _support(target: Target) -> Binary:
+    with _support_lock:
+        return _support_once(target)
+
+
+@functools.cache
+def _support_once(target: Target) -> Binary:
     key = keys.key_for("support", repr(target))
     if key and (data := cache.read(key)):
         return Binary(*marshal.loads(data))

@@ -11,7 +11,6 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO
 
 import llvmlite
@@ -39,6 +38,11 @@ def key_for(*parts: object) -> str | None:
 
 def is_current() -> bool:
     """Whether our files are still those that the keys name. Modules load late, so this is asked before a write."""
+    return _is_current(len(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)
+def _is_current(_modules_imported: int) -> bool:
     return _stamps() == _first_stamps()
 
 
@@ -71,6 +75,11 @@ def _stamps() -> list[tuple[str, int, int, int]]:
     return []
 
 
+def _content(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
+
+
 _first_stamps = functools.cache(_stamps)
 
 
@@ -83,10 +92,10 @@ def _own_version() -> str | None:
     if (known := cache.read(key := digest(stamps))) is not None:
         return known.decode()
     try:
-        version = digest([(path.removeprefix(_PACKAGE), Path(path).read_bytes()) for path, *_ in stamps])
+        version = digest([(path.removeprefix(_PACKAGE), _content(path)) for path, *_ in stamps])
     except OSError:
         return None
-    if not is_current():
+    if _stamps() != stamps:
         return None
     cache.write(key, version.encode())
     return version

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from opscript.codegen.native.cpu import target
 from opscript.codegen.native.cpu.timing import TIMERS
 from opscript.codegen.native.runtime import cache, engine, keys, weights
-from opscript.codegen.native.runtime.objects import Binary
+from opscript.codegen.native.runtime.objects import Binary, build
 from opscript.ir import Graph
 from opscript.ir.collector import collector_paused
 from opscript.jit.runtime import stored
@@ -51,6 +51,7 @@ def compile_native(graph: Graph, description: Description) -> Compiled:
         case tuple(fields):
             return _linked(_Entry(*fields), graph, description)
     with progress(graph.name), collector_paused():
+        engine.get_ready(target.host())
         from opscript.jit.runtime.native import compilation
 
         try:
@@ -59,7 +60,7 @@ def compile_native(graph: Graph, description: Description) -> Compiled:
             if key:
                 stored.store(key, obstacles.reasons, known)
             raise
-        binary = engine.build(program.module, target.host())
+        binary = build(program.module, target.host())
         compiled = compilation.link(program, binary)
         if key:
             stored.store(key, tuple(_entry(program, binary, description)), known)
@@ -72,6 +73,7 @@ def is_remembered(question: str, graph: Graph, holds: Callable[[], bool]) -> boo
     key = fingerprint and keys.key_for(question, fingerprint.outline)
     if key and cache.read(key) is not None:
         return True
+    engine.get_ready(target.host())
     if (answer := holds()) and key and keys.is_current():
         cache.write(key, b"")
     return answer

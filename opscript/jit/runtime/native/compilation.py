@@ -25,7 +25,7 @@ from opscript.codegen.native.passes.pipeline import optimise
 from opscript.codegen.native.plan import Plan
 from opscript.codegen.native.runtime import engine
 from opscript.codegen.native.runtime.ahead import run_ahead
-from opscript.codegen.native.runtime.objects import Binary
+from opscript.codegen.native.runtime.objects import Binary, build
 from opscript.codegen.native.signature import ArrayListSpec, ArraySpec, FixedSpec, ListSpec, NumberSpec, Spec
 from opscript.ir import Exit, Graph, Kind, Node, Value
 from opscript.ir.kinds import LOOPS
@@ -78,7 +78,7 @@ def compile_with(graph: Graph, description: Description, costs: Costs, emit: Emi
     """For another device. Raises `Obstacles` or `AlwaysRaises`."""
     with progress(graph.name):
         program = _program(graph, description, costs, emit)
-        return link(program, engine.build(program.module, target.host()))
+        return link(program, build(program.module, target.host()))
 
 
 def link(program: Program, binary: Binary) -> Compiled:

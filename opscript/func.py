@@ -60,7 +60,7 @@ class _Derived(Transformed):
     def explain(self, *args: object, **kwargs: object) -> str:
         return self._scripted(args, kwargs).explain(*itertools.filterfalse(is_module, args), **kwargs)
 
-    def _scripted(self, args: Sequence[Any], kwargs: Mapping[str, object]) -> ScriptFunction:
+    def _scripted(self, args: Sequence[object], kwargs: Mapping[str, object]) -> ScriptFunction:
         means_arrays = _source_of(self)[1]
         positional: tuple[Any, ...] = tuple(
             each if is_module(each) else type_of_argument(each, means_arrays) or ANY for each in args

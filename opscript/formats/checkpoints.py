@@ -38,7 +38,7 @@ class _CheckpointMachine(Machine):
         self.device = device
         to_device(np.empty(0), device)  # a device that is not there is no fault of the file's
 
-    def _step(self, opcode: str, argument: Any) -> None:
+    def _step(self, opcode: str, argument: object) -> None:
         try:
             super()._step(opcode, argument)
         except MemoryError:

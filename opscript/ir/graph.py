@@ -97,7 +97,7 @@ class Block:
         span: Span | None = None,
         overload: str = "",
         blocks: Sequence[Block] = (),
-        **attributes: Any,
+        **attributes: object,
     ) -> Node:
         """Append a node that has one output for each of `types`."""
         node = Node(kind, list(inputs), [], span, overload, attributes, blocks)

@@ -78,7 +78,7 @@ class _Reader:
             self.fill(graph, *tree.children[1:])
         return graphs[0]
 
-    def fill(self, graph: Graph, parameters: Any, body: Any) -> None:
+    def fill(self, graph: Graph, parameters: object, body: object) -> None:
         pending: list[tuple[Block, Any]] = [(graph, Tree("block", [parameters, body]))]
         while pending:
             block, tree = pending.pop()
@@ -93,7 +93,7 @@ class _Reader:
                 block.body.append(node := self.node(*tree.children))
                 pending += reversed(list(zip(node.blocks, tree.children[4:])))
 
-    def node(self, outputs: Any, name: Token, attributes: Any, inputs: Any, *blocks: Any) -> Node:
+    def node(self, outputs: Any, name: Token, attributes: Any, inputs: object, *blocks: object) -> Node:
         kind, _, overload = name.partition(".")
         node = Node(kind, self.uses(inputs), [], self.span(name), overload, {}, [Block() for _ in blocks])
         for attribute in attributes.children if attributes else ():

@@ -124,7 +124,7 @@ class Converter:
                 return self.rebuild(value, lambda: self._convert_entries(value, key, item, path))
         return self.convert_leaf(value, type_, path)
 
-    def convert_leaf(self, value: Any, type_: Type, path: str) -> object:
+    def convert_leaf(self, value: object, type_: Type, path: str) -> object:
         """Also gets a container that does not fit its type."""
         raise NotImplementedError
 

@@ -163,7 +163,7 @@ def cast(value: Expr, dtype: DType) -> Expr:
     return value != 0 if dtype.kind == "b" else Expr("cast", dtype, value)
 
 
-def alike(*operands: Any) -> list[Expr]:
+def alike(*operands: object) -> list[Expr]:
     """Operands as expressions of one dtype. Python's numbers take that of the others."""
     found = [each.dtype for each in operands if isinstance(each, Expr)]
     dtype = found[0]
@@ -174,7 +174,7 @@ def alike(*operands: Any) -> list[Expr]:
     return [cast(each, dtype) if isinstance(each, Expr) else constant(each, dtype) for each in operands]
 
 
-def binary(op: str, left: Any, right: Any) -> Expr:
+def binary(op: str, left: object, right: object) -> Expr:
     left, right = alike(left, right)
     if left.dtype.kind == "c":
         return _complex_binary(op, *parts(left), *parts(right))
@@ -221,7 +221,7 @@ def select(condition: Any, then: Any, otherwise: Any) -> Expr:
     return Expr("select", then.dtype, cast(condition, dtypes.BOOL), then, otherwise)
 
 
-def call(op: str, name: str, *operands: Any) -> Expr:
+def call(op: str, name: str, *operands: object) -> Expr:
     """An LLVM "intrinsic", or a "libm" function, which a vector calls one lane at a time."""
     values = alike(*operands)
     if values[0].dtype.kind == "c":

@@ -45,7 +45,7 @@ class Scope:
             self.globals[name] = value
         return self._references[id(value)]
 
-    def constant(self, value: Any, hint: str = "") -> Expression:
+    def constant(self, value: object, hint: str = "") -> Expression:
         if type(value) is str:
             return Expression([repr(value)], text=value)
         if type(value) is slice:
@@ -84,7 +84,7 @@ def _has_literal(value: Any, is_item: bool = False) -> bool:
     return cls in (str, bool, type(None)) or (value is ... and not is_item)
 
 
-def _describe(value: Any) -> str:
+def _describe(value: object) -> str:
     if isinstance(value, type):
         return value.__name__
     if type(value).__module__ == "numpy.dtypes":

@@ -136,7 +136,7 @@ def _functionalized(scope: Scope, target: str, /, **arguments: Any) -> list[obje
     return [*_results_or_none(scope, target, arguments | copies), *copies.values()]
 
 
-def _functionalized_views(scope: Scope, target: str, /, _all_bases: list[Value], **arguments: Any) -> list[object]:
+def _functionalized_views(scope: Scope, target: str, /, _all_bases: list[Value], **arguments: object) -> list[object]:
     """The same, where each written argument is described as a view of one of the bases."""
     bases = [scope.call("aten::clone", base) for base in _all_bases]
 

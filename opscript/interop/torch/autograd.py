@@ -160,7 +160,7 @@ def _numbers_in(inputs: Sequence[object]) -> tuple[object, ...]:
     return tuple([each for each in inputs if type(each) in _NUMBERS])
 
 
-def _stand_in(leaf: Any) -> object:
+def _stand_in(leaf: object) -> object:
     """A node outlives the call that it was made for, and keeps only its tensors' dtypes and shapes."""
     return np.broadcast_to(np.empty((), leaf.dtype), leaf.shape) if isinstance(leaf, np.ndarray) else leaf
 
@@ -220,7 +220,7 @@ class _Call:
         self.others: list[tuple[int, object]] = []
         self.outputs: list[object] = []
 
-    def forward(self, context: TorchObject, inputs: tuple[Any, ...]) -> tuple[object, ...]:
+    def forward(self, context: TorchObject, inputs: tuple[object, ...]) -> tuple[object, ...]:
         steps = self.steps
         results = [*as_results(steps.plan.forward(*inputs), steps.graphs.forward)]
         for position in steps.returned:
@@ -237,7 +237,7 @@ class _Call:
             self.outputs = results
         return tuple([results[position] for position in steps.returned])
 
-    def backward(self, context: TorchObject, cotangents: tuple[Any, ...]) -> list[object]:
+    def backward(self, context: TorchObject, cotangents: tuple[object, ...]) -> list[object]:
         steps, saved = self.steps, [*context.saved_tensors]
         seeds = [position for position, cotangent in zip(steps.returned, cotangents) if cotangent is not None]
         given = [cotangent for cotangent in cotangents if cotangent is not None]

@@ -58,10 +58,10 @@ class TorchRecorder(Recorder):
         self._values: dict[int, tuple[weakref.ref[TorchObject], Value | None]] = {}  # None: made where none could hear
         self._is_computed: weakref.WeakKeyDictionary[TorchObject, bool] = weakref.WeakKeyDictionary()  # by storage
 
-    def copy_of(self, tensor: Any) -> object:
+    def copy_of(self, tensor: object) -> object:
         return torch.as_tensor(tensor).detach().clone()
 
-    def follow_tensor(self, tensor: Any, value: Value | None) -> object:
+    def follow_tensor(self, tensor: object, value: Value | None) -> object:
         if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided:
             raise self.refuse("a conversion to a NumPy array or a sparse tensor")
         self._is_computed.setdefault(tensor.untyped_storage(), value is not None)
@@ -69,7 +69,7 @@ class TorchRecorder(Recorder):
         values[key] = weakref.ref(tensor, lambda _: values.pop(key, None)), value
         return tensor
 
-    def value_of(self, tensor: Any) -> Value:
+    def value_of(self, tensor: object) -> Value:
         if not isinstance(tensor, torch.Tensor):
             return self.value(as_array(tensor))
         if id(tensor) not in self._values:
@@ -80,10 +80,10 @@ class TorchRecorder(Recorder):
             self.follow_tensor(tensor, value := self.call("aten::clone", share(tensor.clone())))
         return value
 
-    def example_of(self, tensor: Any) -> object:
+    def example_of(self, tensor: object) -> object:
         return tensor
 
-    def sequence_like(self, example: Any, items: list[Any]) -> object:
+    def sequence_like(self, example: object, items: list[Any]) -> object:
         return _Shape(items) if type(example) is torch.Size else super().sequence_like(example, items)
 
     def _is_traced(self, thing: object) -> bool:
@@ -110,7 +110,7 @@ class TorchRecorder(Recorder):
     def deaf(self) -> contextlib.AbstractContextManager[object]:
         return torch._C.DisableTorchFunction()  # type: ignore[no-any-return]
 
-    def hear(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, object]) -> object:
+    def hear(self, function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         name = getattr(function, "__name__", "")
         if name == "__get__":
             name = naming.PROPERTY_PREFIX + function.__self__.__name__  # type: ignore[attr-defined]
@@ -152,7 +152,7 @@ class TorchRecorder(Recorder):
         self,
         overloads: Overloads,
         function: Callable[..., object],
-        args: Sequence[Any],
+        args: Sequence[object],
         kwargs: Mapping[str, object],
         is_in_place: bool = False,
     ) -> object:

@@ -99,7 +99,7 @@ class FunctionBuilder:
             self.jump(Exit.UNREACHABLE)
         return node
 
-    def emit(self, kind: str, inputs: Sequence[Value], type_: Type, **rest: Any) -> Value:
+    def emit(self, kind: str, inputs: Sequence[Value], type_: Type, **rest: object) -> Value:
         return self.add(kind, inputs, [type_], **rest).outputs[0]
 
     def constant(self, value: object, type_: Type | None = None) -> Value:

@@ -88,7 +88,7 @@ def _is_data(thing: object) -> bool:
     return all(_is_tensor(leaf) or isinstance(leaf, int | float | complex | str | None) for leaf in leaves(thing))
 
 
-def _outline(thing: Any) -> object:
+def _outline(thing: object) -> object:
     """Data with an empty array for each tensor. A tensor need not be on the CPU until it is used."""
     return map_leaves(lambda leaf: np.empty(0) if _is_tensor(leaf) else leaf, thing)
 

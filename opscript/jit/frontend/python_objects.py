@@ -56,7 +56,7 @@ class _NotData(Exception):
     pass
 
 
-def as_data(thing: Any) -> Any:
+def as_data(thing: object) -> Any:
     """An object as the run-time value that it is. It is the same object unless it holds torch's."""
     if type(thing) in TYPE_OF_CLASS or isinstance(thing, enum.Enum | np.dtype | np.random.Generator):
         return thing

@@ -55,7 +55,7 @@ def assigned_names(nodes: Iterable[ast.AST]) -> list[str]:
     return list(dict.fromkeys(name for name, _ in _bindings(nodes)))[::-1]
 
 
-def statements_in(body: Iterable[Any], into_functions: bool) -> Iterator[Any]:
+def statements_in(body: Iterable[object], into_functions: bool) -> Iterator[Any]:
     pending = list(body)
     while pending:
         yield (node := pending.pop())

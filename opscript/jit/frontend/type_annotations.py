@@ -170,7 +170,7 @@ class _Reader:
             return self._open(type_) if _is_open(annotation) else type_
         raise ScriptError(f"{annotation} is not a type that a script can use", self.span)
 
-    def _apply(self, origin: Any, arguments: list[Any]) -> Type:
+    def _apply(self, origin: object, arguments: list[Any]) -> Type:
         origin = origin.object if isinstance(origin, python_objects.PythonObject) else origin
         origin = typing.get_origin(origin) or origin if origin is not typing.Annotated else origin
         if origin in (typing.Union, types.UnionType, typing.Optional):
@@ -215,7 +215,7 @@ class _Reader:
         except SyntaxError:
             raise ScriptError(f"cannot read the annotation {text!r}", self.span) from None
 
-    def _object(self, node: Any) -> Any:
+    def _object(self, node: object) -> Any:
         match node:
             case ast.Constant(value):
                 return value

@@ -58,7 +58,7 @@ def _rebuilder(is_frozen: bool, change: Callable[[Any], object] = lambda array: 
             return (FrozenList if is_frozen else list)([rebuild(item) for item in value])
         return tuple.__new__(type(value), [rebuild(item) for item in value])
 
-    def rebuild(value: Any) -> Any:
+    def rebuild(value: object) -> Any:
         if not isinstance(value, _Tensor | dict | list | tuple):
             return value
         if id(value) not in made:
@@ -72,7 +72,7 @@ def _own_copy(array: Array) -> Array:
     return array.astype(array.dtype.newbyteorder("="))
 
 
-def parts_of(*values: Any, stop: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
+def parts_of(*values: object, stop: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
     """Every array, container and loaded object that can be reached, once each, without going into `stop`."""
     return reachable(values, lambda value: () if stop(value) else _inside(value))
 
@@ -85,11 +85,11 @@ def _inside(value: Any) -> Iterable[Any] | None:
     return () if isinstance(value, _Tensor) else None
 
 
-def _is_module(value: Any) -> bool:
+def _is_module(value: object) -> bool:
     return hasattr(type(value), "__frozen_attributes__")
 
 
-def _memory(part: Any) -> Any:
+def _memory(part: object) -> Any:
     """What a write to this part changes. Arrays on one storage share it."""
     return part.base if isinstance(part, _Tensor) and part.base is not None else part
 
@@ -106,7 +106,7 @@ class Model:
         self._functions: weakref.WeakSet[ScriptFunction] = weakref.WeakSet()
         self._written: dict[int, Any] = {}
 
-    def freeze(self, *roots: Any) -> None:
+    def freeze(self, *roots: object) -> None:
         """End the loading, during which `__setstate__` may write anywhere."""
         self.roots += roots
         frozen = _rebuilder(True)
@@ -124,14 +124,14 @@ class Model:
                 self.refresh()
             self._mark_constants([function])
 
-    def assign(self, owner: Any, name: str, value: Any) -> None:
+    def assign(self, owner: object, name: str, value: object) -> None:
         """Set a frozen attribute. Arrays are copied, since the caller could change its own."""
         with self.lock:
             vars(owner)[name] = _rebuilder(True, _own_copy)(value)
             self._thaw(set(), ())
             self.refresh()
 
-    def replace(self, arrays: Mapping[int, Any]) -> None:
+    def replace(self, arrays: Mapping[int, object]) -> None:
         """Put other arrays in the place of those with these ids, wherever a module holds them."""
         with self.lock:
             frozen, plain = (_rebuilder(is_frozen, lambda old: arrays.get(id(old), old)) for is_frozen in (True, False))
@@ -165,10 +165,10 @@ class Model:
             self._thaw(assigned, written)
         return bool(assigned or written)
 
-    def _can_thaw(self, part: Any) -> bool:
+    def _can_thaw(self, part: object) -> bool:
         return isinstance(part, _Tensor | FrozenList | FrozenDict) and id(_memory(part)) not in self._written
 
-    def _thaw(self, assigned: set[tuple[type, str]], written: Iterable[Any]) -> None:
+    def _thaw(self, assigned: set[tuple[type, str]], written: Iterable[object]) -> None:
         """Thaw these, and then every attribute that shares memory with something thawed."""
         everything = list(parts_of(*self.roots))
         objects = [each for each in everything if hasattr(type(each), "__layout__") and not _is_module(each)]

@@ -145,7 +145,7 @@ def _frozen(base: type, snapshot: Module) -> Any:
     return frozen
 
 
-def freeze(mod: Any, preserved_attrs: Iterable[str] | None = None, optimize_numerics: bool = True) -> Any:
+def freeze(mod: object, preserved_attrs: Iterable[str] | None = None, optimize_numerics: bool = True) -> Any:
     """A copy of a module whose weights and mode are constants, so that they can be folded and packed.
 
     Every attribute is preserved. `preserved_attrs` may name methods to script besides the exported ones.

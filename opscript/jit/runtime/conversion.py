@@ -131,7 +131,7 @@ class Marshaller(Converter):
             raise WrongType(path, type_, value)
         return type(value) if named is not None and isinstance(value, type_.cls or tuple) else tuple_class(type_)
 
-    def convert_leaf(self, value: Any, type_: Type, path: str) -> object:
+    def convert_leaf(self, value: object, type_: Type, path: str) -> object:
         match type_:
             case ArrayType() if isinstance(value, np.matrix):
                 raise WrongType(path, type_, value, "is a matrix, whose operators differ; pass np.asarray of it")
@@ -182,7 +182,7 @@ class Marshaller(Converter):
             _fill(twin, contents())
         return self.inner[id(original)]
 
-    def _enter_tensor(self, value: Any, path: str) -> Any:
+    def _enter_tensor(self, value: object, path: str) -> Any:
         if id(value) not in self.inner:
             try:
                 array = _shared(value)
@@ -220,7 +220,7 @@ class Marshaller(Converter):
             if _identities(contents) != _identities(before):  # another thread may be reading an unchanged one
                 _fill(original, contents)
 
-    def _restore(self, item: Any) -> Any:
+    def _restore(self, item: object) -> Any:
         return self.outer[id(item)][1] if id(item) in self.outer else self.leave(item)
 
     def leave(self, value: Any) -> Any:
@@ -274,7 +274,7 @@ def _mismatch(wrong: WrongType) -> str:
     )
 
 
-def _torch_setting(value: Any, type_: Type) -> Any:
+def _torch_setting(value: object, type_: Type) -> Any:
     """A dtype, device, layout or memory format, from the other ways to spell one."""
     name = str(value).removeprefix("torch.")
     if type_ is DTYPE and isinstance(value, type) and (issubclass(value, np.generic) or value in dtypes.OF_NUMBER):
@@ -284,17 +284,17 @@ def _torch_setting(value: Any, type_: Type) -> Any:
     return name if type_ in (DEVICE, LAYOUT, MEMORY_FORMAT) else value
 
 
-def _like(original: tuple[Any, ...], items: list[Any]) -> Any:
+def _like(original: tuple[object, ...], items: list[Any]) -> Any:
     if all(new is old for new, old in zip(items, original)):
         return original
     return tuple.__new__(type(original) if hasattr(original, "_fields") else tuple, items)
 
 
-def _blank(original: Any) -> Any:
+def _blank(original: object) -> Any:
     return copy.copy(original) if isinstance(original, list | set | dict) else object.__new__(type(original))
 
 
-def _map_contents(change: Callable[[Any], Any], holder: Any) -> Any:
+def _map_contents(change: Callable[[Any], Any], holder: object) -> Any:
     if isinstance(holder, list | set):
         return list(map(change, holder))
     entries = holder if isinstance(holder, dict) else fields_of(holder)

@@ -16,17 +16,17 @@ from opscript.types import TupleType, tuple_class
 Outcome = tuple[Exit, Sequence[Any]]
 
 
-def interpret(graph: Graph, *arguments: Any) -> Any:
+def interpret(graph: Graph, *arguments: object) -> Any:
     """Run a graph. Several results come back as a tuple."""
     results = _Frame().run(graph, arguments)[1]
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def run_node(node: Node, values: Mapping[Value, Any]) -> None:
+def run_node(node: Node, values: Mapping[Value, object]) -> None:
     _Frame(values).run(Block(body=[node]))
 
 
-def resume(graph: Graph, block: Block, start: int, values: Mapping[Value, Any]) -> Any:
+def resume(graph: Graph, block: Block, start: int, values: Mapping[Value, object]) -> Any:
     """Run the rest of a graph, from a node of one of its blocks. A counted loop around it must count from 0 by 1."""
     holders = {
         inner: (outer, at) for outer in graph.walk() for at, node in enumerate(outer.body) for inner in node.blocks
@@ -42,7 +42,7 @@ def resume(graph: Graph, block: Block, start: int, values: Mapping[Value, Any]) 
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def unpack(sequence: Iterable[Any], count: int) -> Sequence[Any]:
+def unpack(sequence: Iterable[object], count: int) -> Sequence[Any]:
     items = list(sequence)
     if len(items) != count:
         problem = "too many" if len(items) > count else "not enough"
@@ -50,17 +50,17 @@ def unpack(sequence: Iterable[Any], count: int) -> Sequence[Any]:
     return items
 
 
-def _construct_tuple(node: Node, *items: Any) -> list[Any]:
+def _construct_tuple(node: Node, *items: object) -> list[Any]:
     assert isinstance(node.output.type, TupleType)
     return [tuple.__new__(tuple_class(node.output.type), items)]
 
 
-def _set_attribute(node: Node, owner: Any, value: Any) -> list[Any]:
+def _set_attribute(node: Node, owner: object, value: object) -> list[Any]:
     setattr(owner, node.attributes["name"], value)
     return []
 
 
-def _call(node: Node, *arguments: Any) -> Sequence[Any]:
+def _call(node: Node, *arguments: object) -> Sequence[Any]:
     return _Frame().run(node.attributes["callee"], arguments)[1]
 
 
@@ -84,7 +84,7 @@ STRUCTURAL: dict[str, Callable[..., Sequence[Any]]] = {
 }
 
 
-def evaluate(node: Node, arguments: Sequence[Any]) -> Sequence[Any]:
+def evaluate(node: Node, arguments: Sequence[object]) -> Sequence[Any]:
     """The outputs of a node that has no blocks."""
     if node.kind in STRUCTURAL:
         return STRUCTURAL[node.kind](node, *arguments)
@@ -99,11 +99,11 @@ class _Values(dict[Value, Any]):
 
 
 class _Frame:
-    def __init__(self, values: Mapping[Value, Any] | None = None) -> None:
+    def __init__(self, values: Mapping[Value, object] | None = None) -> None:
         self.values = _Values(values or {})
         self.evaluate = getattr(CURRENT.get(), "evaluate", evaluate)  # a tape sees each node
 
-    def run(self, block: Block, arguments: Sequence[Any] = (), start: int = 0) -> Outcome:
+    def run(self, block: Block, arguments: Sequence[object] = (), start: int = 0) -> Outcome:
         values = self.values
         values.update(zip(block.parameters, arguments))
         for node in block.body[start:]:
@@ -126,7 +126,7 @@ class _Frame:
     def branch(self, node: Node, condition: bool) -> Outcome:
         return self.run(node.blocks[0 if condition else 1])
 
-    def iterate(self, node: Node, heads: Iterable[tuple[Any, ...]], carried: Sequence[Any]) -> Outcome:
+    def iterate(self, node: Node, heads: Iterable[tuple[object, ...]], carried: Sequence[object]) -> Outcome:
         for head in heads:
             exit, carried = self.run(node.blocks[0], (*head, *carried))
             if exit is Exit.RETURN:
@@ -135,16 +135,16 @@ class _Frame:
                 break
         return Exit.YIELD, carried
 
-    def loop(self, node: Node, *carried: Any) -> Outcome:
+    def loop(self, node: Node, *carried: object) -> Outcome:
         return self.iterate(node, itertools.repeat(()), carried)
 
-    def for_each(self, node: Node, iterable: Iterable[Any], *carried: Any) -> Outcome:
+    def for_each(self, node: Node, iterable: Iterable[object], *carried: object) -> Outcome:
         return self.iterate(node, zip(iterable), carried)
 
     def scope(self, node: Node) -> Outcome:
         return self.complete(node, *self.run(node.blocks[0]))
 
-    def complete(self, node: Node, exit: Exit, results: Sequence[Any]) -> Outcome:
+    def complete(self, node: Node, exit: Exit, results: Sequence[object]) -> Outcome:
         """The rest of a node, one of whose blocks has ended so."""
         match node.kind, exit:
             case (Kind.SCOPE, Exit.RETURN) | (Kind.LOOP | Kind.FOR, Exit.BREAK):

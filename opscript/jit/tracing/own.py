@@ -53,20 +53,20 @@ class OwnRecorder(Recorder):
         super().__init__(module)
         self._constants: dict[int, Value] = {}
 
-    def copy_of(self, tensor: Any) -> Array:
+    def copy_of(self, tensor: object) -> Array:
         return as_array(tensor).copy("K")
 
     def follow_tensor(self, tensor: Any, value: Value) -> object:
         return wrap(_StandIn(self, value, tensor))
 
-    def value_of(self, tensor: Any) -> Value:
+    def value_of(self, tensor: object) -> Value:
         if isinstance(held := _held(tensor), _StandIn):
             return self.read(held.source) if isinstance(held.source, Slot) else held.source
         if id(held) not in self._constants:
             self._constants[id(held)] = self.value(as_array(held))
         return self._constants[id(held)]
 
-    def example_of(self, tensor: Any) -> object:
+    def example_of(self, tensor: object) -> object:
         return held.example if isinstance(held := _held(tensor), _StandIn) else held
 
     @contextlib.contextmanager
@@ -86,7 +86,7 @@ class OwnRecorder(Recorder):
     def deaf(self) -> contextlib.AbstractContextManager[object]:
         return _staging(None)
 
-    def call_operator(self, operator: Operator, arguments: Sequence[Any]) -> object:
+    def call_operator(self, operator: Operator, arguments: Sequence[object]) -> object:
         written = [arguments[write.argument] for write in operator.writes if write.condition is None]
         pairs = itertools.product(arrays_in(self.concrete(written)), self._constants.values())
         if arrays_in(written) or any(np.may_share_memory(array, value.constant) for array, value in pairs):

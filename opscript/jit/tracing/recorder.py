@@ -63,18 +63,18 @@ class Recorder(Builder, abc.ABC):
     # What each library provides
 
     @abc.abstractmethod
-    def copy_of(self, tensor: Any) -> object:
+    def copy_of(self, tensor: object) -> object:
         """An example that the traced code may write to."""
 
     @abc.abstractmethod
-    def follow_tensor(self, tensor: Any, value: Value) -> object:
+    def follow_tensor(self, tensor: object, value: Value) -> object:
         """What the traced code is given for a tensor that has this value in the graph."""
 
     @abc.abstractmethod
-    def value_of(self, tensor: Any) -> Value: ...
+    def value_of(self, tensor: object) -> Value: ...
 
     @abc.abstractmethod
-    def example_of(self, tensor: Any) -> object: ...
+    def example_of(self, tensor: object) -> object: ...
 
     @abc.abstractmethod
     def listening(self) -> contextlib.AbstractContextManager[None]:
@@ -157,7 +157,7 @@ class Recorder(Builder, abc.ABC):
         return self._refusal
 
     def concrete(self, thing: object) -> Any:
-        def change(leaf: Any) -> object:
+        def change(leaf: object) -> object:
             if isinstance(leaf, slice):
                 return slice(*map(change, (leaf.start, leaf.stop, leaf.step)))
             return (
@@ -201,7 +201,7 @@ class Recorder(Builder, abc.ABC):
                 self.add(Kind.CALL_FUNCTION, operands, *callee.result_types(), callee=callee), result
             )
 
-    def operand(self, thing: Any, verb: str = "takes") -> Value:
+    def operand(self, thing: object, verb: str = "takes") -> Value:
         if isinstance(thing, TracedNumber):
             return thing.value if thing.recorder is self else self.value(thing.example)
         if is_tensor(thing):
@@ -250,7 +250,7 @@ class Recorder(Builder, abc.ABC):
             items = [self.call("py::getitem", value, index) for index in range(len(example))]
         return self.sequence_like(example, list(map(self.bind, items, example)))
 
-    def sequence_like(self, example: Any, items: list[object]) -> object:
+    def sequence_like(self, example: object, items: list[object]) -> object:
         return _like(example, items)
 
     def guard(self, value: Value, expected: object) -> None:

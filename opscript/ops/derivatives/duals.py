@@ -31,7 +31,11 @@ class Dual:
     """A value, and a tangent unless that is 0. Neither is computed before it is read."""
 
     def __init__(
-        self, dtype: DType, value: Callable[[], Tensor], tangent: Callable[[], Dual] | None = None, number: Any = None
+        self,
+        dtype: DType,
+        value: Callable[[], Tensor],
+        tangent: Callable[[], Dual] | None = None,
+        number: object = None,
     ) -> None:
         self.dtype, self._value, self.tangent, self.number = dtype, value, tangent and functools.cache(tangent), number
 
@@ -123,7 +127,7 @@ class _DualMath:
 m = _DualMath()
 
 
-def from_formula(family: Pointwise, gradient: Tensor, result: Tensor, *arguments: Any) -> list[Callable[[], Any]]:
+def from_formula(family: Pointwise, gradient: Tensor, result: Tensor, *arguments: object) -> list[Callable[[], Any]]:
     """The rule of every pointwise operator that has none of its own."""
 
     def differentiate(*operands: Dual, position: int, tangent: Dual) -> Dual | None:

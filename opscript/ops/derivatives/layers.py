@@ -88,7 +88,9 @@ def _embedding_bag(
     return of_table, *[None] * 5, lambda: aten.sum(aten.mul(rows, aten.embedding(table, indices)), [1])
 
 
-def _with_backward(g: Tensor, _: Tensor, backward: object, position: int, result: Tensor, *arguments: Any) -> Gradients:
+def _with_backward(
+    g: Tensor, _: Tensor, backward: object, position: int, result: Tensor, *arguments: object
+) -> Gradients:
     inexact = [at for at, each in enumerate(arguments) if is_tensor(each) and dtypes.is_inexact(each.dtype)]
     found = _TORCH._call_backward(backward, position, g, [arguments[at] for at in inexact], *arguments)
     return None, None, None, *map(dict(zip(inexact, found)).get, range(len(arguments)))

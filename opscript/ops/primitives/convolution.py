@@ -54,7 +54,7 @@ def convolution_geometry(
     return steps, shape
 
 
-def _plan(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> tuple[list[Slide], list[int]]:
+def _plan(x: Tensor, weight: Tensor, bias: Tensor | None, *options: object) -> tuple[list[Slide], list[int]]:
     require_same_dtype("convolution", x, weight, bias)
     require_dtype("convolution", x, "ifc")
     return convolution_geometry(x, weight, bias, *options)

@@ -1,7 +1,6 @@
 """Quantized tensors' levels, and products of 8-bit integers less their zero points, which int32 sums exactly."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -76,7 +75,7 @@ def quantized_matmul(a: Array, b: Array, a_zero: Array, b_zero: Array) -> Array:
     return _wrapped(matmul(_centred(a, a_zero, a.shape[-1]), _centred(b, b_zero, a.shape[-1])))
 
 
-def _convolution_rule(x: Tensor, weight: Tensor, x_zero: Tensor, weight_zero: Tensor, *options: Any) -> TensorType:
+def _convolution_rule(x: Tensor, weight: Tensor, x_zero: Tensor, weight_zero: Tensor, *options: object) -> TensorType:
     stride, padding, dilation, groups = options
     _, shape = convolution_geometry(x, weight, None, stride, padding, dilation, False, [0], groups)
     _check_factor(x, x_zero, None)
@@ -95,7 +94,7 @@ def _convolution_rule(x: Tensor, weight: Tensor, x_zero: Tensor, weight_zero: Te
     traits=Trait.MULTI_PASS,
     layout=image_format(0, 1),
 )
-def quantized_convolution(x: Array, weight: Array, x_zero: Array, weight_zero: Array, *options: Any) -> Array:
+def quantized_convolution(x: Array, weight: Array, x_zero: Array, weight_zero: Array, *options: object) -> Array:
     _convolution_rule(x, weight, x_zero, weight_zero, *options)
     *window, groups = options
     terms = math.prod(weight.shape[1:])

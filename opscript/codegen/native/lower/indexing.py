@@ -186,7 +186,7 @@ def updates(*names: str) -> Callable[[Callable[..., None]], None]:
     """Register a write under its in-place name, and under the name that writes to a copy."""
 
     def register(write: Callable[..., None]) -> None:
-        def in_place(r: Recorder, result: Result, x: View, *arguments: Any) -> View:
+        def in_place(r: Recorder, result: Result, x: View, *arguments: object) -> View:
             write(r, x, *arguments)
             return x
 
@@ -200,7 +200,7 @@ def updates(*names: str) -> Callable[[Callable[..., None]], None]:
     return register
 
 
-def _reader(r: Recorder, x: View, source: Any, shape: Sequence[Size] | None = None) -> Callable[[Index], Expr]:
+def _reader(r: Recorder, x: View, source: object, shape: Sequence[Size] | None = None) -> Callable[[Index], Expr]:
     if not isinstance(source, View):
         return lambda _: r.number(source, x.dtype)
     if source.dtype != x.dtype or (shape is None and len(source.shape) != len(x.shape)):
@@ -212,7 +212,7 @@ def _reader(r: Recorder, x: View, source: Any, shape: Sequence[Size] | None = No
 
 
 @updates("scatter.src", "scatter.value")
-def _scatter_elements(r: Recorder, x: View, dim: int, index: View, source: Any) -> None:
+def _scatter_elements(r: Recorder, x: View, dim: int, index: View, source: object) -> None:
     _scatter(r, x, _elements(r, x, dim, index), _reader(r, x, source), False)
 
 
@@ -223,7 +223,7 @@ def _index_put(r: Recorder, x: View, indices: list[View | None], source: View, a
 
 
 @updates("index_add", "index_copy")
-def _index_slices(r: Recorder, x: View, dim: int, index: View, source: View, alpha: Any = None) -> None:
+def _index_slices(r: Recorder, x: View, dim: int, index: View, source: View, alpha: object = None) -> None:
     chosen = _slices(r, x, dim, index)
     read = _reader(r, x, source, chosen.shape)
     _scatter(r, x, chosen, read if alpha is None else lambda i: read(i) * r.number(alpha, x.dtype), alpha is not None)

@@ -99,7 +99,7 @@ class Items:
         r.add(Check(Expr("within", dtypes.BOOL, of_size(place), self.count), failure))
         return place
 
-    def put(self, r: Lowering, place: Size, item: Value, tensor: Any) -> None:
+    def put(self, r: Lowering, place: Size, item: Value, tensor: object) -> None:
         if self.is_argument:
             raise Unsupported("it changes a list that the caller has")
         if not isinstance(tensor, View):
@@ -178,16 +178,16 @@ class BorrowedItems(Items):
             raise Unsupported("it writes to an item of a list that it also reads elsewhere")
 
 
-def _append(r: Lowering, node: Node, items: Items, _: Any) -> tuple[()]:
+def _append(r: Lowering, node: Node, items: Items, _: object) -> tuple[()]:
     items.append(r, node.inputs[1])
     return ()
 
 
-def _get(r: Lowering, node: Node, items: Items, _: Any) -> Any:
+def _get(r: Lowering, node: Node, items: Items, _: object) -> Any:
     return items.take(r, items.position(r, r.scalar(node.inputs[1])), None, node.output)
 
 
-def _set(r: Lowering, node: Node, items: Items, *_: Any) -> tuple[()]:
+def _set(r: Lowering, node: Node, items: Items, *_: object) -> tuple[()]:
     items.hold(r, node.inputs[2].type)
     if isinstance(items.item_type, GenericType):
         raise Unsupported("it replaces a list within a list")
@@ -195,7 +195,7 @@ def _set(r: Lowering, node: Node, items: Items, *_: Any) -> tuple[()]:
     return ()
 
 
-def _pop(r: Lowering, node: Node, items: Items, index: Any) -> Any:
+def _pop(r: Lowering, node: Node, items: Items, index: object) -> Any:
     items.hold(r, node.output.type)
     if items.is_argument or not items.is_flat or isinstance(index, Expr) or index != -1:
         raise Unsupported("native code pops only the last item of its own lists")
@@ -204,13 +204,13 @@ def _pop(r: Lowering, node: Node, items: Items, index: Any) -> Any:
     return items.take(r, place, None, node.output)
 
 
-def _stack(r: Lowering, node: Node, items: Items, _: Any) -> Any:
+def _stack(r: Lowering, node: Node, items: Items, _: object) -> Any:
     count = items.snapshot(r, items.count)
     r.check(of_size(count) > 0, Cause.ERROR, "there are no tensors to join")
     return items.take(r, 0, count, node.output)
 
 
-def _repeat(r: Lowering, node: Node, *_: Any) -> Items:
+def _repeat(r: Lowering, node: Node, *_: object) -> Items:
     source = node.inputs[0].node
     if source is None or len(source.inputs) != 1 or source.inputs[0].type not in NUMBER_DTYPES:
         raise Unsupported("native code repeats only a list of one number")

@@ -250,7 +250,7 @@ class Lowering(Recorder):
             return self.constant(value, is_frozen)
         return Opaque(value) if isinstance(value, list | dict | set) else value
 
-    def _list(self, node: Node, *items: Any) -> Any:
+    def _list(self, node: Node, *items: object) -> Any:
         users = self.users[node.output]
         is_indexed = any(
             user and user.full_name in LIST_RULES and user.kind not in ("py::mul", "aten::stack") for user in users
@@ -268,7 +268,7 @@ class Lowering(Recorder):
         made.is_argument = is_argument
         return made
 
-    def _range(self, node: Node, *bounds: Any) -> Range:
+    def _range(self, node: Node, *bounds: object) -> Range:
         if any(user is None or user.kind not in (Kind.FOR, "py::list") for user in self.users[node.output]):
             raise Unsupported("native code only walks a range")
         return (
@@ -286,7 +286,7 @@ class Lowering(Recorder):
             self.check(element < 2**63, Cause.LIMIT, mathematics.TOO_LONG)
         return self.define(node.output, expressions.cast(element, SCALAR_DTYPES[node.output.type]))
 
-    def _refine(self, node: Node, value: Any) -> Any:
+    def _refine(self, node: Node, value: object) -> Any:
         return self.define(node.output, value) if isinstance(value, Expr) else value
 
 

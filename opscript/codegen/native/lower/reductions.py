@@ -80,12 +80,12 @@ def _scan(r: Recorder, x: View, dim: int, *outputs: tuple[DType, Callable[[Expr]
 
 def _declare_totals(kind: str, whole: str, running: str) -> None:
     @lowers(whole)
-    def total(r: Recorder, result: Result, x: View, dims: Any, *_: Any) -> View:
+    def total(r: Recorder, result: Result, x: View, dims: Any, *_: object) -> View:
         dims = wrap_dims([dims] if isinstance(dims, int) else dims, len(x.shape))
         return _reduce(r, x, dims, result, kind, result.dtype)
 
     @lowers(running)
-    def scan(r: Recorder, result: Result, x: View, dim: int, *_: Any) -> View:
+    def scan(r: Recorder, result: Result, x: View, dim: int, *_: object) -> View:
         wide = dtypes.FLOAT64 if result.dtype == dtypes.FLOAT32 else dtypes.for_arithmetic(result.dtype)  # as torch
         return _scan(r, x, dim, (result.dtype, lambda each: reduction(kind, cast(cast(each, result.dtype), wide))))[0]
 
@@ -96,11 +96,11 @@ _declare_totals("prod", "prod.dim_int", "cumprod")
 
 def _declare_extremes(kind: str) -> None:
     @lowers(f"a{kind}")
-    def values(r: Recorder, result: Result, x: View, dims: Sequence[int], *_: Any) -> View:
+    def values(r: Recorder, result: Result, x: View, dims: Sequence[int], *_: object) -> View:
         return _reduce(r, x, wrap_dims(dims, len(x.shape)), result, kind)
 
     @lowers(f"arg{kind}")
-    def indices(r: Recorder, result: Result, x: View, dim: int | None, *_: Any) -> View:
+    def indices(r: Recorder, result: Result, x: View, dim: int | None, *_: object) -> View:
         if dim is None:
             x, dim = reshaped(r, x, [sizes.product(x.shape)]), 0
         dims = wrap_dims([dim], len(x.shape))
@@ -109,7 +109,7 @@ def _declare_extremes(kind: str) -> None:
         return _reduce(r, x, dims, Result(dtypes.INT64, result.shape), f"arg{kind}")
 
     @lowers(f"{kind}.dim")
-    def both(r: Recorder, result: Result, x: View, dim: int, *_: Any) -> tuple[View, View]:
+    def both(r: Recorder, result: Result, x: View, dim: int, *_: object) -> tuple[View, View]:
         return values(r, result, x, [dim]), indices(r, result, x, dim)
 
     @lowers(f"cum{kind}")

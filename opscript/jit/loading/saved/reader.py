@@ -88,7 +88,7 @@ class _Reader:
             raise ValueError("its root is a method that does not exist")
         return getattr(loaded, entry["name"]) if entry["kind"] == "method" else loaded
 
-    def value(self, written: Any) -> Any:
+    def value(self, written: object) -> Any:
         if not isinstance(written, list | dict):
             return written
         (index,) = written

@@ -49,7 +49,7 @@ class _Call:
                 what = f"a tensor of dtype {leaf.dtype}" if is_tensor(leaf) else f"a {type(leaf).__name__}"
                 raise TypeError(f"{name}: only floating-point and complex tensors have gradients, not {what}")
 
-    def gradients(self, found: Iterable[Any]) -> object:
+    def gradients(self, found: Iterable[object]) -> object:
         """In the containers that the arguments came in."""
         pairs = zip(found, self.active)
         return self.wanted.build(zeros(self.leaves[at]) if each is None else each for each, at in pairs)
@@ -102,7 +102,7 @@ class Derivative:
         gradients = dict(zip(graphs.reached, results[len(graphs.output_types) :]))
         return graphs.result.build(results), call.gradients(map(gradients.get, call.active))
 
-    def _seed(self, result: Outline, first: Sequence[Any], has_aux: bool) -> object:
+    def _seed(self, result: Outline, first: Sequence[object], has_aux: bool) -> object:
         loss = self._main(result, has_aux)
         shape, dtype = (getattr(first[0], name, None) if loss.cls is None else None for name in ("shape", "dtype"))
         if shape != () or dtype is None or not dtypes.is_floating(dtype):
@@ -160,7 +160,7 @@ class Derivative:
         # An array has no version counter, and the caller may write to the ones that it has.
         saved = [map_arrays(np.copy, values[at]) if at < shown else values[at] for at in graphs.saved]
 
-        def pull(cotangents: Sequence[Any]) -> list[Any]:
+        def pull(cotangents: Sequence[object]) -> list[Any]:
             assert graphs.backward is not None
             given = map(cotangents.__getitem__, graphs.seeded)
             gradients = dict(zip(graphs.reached, as_results(plan.backward(*saved, *given), graphs.backward)))

@@ -19,7 +19,7 @@ class GraphTape(Tape):
         with staging(self), np.errstate(all="ignore"):
             return interpret(graph, *arguments)
 
-    def evaluate(self, node: Node, arguments: Sequence[Any]) -> Sequence[Any]:
+    def evaluate(self, node: Node, arguments: Sequence[object]) -> Sequence[Any]:
         """The interpreter calls this for each node without blocks."""
         before, self.span = self.mode, node.span or self.span
         self.mode = merged_mode(before, node.attributes.get(GRAD_MODE))

@@ -83,7 +83,7 @@ class Description:
 
     is_general = False  # whether the code is for every call that fits the specs, and the examples are only typical
 
-    def __init__(self, arguments: Sequence[Any], history: History) -> None:
+    def __init__(self, arguments: Sequence[object], history: History) -> None:
         self.history = history
         self._symbols: dict[int, Size] = {}
         self._leaves = 0
@@ -93,7 +93,7 @@ class Description:
         self.speculates = history.count < _MAX_SPECULATIONS
         history.count += 1
 
-    def describe(self, value: Any, place: tuple[int, ...]) -> Spec:
+    def describe(self, value: object, place: tuple[int, ...]) -> Spec:
         if isinstance(value, _FIXED):
             return FixedSpec(value)
         if isinstance(value, tuple) or type(value) is list:

@@ -53,7 +53,7 @@ def seed() -> Any:
     return _stream().default_generator().seed()
 
 
-def _filled(x: Array, draw: Callable[..., Any], parameters: Sequence[float], generator: Any) -> Array:
+def _filled(x: Array, draw: Callable[..., Any], parameters: Sequence[float], generator: object) -> Array:
     x[...] = draw(_or_default(generator), x, *parameters).reshape(x.shape)
     return x
 

@@ -28,7 +28,7 @@ def _with_indices_flag(
     flagged = f"Tensor input, {parameters}, bool return_indices=False{rest}"
     effects, at = (Effect.RANDOM, -2) if rest else (Effect.NONE, -1)
 
-    def only_values(*arguments: Any) -> object:
+    def only_values(*arguments: object) -> object:
         return values(*arguments) if values else both(*arguments)[0]
 
     def without_flag(

@@ -144,7 +144,7 @@ def apply(name: str, *given: ArrayLike, dtype: object = None) -> Any:
     return result if isinstance(result, tuple) else fresh(result, *given)
 
 
-def _surely_fits(operand: Any, dtype: DType) -> bool:
+def _surely_fits(operand: object, dtype: DType) -> bool:
     if is_tensor(operand) or number_class(operand) is bool:
         return True
     return type(operand) is int and np.iinfo(dtype).min <= operand <= np.iinfo(dtype).max

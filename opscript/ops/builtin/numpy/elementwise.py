@@ -74,7 +74,7 @@ def _clip(a: Any, a_min: Any, a_max: Any, out: Any, low: Any, high: Any) -> obje
 
 
 @function("clip(a, a_min=None, a_max=None, out=None, *, min=None, max=None)", does=Does.SCALARS, kernel=_clip)
-def clip(a: ArrayLike, a_min: Any, a_max: Any, min: Any, max: Any) -> Tensor:
+def clip(a: ArrayLike, a_min: object, a_max: object, min: object, max: object) -> Tensor:
     x, low, high = as_array(a), min if a_min is None else a_min, max if a_max is None else a_max
     if x.dtype.kind in "iu" and x.dtype.itemsize < 8:  # a Python int beyond the dtype's range limits nothing
         low = greatest(as_int(low), np.iinfo(x.dtype).min) if is_number(low) and is_int(low) else low

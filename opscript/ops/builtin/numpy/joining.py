@@ -91,7 +91,7 @@ def split(ary: ArrayLike, cuts: object, axis: int) -> list[Tensor]:
     return parts
 
 
-def _widths(pad_width: Any, rank: int) -> list[list[int]]:
+def _widths(pad_width: object, rank: int) -> list[list[int]]:
     """How much goes before and after each dimension."""
     pairs = pad_width if is_sequence(pad_width) and all(map(is_sequence, pad_width)) else [pad_width]
     widths = [as_ints(pair) for pair in pairs]

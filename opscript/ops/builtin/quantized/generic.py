@@ -94,7 +94,7 @@ def _declare(operator: Operator, rule: Call) -> None:
     call = _caller(operator)
 
     @composite(f"quantized_{operator.text}", effects=operator.effects)
-    def either(first: Any, *rest: object) -> object:
+    def either(first: object, *rest: object) -> object:
         tensors = first if isinstance(first, list) else [first]
         has_levels = any(is_tensor(each) and is_quantized(each) for each in tensors)
         return rule(call, first, *rest) if has_levels else call(first, *rest)

@@ -425,3 +425,11 @@ def test_torch_may_be_imported_after_a_function_has_run():
         for x in [torch.ones(6)] * 3:
             assert torch.allclose(step(x), x.sin() * 2 + 1)
     """)
+
+
+@pytest.mark.parametrize("call", ["list(map(f, [x]))", "sorted([x], key=f)", "max([x], key=f)", "list(filter(f, [x]))"])
+def test_a_write_by_a_function_that_a_builtin_calls_bumps_the_version(call):
+    source = f"def g(x: Tensor, y: Tensor):\n    f = lambda t: float(t.add_(1).sum())\n    {call}"
+    x, y = torch.zeros(2), torch.zeros(2)
+    opscript.CompilationUnit(source).g(x, y)
+    assert x.tolist() == [1, 1] and x._version > 0 and y._version == 0

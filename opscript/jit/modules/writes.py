@@ -14,7 +14,7 @@ import numpy as np
 
 from opscript.cuda.arrays import CudaArray
 from opscript.ir import Block, Exit, Graph, Kind, Node, Value
-from opscript.jit.passes.effects import is_off, shared_inputs, written_inputs
+from opscript.jit.passes.effects import is_off, shared_inputs, takes_function, written_inputs
 from opscript.jit.runtime.arguments import may_hold_tensors
 from opscript.types import NONE, ClassType, GenericType, Type, contains, members
 
@@ -183,6 +183,8 @@ class _Frame:
             return [_exactly(_FOLDED[node.kind](*(fact.value for fact in inputs)))]
         if not _loosely(inputs).objects:
             return [UNKNOWN] * len(node.outputs)
+        if takes_function(node):
+            self.writes.write(*inputs)
         for value in written_inputs(node, self._is_off):
             # Writing to a container may also store the other arguments in it.
             self.writes.write(*(inputs if isinstance(value.type, GenericType) else [self._fact(value)]))

@@ -13,7 +13,7 @@ from opscript.ir.kinds import DIRECT_CALLS
 from opscript.ops.core.declare import out_of_place_twin
 from opscript.ops.core.operator import Effect, Operator
 from opscript.ops.core.registry import find_operator
-from opscript.types import NONE, TensorType, contains_tensor, without
+from opscript.types import NONE, GenericType, TensorType, contains_tensor, without
 
 
 def operator_of(node: Node) -> Operator | None:
@@ -66,6 +66,13 @@ def shared_inputs(node: Node, output: int) -> list[Value]:
         return [node.inputs[alias.argument] for alias in aliases]
     # Alias notes speak only of tensors. Any other result may be, or hold, an item of a container.
     return [] if isinstance(without(operator.schema.returns[output].type, NONE), TensorType) else node.inputs
+
+
+def takes_function(node: Node) -> bool:
+    """Whether it is an operator that may call one of its inputs on what the others hold, as `map` does."""
+    return node.is_operator and any(
+        isinstance(each.type, GenericType) and each.type.name == "Callable" for each in node.inputs
+    )
 
 
 def returns_first_input(node: Node) -> bool:

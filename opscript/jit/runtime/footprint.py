@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from opscript.ir import Exit, Graph, Kind, Node, Value
 from opscript.ir.flow import exits, merges
 from opscript.ir.kinds import DIRECT_CALLS
-from opscript.jit.passes.effects import operator_of, shared_inputs, written_inputs
+from opscript.jit.passes.effects import operator_of, shared_inputs, takes_function, written_inputs
 from opscript.jit.runtime.arguments import may_hold_tensors
 from opscript.ops.core.operator import Effect, Operator
 from opscript.ops.eager.frameworks import Conduct
@@ -102,6 +102,11 @@ class _Flow:
             return
         if node.kind == Kind.CLOSURE:
             self._pass(node.attributes["callee"].inputs[: len(node.inputs)], node.inputs)
+        for callee in self._closures if takes_function(node) else ():
+            for parameter in callee.inputs:
+                self._sources[parameter] += node.inputs
+            for output in node.outputs:
+                self._sources[output] += self._results[callee]
         for index, output in enumerate(node.outputs):
             self._sources[output] += shared_inputs(node, index)
         if node.kind == Kind.SET_ATTR:

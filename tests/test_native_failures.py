@@ -181,3 +181,14 @@ def test_a_size_that_overflows_is_an_error(expression):
     for k in HUGE[: 4 if expression == "F.pad(x, (k, k))" else None]:
         with pytest.raises((RuntimeError, MemoryError)):
             f(x, k)
+
+
+def test_an_int_that_has_outgrown_64_bits_still_joins_numpys_floats():
+    def grow(x: np.ndarray, passes: int):
+        n = 1
+        for _ in range(passes):
+            x[0] += 1
+            n *= 1000003
+        return x * n, np.maximum(x, n), x < n, np.full(2, n, np.float64)
+
+    np.testing.assert_equal(opscript.script(grow, backend="native")(np.ones(3), 9), grow(np.ones(3), 9))

@@ -17,6 +17,7 @@ from opscript.ops.builtin.numpy._operands import (
     is_number,
     only_if,
     require_in_range,
+    weak,
 )
 from opscript.ops.core.operands import Operand, Tensor
 from opscript.ops.core.registry import aten
@@ -155,5 +156,5 @@ def _operand(operand: Operand, dtype: DType, may_be_number: bool) -> Operand:
     if may_be_number and is_number(operand) and number_class(operand) is not bool and dtype != dtypes.FLOAT16:
         only_if(type(operand) is not int or abs(operand) < 2**63, "an int of over 64 bits")
         require_in_range(operand, dtype)
-        return operand
+        return weak(operand, dtype)
     return as_array(operand, dtype)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, cast
 import numpy as np
 
 from opscript.ops.core.loops import NUMBER_LISTS
-from opscript.ops.core.operands import Scalar, Tensor
+from opscript.ops.core.operands import Operand, Scalar, Tensor
 from opscript.ops.core.registry import Namespace, aten, find_operator
 from opscript.ops.core.rules import known, number_class, require_broadcasts, require_same_shape
 from opscript.ops.core.staged import Staged, StagedNumber, Undecided, assume, current, is_tensor, require
@@ -92,7 +92,14 @@ def require_in_range(number: Any, dtype: DType) -> None:
             require((number >= limits.min) & (number <= high), message, number, error=OverflowError)
 
 
+def weak(number: Operand, dtype: DType) -> Operand:
+    """A number that is to become an element. Among floats NumPy takes an int of any size, and torch does not."""
+    is_open_int = isinstance(number, Staged) and number_class(number) is int
+    return cast(float, py.float(number)) if is_open_int and dtypes.is_inexact(dtype) else number
+
+
 def from_number(number: Any, dtype: DType) -> Tensor:
+    number = weak(number, dtype)
     cls = number_class(number)
     only_if(cls is not complex or dtype.kind == "c", "a complex number where a real one is needed")
     if cls is float and dtype.kind in "iu":

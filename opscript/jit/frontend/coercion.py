@@ -8,6 +8,7 @@ from opscript.ir import Value
 from opscript.jit.frontend import arrays, flow, narrowing, sequences
 from opscript.jit.frontend.inference import could_hold, describe, is_generic, revise_untyped, widen
 from opscript.jit.frontend.items import Item
+from opscript.ops.core.registry import maker_of
 from opscript.types import (
     ANY,
     BOOL,
@@ -127,12 +128,18 @@ def _claimed(type_: Type, declared: Type) -> bool:
     return type_ == declared or (same_kind and all(map(_claimed, *parts)) and could_hold(type_, declared))
 
 
+def is_torch_result(value: Value) -> bool:
+    """If so and it is a list, eager torch gives a tuple."""
+    operator = maker_of(value)
+    return operator is not None and operator.has_value_lists
+
+
 def _convert(b: FunctionBuilder, value: Value, declared: Type) -> Value | None:
     given = value.type
     if _claimed(given, declared) or (is_generic(given, "Callable", "Iterator") and could_hold(given, declared)):
         return b.refine(value, declared)
     # What torch gives as a tuple, a schema may give as a list, and TorchScript's users declare as either.
-    is_torch_sequence = is_generic(given, "Tuple") or (value.node is not None and value.node.kind.startswith("aten::"))
+    is_torch_sequence = is_generic(given, "Tuple") or is_torch_result(value)
     match given, declared:
         case GenericType("Tuple" | "List", (item,)), GenericType("Tuple" | "List" as name, (wanted,)):
             if is_torch_sequence and name != given.name and could_hold(item, wanted):

@@ -14,6 +14,7 @@ from opscript.ir import Value
 from opscript.jit.frontend import (
     arrays,
     classes,
+    coercion,
     constants,
     flow,
     modules,
@@ -171,7 +172,7 @@ def _on_python_values(b: FunctionBuilder, name: str, left: Value, right: Value, 
 
 def _as_same_sequence(b: FunctionBuilder, value: Value, other: Value) -> Value:
     """A schema's list is a tuple in eager torch, where it can be added to another."""
-    is_from_torch = is_generic(value.type, "List") and value.node is not None and value.node.kind.startswith("aten::")
+    is_from_torch = is_generic(value.type, "List") and coercion.is_torch_result(value)
     is_beside_tuple = isinstance(other.type, TupleType) or is_generic(other.type, "Tuple")
     return b.operator("py::tuple", value) if is_from_torch and is_beside_tuple else value
 

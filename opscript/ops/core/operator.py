@@ -90,6 +90,10 @@ class Operator:
         return self.full_name.partition(".")[0]
 
     @property
+    def namespace(self) -> str:
+        return self.full_name.partition("::")[0]
+
+    @property
     def overload_name(self) -> str:
         return self.full_name.partition(".")[2]
 
@@ -158,6 +162,11 @@ class Operator:
     def is_pure(self) -> bool:
         """Whether it neither writes nor depends on anything but its arguments. It may still raise."""
         return not self.effects & (Effect.RANDOM | Effect.EXTERNAL) and not self.writes
+
+    @property
+    def has_value_lists(self) -> bool:
+        """Whether it is one of ATen's, which keep no list that they get, and give tuples in eager torch."""
+        return self.namespace == "aten"
 
     @property
     def is_random(self) -> bool:

@@ -6,12 +6,15 @@ import importlib
 import pkgutil
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opscript.errors import did_you_mean
 from opscript.ops.core.operands import Aten
 from opscript.ops.core.operator import Operator
 from opscript.ops.core.overloads import Overloads
+
+if TYPE_CHECKING:
+    from opscript.ir import Value
 
 # namespace -> the package under `ops/builtin` that declares it
 BUILTIN_NAMESPACES = {
@@ -44,9 +47,8 @@ def is_built_in(kind: str) -> bool:
 
 
 def register(operator: Operator) -> None:
-    if (namespace := operator.name.partition("::")[0]) in BUILTIN_NAMESPACES:
-        if not operator.module.startswith("opscript."):
-            _EXTENDED.add(namespace)
+    if operator.namespace in BUILTIN_NAMESPACES and not operator.module.startswith("opscript."):
+        _EXTENDED.add(operator.namespace)
     if operator.name not in _TABLE:
         _TABLE[operator.name] = Overloads(operator.name)
     _TABLE[operator.name].put(operator)
@@ -109,6 +111,12 @@ def get_overloads(name: str) -> Overloads:
 def find_operator(kind: str, overload: str = "") -> Operator:
     """The one overload that a node names."""
     return get_overloads(kind).narrow(overload or "default").operators[0]
+
+
+def maker_of(value: Value) -> Operator | None:
+    """The operator whose result a value is, if any."""
+    node = value.node
+    return find_operator(node.kind, node.overload) if node and node.is_operator and find_overloads(node.kind) else None
 
 
 def names_in(namespace: str) -> list[str]:

@@ -30,9 +30,9 @@ class Saver:
         self._written = {
             value
             for node in self.graph.nodes()
-            if node.blocks or node.is_operator
+            if node.blocks or ((operator := operator_of(node)) and not operator.has_value_lists)
             for value in node.inputs
-            if lists.is_list(value) and not node.kind.startswith("aten::")
+            if lists.is_list(value)
         }
 
     def connect(self, joint: bool) -> dict[Value, Value]:

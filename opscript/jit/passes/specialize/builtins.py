@@ -201,7 +201,7 @@ def _folds(operator: Operator, result: Type) -> bool:
     """Whether a call on constants gives a constant."""
     is_mutable = types.contains(result, lambda t: isinstance(t, types.GenericType) and t.name != "Tuple")
     is_opaque = types.contains(result, lambda t: t is types.ANY or isinstance(t, types.ClassType | types.TensorType))
-    return operator.is_pure and not is_mutable and not is_opaque and operator.name not in ("py::id", "py::hash")
+    return operator.is_pure and not is_mutable and not is_opaque and operator.name != "py::hash"
 
 
 def _is_numeric(type_: Type) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from opscript.ir import Value
 from opscript.jit.passes.specialize.values import fold, formula
-from opscript.ops.core.registry import find_operator
+from opscript.ops.core.registry import maker_of
 from opscript.ops.core.staged import Staged, Undecided
 from opscript.types import sizes
 from opscript.types.sizes import Size, Symbol
@@ -82,8 +82,8 @@ class Guards:
             return self._pin(self._formulas[value])
         if may_pin and value in self.example_floats:
             return self.pinned.setdefault(value, self.example_floats[value])
-        node = value.node
-        if node is None or not node.kind.startswith(("py::", "math::")):
+        node, maker = value.node, maker_of(value)
+        if node is None or maker is None or maker.namespace not in ("py", "math"):
             raise Undecided("a number that is computed at run time")
         if node.kind == "py::bool" and node.inputs[0] in self._formulas:
             return self.compare("ne", self._formulas[node.inputs[0]])
@@ -91,4 +91,4 @@ class Guards:
             left, right = (formula(v.constant) if v.is_constant else self._formulas.get(v) for v in node.inputs)
             if left is not None and right is not None:
                 return self.compare(relation, left - right)
-        return fold(find_operator(node.kind, node.overload), [self._value_of(each, may_pin) for each in node.inputs])
+        return fold(maker, [self._value_of(each, may_pin) for each in node.inputs])

@@ -118,7 +118,7 @@ class Operators:
     def emit(self, operator: Operator, arguments: Sequence[Known], results: Sequence[Type]) -> Node:
         """A node that calls the operator."""
         residual, formal = self.residual, operator.schema.arguments
-        if residual.mode.infers and operator.is_pure and operator.name.startswith("aten::"):
+        if residual.mode.infers and operator.is_pure and operator.has_value_lists:
             arguments = [residual.exposed(argument) for argument in arguments]  # it gets copies, so lists stay known
         inputs = [
             residual.materialize(argument, formal[at].type if at < len(formal) else None)
@@ -138,7 +138,7 @@ class Operators:
         except ArithmeticError as error:  # from the program's own constants, such as a stride of 0
             raise Undecided(f"a call that raises {error!r}") from None
         except Exception as error:
-            if operator.name.partition("::")[0] not in BUILTIN_NAMESPACES:  # a user's rule need not work on stand-ins
+            if operator.namespace not in BUILTIN_NAMESPACES:  # a user's rule need not work on stand-ins
                 raise Undecided(f"code that raises {error!r} while compiling") from None
             if isinstance(error, TypeError | AttributeError) and (
                 opaque := _find_opaque([arguments, self._given_out[mark:]])

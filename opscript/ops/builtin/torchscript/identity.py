@@ -3,15 +3,15 @@
 from opscript.ir import Value
 from opscript.ops.core.declare import composite
 from opscript.ops.core.operands import Tensor
-from opscript.ops.core.registry import find_operator
+from opscript.ops.core.registry import maker_of
 from opscript.ops.core.staged import Staged, Undecided, current
 
 
 def _is_new(value: Value) -> bool:
     """Whether it comes from an operator that never returns one of its arguments."""
-    if value.node is None or not value.node.kind.startswith("aten::"):
+    operator = maker_of(value)
+    if operator is None or operator.namespace != "aten":  # no other schemas promise to note every alias
         return False
-    operator = find_operator(value.node.kind, value.node.overload)
     return not operator.may_alias or operator.name == "aten::permute"
 
 

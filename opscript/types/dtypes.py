@@ -102,7 +102,7 @@ def is_machine_number(dtype: DType) -> bool:
 
 
 def is_bfloat16(dtype: DType) -> bool:
-    return dtype.char == "E"
+    return dtype.type.__name__ == "bfloat16"
 
 
 def is_floating(dtype: DType) -> bool:

@@ -111,7 +111,7 @@ def test_a_shortcut_for_default_parameters_is_not_taken_for_others():
 @pytest.mark.parametrize("shape", [(), (3,), (10**4,), (10**6,)])
 def test_a_result_never_shares_memory_with_an_argument(shape):
     x, never = np.ones(shape, int), np.zeros(shape, bool)
-    for result in (aten.floor(x), aten.pow(x, 1), aten.masked_fill(x, never, 0), aten.conj_physical(x)):
+    for result in (aten.floor(x), aten.pow(x, 1), aten.masked_fill(x, never, 0), aten._conj_physical(x)):
         assert type(result) is np.ndarray
         assert not np.shares_memory(result, x)
 

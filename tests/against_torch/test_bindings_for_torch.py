@@ -2,7 +2,6 @@ import importlib
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import torch
 
@@ -77,7 +76,7 @@ def test_the_torch_target_writes_only_what_torch_can_read(argument, tmp_path):
 def test_torch_tensors_are_taken_through_dlpack():
     x = torch.zeros(2)
     opscript.ops.aten.add_(x, 1)
-    assert x.tolist() == [1, 1] and type(opscript.neg(x)) is np.ndarray
+    assert x.tolist() == [1, 1] and type(opscript.neg(x)) is torch.Tensor
     assert torch.from_dlpack(opscript.ones(2)).tolist() == [1, 1]
 
 

@@ -1,5 +1,6 @@
 """Gradients with no torch, against finite differences."""
 
+import math
 import pickle
 import random
 import runpy
@@ -206,7 +207,16 @@ def aliases(x: Tensor, w: Tensor):
     return (first * second).sum()
 
 
-@pytest.mark.parametrize("function", [objects, recursion, aliases])
+def over_rows(x: np.ndarray, w: np.ndarray):
+    best, seen = x[0, 0], {}
+    for at, (row, other) in enumerate(zip(x, w)):
+        for value in row:
+            best = max(best, value * other[0]) if float(value) > -1 else best
+        seen[at] = best
+    return best * sum(list(seen.values())) + sum(w[0])
+
+
+@pytest.mark.parametrize("function", [objects, recursion, aliases, over_rows])
 def test_what_types_do_not_show_is_recorded(function):
     check(function, X, W, backends=["native"])
 
@@ -399,6 +409,19 @@ def _in_python(x: Tensor) -> Tensor:
 def test_refusals(function, error, message):
     with pytest.raises(error, match=message):
         func.grad(function)(X)
+
+
+def test_numpy_code_loses_no_gradient_unseen():
+    def through_python(x: np.ndarray):
+        return x.sum() + math.exp(x[0, 0])
+
+    def through_a_kernel(x: np.ndarray):
+        return x.sum() + np.percentile(x, 30)
+
+    with pytest.raises(opscript.GradientError, match="one of Python's numbers"):
+        func.grad(through_python)(X)
+    with pytest.raises(opscript.GradientError, match="percentile has no derivative"):
+        func.grad(through_a_kernel)(X)
 
 
 def test_only_inexact_tensors_have_gradients():

@@ -93,6 +93,38 @@ def test_a_write_to_an_argument_is_recorded(script):
     same_gradients(through(script(update)), through(update), leaf(3))
 
 
+def test_writes_to_views_leaves_and_shared_arguments():
+    def scale(a: Tensor, b: Tensor):
+        return a.mul_(b) * 2
+
+    def through(function):
+        def run(x):
+            whole = x * 1
+            return function(whole[0], x[1]) + whole
+
+        return run
+
+    function, x = opscript.script(scale), leaf(2, 3)
+    same_gradients(through(function), through(scale), x)
+    with pytest.raises(RuntimeError, match="a leaf"):
+        function(x, x * 1)
+    with pytest.raises(RuntimeError, match="shares memory"):
+        function(hidden := x * 1, hidden)
+    assert_close(x, leaf(2, 3))
+
+
+class Normalising(nn.Module):
+    def forward(self, x: Tensor):
+        with torch.no_grad():
+            size = x.abs().max()
+        return x / size
+
+
+def test_no_grad_survives_an_archive(tmp_path):
+    torch.jit.script(Normalising()).save(tmp_path / "f")
+    same_gradients(opscript.load(tmp_path / "f"), Normalising(), leaf(3))
+
+
 def test_results_can_be_written_to(script):
     def layer(x: Tensor, w: Tensor):
         return (x @ w).view(-1)

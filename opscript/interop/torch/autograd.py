@@ -106,7 +106,7 @@ class Autograd:
 
     def _on_tape(self, marshaller: Marshaller, arguments: Sequence[object]) -> object:
         """The tensors that the call makes are the very objects that the node returns, wherever it has put them."""
-        foreign, obstacle, graph = self.foreign, self._obstacle, self.derivative.plans.graph
+        foreign, obstacle, graph = self.foreign, self._obstacle, self.derivative.graph_for_tape
         given = [*marshaller.inner.values(), *(array for _, array in foreign.captured)]
         owners = {
             id(array): (array, tensors.owner_of(array))
@@ -176,6 +176,12 @@ class _Node:
         self.written, self.is_random = footprint.written_inputs, footprint.conduct.is_random
 
     def __call__(self, inputs: list[Any]) -> object:
+        if self.steps.graphs.overwritten and (views := self._check_overwritten(inputs)):
+            copies = {at: inputs[at].clone() for at in views}  # torch lets a node write to a view only if that is all
+            result = self([copies.get(at, each) for at, each in enumerate(inputs)])
+            for at, copy in copies.items():
+                inputs[at].copy_(copy)
+            return result
         call = _Call(self, inputs)
         made, steps = _apply(call, *inputs), call.steps
         if steps.is_one_tensor:
@@ -184,6 +190,20 @@ class _Node:
         for position, index in steps.places:
             outputs[position] = made[index]
         return steps.graphs.result.build(outputs)
+
+    def _check_overwritten(self, inputs: Sequence[Any]) -> list[int]:
+        """Before anything is written. Returns those of them that are views."""
+        graphs = self.steps.graphs
+        addresses = [
+            each.untyped_storage().data_ptr() for each in inputs if isinstance(each, torch.Tensor) and each.numel()
+        ]
+        for tensor in map(inputs.__getitem__, graphs.overwritten):
+            if tensor.is_leaf and tensor.requires_grad:
+                raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation")
+            if addresses.count(tensor.untyped_storage().data_ptr()) > 1:
+                message = f"{graphs.forward.name} writes to an argument that shares memory with another"
+                raise GradientError(message, help="pass a clone()")
+        return [at for at in graphs.overwritten if inputs[at]._is_view()]
 
 
 class _Steps:

@@ -18,7 +18,7 @@ from opscript.ops.core.staged import CURRENT, InvalidValue, Stage, Step, Undecid
 from opscript.ops.derivatives.adjoints import Adjoints, Call
 from opscript.ops.derivatives.rules import constant, missing_rule, rule_of, zeros
 from opscript.types import Array, dtypes
-from opscript.types.containers import arrays_in, map_arrays
+from opscript.types.containers import arrays_in, leaves, map_arrays, map_leaves
 
 DETACH_IN_PLACE = "aten::detach_"  # to a gradient it is a write, though no value changes
 
@@ -47,13 +47,10 @@ class Tape:
     def call(self, operator: Operator, arguments: Sequence[Any]) -> Any:
         if BUILTIN_NAMESPACES.get(operator.name.partition("::")[0]) == "python":
             return self._call_python(operator, arguments)
-        arguments = (
-            [np.asarray(each) if isinstance(each, np.generic) else each for each in arguments]
-            if operator.pointwise or operator.is_primitive
-            else arguments
-        )
         is_recorded = self.mode is not False and operator.derivative is not constant
         takes_part = is_recorded and any(map(self.is_active, arrays_in(arguments)))
+        if takes_part or operator.pointwise or operator.is_primitive:
+            arguments = map_leaves(_as_array, list(arguments))
         is_whole = operator.derivative is not None or not (takes_part or operator.writes or operator.may_alias)
         if operator.decomposition is not None and not is_whole:
             with contextlib.suppress(Undecided):
@@ -66,6 +63,10 @@ class Tape:
         result = self._run(operator, arguments)
         if operator.is_view and isinstance(result, list):
             return _as_views(arguments[0], arguments[-1], result)
+        if takes_part:
+            result = map_leaves(_as_array, result)
+            if isinstance(self.mode, str) and any(type(leaf) in (float, complex) for leaf in leaves(result)):
+                raise GradientError(self.mode, self.span)
         if is_recorded:
             self._note_results(operator, arguments, result, takes_part)
         return result
@@ -226,6 +227,11 @@ def _in_mode(outer: Stage | None, records: bool) -> Iterator[None]:
         yield
     finally:
         outer.mode = before
+
+
+def _as_array(value: object) -> object:
+    """NumPy's scalars are copied freely, so they have no identity to follow."""
+    return np.asarray(value) if isinstance(value, np.generic) else value
 
 
 def _as_views(whole: Array, dim: int, pieces: Sequence[Array]) -> list[Any]:

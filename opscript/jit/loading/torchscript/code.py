@@ -23,6 +23,7 @@ from opscript.jit.frontend import (
     compile_function,
     torch_intrinsics,
 )
+from opscript.jit.frontend.torch_intrinsics import TORCH
 from opscript.jit.loading.torchscript import operators
 from opscript.jit.loading.torchscript.archive import ClassSource, FunctionSource, TorchScriptArchive
 from opscript.jit.loading.torchscript.definitions import ANY_CONTAINERS, Definitions
@@ -138,6 +139,7 @@ _INTRINSICS: dict[str, object] = {
     "fork": Intrinsic(_run_now),
     "awaitable": Intrinsic(_run_now),
     "<display>": torch_intrinsics.annotate,
+    "<no_grad>": TORCH["no_grad"],
     "<get>": _on_values(_get),
     "<set>": _on_values(_set),
     "<index>": _on_values(_index),

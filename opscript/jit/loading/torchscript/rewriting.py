@@ -16,7 +16,7 @@ from opscript.types import Type
 # The argument of each form that is a type, not a value.
 _TYPE_POSITIONS = {"annotate": 0, "unchecked_cast": 0, "uninitialized": 0, "isinstance": 1}
 _GLOBAL = re.compile(r"(torch|ops|CONSTANTS|__torch__)\.")
-# With no gradients, no autocast and no profiler, entering these does nothing.
+# Entering these changes no value.
 _IDLE_CONTEXT = re.compile(
     r"__torch__\.torch\.(autograd\.(grad_mode|profiler)|(\w+\.)?amp\.autocast_mode)\..*\.__new__"
 )
@@ -51,7 +51,7 @@ class Rewriter(ast.NodeTransformer):
     def __init__(self, type_of: Callable[[ast.expr], Type]) -> None:
         self.type_of = type_of
         self.types: dict[str, Type] = {}
-        self._idle: set[str] = set()
+        self._idle: dict[str, bool] = {}  # by variable: whether it is `no_grad`
         self._empty_dicts: set[str] = set()
         self._computed: set[str] = set()  # the variables that hold an operator's result
 
@@ -137,7 +137,7 @@ class Rewriter(ast.NodeTransformer):
             case ast.Assign([ast.Name(name)]) if name in self._empty_dicts:
                 return ast.Pass()
             case ast.Assign([ast.Name(name)], ast.Call(made)) if _IDLE_CONTEXT.match(dotted_name(made)):
-                self._idle.add(name)
+                self._idle[name] = dotted_name(made).endswith(".no_grad.__new__")
                 return ast.Pass()
             case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(ast.Name("torch")))):
                 self._computed.add(name)
@@ -153,8 +153,9 @@ class Rewriter(ast.NodeTransformer):
     def visit_With(self, node: ast.With) -> Any:
         (item,) = node.items
         self.generic_visit(node)
-        if dotted_name(item.context_expr) in self._idle:
-            return node.body
+        if (is_no_grad := self._idle.get(dotted_name(item.context_expr))) is not None:
+            node.items = [ast.withitem(ast.copy_location(_call("<no_grad>"), node))]
+            return node if is_no_grad else node.body
         held = f"<context {node.lineno}>"
         entered = _call("<call>", ast.Name(held, ast.Load()), ast.Constant("__enter__"))
         left = _call("<call>", ast.Name(held, ast.Load()), ast.Constant("__exit__"), *[ast.Constant(None)] * 3)

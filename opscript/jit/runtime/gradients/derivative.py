@@ -16,6 +16,7 @@ from opscript.jit.passes.scripted_kernels import call_scripted_kernels
 from opscript.jit.passes.specialize import Fixed
 from opscript.jit.passes.specialize.values import is_constant
 from opscript.jit.runtime.gradients.custom import with_custom_backwards
+from opscript.jit.runtime.gradients.numpy_code import refusing_floats, with_rows_listed
 from opscript.jit.runtime.gradients.plans import Plans
 from opscript.jit.runtime.gradients.recording import GraphTape
 from opscript.jit.runtime.retargetable import Function
@@ -65,7 +66,11 @@ class Derivative:
     @functools.cached_property
     def plans(self) -> Plans:
         graph = call_scripted_kernels(self._graph, keep=lambda operator: operator.derivative is not None)
-        return Plans(with_custom_backwards(graph), self._compile)
+        return Plans(refusing_floats(with_custom_backwards(graph)), self._compile)
+
+    @functools.cached_property
+    def graph_for_tape(self) -> Graph:
+        return with_rows_listed(self.plans.graph)
 
     def gradient(self, arguments: Sequence[object], argnums: Sequence[int], has_aux: bool) -> tuple[object, object]:
         call, stage = _Call(self.name, arguments, argnums), CURRENT.get()
@@ -173,7 +178,7 @@ class Derivative:
             aten.alias(leaf) if at in active else leaf for at, leaf in enumerate(leaves)
         ]  # one may be passed twice
         tape = GraphTape(inputs := [leaves[at] for at in active])
-        result = tape.run(self.plans.graph, outline.build(leaves))
+        result = tape.run(self.graph_for_tape, outline.build(leaves))
         tape.protect(arrays_in([leaves, result]))
         outputs = flatten(result)[1]
         return result, lambda cotangents: tape.gradients(outputs, cotangents, inputs)

@@ -12,7 +12,7 @@ from attrs import evolve
 
 from opscript.codegen.native import expressions
 from opscript.codegen.native.expressions import Access, Expr
-from opscript.codegen.native.passes.ranges import Proof, Ranges, any_of
+from opscript.codegen.native.passes.ranges import ARITHMETIC, Proof, Ranges, any_of
 from opscript.codegen.native.plan import (
     Assign,
     Branch,
@@ -46,7 +46,9 @@ class Hoister:
 
     def steps(self, steps: Sequence[Step], ranges: Ranges) -> list[Step]:
         kept: list[Step] = []
+        checked: set[Expr] = set()
         for step in steps:
+            checked.update([step.condition] if isinstance(step, Check) else ())
             match step:
                 case Check(condition, _) if ranges.loops and self._accept(ranges.holds(self._resolved(condition))):
                     continue
@@ -64,6 +66,9 @@ class Hoister:
                     kept.append(evolve(step, steps=self.steps(step.steps, ranges.inside(counter)), counter=counter))
                 case Scope():
                     kept.append(evolve(step, steps=self.steps(step.steps, ranges)))
+                case Let(symbol, value) if ranges.loops and value.op in ARITHMETIC and symbol not in ranges.formulas:
+                    kept.append(self._plain(step, ranges))
+                    ranges = _with_formula(step, ranges, checked)
                 case _:
                     kept.append(self._plain(step, ranges))
         return kept
@@ -127,6 +132,15 @@ class Hoister:
         if all(isinstance(atom, Symbol) for monomial in terms for atom in monomial):
             return size
         return sum(sizes.product(map(simplified, monomial)) * factor for monomial, factor in terms.items())
+
+
+def _with_formula(step: Let, ranges: Ranges, checked: set[Expr]) -> Ranges:
+    """A step on the way to a formula's value has no formula of its own. It gets one if it cannot have wrapped."""
+    symbol, value = step
+    if (result := ranges.result(value.op, *value.args)) is None:
+        return ranges
+    is_checked = ~Expr("overflows", dtypes.BOOL, *value.args, data=value.op) in checked
+    return ranges.naming(symbol, result) if is_checked or ranges.fits(result) == () else ranges
 
 
 def _leaves(steps: Sequence[Step]) -> bool:

@@ -5,6 +5,7 @@ A proof may lean on *premises*: formulas that are tested once, ahead of the loop
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
@@ -20,6 +21,7 @@ from opscript.types.sizes import Apply, Size, Symbol
 # The premises that a claim needs, or None if it cannot be shown.
 Proof: TypeAlias = tuple[Size, ...] | None
 
+ARITHMETIC: dict[str, Callable[[Size, Size], Size]] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _LIMITS = (2**56, 2**48, 2**30, 2**20, 2**15)  # the loosest on its symbols that keeps a formula in 64 bits is taken
 _MAX_FACTS = 12
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
@@ -76,6 +78,14 @@ class Ranges:
             return found
         return self.formulas.get(expr.data) if expr.op == "variable" else None
 
+    def result(self, operation: str, *operands: Expr) -> Size | None:
+        """The formula of a sum, a difference or a product, were it not to wrap."""
+        x, y = map(self.formula, operands)
+        return None if x is None or y is None else ARITHMETIC[operation](x, y)
+
+    def naming(self, symbol: Symbol, formula: Size) -> Ranges:
+        return evolve(self, formulas={**self.formulas, symbol: formula})
+
     def facts_from(self, condition: Expr, truth: bool = True) -> Iterator[Size]:
         if _is_negation(condition):
             yield from self.facts_from(condition.args[0], not truth)
@@ -97,10 +107,8 @@ class Ranges:
             parts = (self.holds(arg, truth) for arg in condition.args)
             return all_of(parts) if (condition.op == "and") == truth else any_of(parts)
         if condition.op == "overflows" and not truth:
-            x, y = map(self.formula, condition.args)
-            if x is None or y is None:
-                return None
-            return self._fits(x * y if condition.data == "mul" else x + y if condition.data == "add" else x - y)
+            result = self.result(condition.data, *condition.args)
+            return None if result is None else self.fits(result)
         if (comparison := self._comparison(condition, truth)) is None:
             return None
         relation, gap = comparison
@@ -132,13 +140,13 @@ class Ranges:
             for parts in _without(loop, size):
                 yield all_of(self.nonnegative(part, uses_facts) for part in parts)
         elif abs(sizes.terms(size).get((), 0)) < MAX_SAFE and self.may_assume(size):
-            yield all_of([self._fits(size), (size,)])
+            yield all_of([self.fits(size), (size,)])
         for fact in self.facts if uses_facts else ():
             if not symbols.isdisjoint(sizes.symbols(fact)):
                 proof = self.nonnegative(size - fact, False)
                 yield proof if proof == () or loop is not None else None
 
-    def _fits(self, size: Size) -> Proof:
+    def fits(self, size: Size) -> Proof:
         """That a formula, and so each part of it, stays in 64 bits."""
         indices, free = {loop.index for loop in self.loops}, set(sizes.symbols(size))
         for loop in reversed(self.loops):

@@ -82,7 +82,7 @@ def _methods() -> str:
     written = {prefix + name for name in vars(Tensor) for prefix in ("", naming.PROPERTY_PREFIX)}  # none is lazy yet
     members = {name: schemas for name, schemas in _members("Tensor") if name not in written}
     file = PythonFile([name.removeprefix(naming.PROPERTY_PREFIX) for name in members], math.inf)
-    tensor, anything = file.use("opscript.typing", "Tensor"), file.use("typing", "Any")
+    tensor, anything = file.use("opscript.typing", "Tensor"), file.use("builtins", "object")
     stubs = ["class Methods:"]
     properties = {name for name in names_in("tensor") if name.startswith(naming.PROPERTY_PREFIX)}
     for name, schemas in members.items():

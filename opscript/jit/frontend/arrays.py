@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from opscript.ir import Kind, Value
-from opscript.jit.frontend import flow, intrinsics, narrowing, operators, sequences, type_annotations
+from opscript.jit.frontend import flow, intrinsics, iterables, narrowing, operators, sequences, type_annotations
 from opscript.jit.frontend.inference import is_generic, substitute
 from opscript.jit.frontend.items import Arguments, Group, Item, Static
 from opscript.types import (
@@ -150,7 +150,7 @@ def builtin(b: FunctionBuilder, name: str, values: Sequence[Value]) -> Value | N
     match name, values:
         case "py::sum", [items, *start] if contains_ndarray(items.type) or any(map(is_array, start)):
             arguments = Arguments([intrinsics.PYTHON[operator.add], items, *(start or [b.constant(0)])])
-            return b.value(intrinsics.PYTHON[functools.reduce].call(b, arguments))
+            return b.value(iterables.PYTHON[functools.reduce].call(b, arguments))
         case ("py::round" | "py::divmod", _) | ("py::complex", [_]) if any(map(is_array, values)):
             return syntax(b, name.partition("::")[2], *values)
         case "py::getitem" | "dict::get", [table, key, *rest] if is_array(key) and _has_int_keys(table.type):

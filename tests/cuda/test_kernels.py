@@ -230,3 +230,14 @@ def test_a_quantized_convolution_is_exact():
     for weight, groups in ((levels(np.int8, 8, 6, 3, 3), 1), (levels(np.int8, 6, 1, 3, 3), 6)):
         arguments = levels(np.uint8, 2, 6, 7, 7), weight, levels(np.uint8), levels(np.int8, len(weight))
         agree(f"torch._quantized_convolution(x, y, z, w, [2], [1], [1], {groups})", *arguments, tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_complex_numbers_are_carried_split_and_read(dtype):
+    x = (normal(9, 40) + 1j * normal(9, 41)[:, 1:]).astype(dtype) / 2
+    recurrence = "h = x[0] * 1\nfor i in range(x.size(0)):\n    h = h * x[i] + {}\nreturn h"
+    for term in ("1j", "h.mean()"):
+        assert "loop in one kernel" in agree(recurrence.format(term), x)
+    agree("torch.view_as_real(x.repeat(20, 1)) * 2, x[0, 1].item()", x)
+    with on_gpu.small_machine():
+        agree("x.sum(), x.flatten().cumsum(0), x[y], x.index_add(0, y, x[y]), x @ x.t()", x, whole(20), tolerance=1e-4)

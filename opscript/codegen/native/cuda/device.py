@@ -97,7 +97,7 @@ class Cuda:
         return self.host.constant(found)
 
     def _read(self, storage: Storage, pointer: Val) -> Val | None:
-        type_, size = llvm.memory_type(storage.dtype), storage.dtype.itemsize
+        type_, size = llvm.memory_type(storage.element), storage.element.itemsize
         return None if storage in self.schedule.on_host else self.calls.read(type_, pointer, size)
 
     def open(self) -> None:

@@ -164,9 +164,9 @@ def _in_terms_of(
 
 def _row_length(storage: Storage, kernel: Kernel) -> int | None:
     """If each row has a stretch of the storage to itself, of a fixed length and with no gaps: that length."""
-    rows = count_of(kernel.rows)
-    length = storage.count // rows if rows != 0 else 0
-    if not isinstance(length, int) or not length or length * rows != storage.count:
+    rows, count = count_of(kernel.rows), storage.count * storage.parts
+    length = count // rows if rows != 0 else 0
+    if not isinstance(length, int) or not length or length * rows != count:
         return None
     addresses = {access.address for nest in kernel.nests for access in nest.accesses() if access.storage is storage}
     strides = {tuple(stride_along(address, row.index) for row in kernel.rows) for address in addresses}
@@ -174,7 +174,7 @@ def _row_length(storage: Storage, kernel: Kernel) -> int | None:
 
 
 def padded_bytes(storage: Storage, length: int) -> int:
-    return -(-length * storage.dtype.itemsize // VECTOR_BYTES) * VECTOR_BYTES
+    return -(-length * storage.element.itemsize // VECTOR_BYTES) * VECTOR_BYTES
 
 
 def _place_temporaries(

@@ -120,7 +120,8 @@ def _copy(move: Move) -> Nest:
     dims = [dim for dim, size in enumerate(target.shape) if size != 1]
     loops = [Loop(index_symbol("i", at), target.shape[dim]) for at, dim in enumerate(dims)]
     address = sum(as_size(loop.index) * target.strides[dim] for loop, dim in zip(loops, dims))
-    return Map(loops, [Store(Access(target, address), expressions.load(source, address))])
+    places = [address * target.parts + part for part in range(target.parts)]
+    return Map(loops, [Store(Access(target, place), expressions.load_part(source, place)) for place in places])
 
 
 def _for_the_device(steps: Sequence[Step]) -> list[Step]:

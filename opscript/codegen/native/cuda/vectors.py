@@ -32,7 +32,7 @@ class Vectors:
         runs = [access for access in (*stores, *loads) if stride_along(access.address, loop.index) == 1]
         if not runs or expressions.cost(roots) > _LONG_BODY:
             return 1
-        width = min(VECTOR_BYTES // max(access.storage.dtype.itemsize for access in runs), _WIDEST)
+        width = min(VECTOR_BYTES // max(access.storage.element.itemsize for access in runs), _WIDEST)
         needs = [self._needs(access, loop.index, width) for access in stores or runs[:1]]
         return width if self._relies_on([self._multiple(loop.extent, width), *needs]) else 1
 
@@ -83,7 +83,7 @@ class Vectors:
     def store(self, emitter: KernelEmitter, target: Access, values: Sequence[Val], first: Point) -> None:
         if len(values) == 1:
             return emitter.store(target, values[0], first)
-        f, dtype = emitter.f, target.storage.dtype
+        f, dtype = emitter.f, target.storage.element
         whole = Val(llvm.vector(llvm.memory_type(dtype), len(values)), "poison")
         for lane, value in enumerate(values):
             whole = f.op(whole.type, f"insertelement {whole}, {f.convert('zext', value, whole.element)}, i32 {lane}")

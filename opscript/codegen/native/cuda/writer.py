@@ -137,7 +137,7 @@ class _Writer:
         f, frame, team = self.f, self.frame, self.team
         for storage in self.kernel.carried:
             access = next(each for nest in self.kernel.nests for each in nest.accesses() if each.storage is storage)
-            element, start = llvm.memory_type(storage.dtype), access.address - frame.local_address(access)
+            element, start = llvm.memory_type(storage.element), access.address - frame.local_address(access)
             far = f.offset(frame.global_pointer(storage), frame.emitter().size(start), element)
             source, target = (far, frame.pointer(storage)) if is_entering else (frame.pointer(storage), far)
             with stepping(f, team.lane, i64(self.kernel.private[storage]), team.size) as index:

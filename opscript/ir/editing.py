@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias
@@ -9,7 +10,7 @@ from typing import TypeAlias
 from attrs import evolve
 
 from opscript.ir.graph import Block, Exit, Graph, Node, Value
-from opscript.ir.kinds import LOOPS
+from opscript.ir.kinds import GRAD_MODE, LOOPS
 
 Steps: TypeAlias = Iterator["Steps"]
 
@@ -63,6 +64,18 @@ def _copy_contents(source: Block, target: Block, copies: dict[Value, Value]) -> 
             new.body.append(twin)
             pending += zip(node.blocks, blocks)
         new.close(old.exit, [copies.get(value, value) for value in old.results], old.exit_span)
+
+
+@contextlib.contextmanager
+def in_grad_mode(block: Block, mode: bool | str | None) -> Iterator[None]:
+    """Give a mode to the nodes that are added to the block meanwhile. One that was set further inside stays."""
+    start = len(block.body)
+    try:
+        yield
+    finally:
+        for node in Block(body=block.body[start:]).nodes() if mode is not None else ():
+            if not node.blocks and not node.form.is_inert:
+                node.attributes.setdefault(GRAD_MODE, mode)
 
 
 def uses(block: Block) -> Iterator[Value]:

@@ -120,9 +120,12 @@ class Normalising(nn.Module):
         return x / size
 
 
-def test_no_grad_survives_an_archive(tmp_path):
-    torch.jit.script(Normalising()).save(tmp_path / "f")
-    same_gradients(opscript.load(tmp_path / "f"), Normalising(), leaf(3))
+def test_no_grad_survives_files_and_traces(tmp_path):
+    module, example = Normalising(), (leaf(3).detach(),)
+    torch.jit.script(module).save(tmp_path / "f.pt")
+    torch.export.save(torch.export.export(module, example), tmp_path / "f.pt2")
+    for function in (*map(opscript.load, tmp_path.iterdir()), opscript.jit.trace(module, example)):
+        same_gradients(function, module, leaf(3))
 
 
 def test_results_can_be_written_to(script):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from opscript.formats.exported.arguments import Json, Subgraph, name_of
 from opscript.ir import Block, Exit, Kind, Value
+from opscript.ir.editing import in_grad_mode
 from opscript.ops.core.registry import get_overloads
 from opscript.types import INT, TENSOR, TensorType, erase_shapes, join
 from opscript.types.dtypes import DType
@@ -98,6 +99,11 @@ def _is_size_from(scope: Scope, node: Json) -> bool:
     return is_size and all(name_of(item["arg"]) in (None, *scope.values) for item in node["inputs"])
 
 
+def _with_grad_mode(scope: Scope, records: bool, body: Subgraph, *operands: object) -> list[Value]:
+    with in_grad_mode(scope.block, records):
+        return scope.inline(body, operands)
+
+
 def _autocast(scope: Scope, _: str, __: DType, is_on: bool, ___: bool, body: Subgraph, *operands: Value) -> list[Value]:
     inner = scope.nested(scope.block)
     inner.is_autocast = is_on
@@ -164,7 +170,7 @@ _HIGHER_ORDER: dict[str, Callable[..., Sequence[object]]] = {
     "while_loop": _while_loop,
     "scan": _scan,
     "map_impl": lambda scope, step, sequences, shared: _scan(scope, step, [], sequences, shared),
-    "wrap_with_set_grad_enabled": lambda scope, _, body, *operands: scope.inline(body, operands),
+    "wrap_with_set_grad_enabled": _with_grad_mode,
     "wrap_with_autocast": _autocast,
     "invoke_subgraph": lambda scope, body, _, *operands: scope.inline(body, operands),
     "hints_wrapper": lambda scope, body, operands, _, hints: scope.inline(body, operands),

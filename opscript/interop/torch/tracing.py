@@ -14,6 +14,7 @@ from opscript.formats.exported.nodes import ON_NUMBERS, operator_name
 from opscript.interop.torch.live import TorchObject, torch
 from opscript.interop.torch.tensors import share
 from opscript.ir import Value
+from opscript.ir.editing import in_grad_mode
 from opscript.jit.frontend import torch_names
 from opscript.jit.frontend.assumptions import Live
 from opscript.jit.tracing.numbers import TracedNumber
@@ -99,7 +100,7 @@ class TorchRecorder(Recorder):
         # Libraries read this flag to leave out the shortcuts that look at data, such as for a mask of all ones.
         was_compiling, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
         try:
-            with torch.no_grad(), _Functions(self), _Operators(self):
+            with torch.enable_grad(), _Functions(self), _Operators(self):
                 yield
         finally:
             torch.compiler._is_compiling_flag = was_compiling
@@ -107,14 +108,19 @@ class TorchRecorder(Recorder):
                 if not torch.equal(tensor, copy):
                     tensor.detach().copy_(copy)
 
-    def deaf(self) -> contextlib.AbstractContextManager[object]:
-        return torch._C.DisableTorchFunction()  # type: ignore[no-any-return]
+    @contextlib.contextmanager
+    def deaf(self) -> Iterator[None]:
+        """The traced code sees gradients enabled, so that its own `no_grad` shows. Nothing runs that way."""
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            yield
 
     def hear(self, function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         name = getattr(function, "__name__", "")
         if name == "__get__":
             name = naming.PROPERTY_PREFIX + function.__self__.__name__  # type: ignore[attr-defined]
         name = _OLD_SPELLINGS.get(name, name)
+        if name == "_set_grad_enabled":
+            return function(*args, **kwargs)
         if name in _CONVERSIONS:
             found = self.call_named(f"aten::{_CONVERSIONS[name]}", function, *args)
             return found.settled() if isinstance(found, TracedNumber) else found
@@ -164,7 +170,8 @@ class TorchRecorder(Recorder):
             is_given = isinstance(result, torch.Tensor) and any(result is each for each in leaves((args, kwargs)))
             return result.detach() if is_given else result  # type: ignore[attr-defined]
 
-        result = self.record(overloads, run, args, kwargs)
+        with in_grad_mode(self.block, None if torch.is_grad_enabled() else False):
+            result = self.record(overloads, run, args, kwargs)
         return args[0] if is_in_place and isinstance(result, torch.Tensor) else result
 
     def overhear(self, target: TorchObject, args: Sequence[object], kwargs: Mapping[str, object]) -> object:

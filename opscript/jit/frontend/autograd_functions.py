@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 from attrs import frozen
 
 from opscript.ir import Kind, Value
+from opscript.ir.editing import in_grad_mode
 from opscript.ir.kinds import GRAD_MODE, CustomBackward
-from opscript.jit.frontend import classes, gradients, torch_names
+from opscript.jit.frontend import classes, torch_names
 from opscript.jit.frontend.items import Arguments, Intrinsic, Item, Static
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class Apply(Static):
         context = [_Context(len(arguments.positional))] if takes_context else []
         forward = classes.member(b, self.cls, "forward", None)
         refusal = f"the backward of {self.cls.__name__} is out of reach here"
-        with gradients.in_mode(b, refusal):
+        with in_grad_mode(b.block, refusal):
             result = b.call(forward, Arguments([*context, *arguments.positional], arguments.keywords))
         call = result.node if isinstance(result, Value) else None
         if call and call.kind == Kind.CALL_FUNCTION and len(call.inputs) == len(arguments.positional):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from attrs import evolve, field, frozen
 
-from opscript.ir import Kind, Node, Value
-from opscript.ir.kinds import GRAD_MODE, GRADIENT, VJP
+from opscript.ir import Kind, Value
+from opscript.ir.editing import in_grad_mode
+from opscript.ir.kinds import GRADIENT, VJP
 from opscript.jit.frontend import closures, flow, modules, python_objects
 from opscript.jit.frontend.assumptions import named_modules
 from opscript.jit.frontend.items import Arguments, Item, Static
@@ -17,24 +17,6 @@ from opscript.types import NONE, GenericType, TupleType, Type
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
-
-
-def mark(nodes: Sequence[Node], mode: bool | str) -> None:
-    """A mode that was set further inside stays."""
-    for node in nodes:
-        for each in (node, *(inner for block in node.blocks for inner in block.nodes())):
-            if not each.blocks and not each.form.is_inert:
-                each.attributes.setdefault(GRAD_MODE, mode)
-
-
-@contextlib.contextmanager
-def in_mode(b: FunctionBuilder, mode: bool | str | None) -> Iterator[None]:
-    block, start = b.block, len(b.block.body)
-    try:
-        yield
-    finally:
-        if mode is not None:
-            mark(block.body[start:], mode)
 
 
 @frozen
@@ -48,7 +30,7 @@ class GradMode(Static):
 
     def run(self, b: FunctionBuilder, body: Callable[[], None]) -> None:
         def run_in(mode: bool) -> None:
-            with in_mode(b, mode):
+            with in_grad_mode(b.block, mode):
                 flow.each_round(b, int(mode), body)
 
         flow.branch(b, self.records, lambda: run_in(True), lambda: run_in(False))

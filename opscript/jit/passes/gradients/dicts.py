@@ -37,8 +37,12 @@ def fold_dicts(graph: Graph) -> bool:
     homes = {node: block for block in graph.walk() for node in block.body}
     dicts = _find_dicts(graph, homes)
     stores = {node for node in homes if any(map(_is_dict, written_inputs(node)))}
-    if not dicts or not all(_is_plain_store(node, dicts, homes) for node in stores):
+    if not dicts or not all(node.inputs[0] in dicts for node in stores):  # any dict might be the one that is written
         return False
+    for node in stores:
+        if node.inputs[0] in dicts and not _is_plain_store(node, dicts[node.inputs[0]], homes):
+            del dicts[node.inputs[0]]
+    stores = {node for node in stores if node.inputs[0] in dicts}
     looped = Counter(node.inputs[0] for node in homes if node.kind == Kind.FOR)
     uses, reads, replaced = count_uses(graph), dict[Value, Value](), dict[Node, list[Node]]()
     for node in graph.nodes():
@@ -101,7 +105,5 @@ def _is_dict(value: Value) -> bool:
     return isinstance(value.type, GenericType) and value.type.name == "Dict"
 
 
-def _is_plain_store(node: Node, dicts: dict[Value, _Dict], homes: dict[Node, Block]) -> bool:
-    if node.kind != "py::setitem" or node.inputs[0] not in dicts:
-        return False
-    return _is_key(node.inputs[1]) and homes[node] is homes[dicts[node.inputs[0]].nodes[0]]
+def _is_plain_store(node: Node, known: _Dict, homes: dict[Node, Block]) -> bool:
+    return node.kind == "py::setitem" and _is_key(node.inputs[1]) and homes[node] is homes[known.nodes[0]]

@@ -99,7 +99,7 @@ class Expr:
             raise AttributeError(name)
         raise Unsupported(f"its formula uses .{name}")
 
-    def _operator(op: str, is_reflected: bool = False) -> Callable[[Expr, Any], Expr]:  # type: ignore[misc]
+    def _operator(op: str, is_reflected: bool = False) -> Callable[[Expr, object], Expr]:  # type: ignore[misc]
         return lambda self, other: binary(op, other, self) if is_reflected else binary(op, self, other)
 
     __add__, __sub__, __mul__, __truediv__ = map(_operator, ("add", "sub", "mul", "div"))

@@ -54,7 +54,7 @@ class Autograd:
             return NotImplemented
         return NotImplemented if node is None or torch._C._are_functorch_transforms_active() else node(inputs)
 
-    def _take_apart(self, arguments: Sequence[object]) -> tuple[list[Any], Hashable]:
+    def _take_apart(self, arguments: Sequence[object]) -> tuple[list[object], Hashable]:
         outline, inputs, tensor = LEAF, [*arguments], torch.Tensor
         for argument in arguments:
             if isinstance(argument, CONTAINER_CLASSES):

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 _MISSING = object()
 
 
-def _find(cls: type, name: str, after: type | None = None) -> tuple[type, Any]:
+def _find(cls: type, name: str, after: type | None = None) -> tuple[type, object]:
     """The class that provides a member, and the member as it is written there."""
     bases = cls.__mro__[cls.__mro__.index(after) + 1 if after else 0 :]
     return next(((base, vars(base)[name]) for base in bases if name in vars(base)), (cls, _MISSING))

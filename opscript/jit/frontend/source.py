@@ -51,7 +51,7 @@ class Source:
         return Span(self.filename, line, start, len(text) if end is None else end, text)
 
     def _compile(self, flags: int) -> Any:
-        def run() -> Any:
+        def run() -> object:
             return compile(self.text, self.filename, "exec", flags, dont_inherit=True)
 
         try:

@@ -215,7 +215,7 @@ class _Reader:
         except SyntaxError:
             raise ScriptError(f"cannot read the annotation {text!r}", self.span) from None
 
-    def _object(self, node: object) -> Any:
+    def _object(self, node: object) -> object:
         match node:
             case ast.Constant(value):
                 return value

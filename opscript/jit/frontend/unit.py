@@ -175,7 +175,7 @@ class Unit:
             raise ScriptError(f"cannot make the class '{node.name}': {error}", source.span(node)) from None
         return cls
 
-    def _named(self, node: ast.expr) -> Any:
+    def _named(self, node: ast.expr) -> object:
         if isinstance(node, ast.Attribute):
             owner = self._named(node.value)
             return owner.child(node.attr) if isinstance(owner, TorchName) else getattr(owner, node.attr)

@@ -112,7 +112,7 @@ def members_of(cls: Any) -> tuple[tuple[str, object], ...]:
 
 
 @functools.cache
-def _enum_stand_in(name: str, base: str, members: tuple[tuple[str, object], ...]) -> Any:
+def _enum_stand_in(name: str, base: str, members: tuple[tuple[str, object], ...]) -> object:
     if any(key.startswith("_") and key.endswith("_") for key, _ in members):
         raise ValueError(f"{name} has a member with a reserved name")
     short, names = _names(name)

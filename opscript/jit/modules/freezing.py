@@ -49,7 +49,7 @@ def _rebuilder(is_frozen: bool, change: Callable[[Any], object] = lambda array: 
     """Gives values new containers, frozen or plain, and applies `change` to each array. What was shared still is."""
     made: dict[int, tuple[Any, Any]] = {}
 
-    def fresh(value: Any) -> Any:
+    def fresh(value: Any) -> object:
         if isinstance(value, _Tensor):
             return change(value)
         if isinstance(value, dict):
@@ -77,7 +77,7 @@ def parts_of(*values: object, stop: Callable[[Any], bool] = lambda _: False) -> 
     return reachable(values, lambda value: () if stop(value) else _inside(value))
 
 
-def _inside(value: Any) -> Iterable[Any] | None:
+def _inside(value: Any) -> Iterable[object] | None:
     if isinstance(value, CONTAINER_CLASSES):
         return items_of(value)
     if hasattr(type(value), "__layout__"):
@@ -89,7 +89,7 @@ def _is_module(value: object) -> bool:
     return hasattr(type(value), "__frozen_attributes__")
 
 
-def _memory(part: object) -> Any:
+def _memory(part: object) -> object:
     """What a write to this part changes. Arrays on one storage share it."""
     return part.base if isinstance(part, _Tensor) and part.base is not None else part
 

@@ -136,7 +136,7 @@ def _frozen_class(base: type) -> type:
     return type("FrozenModule", (_Frozen, base), {})
 
 
-def _frozen(base: type, snapshot: Module) -> Any:
+def _frozen(base: type, snapshot: Module) -> object:
     """Stored pickles name this function."""
     frozen = _frozen_class(base)().train(vars(snapshot)["training"])
     frozen._snapshot = snapshot

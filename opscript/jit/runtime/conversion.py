@@ -220,7 +220,7 @@ class Marshaller(Converter):
             if _identities(contents) != _identities(before):  # another thread may be reading an unchanged one
                 _fill(original, contents)
 
-    def _restore(self, item: object) -> Any:
+    def _restore(self, item: object) -> object:
         return self.outer[id(item)][1] if id(item) in self.outer else self.leave(item)
 
     def leave(self, value: Any) -> Any:
@@ -284,17 +284,17 @@ def _torch_setting(value: object, type_: Type) -> Any:
     return name if type_ in (DEVICE, LAYOUT, MEMORY_FORMAT) else value
 
 
-def _like(original: tuple[object, ...], items: list[Any]) -> Any:
+def _like(original: tuple[object, ...], items: list[Any]) -> object:
     if all(new is old for new, old in zip(items, original)):
         return original
     return tuple.__new__(type(original) if hasattr(original, "_fields") else tuple, items)
 
 
-def _blank(original: object) -> Any:
+def _blank(original: object) -> object:
     return copy.copy(original) if isinstance(original, list | set | dict) else object.__new__(type(original))
 
 
-def _map_contents(change: Callable[[Any], Any], holder: object) -> Any:
+def _map_contents(change: Callable[[Any], Any], holder: object) -> object:
     if isinstance(holder, list | set):
         return list(map(change, holder))
     entries = holder if isinstance(holder, dict) else fields_of(holder)

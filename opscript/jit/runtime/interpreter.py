@@ -50,17 +50,17 @@ def unpack(sequence: Iterable[object], count: int) -> Sequence[Any]:
     return items
 
 
-def _construct_tuple(node: Node, *items: object) -> list[Any]:
+def _construct_tuple(node: Node, *items: object) -> list[object]:
     assert isinstance(node.output.type, TupleType)
     return [tuple.__new__(tuple_class(node.output.type), items)]
 
 
-def _set_attribute(node: Node, owner: object, value: object) -> list[Any]:
+def _set_attribute(node: Node, owner: object, value: object) -> list[object]:
     setattr(owner, node.attributes["name"], value)
     return []
 
 
-def _call(node: Node, *arguments: object) -> Sequence[Any]:
+def _call(node: Node, *arguments: object) -> Sequence[object]:
     return _Frame().run(node.attributes["callee"], arguments)[1]
 
 

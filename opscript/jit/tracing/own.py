@@ -105,7 +105,7 @@ class _Listener:
         self.call = recorder.call_operator
 
 
-def _held(tensor: object) -> Any:
+def _held(tensor: object) -> object:
     return tensor._array if isinstance(tensor, Tensor) else tensor
 
 

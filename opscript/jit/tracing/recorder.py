@@ -260,7 +260,7 @@ class Recorder(Builder, abc.ABC):
         self.check(self.call("py::eq", value, self.operand(expected)), RuntimeError(message))
 
 
-def _attributes(module: Live) -> dict[str, Any]:
+def _attributes(module: Live) -> dict[str, object]:
     return vars(module) | module._parameters | module._buffers
 
 

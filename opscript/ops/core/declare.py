@@ -168,7 +168,7 @@ def _default_layout(operator: Operator) -> Layout | None:
     return CONTIGUOUS if makes_tensors else None
 
 
-def _in_layout(body: Callable[..., object], layouts: Layouts, *arguments: object) -> Any:
+def _in_layout(body: Callable[..., object], layouts: Layouts, *arguments: object) -> object:
     result = body(*arguments)
     is_settled = layouts is CONTIGUOUS and type(result) is np.ndarray and result.flags.c_contiguous
     return result if is_settled else follow(layouts, result, arguments)
@@ -177,7 +177,7 @@ def _in_layout(body: Callable[..., object], layouts: Layouts, *arguments: object
 def staged_in_layout(body: Callable[..., object], layouts: Layouts, *arguments: object) -> Any:
     """Strides are known only to the lowering, which is told the layout by a primitive."""
 
-    def marked(result: object, layout: Layout | None) -> Any:
+    def marked(result: object, layout: Layout | None) -> object:
         if layout is None or not isinstance(result, StagedTensor) or sum(not proved(n == 1) for n in result.shape) < 2:
             return result
         return current().call(find_operator("aten::_laid_out"), [result, layout, *layout.select(arguments)])
@@ -188,13 +188,13 @@ def staged_in_layout(body: Callable[..., object], layouts: Layouts, *arguments: 
     return marked(results, of_result(layouts, 0))
 
 
-def _numpy_kernel(body: Callable[..., object], layouts: Layouts) -> Callable[..., Any]:
+def _numpy_kernel(body: Callable[..., object], layouts: Layouts) -> Callable[..., object]:
     """Give a NumPy body torch's conventions: its layouts, arrays at rank 0 too, and its exception classes."""
     # The usual call is settled in line, by one look at the result and at most one at the first argument.
     least_rank = layouts.least_rank if isinstance(layouts, Layout) else 0
     is_by_input = isinstance(layouts, Layout) and layouts.is_by_input
 
-    def run(*arguments: Any) -> Any:
+    def run(*arguments: Any) -> object:
         try:
             result = body(*arguments)
         except InvalidValue:
@@ -217,7 +217,7 @@ def _numpy_kernel(body: Callable[..., object], layouts: Layouts) -> Callable[...
     return run
 
 
-def _as_arrays(result: object) -> Any:
+def _as_arrays(result: object) -> object:
     if isinstance(result, (tuple, list)):
         items = [item if type(item) is np.ndarray else _as_arrays(item) for item in result]
         return items if isinstance(result, list) else tuple(items)
@@ -290,7 +290,7 @@ def out_of_place_twin(operator: Operator) -> Operator | None:
     return next((each for each in twins if not each.writes and len(each.schema.arguments) == count), None)
 
 
-def _in_place(operator: Operator, target: object, *rest: object) -> Any:
+def _in_place(operator: Operator, target: object, *rest: object) -> object:
     return write(target, call_operator(operator, target, *rest), f"{operator.name}_")
 
 
@@ -300,7 +300,7 @@ class WrongShapeOfOut(RuntimeError):
     results: Sequence[Any]
 
 
-def _with_out(operator: Operator, *arguments: Any) -> Any:
+def _with_out(operator: Operator, *arguments: Any) -> object:
     out, result = arguments[-1], call_operator(operator, *arguments[:-1])
     targets, results = (out, result) if isinstance(result, tuple) else ([out], [result])
     try:

@@ -72,7 +72,7 @@ def _general(family: Pointwise, dtypes: Dtypes, example: Sequence[Any]) -> Kerne
         family.check_number(number, common)
         return cast_number(number, arithmetic)
 
-    def exact(number: object) -> Any:
+    def exact(number: object) -> object:
         return cast_number(fitted(number, common), arithmetic)
 
     casts: list[tuple[int, Callable[[Any], Any]]] = []

@@ -84,7 +84,7 @@ class Calls:
             shortcut = self._shortcut(given, values, names, run, wraps)
             return self._remember(given, names, self._resizing(shortcut, values, names))(*given)
 
-        def once(*_: object) -> Any:
+        def once(*_: object) -> object:
             result = QUIET.copy().run(run, *values) if self.built_in else run(*values)
             return _wrap_result(result, seen) if wraps else result
 

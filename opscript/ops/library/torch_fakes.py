@@ -70,7 +70,7 @@ class SymbolicStage:
     def _apply(self, name: str, *operands: object) -> Any:
         return (self.functions.get(name) or getattr(operator, name))(*operands)
 
-    def _number(self, value: object) -> Any:
+    def _number(self, value: object) -> object:
         if isinstance(value, _Symbolic):
             return value.number
         if isinstance(value, StagedNumber) and value.size is not None:

@@ -62,7 +62,7 @@ class Emitter:
         self._values: dict[Any, Val] = {}
         self._sizes: dict[Size, Val] = {}
 
-    def _key(self, expr: Expr, point: Point) -> Any:
+    def _key(self, expr: Expr, point: Point) -> object:
         return expr, *(value for index, value in point.indices.items() if index in expr.symbols)
 
     def provide(self, expr: Expr, point: Point, value: Val) -> None:

@@ -183,7 +183,7 @@ def _append(r: Lowering, node: Node, items: Items, _: object) -> tuple[()]:
     return ()
 
 
-def _get(r: Lowering, node: Node, items: Items, _: object) -> Any:
+def _get(r: Lowering, node: Node, items: Items, _: object) -> object:
     return items.take(r, items.position(r, r.scalar(node.inputs[1])), None, node.output)
 
 
@@ -195,7 +195,7 @@ def _set(r: Lowering, node: Node, items: Items, *_: object) -> tuple[()]:
     return ()
 
 
-def _pop(r: Lowering, node: Node, items: Items, index: object) -> Any:
+def _pop(r: Lowering, node: Node, items: Items, index: object) -> object:
     items.hold(r, node.output.type)
     if items.is_argument or not items.is_flat or isinstance(index, Expr) or index != -1:
         raise Unsupported("native code pops only the last item of its own lists")
@@ -204,7 +204,7 @@ def _pop(r: Lowering, node: Node, items: Items, index: object) -> Any:
     return items.take(r, place, None, node.output)
 
 
-def _stack(r: Lowering, node: Node, items: Items, _: object) -> Any:
+def _stack(r: Lowering, node: Node, items: Items, _: object) -> object:
     count = items.snapshot(r, items.count)
     r.check(of_size(count) > 0, Cause.ERROR, "there are no tensors to join")
     return items.take(r, 0, count, node.output)

@@ -179,7 +179,7 @@ class Lowering(Recorder):
             elif declared is not None:
                 self.check_equal(declared, actual, Cause.ASSUMPTION)
 
-    def _stand_in(self, value: Value) -> Any:
+    def _stand_in(self, value: Value) -> object:
         if isinstance(value.type, TensorType):
             return StagedTensor(value, value.type)
         return Staged(value, value.type) if isinstance(self.values[value], Expr) else self.values[value]
@@ -244,13 +244,13 @@ class Lowering(Recorder):
         is_local = self.loop_of.get(value) is self.loop_of.get(place)
         return names.count(value) == 1 and is_local and (leaves_loop or self.last_use[value] is place)
 
-    def _constant(self, node: Node) -> Any:
+    def _constant(self, node: Node) -> object:
         value, is_frozen = node.attributes["value"], node.attributes.get("frozen", False)
         if isinstance(node.output.type, TensorType):
             return self.constant(value, is_frozen)
         return Opaque(value) if isinstance(value, list | dict | set) else value
 
-    def _list(self, node: Node, *items: object) -> Any:
+    def _list(self, node: Node, *items: object) -> object:
         users = self.users[node.output]
         is_indexed = any(
             user and user.full_name in LIST_RULES and user.kind not in ("py::mul", "aten::stack") for user in users
@@ -286,7 +286,7 @@ class Lowering(Recorder):
             self.check(element < 2**63, Cause.LIMIT, mathematics.TOO_LONG)
         return self.define(node.output, expressions.cast(element, SCALAR_DTYPES[node.output.type]))
 
-    def _refine(self, node: Node, value: object) -> Any:
+    def _refine(self, node: Node, value: object) -> object:
         return self.define(node.output, value) if isinstance(value, Expr) else value
 
 

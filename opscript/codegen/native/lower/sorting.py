@@ -105,7 +105,7 @@ class _Ranking:
 
 
 @lowers("sort")
-def _sort(r: Recorder, result: Result, x: View, dim: int, descending: bool) -> Any:
+def _sort(r: Recorder, result: Result, x: View, dim: int, descending: bool) -> Sequence[View]:
     if isinstance(descending, Expr):
         raise Unsupported("its direction is known only at run time")
     ranking = _Ranking(r, x, dim, descending)
@@ -121,7 +121,7 @@ def _refuse_long_rows(r: Recorder, x: View, dim: int) -> None:
 
 
 @lowers("kthvalue")
-def _kthvalue(r: Recorder, result: Result, x: View, k: Size, dim: int, *_: object) -> Any:
+def _kthvalue(r: Recorder, result: Result, x: View, k: Size, dim: int, *_: object) -> Sequence[View]:
     _refuse_long_rows(r, x, dim)
     ranking = _Ranking(r, x, dim)
     r.check((of_size(k) > 0) & (of_size(k) <= of_size(ranking.length)), Cause.LIMIT, "k is out of range")
@@ -129,7 +129,7 @@ def _kthvalue(r: Recorder, result: Result, x: View, k: Size, dim: int, *_: objec
 
 
 @lowers("median.dim")
-def _median(r: Recorder, result: Result, x: View, dim: int, *_: object) -> Any:
+def _median(r: Recorder, result: Result, x: View, dim: int, *_: object) -> Sequence[View]:
     _refuse_long_rows(r, x, dim)
     ranking = _Ranking(r, x, dim, nan_first=True)
     r.check(of_size(ranking.length) > 0, Cause.LIMIT, "a row is empty")
@@ -145,7 +145,7 @@ lowers("median")(lambda r, result, x: _median(r, result, reshaped(r, x, [sizes.p
 
 
 @lowers("topk")
-def _topk(r: Recorder, result: Result, x: View, k: Size, dim: int, largest: bool, *_: object) -> Any:
+def _topk(r: Recorder, result: Result, x: View, k: Size, dim: int, largest: bool, *_: object) -> Sequence[View]:
     if isinstance(largest, Expr):
         raise Unsupported("its direction is known only at run time")
     dim = wrap_dim(dim, len(x.shape))

@@ -55,7 +55,7 @@ def pointwise(r: Recorder, result: Result, family: Pointwise, kinds: Dtypes, arg
     operands = [spread(r, each, result.shape) if isinstance(each, View) else each for each in arguments]
     checks: list[Check] = []
 
-    def element(role: Role, operand: Any, index: Index) -> Any:
+    def element(role: Role, operand: Any, index: Index) -> object:
         if operand is None or role is Role.OPTION:
             if isinstance(operand, Expr | sizes.Sym):
                 raise Unsupported("one of its options is known only at run time")

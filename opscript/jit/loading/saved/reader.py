@@ -100,7 +100,7 @@ class _Reader:
     def values(self, written: Iterable[object]) -> list[Any]:
         return [self.value(each) for each in written]
 
-    def _keys(self, written: Iterable[object]) -> list[Any]:
+    def _keys(self, written: Iterable[object]) -> list[object]:
         return [_hashable(self.value(each)) for each in written]
 
     def _later(self, made: object, fill: Callable[[], object]) -> object:

@@ -176,10 +176,10 @@ class Reverser(Adjoints):
         view = self.views.get(id(target))
         return view is None or (self.can_follow(view) and self._can_write(view.arguments[0]))
 
-    def _arguments(self, node: Node) -> list[Any]:
+    def _arguments(self, node: Node) -> list[object]:
         return [list(value.node.inputs) if value in self._literals and value.node else value for value in node.inputs]
 
-    def _as_they_were(self, arguments: Sequence[Any], node: Node) -> list[Any]:
+    def _as_they_were(self, arguments: Sequence[Any], node: Node) -> list[object]:
         snapshot = functools.partial(self._snapshot, node=node, block=self.frame.before[node])
         return [list(map(snapshot, each)) if isinstance(each, list) else snapshot(each) for each in arguments]
 

@@ -165,7 +165,7 @@ class Derivative:
         # An array has no version counter, and the caller may write to the ones that it has.
         saved = [map_arrays(np.copy, values[at]) if at < shown else values[at] for at in graphs.saved]
 
-        def pull(cotangents: Sequence[object]) -> list[Any]:
+        def pull(cotangents: Sequence[object]) -> list[object]:
             assert graphs.backward is not None
             given = map(cotangents.__getitem__, graphs.seeded)
             gradients = dict(zip(graphs.reached, as_results(plan.backward(*saved, *given), graphs.backward)))

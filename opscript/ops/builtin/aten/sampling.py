@@ -61,7 +61,7 @@ def _filled(x: Array, draw: Callable[..., Any], parameters: Sequence[float], gen
 def distribution(*heads: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Declare `name_(self, parameters)` from `draw(generator, x, *parameters)`, which gives `x.size` values."""
 
-    def declare(draw: Callable[..., Any]) -> Callable[..., Any]:
+    def declare(draw: Callable[..., Any]) -> Callable[..., object]:
         def fill(x: Array, *arguments: Any) -> Array:
             require_writable(x)
             return _filled(x, draw, arguments[:-1], arguments[-1])

@@ -31,7 +31,7 @@ def _declare(function: str, arguments: str, name: str, *aliases: str) -> None:
     @pointwise(
         f"aten::{name}({arguments}) -> Tensor", promotion=Promotion.TO_REAL_FLOAT, variants=UNARY, aliases=aliases
     )
-    def formula(m: Math, *operands: Element) -> Any:
+    def formula(m: Math, *operands: Element) -> Element:
         return getattr(m, function)(*operands)
 
 
@@ -122,7 +122,7 @@ def _declare_polynomial(name: str, evaluate: Callable[..., Element], shifted: bo
         promotion=Promotion.TO_REAL_FLOAT,
         variants=OUT,
     )
-    def formula(m: Math, x: Element, n: Element) -> Any:
+    def formula(m: Math, x: Element, n: Element) -> Element:
         degree, at = m.cast(n, INT64), m.cast(x, FLOAT64)
         values = evaluate(m, m.maximum(degree, 0), 2 * at - 1 if shifted else at)
         return m.where(degree < 0, 0, m.where(degree == 0, 1, m.cast(values, x.dtype)))

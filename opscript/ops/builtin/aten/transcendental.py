@@ -1,7 +1,6 @@
 """Exponentials, logarithms, trigonometry, and the parts of a floating-point number."""
 
 import math
-from typing import Any
 
 from opscript.ops.core.accumulation import cast
 from opscript.ops.core.declare import OUT, UNARY, composite, pointwise
@@ -23,7 +22,7 @@ def _declare(
     @pointwise(
         f"aten::{name}(Tensor self) -> Tensor", promotion=promotion, variants=UNARY, aliases=aliases, traits=traits
     )
-    def formula(m: Math, x: Element) -> Any:
+    def formula(m: Math, x: Element) -> Element:
         return getattr(m, function)(x)
 
 

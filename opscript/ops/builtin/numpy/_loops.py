@@ -49,7 +49,7 @@ _NUMBERS_AT |= dict.fromkeys((*COMPARISONS, "bitwise_and", "bitwise_or", "bitwis
 _NUMBERS_AT |= dict.fromkeys(("floor_divide", "remainder", "fmod"), (1,))
 
 
-def _dividing(divide: Callable[[Tensor, Operand], Tensor]) -> Callable[[Tensor, Any], Tensor]:
+def _dividing(divide: Callable[[Tensor, Operand], Tensor]) -> Callable[[Tensor, object], Tensor]:
     """An integer that is divided by 0 gives 0."""
 
     def loop(x: Tensor, y: Any) -> Tensor:

@@ -36,7 +36,7 @@ def _is_pythons_complex(left: object, right: object = None) -> bool:
     return is_float and is_number(left) and number_class(left) is complex
 
 
-def _operate(name: str, ufunc: str) -> Callable[..., Any]:
+def _operate(name: str, ufunc: str) -> Callable[..., object]:
     """A variable that starts as a number and later holds NumPy's scalars may be either."""
 
     def body(*operands: ArrayLike) -> object:
@@ -66,7 +66,7 @@ def _update(operate: Callable[..., Any]) -> Callable[..., object]:
     return body
 
 
-def _declare(name: str, parameters: str, ufunc: str, inline: str) -> Callable[..., Any]:
+def _declare(name: str, parameters: str, ufunc: str, inline: str) -> Callable[..., object]:
     declare = function(
         f"operator.{name}({parameters})", does=Does.SCALARS, kernel=getattr(operator, name), inline=inline
     )
@@ -91,7 +91,7 @@ def divmod_(a: ArrayLike, b: ArrayLike) -> object:
     return _operate("divmod", "divmod")(a, b)
 
 
-def _number(value: object) -> Any:
+def _number(value: object) -> object:
     """Python's number for a scalar."""
     if is_tensor(value) and not value.ndim and value.dtype.kind != "c":
         return aten.item(value)

@@ -242,14 +242,14 @@ for _name in ("bisect_left", "bisect_right"):
     declare(f"py::{_name}", getattr(bisect, _name), default="(t[] a, Any x, int lo=0, int? hi=None) -> int")
 
 
-def _unpack_starred(iterable: Iterable[object], before: int, after: int) -> tuple[list[Any], ...]:
+def _unpack_starred(iterable: Iterable[object], before: int, after: int) -> tuple[list[object], ...]:
     items = list(iterable)
     if len(items) < before + after:
         raise ValueError(f"not enough values to unpack (expected at least {before + after}, got {len(items)})")
     return items[:before], items[before : len(items) - after], items[len(items) - after :]
 
 
-def _arguments(items: list[Any], count: int) -> list[Any]:
+def _arguments(items: list[Any], count: int) -> list[object]:
     if len(items) != count:
         raise TypeError(f"the call needs {count} starred arguments, not {len(items)}")
     return list(items)

@@ -70,7 +70,7 @@ def _dtype_test(kinds: str) -> Any:
 
 
 def _declare_limits(kind: str, default: str, **fields: str) -> None:
-    def limits(dtype: object) -> Any:
+    def limits(dtype: object) -> object:
         return operator.attrgetter(*fields)(getattr(type_info, kind)(dtype))
 
     returns = ", ".join(f"{type_} {name}" for name, type_ in fields.items())

@@ -26,7 +26,7 @@ def device(name: str, index: int | None = None) -> str:
 
 
 @kernel('torch::Generator(Device device="cpu") -> Generator', shape=None, effects=Effect.RANDOM)
-def generator(device: str) -> Any:
+def generator(device: str) -> object:
     from opscript.ops.core.random_stream import Generator  # numpy.random is slow to import
 
     device_named(device)

@@ -13,8 +13,8 @@ from opscript.codegen.native import expressions
 from opscript.codegen.native.emit.emitter import Emitter
 from opscript.codegen.native.emit.frame import Frame
 from opscript.codegen.native.expressions import Expr, Unsupported, call, cast, constant, select
+from opscript.codegen.native.functions import NativeMath
 from opscript.codegen.native.llvm import Function, Module, Val, i64, literal
-from opscript.codegen.native.lower.functions import NativeMath
 from opscript.ops.core.elementary import polynomial
 from opscript.types.dtypes import FLOAT64, INT32, INT64, DType
 from opscript.types.sizes import Symbol

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable
 
 from opscript.codegen.native.expressions import ComplexPart, Expr, Unsupported, alike, pair, parts, select
-from opscript.codegen.native.lower.functions import NativeMath
+from opscript.codegen.native.functions import NativeMath
 
 _REAL = NativeMath()
 _MAX_MULTIPLIED_POWER = 100

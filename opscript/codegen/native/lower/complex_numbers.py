@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable
 
 from opscript.codegen.native.expressions import Expr, Unsupported, call, cast, constant, pair, parts, select
+from opscript.codegen.native.functions import NativeMath
 from opscript.codegen.native.lower import complex_math
-from opscript.codegen.native.lower.functions import NativeMath
 from opscript.codegen.native.lower.recorder import Recorder
 from opscript.codegen.native.plan import Cause
 from opscript.types.dtypes import BOOL, COMPLEX128, FLOAT64, INT64

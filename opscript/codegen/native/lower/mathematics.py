@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable
 
 from opscript.codegen.native.expressions import Expr, Unsupported, call, cast, constant, select
-from opscript.codegen.native.lower.functions import NativeMath
+from opscript.codegen.native.functions import NativeMath
 from opscript.codegen.native.lower.recorder import Recorder
 from opscript.codegen.native.plan import Cause
 from opscript.types.dtypes import BOOL, FLOAT64, INT64

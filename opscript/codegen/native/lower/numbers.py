@@ -7,8 +7,8 @@ import operator
 from collections.abc import Callable
 
 from opscript.codegen.native.expressions import Expr, Unsupported, binary, call, cast, constant, select
+from opscript.codegen.native.functions import NativeMath
 from opscript.codegen.native.lower import complex_numbers, mathematics
-from opscript.codegen.native.lower.functions import NativeMath
 from opscript.codegen.native.lower.mathematics import TOO_LONG
 from opscript.codegen.native.lower.recorder import Recorder
 from opscript.codegen.native.passes.magnitudes import ANY_INT

@@ -13,8 +13,8 @@ import numpy as np
 
 from opscript.codegen.native import expressions
 from opscript.codegen.native.expressions import Access, Expr, Unsupported, cast, of_size, select
+from opscript.codegen.native.functions import NativeMath
 from opscript.codegen.native.lower import views
-from opscript.codegen.native.lower.functions import NativeMath
 from opscript.codegen.native.lower.recorder import Recorder
 from opscript.codegen.native.lower.reductions import check_positions, reduction, widened
 from opscript.codegen.native.lower.tensors import Result, lowers, reshaped

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from opscript.codegen.native import expressions
 from opscript.codegen.native.expressions import Expr, Unsupported, cast, of_size
+from opscript.codegen.native.functions import NativeMath
 from opscript.codegen.native.lower import views
 from opscript.codegen.native.lower.complex_math import ComplexMath
-from opscript.codegen.native.lower.functions import NativeMath
 from opscript.codegen.native.lower.recorder import Recorder
 from opscript.codegen.native.lower.views import Index, View
 from opscript.codegen.native.plan import Cause, Check, Failure

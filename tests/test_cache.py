@@ -83,6 +83,20 @@ print([name for name in ("lark", "google.protobuf", "opscript.jit.passes.special
     assert cold[0] == warm[0] and cold[1] != warm[1] == b"[]"
 
 
+def test_the_onnx_package_is_imported_only_for_a_standard_function(tmp_path):
+    text = "g (float[1] x) => (float[1] y) { y = Swish(x) }"
+    onnx.save(parser.parse_model(f'<ir_version: 9, opset_import: ["": 24]> {text}'), tmp_path / "function.onnx")
+    write_onnx(tmp_path / "plain.onnx", weight(0))
+    code = """import sys, numpy as np, opscript
+opscript.load("plain.onnx")
+assert "onnx" not in sys.modules
+assert opscript.load("function.onnx", backend="python")(np.float32([50])) == 50
+sys.modules["onnx"].checker.check_model(sys.modules["onnx"].load("plain.onnx"))"""
+    subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, check=True, env=os.environ | {"OPSCRIPT_CACHE_DIR": os.devnull}
+    )
+
+
 @WRITERS
 def test_a_model_follows_its_files_content(tmp_path, planned, write):
     path = write(tmp_path / "model", weight(0))

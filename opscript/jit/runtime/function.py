@@ -13,6 +13,7 @@ from opscript import forks
 from opscript.cuda.driver import gpu_named
 from opscript.errors import did_you_mean
 from opscript.ir import Graph
+from opscript.ir.collector import collector_paused
 from opscript.jit.runtime.gradients.binding import bind_derivatives
 from opscript.jit.runtime.interpreter import interpret
 from opscript.jit.runtime.retargetable import Function, Retargetable
@@ -84,6 +85,7 @@ class ScriptFunction(Retargetable):
             adapter = self._adapter = self._adapter or self._generate()
         return adapter(*args, **kwargs)
 
+    @collector_paused()
     def _generate(self) -> Function:
         run: Function
         graph = self._runnable()

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
 from collections.abc import Sequence
 
-from opscript.codegen.native.cpu.ahead import emit_steps
+from opscript.codegen.native.cpu.ahead import Step, emit_steps
 from opscript.codegen.native.cpu.device import Cpu, frozen_array
 from opscript.codegen.native.cpu.target import Target
 from opscript.codegen.native.plan import Storage
 from opscript.codegen.native.runtime import cache, engine, keys, weights
+from opscript.types import sizes
 
 
 def run_ahead(cpu: Cpu, machine: Target) -> None:
@@ -17,6 +19,7 @@ def run_ahead(cpu: Cpu, machine: Target) -> None:
     module, steps = emit_steps(cpu.schedule.once, machine)
     if not steps:
         return
+    steps = _largest_first(steps)
     last_use = {storage: step for step in steps for storage in step.storages}
     made = {storage for step in steps for storage in step.written}
     names: dict[Storage, str] = {}
@@ -39,6 +42,18 @@ def run_ahead(cpu: Cpu, machine: Target) -> None:
                     storage.array = weights.shared(names[storage], array)
                 else:
                     storage.array = None
+
+
+def _largest_first(steps: list[Step]) -> list[Step]:
+    """A weight is in memory twice while it is packed, so the largest goes before the others have taken their room."""
+    writers = collections.Counter(storage for step in steps for storage in step.written)
+    free = [step for step in steps if all(writers[each] == (each in step.written) for each in step.storages)]
+    first = max(free, key=lambda step: sum(map(_bytes, step.written)), default=None)
+    return sorted(steps, key=lambda step: step is not first)
+
+
+def _bytes(storage: Storage) -> int:
+    return sizes.evaluate(storage.count, {}) * storage.dtype.itemsize
 
 
 def _call(function: int, addresses: Sequence[int]) -> None:

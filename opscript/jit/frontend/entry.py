@@ -77,7 +77,7 @@ class Application(NamedTuple):
 
     def compile(self, assumptions: Assumptions) -> Compiled:
         session = Session(assumptions)
-        definition = session.definition(self.declared)
+        definition = session.definition(self.declared)  # type: ignore[arg-type]  # mypy binds it as a method
         plain = [name for name, each in definition.signature.parameters.items() if each.kind < each.VAR_POSITIONAL]
         given = [*itertools.zip_longest(plain[: len(self.positional)], self.positional, fillvalue=""), *self.keywords]
         inputs = [(name, each) for name, each in given if isinstance(each, Type)]

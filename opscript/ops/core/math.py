@@ -14,6 +14,7 @@ import numpy as np
 
 from opscript.ops.core.operands import Element, Scalar, Term
 from opscript.ops.core.staged import require
+from opscript.types import Array
 from opscript.types.dtypes import DType
 
 MANY = 4096  # from this many elements on, a detour can pay for its calls
@@ -61,7 +62,7 @@ class NumpyMath:
         product += z
         return product
 
-    def where(self, condition: Any, x: Any, y: Any) -> Any:
+    def where(self, condition: Array, x: Array, y: Array) -> Any:
         if condition.size < MANY or (dtype := np.result_type(x, y)).itemsize > 8:
             return np.where(condition, x, y)
         if np.shape(y) == condition.shape and np.shape(x) in ((), y.shape) and not condition.any():
@@ -72,22 +73,22 @@ class NumpyMath:
         chosen ^= other
         return chosen.view(dtype)
 
-    def maximum(self, x: Any, y: Any) -> Any:
+    def maximum(self, x: Array, y: Array) -> Any:
         return y.clip(x, np.inf) if _clips(y, x) else np.maximum(x, y)
 
-    def minimum(self, x: Any, y: Any) -> Any:
+    def minimum(self, x: Array, y: Array) -> Any:
         return y.clip(-np.inf, x) if _clips(y, x) else np.minimum(x, y)
 
-    def remainder(self, x: Any, y: Any) -> Any:
+    def remainder(self, x: Array, y: Array) -> Any:
         if (quotient := _exact_quotient(x, y)) is None:
             return np.remainder(x, y)
         return np.copysign((x - np.floor(quotient) * y).astype(x.dtype), y)
 
-    def floor_divide(self, x: Any, y: Any) -> Any:
+    def floor_divide(self, x: Array, y: Array) -> Any:
         quotient = _exact_quotient(x, y)
         return np.floor_divide(x, y) if quotient is None else np.floor(quotient).astype(x.dtype)
 
-    def power(self, x: Any, y: Any) -> Any:
+    def power(self, x: Array, y: Array) -> Any:
         """NumPy's float32 power can miss a result that is exact, such as 9 ** 1.5."""
         if (x if hasattr(x, "dtype") else y).dtype.char != "f":
             return np.power(x, y)
@@ -120,12 +121,12 @@ class NumpyMath:
         return function
 
 
-def _clips(x: Any, bound: Any) -> bool:
+def _clips(x: Array, bound: Array) -> bool:
     """Against a single number NumPy vectorises `clip`, but neither `maximum` nor `minimum`."""
     return type(x) is np.ndarray and x.size >= MANY and x.dtype.kind == "f" and np.ndim(bound) == 0
 
 
-def _exact_quotient(x: Any, y: Any) -> Any:
+def _exact_quotient(x: Array, y: Array) -> Any:
     """`x / y` for float32 in float64, if that is precise enough to spare NumPy its slow long division."""
     if type(x) is not np.ndarray or x.size < MANY or x.dtype != np.float32 or not np.isfinite(y).all():
         return None

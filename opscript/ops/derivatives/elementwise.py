@@ -30,12 +30,12 @@ def _partials(names: str, *partials: Callable[..., Any]) -> None:
         operator.derivative = rule
 
 
-def _silu(t: Dual, _: Dual, x: Dual) -> Dual:
+def _silu(t: Dual, _: Dual, x: Dual) -> object:
     gate = m.sigmoid(x)
     return t * (gate * (1 + x * (1 - gate)))
 
 
-def _mish(t: Dual, _: Dual, x: Dual) -> Dual:
+def _mish(t: Dual, _: Dual, x: Dual) -> object:
     gate = m.tanh(m.log1p(m.exp(x)))
     return t * (gate + x * m.sigmoid(x) * (1 - gate * gate))
 

@@ -83,7 +83,7 @@ def _embedding_bag(
 
     def of_table() -> Any:
         weighted = rows if factors is None else aten.mul(rows, aten.unsqueeze(factors, 1))
-        return of_embedding(weighted, table, table, indices, -1, by_frequency, False)[0]
+        return of_embedding(weighted, table, table, indices, -1, bool(by_frequency), False)[0]
 
     return of_table, *[None] * 5, lambda: aten.sum(aten.mul(rows, aten.embedding(table, indices)), [1])
 

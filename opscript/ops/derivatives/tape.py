@@ -71,7 +71,7 @@ class Tape:
             self._note_results(operator, arguments, result, takes_part)
         return result
 
-    def _call_python(self, operator: Operator, arguments: Sequence[Any]) -> object:
+    def _call_python(self, operator: Operator, arguments: Sequence[object]) -> object:
         """Python's operators only move tensors about, or call other operators on them. Unknown code may do more."""
         if Effect.EXTERNAL not in operator.effects:
             return operator.kernel(*arguments)
@@ -83,12 +83,12 @@ class Tape:
             self._record(operator, arguments, [each for each in arrays_in(result) if not self.is_active(each)], refusal)
         return result
 
-    def _run(self, operator: Operator, arguments: Sequence[Any]) -> Any:
+    def _run(self, operator: Operator, arguments: Sequence[object]) -> Any:
         outer = self._outer
         with staging(outer), _in_mode(outer, self.mode is not False):
             return call_operator(operator, *arguments)
 
-    def _note_results(self, operator: Operator, arguments: Sequence[Any], result: Any, takes_part: bool) -> None:
+    def _note_results(self, operator: Operator, arguments: Sequence[object], result: Any, takes_part: bool) -> None:
         results = list(result) if isinstance(result, tuple | list) else [result]
         if any(result is each for each in arguments) and operator.derivative is None:
             return
@@ -119,7 +119,7 @@ class Tape:
         for array in arrays_in([arguments, results]):
             self._readers[id(allocation_of(array))].append(call)
 
-    def _write(self, operator: Operator, arguments: Sequence[Any], takes_part: bool) -> Any:
+    def _write(self, operator: Operator, arguments: Sequence[object], takes_part: bool) -> Any:
         targets = arrays_in([arguments[write.argument] for write in operator.writes])
         twin = out_of_place_twin(operator)
         for target in targets if takes_part else ():
@@ -129,7 +129,9 @@ class Tape:
         self.protect(targets)
         return self._run(operator, arguments)
 
-    def _overwrite(self, target: Array, operator: Operator, rest: Sequence[Any], refusal: GradientError | None) -> None:
+    def _overwrite(
+        self, target: Array, operator: Operator, rest: Sequence[object], refusal: GradientError | None
+    ) -> None:
         root = self.root(target)
         self.active[id(root)] = self.overwritten[id(root)] = root
         self._record(operator, [target, *rest], [], refusal, is_write=True)
@@ -168,7 +170,7 @@ class Tape:
     def check(self, condition: object, message: str, error: type[Exception], details: Sequence[object] = ()) -> None:
         raise (InvalidValue if error is ValueError else error)(message.format(*details))
 
-    def scan(self, count: int, step: Step, state: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+    def scan(self, count: int, step: Step, state: Sequence[object]) -> tuple[Any, Sequence[Any]]:
         rows = []
         for index in range(count):
             row, state = step(index, state)

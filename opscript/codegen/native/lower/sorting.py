@@ -7,7 +7,6 @@ distinct, and any sort of them is stable.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -93,7 +92,9 @@ class _Ranking:
         high, low = words if self.words == 2 else (cast(words[0] >> 32, INT32), words[0] & 0xFFFFFFFF)
         return _decode(~high if self.descending else high - self.shift, (low & 1) != 0, self.x.dtype), low >> 1
 
-    def results(self, shape: Sequence[Size], count: Size, pick: Callable[[Index, Size], Sequence[Expr]]) -> Any:
+    def results(
+        self, shape: Sequence[Size], count: Size, pick: Callable[[Index, Size], Sequence[Expr]]
+    ) -> Sequence[View]:
         """Values and indices of this `shape`: `count` for each row, which `pick` gives from the row and a number."""
         dim, r = self.dim, self.r
         kept = [*self.x.shape[:dim], count, *self.x.shape[dim + 1 :]]

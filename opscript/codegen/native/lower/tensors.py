@@ -86,7 +86,7 @@ def _permute(r: Recorder, result: Result, x: View, dims: list[int]) -> View:
 
 
 @lowers("expand")
-def _expand(r: Recorder, result: Result, x: View, *_: Any) -> View:
+def _expand(r: Recorder, result: Result, x: View, *_: object) -> View:
     return spread(r, x, result.shape)
 
 
@@ -109,21 +109,21 @@ def _reversed(r: Recorder, result: Result, x: View, dims: list[int]) -> View:
 
 
 @lowers("unsqueeze", "squeeze.dims", "alias")
-def _same_elements(r: Recorder, result: Result, x: View, *_: Any) -> View:
+def _same_elements(r: Recorder, result: Result, x: View, *_: object) -> View:
     found = views.reshape(x, result.shape)
     assert found is not None
     return found
 
 
 @lowers("view")
-def _view(r: Recorder, result: Result, x: View, *_: Any) -> View:
+def _view(r: Recorder, result: Result, x: View, *_: object) -> View:
     if (found := _viewed(r, x, result.shape)) is None:
         raise Unsupported("its strides may allow no view")
     return found
 
 
 @lowers("reshape")
-def _reshape(r: Recorder, result: Result, x: View, *_: Any) -> View:
+def _reshape(r: Recorder, result: Result, x: View, *_: object) -> View:
     return reshaped(r, x, result.shape)
 
 
@@ -187,7 +187,7 @@ def _flip(r: Recorder, result: Result, x: View, dims: list[int]) -> View:
 
 
 @lowers("copy_")
-def _write(r: Recorder, result: Result, target: View, source: View, *_: Any) -> View:
+def _write(r: Recorder, result: Result, target: View, source: View, *_: object) -> View:
     while len(source.shape) > len(target.shape):
         source = views.select(source, 0, 0)
     r.write(target, spread(r, source, target.shape))
@@ -264,7 +264,7 @@ def _frexp(r: Recorder, result: Result, x: View) -> tuple[View, ...]:
 
 
 @lowers("full")
-def _full(r: Recorder, result: Result, shape: Any, value: Any, *_: Any) -> View:
+def _full(r: Recorder, result: Result, shape: Any, value: Any, *_: object) -> View:
     element = r.number(value, result.dtype)
     return r.compute(*result, lambda _: element)
 
@@ -275,7 +275,7 @@ def _empty(r: Recorder, result: Result, *options: Any) -> View:
 
 
 @lowers("arange.start_step")
-def _arange(r: Recorder, result: Result, start: Any, end: Any, step: Any, *_: Any) -> View:
+def _arange(r: Recorder, result: Result, start: Any, end: Any, step: Any, *_: object) -> View:
     if all(isinstance(each, int | sizes.Sym) for each in (start, step)):
         return r.compute(*result, lambda index: of_size(start + index[0] * step))
     first, stride = (r.number(each, dtypes.FLOAT64) for each in (start, step))

@@ -350,7 +350,7 @@ def aligned(logs: Array, targets: Array, steps: Array | list[int], lengths: Arra
     labels = np.full(used.shape, blank)
     require(targets.shape[-1] >= (lengths.sum() if targets.ndim == 1 else lengths.max()), "the targets are too short")
     labels[used] = targets[: lengths.sum()] if targets.ndim == 1 else targets[:, : used.shape[1]][used]
-    states = np.full((len(labels), 2 * labels.shape[1] + 1), blank)
+    states = np.full((len(labels), 2 * used.shape[1] + 1), blank)
     states[:, 1::2] = labels
     may_skip = np.zeros(states.shape, bool)
     may_skip[:, 2:] = states[:, 2:] != states[:, :-2]

@@ -6,7 +6,7 @@ from typing import Any
 
 from opscript.ops.core.declare import OUT, UNARY, composite, pointwise
 from opscript.ops.core.layouts import CONTIGUOUS
-from opscript.ops.core.math import Math
+from opscript.ops.core.math import Function, Math
 from opscript.ops.core.operands import Element, Tensor
 from opscript.ops.core.pointwise import Promotion
 from opscript.ops.core.registry import aten
@@ -32,7 +32,8 @@ def _declare(function: str, arguments: str, name: str, *aliases: str) -> None:
         f"aten::{name}({arguments}) -> Tensor", promotion=Promotion.TO_REAL_FLOAT, variants=UNARY, aliases=aliases
     )
     def formula(m: Math, *operands: Element) -> Element:
-        return getattr(m, function)(*operands)
+        apply: Function = getattr(m, function)
+        return apply(*operands)
 
 
 for _arguments, _table in (("Tensor self", _OF_ONE), ("Tensor x", _OF_X), ("Tensor self, Tensor other", _OF_TWO)):

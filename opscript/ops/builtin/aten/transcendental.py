@@ -4,7 +4,7 @@ import math
 
 from opscript.ops.core.accumulation import cast
 from opscript.ops.core.declare import OUT, UNARY, composite, pointwise
-from opscript.ops.core.math import Math
+from opscript.ops.core.math import Function, Math
 from opscript.ops.core.operands import Element, Operand, Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.pointwise import Promotion
@@ -23,7 +23,8 @@ def _declare(
         f"aten::{name}(Tensor self) -> Tensor", promotion=promotion, variants=UNARY, aliases=aliases, traits=traits
     )
     def formula(m: Math, x: Element) -> Element:
-        return getattr(m, function)(x)
+        apply: Function = getattr(m, function)
+        return apply(x)
 
 
 for _name in ("exp", "log", "log2", "log10", "sin", "cos", "tan", "sinh", "cosh", "tanh"):

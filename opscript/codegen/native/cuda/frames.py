@@ -121,7 +121,7 @@ class KernelFrame(Frame):
 
 
 def _is_whole_vectors(storage: Storage) -> bool:
-    """Told of its alignment, LLVM joins loads that lie near each other, and reads all of the vector that they are in."""
+    """Told of its alignment, LLVM joins nearby loads, and reads all of the vector that they are in."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(storage.shape, storage.strides))
     return span == storage.count and storage.count * storage.dtype.itemsize % VECTOR_BYTES == 0
 

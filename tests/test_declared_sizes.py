@@ -1,9 +1,11 @@
 """Sizes that a file or `jit.prepare` declares to vary need one compilation."""
 
 import io
+import json
 
 import numpy as np
 import pytest
+from model_files import exported, zipped
 from onnx import parser
 
 import opscript
@@ -33,6 +35,14 @@ def test_an_onnx_files_open_sizes_vary_from_the_first_call(compiled):
     for x in ones(4, 4, 3), ones(2, 9, 3), ones(50, 3, 3):
         np.testing.assert_allclose(function(x), np.tanh(x) + x, rtol=1e-6)
     assert len(compiled) == 1
+
+
+def test_an_exported_programs_dynamic_sizes_vary_from_the_first_call(compiled):
+    members = exported(ones(1))
+    dynamic = json.dumps([{"as_expr": {"expr_str": "Symbol('s0', positive=True, integer=True)"}}])
+    members["models/model.json"] = members["models/model.json"].replace('[{"as_int": 1}]', dynamic, 1)
+    module = opscript.load(io.BytesIO(zipped(members)))
+    assert [module(ones(n)).sum() for n in (3, 9)] == [3, 9] and len(compiled) == 1
 
 
 def test_prepare_compiles_one_version_for_all_sizes(compiled):

@@ -104,8 +104,9 @@ class _Reader:
         for index, (name, tree) in enumerate(zip(names, positional.children + keywords.children, strict=True)):
             self.graph.inputs.append(Value(self._type(tree, to_type), name))
             self._unpack(tree, self.graph.inputs[-1], name, to_bind)
+            declared = self.sizes.declared.get(self.graph.inputs[-1], inspect.Parameter.empty)
             kind = inspect.Parameter.POSITIONAL_OR_KEYWORD if index < count else inspect.Parameter.KEYWORD_ONLY
-            parameters.append(inspect.Parameter(name, kind))
+            parameters.append(inspect.Parameter(name, kind, annotation=declared))
         return inspect.Signature(parameters)
 
     def _tree(self, spec: Json) -> _Tree:

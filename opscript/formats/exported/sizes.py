@@ -13,6 +13,9 @@ from collections.abc import Iterable, Sequence
 from opscript.formats.building import Builder
 from opscript.formats.exported.arguments import Json
 from opscript.ir import Value
+from opscript.types import TensorType
+from opscript.types.sizes import Size
+from opscript.types.sizes import symbol as new_symbol
 
 _FUNCTIONS = {
     **{"Add": "py::add", "Mul": "py::mul", "Max": "py::max", "Min": "py::min", "max": "py::max", "min": "py::min"},
@@ -36,6 +39,8 @@ class SizeChecks:
         self.builder, self.ranges = builder, ranges
         self._symbols: dict[str, Value] = {}
         self._arguments: dict[str, Value] = {}  # by place, as in `batch['x']`
+        self.declared: dict[Value, TensorType] = {}  # what the checks let through
+        self._names: dict[str, Size] = {}
         self._derived: list[tuple[ast.expr, Value, str]] = []
 
     def check_shape(self, tensor: Value, sizes: Sequence[Json], place: str) -> None:
@@ -49,6 +54,12 @@ class SizeChecks:
                 b.check(b.call("py::eq", actual, size["as_int"]), wrong_shape)
             else:
                 self._check_dynamic(actual, size, f"size {dim} of {place}")
+        self.declared[tensor] = TensorType(None, tuple(map(self._declared_size, sizes)))
+
+    def _declared_size(self, size: Json) -> Size:
+        if "as_int" in size:
+            return int(size["as_int"])
+        return self._names.setdefault(size["as_expr"]["expr_str"], new_symbol(f"s{len(self._names)}"))
 
     def check_number(self, number: Value, size: Json, place: str) -> None:
         self._arguments[place] = number

@@ -98,7 +98,8 @@ class ScriptFunction(Retargetable):
         else:
             from opscript.jit.runtime.native import dispatcher_for
 
-            run = self._dispatcher = dispatcher_for(graph)
+            annotations = [each.annotation for each in self.signature.parameters.values()]
+            run = self._dispatcher = dispatcher_for(graph, annotations=annotations)
         adapter, foreign = self._adapt(run, self._runner_for_a_gpu)
         foreign.differentiate, self._foreign = lambda: self._derivative_of(self._runnable()), foreign
         if dispatcher := self._dispatcher:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 __all__ = ["Dispatcher", "Profile", "dispatcher_for", "explain", "profile"]
 
 
-def dispatcher_for(graph: Graph, home: str | None = None) -> Dispatcher:
+def dispatcher_for(graph: Graph, home: str | None = None, annotations: Sequence[object] = ()) -> Dispatcher:
     """With a `home`, for calls that involve a GPU."""
     if not is_built_in(graph):
         from opscript.jit.passes.scripted_kernels import call_scripted_kernels  # it imports the partial evaluator
@@ -27,7 +27,7 @@ def dispatcher_for(graph: Graph, home: str | None = None) -> Dispatcher:
         graph = call_scripted_kernels(graph)
     graph = inlined(graph)  # so that a region can reach across calls
     if home is None:
-        return Dispatcher(rewrite_numpy_idioms(graph))
+        return Dispatcher(rewrite_numpy_idioms(graph), annotations=annotations)
     from opscript.jit.runtime.native.cuda import DeviceDispatcher
 
     return DeviceDispatcher(home, graph)

@@ -12,12 +12,16 @@ from opscript.types import TensorType, members, sizes
 from opscript.types.sizes import Size, Symbol
 
 
-def open_sizes(graph: Graph) -> dict[Hashable, Hashable]:
-    """The place of each size that the types of the inputs leave open, with a name that those which are equal share."""
+def open_sizes(graph: Graph, annotations: Sequence[object]) -> dict[Hashable, Hashable]:
+    """The place of each size that the inputs leave open, with a name that those which are equal share.
+
+    An annotation that is a tensor type declares sizes which the graph checks by itself.
+    """
+    declared = {position: each for position, each in enumerate(annotations) if isinstance(each, TensorType)}
     return {
         ((position,), dim): size or (position, dim)
         for position, value in enumerate(graph.inputs)
-        for option in members(value.type)
+        for option in members(declared.get(position, value.type))
         if isinstance(option, TensorType)
         for dim, size in enumerate(option.shape or ())
         if not isinstance(size, int)

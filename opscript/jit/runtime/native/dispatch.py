@@ -55,11 +55,11 @@ class Dispatcher(Retargetable):
     fallback = "python"  # as `explain` names what is not native
     compile = staticmethod(compile_native)
 
-    def __new__(cls, graph: Graph, depth: int = 0) -> Self:
+    def __new__(cls, graph: Graph, depth: int = 0, annotations: Sequence[object] = ()) -> Self:
         return super().__new__(cls, print)
 
-    def __init__(self, graph: Graph, depth: int = 0) -> None:
-        self.graph, self.depth = graph, depth
+    def __init__(self, graph: Graph, depth: int = 0, annotations: Sequence[object] = ()) -> None:
+        self.graph, self.depth, self._annotations = graph, depth, annotations
         self.versions = Versions(graph.name, lambda _: graph, self.describe, self._split, self.compile, self.bolder())
         self.splits: dict[Hashable, Split] = {}
         self.failures = 0
@@ -88,7 +88,7 @@ class Dispatcher(Retargetable):
 
     def bolder(self) -> list[Describe]:
         """Sizes that are declared to vary are constants only where the code needs them to be."""
-        names = open_sizes(self.graph)
+        names = open_sizes(self.graph, self._annotations)
         return [functools.partial(OpenDescription, names)] if names else []
 
     def is_new_declaration(self, specs: list[Spec]) -> bool:

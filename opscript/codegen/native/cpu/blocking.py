@@ -150,7 +150,8 @@ def _reduction_unroll(analysis: Analysis, vectors: int, is_inner: bool) -> int:
 
 def _outer_product(analysis: Analysis, jammed: Blocking, vectors: int, rows: int) -> Blocking:
     """As many totals as the registers hold: each pass loads a few vectors, and a number for each row."""
-    tuning, registers = analysis.tuning, analysis.context.target.registers
+    tuning, target = analysis.tuning, analysis.context.target
+    registers, vector_bytes = target.registers, target.vector_bytes
     state, spare = (
         sum(2 if has_position(each) else 1 for each in analysis.reductions),
         max(analysis.instructions - 1, 1),
@@ -164,14 +165,16 @@ def _outer_product(analysis: Analysis, jammed: Blocking, vectors: int, rows: int
 
     def step_cycles(width: int, height: int) -> float:
         busiest = max(width * height, width + height) / tuning.operations_per_cycle
-        bound = max(busiest, tuning.multiply_add_latency, width * tuning.streamed_vector)
+        bound = max(busiest, tuning.multiply_add_latency, width * vector_bytes / tuning.streamed_bytes)
         return bound + (width + height) * tuning.block_load  # the fewer loads, the less can go wrong
 
     def cycles(block: Blocking) -> float:
         pieces = itertools.product(_pieces(vectors, block.unroll), _pieces(rows, block.rows))
         total = sum(across * down * step_cycles(width, height) for (across, width), (down, height) in pieces)
-        splits_lines = block.unroll < vectors and block.unroll * analysis.context.target.vector_bytes % CACHE_LINE
+        splits_lines = block.unroll < vectors and block.unroll * vector_bytes % CACHE_LINE
         total *= tuning.ragged_block ** (bool(vectors % block.unroll) + bool(rows % block.rows))
+        panel_bytes = analysis.total // analysis.outputs * block.unroll * vector_bytes
+        total *= 1 + tuning.large_panel * min(max(2 * panel_bytes / tuning.resident_bytes - 1, 0), 3)  # two are in use
         return total * (tuning.split_line if splits_lines else 1)
 
     return min(itertools.chain(*map(blocks, range(1, min(vectors, tuning.max_vectors) + 1))), key=cycles)

@@ -52,8 +52,9 @@ class Tuning(NamedTuple):
     # One step of a product's block, in cycles.
     operations_per_cycle: int = 2  # multiply-adds, and as many loads
     multiply_add_latency: int = 4
-    streamed_vector: float = 2  # from the second-level cache
+    streamed_bytes: int = 26  # in a cycle, from the second-level cache
     block_load: float = 0.05  # even where the loads are not the limit
+    large_panel: float = 0.1  # the share that is lost for each time that panels overfill the cache
     split_line: float = 1.1  # the factor for a panel that ends within a cache line, which two tasks then share
     ragged_block: float = 1.02  # a last, smaller block is more code to compile, and counts by this factor
 

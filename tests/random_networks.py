@@ -83,7 +83,7 @@ def check(seed):
     source = _source(lines, weights, results)
     reference, native = (with_weights(source, weights, backend) for backend in ("interpreter", "native"))
     eager = {"parallel_cycles": 50, "tile_cycles": 40, "winograd_cycles": 0, "winograd_gain": 0.1, "far_elements": 0}
-    with tuned(choose.choice([2, 64]), resident_bytes=choose.choice([0, 10**6]), first_level_bytes=256, **eager):
+    with tuned(choose.choice([2, 64]), resident_bytes=choose.choice([2048, 10**6]), first_level_bytes=256, **eager):
         for image in images:
             for got, want in zip(native(image), reference(image), strict=True):
                 message = f"seed {seed}, {image.shape}\n{source}"

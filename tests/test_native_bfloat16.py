@@ -15,7 +15,8 @@ EXACT = [
 ]  # fmt: skip
 ROUNDED = [
     "x.exp().tanh()", "F.gelu(x)", "x.sum(0)", "x.mean()", "x.cumsum(1)", "x.softmax(1)", "F.layer_norm(x, [70])",
-    "x @ y.t()", "x.t() @ y", "F.linear(x, y, y[:, 0])", "F.conv1d(x[None], y.reshape(14, 37, 5), padding=1)", "x.var(1)",
+    "x @ y.t()", "x.t() @ y", "F.linear(x, y, y[:, 0])", "F.conv1d(x[None], y.reshape(14, 37, 5), padding=1)",
+    "x.var(1)",
 ]  # fmt: skip
 
 
@@ -42,7 +43,12 @@ def test_rounding_is_to_the_nearest_even_and_keeps_a_nan():
 
 
 def test_an_error_shows_its_bfloat16_values():
-    with pytest.raises(ValueError, match="2.5"):
-        script(
-            "def f(x):\n    y = x.add_(1) + 0.5\n    if y[0] > 0:\n        raise ValueError(f'{y[0].item()} {y}')\n    return y"
-        )(np.ones(3, BFLOAT16))
+    source = """
+        def f(x):
+            y = x.add_(1) + 0.5
+            if y[0] > 0:
+                raise ValueError(f"{y[0].item()} in {y}")
+            return y
+    """
+    with pytest.raises(ValueError, match=r"2\.5 in"):
+        script(source)(np.ones(3, BFLOAT16))

@@ -6,7 +6,8 @@ import torch
 
 from opscript.types import dtypes
 
-NAMES = [name for name in dtypes.SPELLINGS if name not in ("uint16", "uint32", "uint64")]
+UNPROMOTED = ("uint16", "uint32", "uint64", "float8")  # torch refuses to mix these with others
+NAMES = [name for name in dtypes.SPELLINGS if not name.startswith(UNPROMOTED)]
 
 
 def theirs(left, right):

@@ -1,4 +1,4 @@
-"""A training step of small networks, scripted and in eager torch: milliseconds, and the MiB saved for the backward pass."""
+"""A training step, scripted and in eager torch: milliseconds, and the MiB saved for the backward pass."""
 
 import copy
 import timeit

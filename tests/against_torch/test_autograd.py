@@ -37,12 +37,15 @@ x.abs(); x.relu(); x.clamp(-1, 1); x.clamp_min(0); x.clamp_max(0); x.clamp(y, y 
 F.leaky_relu(x); F.elu(x); F.selu(x); F.hardswish(x); F.hardsigmoid(x); F.softshrink(x, 1.0); F.hardshrink(x, 1.0)
 F.logsigmoid(x); F.softplus(x); F.silu(x); F.mish(x); x.sigmoid(); F.gelu(x); F.threshold(x, 0.0, 2.0); x.sinc()
 torch.maximum(x, y); torch.minimum(x, y); torch.fmax(x, y); torch.logaddexp(x, y); torch.atan2(x, y); y.max(); y.amin(0)
-y.median(); y.max(0).values; y.cummax(0).values; (y * 0).norm(); y.norm(1); y.norm(3); y.norm(float('inf')); (y * 0).std()
+y.median(); y.max(0).values; y.cummax(0).values; (y * 0).norm(); y.norm(1); y.norm(3); y.norm(float('inf'))
+(y * 0).std()
 y.prod(); y.cumprod(0); y.abs().pow(x.clamp(0, 2)); torch.xlogy(y, x.abs() + 1); F.normalize(y * 0, dim=0); x.softmax(0)
 F.max_pool1d(y[None], 2); F.adaptive_max_pool1d(y[None], 2); F.l1_loss(x, y); F.smooth_l1_loss(x, y); F.huber_loss(x, y)
-F.binary_cross_entropy_with_logits(x, y.abs()); F.binary_cross_entropy(y.abs(), y.abs().flip(0).detach()); x.logsumexp(0)
+F.binary_cross_entropy_with_logits(x, y.abs()); F.binary_cross_entropy(y.abs(), y.abs().flip(0).detach())
+x.logsumexp(0)
 F.soft_margin_loss(x / 99, y.detach()); torch.cdist(y[:, None], y[:, None]); F.cosine_similarity(y * 0, x, 0)
-F.margin_ranking_loss(x, y, y.detach()); F.kl_div(x, y.abs().detach(), reduction='sum'); (y[:3, None] * y[:3] + y[4:7]).det()
+F.margin_ranking_loss(x, y, y.detach()); F.kl_div(x, y.abs().detach(), reduction='sum')
+(y[:3, None] * y[:3] + y[4:7]).det()
 F.gaussian_nll_loss(x, y, y.abs()); torch.tensor([y[1], y[2]]) * x[:2]
 F.softsign(x); F.scaled_dot_product_attention(y[:, None], y[:, None], x[:, None], y[:, None] > y)
 """

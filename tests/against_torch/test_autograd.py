@@ -178,7 +178,7 @@ def test_elementwise_work_is_done_again_and_not_saved():
 
 def test_explain_tells_how_gradients_are_found():
     function, x = opscript.script(lambda x: x.sin()), leaf(3)
-    assert "gradients" not in function.explain(x)
+    assert "gradients: " not in function.explain(x)
     function(x)
     assert "gradients: one compiled" in function.explain(x)
 

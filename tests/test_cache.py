@@ -161,9 +161,10 @@ def test_a_changed_weight_is_neither_lost_nor_kept_for_the_file(tmp_path, planne
 
 
 def test_versions_share_their_packed_weights(tmp_path, planned):
+    """The panels' width follows the number of rows, so both versions here have many."""
     path, before = write_module(tmp_path / "model", weight(2)), weights.names_by_id()
     models = [opscript.load(path) for _ in range(2)]
-    assert all(agrees(model, weight(2), np.tile(X, (rows, 1))) for model in models for rows in (8, 9))
+    assert all(agrees(model, weight(2), np.tile(X, (rows, 1))) for model in models for rows in (60, 120))
     assert len(planned) == 2 and len(weights.names_by_id().keys() - before.keys()) == 1
 
 

@@ -13,6 +13,7 @@ F64 = {"dtype": np.dtype("f8")}
 
 ROWS = [
     ("mm matmul linalg_matmul", (A, B.T), A @ B.T),
+    ("_grouped_mm", (A, np.stack([B.T, -B.T]), np.array([1, 3], np.int32)), A @ B.T * [[1], [-1], [-1]]),
     ("_int_mm", (BYTES, BYTES.T), BYTES.astype(int) @ BYTES.T),
     ("_quantized_matmul", (BYTES, BYTES.T, ZERO, np.array(-3, np.int8)), (BYTES.astype(int) - 3) @ (BYTES.T + 3)),
     (

@@ -73,7 +73,7 @@ ROWS = [
     ("isneginf", (EDGES,), np.isneginf(EDGES)),
     ("isposinf", (EDGES,), np.isposinf(EDGES)),
     ("_replace_nonfinite", (EDGES, 2.0, 3.0, 4.0), [4.0, 2, 1, 3]),
-    ("_conj _conj_physical", (Z,), Z.conj()),
+    ("_conj _conj_physical conj_physical", (Z,), Z.conj()),
     ("angle", (Z,), np.angle(Z)),
     ("isreal", (np.array([1j, 2]),), [False, True]),
     ("polar", (UNIT, V), UNIT * np.exp(1j * V)),

@@ -37,6 +37,7 @@ ROWS = [
     ("_assert_async", (ONE,), None),
     ("scalar_tensor", (2, F32), 2.0),
     ("_to_copy", (INTS, F32), INTS * 1.0),
+    ("_reversed", (A, [1]), A[:, ::-1]),
     ("alias detach lift_fresh resolve_conj resolve_neg alias_copy detach_copy lift_fresh_copy", (Z,), Z),
     ("requires_grad_", (A, False), A),
     ("_reshape_alias as_strided_copy", (A, [4, 3], [3, 1]), A.reshape(4, 3)),

@@ -1,7 +1,7 @@
 """Getting the forward values that the backward blocks use to them: each is computed again, or saved.
 
-Whatever is elementwise is computed again if that leaves less to hold. A value from inside a branch or a loop is saved
-on a *tape*, which has a row for each visit to its block.
+Whatever is elementwise is computed again unless that leaves more to hold. A value from inside a branch or a loop is
+saved on a *tape*, which has a row for each visit to its block.
 """
 
 from __future__ import annotations
@@ -20,6 +20,8 @@ from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.staged import Undecided
 from opscript.types import BOOL, INT, TensorType
+
+_SLACK = 1.1  # where both take about as much, the earlier tensor is saved: other values may follow from it too
 
 
 class Saver:
@@ -119,7 +121,7 @@ class Saver:
                 pending += further or ()
         extra = sum(size_in_bytes(each) for each in dear if each not in self.graph.inputs)
         is_returned = frame is self.top and value in self.graph.outputs  # so it takes no memory to save
-        if extra < (1 if is_returned else size_in_bytes(value)):
+        if extra < (1 if is_returned else size_in_bytes(value) * _SLACK):
             held.update(dear)
             again.update(steps)
         else:

@@ -331,6 +331,25 @@ def test_vjp_keeps_what_it_needs(backend):
         pull((W, X))
 
 
+def _doubles_between_reads(x: Tensor, written: Tensor, read: Tensor):
+    before = (read.exp() * x).sum()
+    written.mul_(2)
+    return before + (read * x).sum()
+
+
+def test_a_write_that_reaches_another_argument():
+    def inside(x: Tensor, both: Tensor):
+        return func.grad(_doubles_between_reads)(x, both, both[:])
+
+    for gradient in (
+        lambda x, both: func.grad(_doubles_between_reads)(x, both, both[:]),
+        lambda x, both: func.vjp(_doubles_between_reads, x, both, both[:])[1](1.0)[0],
+        opscript.script(inside),
+    ):
+        np.testing.assert_allclose(gradient(np.ones(3), both := np.ones(3)), np.full(3, np.e + 2))
+        assert both.tolist() == [2, 2, 2]
+
+
 def _loss(w: Tensor, x: Tensor, y: Tensor):
     return (x @ w - y).square().mean()
 

@@ -15,9 +15,10 @@ from opscript.jit.passes.gradients.staging import LocalSizes
 from opscript.jit.passes.scripted_kernels import call_scripted_kernels
 from opscript.jit.passes.specialize import Fixed
 from opscript.jit.passes.specialize.values import is_constant
+from opscript.jit.runtime.footprint import Footprint
 from opscript.jit.runtime.gradients.custom import with_custom_backwards
 from opscript.jit.runtime.gradients.numpy_code import refusing_floats, with_rows_listed
-from opscript.jit.runtime.gradients.plans import Plans
+from opscript.jit.runtime.gradients.plans import Plan, Plans
 from opscript.jit.runtime.gradients.recording import GraphTape
 from opscript.jit.runtime.retargetable import Function
 from opscript.ops.core.accumulation import cast
@@ -76,17 +77,24 @@ class Derivative:
         call, stage = _Call(self.name, arguments, argnums), CURRENT.get()
         if stage is not None and not isinstance(stage, Tape):
             return self._staged(call, stage, has_aux)
-        if (
-            stage is None
-            and not self.uses_tape
-            and (plan := self.plans.choose(call.outline, call.leaves, call.active, [0], True))
-        ):
+        if stage is None and (plan := self._plan(call, [0], True)):
             return self._joint(
                 call, plan.graphs, lambda *inputs: as_results(plan.forward(*inputs), plan.graphs.forward), has_aux
             )
         result, pull = self.on_tape(call.outline, call.leaves, call.active)
         outline, outputs = flatten(result)
         return result, call.gradients(pull([self._seed(outline, outputs[:1], has_aux)]))
+
+    def _plan(self, call: _Call, seeds: Sequence[int] | None, joint: bool) -> Plan | None:
+        """None if the call needs a tape, which also sees a write that reaches another argument."""
+        if self.uses_tape or not (plan := self.plans.choose(call.outline, call.leaves, call.active, seeds, joint)):
+            return None
+        others = [(at, leaf) for at, leaf in enumerate(call.leaves) if isinstance(leaf, np.ndarray)]
+        pairs = itertools.product(plan.written, others)
+        overlaps = any(
+            written != at and np.may_share_memory(call.leaves[written], leaf) for written, (at, leaf) in pairs
+        )
+        return None if overlaps else plan
 
     def _staged(self, call: _Call, stage: Any, has_aux: bool) -> tuple[object, object]:
         """The derivative takes the place of the call, in the graph that is being specialised."""
@@ -96,6 +104,8 @@ class Derivative:
         specs = [local.type(leaf.type) if isinstance(leaf, Staged) else Fixed(leaf) for leaf in call.leaves]
         if (graphs := self.plans.attempt(Inputs(call.outline, specs, call.active), [0], True)) is None:
             raise Undecided(self.plans.obstacle)
+        if sum(map(is_tensor, call.leaves)) > 1 and Footprint(graphs.forward).written_inputs:
+            raise Undecided("a write to an argument that may share memory with another")
         try:
             return self._joint(call, graphs, lambda *inputs: stage.inline(graphs.forward, inputs), has_aux)
         except TypeError:  # the call itself says what is wrong
@@ -124,7 +134,7 @@ class Derivative:
         if (stage := CURRENT.get()) is not None and not isinstance(stage, Tape):
             raise Undecided("a function that is made at run time")
         call = _Call(self.name, arguments, argnums)
-        found = None if stage or self.uses_tape else self._planned(call, has_aux)
+        found = None if stage else self._planned(call, has_aux)
         result, pull = found or self.on_tape(call.outline, call.leaves, call.active)
         outline, outputs = flatten(result)
         main = self._main(outline, has_aux)
@@ -151,13 +161,10 @@ class Derivative:
         return cast(array, output.dtype)
 
     def _planned(self, call: _Call, has_aux: bool) -> tuple[object, Pullback] | None:
-        if (plan := self.plans.choose(call.outline, call.leaves, call.active, None, False)) is None:
+        if (plan := self._plan(call, None, False)) is None:
             return None
         seeds = list(range(self._main(plan.graphs.result, has_aux).count()))
-        if (
-            seeds != plan.graphs.seeded
-            and (plan := self.plans.choose(call.outline, call.leaves, call.active, seeds, False)) is None
-        ):
+        if seeds != plan.graphs.seeded and (plan := self._plan(call, seeds, False)) is None:
             return None
         graphs = plan.graphs
         values = [*call.leaves, *(results := as_results(plan.forward(*call.leaves), graphs.forward))]

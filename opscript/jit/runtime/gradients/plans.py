@@ -15,6 +15,7 @@ from opscript.ir import Graph
 from opscript.jit.passes.gradients import Differentiated, Inputs, differentiate
 from opscript.jit.passes.specialize import Fixed
 from opscript.jit.passes.specialize.values import is_constant
+from opscript.jit.runtime.footprint import Footprint
 from opscript.jit.runtime.retargetable import Function
 from opscript.ops.core.staged import Undecided
 from opscript.types import Array, TensorType, Type, sizes
@@ -51,6 +52,11 @@ class Plan:
     def backward(self) -> Function:
         assert self.graphs.backward is not None
         return self._compile(self.graphs.backward)
+
+    @functools.cached_property
+    def written(self) -> list[int]:
+        """The inputs that it writes to. It takes them to share no memory with the others."""
+        return Footprint(self.graphs.forward).written_inputs
 
 
 class _Kind:

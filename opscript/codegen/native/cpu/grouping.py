@@ -194,12 +194,26 @@ def form_groups(members: Sequence[BlockedNest], context: Context) -> list[Group]
     return groups
 
 
+def _join_blocked_rows(group: Group, depth: int, context: Context) -> None:
+    """Let a tile cut any row of a batch of images, where whole blocks of rows would otherwise take whole images."""
+    members, scales = zip(*(coalesced(member, depth) for member in group.members))
+    nests = [member.nest for member in members]
+    if (
+        len(set(scales)) == 1
+        and scales[0] != 1
+        and all(member.blocking.jam and _divisible_depth(member, context) >= depth for member in members)
+        and all(_shared_depth(nests[:at], depth, nests[at]) == depth for at in range(1, len(nests)))
+    ):
+        group.members = list(members)
+
+
 def _choose_tile(group: Group, most: int, context: Context) -> None:
     tuning = context.target.tuning
     is_small = isinstance(group.cycles, int) and group.cycles < tuning.parallel_cycles
     if is_small or not most:
         group.members = [coalesced(member, 0)[0] for member in group.members]
         return
+    _join_blocked_rows(group, most, context)
     loops = group.nests[0].loops
     per_index = [
         group.cycles // sizes.maximum(sizes.product(loop.extent for loop in loops[:d]), 1) for d in range(most + 1)

@@ -60,6 +60,8 @@ def test_a_write_reaches_readers_of_a_tensor_in_either_layout():
         ("def f(x, w):\n    return x @ w", (1, 1024), (1024, 4096)),
         (LAYER, (1, 64, 56, 56), (64, 64, 3, 3)),
         (LAYER, (1, 256, 14, 14), (256, 256, 3, 3)),
+        ("def f(x, w):\n    return x.relu() @ w", (2, 14, 14, 320), (320, 1280)),
+        ("def f(x, w):\n    return torch.conv2d(x.permute(0, 3, 1, 2), w).relu()", (2, 56, 56, 80), (320, 80, 1, 1)),
     ],
 )
 def test_a_large_product_has_a_task_for_each_of_many_cores(monkeypatch, source, x, weight):

@@ -2,10 +2,13 @@
 
 import pytest
 
-from opscript.codegen.native.lower import layouts, lowering, tensors
+from opscript.codegen.native.lower import graphs, layouts, tensors
 from opscript.ops.core.registry import BUILTIN_NAMESPACES, get_overloads, names_in
 
-assert lowering  # imported for the rules that it gathers
+assert graphs  # imported for the rules that it gathers
+
+# Kernels, and not primitives: native code has no views of a complex tensor's parts, and lowers them as copies.
+COMPLEX_PARTS = {"aten::complex", "aten::view_as_real", "aten::_conj"}
 
 
 @pytest.fixture(scope="module")
@@ -29,8 +32,8 @@ def test_a_primitive_has_a_kernel_and_a_shape_rule_and_no_decomposition(primitiv
     assert [each.full_name for each in primitives if each.decomposition or not (each.kernel and each.shape_rule)] == []
 
 
-def test_native_code_lowers_every_primitive_and_nothing_else(primitives):
-    assert {each.full_name for each in primitives} == {*tensors.RULES, layouts.LAID_OUT}
+def test_native_code_lowers_the_primitives_and_the_parts_of_complex_tensors(primitives):
+    assert {each.full_name for each in primitives} | COMPLEX_PARTS == {*tensors.RULES, layouts.LAID_OUT}
 
 
 def test_a_primitive_gives_a_view_or_its_argument_or_declares_a_layout(primitives):

@@ -66,6 +66,22 @@ def test_a_tensor_is_not_hashed(body):
         CompilationUnit(f"def f(x: Tensor): return {body}")
 
 
+def test_what_no_type_of_argument_mends_is_refused_at_once():
+    with pytest.raises(ScriptError, match="attributes of tuples"):
+        CompilationUnit("def f(x): return (x, x).nothing")
+    with pytest.raises(ScriptError, match="an array cannot be hashed"):
+        opscript.script(lambda x: hash(np.abs(x)))
+    assert CompilationUnit("def f(make): return make() + 1").f(_three) == 4
+
+
+def _three():
+    return 3
+
+
+def test_a_callable_whose_parameters_are_no_list_is_left_open():
+    assert CompilationUnit("def f(x: int, g: Optional[Callable[int, int]] = None): return x").f(2) == 2
+
+
 def test_unscriptable_code_fails_only_the_calls_that_reach_it():
     def f(n: int):
         if n < 0:

@@ -36,6 +36,8 @@ def test_they_agree_with_the_grammar():
         "-x",
         "'a'",
         '-"a"',
+        r'''"\"'\\"''',
+        r"""'"\'\\'""",
         "",
         "[",
     ]

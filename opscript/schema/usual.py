@@ -10,7 +10,8 @@ from opscript.schema.model import Declared
 
 _TYPE = re.compile(r"(?!\w+\()([A-Za-z]\w*)|(Tensor)(?=\()", re.A)
 _SUFFIXES = re.compile(r"\[([0-9]{0,3})\]|(\?)|\(([a-z*])(!)?(?: -> ([a-z*]))?\)")
-_PLAIN = re.compile(r"""(-?)([0-9]{1,18}(?:\.[0-9]*)?(?:e-?[0-9]+)?|[A-Za-z]\w*|"\w*"|'\w*')""", re.A)
+_STRING = r""""(?:[\w']|\\["'\\])*"|'(?:[\w"]|\\["'\\])*\'"""
+_PLAIN = re.compile(rf"(-?)([0-9]{{1,18}}(?:\.[0-9]*)?(?:e-?[0-9]+)?|[A-Za-z]\w*|{_STRING})", re.A)
 _MAX_SUFFIXES = 4
 
 

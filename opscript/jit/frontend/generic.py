@@ -14,6 +14,7 @@ from opscript.ir import Graph
 from opscript.jit.frontend import dialects
 from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.session import Session
+from opscript.jit.frontend.unsupported import NeedsAnnotation
 from opscript.types import FLOAT, GENERATOR, INT, NDARRAY, STR, TENSOR, Type, dict_of, list_of
 
 Given: TypeAlias = Mapping[
@@ -53,7 +54,7 @@ def open_parameters(definition: Definition) -> OpenParameters:
 
 
 def _some_function(*arguments):  # type: ignore[no-untyped-def]  # it is scripted for any types
-    return arguments[-1]
+    return arguments[-1] if len(arguments) else 0
 
 
 class Template:
@@ -86,7 +87,8 @@ class Template:
         try:
             return self.compile({}, session)
         except ScriptError as error:
-            if not self.open.names or session.assumptions.has_modules or not any(self._gets_further()):
+            is_final = isinstance(error, NeedsAnnotation) or session.assumptions.has_modules
+            if is_final or not self.open.names or not any(self._gets_further()):
                 raise
             return error
 

@@ -42,7 +42,7 @@ from opscript.jit.frontend import (
 )
 from opscript.jit.frontend.inference import is_generic
 from opscript.jit.frontend.items import Arguments, Group, Intrinsic, Item, Partial, Spread, Static, intrinsic
-from opscript.jit.frontend.unsupported import Unsupported
+from opscript.jit.frontend.unsupported import NeedsAnnotation, Unsupported
 from opscript.ops.core.registry import find_overloads
 from opscript.types import (
     ANY,
@@ -99,6 +99,8 @@ def _converter(name: str, on_tensor: str | None) -> Callable[..., Value]:
                 return method()
             if name == "hash" and contains(value.type, lambda part: part == TENSOR):
                 raise b.error("a tensor cannot be hashed in a script", "compare tensors with 'is', or number them")
+            if name == "hash" and arrays.is_array(value):
+                raise NeedsAnnotation("an array cannot be hashed", b.span, "if it is no array, annotate or convert it")
             if on_tensor and arrays.is_array(value):
                 return arrays.syntax(b, name, value)
             if on_tensor and _is_tensor(value):

@@ -190,9 +190,9 @@ class _Reader:
                 return tuple_of(self.read(arguments[0]))
             return TupleType(tuple(self.read(each) for each in arguments if each != ()))
         if origin is abc.Callable and len(arguments) == 2:
-            if self._is_ellipsis(arguments[0]):
-                raise _Open
             parameters = getattr(arguments[0], "elts", arguments[0])
+            if not isinstance(parameters, list | tuple):  # `...`, a ParamSpec, or a slip that Python lets pass
+                raise _Open
             return GenericType("Callable", tuple(map(self.read, [*parameters, arguments[1]])))
         if origin is abc.Sequence:
             return self._open(join(list_of(item := self.read(arguments[0])), tuple_of(item)))

@@ -24,6 +24,10 @@ _ADVICE: dict[type, tuple[str, str]] = {
 }
 
 
+class NeedsAnnotation(ScriptError):
+    """What no array can do. It is refused at once, though a call with other types might mend it."""
+
+
 class Unsupported(ScriptError):
     """Code that may be right, but has no scripted form. Under a condition, it fails only the calls that reach it."""
 

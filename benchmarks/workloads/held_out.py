@@ -22,7 +22,7 @@ def digit_sums(limit: int) -> int:
         rest, total = n * n, 0
         while rest > 0:
             total += rest % 10
-            rest //= 10
+            rest = rest // 10
         best = max(best, total)
     return best
 

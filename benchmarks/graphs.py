@@ -11,7 +11,7 @@ STEP = "    a, b = x.split(4, 1)\n    x = (a + b) @ w\n"  # four nodes, besides 
 TYPES = ["Float(n, 8)", "Float(4, 8)"]
 
 
-def split_add(x, size: int, dim: int):
+def split_add(x: opscript.Tensor, size: int, dim: int):
     parts = x.split(size, dim)
     return parts[0] + parts[1]
 

@@ -14,7 +14,7 @@ import numpy as np
 import on_gpu
 
 import opscript
-from opscript.codegen.native.cpu import target
+from opscript.codegen.native.runtime import processor
 
 STEPS = [
     "{a} + {b}", "{a} - {b} * 2", "torch.maximum({a}, {b})", "torch.where({a} > {b}, {a}, 1 - {b})", "{a}.abs() % 3",
@@ -107,8 +107,8 @@ def check(seed, device="cpu"):
 def _small_tiles():
     """Let small inputs take the paths that are meant for large ones."""
     small = {"parallel_cycles": 50, "tile_cycles": 40, "sum_chunk": 64, "first_level_bytes": 256, "min_panel_reuse": 4}
-    machine = target.host()
-    with mock.patch.object(target, "host", lambda: machine._replace(tuning=machine.tuning._replace(**small))):
+    machine = processor.host()
+    with mock.patch.object(processor, "host", lambda: machine._replace(tuning=machine.tuning._replace(**small))):
         yield
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from native_programs import story
 
 import opscript
-from opscript.codegen.native.cpu import target
+from opscript.codegen.native.runtime import processor
 from opscript.ir import Kind, Node
 
 ACTIVATIONS = ["{}", "{}.relu()", "{}.relu_()", "F.gelu({})", "F.silu({})", "F.hardswish({}).mul_(2)"]
@@ -35,9 +35,9 @@ def with_weights(source, weights, backend="native"):
 
 @contextlib.contextmanager
 def tuned(cores=2, **numbers):
-    machine = target.host()
+    machine = processor.host()
     changed = machine._replace(cores=cores, tuning=machine.tuning._replace(**numbers))
-    with mock.patch.object(target, "host", lambda: changed):
+    with mock.patch.object(processor, "host", lambda: changed):
         yield
 
 

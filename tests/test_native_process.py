@@ -14,7 +14,7 @@ import pytest
 from native_programs import agree, assert_same, script
 
 from opscript.codegen.native.cpu import target
-from opscript.codegen.native.runtime import cache, objects
+from opscript.codegen.native.runtime import cache, objects, processor
 
 PRELUDE = "import os, signal, numpy as np, opscript\nunit = lambda text: opscript.CompilationUnit(text).f\n"
 X = np.arange(24, dtype=np.float32).reshape(4, 6)
@@ -179,9 +179,9 @@ def test_the_code_compiles_for_arm(monkeypatch):
         machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine("generic", "+neon")
     except RuntimeError:
         pytest.skip("this build of llvmlite has no Arm target")
-    monkeypatch.setattr(target, "host", lambda: target.Target("generic", "+neon", 2))
+    monkeypatch.setattr(processor, "host", lambda: target.Target("generic", "+neon", 2))
     arguments = [np.ones(shape, np.float32) for shape in [(300, 203), (203, 130)]]
-    module = compilation.program_for_cpu(script(MIXED).graph, Description(arguments, History())).module
+    module = compilation.program_for_cpu(script(MIXED).graph, Description(arguments, History()))[0].module
     assert ".4s" in machine.emit_assembly(llvm.parse_assembly(str(module)))
 
 

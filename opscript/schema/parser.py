@@ -82,8 +82,8 @@ def _check_limits(text: str, max_depth: int) -> None:
 # every mistake, goes through the grammar whole.
 _NAME = r"[A-Za-z_]\w*"
 _LAYOUT = re.compile(rf"((?:{_NAME}::)?{_NAME})(?:\.(?!default\b)({_NAME}))?\((.*)\) -> (?:\((.*)\)|([^(].*))", re.A)
-_PIECE = re.compile(rf"([\w?\[\]]+(?:\([\w!*|> -]+\))?[\d?\[\]]*)(?: ({_NAME})(?:=([^#]+))?)?", re.A)
-_COMMA = re.compile(r", (?=[A-Za-z_*])")
+_PIECE = re.compile(rf"([^#=]+?)(?: ({_NAME})(?:=([^#]+))?)?", re.A)
+_COMMA = re.compile(r", (?=[A-Za-z_*.])")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -115,9 +115,15 @@ def _piece(text: str, kwarg_only: bool) -> Argument:
     return Argument(name, declared, literal.text, defaults.interpret(literal, declared), kwarg_only)
 
 
+def _pieces(text: str) -> list[str]:
+    if text.count("(") > text.count("Tensor("):
+        return usual.split(text)
+    return _COMMA.split(text) if text else []
+
+
 @functools.lru_cache(maxsize=4096)
 def _returns(text: str) -> tuple[Argument, ...]:
-    returns = tuple(_piece(piece, False) for piece in text.split(", ")) if text else ()
+    returns = tuple(_piece(piece, False) for piece in _pieces(text))
     names = [item.name for item in returns if item.name]
     if "=" in text or len(set(names)) < len(names):
         raise ValueError(text)
@@ -126,12 +132,14 @@ def _returns(text: str) -> tuple[Argument, ...]:
 
 def _assemble(text: str) -> FunctionSchema | None:
     found = _LAYOUT.fullmatch(text) if len(text) < MAX_ARGUMENTS else None
-    if not found or "," in (found[5] or ""):
+    if not found or ("," in (found[5] or "") and len(usual.split(found[5])) > 1):
         return None
     arguments: list[Argument] = []
     starred = defaulted = False
+    pieces = _pieces(found[3])
+    is_vararg = "=" not in text and pieces[-1:] == ["..."]
     try:
-        for piece in _COMMA.split(found[3]) if found[3] else ():
+        for piece in pieces[:-1] if is_vararg else pieces:
             if piece == "*" and not starred:
                 starred = True
                 continue
@@ -140,6 +148,6 @@ def _assemble(text: str) -> FunctionSchema | None:
                 return None
             defaulted = argument.default_text is not None
             arguments.append(argument)
-        return FunctionSchema(found[1], found[2] or "", tuple(arguments), _returns(found[5] or found[4]))
+        return FunctionSchema(found[1], found[2] or "", tuple(arguments), _returns(found[5] or found[4]), is_vararg)
     except (SchemaError, ValueError):
         return None

@@ -3,28 +3,63 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 from opscript.schema.builder import Builder
 from opscript.schema.defaults import Literal
 from opscript.schema.model import Declared
 
-_TYPE = re.compile(r"(?!\w+\()([A-Za-z]\w*)|(Tensor)(?=\()", re.A)
+_NAME = re.compile(r"(?!\w+\()[A-Za-z]\w*|Tensor(?=\()", re.A)
+_NESTING = re.compile(r"(Dict|Union|Set|Iterator|Iterable|Callable)?\(")
+_BRACKETS = re.compile(r"[][()]|, ")
 _SUFFIXES = re.compile(r"\[([0-9]{0,3})\]|(\?)|\(([a-z*])(!)?(?: -> ([a-z*]))?\)")
-_STRING = r""""(?:[\w']|\\["'\\])*"|'(?:[\w"]|\\["'\\])*\'"""
-_PLAIN = re.compile(rf"(-?)([0-9]{{1,18}}(?:\.[0-9]*)?(?:e-?[0-9]+)?|[A-Za-z]\w*|{_STRING})", re.A)
+_STRING = r""""(?:[\w' ]|\\["'\\ntfv])*"|'(?:[\w"]|\\["'\\])*\'"""
+_PLAIN = re.compile(rf"(-?)([0-9]{{1,19}}(?:\.[0-9]*)?(?:e-?[0-9]+)?|[A-Za-z]\w*|{_STRING})", re.A)
 _MAX_SUFFIXES = 4
+_MAX_BRACKETS = 12
+
+
+def split(text: str) -> list[str]:
+    """At each ", " that is outside all brackets."""
+    cuts = [found.start() for found, depth in _marks(text) if not depth and found[0] == ", "]
+    return [text[start + 2 : end] for start, end in zip([-2, *cuts], [*cuts, len(text)])]
+
+
+def _marks(text: str) -> Iterator[tuple[re.Match[str], int]]:
+    """Each bracket and comma, with the depth after it."""
+    depth = 0
+    for found in _BRACKETS.finditer(text):
+        depth += (found[0] in "([") - (found[0] in ")]")
+        yield found, depth
+
+
+def _read_head(text: str) -> tuple[Declared, int] | None:
+    """A name, a generic type or a tuple without names, and where it ends."""
+    if found := _NAME.match(text):
+        return Builder().named(found[0]), found.end()
+    if not (found := _NESTING.match(text)) or text.count("(") > _MAX_BRACKETS:
+        return None
+    end = next((mark.end() for mark, depth in _marks(text) if not depth and mark[0] == ")"), 0)
+    pieces = split(text[found.end() : end - 1]) if end else [""]
+    dots = [pieces.pop()] if len(pieces) > 1 and pieces[-1] == "..." and not found[1] else []
+    if len(inner := list(filter(None, map(read_type, pieces)))) < len(pieces):
+        return None
+    if found[1]:
+        return Builder().generic(found[1], *inner), end
+    return Builder().tuple_type(*(Builder().member(each, None) for each in inner), *dots), end
 
 
 def read_type(text: str) -> Declared | None:
-    """A name, and then lists, `?` and alias notes. Raises `Mistake`."""
-    if not (found := _TYPE.match(text)):
+    """A head, and then lists, `?` and alias notes. Raises `Mistake`."""
+    if not (head := _read_head(text)):
         return None
-    build, declared = Builder(), Builder().named(found[0])
+    build, (declared, end) = Builder(), head
     for _ in range(_MAX_SUFFIXES):
-        if found.end() == len(text):
+        if end == len(text):
             return declared
-        if not (found := _SUFFIXES.match(text, found.end())):
+        if not (found := _SUFFIXES.match(text, end)):
             return None
+        end = found.end()
         size, optional, before, write, after = found.groups()
         if before:
             declared = build.aliased(declared, [before], write, [after] if after else None)

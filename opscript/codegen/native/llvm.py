@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import itertools
 import struct
 from collections.abc import Iterator, Sequence
@@ -75,8 +76,24 @@ def suffix(type_: str) -> str:
     return f"v{value.lanes}{element}" if value.lanes else element
 
 
+class Effort(enum.Enum):
+    """How hard LLVM works on a function."""
+
+    NONE = enum.auto()  # a tenth of the time, for code that hardly runs
+    LIGHT = enum.auto()  # two fifths, for loops that are blocked already: registers, and the back end
+    FULL = enum.auto()
+
+
+class Binary(NamedTuple):
+    """A module, compiled."""
+
+    objects: list[bytes]
+    imports: list[str]  # the functions and data that it leaves undefined
+
+
 class Module:
     def __init__(self) -> None:
+        self.efforts: dict[str, Effort] = {}  # of the functions that need less than all
         self.declarations: dict[str, str] = {}
         self.loop_metadata = _LOOP_METADATA
         self.regions: dict[object, int] = {}  # of memory, numbered in the order of their first use
@@ -103,6 +120,9 @@ class Module:
         yield function
         function.do("ret void" if result == "void" else "unreachable")
         self.add(function, name)
+
+    def export(self, name: str) -> None:
+        self.declarations[name] = self.declarations[name].replace("define internal ", "define ", 1)
 
     def is_noinline(self, name: str) -> bool:
         return " noinline " in self.declarations[name].partition("\n")[0]

@@ -11,7 +11,7 @@ import inspect
 import io
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from opscript.codegen.native.runtime import cache, keys
 from opscript.errors import FormatError, VerifyError
@@ -23,6 +23,12 @@ from opscript.jit.runtime import stored
 from opscript.ops.core import registry
 
 
+class _Model(NamedTuple):
+    graph: Graph
+    signature: inspect.Signature
+    files: dict[str, str]  # the digest of each that holds external data
+
+
 def map_storages(archive: Archive, stream: IO[bytes]) -> None:
     """Let the large members of an archive come from the cache."""
     if stream.seek(0, io.SEEK_END) < cache.MIN_MAPPED_BYTES or not keys.key_for():
@@ -31,41 +37,42 @@ def map_storages(archive: Archive, stream: IO[bytes]) -> None:
     key = keys.digest("members", digest, names)
     if (entry := cache.read_entry(key)) is None and cache.has_room(stream.seek(0, io.SEEK_END)):
         with contextlib.suppress(FormatError):  # it is raised again if that member is needed
-            _copy_members(archive, names, key, stream, digest)
-        entry = cache.read_entry(key)
+            entry = _copy_members(archive, names, key, lambda: keys.stream_digest(stream) == digest)
     if entry is not None:
         archive.provide(dict(zip(names, entry.blocks)))
 
 
-def _copy_members(archive: Archive, names: list[str], key: str, stream: IO[bytes], digest: str) -> None:
-    blocks = list(map(archive.copy_of, names))
-    if keys.stream_digest(stream) == digest:
-        cache.write(key, b"", blocks)
+def _copy_members(archive: Archive, names: list[str], key: str, is_unchanged: Callable[[], bool]) -> cache.Entry | None:
+    is_stored = cache.write(key, b"", list(map(archive.copy_of, names)), is_unchanged)
+    return cache.read_entry(key, is_own=True) if is_stored else None
 
 
 @collector_paused()
 def load_onnx(stream: IO[bytes], folder: Path | None) -> tuple[Graph, inspect.Signature]:
     digest = keys.stream_digest(stream) if keys.key_for() and registry.is_built_in("onnx") else None
     key = digest and keys.key_for("onnx", digest)
-    if key and (found := _recall_onnx(key, folder)):
-        return found
-    files: dict[str, str] = {}  # the digest of each that holds external data
+    if key and (found := _as_model(stored.recall(key))) and _are_unchanged(found.files, folder):
+        return found.graph, found.signature
+    files: dict[str, str] = {}
 
     def find(location: str) -> Path:
         if key and location not in files:
             files[location] = _file_digest(folder, location)
         return locate(folder, location)
 
+    def is_unchanged() -> bool:
+        return keys.stream_digest(stream) == digest and _are_unchanged(files, folder)
+
     graph, signature = _translate(stream, find)
-    if not key or keys.stream_digest(stream) != digest or not _are_unchanged(files, folder):
-        return graph, signature
-    stored.store(key, (files, graph, *stored.plain_signature(signature)))
-    if (mapped := _recall_onnx(key, folder)) is None:
+    mapped = key and _as_model(
+        stored.stored_copy(key, (files, graph, *stored.plain_signature(signature)), is_unchanged)
+    )
+    if not mapped:
         return graph, signature
     if files or stream.seek(0, io.SEEK_END) >= cache.MIN_MAPPED_BYTES:
         del graph
         gc.collect(0)  # a graph holds its weights in cycles, and the pause has kept it young
-    return mapped
+    return mapped.graph, mapped.signature
 
 
 def _translate(stream: IO[bytes], find: Callable[[str], Path]) -> tuple[Graph, inspect.Signature]:
@@ -81,10 +88,10 @@ def _translate(stream: IO[bytes], find: Callable[[str], Path]) -> tuple[Graph, i
     return graph, signature
 
 
-def _recall_onnx(key: str, folder: Path | None) -> tuple[Graph, inspect.Signature] | None:
-    match stored.recall(key):
-        case dict(files), Graph() as graph, list(names), dict(defaults) if _are_unchanged(files, folder):
-            return graph, stored.signature_of(names, defaults)
+def _as_model(recalled: object) -> _Model | None:
+    match recalled:
+        case dict(files), Graph() as graph, list(names), dict(defaults):
+            return _Model(graph, stored.signature_of(names, defaults), files)
     return None
 
 

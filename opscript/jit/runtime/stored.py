@@ -11,7 +11,7 @@ import inspect
 import io
 import json
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import NoReturn
 
@@ -47,19 +47,35 @@ class NotStorable(Exception):
 
 
 def store(key: str, value: object, known: Sequence[object] = ()) -> None:
-    """Whoever recalls it has objects of their own in place of those that are `known`, and views of their arrays."""
-    pickler = _Pickler(file := io.BytesIO(), known)
-    try:
-        pickler.dump(value)
-    except (NotStorable, RecursionError):
-        return
-    if keys.is_current():
-        cache.write(key, file.getvalue(), pickler.blocks)
+    """Whoever recalls it has objects of their own in place of those that are `known`, and views of their arrays.
+
+    Its other arrays must never change.
+    """
+    if entry := _pickled(value, known):
+        cache.write_later(key, *entry)
+
+
+def stored_copy(key: str, value: object, is_valid: Callable[[], bool]) -> object:
+    """Store it if it `is_valid`, and recall it at once."""
+    is_stored = (entry := _pickled(value, ())) and cache.write(key, *entry, is_valid)
+    return _unpickled(cache.read_entry(key, is_own=True), ()) if is_stored else None
 
 
 def recall(key: str, known: Sequence[object] = ()) -> object:
     """None if nothing is stored."""
-    entry = cache.read_entry(key)
+    return _unpickled(cache.read_entry(key), known)
+
+
+def _pickled(value: object, known: Sequence[object]) -> cache.Entry | None:
+    pickler = _Pickler(file := io.BytesIO(), known)
+    try:
+        pickler.dump(value)
+    except (NotStorable, RecursionError):
+        return None
+    return cache.Entry(file.getvalue(), pickler.blocks) if keys.is_current() else None
+
+
+def _unpickled(entry: cache.Entry | None, known: Sequence[object]) -> object:
     with collector_paused():
         return entry and _Unpickler(entry, known).load()
 

@@ -24,7 +24,8 @@ from opscript.codegen.native.hosts.c.constants import Constants
 from opscript.codegen.native.hosts.c.host import Library
 from opscript.codegen.native.llvm import Module
 from opscript.codegen.native.plan import Plan, Storage
-from opscript.codegen.native.runtime.ahead import run_ahead
+from opscript.codegen.native.runtime import processor
+from opscript.codegen.native.runtime.ahead import Packing
 from opscript.codegen.native.runtime.objects import object_code
 from opscript.codegen.native.runtime.standalone import support
 from opscript.codegen.native.signature import ArraySpec, FixedSpec, ListSpec, NumberSpec, SequenceSpec, Spec, leaves
@@ -74,7 +75,7 @@ def build(
     """
     if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", namespace):
         raise Error(f"the namespace '{namespace}' is no identifier of C's")
-    family = family_named(cpu)
+    family = family_named(cpu, processor.host())
     machine = family.target
     if not winograd:  # its filters are up to four times the size
         machine = machine._replace(tuning=machine.tuning._replace(winograd_gain=math.inf))
@@ -234,7 +235,7 @@ class _Builder:
     def _device(self, plan: Plan, frame: Frame, host: Host) -> Cpu:
         """Its weights are packed now, on this machine."""
         cpu = Cpu(plan, self.machine, frame, host)
-        run_ahead(cpu, target.host())
+        Packing(cpu, processor.host()).compile_and_run()
         return cpu
 
 

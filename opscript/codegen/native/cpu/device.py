@@ -15,7 +15,7 @@ from opscript.codegen.native.cpu.scheduler import schedule
 from opscript.codegen.native.cpu.target import Target
 from opscript.codegen.native.emit.frame import Frame, Host
 from opscript.codegen.native.llvm import NULL, UNLIKELY, Val, i64
-from opscript.codegen.native.plan import Compute, Home, Move, Nest, Plan, Storage
+from opscript.codegen.native.plan import Compute, Home, Move, Nest, Plan, Scope, Storage, all_steps
 from opscript.types import Array, sizes
 from opscript.types.memory import CACHE_LINE, new_block
 from opscript.types.sizes import Size
@@ -29,6 +29,9 @@ class Cpu:
         self.schedule, self._example = schedule(plan, target), plan.example
         self.layout = memory.lay_out(plan, self.schedule)
         self.used = self.layout.used
+        self.only_launches = self._only_launches(plan)
+        apart = target._replace(tuning=target.tuning._replace(inlined_elements=-1))  # so that layers share them
+        self._for_kernels = apart if self.only_launches else target
         self._arena = self.f.slot("ptr", "null")
         self._on_stack: dict[Storage, Val] = {}
         for storage in self.used:
@@ -36,6 +39,13 @@ class Cpu:
                 frame.pin(storage, functools.partial(self._frozen, storage))
             elif storage in self.layout.on_stack:
                 frame.pin(storage, functools.partial(self._stack_slot, storage))
+
+    def _only_launches(self, plan: Plan) -> bool:
+        """Whether the plan is many long kernels in a row, as a model is, so that the code between them hardly runs."""
+        groups, tuning = self.schedule.all_groups(), self.target.tuning
+        if len(groups) < tuning.many_launches or any(isinstance(s, Scope) and s.again for s in all_steps(plan.steps)):
+            return False
+        return sum(plan.example(group.cycles) for group in groups) >= len(groups) * tuning.long_launch
 
     def _frozen(self, storage: Storage) -> Val:
         return self.host.constant(frozen_array(storage))
@@ -109,7 +119,7 @@ class Cpu:
             for member in group.members:
                 self._call_kernel(member)
             return
-        task, emitter = tasks.emit_task(f.module, group, self.target), frame.emitter()
+        task, emitter = tasks.emit_task(f.module, group, self._for_kernels), frame.emitter()
         shared = frame.words([i64(0), *self._arguments(task)])
         is_long = f.compare("sge", emitter.size(group.cycles), self.target.tuning.parallel_cycles)
         count, is_parallel = emitter.size(tasks.task_count(group)), f.convert("zext", is_long, "i64")
@@ -117,7 +127,7 @@ class Cpu:
         self._fail_if(f.compare("ne", f.load("i64", shared), 0), group.nests)
 
     def _call_kernel(self, member: BlockedNest) -> None:
-        kernel = kernel_for(self.f.module, member, self.target)
+        kernel = kernel_for(self.f.module, member, self._for_kernels)
         self._fail_if(self.f.call("i1", kernel.name, *self._arguments(kernel)), [member.nest])
 
     def _arguments(self, kernel: Kernel) -> list[Val]:

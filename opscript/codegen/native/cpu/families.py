@@ -5,7 +5,7 @@ from __future__ import annotations
 import platform
 from typing import NamedTuple
 
-from opscript.codegen.native.cpu.target import Target, host
+from opscript.codegen.native.cpu.target import Target
 from opscript.errors import Error, did_you_mean
 
 _TYPICAL_CORES = 4
@@ -52,12 +52,12 @@ FAMILIES = {
 }
 
 
-def family_named(name: str | None) -> Family:
+def family_named(name: str | None, host: Target) -> Family:
     """By default, the one that nearly every processor of this machine's architecture is in."""
     if name is None:
         return FAMILIES["arm64" if platform.machine() == "aarch64" else "x86-64-v3"]
     if name == "native":
-        return [each for each in FAMILIES.values() if not each.is_foreign and all(map(host().has, each.features))][-1]
+        return [each for each in FAMILIES.values() if not each.is_foreign and all(map(host.has, each.features))][-1]
     if name not in FAMILIES:
         choices = [*FAMILIES, "native"]
         raise Error(

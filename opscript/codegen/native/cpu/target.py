@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 from pathlib import Path
@@ -69,14 +68,3 @@ def thread_count() -> int:
     if setting and not (setting.isdecimal() and int(setting) > 0):
         raise ValueError(f"OPSCRIPT_NUM_THREADS must be a whole number above 0, not {setting!r}")
     return int(setting) if setting else available_cores()
-
-
-@functools.cache
-def host() -> Target:
-    """This machine, less the features whose names start with one of those in `OPSCRIPT_DISABLE_FEATURES`."""
-    import llvmlite.binding as llvm
-
-    disabled = tuple(filter(None, os.environ.get("OPSCRIPT_DISABLE_FEATURES", "").split(",")))
-    features = {name: is_on and not name.startswith(disabled) for name, is_on in llvm.get_host_cpu_features().items()}
-    spelling = ",".join(f"{'+' if is_on else '-'}{name}" for name, is_on in sorted(features.items()))
-    return Target("generic" if disabled else llvm.get_host_cpu_name(), spelling, max(available_cores(), 2))

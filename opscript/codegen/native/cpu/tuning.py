@@ -81,5 +81,10 @@ class Tuning(NamedTuple):
     tasks_per_core: int = 8  # with fewer, the last to finish keeps the others waiting
     max_tile_nests: int = 24
     short_loop: int = 64  # it fills its registers only together with the loop around it
+
+    # The time to compile.
     unblocked_elements: int = 1 << 19  # what runs once on fewer is quicker to run than to compile in blocks
+    unoptimised_elements: int = 1 << 20  # and on fewer than this, quicker to run than to optimise
     inlined_elements: int = 2048
+    many_launches: int = 16
+    long_launch: int = 20_000  # cycles. Unoptimised code between such launches costs under a hundredth

@@ -7,14 +7,17 @@ never changed, so a process that has mapped it does not mind if it is replaced o
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import mmap
+import operator
 import os
 import struct
 import threading
+import weakref
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -37,6 +40,7 @@ _HEAD = struct.Struct("<32sQQ")  # the seal, the bytes of data, the number of bl
 _ROW = struct.Struct("<QI")  # a block's size and checksum
 
 _lock = forks.new_lock()
+_writers: weakref.WeakValueDictionary[str, threading.Thread] = weakref.WeakValueDictionary()  # by key
 
 
 class Entry(NamedTuple):
@@ -83,19 +87,21 @@ def read(key: str) -> bytes | None:
     return None if entry is None else entry.data
 
 
-def read_entry(key: str) -> Entry | None:
-    """None if there is none, or it is damaged."""
+def read_entry(key: str, is_own: bool = False) -> Entry | None:
+    """None if there is none, or it is damaged. The blocks of one that `is_own`, and just written, are not checked."""
+    if writer := _writers.get(key):
+        writer.join()
     home = folder()
     for path in [home / f"{key}{suffix}" for suffix in (_SUFFIX, _MAPPED_SUFFIX)] if home else ():
         with contextlib.suppress(OSError), open(path, "rb") as file:
-            if (entry := _read(file, key)) is not None:
+            if (entry := _read(file, key, is_own)) is not None:
                 with contextlib.suppress(OSError):
                     os.utime(path)  # entries are dropped in the order of their last use
                 return entry
     return None
 
 
-def _read(file: IO[bytes], key: str) -> Entry | None:
+def _read(file: IO[bytes], key: str, is_own: bool) -> Entry | None:
     size = os.fstat(file.fileno()).st_size
     seal, length, count = _HEAD.unpack(file.read(_HEAD.size).ljust(_HEAD.size))
     if _HEAD.size + length + count * _ROW.size > size:
@@ -116,42 +122,75 @@ def _read(file: IO[bytes], key: str) -> Entry | None:
     mapping = _Mapping(file.fileno(), size, access=mmap.ACCESS_COPY)
     mapping.seal, mapping.start = seal, np.frombuffer(mapping, np.uint8).ctypes.data
     mapping.checksums = {start: checksum for start, (_, checksum) in zip(starts, rows)}
-    found = parallel_map(lambda at: mapping.checksum(starts[at], rows[at][0], True), range(count))
-    if found != [checksum for _, checksum in rows]:
-        return None
-    mapping.release(0, size)
+    if not is_own:
+        found = parallel_map(lambda at: mapping.checksum(starts[at], rows[at][0], True), range(count))
+        if found != [checksum for _, checksum in rows]:
+            return None
+        mapping.release(0, size)
     return Entry(data, [np.frombuffer(mapping, np.uint8, length, start) for start, (length, _) in zip(starts, rows)])
 
 
-def write(key: str, data: bytes, blocks: Sequence[Array] = ()) -> None:
-    """Each block is a contiguous array of bytes."""
-    *starts, size = _places(_HEAD.size + len(data) + len(blocks) * _ROW.size, (block.size for block in blocks))
-    if (home := folder()) is None or not has_room(size):
+def write(key: str, data: bytes, blocks: Sequence[Array] = (), is_valid: Callable[[], bool] = lambda: True) -> bool:
+    """Returns whether it has. Each block is a contiguous array of bytes. `is_valid` is asked while they are written."""
+    return (home := folder()) is not None and _write(home, key, data, blocks, is_valid)
+
+
+def write_later(key: str, data: bytes, blocks: Sequence[Array] = ()) -> None:
+    """The caller need not wait for blocks that will never change. The process does, before it ends."""
+    if (home := folder()) is None:
         return
+    run = functools.partial(_write, home, key, data, blocks, lambda: True)
+    if sum(block.size for block in blocks) >= MIN_MAPPED_BYTES and threading.main_thread().is_alive():
+        with contextlib.suppress(RuntimeError):  # no thread can start
+            (writer := threading.Thread(target=run, daemon=False)).start()
+            _writers[key] = writer
+            return
+    run()
+
+
+def _write(home: Path, key: str, data: bytes, blocks: Sequence[Array], is_valid: Callable[[], bool]) -> bool:
+    *starts, size = _places(_HEAD.size + len(data) + len(blocks) * _ROW.size, (block.size for block in blocks))
+    if not _has_room(home, size):
+        return False
     suffix, limit = (_SUFFIX, MAX_BYTES) if size < MIN_MAPPED_BYTES else (_MAPPED_SUFFIX, MAX_MAPPED_BYTES)
     partial = home / f"{key}.{os.getpid()}.{threading.get_ident()}{suffix}"
+
+    def write_blocks() -> bool:
+        for start, block in zip(starts, blocks):
+            file.seek(start)
+            file.write(block.data)
+        return True
+
     with contextlib.suppress(OSError):
-        table = b"".join(_ROW.pack(block.size, zlib.crc32(block.data)) for block in blocks)
         try:
             with open(partial, "wb") as file:
+                jobs = [write_blocks, is_valid, *(functools.partial(zlib.crc32, block.data) for block in blocks)]
+                _, holds, *checksums = (map if size < MIN_MAPPED_BYTES else parallel_map)(operator.call, jobs)
+                if not holds:
+                    return False
+                table = b"".join(map(_ROW.pack, (block.size for block in blocks), checksums))
+                file.truncate(size)
+                file.seek(0)
                 file.write(_HEAD.pack(_seal(key, data, table), len(data), len(blocks)) + data + table)
-                for start, block in zip(starts, blocks):
-                    file.write(bytes(start - file.tell()))
-                    file.write(block.data)
-                file.write(bytes(size - file.tell()))
             partial.replace(home / f"{key}{suffix}")
         finally:
             partial.unlink(missing_ok=True)  # on a full disk, half an entry would only take the last of the room
         if key.startswith("0") or size > MAX_BYTES // 256:  # listing the folder on every write would be quadratic
-            trim(home.glob(f"*{suffix}"), limit)
+            with contextlib.suppress(OSError):
+                trim(home.glob(f"*{suffix}"), limit)
+        return True
+    return False
 
 
 def has_room(size: int) -> bool:
     """For an entry of so many bytes."""
+    return (home := folder()) is not None and _has_room(home, size)
+
+
+def _has_room(home: Path, size: int) -> bool:
     with contextlib.suppress(OSError):
-        if home := folder():
-            disk = os.statvfs(home)
-            return size <= min(MAX_MAPPED_BYTES, disk.f_bavail * disk.f_frsize * _SHARE_OF_FREE_SPACE)
+        disk = os.statvfs(home)
+        return size <= min(MAX_MAPPED_BYTES, disk.f_bavail * disk.f_frsize * _SHARE_OF_FREE_SPACE)
     return False
 
 

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import ctypes
 import functools
 import marshal
 import os
 import threading
-import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
 
-import llvmlite.binding as llvm
 import numpy as np
 
 from opscript import forks
@@ -21,17 +18,23 @@ from opscript.codegen.native.cpu.target import Target, thread_count
 from opscript.codegen.native.cpu.threads import MAX_THREADS, OPENMP_LIMIT, OPENMP_NUMBER, OPENMP_PARALLEL, POOL_BYTES
 from opscript.codegen.native.expressions import Unsupported
 from opscript.codegen.native.hosts.cpython import allocator
-from opscript.codegen.native.llvm import Module
-from opscript.codegen.native.runtime import cache, keys, objects
-from opscript.codegen.native.runtime.objects import Binary, lock
+from opscript.codegen.native.llvm import Binary, Module
+from opscript.codegen.native.runtime import cache, elf, keys
+from opscript.codegen.native.runtime.lifetime import immortal
 
 # Places in NumPy's table, which never move.
 _NUMPY_API = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282, "PyDataMem_SetHandler": 304}
 _FASTCALL_WITH_KEYWORDS = 0x80 | 0x02
-_Kept = TypeVar("_Kept")
 _process = ctypes.CDLL(None)
 _support_lock = forks.new_lock()
-_unused: collections.deque[llvm.ResourceTracker] = collections.deque()
+_shared_lock = forks.new_lock()  # it keeps two threads from each making what all code must share
+
+
+class Library(Protocol):
+    """Loaded code, for as long as this lives."""
+
+    def __getitem__(self, name: str) -> int:
+        """The address of an export."""
 
 
 class _MethodDef(ctypes.Structure):
@@ -46,14 +49,13 @@ class Code:
     """Linked machine code. It is unloaded once every builtin made from it is gone, and no call is inside it."""
 
     def __init__(self, binary: Binary, target: Target) -> None:
-        library = _link(binary, target, ["entry"])
-        self.address: int = library["entry"]
+        self._library = link(binary, target, ["entry"])
+        self.address = self._library["entry"]
         self._address, self._target = bytes(ctypes.c_void_p(self.address)), target
-        weakref.finalize(self, _unload, library).atexit = False
 
     @classmethod
     def of(cls, module: Module, target: Target) -> Code:
-        return cls(objects.build(module, target), target)
+        return cls(_build(module, target), target)
 
     def bind(self, context: list[object]) -> Callable[..., Any]:
         make = _api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
@@ -65,32 +67,17 @@ class Code:
 @functools.cache
 def get_ready(target: Target) -> None:
     """Begin to compile what all functions share, while the caller imports the compiler and plans the first of them."""
-    from opscript.codegen.native.runtime import support  # noqa: F401  (so that no two threads import at once)
+    from opscript.codegen.native.runtime import objects, support  # noqa: F401  (so that no two threads import at once)
 
     if thread_count() > 1:
         with contextlib.suppress(RuntimeError):  # no thread can start
             threading.Thread(target=_support, args=(target,)).start()
 
 
-@contextlib.contextmanager
-def loaded(module: Module, target: Target, exports: Iterable[str]) -> Iterator[llvm.ResourceTracker]:
-    """For code that runs once. What this yields gives the address of each export."""
-    library = _link(objects.build(module, target), target, exports)
-    try:
-        yield library
-    finally:
-        _unload(library)
+def _build(module: Module, target: Target) -> Binary:
+    from opscript.codegen.native.runtime import objects  # it loads LLVM
 
-
-def _unload(*libraries: llvm.ResourceTracker) -> None:
-    """Any thread may drop a function, and must not wait for LLVM. If that is busy, the next link unloads."""
-    _unused.extend(libraries)
-    if lock.acquire(blocking=False):
-        try:
-            while _unused:
-                _unused.pop().close()
-        finally:
-            lock.release()
+    return objects.build([module], target)[0]
 
 
 @functools.cache
@@ -98,35 +85,15 @@ def _method(target: Target) -> _MethodDef:
     return immortal(_MethodDef(b"native", _runtime(target)[_METHOD], _FASTCALL_WITH_KEYWORDS, None))
 
 
-def immortal(value: _Kept) -> _Kept:
-    """For what threads and builtins may still use while the interpreter shuts down."""
-    _api("Py_IncRef", None, ctypes.py_object)(value)
-    return value
+def link(binary: Binary, target: Target, exports: Iterable[str]) -> Library:
+    _support(target)  # another thread may be compiling it
+    with _shared_lock:
+        if elf.can_load(binary.objects[0]):
+            return elf.Image(binary.objects, lambda name: _address(name, target))
+        ours = {name: _address(name, target) for name in binary.imports if name.startswith(("opscript.", *_NUMPY_API))}
+    from opscript.codegen.native.runtime import jitlink
 
-
-@functools.cache
-def _linker() -> llvm.orcjit.LLJIT:
-    objects.initialise()
-    # JITLink puts an object's code and constants side by side, as the small code model needs.
-    return immortal(llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True))
-
-
-def _link(binary: Binary, target: Target, exports: Iterable[str]) -> llvm.ResourceTracker:
-    _support(target)  # another thread may be compiling it, and needs the lock for that
-    builder = llvm.JITLibraryBuilder().add_current_process()
-    for code in binary.objects:
-        builder.add_object_img(code)
-    for name in exports:
-        builder.export_symbol(name)
-    with lock:  # which also keeps two threads from each making what all code must share
-        _unload()
-        for name in binary.imports:
-            if name.startswith(("opscript.", *_NUMPY_API)):
-                builder.import_symbol(name, _address(name, target))
-        try:
-            return builder.link(_linker(), f"library{next(_serial)}")
-        except RuntimeError as error:
-            raise Unsupported(f"this process lacks a function that the code needs ({error})") from None
+    return jitlink.Library(binary.objects, ours, exports)
 
 
 def _address(name: str, target: Target) -> int:
@@ -139,12 +106,13 @@ def _address(name: str, target: Target) -> int:
     if name == "opscript.allocator":
         return _allocator(target)
     if name in _RUNTIME_FUNCTIONS:
-        return int(_runtime(target)[name])
-    return ctypes.cast(getattr(_process, name.removeprefix("opscript.")), ctypes.c_void_p).value or 0
+        return _runtime(target)[name]
+    if (function := getattr(_process, name.removeprefix("opscript."), None)) is None:
+        raise Unsupported(f"this process lacks a function that the code needs ({name})")
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 _METHOD = "opscript.method"
-_serial = iter(range(1 << 62))
 _RUNTIME_FUNCTIONS = [f"opscript.{n}" for n in ("take_arena", "return_arena", "grow", "run_tasks")]
 
 
@@ -168,7 +136,7 @@ def share_threads(library: str) -> None:
     openmp = ctypes.CDLL(library)
     if os.environ.get("OPSCRIPT_NUM_THREADS", "").strip() or not hasattr(openmp, "GOMP_parallel"):
         return
-    with lock:
+    with _shared_lock:
         threads, pool = (ctypes.addressof(_shared_data()[f"opscript.{name}"]) for name in ("threads", "pool"))
     places = {threads + OPENMP_NUMBER: openmp.omp_get_thread_num, threads + OPENMP_LIMIT: openmp.omp_get_max_threads}
     if not forks.is_child:
@@ -189,15 +157,15 @@ def _support_once(target: Target) -> Binary:
         return Binary(*marshal.loads(data))
     from opscript.codegen.native.runtime import support
 
-    binary = objects.build(support.build(target, _METHOD), target)
+    binary = _build(support.build(target, _METHOD), target)
     if key and keys.is_current():
         cache.write(key, marshal.dumps(tuple(binary)))
     return binary
 
 
 @functools.cache
-def _runtime(target: Target) -> llvm.ResourceTracker:
-    return immortal(_link(_support(target), target, [*_RUNTIME_FUNCTIONS, _METHOD, allocator.HANDLER]))
+def _runtime(target: Target) -> Library:
+    return immortal(link(_support(target), target, [*_RUNTIME_FUNCTIONS, _METHOD, allocator.HANDLER]))
 
 
 @functools.cache

@@ -8,17 +8,16 @@ import functools
 import hashlib
 import os
 import threading
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from opscript.codegen.native.cpu.target import Target
-from opscript.codegen.native.llvm import Module
+from opscript.codegen.native.llvm import Binary, Effort, Module
 from opscript.codegen.native.runtime import cache
 from opscript.codegen.native.runtime.parallel import parallel_map
-from opscript.codegen.native.runtime.parts import parts_of
+from opscript.codegen.native.runtime.parts import Part, parts_of
 
 PTX = "nvptx64-nvidia-cuda"
 
@@ -29,40 +28,40 @@ _inside = 0  # threads that are in LLVM without the lock
 _own = threading.local()
 
 
-class Binary(NamedTuple):
-    objects: list[bytes]
-    imports: list[str]  # the functions and data that it leaves undefined
+def build(modules: Sequence[Module], target: Target) -> list[Binary]:
+    parts = [parts_of(module) for module in modules]
+    longest_first = sorted((part for each in parts for part in each), key=Part.work, reverse=True)
+    compiled = parallel_map(lambda part: object_code(part.text, target, part.effort), longest_first)
+    code = dict(zip(longest_first, compiled))
+    return [Binary([code[part] for part in each], _imports(module)) for module, each in zip(modules, parts)]
 
 
-def build(module: Module, target: Target) -> Binary:
-    parts = sorted(parts_of(module), key=len, reverse=True)
-    lines = module.declarations.items()
-    imports = [name for name, line in lines if line.startswith("declare") or "external" in line[:60]]
-    return Binary(parallel_map(functools.partial(object_code, target=target), parts), imports)
+def _imports(module: Module) -> list[str]:
+    return [name for name, line in module.declarations.items() if line.startswith("declare") or "external" in line[:60]]
 
 
-def object_code(text: str, target: Target) -> bytes:
+def object_code(text: str, target: Target, effort: Effort = Effort.FULL) -> bytes:
     """For a GPU that is PTX, which is text."""
     key = hashlib.sha256(
-        f"{llvmlite.__version__} {target.triple} {target.cpu} {target.features}\n{text}".encode()
+        f"{llvmlite.__version__} {target.triple} {target.cpu} {target.features} {effort}\n{text}".encode()
     ).hexdigest()
     if (code := cache.read(key)) is None:
-        cache.write(key, code := _emit(optimise(text, target), target))
+        cache.write(key, code := _emit(optimise(text, target, effort), target, effort))
     return code
 
 
-def optimise(text: str, target: Target) -> llvm.ModuleRef:
+def optimise(text: str, target: Target, effort: Effort = Effort.FULL) -> llvm.ModuleRef:
     # Loops are blocked already, so only those that vanish when unrolled are worth it. LLVM unrolls others to fill a
     # processor's loop buffer. Its option against that cannot be taken back, so it is told of a processor that has none.
     stand_in = target.cpu if target.triple == PTX else "k8" if target.has("sse2") else "generic"
-    machine = _machine(target._replace(cpu=stand_in))
+    machine = _machine(target._replace(cpu=stand_in), Effort.FULL)
     parsed = llvm.parse_assembly(text, llvm.create_context())
     parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
     parsed.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization, options.loop_interleaving, options.slp_vectorization = True, True, False
     builder = llvm.create_pass_builder(machine, options)
-    passes = builder.getModulePassManager()
+    passes = builder.getModulePassManager() if effort is Effort.FULL else _few_passes()
     with _unlocked():
         llvm.ffi.lib.LLVMPY_RunNewModulePassManager._cfn(passes, parsed, builder)
     llvm.newpassmanagers.NewPassManager._dispose(passes)  # `close` finds another base's method, which frees nothing
@@ -70,8 +69,17 @@ def optimise(text: str, target: Target) -> llvm.ModuleRef:
     return parsed
 
 
-def _emit(module: llvm.ModuleRef, target: Target) -> bytes:
-    api, machine = llvm.ffi.lib, _machine(target)
+def _few_passes() -> llvm.ModulePassManager:
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    return passes
+
+
+def _emit(module: llvm.ModuleRef, target: Target, effort: Effort) -> bytes:
+    api, machine = llvm.ffi.lib, _machine(target, effort)
     with llvm.ffi.OutputString() as complaint:
         with _unlocked():
             buffer = api.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, target.triple != PTX, complaint)
@@ -117,16 +125,17 @@ def initialise() -> None:
     llvm.initialize_native_asmparser()
 
 
-def _machine(target: Target) -> llvm.TargetMachine:
-    machines: dict[Target, llvm.TargetMachine] = vars(_own).setdefault("machines", {})
-    if target not in machines:
+def _machine(target: Target, effort: Effort) -> llvm.TargetMachine:
+    machines: dict[tuple[Target, int], llvm.TargetMachine] = vars(_own).setdefault("machines", {})
+    level = 0 if effort is Effort.NONE else 2
+    if (target, level) not in machines:
         initialise()
         if target.triple:
             llvm.initialize_all_targets()
             llvm.initialize_all_asmprinters()
         kind = llvm.Target.from_triple(target.triple or llvm.get_process_triple())
-        machines[target] = kind.create_target_machine(target.cpu, target.features, 2, "pic", "small")
-    return machines[target]
+        machines[target, level] = kind.create_target_machine(target.cpu, target.features, level, "pic", "small")
+    return machines[target, level]
 
 
 def _keep_out() -> None:

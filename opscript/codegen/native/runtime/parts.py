@@ -3,31 +3,49 @@
 from __future__ import annotations
 
 import re
+from typing import NamedTuple
 
-from opscript.codegen.native.llvm import Module
+from opscript.codegen.native.llvm import Effort, Module
 
-_PART_LENGTH = 100_000  # characters: about a tenth of a second's work
+_SHORT_MODULE = 100_000  # characters: about a tenth of a second's work, with every pass
+_PART_WORK = 40_000
+_SHARES = {Effort.NONE: 0.1, Effort.LIGHT: 0.4, Effort.FULL: 1.0}
 _INTERNAL = "define internal "
 _NAME = re.compile(r"@([\w.]+)")
 
 
-def parts_of(module: Module) -> list[str]:
+class Part(NamedTuple):
+    text: str
+    effort: Effort
+
+    def work(self) -> float:
+        return len(self.text) * _SHARES[self.effort]
+
+
+def parts_of(module: Module) -> list[Part]:
+    """In a long module, the kernels that are not inlined get light effort unless it says otherwise."""
     lines = module.declarations
     has_state = any(line[0] == "@" and not re.match(r"\S+ = (private|external) ", line) for line in lines.values())
-    if has_state or sum(map(len, lines.values())) < 2 * _PART_LENGTH:
-        return [str(module)]
+    if has_state or (not module.efforts and sum(map(len, lines.values())) < _SHORT_MODULE):
+        return [Part(str(module), Effort.FULL)]
     called = {name for line in lines.values() for name in re.findall(r"@(\w+)\(", line.partition("\n")[2])}
-    exported = [name for name, line in lines.items() if line.startswith("define") and not line.startswith(_INTERNAL)]
-    internal = (name for name, line in lines.items() if line.startswith(_INTERNAL))
-    never_inlined = [name for name in internal if name not in called or module.is_noinline(name)]
-    groups, length = [exported], _PART_LENGTH
-    for name in never_inlined:
-        if length >= _PART_LENGTH:
-            groups.append([])
-            length = 0
-        groups[-1].append(name)
-        length += len(lines[name])
-    return [_part(module, group, {*exported, *never_inlined}) for group in groups]
+    efforts: dict[str, Effort] = {}
+    for name, line in lines.items():
+        if line.startswith(_INTERNAL) and (name not in called or module.is_noinline(name)):
+            efforts[name] = module.efforts.get(name, Effort.LIGHT)
+        elif line.startswith("define") and not line.startswith(_INTERNAL):
+            efforts[name] = module.efforts.get(name, Effort.FULL)
+    parts = []
+    for effort in Effort:
+        groups, work = list[list[str]](), float(_PART_WORK)
+        for name in (name for name, theirs in efforts.items() if theirs is effort):
+            if work >= _PART_WORK:
+                groups.append([])
+                work = 0
+            groups[-1].append(name)
+            work += Part(lines[name], effort).work()
+        parts += (Part(_part(module, group, set(efforts)), effort) for group in groups)
+    return parts
 
 
 def _part(module: Module, own: list[str], apart: set[str]) -> str:

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from opscript.codegen.native.cpu import target
 from opscript.codegen.native.hosts.cpython.cuda import emit_destructor
 from opscript.codegen.native.llvm import Module
-from opscript.codegen.native.runtime import engine, objects
+from opscript.codegen.native.runtime import engine, objects, processor
+from opscript.codegen.native.runtime.lifetime import immortal
 from opscript.cuda import driver
 from opscript.cuda.driver import Gpu
 from opscript.types import Array
@@ -49,4 +50,4 @@ def _unload(module: int, gpu: Gpu) -> None:
 @functools.cache
 def destructor() -> int:
     """The address of the code that frees a result. It outlives the function that made the result."""
-    return engine.immortal(engine.Code.of(emit_destructor(), target.host())).address
+    return immortal(engine.Code.of(emit_destructor(), processor.host())).address

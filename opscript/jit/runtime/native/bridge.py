@@ -7,9 +7,9 @@ import functools
 import numpy as np
 
 from opscript import types
-from opscript.codegen.native.cpu import target
 from opscript.codegen.native.hosts.cpython import exchange
-from opscript.codegen.native.runtime import engine
+from opscript.codegen.native.runtime import engine, processor
+from opscript.codegen.native.runtime.lifetime import immortal
 from opscript.cuda.arrays import CudaArray
 from opscript.jit.runtime.foreign import ForeignCalls
 from opscript.jit.runtime.retargetable import Function
@@ -76,7 +76,7 @@ def _is_list_of_tensors(type_: Type) -> bool:
 @functools.cache
 def _compiled(how: Exchange) -> tuple[engine.Code, list[object]]:
     module, constants = exchange.emit_bridge(how)
-    return engine.immortal(engine.Code.of(module, target.host())), constants
+    return immortal(engine.Code.of(module, processor.host())), constants
 
 
 def _wrap(framework: Framework, result: object) -> object:

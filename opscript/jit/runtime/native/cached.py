@@ -8,10 +8,9 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opscript.codegen.native.cpu import target
 from opscript.codegen.native.cpu.timing import TIMERS
-from opscript.codegen.native.runtime import cache, engine, keys, weights
-from opscript.codegen.native.runtime.objects import Binary, build
+from opscript.codegen.native.llvm import Binary
+from opscript.codegen.native.runtime import cache, engine, keys, processor, weights
 from opscript.ir import Graph
 from opscript.ir.collector import collector_paused
 from opscript.jit.runtime import stored
@@ -51,16 +50,16 @@ def compile_native(graph: Graph, description: Description) -> Compiled:
         case tuple(fields):
             return _linked(_Entry(*fields), graph, description)
     with progress(graph.name), collector_paused():
-        engine.get_ready(target.host())
+        engine.get_ready(processor.host())
         from opscript.jit.runtime.native import compilation
 
         try:
-            program = compilation.program_for_cpu(graph, description)
+            program, packing = compilation.program_for_cpu(graph, description)
         except Obstacles as obstacles:
             if key:
                 stored.store(key, obstacles.reasons, known)
             raise
-        binary = build(program.module, target.host())
+        binary = compilation.build_and_pack(program, packing)
         compiled = compilation.link(program, binary)
         if key:
             stored.store(key, tuple(_entry(program, binary, description)), known)
@@ -73,7 +72,7 @@ def is_remembered(question: str, graph: Graph, holds: Callable[[], bool]) -> boo
     key = fingerprint and keys.key_for(question, fingerprint.outline)
     if key and cache.read(key) is not None:
         return True
-    engine.get_ready(target.host())
+    engine.get_ready(processor.host())
     if (answer := holds()) and key and keys.is_current():
         cache.write(key, b"")
     return answer
@@ -87,7 +86,7 @@ def _key_for(graph: Graph, description: Description) -> tuple[str | None, list[o
     """
     if TIMERS.get() is not None or (fingerprint := fingerprint_of(graph, description.specs)) is None:
         return None, []
-    settings = repr(target.host()), here(), description.speculates, description.is_general
+    settings = repr(processor.host()), here(), description.speculates, description.is_general
     inputs, examples = (fingerprint.outline, fingerprint.contents(), settings), description.examples
     rough = [(repr(name), _magnitude(value)) for name, value in examples.items()]
     key = keys.key_for("version", inputs, rough)
@@ -119,7 +118,7 @@ def _linked(entry: _Entry, graph: Graph, description: Description) -> Compiled:
         rebuild = functools.cache(lambda: context.copy().run(_failure_sites, graph, original, text_digest, limits))
         for position in entry.failure_sites:
             objects[position] = hide_from_tracers(lambda address, position=position: rebuild()[position](address))
-    code = engine.Code(Binary(entry.machine_code, entry.imports), target.host())
+    code = engine.Code(Binary(entry.machine_code, entry.imports), processor.host())
     return Compiled(code, objects, entry.summary, limits)
 
 
@@ -129,7 +128,7 @@ def _failure_sites(
     """Cached code has failed for the first time. Its plan is made again, to tell what the words that it left mean."""
     from opscript.jit.runtime.native import compilation
 
-    program = compilation.program_for_cpu(graph, description, will_run=False)
+    program, _ = compilation.program_for_cpu(graph, description)
     if keys.digest(str(program.module)) != text_digest:
         raise RuntimeError(f"{graph.name} has failed, in code for a graph that has changed since its first call")
     program.recovery.limits = limits

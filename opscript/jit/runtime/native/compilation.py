@@ -10,22 +10,20 @@ from typing import NamedTuple
 from opscript import types
 from opscript.codegen.native import signature
 from opscript.codegen.native.costs import Costs
-from opscript.codegen.native.cpu import target
 from opscript.codegen.native.cpu.device import Cpu
-from opscript.codegen.native.emit.frame import Frame, Host
 from opscript.codegen.native.expressions import Refused, Unsupported
 from opscript.codegen.native.hosts.cpython.entry import emit_module
 from opscript.codegen.native.hosts.cpython.failures import FailureSite, TakeOver
 from opscript.codegen.native.hosts.cpython.host import PythonHost
-from opscript.codegen.native.llvm import Module
+from opscript.codegen.native.llvm import Binary, Effort, Module
 from opscript.codegen.native.lower.failures import native_length, native_nodes
 from opscript.codegen.native.lower.graphs import lower_graph
 from opscript.codegen.native.lower.lowering import has_native_form
 from opscript.codegen.native.passes.pipeline import optimise
 from opscript.codegen.native.plan import Plan
-from opscript.codegen.native.runtime import engine
-from opscript.codegen.native.runtime.ahead import run_ahead
-from opscript.codegen.native.runtime.objects import Binary, build
+from opscript.codegen.native.runtime import engine, processor
+from opscript.codegen.native.runtime.ahead import Packing
+from opscript.codegen.native.runtime.objects import build
 from opscript.codegen.native.signature import ArrayListSpec, ArraySpec, FixedSpec, ListSpec, NumberSpec, Spec
 from opscript.ir import Exit, Graph, Kind, Node, Value
 from opscript.ir.kinds import LOOPS
@@ -35,7 +33,7 @@ from opscript.jit.runtime.native.progress import progress
 from opscript.jit.runtime.native.recovery import Recovery
 from opscript.jit.runtime.native.signatures import Description, check_scalars
 from opscript.ops.eager.frameworks import hide_from_tracers
-from opscript.types import ANY, SCALAR, TensorType, Type, contains
+from opscript.types import ANY, SCALAR, Array, TensorType, Type, contains
 from opscript.types.sizes import Symbol
 
 MAX_NODES = 12_000  # after decomposition; LLVM's time grows faster than the code
@@ -56,33 +54,43 @@ class Program(NamedTuple):
         return {position: each for position, each in enumerate(self.objects) if isinstance(each, FailureSite)}
 
 
-def program_for_cpu(graph: Graph, description: Description, will_run: bool = True) -> Program:
-    """Raises `Obstacles` or `AlwaysRaises`. If it `will_run`, its weights are packed."""
-    machine = target.host()
-
-    def make_device(plan: Plan, frame: Frame, host: Host) -> Cpu:
-        cpu = Cpu(plan, machine, frame, host)
-        if will_run:
-            run_ahead(cpu, machine)
-        return cpu
+def program_for_cpu(graph: Graph, description: Description) -> tuple[Program, Packing]:
+    """Raises `Obstacles` or `AlwaysRaises`."""
+    machine, packings = processor.host(), []
 
     def emit(plan: Plan, take_over: TakeOver) -> tuple[Module, list[object], str]:
-        make_host = functools.partial(PythonHost, take_over)
-        module, objects, cpu = emit_module(plan, description.specs, functools.partial(make_device, plan), make_host)
+        make_device, make_host = functools.partial(Cpu, plan, machine), functools.partial(PythonHost, take_over)
+        module, objects, cpu = emit_module(plan, description.specs, make_device, make_host)
+        if cpu.only_launches:
+            module.efforts["entry"] = Effort.NONE
+        packings.append(Packing(cpu, machine))
         return module, objects, cpu.summary()
 
-    return _program(graph, description, machine.tuning.lowering, emit)
+    return _program(graph, description, machine.tuning.lowering, emit), *packings
+
+
+def build_and_pack(program: Program, packing: Packing) -> Binary:
+    """The program's objects then hold its packed weights."""
+    binary, packers = build([program.module, packing.module], processor.host())
+    positions = {id(each): position for position, each in enumerate(program.objects)}
+
+    def replace(filled: Array, shared: Array) -> None:
+        if id(filled) in positions:
+            program.objects[positions[id(filled)]] = shared
+
+    packing.run(packers, replace)
+    return binary
 
 
 def compile_with(graph: Graph, description: Description, costs: Costs, emit: Emit) -> Compiled:
     """For another device. Raises `Obstacles` or `AlwaysRaises`."""
     with progress(graph.name):
         program = _program(graph, description, costs, emit)
-        return link(program, build(program.module, target.host()))
+        return link(program, *build([program.module], processor.host()))
 
 
 def link(program: Program, binary: Binary) -> Compiled:
-    return Compiled(engine.Code(binary, target.host()), program.objects, program.summary, program.recovery.limits)
+    return Compiled(engine.Code(binary, processor.host()), program.objects, program.summary, program.recovery.limits)
 
 
 def _program(graph: Graph, description: Description, costs: Costs, emit: Emit) -> Program:
@@ -105,7 +113,7 @@ def sums_floats(graph: Graph, description: Description) -> bool:
     found = specialize_for(graph, description.specs, description.examples, description.speculates)
     if always_raises(found):
         raise AlwaysRaises
-    computes = plan_for(found, description.specs, target.host().tuning.lowering).computes()
+    computes = plan_for(found, description.specs, processor.host().tuning.lowering).computes()
     totals = (total for compute in computes for nest in compute.nests for total in nest.reductions())
     return any(total.data == "sum" and total.dtype.kind == "f" for total in totals)
 

@@ -35,41 +35,30 @@ class Sym:
     __slots__ = ("_hash", "_text", "symbols", "terms")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
-        self.terms = terms
+        # In one order, so that nothing which is worked out from equal sizes can differ.
+        self.terms = dict(sorted(terms.items(), key=_place_of_term)) if len(terms) > 1 else terms
         self._hash = hash(frozenset(terms.items()))
         self._text = ""  # kept, because atoms are sorted by their text at every level of nesting
-        found: set[Symbol] = set()
+        found: list[Symbol] = []
         for monomial in terms:
             for atom in monomial:
-                found.update([atom] if isinstance(atom, Symbol) else symbols(atom.left) | symbols(atom.right))
+                found += (atom,) if isinstance(atom, Symbol) else symbols(atom.left) | symbols(atom.right)
         self.symbols = frozenset(found)
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sym) and self.terms == other.terms
+        return isinstance(other, Sym) and self._hash == other._hash and self.terms == other.terms
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sym, (self.terms,)
 
     def __add__(self, other: Size) -> Size:
-        if other == 0:
-            return self
-        total = dict(self.terms)
-        for monomial, factor in terms(other).items():
-            total[monomial] = total.get(monomial, 0) + factor
-        return from_terms(total)
+        return _sum(self, other) if other else self
 
     def __mul__(self, other: Size) -> Size:
-        if isinstance(other, int):
-            return self if other == 1 else from_terms({m: f * other for m, f in self.terms.items()})
-        product: dict[Monomial, int] = {}
-        for left, a in self.terms.items():
-            for right, b in other.terms.items():
-                monomial = tuple(sorted(left + right, key=_atom_text))
-                product[monomial] = product.get(monomial, 0) + a * b
-        return from_terms(product)
+        return self if type(other) is int and other == 1 else _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -98,7 +87,7 @@ class Sym:
     def __repr__(self) -> str:
         if not self._text:
             text = ""
-            for monomial, factor in ordered_terms(self):
+            for monomial, factor in self.terms.items():
                 factors = [str(abs(factor))] * (abs(factor) != 1 or not monomial) + [_atom_text(a) for a in monomial]
                 text += (" - " if factor < 0 else " + ") + "*".join(factors)
             self._text = text[3:] if text.startswith(" +") else "-" + text[3:]
@@ -106,6 +95,30 @@ class Sym:
 
 
 Size: TypeAlias = int | Sym
+
+
+# Loop nests ask for the same few formulas again and again.
+_remembered = functools.lru_cache(maxsize=4096, typed=True)
+
+
+@_remembered
+def _sum(left: Sym, right: Size) -> Size:
+    total = dict(left.terms)
+    for monomial, factor in terms(right).items():
+        total[monomial] = total.get(monomial, 0) + factor
+    return from_terms(total)
+
+
+@_remembered
+def _product(left: Sym, right: Size) -> Size:
+    if isinstance(right, int):
+        return from_terms({monomial: factor * right for monomial, factor in left.terms.items()})
+    total: dict[Monomial, int] = {}
+    for ours, a in left.terms.items():
+        for theirs, b in right.terms.items():
+            monomial = tuple(sorted(ours + theirs, key=_atom_text))
+            total[monomial] = total.get(monomial, 0) + a * b
+    return from_terms(total)
 
 
 def symbol(name: str, low: float = 0, high: float = math.inf) -> Sym:
@@ -129,8 +142,8 @@ def terms(size: Size) -> dict[Monomial, int]:
     return size.terms if isinstance(size, Sym) else {(): size}
 
 
-def ordered_terms(size: Size) -> list[tuple[Monomial, int]]:
-    return sorted(terms(size).items(), key=lambda term: (not term[0], [_atom_text(atom) for atom in term[0]]))
+def _place_of_term(term: tuple[Monomial, int]) -> tuple[bool, list[str]]:
+    return not term[0], list(map(_atom_text, term[0]))
 
 
 def from_terms(polynomial: Mapping[Monomial, int]) -> Size:
@@ -154,7 +167,7 @@ def divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     if dividend == divisor:
         return 1, 0
     if len(terms(divisor)) > 1:
-        lead = from_terms(dict([max(ordered_terms(divisor), key=lambda term: len(term[0]))]))
+        lead = from_terms(dict([max(terms(divisor).items(), key=lambda term: len(term[0]))]))
         guess = divide(dividend, lead)[0]
         return (guess, 0) if guess * divisor == dividend else (0, dividend)
     ((atoms, scale),) = terms(divisor).items()
@@ -174,6 +187,7 @@ def _is_below(rest: Size, divisor: Size) -> bool:
     return rest == 0 or (bounds(rest)[0] >= 0 and bounds(divisor - rest)[0] > 0)
 
 
+@_remembered
 def floordiv(dividend: Size, divisor: Size) -> Size:
     quotient, rest = divide(dividend, divisor)
     if _is_below(rest, divisor):
@@ -192,6 +206,7 @@ def mod(dividend: Size, divisor: Size) -> Size:
     return rest if _is_below(rest, divisor) else Sym({(Apply("mod", rest, divisor),): 1})
 
 
+@_remembered
 def _extreme(name: str, left: Size, right: Size) -> Size:
     low, high = bounds(left - right)
     if low >= 0 or high <= 0:
@@ -212,6 +227,12 @@ FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {
 def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
     if isinstance(size, int) or size.symbols.isdisjoint(values):
         return size
+    return _substituted(size, *[(each, values[each]) for each in size.symbols if each in values])
+
+
+@_remembered
+def _substituted(size: Sym, *pairs: tuple[Symbol, Size]) -> Size:
+    values = dict(pairs)
 
     def replace(atom: Atom) -> Size:
         if isinstance(atom, Symbol):

@@ -18,7 +18,6 @@ from opscript.errors import FormatError, VerifyError
 from opscript.formats.archive import Archive
 from opscript.formats.onnx import locate, read_onnx
 from opscript.ir import Graph
-from opscript.ir.collector import collector_paused
 from opscript.jit.runtime import stored
 from opscript.ops.core import registry
 
@@ -47,7 +46,6 @@ def _copy_members(archive: Archive, names: list[str], key: str, is_unchanged: Ca
     return cache.read_entry(key, is_own=True) if is_stored else None
 
 
-@collector_paused()
 def load_onnx(stream: IO[bytes], folder: Path | None) -> tuple[Graph, inspect.Signature]:
     digest = keys.stream_digest(stream) if keys.key_for() and registry.is_built_in("onnx") else None
     key = digest and keys.key_for("onnx", digest)

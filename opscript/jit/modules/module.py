@@ -15,6 +15,7 @@ from attrs import Factory, define
 from opscript.codegen.native.runtime import cache
 from opscript.cuda.arrays import CudaArray, all_to_device, as_if_on_the_host, to_device
 from opscript.ir import Exit, Graph, Kind, Value
+from opscript.ir.collector import collector_paused
 from opscript.ir.editing import copy_graph
 from opscript.jit.modules.freezing import Model
 from opscript.jit.runtime.arguments import Parameters
@@ -276,7 +277,7 @@ class _LazyMethod:
         if owner is None:
             return self
         model = owner.__layout__.model
-        with model.lock:
+        with model.lock, collector_paused():
             if isinstance(owner, Module):
                 if self.name not in vars(owner):
                     vars(owner)[self.name] = self._bind(owner)

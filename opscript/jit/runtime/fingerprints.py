@@ -110,7 +110,7 @@ class Fingerprint:
             case Type():
                 return "type", self._type(part)
             case sizes.Sym():
-                return "size", *(self._part(term) for term in sizes.ordered_terms(part))
+                return "size", *(self._part(term) for term in sizes.terms(part).items())
             case frozenset():
                 return "set", *map(self._part, sorted(part, key=str))
             case np.dtype():

@@ -26,9 +26,9 @@ class Context(NamedTuple):
 
 
 def lanes_for(nest: Nest, target: Target) -> int:
-    widths = {expr.dtype.itemsize for expr in expressions.walk(nest.roots) if expr.dtype.kind != "b" and expr.symbols}
+    widths = {expr.dtype.itemsize for expr in nest.parts() if expr.dtype.kind != "b" and expr.symbols}
     widths = widths or {store.value.dtype.itemsize for store in nest.stores}
-    floats = {expr.dtype.itemsize for expr in expressions.walk(nest.roots) if expr.dtype.kind == "f" and expr.symbols}
+    floats = {expr.dtype.itemsize for expr in nest.parts() if expr.dtype.kind == "f" and expr.symbols}
     return target.vector_bytes // (4 if 4 in (floats or widths) else max(widths, default=1))
 
 
@@ -41,12 +41,12 @@ class Analysis:
         self.outputs = math.prod(self.counts[loop.index] for loop in nest.loops)
         self.loads = nest.loads()
         self.reductions = nest.reductions()
-        repeated = set(expressions.walk(self.reductions if isinstance(nest, Reduction) else nest.roots))
+        repeated = set(expressions.walk(self.reductions) if isinstance(nest, Reduction) else self.loads)
         self.step_loads = [load for load in self.loads if load in repeated]
         self._epilogue_loads = [load for load in self.loads if load not in repeated]
-        self.runs = self._runs()
 
-    def _runs(self) -> dict[Symbol, Size]:
+    @functools.cached_property
+    def runs(self) -> dict[Symbol, Size]:
         """For the innermost loop of each run of loops that will coalesce, the extent of the whole run."""
         runs: dict[Symbol, Size] = {}
         formulas = index_formulas(self.nest)
@@ -101,7 +101,8 @@ class Analysis:
 
     @functools.cached_property
     def instructions(self) -> int:
-        return max(expressions.cost([arg for each in self.reductions for arg in each.args] or self.nest.roots), 1)
+        steps = [arg for each in self.reductions for arg in each.args]
+        return max(sum(map(expressions.own_cost, expressions.walk(steps) if steps else self.nest.parts())), 1)
 
     def length(self, index: Symbol) -> int:
         """The likely extent of the run of loops that ends in this one."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from opscript.codegen.native.cpu.analysis import Analysis
+from opscript.codegen.native.cpu.target import Target
 from opscript.codegen.native.expressions import has_position
 from opscript.codegen.native.passes.coalescing import index_formulas, uneven_symbols
 from opscript.codegen.native.plan import Fold, Map, Nest, Scan, Scatter, Sort, TopK, stride_along
@@ -149,13 +151,20 @@ def _reduction_unroll(analysis: Analysis, vectors: int, is_inner: bool) -> int:
 
 
 def _outer_product(analysis: Analysis, jammed: Blocking, vectors: int, rows: int) -> Blocking:
-    """As many totals as the registers hold: each pass loads a few vectors, and a number for each row."""
-    tuning, target = analysis.tuning, analysis.context.target
-    registers, vector_bytes = target.registers, target.vector_bytes
-    state, spare = (
-        sum(2 if has_position(each) else 1 for each in analysis.reductions),
-        max(analysis.instructions - 1, 1),
-    )
+    state = sum(2 if has_position(each) else 1 for each in analysis.reductions)
+    spare, depth = max(analysis.instructions - 1, 1), analysis.total // analysis.outputs
+    return _best_block(analysis.context.target, jammed, vectors, rows, depth, state, spare)
+
+
+@functools.lru_cache(maxsize=256)
+def _best_block(
+    target: Target, jammed: Blocking, vectors: int, rows: int, depth: int, state: int, spare: int
+) -> Blocking:
+    """As many totals as the registers hold: each pass loads a few vectors, and a number for each row.
+
+    Each total takes `state` registers, and the arithmetic needs `spare` ones.
+    """
+    tuning, registers, vector_bytes = target.tuning, target.registers, target.vector_bytes
 
     def blocks(unroll: int) -> Iterator[Blocking]:
         most = min(
@@ -173,7 +182,7 @@ def _outer_product(analysis: Analysis, jammed: Blocking, vectors: int, rows: int
         total = sum(across * down * step_cycles(width, height) for (across, width), (down, height) in pieces)
         splits_lines = block.unroll < vectors and block.unroll * vector_bytes % CACHE_LINE
         total *= tuning.ragged_block ** (bool(vectors % block.unroll) + bool(rows % block.rows))
-        panel_bytes = analysis.total // analysis.outputs * block.unroll * vector_bytes
+        panel_bytes = depth * block.unroll * vector_bytes
         total *= 1 + tuning.large_panel * min(max(2 * panel_bytes / tuning.resident_bytes - 1, 0), 3)  # two are in use
         return total * (tuning.split_line if splits_lines else 1)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 from opscript.codegen.native import expressions
@@ -118,24 +119,27 @@ def _worth_packing(analysis: Analysis, blocking: Blocking) -> Iterator[Expr]:
     assert vector is not None
     ragged = any(not sizes.symbols(loop.extent).isdisjoint(analysis.counts) for loop in nest.inner)
     after_reduction = set(analysis.reductions)
-    for expr in expressions.walk(nest.roots):
+    for expr in nest.parts():
         if any(arg in after_reduction for arg in expr.args):
             after_reduction.add(expr)
 
+    @functools.cache
     def qualifies(expr: Expr) -> bool:
         if ragged or vector not in expr.symbols or expr in after_reduction or expr.op == "size":
             return False
-        reuse, is_settled = analysis.reuse(expr), bool(nest.inner) and analysis.is_settled(expr)
+        reuse = analysis.reuse(expr)
+        is_settled = expr.op == "load" and bool(nest.inner) and analysis.is_settled(expr)
         if expr.op == "load" and analysis.load_cost(expr, vector) > 1:
             return reuse >= tuning.min_reuse or is_settled
         if expr.op == "load":
             return _wants_panels(analysis, blocking, expr) and (reuse >= tuning.min_panel_reuse or is_settled)
+        if reuse < tuning.min_reuse or analysis.total <= tuning.worth_packing:
+            return False
         is_light = all(analysis.load_cost(e, vector) <= 1 for e in expressions.walk([expr]) if e.op == "load")
-        is_dear = expressions.cost([expr]) > (tuning.lowering.recomputed_instructions if is_light else 0)
-        return is_dear and reuse >= tuning.min_reuse and analysis.total > tuning.worth_packing
+        return expressions.cost([expr]) > (tuning.lowering.recomputed_instructions if is_light else 0)
 
     found = {expr for expr in expressions.walk(nest.roots, lambda each: not qualifies(each)) if qualifies(expr)}
-    return (expr for expr in expressions.walk(nest.roots) if expr in found)
+    return (expr for expr in nest.parts() if expr in found)
 
 
 def _wants_panels(analysis: Analysis, blocking: Blocking, expr: Expr) -> bool:

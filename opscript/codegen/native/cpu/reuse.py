@@ -39,7 +39,7 @@ class _Outline:
         self.storages: dict[Storage, int] = {}
         self._numbers: dict[Expr, int] = {}
         self._expressions: list[Hashable] = []
-        fields = attrs.asdict(nest, recurse=False, filter=attrs.filters.exclude("span"))
+        fields = attrs.asdict(nest, recurse=False, filter=attrs.filters.exclude("span", "_walked"))
         parts = self._part(list(fields.values()))
         identity = attrs.filters.exclude("array", "serial")
         facts = [attrs.astuple(each, recurse=False, filter=identity) for each in self.storages]

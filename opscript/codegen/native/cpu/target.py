@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from pathlib import Path
@@ -18,7 +19,7 @@ class Target(NamedTuple):
     triple: str = ""  # of another kind of machine than this one
 
     def has(self, feature: str) -> bool:
-        return f"+{feature}," in f"{self.features},"
+        return feature in _enabled(self.features)
 
     @property
     def vector_bytes(self) -> int:
@@ -32,6 +33,11 @@ class Target(NamedTuple):
     def has_half(self) -> bool:
         """Whether float16 converts without a library that the process may lack."""
         return self.has("f16c") or not self.has("sse2")
+
+
+@functools.cache
+def _enabled(features: str) -> frozenset[str]:
+    return frozenset(each[1:] for each in features.split(",") if each.startswith("+"))
 
 
 def available_cores() -> int:

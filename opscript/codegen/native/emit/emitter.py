@@ -63,18 +63,25 @@ class Emitter:
         self._sizes: dict[Size, Val] = {}
 
     def _key(self, expr: Expr, point: Point) -> object:
-        return expr, *(value for index, value in point.indices.items() if index in expr.symbols)
+        symbols = expr.symbols
+        return expr, *[value for index, value in point.indices.items() if index in symbols]
 
     def provide(self, expr: Expr, point: Point, value: Val) -> None:
         self._values[self._key(expr, point)] = value
 
     def value(self, root: Expr, point: Point = Point()) -> Val:  # noqa: B008
         """A vector if it varies along the point's axis, else a scalar."""
-        values = self._values
-        for expr in walk([root], lambda each: self._key(each, point) not in values):
-            if (key := self._key(expr, point)) not in values:
-                values[key] = self._compute(expr, [values[self._key(arg, point)] for arg in expr.args], point)
-        return values[self._key(root, point)]
+        values, pending = self._values, [(root, wanted := self._key(root, point))]
+        while pending:
+            expr, key = pending[-1]
+            if key not in values:
+                keys = [self._key(arg, point) for arg in expr.args]
+                if missing := [each for each in zip(expr.args, keys) if each[1] not in values]:
+                    pending += reversed(missing)
+                    continue
+                values[key] = self._compute(expr, [values[each] for each in keys], point)
+            pending.pop()
+        return values[wanted]
 
     def prepare(self, roots: Sequence[Expr], points: Sequence[Point]) -> None:
         """Compute at all the points in step, so that the processor has several chains of work within reach."""
@@ -93,7 +100,7 @@ class Emitter:
                     functools.partial(self.f.binary, "mul"),
                     [*map(self._atom, monomial), *[self.size(factor)] * (factor != 1 or not monomial)],
                 )
-                for monomial, factor in sizes.ordered_terms(size)
+                for monomial, factor in sizes.terms(size).items()
             ]
             self._sizes[size] = functools.reduce(functools.partial(self.f.binary, "add"), products)
         return self._sizes[size]

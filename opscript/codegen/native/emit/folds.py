@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from opscript.codegen.native import expressions
 from opscript.codegen.native.emit.emitter import Emitter, Point
 from opscript.codegen.native.llvm import Val
 from opscript.codegen.native.plan import Fold
@@ -35,7 +34,7 @@ class Folder:
         self._provide("state", emitter, points)
 
     def _provide(self, op: str, emitter: Emitter, points: Sequence[Point]) -> None:
-        for expr in expressions.walk(self.nest.roots):
+        for expr in self.nest.parts():
             if expr.op == op:
                 for point, states in zip(points, self.states):
                     emitter.provide(expr, point, states[expr.data].get())

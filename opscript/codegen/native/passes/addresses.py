@@ -25,7 +25,7 @@ def split(size: Size, values: Mapping[Symbol, Expr], indices: Set[Symbol]) -> tu
     size = sizes.substitute(size, {symbol: found for symbol, found in formulas.items() if found is not None})
     computed = {symbol: values[symbol] for symbol, found in formulas.items() if found is None}
     linear, rest = {}, []
-    for monomial, factor in sizes.ordered_terms(size):
+    for monomial, factor in sizes.terms(size).items():
         symbols = sizes.symbols(sizes.from_terms({monomial: 1}))
         varying = [atom for atom in monomial if not indices.isdisjoint(sizes.symbols(sizes.from_terms({(atom,): 1})))]
         if symbols.isdisjoint(computed) and len(varying) < 2 and all(isinstance(atom, Symbol) for atom in varying):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
-from opscript.codegen.native import expressions
 from opscript.codegen.native.plan import Loop, Nest, stride_along
 from opscript.types import sizes
 from opscript.types.sizes import Size, Symbol
@@ -25,12 +25,13 @@ def can_coalesce(nest: Nest, outer: Loop, inner: Loop, formulas: Sequence[Size])
     )
 
 
-def uneven_symbols(formula: Size) -> set[Symbol]:
+@functools.lru_cache(maxsize=4096)
+def uneven_symbols(formula: Size) -> frozenset[Symbol]:
     """Those that are divided or clamped, so that the formula has no one stride along them."""
     atoms = (atom for monomial in sizes.terms(formula) for atom in monomial if isinstance(atom, sizes.Apply))
-    return {symbol for atom in atoms for side in (atom.left, atom.right) for symbol in sizes.symbols(side)}
+    return frozenset().union(*(sizes.symbols(side) for atom in atoms for side in (atom.left, atom.right)))
 
 
 def index_formulas(nest: Nest) -> list[Size]:
-    found = [expr.data for expr in expressions.walk(nest.roots) if expr.op == "size"]
+    found = [expr.data for expr in nest.parts() if expr.op == "size"]
     return [*found, *(access.address for access in nest.accesses())]

@@ -153,7 +153,7 @@ def _with_varying_states(nest: Nest) -> Nest:
     if not isinstance(nest, Fold):
         return nest
     where = of_size(sum(as_size(loop.index) for loop in (*nest.loops, *nest.inner)))
-    states = [expr for expr in expressions.walk(nest.roots) if expr.op == "carried"]
+    states = [expr for expr in nest.parts() if expr.op == "carried"]
     varying = {each: Expr(each.op, each.dtype, where, data=each.data) for each in states}
     return nest.with_roots(expressions.replace(nest.roots, varying))
 

@@ -80,7 +80,7 @@ class Magnitudes:
 def fits(size: sizes.Sym) -> Expr:
     """Whether a polynomial fits in 64 bits at every step. It is bounded in floats, which do not wrap."""
     terms = []
-    for monomial, factor in sizes.ordered_terms(size):
+    for monomial, factor in sizes.terms(size).items():
         atoms = [cast(of_size(sizes.from_terms({(atom,): 1})), FLOAT64) for atom in monomial]
         terms.append(call("intrinsic", "fabs", functools.reduce(operator.mul, atoms, constant(float(factor), FLOAT64))))
     total: Expr = functools.reduce(operator.add, terms)

@@ -174,7 +174,7 @@ def _inequalities(relation: str, gap: Size) -> list[Size]:
 def _without(loop: Loop, size: Size) -> Iterator[list[Size]]:
     """Ways to show that a formula is not negative on any pass: each is formulas that are nearer to having no index."""
     index = loop.index
-    for monomial, factor in sizes.ordered_terms(size):
+    for monomial, factor in sizes.terms(size).items():
         for atom in monomial:
             if isinstance(atom, Apply) and index in sizes.symbols(atom.left) | sizes.symbols(atom.right):
                 others = list(monomial)

@@ -36,16 +36,23 @@ class Nest:
     inner: list[Loop] = Factory(list)
     checks: list[Check] = Factory(list)  # each must hold at every index; the loops run to their end regardless
     span: Span | None = field(default=None, kw_only=True)  # the source that most of its work comes from
+    _walked: tuple[list[int], list[Expr]] = field(default=([], []), init=False, repr=False)
 
     @property
     def roots(self) -> list[Expr]:
-        return [*(store.value for store in self.stores), *(check.condition for check in self.checks)]
+        return [value for _, value in self.stores] + [condition for condition, _ in self.checks]
+
+    def parts(self) -> list[Expr]:
+        """Each of its expressions, after its arguments. Every pass asks, so they are kept while the roots stay."""
+        if (key := list(map(id, roots := self.roots))) != self._walked[0]:
+            self._walked = key, list(expressions.walk(roots))
+        return self._walked[1]
 
     def loads(self) -> list[Expr]:
-        return [expr for expr in expressions.walk(self.roots) if expr.op == "load"]
+        return [expr for expr in self.parts() if expr.op == "load"]
 
     def reductions(self) -> list[Expr]:
-        return [expr for expr in expressions.walk(self.roots) if expr.op == "reduce"]
+        return [expr for expr in self.parts() if expr.op == "reduce"]
 
     def evidence(self) -> list[Storage]:
         """What the host reads if a check fails."""

@@ -61,6 +61,7 @@ def index_symbol(name: str, position: int) -> Symbol:
     return Symbol(f"${name}{position}")
 
 
+@functools.lru_cache(maxsize=4096)
 def as_size(symbol: Symbol) -> Size:
     return sizes.symbol(*symbol)
 

@@ -275,7 +275,7 @@ class Residual:
         if self._is_scratch:
             return self.emit(Kind.UNINITIALIZED, [], [types.INT]).output
         products = []
-        for monomial, factor in sizes.ordered_terms(size):
+        for monomial, factor in sizes.terms(size).items():
             factors = [self._atom(atom) for atom in monomial]
             if factor != 1 or not monomial:
                 factors.append(self.materialize(factor))

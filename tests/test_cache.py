@@ -1,11 +1,13 @@
 """What the cache holds spares the compiler, and never changes a result."""
 
+import contextlib
 import functools
 import gc
 import gzip
 import io
 import os
 import pickle
+import platform
 import subprocess
 import sys
 from enum import Enum
@@ -41,12 +43,18 @@ def script(source):
     return opscript.CompilationUnit(source).f
 
 
+def entries():
+    for writer in list(cache._writers.values()):
+        writer.join()
+    return list(cache.folder().iterdir())
+
+
 def weight(seed):
     return np.random.default_rng(seed).normal(size=(96, 200)).astype(np.float32)
 
 
 def write_onnx(path, w, **options):
-    text = "g (float[n, 96] x) => (float[n, 200] y, float[n, 96] z) { y = MatMul(x, w)  z = Relu(x) }"
+    text = "g (float[n, 96] x) => (float[n, m] y, float[n, 96] z) { y = MatMul(x, w)  z = Relu(x) }"
     model = parser.parse_model(f'<ir_version: 9, opset_import: ["": 20]> {text}')
     model.graph.initializer.append(numpy_helper.from_array(w, "w"))
     onnx.save(model, path, **options)
@@ -72,11 +80,12 @@ def agrees(model, w, x=X):
 WRITERS = pytest.mark.parametrize("write", [write_onnx, write_module])
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="elsewhere LLVM links")
 def test_a_new_process_imports_no_compiler(tmp_path):
     path = write_onnx(tmp_path / "model.onnx", weight(0))
     code = f"""import sys, numpy as np, opscript
 print(opscript.load({str(path)!r})(np.ones((4, 96), "float32")).y.sum())
-print([name for name in ("lark", "google.protobuf", "opscript.jit.passes.specialize", "opscript.jit.frontend",
+print([name for name in ("lark", "llvmlite.binding", "google.protobuf", "opscript.jit.passes.specialize", "opscript.jit.frontend",
     "opscript.codegen.native.plan") if name in sys.modules])"""
     environment = os.environ | {"OPSCRIPT_CACHE_DIR": str(tmp_path)}
     cold, warm = (subprocess.check_output([sys.executable, "-c", code], env=environment).split(b"\n") for _ in "12")
@@ -107,6 +116,33 @@ def test_a_model_follows_its_files_content(tmp_path, planned, write):
     assert agrees(opscript.load(path), weight(1)) and agrees(first, weight(0))
 
 
+@WRITERS
+def test_a_file_that_changes_while_it_is_read_is_not_kept(tmp_path, planned, monkeypatch, write):
+    path, digest = write(tmp_path / "model", weight(0)), keys.stream_digest
+    first, other = path.read_bytes(), write(tmp_path / "other", weight(1)).read_bytes()
+
+    def digest_and_change(stream):
+        found = digest(stream)
+        path.write_bytes(other)
+        return found
+
+    with monkeypatch.context() as patch, contextlib.suppress(opscript.FormatError):
+        patch.setattr(keys, "stream_digest", digest_and_change)
+        opscript.load(path)
+    path.write_bytes(first)
+    assert agrees(opscript.load(path), weight(0))
+
+
+def test_a_process_waits_for_its_weights_to_be_written(tmp_path):
+    path = write_onnx(tmp_path / "model.onnx", np.tile(weight(0), 60))
+    code = f"""import sys, numpy as np, opscript
+print(opscript.load({str(path)!r})(np.ones((64, 96), "float32")).y.sum())
+print("opscript.codegen.native.plan" in sys.modules)"""
+    environment = os.environ | {"OPSCRIPT_CACHE_DIR": str(tmp_path)}
+    cold, warm = (subprocess.check_output([sys.executable, "-c", code], env=environment).split() for _ in "12")
+    assert (cold[1], warm) == (b"True", [cold[0], b"False"])
+
+
 def test_a_compressed_stream_is_read_once(tmp_path, planned):
     data = write_onnx(tmp_path / "model", weight(0)).read_bytes()
     with gzip.open(io.BytesIO(gzip.compress(data))) as stream:
@@ -130,7 +166,7 @@ def test_damage_to_any_entry_is_noticed(tmp_path, planned, write, place):
     path = write(tmp_path / "model", weight(0))
     expected = product_of(opscript.load(path))
     gc.collect()
-    for entry in cache.folder().iterdir():
+    for entry in entries():
         data = bytearray(entry.read_bytes())
         data[(int(place * len(data)) if place == 0.5 else place) % len(data)] ^= 0x40
         entry.unlink()
@@ -142,7 +178,7 @@ def test_damage_to_any_entry_is_noticed(tmp_path, planned, write, place):
 def test_a_model_outlives_its_file_and_the_cache(tmp_path, planned, write):
     model = opscript.load(path := write(tmp_path / "model", weight(0)))
     assert agrees(model, weight(0))
-    for each in [path, *cache.folder().iterdir()]:
+    for each in [path, *entries()]:
         each.unlink()
     assert agrees(model, weight(0), X[:1]) and agrees(pickle.loads(pickle.dumps(model)), weight(0))
 
@@ -242,7 +278,7 @@ def test_keys_cover_our_own_source(tmp_path, monkeypatch):
     monkeypatch.setattr(platforms, "IMPORTED_AT", 2**63)
     first = version()
     source.write_text("A = 22")
-    assert not keys._is_current.__wrapped__(0) and None is not version() != first
+    assert not keys._is_as_stamped.__wrapped__(str(source)) and None is not version() != first
 
 
 def test_an_entry_can_name_nothing(planned):
@@ -267,5 +303,6 @@ def test_a_module_in_parts_gives_the_same_bits(planned, monkeypatch):
     x = np.tile(X, (50, 1))
     expected = script(source)(x)
     monkeypatch.setenv("OPSCRIPT_CACHE_DIR", os.devnull)
-    monkeypatch.setattr(parts, "_PART_LENGTH", 1)
+    monkeypatch.setattr(parts, "_SHORT_MODULE", 1)
+    monkeypatch.setattr(parts, "_PART_WORK", 1)
     assert np.array_equal(script(source)(x), expected) and len(planned) == 2

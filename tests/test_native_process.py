@@ -6,6 +6,7 @@ import mmap
 import os
 import subprocess
 import sys
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,7 +15,9 @@ import pytest
 from native_programs import agree, assert_same, script
 
 from opscript.codegen.native.cpu import target
-from opscript.codegen.native.runtime import cache, objects, processor
+from opscript.codegen.native.expressions import Unsupported
+from opscript.codegen.native.llvm import Module
+from opscript.codegen.native.runtime import cache, engine, objects, processor
 
 PRELUDE = "import os, signal, numpy as np, opscript\nunit = lambda text: opscript.CompilationUnit(text).f\n"
 X = np.arange(24, dtype=np.float32).reshape(4, 6)
@@ -166,6 +169,21 @@ def check_ragged_ends():
 @pytest.mark.parametrize("disabled", ["", "avx512", "avx,fma,f16c"])
 def test_ragged_ends_stay_in_bounds_at_every_vector_width(disabled):
     child("import test_native_process as tests; tests.check_ragged_ends()", OPSCRIPT_DISABLE_FEATURES=disabled)
+
+
+def test_llvms_linker_gives_the_same_bits_as_ours():
+    """It is the one that other processors use."""
+    code = f"""x = np.random.default_rng(0).random((300, 203), np.float32)
+print([np.asarray(each).tobytes() for each in unit({textwrap.dedent(MIXED)!r})(x, x.T.copy())])"""
+    theirs = "from opscript.codegen.native.runtime import elf, jitlink; elf.can_load = lambda _: False; del elf.Image\n"
+    assert child(theirs + code) == child(code)
+
+
+def test_code_that_needs_a_function_which_the_process_lacks_is_refused():
+    with (module := Module()).define("entry") as f:
+        f.call("void", "no_such_function")
+    with pytest.raises(Unsupported, match="no_such_function"):
+        engine.Code.of(module, processor.host())
 
 
 def test_the_code_compiles_for_arm(monkeypatch):

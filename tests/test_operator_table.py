@@ -71,6 +71,10 @@ print(sum("schema" in vars(each) or "arguments" in vars(each.pointwise or each) 
     assert run("-c", script) == "0\n"
 
 
+def test_the_index_is_current():
+    run("-m", "opscript.codegen.operator_index", "--check")
+
+
 def test_the_list_in_the_manual_is_current():
     expected = run("-m", "opscript.codegen.operator_list")
     renew = "python -m opscript.codegen.operator_list > docs/operator-list.md"

@@ -2,10 +2,13 @@
 
 import contextlib
 import gc
+import itertools
 import os
 from collections.abc import Iterator
 
+_STARTING_PAUSES = 8
 _is_paused = False
+_pauses = itertools.count()
 
 
 def _resume() -> None:
@@ -13,6 +16,13 @@ def _resume() -> None:
     if _is_paused:
         _is_paused = False
         gc.enable()
+
+
+def _age() -> None:
+    """Move all objects to the oldest generation at once. What the first pauses make is mostly modules, which stay."""
+    if not gc.get_freeze_count():
+        gc.freeze()
+        gc.unfreeze()
 
 
 if hasattr(os, "register_at_fork"):
@@ -30,4 +40,6 @@ def collector_paused() -> Iterator[None]:
         gc.disable()
         yield
     finally:
+        if next(_pauses) < _STARTING_PAUSES:
+            _age()
         _resume()

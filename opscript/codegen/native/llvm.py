@@ -93,7 +93,8 @@ class Binary(NamedTuple):
 
 class Module:
     def __init__(self) -> None:
-        self.efforts: dict[str, Effort] = {}  # of the functions that need less than all
+        self.effort = Effort.FULL  # for its exported functions
+        self.efforts: dict[str, Effort] = {}  # for those that differ
         self.declarations: dict[str, str] = {}
         self.loop_metadata = _LOOP_METADATA
         self.regions: dict[object, int] = {}  # of memory, numbered in the order of their first use

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from opscript.codegen.native.runtime import cache, keys
+from opscript.codegen.native.runtime.parallel import parallel_map
 from opscript.errors import FormatError, VerifyError
 from opscript.formats.archive import Archive
 from opscript.formats.onnx import locate, read_onnx
@@ -42,7 +43,7 @@ def map_storages(archive: Archive, stream: IO[bytes]) -> None:
 
 
 def _copy_members(archive: Archive, names: list[str], key: str, is_unchanged: Callable[[], bool]) -> cache.Entry | None:
-    is_stored = cache.write(key, b"", list(map(archive.copy_of, names)), is_unchanged)
+    is_stored = cache.write(key, b"", parallel_map(archive.copy_of, names), is_unchanged)
     return cache.read_entry(key, is_own=True) if is_stored else None
 
 

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import importlib
-import pkgutil
-import sys
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from opscript.errors import did_you_mean
+from opscript.ops.core.index import FAMILIES
 from opscript.ops.core.operands import Aten
 from opscript.ops.core.operator import Operator
 from opscript.ops.core.overloads import Overloads
@@ -35,9 +33,7 @@ BUILTIN_NAMESPACES = {
 }
 
 _TABLE: dict[str, Overloads] = {}
-_LOADED: set[str] = set()  # the namespaces whose families have all run to their end
-
-
+_FAMILY_OF = {name: family for family, names in FAMILIES.items() for name in names.split()}
 _EXTENDED: set[str] = set()  # the built-in namespaces that others have declared operators in
 
 
@@ -59,19 +55,10 @@ def declared(full_name: str) -> Operator:
     return next(each for each in _TABLE[full_name.partition(".")[0]].operators if each.full_name == full_name)
 
 
-def _load_families(namespace: str) -> Iterator[None]:
-    """Import the namespace's modules one at a time: those that its package lists in `FIRST`, then the rest."""
-    if namespace in BUILTIN_NAMESPACES and namespace not in _LOADED:
-        package = importlib.import_module(f"opscript.ops.builtin.{BUILTIN_NAMESPACES[namespace]}")
-        if not hasattr(package, "MODULES"):
-            found = [module.name for module in pkgutil.iter_modules(package.__path__)]
-            vars(package)["MODULES"] = list(dict.fromkeys([*getattr(package, "FIRST", ()), *found]))
-        for name in package.MODULES:
-            importlib.import_module(f"{package.__name__}.{name}")
-            yield
-        modules = (sys.modules[f"{package.__name__}.{name}"] for name in package.MODULES)
-        if not any(getattr(module.__spec__, "_initializing", False) for module in modules):  # one may be our caller
-            _LOADED.add(namespace)
+def _load(family: str) -> None:
+    """Importing waits for a module that another thread is half-way through; the table would not."""
+    importlib.import_module(f"opscript.ops.builtin.{family.partition('.')[0]}")
+    importlib.import_module(f"opscript.ops.builtin.{family}")
 
 
 _FOUND: dict[str, Overloads] = {}
@@ -80,22 +67,12 @@ _FOUND: dict[str, Overloads] = {}
 def find_overloads(name: str) -> Overloads | None:
     """The operator called `ns::name`, if there is one."""
     if name not in _FOUND:
-        namespace = name.partition("::")[0]
-        # Importing waits for a module that another thread is half-way through; the table would not.
-        any(name in _TABLE and _is_complete(_TABLE[name]) for _ in _load_families(namespace))
+        if name in _FAMILY_OF:
+            _load(_FAMILY_OF[name])
         if name not in _TABLE:
             return None
         _FOUND[name] = _TABLE[name]
     return _FOUND[name]
-
-
-def _is_complete(overloads: Overloads) -> bool:
-    return bool(importlib.import_module(family_of(overloads.operators[0])))
-
-
-def family_of(operator: Operator) -> str:
-    """The module whose import declares every overload of the operator's name."""
-    return operator.module.replace(".primitives.", ".builtin.aten.")
 
 
 def get_overloads(name: str) -> Overloads:
@@ -120,7 +97,9 @@ def maker_of(value: Value) -> Operator | None:
 
 
 def names_in(namespace: str) -> list[str]:
-    list(_load_families(namespace))
+    """It loads them all."""
+    for family in dict.fromkeys(family for name, family in _FAMILY_OF.items() if name.startswith(f"{namespace}::")):
+        _load(family)
     return sorted(name.partition("::")[2] for name in list(_TABLE) if name.startswith(f"{namespace}::"))
 
 

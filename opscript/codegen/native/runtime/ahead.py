@@ -26,7 +26,7 @@ class Packing:
         self._used, self._machine = cpu.used, machine
 
     def compile_and_run(self) -> None:
-        self.run(*objects.build([self.module], self._machine), replace=lambda *_: None)
+        self.run(objects.build([self.module], self._machine)[0], lambda *_: None)
 
     def run(self, binary: Binary, replace: Replace) -> None:
         if self._steps:

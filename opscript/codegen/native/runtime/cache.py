@@ -11,7 +11,6 @@ import functools
 import hashlib
 import itertools
 import mmap
-import operator
 import os
 import struct
 import threading
@@ -161,11 +160,12 @@ def _write(home: Path, key: str, data: bytes, blocks: Sequence[Array], is_valid:
             file.write(block.data)
         return True
 
+    jobs: list[Callable[[], int]] = [write_blocks, is_valid]
+    jobs += (functools.partial(zlib.crc32, block.data) for block in blocks)
     with contextlib.suppress(OSError):
         try:
             with open(partial, "wb") as file:
-                jobs = [write_blocks, is_valid, *(functools.partial(zlib.crc32, block.data) for block in blocks)]
-                _, holds, *checksums = (map if size < MIN_MAPPED_BYTES else parallel_map)(operator.call, jobs)
+                _, holds, *checksums = (map if size < MIN_MAPPED_BYTES else parallel_map)(lambda job: job(), jobs)
                 if not holds:
                     return False
                 table = b"".join(map(_ROW.pack, (block.size for block in blocks), checksums))

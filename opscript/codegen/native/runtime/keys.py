@@ -25,7 +25,7 @@ _PIECE = 1 << 20
 
 
 def digest(*parts: object) -> str:
-    """Of numbers, strings and bytes in tuples and lists."""
+    """Of numbers, strings and bytes in tuples, lists and dicts."""
     data = marshal.dumps(parts, 2)  # type: ignore[arg-type]  # later versions show which objects are shared
     return hashlib.sha256(data).hexdigest()
 
@@ -38,12 +38,18 @@ def key_for(*parts: object) -> str | None:
 
 def is_current() -> bool:
     """Whether our files are still those that the keys name. Modules load late, so this is asked before a write."""
-    return _is_current(len(sys.modules))
+    loaded = {
+        getattr(module, "__file__", "") for name, module in list(sys.modules.items()) if name.startswith("opscript")
+    }
+    return all(map(_is_as_stamped, loaded & _first_stamps().keys()))
 
 
-@functools.lru_cache(maxsize=1)
-def _is_current(_modules_imported: int) -> bool:
-    return _stamps() == _first_stamps()
+@functools.cache
+def _is_as_stamped(path: str) -> bool:
+    """Once is enough for a file that has been read."""
+    with contextlib.suppress(OSError):
+        return _stamp(os.stat(path)) == _first_stamps()[path]
+    return False
 
 
 def stream_digest(stream: IO[bytes]) -> str:
@@ -67,17 +73,25 @@ def _sources(folder: str) -> Iterator[os.DirEntry[str]]:
             yield from _sources(entry.path)
 
 
-def _stamps() -> list[tuple[str, int, int, int]]:
-    """Each of our files, with its size and the times that any change to it moves. None is known inside a zip."""
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    """A file's size, and the times that any change to it moves."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _stamps() -> dict[str, tuple[int, int, int]]:
+    """Of each of our files. None is known inside a zip."""
     with contextlib.suppress(OSError):
-        found = ((entry.path, entry.stat()) for entry in _sources(_PACKAGE))
-        return sorted((path, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for path, each in found)
-    return []
+        return dict(sorted((entry.path, _stamp(entry.stat())) for entry in _sources(_PACKAGE)))
+    return {}
 
 
-def _content(path: str) -> bytes:
+def _content_digest(path: str, stamp: tuple[int, int, int]) -> bytes:
+    """Raises `OSError` if the file is no longer as it was stamped."""
     with open(path, "rb", buffering=0) as file:
-        return file.readall()
+        content = file.read(stamp[0])
+        if len(content) != stamp[0] or _stamp(os.fstat(file.fileno())) != stamp:
+            raise OSError(f"{path} has changed")
+    return hashlib.sha256(content).digest()
 
 
 _first_stamps = functools.cache(_stamps)
@@ -87,15 +101,13 @@ _first_stamps = functools.cache(_stamps)
 def _own_version() -> str | None:
     """A digest of our source, unless that may have changed since this process began to import it."""
     stamps = _first_stamps()
-    if not stamps or any(changed > platforms.IMPORTED_AT for *_, changed in stamps):
+    if not stamps or any(changed > platforms.IMPORTED_AT for *_, changed in stamps.values()):
         return None
     if (known := cache.read(key := digest(stamps))) is not None:
         return known.decode()
     try:
-        version = digest([(path.removeprefix(_PACKAGE), _content(path)) for path, *_ in stamps])
+        version = digest([(path.removeprefix(_PACKAGE), _content_digest(path, stamps[path])) for path in stamps])
     except OSError:
-        return None
-    if _stamps() != stamps:
         return None
     cache.write(key, version.encode())
     return version

@@ -23,19 +23,20 @@ class Part(NamedTuple):
 
 
 def parts_of(module: Module) -> list[Part]:
-    """In a long module, the kernels that are not inlined get light effort unless it says otherwise."""
+    """In a long module, the kernels that are not inlined get light effort."""
     lines = module.declarations
     has_state = any(line[0] == "@" and not re.match(r"\S+ = (private|external) ", line) for line in lines.values())
-    if has_state or (not module.efforts and sum(map(len, lines.values())) < _SHORT_MODULE):
-        return [Part(str(module), Effort.FULL)]
+    is_uniform = module.effort is not Effort.NONE and not module.efforts
+    if has_state or (is_uniform and 0 < sum(map(len, lines.values())) < _SHORT_MODULE):
+        return [Part(str(module), module.effort)]
     called = {name for line in lines.values() for name in re.findall(r"@(\w+)\(", line.partition("\n")[2])}
     efforts: dict[str, Effort] = {}
     for name, line in lines.items():
         if line.startswith(_INTERNAL) and (name not in called or module.is_noinline(name)):
-            efforts[name] = module.efforts.get(name, Effort.LIGHT)
+            efforts[name] = Effort.LIGHT
         elif line.startswith("define") and not line.startswith(_INTERNAL):
-            efforts[name] = module.efforts.get(name, Effort.FULL)
-    parts = []
+            efforts[name] = module.efforts.get(name, module.effort)
+    parts: list[Part] = []
     for effort in Effort:
         groups, work = list[list[str]](), float(_PART_WORK)
         for name in (name for name, theirs in efforts.items() if theirs is effort):

@@ -6,11 +6,12 @@ from opscript.codegen.native.cpu.arena import define_arena
 from opscript.codegen.native.cpu.target import Target
 from opscript.codegen.native.cpu.threads import define_pool
 from opscript.codegen.native.hosts.cpython.allocator import define_handler
-from opscript.codegen.native.llvm import Module
+from opscript.codegen.native.llvm import Effort, Module
 
 
 def build(target: Target, method: str) -> Module:
     module = Module()
+    module.effort = Effort.LIGHT  # the first call waits for it
     define_arena(module, has_lock=True)
     define_handler(module)
     define_pool(module, target)

@@ -62,11 +62,11 @@ def program_for_cpu(graph: Graph, description: Description) -> tuple[Program, Pa
         make_device, make_host = functools.partial(Cpu, plan, machine), functools.partial(PythonHost, take_over)
         module, objects, cpu = emit_module(plan, description.specs, make_device, make_host)
         if cpu.only_launches:
-            module.efforts["entry"] = Effort.NONE
+            module.effort = Effort.NONE
         packings.append(Packing(cpu, machine))
         return module, objects, cpu.summary()
 
-    return _program(graph, description, machine.tuning.lowering, emit), *packings
+    return _program(graph, description, machine.tuning.lowering, emit), packings[0]
 
 
 def build_and_pack(program: Program, packing: Packing) -> Binary:

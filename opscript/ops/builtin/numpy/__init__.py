@@ -2,6 +2,3 @@
 
 A dot in NumPy's name is an underscore here, as in `linalg_inv` and `ndarray_flatten`.
 """
-
-# Searched first, because nearly every script needs them.
-FIRST = ("operators", "subscripts", "attributes", "ufuncs", "creation", "reductions", "shaping", "products")

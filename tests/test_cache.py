@@ -85,8 +85,8 @@ def test_a_new_process_imports_no_compiler(tmp_path):
     path = write_onnx(tmp_path / "model.onnx", weight(0))
     code = f"""import sys, numpy as np, opscript
 print(opscript.load({str(path)!r})(np.ones((4, 96), "float32")).y.sum())
-print([name for name in ("lark", "llvmlite.binding", "google.protobuf", "opscript.jit.passes.specialize", "opscript.jit.frontend",
-    "opscript.codegen.native.plan") if name in sys.modules])"""
+print([name for name in ("lark", "llvmlite.binding", "google.protobuf", "opscript.jit.passes.specialize",
+    "opscript.jit.frontend", "opscript.codegen.native.plan") if name in sys.modules])"""
     environment = os.environ | {"OPSCRIPT_CACHE_DIR": str(tmp_path)}
     cold, warm = (subprocess.check_output([sys.executable, "-c", code], env=environment).split(b"\n") for _ in "12")
     assert cold[0] == warm[0] and cold[1] != warm[1] == b"[]"

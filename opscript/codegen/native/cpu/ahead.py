@@ -30,6 +30,6 @@ def emit_steps(members: Sequence[BlockedNest], machine: Target) -> tuple[Module,
         work[name] += sizes.evaluate(sum(storage.count for storage in member.nest.writes()), {})
         text = module.declarations[kernel.name].partition("(")[2]
         steps.append(Step(name, text, storages, member.nest.writes()))
-    few = machine.tuning.unoptimised_elements
+    module.effort, few = Effort.NONE, machine.tuning.unoptimised_elements
     module.efforts = {name: Effort.NONE if elements < few else Effort.LIGHT for name, elements in work.items()}
     return module, steps

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from opscript.codegen.native import llvm
 from opscript.codegen.native.cpu import memory, tasks, timing
@@ -95,34 +96,40 @@ class Cpu:
         for storage in fresh:
             if storage.home is Home.RESULT:  # first, since the host lets go of its lock for long work
                 self.host.create_result(storage)
+        if self.only_launches:
+            self.host.before_work(self.cycles(step))
         waiting = {storage: None for storage in fresh if storage in self.layout.block}
+        # The launches follow one another, so that each size and each count of bytes need be worked out only once.
+        size, byte_count = self.frame.emitter().size, functools.cache(self.frame.byte_count)
+
+        def reserve(storage: Storage, group: Group | None) -> None:
+            if group is None or storage not in group.private:
+                return self.reserve(storage, byte_count((*storage.shape, storage.dtype.itemsize)))
+            threads = self.f.load("i64", self.f.module.external("opscript.threads"))
+            self.reserve(storage, self.f.binary("mul", size(tasks.tile_bytes(group, storage)), threads))
+
         for group in self.schedule.groups[step]:
             for storage in group.storages():
                 if storage in waiting:
                     del waiting[storage]
-                    self.reserve(storage, self._bytes(storage, group))
+                    reserve(storage, group)
             with timing.timed(self.f, self.host, group, self._example):
-                self._launch(group)
+                if not self.only_launches:
+                    self.host.before_work(group.cycles)
+                self._launch(group, size)
         for storage in waiting:
-            self.reserve(storage, self._bytes(storage, None))
+            reserve(storage, None)
 
-    def _bytes(self, storage: Storage, group: Group | None) -> Val:
-        if group is None or storage not in group.private:
-            return self.frame.byte_count([*storage.shape, storage.dtype.itemsize])
-        threads = self.f.load("i64", self.f.module.external("opscript.threads"))
-        return self.f.binary("mul", self.frame.emitter().size(tasks.tile_bytes(group, storage)), threads)
-
-    def _launch(self, group: Group) -> None:
-        f, frame = self.f, self.frame
-        self.host.before_work(group.cycles)
+    def _launch(self, group: Group, size: Callable[[Size], Val]) -> None:
+        f = self.f
         if not group.loops:
             for member in group.members:
                 self._call_kernel(member)
             return
-        task, emitter = tasks.emit_task(f.module, group, self._for_kernels), frame.emitter()
-        shared = frame.words([i64(0), *self._arguments(task)])
-        is_long = f.compare("sge", emitter.size(group.cycles), self.target.tuning.parallel_cycles)
-        count, is_parallel = emitter.size(tasks.task_count(group)), f.convert("zext", is_long, "i64")
+        task = tasks.emit_task(f.module, group, self._for_kernels)
+        shared = self.frame.words([i64(0), *self._arguments(task)])
+        is_long = f.compare("sge", size(group.cycles), self.target.tuning.parallel_cycles)
+        count, is_parallel = size(tasks.task_count(group)), f.convert("zext", is_long, "i64")
         f.call("void", "opscript.run_tasks", Val("ptr", f"@{task.name}"), shared, count, is_parallel)
         self._fail_if(f.compare("ne", f.load("i64", shared), 0), group.nests)
 

@@ -189,9 +189,29 @@ def form_groups(members: Sequence[BlockedNest], context: Context) -> list[Group]
         group.members.append(member)
         group.weights.append(max(context.example(work), 1))
         group.cycles += work
-    for group in groups:
-        _choose_tile(group, depths[group], context)
-    return groups
+    return [part for group in groups for part in _tiled(group, depths[group], context)]
+
+
+def _tiled(group: Group, depth: int, context: Context) -> list[Group]:
+    """The group, or its halves: a tile must suit every nest, which may leave too few tasks to keep the cores busy."""
+    members, middle = group.members, len(group.members) // 2
+    _choose_tile(group, depth, context)
+    even, launch = context.example(group.cycles) / context.target.cores, context.target.tuning.launch_cycles
+    if not middle or _duration(group, context) < even * context.target.tuning.uneven_tasks + 2 * launch:
+        return [group]
+    halves = form_groups(members[:middle], context) + form_groups(members[middle:], context)
+    return min([group], halves, key=lambda groups: sum(_duration(each, context) for each in groups))
+
+
+def _duration(group: Group, context: Context) -> float:
+    """In cycles, until the last core is done."""
+    work, tuning = context.example(group.cycles), context.target.tuning
+    if not group.loops or work < tuning.parallel_cycles:
+        return work
+    *outer, extent = (max(context.example(loop.extent), 1) for loop in group.loops)
+    tasks = math.prod(outer) * max(extent / context.example(group.tile), 1)
+    rounds, rest = divmod(tasks, context.target.cores)
+    return work / tasks * (rounds + min(rest, 1)) + tuning.launch_cycles
 
 
 def _join_blocked_rows(group: Group, depth: int, context: Context) -> None:

@@ -17,14 +17,15 @@ from opscript.codegen.native.cpu.words import WordEmitter, reducer_for
 from opscript.codegen.native.emit.emitter import Point
 from opscript.codegen.native.emit.folds import Folder
 from opscript.codegen.native.emit.reducers import Reducer, State, leaders
-from opscript.codegen.native.expressions import Access, Expr, has_position
-from opscript.codegen.native.llvm import UNLIKELY, Function, Module, Val, Variable, i64, vector_of
+from opscript.codegen.native.expressions import Access, Expr, has_position, own_cost
+from opscript.codegen.native.llvm import UNLIKELY, Effort, Function, Module, Val, Variable, i64, vector_of
 from opscript.codegen.native.passes.fusion import epilogue_length
 from opscript.codegen.native.plan import (
     Compaction,
     Fold,
     Home,
     Loop,
+    Map,
     Reduction,
     Scan,
     Scatter,
@@ -68,7 +69,21 @@ def emit_kernel(module: Module, member: BlockedNest, target: Target, depth: int 
     writer = _KernelWriter(module, member._replace(nest=nest), loops, bool(depth) and is_aligned, target)
     writer.write()
     is_small = isinstance(count, int) and count <= target.tuning.inlined_elements
-    return Kernel(module.add(writer.f, None, "alwaysinline" if is_small else "noinline"), writer.parameters)
+    name = module.add(writer.f, None, "alwaysinline" if is_small else "noinline")
+    if _gains_by_passes(member):
+        module.efforts[name] = Effort.FULL
+    return Kernel(name, writer.parameters)
+
+
+def _gains_by_passes(member: BlockedNest) -> bool:
+    """Whether it has what only LLVM's optimiser sees to: scalar loops, a fill, or dear work to move out of a loop."""
+    nest, blocking = member
+    if blocking.vector is None or type(nest) not in (Map, Reduction):
+        return True
+    is_fill = not nest.loads()
+    is_interleaved = blocking.jam is not None and not nest.inner and blocking.rows != blocking.lanes
+    dear = (expr for expr in nest.parts() if own_cost(expr) > 1 or expr.op == "intrinsic")
+    return is_fill or is_interleaved or any(blocking.vector not in expr.symbols for expr in dear)
 
 
 class _KernelWriter:

@@ -87,7 +87,8 @@ class _Scheduler:
 
     def _fit_nests(self, compute: Compute, loop: tuple[Compute, set[Storage]] | None) -> None:
         def is_settled(storage: Storage) -> bool:
-            return storage.home is Home.FROZEN or (loop is not None and storage not in loop[1])
+            is_invariant = storage.home is Home.FROZEN or (loop is not None and storage not in loop[1])
+            return is_invariant and not compute.is_rare
 
         def add(member: BlockedNest, origin: Nest) -> None:
             member.nest.span = origin.span
@@ -96,7 +97,7 @@ class _Scheduler:
             self.writers.update(fresh)
             if loop is not None:
                 loop[1].update(fresh)
-            if not self._moves_out(member, compute, loop):
+            if compute.is_rare or not self._moves_out(member, compute, loop):
                 self.members[compute].append(member)
 
         context = Context(self.target, self.plan.example, is_settled)

@@ -51,7 +51,7 @@ class Tuning(NamedTuple):
 
     # One step of a product's block, in cycles.
     operations_per_cycle: int = 2  # multiply-adds, and as many loads
-    multiply_add_latency: int = 4
+    multiply_add_latency: float = 5.6  # 4, and some slack: with just enough totals, no delay is ever made up
     streamed_bytes: int = 26  # in a cycle, from the second-level cache
     block_load: float = 0.05  # even where the loads are not the limit
     large_panel: float = 0.1  # the share that is lost for each time that panels overfill the cache
@@ -61,6 +61,7 @@ class Tuning(NamedTuple):
     # Winograd's convolution.
     transformed_vector: int = 5  # cycles, with its way through the caches
     far_bytes_per_cycle: int = 6  # one core's share of what main memory delivers
+    winograd_thrift: float = 0.15  # larger filters must save time, by this power of their size
     winograd_gain: float = 1.2  # a smaller one is not worth the memory
     winograd_cycles: int = 200_000  # a shorter convolution is not worth the time to compile
 
@@ -76,6 +77,8 @@ class Tuning(NamedTuple):
 
     # Tiles and threads.
     parallel_cycles: int = 24_000  # below this, waking another thread costs more than it saves
+    launch_cycles: int = 6_000  # for the threads to begin and to meet again
+    uneven_tasks: float = 1.15  # nests may be parted if together they give one core this many times its share
     tile_cycles: int = 6_000
     cycles_per_shared_byte: float = 0.3  # a tile this long hides the fetching of what all tiles read
     tasks_per_core: int = 8  # with fewer, the last to finish keeps the others waiting

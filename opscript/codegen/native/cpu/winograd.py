@@ -113,7 +113,7 @@ def _rewritten(compute: Compute, context: Context) -> list[Step]:
         compute.fresh = [storage for storage in compute.fresh if storage not in later]
         compute.fresh += sorted({s for each in fast for s in each.writes()} - used, key=lambda storage: storage.serial)
         compute.nests += fast
-        steps += [compute, Branch(peak < _LARGEST_OUTPUT**2, [], [Compute([nest])])]
+        steps += [compute, Branch(peak < _LARGEST_OUTPUT**2, [], [Compute([nest], is_rare=True)])]
         compute = rest
     return [*steps, compute]
 
@@ -167,8 +167,11 @@ def _with_best_tiles(direct: _Convolution, context: Context) -> _Convolution | N
         transforms = count(tiled.rows) * tiled.points * vectors * tuning.transformed_vector
         return product_cycles(count(tiled.rows), tiled.points) + transforms
 
+    def cost(tiled: _Convolution) -> float:
+        return cycles(tiled) * tiled.points**tuning.winograd_thrift
+
     choices = ([window._replace(points=n) for n in _POINTS if n > window.taps] for window in direct.windows)
-    best = min((direct._replace(windows=list(each)) for each in itertools.product(*choices)), key=cycles, default=None)
+    best = min((direct._replace(windows=list(each)) for each in itertools.product(*choices)), key=cost, default=None)
     positions = count([*direct.batch, *(window.position for window in direct.windows)])
     usual = product_cycles(positions, math.prod(window.taps for window in direct.windows))
     return best if best and cycles(best) * tuning.winograd_gain < usual and usual > tuning.winograd_cycles else None

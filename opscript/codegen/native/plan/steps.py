@@ -23,6 +23,7 @@ class Compute:
 
     nests: list[Nest] = Factory(list)
     fresh: list[Storage] = Factory(list)  # these begin to exist here
+    is_rare: bool = False  # nothing is worth making ahead for it
 
 
 class Let(NamedTuple):

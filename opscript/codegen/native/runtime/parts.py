@@ -23,17 +23,16 @@ class Part(NamedTuple):
 
 
 def parts_of(module: Module) -> list[Part]:
-    """In a long module, the kernels that are not inlined get light effort."""
+    """In a long module, the kernels that are not inlined get light effort unless it says otherwise."""
     lines = module.declarations
     has_state = any(line[0] == "@" and not re.match(r"\S+ = (private|external) ", line) for line in lines.values())
-    is_uniform = module.effort is not Effort.NONE and not module.efforts
-    if has_state or (is_uniform and 0 < sum(map(len, lines.values())) < _SHORT_MODULE):
+    if has_state or (module.effort is not Effort.NONE and sum(map(len, lines.values())) < _SHORT_MODULE):
         return [Part(str(module), module.effort)]
     called = {name for line in lines.values() for name in re.findall(r"@(\w+)\(", line.partition("\n")[2])}
     efforts: dict[str, Effort] = {}
     for name, line in lines.items():
         if line.startswith(_INTERNAL) and (name not in called or module.is_noinline(name)):
-            efforts[name] = Effort.LIGHT
+            efforts[name] = module.efforts.get(name, Effort.LIGHT)
         elif line.startswith("define") and not line.startswith(_INTERNAL):
             efforts[name] = module.efforts.get(name, module.effort)
     parts: list[Part] = []

@@ -11,12 +11,13 @@ from opscript.codegen.native.cpu.arena import block_offset
 from opscript.codegen.native.cpu.blocking import BlockedNest
 from opscript.codegen.native.cpu.grouping import Group
 from opscript.codegen.native.cpu.kernels import Kernel
+from opscript.codegen.native.cpu.launches import only_launches
 from opscript.codegen.native.cpu.reuse import kernel_for
 from opscript.codegen.native.cpu.scheduler import schedule
 from opscript.codegen.native.cpu.target import Target
 from opscript.codegen.native.emit.frame import Frame, Host
 from opscript.codegen.native.llvm import NULL, UNLIKELY, Val, i64
-from opscript.codegen.native.plan import Compute, Home, Move, Nest, Plan, Scope, Storage, all_steps
+from opscript.codegen.native.plan import Compute, Home, Move, Nest, Plan, Storage
 from opscript.types import Array, sizes
 from opscript.types.memory import CACHE_LINE, new_block
 from opscript.types.sizes import Size
@@ -30,7 +31,7 @@ class Cpu:
         self.schedule, self._example = schedule(plan, target), plan.example
         self.layout = memory.lay_out(plan, self.schedule)
         self.used = self.layout.used
-        self.only_launches = self._only_launches(plan)
+        self.only_launches = only_launches(plan, self.schedule, target.tuning)
         apart = target._replace(tuning=target.tuning._replace(inlined_elements=-1))  # so that layers share them
         self._for_kernels = apart if self.only_launches else target
         self._arena = self.f.slot("ptr", "null")
@@ -40,13 +41,6 @@ class Cpu:
                 frame.pin(storage, functools.partial(self._frozen, storage))
             elif storage in self.layout.on_stack:
                 frame.pin(storage, functools.partial(self._stack_slot, storage))
-
-    def _only_launches(self, plan: Plan) -> bool:
-        """Whether the plan is many long kernels in a row, as a model is, so that the code between them hardly runs."""
-        groups, tuning = self.schedule.all_groups(), self.target.tuning
-        if len(groups) < tuning.many_launches or any(isinstance(s, Scope) and s.again for s in all_steps(plan.steps)):
-            return False
-        return sum(plan.example(group.cycles) for group in groups) >= len(groups) * tuning.long_launch
 
     def _frozen(self, storage: Storage) -> Val:
         return self.host.constant(frozen_array(storage))

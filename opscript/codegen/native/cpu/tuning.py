@@ -90,4 +90,7 @@ class Tuning(NamedTuple):
     unoptimised_elements: int = 1 << 20  # and on fewer than this, quicker to run than to optimise
     inlined_elements: int = 2048
     many_launches: int = 16
-    long_launch: int = 20_000  # cycles. Unoptimised code between such launches costs under a hundredth
+    unoptimised_launch: int = 300  # cycles
+    unoptimised_step: int = 30
+    share_per_launch: float = 0.0005  # of a call, which such code may take
+    most_unoptimised_share: float = 0.1

@@ -123,7 +123,6 @@ class Versions:
         return kind not in self._histories or self._histories[kind].count < _MAX_VERSIONS_OF_A_KIND
 
     def _compile(self, kind: Hashable, arguments: Sequence[object], describers: Sequence[Describe]) -> None:
-        _collect_dropped_weights()
         try:
             compiled, history = self._attempt(arguments, self._histories.get(kind, History()), describers)
         except AlwaysRaises:  # other sizes of the same kind may be fine, but bad calls must not stay this dear
@@ -171,7 +170,7 @@ def _account_for(compiled: Compiled) -> None:
     _uncollected_bytes += sum(each.nbytes for each in compiled.objects if isinstance(each, np.ndarray))
 
 
-def _collect_dropped_weights() -> None:
+def collect_dropped_weights() -> None:
     """Dropped code holds its weights in cycles. The collector counts objects, not bytes, and so would come too late."""
     global _uncollected_bytes
     if _uncollected_bytes > _BYTES_BETWEEN_COLLECTIONS and gc.isenabled():

@@ -37,8 +37,9 @@ def dft_by_attribute(x: Tensor, length: Tensor | None, axis: int, inverse: bool,
 def stft(x: Tensor, step: Tensor, window: Tensor | None, length: Tensor | None, onesided: bool) -> Tensor:
     x = aten.unsqueeze(x, 2) if x.ndim == 2 else x  # as torch exports a real signal
     frames = aten.unfold(x, 1, item(length, x.shape[1] if window is None else window.size), item(step))
-    frames = frames if window is None else aten.mul(frames, window)
-    return dft_by_attribute(aten.transpose(frames, 2, 3), None, 2, False, onesided)
+    # Rounded products can cancel exactly in a silent frame, where a model that takes a phase would divide 0 by 0.
+    frames = frames if window is None else aten.mul(frames, cast(window, FLOAT64))
+    return cast(dft_by_attribute(aten.transpose(frames, 2, 3), None, 2, False, onesided), x.dtype)
 
 
 @onnx_op(

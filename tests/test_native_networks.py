@@ -7,6 +7,10 @@ from random_networks import tuned, with_weights
 
 from opscript.codegen.native.cpu import tasks
 from opscript.codegen.native.cpu.device import Cpu
+from opscript.codegen.native.llvm import Effort
+from opscript.codegen.native.runtime import objects, weights
+from opscript.jit.runtime.native import compilation
+from opscript.jit.runtime.native.signatures import Description, History
 
 NUMBERS = np.random.default_rng(0)
 LAYER = "def f(x, w):\n    return torch.conv2d(x, w, None, 1, 1)"
@@ -14,6 +18,19 @@ LAYER = "def f(x, w):\n    return torch.conv2d(x, w, None, 1, 1)"
 
 def normal(*shape):
     return NUMBERS.normal(size=shape).astype(np.float32)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The groups of what is compiled, but for Winograd's fallbacks."""
+    groups, compute = [], Cpu.compute
+
+    def record(cpu, step):
+        groups.extend([] if step.is_rare else cpu.schedule.groups[step])
+        compute(cpu, step)
+
+    monkeypatch.setattr(Cpu, "compute", record)
+    return groups
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -29,6 +46,46 @@ def test_winograd_is_accurate_and_spreads_nothing():
     for outlier in (np.inf, -np.inf, np.nan, 1e12, 3e38):
         x[0, 5, 12, 26] = outlier
         np.testing.assert_allclose(native(x), exact(x.astype(float)), 1e-5, 1e-5)
+
+
+def test_winograds_fallback_keeps_no_weights_of_its_own():
+    weight, before = normal(64, 64, 3, 3), weights.names_by_id()
+    (function := with_weights(LAYER, [weight]))(normal(1, 64, 28, 28))
+    (version,) = function._dispatcher.versions
+    packed = [each.nbytes for each in version.objects if id(each) in weights.names_by_id().keys() - before.keys()]
+    assert packed == [4 * weight.nbytes]
+
+
+@pytest.mark.parametrize("cores", [2, 4])
+@pytest.mark.parametrize(("batch", "side", "channels"), [(1, 7, 232), (1, 14, 116), (4, 13, 96), (3, 11, 120)])
+def test_layers_that_run_together_leave_no_core_idle(launched, cores, batch, side, channels):
+    source = """def f(x, w):
+        y = torch.conv2d(x.permute(0, 3, 1, 2), w).relu()
+        return torch.conv2d(y, w).relu().contiguous(), torch.max_pool2d(y, 2)"""
+    with tuned(cores=cores):
+        with_weights(source, [normal(channels, channels, 1, 1)]).profile(normal(batch, side, side, channels))
+    large = [group for group in launched if group.cycles > 50_000]
+    assert large and all(tasks.task_count(group) >= cores for group in large)
+
+
+def test_a_long_model_agrees_with_the_interpreter_though_little_is_optimised(monkeypatch):
+    layers = "".join(f"    x = (x @ w + {n}).layer_norm([96]).tanh()\n" for n in range(12))
+    source = f"def f(x, w):\n{layers}    for _ in range(x.size(0) // 100):\n        x = (x @ w).tanh()\n    return x"
+    efforts, emit = set(), objects._emit
+    monkeypatch.setattr(objects, "_emit", lambda *arguments: efforts.add(arguments[-1]) or emit(*arguments))
+    weight = normal(96, 96) / 30
+    native, exact = with_weights(source, [weight]), with_weights(source, [weight], "interpreter")
+    for rows in 300, 217, 1:
+        np.testing.assert_allclose(native(x := normal(rows, 96)), exact(x), atol=1e-4)
+    assert efforts == set(Effort)
+
+
+def test_a_hot_scalar_loop_in_a_long_model_is_optimised():
+    source = "def f(x, n: int, w):\n" + "    x = (x @ w).softmax(0)\n" * 12
+    source += "    for i in range(n):\n        n = n * 5 % 1009\n    return x, n"
+    graph = with_weights(source, [normal(96, 96)]).graph
+    program, _ = compilation.program_for_cpu(graph, Description([normal(300, 96), 3], History()))
+    assert program.module.effort is Effort.FULL
 
 
 def test_a_chain_of_convolutions_transposes_only_its_ends():
@@ -64,9 +121,7 @@ def test_a_write_reaches_readers_of_a_tensor_in_either_layout():
         ("def f(x, w):\n    return torch.conv2d(x.permute(0, 3, 1, 2), w).relu()", (2, 56, 56, 80), (320, 80, 1, 1)),
     ],
 )
-def test_a_large_product_has_a_task_for_each_of_many_cores(monkeypatch, source, x, weight):
-    launched, launch = [], Cpu._launch
-    monkeypatch.setattr(Cpu, "_launch", lambda self, group: (launched.append(group), launch(self, group)))
+def test_a_large_product_has_a_task_for_each_of_many_cores(launched, source, x, weight):
     with tuned(cores=64):
         with_weights(source, [normal(*weight)]).profile(normal(*x))
     large = [group for group in launched if group.cycles > 200_000]

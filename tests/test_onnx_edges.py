@@ -41,6 +41,19 @@ def test_nodes_may_come_in_any_order(backend):
     assert [model(ONES, np.array(c))[0] for c in (True, False)] == [-6, -8]
 
 
+@backends
+def test_the_phases_of_a_nearly_silent_signal_are_numbers(backend):
+    text = """g (float[1, n] x, float[20] window) => (float[1, f, 11, 2] y) <int64 step = {5}> {
+        y = STFT(x, step, window)
+    }"""
+    signal = np.float32(-0.05326352) + np.random.default_rng(0).integers(0, 2, (1, 5000)).astype("f") * 2**-28
+    window = np.hanning(21)[:20].astype("f")
+    spectrum = load(text, backend=backend)(signal, window)
+    frames = np.lib.stride_tricks.sliding_window_view(signal.astype(float), 20, 1)[:, ::5]
+    np.testing.assert_allclose(spectrum[..., 0] + 1j * spectrum[..., 1], np.fft.rfft(frames * window), 1e-6, 1e-15)
+    assert spectrum.dtype == np.float32 and spectrum.any(-1).all()
+
+
 def test_a_cycle_is_refused():
     with pytest.raises(opscript.FormatError, match="'z' is used before anything defines it"):
         load("g (float[3] x) => (float[3] y) { y = Add(x, z) z = Neg(y) }")

@@ -22,6 +22,7 @@ from opscript.types.values import tensor_type_of
 NEWEST_OPSET = 29
 MAX_NESTING = 64  # subgraphs and functions together
 MAX_EXPANDED_NODES = 200_000
+_FEW_ITEMS = 8
 
 Inputs = Sequence[Value | None]  # None is an optional input that was left out
 
@@ -129,8 +130,13 @@ class Scope:
         self.values[name] = value
 
     def weight(self, array: Array) -> Value:
+        """Exporters write the same few small tensors thousands of times, and each is kept once."""
         array.flags.writeable = False
-        return self.block.add(Kind.CONSTANT, (), [tensor_type_of(array)], value=array, frozen=True).output
+        if array.size > _FEW_ITEMS or array.dtype.kind not in "bif":
+            return _frozen(self.block, array)
+        if (key := (array.dtype, array.shape, array.tobytes())) not in self.shared.constants:
+            self.shared.constants[key] = _frozen(self.shared.prologue, array)
+        return self.shared.constants[key]
 
     def constant(self, value: object, type_: Type | None = None) -> Value:
         key = (repr(value), type_)
@@ -163,6 +169,10 @@ class _Calls(Builder):
 
     def default(self, argument: Argument) -> Value:
         return self.scope.constant(argument.default_value)
+
+
+def _frozen(block: Block, array: Array) -> Value:
+    return block.add(Kind.CONSTANT, (), [tensor_type_of(array)], value=array, frozen=True).output
 
 
 def _span_of(node: NodeProto, number: int) -> Span:

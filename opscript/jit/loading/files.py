@@ -76,12 +76,12 @@ def load_onnx(stream: IO[bytes], folder: Path | None) -> tuple[Graph, inspect.Si
 
 def _translate(stream: IO[bytes], find: Callable[[str], Path]) -> tuple[Graph, inspect.Signature]:
     from opscript.jit.passes.infer_shapes import infer_shapes
-    from opscript.jit.passes.verifier import verify
+    from opscript.jit.passes.verifier import verify_calls
 
     graph, signature = read_onnx(stream, find)
     try:
         graph = infer_shapes(graph, [None] * len(graph.inputs))
-        verify(graph)
+        verify_calls(graph, has_inferred_shapes=True)
     except VerifyError as error:
         raise FormatError(f"the model is not valid: {error.message}", error.span, error.help) from None
     return graph, signature

@@ -20,6 +20,11 @@ from opscript.types import TENSOR, TensorType, Type, contains, erase_shapes, is_
 
 def verify(graph: Graph) -> None:
     """Raise `VerifyError`, at the node's line, if the graph or one of its callees is malformed."""
+    verify_calls(graph, has_inferred_shapes=False)
+
+
+def verify_calls(graph: Graph, has_inferred_shapes: bool) -> None:
+    """Shapes that were inferred, and not declared, need no check."""
     verify_structure(graph)
     passed: set[Hashable] = set()
     for each in graph.callees():
@@ -31,7 +36,7 @@ def verify(graph: Graph) -> None:
                 if (key, len(node.inputs)) not in passed:
                     operator = _operator(node)
                     _check_schema(node, operator)
-                    if operator.decomposition or operator.shape_rule:
+                    if not has_inferred_shapes and (operator.decomposition or operator.shape_rule):
                         _check_shapes(node, uses, node in always_run)
                     passed.add((key, len(node.inputs)))
 

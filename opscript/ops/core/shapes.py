@@ -67,7 +67,9 @@ def broadcast_shapes(*shapes: Sequence[int]) -> list[int]:
 
 
 def _broadcast_size(left: int, right: int, shapes: Sequence[Sequence[int]]) -> int:
-    if proved(left == 1) or proved(left == right):
+    if type(right) is int and right == 1:  # the usual case, which then stages no comparison
+        return left
+    if (type(left) is int and left == 1) or proved(left == right) or proved(left == 1):
         return right
     if proved(right == 1):
         return left

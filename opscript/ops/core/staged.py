@@ -52,6 +52,9 @@ class Stage(Protocol):
     def is_input(self, value: Value) -> bool:
         """Whether a value is an input of the graph itself."""
 
+    def known_items(self, tensor: StagedTensor) -> list[Any] | None:
+        """Its numbers in a row, if each is a constant or a formula."""
+
     def check(self, condition: Any, message: str, error: type[Exception], details: Sequence[object] = ()) -> None:
         """Stage a run-time check. The message has a place for each of the details."""
 
@@ -106,11 +109,11 @@ class StagedTensor(Staged):
     def shape(self) -> tuple[Any, ...]:
         if self.type.shape is None:
             raise Undecided("an unknown rank")
-        return tuple(staged_size(size) for size in self.type.shape)
+        return tuple(map(staged_size, self.type.shape))
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self.shape if self.type.shape is None else self.type.shape)
 
     @property
     def size(self) -> Any:

@@ -98,6 +98,9 @@ class _Recorder:
         if not isinstance(condition, Staged):
             raise Undecided("a call that fails")
 
+    def known_items(self, tensor: object) -> None:
+        return None
+
     def is_input(self, value: Value) -> bool:
         return False
 

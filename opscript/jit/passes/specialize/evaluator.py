@@ -161,6 +161,10 @@ class _Stage:
     def is_input(self, value: Value) -> bool:
         return value in self._residual.graph.inputs
 
+    def known_items(self, tensor: StagedTensor) -> list[Known] | None:
+        contents = self._builtins.operators.contents.of(tensor)
+        return None if contents is None else contents.ravel().tolist()
+
     def scan(self, count: Int, step: Step, state: Sequence[Known]) -> tuple[Known, Sequence[Known]]:
         rows = self.empty_list(types.TENSOR)
 

@@ -50,6 +50,7 @@ class Residual:
         self.discardable: set[Node] = set()  # safe to remove if unused: these cannot raise
         self.grad_mode: bool | str = True  # of the nodes that are added
         self._is_scratch = False
+        self._plain_constants: dict[tuple[Block, type, int | None], Value] = {}
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[None]:
@@ -95,6 +96,12 @@ class Residual:
         node = self.emit_safe(Kind.CONSTANT, [], [type_])
         node.attributes["value"] = constant
         return node
+
+    def _plain_constant(self, constant: int | None) -> Value:
+        """A block has each once. They would otherwise be most of a model's nodes."""
+        if (key := (self.scopes.block, type(constant), constant)) not in self._plain_constants:
+            self._plain_constants[key] = self._emit_constant(constant, types.type_of(constant)).output
+        return self._plain_constants[key]
 
     def parameter(self, type_: Type, name: str = "", first: bool = False) -> Value:
         value, block = Value(type_, name), self.scopes.block
@@ -231,6 +238,8 @@ class Residual:
         if isinstance(known, tuple):
             items = [self.materialize(item) for item in known]
             return self.emit_safe(Kind.TUPLE_CONSTRUCT, items, [known_type(known)]).output
+        if known is None or type(known) in (bool, int):
+            return self._plain_constant(known)
         if is_constant(known):
             return self._emit_constant(known, types.type_of(known)).output
         if isinstance(known, slice):

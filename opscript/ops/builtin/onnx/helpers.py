@@ -13,7 +13,7 @@ from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import partly_known
 from opscript.ops.core.shapes import wrap_dim
-from opscript.ops.core.staged import Undecided, require, tensor_type
+from opscript.ops.core.staged import StagedTensor, Undecided, current, require, tensor_type
 from opscript.types import TensorType, dtypes
 from opscript.types.dtypes import DType
 
@@ -26,6 +26,8 @@ def items(x: Tensor | None) -> list[Any]:
         return [] if x is None else x.ravel().tolist()
     if x.size > _MAX_STAGED_ITEMS:
         raise Undecided("a long list of numbers")
+    if isinstance(x, StagedTensor) and (known := current().known_items(x)) is not None:
+        return known
     flat = x if x.ndim == 1 else aten.reshape(x, [x.size])
     return [aten.item(aten.select(flat, 0, index)) for index in range(flat.shape[0])]
 

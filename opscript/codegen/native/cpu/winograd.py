@@ -168,7 +168,7 @@ def _with_best_tiles(direct: _Convolution, context: Context) -> _Convolution | N
         return product_cycles(count(tiled.rows), tiled.points) + transforms
 
     def cost(tiled: _Convolution) -> float:
-        return cycles(tiled) * tiled.points**tuning.winograd_thrift
+        return cycles(tiled) * math.pow(tiled.points, tuning.winograd_thrift)
 
     choices = ([window._replace(points=n) for n in _POINTS if n > window.taps] for window in direct.windows)
     best = min((direct._replace(windows=list(each)) for each in itertools.product(*choices)), key=cost, default=None)

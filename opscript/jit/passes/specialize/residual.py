@@ -238,7 +238,7 @@ class Residual:
         if isinstance(known, tuple):
             items = [self.materialize(item) for item in known]
             return self.emit_safe(Kind.TUPLE_CONSTRUCT, items, [known_type(known)]).output
-        if known is None or type(known) in (bool, int):
+        if known is None or type(known) is bool or type(known) is int:
             return self._plain_constant(known)
         if is_constant(known):
             return self._emit_constant(known, types.type_of(known)).output

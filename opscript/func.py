@@ -15,8 +15,8 @@ from opscript.jit.frontend.definitions import Definition
 from opscript.jit.frontend.entry import Application
 from opscript.jit.frontend.gradients import Transformed
 from opscript.jit.frontend.inference import substitute
-from opscript.jit.modules.freezing import track_loaded_models
 from opscript.jit.modules.live import LiveProgram
+from opscript.jit.modules.tracking import track_loaded_models
 from opscript.jit.runtime.function import ScriptFunction
 from opscript.jit.runtime.generic import type_of_argument
 from opscript.types import ANY, NDARRAY, TENSOR, Type, contains_ndarray

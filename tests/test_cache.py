@@ -46,7 +46,7 @@ def script(source):
 def entries():
     for writer in list(cache._writers.values()):
         writer.join()
-    return list(cache.folder().iterdir())
+    return list(Path(cache.folder()).iterdir())
 
 
 def weight(seed):

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -172,4 +173,4 @@ def test_a_cache_that_cannot_be_written_is_still_read(tmp_path, monkeypatch):
     for name in ("utime", "replace"):  # permissions would not stop a superuser
         monkeypatch.setattr(os, name, refuse)
     assert CompilationUnit("def f(n: int): return n + 1").f(1) == 2
-    assert cache.read("old") == b"code" and len(list(cache.folder().iterdir())) == 1
+    assert cache.read("old") == b"code" and len(list(Path(cache.folder()).iterdir())) == 1

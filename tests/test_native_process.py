@@ -51,7 +51,7 @@ def doubles():
 
 def test_the_cache_spares_a_second_compilation(compilations):
     assert doubles() and doubles() and len(compilations) == 1
-    assert cache.folder().stat().st_mode & 0o777 == 0o700
+    assert Path(cache.folder()).stat().st_mode & 0o777 == 0o700
 
 
 @pytest.mark.parametrize(
@@ -59,14 +59,14 @@ def test_the_cache_spares_a_second_compilation(compilations):
 )
 def test_a_damaged_entry_is_compiled_again(compilations, damage):
     assert doubles()
-    for entry in cache.folder().iterdir():
+    for entry in Path(cache.folder()).iterdir():
         entry.write_bytes(damage(entry.read_bytes()))
     assert doubles() and doubles() and len(compilations) == 2
 
 
 def test_a_folder_that_others_can_write_to_is_ignored(compilations):
     assert doubles()
-    cache.folder().chmod(0o777)
+    Path(cache.folder()).chmod(0o777)
     assert doubles() and len(compilations) == 2
 
 
@@ -80,7 +80,7 @@ def test_the_cache_drops_the_least_recently_used(compilations, monkeypatch):
     monkeypatch.setattr(cache, "MAX_BYTES", 450)
     for age, key in enumerate("abcd"):
         cache.write(key, bytes(100))
-        os.utime(next(cache.folder().glob(f"{key}.*")), (age, age))
+        os.utime(next(Path(cache.folder()).glob(f"{key}.*")), (age, age))
     assert [key for key in "abcd" if cache.read(key)] == ["b", "c", "d"]
 
 

@@ -14,7 +14,7 @@ from opscript.jit import frontend
 from opscript.jit.frontend.assumptions import EXPORTED, Live, is_module
 from opscript.jit.frontend.callbacks import MARK
 from opscript.jit.frontend.unit import Unit
-from opscript.jit.modules.freezing import track_loaded_models
+from opscript.jit.modules.tracking import track_loaded_models
 from opscript.jit.runtime.function import ScriptFunction
 from opscript.jit.runtime.generic import GenericFunction
 

@@ -43,7 +43,7 @@ _STANDS_IN_FOR: dict[Type, tuple[Type, ...]] = {
 
 
 def is_subtype(sub: Type, sup: Type) -> bool:
-    return _relates(sub, sup, is_subtype)
+    return sub is sup or _relates(sub, sup, is_subtype)
 
 
 def is_assignable(given: Type, declared: Type) -> bool:

@@ -50,7 +50,7 @@ def _is_array_like(type_: Type) -> bool:
 
 def may_be_array(type_: Type) -> bool:
     """Whether it is `ndarray`, or a union of that with what NumPy would take for one."""
-    return NDARRAY in members(type_) and all(map(_is_array_like, members(type_)))
+    return type_ is not TENSOR and NDARRAY in members(type_) and all(map(_is_array_like, members(type_)))
 
 
 def is_array(item: Item) -> bool:

@@ -71,7 +71,8 @@ class Definition(Static):
 
     @functools.cached_property
     def scope(self) -> Scope:
-        return Scope.of_function(self.parent, list(self.signature.parameters), self.body)
+        has_walrus = self.function is None or self.source.has_walrus  # other trees may have been rewritten
+        return Scope.of_function(self.parent, list(self.signature.parameters), self.body, has_walrus)
 
     @functools.cached_property
     def mentions(self) -> list[ast.AST]:

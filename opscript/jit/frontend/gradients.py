@@ -1,39 +1,21 @@
-"""`func.grad` and its relatives, and the modes in which gradients are not recorded."""
+"""`func.grad` and its relatives."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from attrs import evolve, field, frozen
 
 from opscript.ir import Kind, Value
-from opscript.ir.editing import in_grad_mode
 from opscript.ir.kinds import GRADIENT, VJP
-from opscript.jit.frontend import closures, flow, modules, python_objects
+from opscript.jit.frontend import closures, modules, python_objects
 from opscript.jit.frontend.assumptions import named_modules
 from opscript.jit.frontend.items import Arguments, Item, Static
-from opscript.types import NONE, GenericType, TupleType, Type
+from opscript.types import NONE, GenericType, TupleType
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
-
-
-@frozen
-class GradMode(Static):
-    """`no_grad()` or one of its relatives, as a context manager."""
-
-    records: Value
-
-    def as_value(self, b: FunctionBuilder, expected: Type | None) -> Value:
-        raise b.unsupported("a script can use a mode of gradients only directly in a 'with'")
-
-    def run(self, b: FunctionBuilder, body: Callable[[], None]) -> None:
-        def run_in(mode: bool) -> None:
-            with in_grad_mode(b.block, mode):
-                flow.each_round(b, int(mode), body)
-
-        flow.branch(b, self.records, lambda: run_in(True), lambda: run_in(False))
 
 
 @frozen

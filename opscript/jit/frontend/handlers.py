@@ -8,8 +8,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
+from attrs import frozen
+
 from opscript.ir import Exit, Kind, Value
-from opscript.jit.frontend import expressions, flow, gradients, narrowing, python_objects, statements, variables
+from opscript.ir.editing import in_grad_mode
+from opscript.jit.frontend import expressions, flow, narrowing, python_objects, statements, variables
 from opscript.jit.frontend.environment import Unset
 from opscript.jit.frontend.flow import Arm, Body
 from opscript.jit.frontend.items import Arguments, Item, Static
@@ -164,6 +167,23 @@ def try_(b: FunctionBuilder, node: ast.Try) -> None:
         attempt()
 
 
+@frozen
+class GradMode(Static):
+    """`no_grad()` or one of its relatives, as a context manager."""
+
+    records: Value
+
+    def as_value(self, b: FunctionBuilder, expected: Type | None) -> Value:
+        raise b.unsupported("a script can use a mode of gradients only directly in a 'with'")
+
+    def run(self, b: FunctionBuilder, body: Callable[[], None]) -> None:
+        def run_in(mode: bool) -> None:
+            with in_grad_mode(b.block, mode):
+                flow.each_round(b, int(mode), body)
+
+        flow.branch(b, self.records, lambda: run_in(True), lambda: run_in(False))
+
+
 def with_(b: FunctionBuilder, node: ast.With, start: int = 0) -> None:
     if start == len(node.items):
         return statements.run(b, node.body)
@@ -174,7 +194,7 @@ def with_(b: FunctionBuilder, node: ast.With, start: int = 0) -> None:
         b.at = clause.context_expr
         return b.value(b.call(b.attribute(manager, name), Arguments(list(arguments))))
 
-    if isinstance(manager, gradients.GradMode):
+    if isinstance(manager, GradMode):
         if clause.optional_vars is not None:
             statements.assign(b, clause.optional_vars, b.constant(None))
         return manager.run(b, rest)

@@ -22,7 +22,6 @@ from opscript.jit.frontend import (
     classes,
     constants,
     flow,
-    hooks,
     narrowing,
     python_objects,
     sequences,
@@ -118,6 +117,8 @@ class LiveModule(Static):
             known = [*dir(type(module)), *vars(module), *module._parameters, *module._buffers, *module._modules]
             raise b.error(f"{self} has no attribute '{name}'", did_you_mean(name, known))
         if name == "__call__" and provider is base_class(module):
+            from opscript.jit.frontend import hooks
+
             return Partial(Intrinsic(hooks.call_with_hooks), (self,))
         if isinstance(found, Traced):
             graph, signature = found.compile(module, name, b.session.assumptions)

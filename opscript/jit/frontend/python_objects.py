@@ -17,7 +17,6 @@ from attrs import field, frozen
 from opscript.errors import ScriptError, did_you_mean
 from opscript.ir import Value
 from opscript.jit.frontend import (
-    autograd_functions,
     callbacks,
     classes,
     closures,
@@ -290,8 +289,11 @@ class PythonObject(Static):
             if overloads := find_overloads(f"{thing.__name__}::{name}"):
                 return dispatch.OperatorName(overloads)
         elif isinstance(thing, type):
-            if name == "apply" and autograd_functions.is_one(thing):
-                return autograd_functions.Apply(thing)
+            if name == "apply":
+                from opscript.jit.frontend import autograd_functions
+
+                if autograd_functions.is_one(thing):
+                    return autograd_functions.Apply(thing)
             return classes.member(b, thing, name, None)
         elif _is_logger(thing) and name in ("debug", "info", "warning", "error", "critical"):
             return callbacks.Logs(getattr(thing, name))

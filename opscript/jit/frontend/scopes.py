@@ -19,8 +19,9 @@ class Variable:
     changes: bool = False  # it may be assigned more than once in a call
 
 
-def _bindings(nodes: Iterable[ast.AST]) -> Iterator[tuple[str, bool]]:
+def _bindings(nodes: Iterable[ast.AST], has_walrus: bool = True) -> Iterator[tuple[str, bool]]:
     """Each name that this code binds in its own scope, and whether it does so in a loop."""
+    barren = (ast.Constant, ast.Lambda) if has_walrus else (ast.Constant, ast.Lambda, ast.Call, ast.BinOp)
     pending: list[tuple[Any, bool]] = [(node, False) for node in nodes]
     while pending:
         node, looping = pending.pop()
@@ -32,7 +33,7 @@ def _bindings(nodes: Iterable[ast.AST]) -> Iterator[tuple[str, bool]]:
             yield node.name, looping
         elif kind is ast.comprehension:
             pending += [(each, True) for each in node.ifs]
-        elif kind is not ast.Constant and kind is not ast.Lambda:
+        elif kind not in barren:
             if kind in _NAMING and (name := _NAMING[kind](node)):
                 yield name, looping
             looping = looping or kind is ast.For or kind is ast.While or kind in COMPREHENSIONS
@@ -73,9 +74,11 @@ class Scope:
         self.children: dict[ast.AST, Any] = {}  # scopes and definitions inside, kept so that every pass sees the same
 
     @classmethod
-    def of_function(cls, parent: Scope | None, parameters: Iterable[str], body: list[ast.stmt]) -> Scope:
+    def of_function(
+        cls, parent: Scope | None, parameters: Iterable[str], body: list[ast.stmt], has_walrus: bool
+    ) -> Scope:
         counts = Counter(parameters)
-        for name, looping in _bindings(body):
+        for name, looping in _bindings(body, has_walrus):
             counts[name] += 1 + looping
         for node in statements_in(body, into_functions=False):
             for name in node.names if isinstance(node, ast.Nonlocal | ast.Global) else ():

@@ -36,6 +36,7 @@ class Source:
     def __init__(self, filename: str, text: str) -> None:
         self.filename, self.text = filename, text.removeprefix("\ufeff")
         self.lines = re.split("\r\n|\r|\n", self.text)
+        self.has_walrus = ":=" in text  # without one, no name is bound inside an expression
         self._compiled: dict[int, dict[tuple[str, int], list[types.CodeType]]] = {}
 
     def span(self, node: Any) -> Span:

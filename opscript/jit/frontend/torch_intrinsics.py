@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from opscript.ir import Exit, Value
 from opscript.jit.frontend import (
     flow,
-    gradients,
     handlers,
     narrowing,
 )
@@ -55,8 +54,8 @@ intrinsic(TORCH, "jit.isinstance")(
 intrinsic(TORCH, "jit.fork", "jit._fork")(lambda b, f, /, *a, **k: b.call(f, Arguments([*a], k)))
 intrinsic(TORCH, "jit.wait", "jit._wait")(lambda b, future: future)
 intrinsic(TORCH, "is_tensor")(lambda b, obj: narrowing.has_type(b, b.value(obj), TENSOR))
-intrinsic(TORCH, "no_grad")(lambda b: gradients.GradMode(b.constant(False)))
-intrinsic(TORCH, "enable_grad")(lambda b: gradients.GradMode(b.constant(True)))
+intrinsic(TORCH, "no_grad")(lambda b: handlers.GradMode(b.constant(False)))
+intrinsic(TORCH, "enable_grad")(lambda b: handlers.GradMode(b.constant(True)))
 intrinsic(TORCH, "finfo")(lambda b, *items: b.operator("py::finfo", *items))
 intrinsic(TORCH, "iinfo")(lambda b, type: b.operator("py::iinfo", type))
 
@@ -66,27 +65,33 @@ def _set_grad_enabled(b: FunctionBuilder, mode: Item) -> Item:
     records = narrowing.truth(b, mode)
     if isinstance(b.statement, ast.Expr):
         raise b.unsupported("a script cannot leave the mode of gradients changed", "use it in a 'with'")
-    return gradients.GradMode(records)
+    return handlers.GradMode(records)
 
 
 @intrinsic(TORCH, "inference_mode")
 def _inference_mode(b: FunctionBuilder, mode: Item | None = None) -> Item:
     is_on = narrowing.truth(b, mode or b.constant(True))
-    return gradients.GradMode(b.constant(not is_on.constant) if is_on.is_constant else b.operator("py::not_", is_on))
+    return handlers.GradMode(b.constant(not is_on.constant) if is_on.is_constant else b.operator("py::not_", is_on))
 
 
 @intrinsic(TORCH, "func.grad")
 def _grad(b: FunctionBuilder, func: Item, argnums: Item | None = None, has_aux: Item | None = None) -> Item:
+    from opscript.jit.frontend import gradients
+
     return gradients.transformed(b, func, argnums or b.constant(0), has_aux)
 
 
 @intrinsic(TORCH, "func.grad_and_value")
 def _grad_and_value(b: FunctionBuilder, func: Item, argnums: Item | None = None, has_aux: Item | None = None) -> Item:
+    from opscript.jit.frontend import gradients
+
     return gradients.transformed(b, func, argnums or b.constant(0), has_aux, with_value=True)
 
 
 @intrinsic(TORCH, "func.vjp")
 def _vjp(b: FunctionBuilder, func: Item, *primals: Item, has_aux: Item | None = None) -> Item:
+    from opscript.jit.frontend import gradients
+
     return gradients.transformed(b, func, None, has_aux).call(b, Arguments(list(primals)))
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from opscript import forks
 from opscript.codegen.native.runtime import cache
 from opscript.cuda.arrays import CudaArray
-from opscript.ir import Kind
+from opscript.jit.modules.tracking import is_loaded_module
 from opscript.jit.modules.writes import Writes
 from opscript.jit.runtime.function import ScriptFunction
 from opscript.types import Array
@@ -85,10 +85,6 @@ def _inside(value: Any) -> Iterable[object] | None:
     return () if isinstance(value, _Tensor) else None
 
 
-def _is_module(value: object) -> bool:
-    return hasattr(type(value), "__frozen_attributes__")
-
-
 def _memory(part: object) -> object:
     """What a write to this part changes. Arrays on one storage share it."""
     return part.base if isinstance(part, _Tensor) and part.base is not None else part
@@ -138,7 +134,7 @@ class Model:
             for module in self._modules():
                 for name in module.__layout__.attributes.keys() & vars(module).keys():
                     rebuild = frozen if name in module.__frozen_attributes__ else plain
-                    if any(id(part) in arrays for part in parts_of(vars(module)[name], stop=_is_module)):
+                    if any(id(part) in arrays for part in parts_of(vars(module)[name], stop=is_loaded_module)):
                         vars(module)[name] = rebuild(vars(module)[name])
             self._thaw(set(), ())
             self.refresh()
@@ -153,14 +149,14 @@ class Model:
                 function.recompile()
 
     def _modules(self) -> list[Any]:
-        return list(filter(_is_module, parts_of(*self.roots)))
+        return list(filter(is_loaded_module, parts_of(*self.roots)))
 
     def _thaw_for(self, functions: Iterable[ScriptFunction]) -> bool:
         writes = Writes(self._modules())
         for function in functions:
             writes.call(function.graph)
         assigned = {(cls, name) for cls, name in writes.assigned if name in getattr(cls, "__frozen_attributes__", ())}
-        written = [each for each in parts_of(*writes.written.values(), stop=_is_module) if self._can_thaw(each)]
+        written = [each for each in parts_of(*writes.written.values(), stop=is_loaded_module) if self._can_thaw(each)]
         if assigned or written:
             self._thaw(assigned, written)
         return bool(assigned or written)
@@ -171,16 +167,16 @@ class Model:
     def _thaw(self, assigned: set[tuple[type, str]], written: Iterable[object]) -> None:
         """Thaw these, and then every attribute that shares memory with something thawed."""
         everything = list(parts_of(*self.roots))
-        objects = [each for each in everything if hasattr(type(each), "__layout__") and not _is_module(each)]
+        objects = [each for each in everything if hasattr(type(each), "__layout__") and not is_loaded_module(each)]
         slots = [
-            (module, name, list(parts_of(vars(module)[name], stop=_is_module)))
-            for module in filter(_is_module, everything)
+            (module, name, list(parts_of(vars(module)[name], stop=is_loaded_module)))
+            for module in filter(is_loaded_module, everything)
             for name in module.__layout__.attributes.keys() & vars(module).keys()
         ]
         # What the model no longer holds must not be kept alive.
         alive = {id(_memory(part)) for part in everything}
         self._written = {key: memory for key, memory in self._written.items() if key in alive}
-        news = [*written, *parts_of(*objects, stop=_is_module)]
+        news = [*written, *parts_of(*objects, stop=is_loaded_module)]
         while True:
             self._written |= {id(_memory(part)): _memory(part) for part in news if self._can_thaw(part)}
             for module, name, parts in slots:
@@ -204,12 +200,3 @@ class Model:
             for node in graph.nodes():
                 if "frozen" in node.attributes:
                     node.attributes["frozen"] = id(_memory(node.attributes["value"])) not in self._written
-
-
-def track_loaded_models(function: ScriptFunction) -> None:
-    """Tell each loaded model that a function calls, so that changing the model drops the function's code too."""
-    constants = (
-        node.output for graph in function.graph.callees() for node in graph.nodes() if node.kind == Kind.CONSTANT
-    )
-    for model in {each.constant.__layout__.model for each in constants if _is_module(each.constant)}:
-        model.track(function)

@@ -16,8 +16,9 @@ from opscript.ir import Graph
 from opscript.jit import frontend
 from opscript.jit.frontend.assumptions import Assumptions, Live, Slot
 from opscript.jit.frontend.entry import Application
-from opscript.jit.modules.freezing import parts_of, track_loaded_models
+from opscript.jit.modules.freezing import parts_of
 from opscript.jit.modules.lifting import Input, lift_state, state_of
+from opscript.jit.modules.tracking import track_loaded_models
 from opscript.jit.modules.writes import Writes
 from opscript.jit.runtime.function import ScriptFunction
 from opscript.jit.runtime.retargetable import Function

@@ -13,8 +13,8 @@ from opscript.ir import Graph
 from opscript.ir.editing import copy_graph
 from opscript.jit.frontend.assumptions import Assumptions, Live, Slot, is_module, named_modules
 from opscript.jit.frontend.modules import Traced
-from opscript.jit.modules.freezing import track_loaded_models
 from opscript.jit.modules.scripted import ScriptModule, script_module, sharing
+from opscript.jit.modules.tracking import track_loaded_models
 from opscript.jit.runtime.function import ScriptFunction, check_backend
 from opscript.jit.tracing.own import OwnRecorder
 from opscript.jit.tracing.recorder import Recorder

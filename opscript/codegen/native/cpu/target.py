@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import math
 import os
-from pathlib import Path
 from typing import NamedTuple
 
 from opscript.codegen.native.cpu.tuning import Tuning
@@ -46,27 +47,26 @@ def available_cores() -> int:
     return max(math.ceil(min(cores, cpu_quota())), 1)
 
 
-def cpu_quota(root: Path = Path("/")) -> float:
+def cpu_quota(root: str = "") -> float:
     """The cores' worth of time that the process's control groups grant it, in version 1 or 2. Each parent counts."""
-    mount, quota = root / "sys/fs/cgroup", math.inf
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    quota = math.inf
+    for line in _read(f"{root}/proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
         files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents):  # a container sees its own group at the top of the mount
-            match " ".join(_read(mount / controllers / folder / file) for file in files).split():
+        mount = f"{root}/sys/fs/cgroup/{controllers}"  # a container sees its own group at the top of it
+        for folder in itertools.accumulate(filter(None, group.split("/")), os.path.join, initial=mount):
+            match " ".join(_read(f"{folder}/{file}") for file in files).split():
                 case [time, period] if time.isdecimal():  # "max" and "-1" mean no limit
                     quota = min(quota, int(time) / int(period))
     return quota
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
+def _read(path: str) -> str:
+    with contextlib.suppress(OSError), open(path) as file:
+        return file.read()
+    return ""
 
 
 def thread_count() -> int:

@@ -17,7 +17,6 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -67,16 +66,16 @@ class _Mapping(mmap.mmap):
             self.madvise(mmap.MADV_DONTNEED, first, end - first)
 
 
-def folder() -> Path | None:
+def folder() -> str | None:
     """The cache folder, unless someone else could put code in it."""
-    if not HAS_NATIVE_CODE:
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    home = os.environ.get("OPSCRIPT_CACHE_DIR") or (caches != "~/.cache" and f"{caches}/opscript")
+    if not HAS_NATIVE_CODE or not home:
         return None
     try:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "opscript")
-        path = Path(os.environ.get("OPSCRIPT_CACHE_DIR") or default, f"user-{os.getuid()}")
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = path.stat()
-    except (OSError, RuntimeError):
+        os.makedirs(path := f"{home}/user-{os.getuid()}", 0o700, exist_ok=True)
+        status = os.stat(path)
+    except OSError:
         return None
     return path if status.st_uid == os.getuid() and not status.st_mode & 0o077 else None
 
@@ -91,7 +90,7 @@ def read_entry(key: str, is_own: bool = False) -> Entry | None:
     if writer := _writers.get(key):
         writer.join()
     home = folder()
-    for path in [home / f"{key}{suffix}" for suffix in (_SUFFIX, _MAPPED_SUFFIX)] if home else ():
+    for path in [f"{home}/{key}{suffix}" for suffix in (_SUFFIX, _MAPPED_SUFFIX)] if home else ():
         with contextlib.suppress(OSError), open(path, "rb") as file:
             if (entry := _read(file, key, is_own)) is not None:
                 with contextlib.suppress(OSError):
@@ -147,12 +146,12 @@ def write_later(key: str, data: bytes, blocks: Sequence[Array] = ()) -> None:
     run()
 
 
-def _write(home: Path, key: str, data: bytes, blocks: Sequence[Array], is_valid: Callable[[], bool]) -> bool:
+def _write(home: str, key: str, data: bytes, blocks: Sequence[Array], is_valid: Callable[[], bool]) -> bool:
     *starts, size = _places(_HEAD.size + len(data) + len(blocks) * _ROW.size, (block.size for block in blocks))
     if not _has_room(home, size):
         return False
     suffix, limit = (_SUFFIX, MAX_BYTES) if size < MIN_MAPPED_BYTES else (_MAPPED_SUFFIX, MAX_MAPPED_BYTES)
-    partial = home / f"{key}.{os.getpid()}.{threading.get_ident()}{suffix}"
+    partial = f"{home}/{key}.{os.getpid()}.{threading.get_ident()}{suffix}"
 
     def write_blocks() -> bool:
         for start, block in zip(starts, blocks):
@@ -172,12 +171,12 @@ def _write(home: Path, key: str, data: bytes, blocks: Sequence[Array], is_valid:
                 file.truncate(size)
                 file.seek(0)
                 file.write(_HEAD.pack(_seal(key, data, table), len(data), len(blocks)) + data + table)
-            partial.replace(home / f"{key}{suffix}")
+            os.replace(partial, f"{home}/{key}{suffix}")
         finally:
-            partial.unlink(missing_ok=True)  # on a full disk, half an entry would only take the last of the room
+            _remove(partial)  # on a full disk, half an entry would only take the last of the room
         if key.startswith("0") or size > MAX_BYTES // 256:  # listing the folder on every write would be quadratic
             with contextlib.suppress(OSError):
-                trim(home.glob(f"*{suffix}"), limit)
+                _trim([f"{home}/{name}" for name in os.listdir(home) if name.endswith(suffix)], limit)
         return True
     return False
 
@@ -187,19 +186,24 @@ def has_room(size: int) -> bool:
     return (home := folder()) is not None and _has_room(home, size)
 
 
-def _has_room(home: Path, size: int) -> bool:
+def _has_room(home: str, size: int) -> bool:
     with contextlib.suppress(OSError):
         disk = os.statvfs(home)
         return size <= min(MAX_MAPPED_BYTES, disk.f_bavail * disk.f_frsize * _SHARE_OF_FREE_SPACE)
     return False
 
 
-def trim(paths: Iterable[Path], limit: int) -> None:
+def _trim(paths: Iterable[str], limit: int) -> None:
     total = 0
-    for status, path in sorted(((path.stat(), path) for path in paths), key=lambda entry: -entry[0].st_mtime):
+    for status, path in sorted(((os.stat(path), path) for path in paths), key=lambda entry: -entry[0].st_mtime):
         total += status.st_size
         if total > limit:
-            path.unlink(missing_ok=True)
+            _remove(path)
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
 
 
 def _seal(key: str, data: bytes, table: bytes) -> bytes:

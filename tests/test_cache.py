@@ -304,5 +304,5 @@ def test_a_module_in_parts_gives_the_same_bits(planned, monkeypatch):
     expected = script(source)(x)
     monkeypatch.setenv("OPSCRIPT_CACHE_DIR", os.devnull)
     monkeypatch.setattr(parts, "_SHORT_MODULE", 1)
-    monkeypatch.setattr(parts, "_PART_WORK", 1)
+    monkeypatch.setattr(parts, "_MOST_WORK", 1)
     assert np.array_equal(script(source)(x), expected) and len(planned) == 2

@@ -94,7 +94,7 @@ class Binary(NamedTuple):
 class Module:
     def __init__(self) -> None:
         self.effort = Effort.FULL  # for its exported functions
-        self.efforts: dict[str, Effort] = {}  # for single functions, if it is compiled in parts
+        self.efforts: dict[str, Effort] = {}  # for single functions, if it is long
         self.declarations: dict[str, str] = {}
         self.loop_metadata = _LOOP_METADATA
         self.regions: dict[object, int] = {}  # of memory, numbered in the order of their first use

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 
 from opscript.codegen.native.emit.frame import Frame
 from opscript.codegen.native.hosts.cpython import api as py
-from opscript.codegen.native.hosts.cpython import foreign
 from opscript.codegen.native.hosts.cpython.allocator import LARGE_BYTES
 from opscript.codegen.native.hosts.cpython.failures import FailureSite, FailureSites, TakeOver
 from opscript.codegen.native.hosts.cpython.results import Boxer
@@ -84,6 +83,8 @@ class PythonHost:
         self.objects.adopt(step.item, self.objects.item_of(step.source, self.frame.emitter().size(step.position)))
 
     def call(self, step: Foreign) -> None:
+        from opscript.codegen.native.hosts.cpython import foreign  # few plans need it
+
         self.hold_gil()
         foreign.emit_call(self.frame, self.objects, step)
 

@@ -91,3 +91,25 @@ def test_a_spectrogram_inverts(normal):
     x, window = normal(2, 64), np.hanning(12)
     spectra = aten.stft.center(x, 16, 4, 12, window, return_complex=True)
     close(aten.istft(spectra, 16, 4, 12, window, return_complex=x.dtype.kind == "c"), x)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+@pytest.mark.parametrize("shape", [(40, 3, 3), (5, 9, 4, 2), (30, 2, 5)])
+def test_many_small_matrices_are_factored_as_each_is_alone(shape, dtype):
+    real, imaginary = np.random.default_rng(0).normal(size=(2, *shape))
+    a = real + 1j * imaginary if dtype == "complex128" else real
+    a[0] = 0
+    together = aten.linalg_lu_factor_ex(a)
+    for at in np.ndindex(shape[:-2]):
+        for part, alone in zip(together, aten.linalg_lu_factor_ex(a[at])):
+            np.testing.assert_allclose(part[at], alone, atol=1e-12)
+
+
+@pytest.mark.parametrize("count", [1, 40])
+@pytest.mark.parametrize("upper", [False, True])
+@pytest.mark.parametrize("unit", [False, True])
+def test_a_triangular_system_reads_only_its_triangle(count, upper, unit):
+    a, b = np.random.default_rng(0).normal(size=(2, count, 4, 4)) + 3 * np.eye(4)
+    is_read = np.tri(4, k=-unit, dtype=bool).T if upper else np.tri(4, k=-unit, dtype=bool)
+    x = aten.linalg_solve_triangular(np.where(is_read, a, np.nan), b, upper=upper, unitriangular=unit)
+    np.testing.assert_allclose((a * is_read + unit * np.eye(4)) @ x, b, atol=1e-10)

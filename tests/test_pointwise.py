@@ -164,16 +164,15 @@ def test_erf(dtype, tolerance):
     assert_allclose(aten.erf(x), [math.erf(each) for each in x], rtol=tolerance)
 
 
-def test_only_the_special_functions_need_scipy():
+def test_scipy_is_imported_only_by_what_needs_it():
     script = """
-import sys
-sys.modules["scipy"] = None
-import opscript
-opscript.nn.functional.gelu(opscript.ones(2))
-opscript.digamma(opscript.ones(2))
+import sys, opscript
+x = opscript.eye(2)
+opscript.nn.functional.gelu(x), opscript.linalg.inv(x), opscript.fft.fftshift(x)
+assert "scipy" not in sys.modules
+assert opscript.digamma(x + 1)[0, 0] > 0.42
 """
-    error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    assert "ImportError: digamma needs SciPy: install opscript[special]" in error
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize("backend", ["interpreter", "python", "native"])

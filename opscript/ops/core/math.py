@@ -111,10 +111,8 @@ class NumpyMath:
             raise AttributeError(name)
         function: Callable[..., Any] | None = getattr(np, name, None)
         if function is None:
-            try:
-                import scipy.special
-            except ImportError:
-                raise ImportError(f"{name} needs SciPy: install opscript[special]") from None
+            import scipy.special
+
             function = getattr(scipy.special, name)
         vars(self)[name] = function
         assert function is not None

@@ -1,13 +1,30 @@
 """The factorisations that NumPy uses but does not offer, on stacks of matrices and with LAPACK's conventions."""
 
+import functools
+import importlib
+import itertools
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from opscript.types import Array
 
-_BLOCK = 32  # up to this many rows, the number of calls counts for more than the arithmetic
-_EYE, _ABOVE = np.eye(_BLOCK + 1, dtype=bool), ~np.tri(_BLOCK + 1, dtype=bool)
+_FEW_ROWS = 16
+_CALLS_PER_ROW = 4  # of LAPACK on one small matrix, which take as long as NumPy does for a row of a whole stack
+_PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
+
+
+@functools.cache
+def _routine(library: str, name: str, code: str) -> Callable[..., Any]:
+    routine: Callable[..., Any] = getattr(importlib.import_module(f"scipy.linalg.{library}"), _PREFIXES[code] + name)
+    return routine
+
+
+def _are_many_and_small(stack: Array) -> bool:
+    rows = stack.shape[-2]
+    return rows <= _FEW_ROWS and math.prod(stack.shape[:-2]) > _CALLS_PER_ROW * rows
 
 
 def adjoint(a: Array) -> Array:
@@ -21,33 +38,27 @@ def identity_like(a: Array, rows: int, columns: int | None = None) -> Array:
 
 def first_failure(failed: Array) -> Array:
     """LAPACK's `info`: the place of the first true item in each row, counted from 1, or else 0."""
+    if not np.count_nonzero(failed):
+        return np.zeros(failed.shape[:-1], np.int32)
     return ((np.cumsum(failed, -1) == 0).sum(-1) + 1).astype(np.int32) * failed.any(-1)  # type: ignore[no-any-return]
 
 
 def substitute(a: Array, b: Array, upper: bool, unit: bool) -> None:
-    """Overwrite `b` with the solution of a triangular system. Halving leaves the work to matrix products."""
-    half = a.shape[-1] // 2
-    if 1 < half <= _BLOCK // 2 and _substitute_in_lapack(a, b, upper, unit):
+    """Overwrite `b` with the solution of a triangular system."""
+    if _are_many_and_small(b):
+        for at in reversed(range(a.shape[-1])) if upper else range(a.shape[-1]):
+            row, solved = slice(at, at + 1), slice(at + 1, None) if upper else slice(at)
+            b[..., row, :] -= a[..., row, solved] @ b[..., solved, :]
+            b[..., row, :] /= 1 if unit else a[..., row, row]
         return
-    if half:
-        first, second = (slice(half, None), slice(half))[:: 1 if upper else -1]
-        substitute(a[..., first, first], b[..., first, :], upper, unit)
-        b[..., second, :] -= a[..., second, first] @ b[..., first, :]
-        substitute(a[..., second, second], b[..., second, :], upper, unit)
-    elif not unit:
-        b /= a
+    solve = _routine("blas", "trsm", a.dtype.char)
+    a = a if a.shape[:-2] == b.shape[:-2] else np.broadcast_to(a, (*b.shape[:-2], *a.shape[-2:]))
+    for each in _matrices_in(b):  # as transposes, since BLAS takes columns
+        b[each] = solve(1, a[each].T, b[each].T, side=1, lower=upper, diag=unit).T
 
 
-def _substitute_in_lapack(a: Array, b: Array, upper: bool, unit: bool) -> bool:
-    """`solve` swaps no rows of an upper triangle, and a lower one is that backwards. It refuses a zero pivot."""
-    if not upper:
-        a, b = a[..., ::-1, ::-1], b[..., ::-1, :]
-    size = a.shape[-1]
-    triangle = np.where(_ABOVE[:size, :size], a, _EYE[:size, :size] if unit else a * _EYE[:size, :size])
-    if not (np.isfinite(triangle).all() and triangle.diagonal(0, -2, -1).all()):
-        return False
-    b[...] = np.linalg.solve(triangle, b)
-    return True
+def _matrices_in(stack: Array) -> Iterator[tuple[int, ...]]:
+    return itertools.product(*map(range, stack.shape[:-2]))
 
 
 def _magnitude(a: Array) -> Array:
@@ -63,32 +74,23 @@ def _swap(stack: Array, row: int, others: Array) -> None:
 def lu_factor(a: Array) -> tuple[Array, Array]:
     """L and U in one matrix, and the row that each step swapped with, counted from 1."""
     *batch, rows, columns = a.shape
-    steps = min(rows, columns)
-    lu = a.reshape(int(np.prod(batch)), rows, columns).copy()
-    pivots = np.empty((len(lu), steps), np.int32)
+    lu, pivots = np.empty((*batch, columns, rows), a.dtype).mT, np.empty((*batch, min(rows, columns)), np.int32)
+    if a.size and _are_many_and_small(a):
+        lu[...] = a
+        _eliminate(lu.reshape(-1, rows, columns), pivots.reshape(-1, pivots.shape[-1]))
+    elif a.size:
+        for each in _matrices_in(a):
+            lu[each], pivots[each], _ = _routine("lapack", "getrf", a.dtype.char)(a[each])
+    return lu, pivots + 1
 
-    def eliminate(start: int, end: int) -> None:
-        if end - start > _BLOCK:
-            middle = (start + end) // 2
-            eliminate(start, middle)
-            left, right = slice(start, middle), slice(middle, end)
-            substitute(lu[:, left, left], lu[:, left, right], upper=False, unit=True)
-            lu[:, middle:, right] -= lu[:, middle:, left] @ lu[:, left, right]
-            eliminate(middle, end)
-            return
-        for at in range(start, end):  # Crout's order: each column, and then its row, is brought up to date at once
-            column, row = lu[:, at:, at], lu[:, at, at + 1 : end]
-            column -= (lu[:, at:, start:at] @ lu[:, start:at, at, None])[..., 0]
-            pivots[:, at] = others = _magnitude(column).argmax(1) + at
-            _swap(lu, at, others)
-            row -= (lu[:, at, None, start:at] @ lu[:, start:at, at + 1 : end])[:, 0]
-            pivot, below = column[:, :1], column[:, 1:]
-            below /= pivot if np.count_nonzero(pivot) == len(lu) else np.where(pivot == 0, 1, pivot)
 
-    eliminate(0, steps)
-    if columns > rows:
-        substitute(lu[:, :, :rows], lu[:, :, rows:], upper=False, unit=True)
-    return lu.reshape(a.shape), pivots.reshape(*batch, steps) + 1
+def _eliminate(lu: Array, pivots: Array) -> None:
+    for at in range(pivots.shape[1]):
+        pivots[:, at] = _magnitude(lu[:, at:, at]).argmax(1) + at
+        _swap(lu, at, pivots[:, at])
+        pivot, below = lu[:, at, None, at, None], lu[:, at + 1 :, at, None]
+        below /= np.where(pivot == 0, 1, pivot)
+        lu[:, at + 1 :, at + 1 :] -= below * lu[:, at, None, at + 1 :]
 
 
 def row_order(pivots: Array, rows: int) -> Array:

@@ -1,10 +1,9 @@
 """Discrete Fourier transforms, whole and short-time. All end in three kernels, as they do in torch."""
 
 import functools
+import importlib
 from collections.abc import Sequence
 from typing import Any, Literal
-
-import numpy as np
 
 from opscript.ops.builtin.aten.products import conjugated
 from opscript.ops.core.accumulation import cast
@@ -22,6 +21,12 @@ from opscript.types.dtypes import DType
 _UNSCALED, _BY_ROOT, _BY_SIZE = range(3)
 _Norm = Literal["backward", "ortho", "forward"]
 _NUMPY_NORMS: tuple[_Norm, ...] = ("backward", "ortho", "forward")  # by code, for a forward transform
+
+
+@functools.cache
+def _fft() -> Any:
+    """SciPy's takes several rows at a time in vectors, and so a fifth of the time of NumPy's. It is slow to import."""
+    return importlib.import_module("scipy.fft")
 
 
 def _norm(code: int, forward: bool) -> _Norm:
@@ -59,7 +64,7 @@ def _with_innermost(order: Order, last: int) -> Order:
     layout=Layout(_complex_order, (0, 1), keeps_contiguous=False),
 )
 def complex_transform(x: Array, dims: list[int], scaling: int, forward: bool) -> Array:
-    return (np.fft.fftn if forward else np.fft.ifftn)(x, axes=dims, norm=_norm(scaling, forward)) if dims else x.copy()
+    return (_fft().fftn if forward else _fft().ifftn)(x, axes=dims, norm=_norm(scaling, forward)) if dims else x.copy()
 
 
 def _real_transform_rule(x: Tensor, dims: list[int], _: int, onesided: bool) -> TensorType:
@@ -73,7 +78,7 @@ def _real_transform_rule(x: Tensor, dims: list[int], _: int, onesided: bool) -> 
     layout=Layout(_real_order, (0, 1), keeps_contiguous=False),
 )
 def real_transform(x: Array, dims: list[int], scaling: int, onesided: bool) -> Array:
-    return (np.fft.rfftn if onesided else np.fft.fftn)(x, axes=dims, norm=_norm(scaling, True))
+    return (_fft().rfftn if onesided else _fft().fftn)(x, axes=dims, norm=_norm(scaling, True))
 
 
 @kernel(
@@ -82,7 +87,7 @@ def real_transform(x: Array, dims: list[int], scaling: int, onesided: bool) -> A
     layout=Layout(_inverse_real_order, (0, 1), keeps_contiguous=False),
 )
 def inverse_real_transform(x: Array, dims: list[int], scaling: int, size: int) -> Array:
-    return np.fft.irfftn(x, [*(x.shape[dim] for dim in dims[:-1]), size], dims, _norm(scaling, False))
+    return _fft().irfftn(x, [*(x.shape[dim] for dim in dims[:-1]), size], dims, _norm(scaling, False))
 
 
 def _fitted(x: Tensor, dim: int, size: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Special functions. Most of them need SciPy."""
+"""Special functions. Most of them are SciPy's."""
 
 import math
 from collections.abc import Callable

@@ -8,7 +8,7 @@ from opscript.codegen.native.cpu.analysis import Analysis, Context
 from opscript.codegen.native.cpu.blocking import BlockedNest
 from opscript.codegen.native.cpu.packing import renumbered
 from opscript.codegen.native.expressions import Expr
-from opscript.codegen.native.plan import Loop, as_size
+from opscript.codegen.native.plan import Loop, Map, as_size
 from opscript.types import sizes
 from opscript.types.sizes import Symbol
 
@@ -36,7 +36,7 @@ def _roles(member: BlockedNest) -> _Roles | None:
 def reordered(member: BlockedNest, context: Context) -> BlockedNest:
     """Columns outermost make a tile a few panels of the wide factor. Rows outermost need all of that in cache."""
     if (roles := _roles(member)) is None:
-        return member
+        return _short_side_inward(member, context)
     (nest, blocking), (wide, batch, columns, rows) = member, roles
     assert blocking.vector is not None
     count, width, height, depth = (
@@ -56,6 +56,17 @@ def reordered(member: BlockedNest, context: Context) -> BlockedNest:
     else:
         by_columns = _has_whole_panels(member, columns) or count * panels >= min(cores, blocks)
     return renumbered(nest, blocking, [*batch, *columns, *rows] if by_columns else [*batch, *rows, *columns])
+
+
+def _short_side_inward(member: BlockedNest, context: Context) -> BlockedNest:
+    """A transposition with few squares along its outer loop would have as few tasks, and each would read all."""
+    nest, blocking = member
+    if not isinstance(nest, Map) or not 1 < blocking.rows == blocking.lanes or nest.loops[0].index != blocking.jam:
+        return member
+    short, *others = nest.loops
+    length, rest = (context.example(sizes.product(loop.extent for loop in part)) for part in ([short], others))
+    is_short = length < context.target.tuning.few_squares * context.target.cores * blocking.rows and length * 4 < rest
+    return renumbered(nest, blocking, [*others, short]) if is_short else member
 
 
 def _has_whole_panels(member: BlockedNest, columns: list[Loop]) -> bool:

@@ -82,6 +82,7 @@ class Tuning(NamedTuple):
     tile_cycles: int = 6_000
     cycles_per_shared_byte: float = 0.3  # a tile this long hides the fetching of what all tiles read
     tasks_per_core: int = 8  # with fewer, the last to finish keeps the others waiting
+    few_squares: int = 3  # of a transposition, for each core
     max_tile_nests: int = 24
     short_loop: int = 64  # it fills its registers only together with the loop around it
 

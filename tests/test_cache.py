@@ -19,12 +19,13 @@ import onnx
 import pytest
 from model_files import torchscript, zipped
 from onnx import numpy_helper, parser
+from random_networks import with_weights
 
 import opscript
 from opscript import nn, platforms
 from opscript.codegen.native.runtime import cache, keys, parts, weights
 from opscript.jit.runtime import stored
-from opscript.jit.runtime.native import compilation
+from opscript.jit.runtime.native import compilation, versions
 
 X = np.linspace(-1, 1, 4 * 96, dtype=np.float32).reshape(4, 96)
 
@@ -158,6 +159,35 @@ def test_a_model_follows_its_external_data(tmp_path, planned):
     (tmp_path / "data").unlink()
     with pytest.raises(opscript.FormatError, match="missing"):
         opscript.load(path)
+
+
+def test_a_model_keeps_its_external_data_when_a_twin_is_cached_meanwhile(tmp_path, planned, monkeypatch):
+    ours, twin = (tmp_path / name / "model.onnx" for name in ("ours", "twin"))
+    for seed, path in enumerate((ours, twin)):
+        path.parent.mkdir()
+        write_onnx(path, weight(seed), save_as_external_data=True, location="data")
+    assert ours.read_bytes() == twin.read_bytes()
+    replace, pending = os.replace, [twin]
+
+    def replace_and_load_the_twin(source, target):
+        replace(source, target)
+        if target.endswith("weights") and pending:
+            opscript.load(pending.pop())
+
+    monkeypatch.setattr(os, "replace", replace_and_load_the_twin)
+    assert agrees(opscript.load(ours), weight(0)) and not pending
+
+
+def test_the_weights_of_dropped_functions_go_without_the_collectors_own_turn(planned, monkeypatch):
+    monkeypatch.setattr(versions, "_BYTES_BETWEEN_COLLECTIONS", 1)
+    thresholds, before = gc.get_threshold(), weights.names_by_id()
+    gc.set_threshold(10**9)
+    try:
+        for seed in range(10, 14):
+            assert agrees(with_weights("def f(x, w):\n    return x @ w", [weight(seed)]), weight(seed))
+    finally:
+        gc.set_threshold(*thresholds)
+    assert len(set(weights.names_by_id().values()) - set(before.values())) == 1
 
 
 @WRITERS

@@ -113,3 +113,10 @@ def test_a_triangular_system_reads_only_its_triangle(count, upper, unit):
     is_read = np.tri(4, k=-unit, dtype=bool).T if upper else np.tri(4, k=-unit, dtype=bool)
     x = aten.linalg_solve_triangular(np.where(is_read, a, np.nan), b, upper=upper, unitriangular=unit)
     np.testing.assert_allclose((a * is_read + unit * np.eye(4)) @ x, b, atol=1e-10)
+
+
+def test_a_subnormal_pivot_is_divided_by():
+    factors = aten.linalg_lu_factor_ex(np.float32([[1e-39, 1], [1e-40, 1]]))[0]
+    np.testing.assert_allclose(factors[1], [0.1, 0.9], 1e-4)
+    tiny = np.float32([[1e-40, 0], [0, 1e-40]])
+    assert aten.linalg_solve_triangular(tiny, tiny, upper=True).tolist() == [[1, 0], [0, 1]]

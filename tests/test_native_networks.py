@@ -68,6 +68,20 @@ def test_layers_that_run_together_leave_no_core_idle(launched, cores, batch, sid
     assert large and all(tasks.task_count(group) >= cores for group in large)
 
 
+def test_a_transposition_with_a_short_side_has_many_tasks(launched):
+    x = normal(200, 200, 21)
+    function = with_weights("def f(x, w):\n    return x.permute(2, 0, 1).contiguous()", [normal(1)])
+    function.profile(x)
+    assert np.array_equal(function(x), x.transpose(2, 0, 1)) and tasks.task_count(launched[0]) >= 16
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_deep_depthwise_convolution(batch):
+    source = "def f(x, w):\n    return torch.conv2d(x.permute(0, 3, 1, 2), w, None, 1, 2, 1, 384).relu()"
+    x, weight = normal(batch, 7, 6, 384), normal(384, 1, 5, 5)
+    np.testing.assert_allclose(*(with_weights(source, [weight], way)(x) for way in ("native", "python")), atol=1e-4)
+
+
 def test_a_long_model_agrees_with_the_interpreter_though_little_is_optimised(monkeypatch):
     layers = "".join(f"    x = (x @ w + {n}).layer_norm([96]).tanh()\n" for n in range(12))
     source = f"def f(x, w):\n{layers}    for _ in range(x.size(0) // 100):\n        x = (x @ w).tanh()\n    return x"
@@ -84,7 +98,7 @@ def test_a_hot_scalar_loop_in_a_long_model_is_optimised():
     source = "def f(x, n: int, w):\n" + "    x = (x @ w).softmax(0)\n" * 12
     source += "    for i in range(n):\n        n = n * 5 % 1009\n    return x, n"
     graph = with_weights(source, [normal(96, 96)]).graph
-    program, _ = compilation.program_for_cpu(graph, Description([normal(300, 96), 3], History()))
+    program = compilation.program_for_cpu(graph, Description([normal(300, 96), 3], History()))
     assert program.module.effort is Effort.FULL
 
 

@@ -199,7 +199,7 @@ def test_the_code_compiles_for_arm(monkeypatch):
         pytest.skip("this build of llvmlite has no Arm target")
     monkeypatch.setattr(processor, "host", lambda: target.Target("generic", "+neon", 2))
     arguments = [np.ones(shape, np.float32) for shape in [(300, 203), (203, 130)]]
-    module = compilation.program_for_cpu(script(MIXED).graph, Description(arguments, History()))[0].module
+    module = compilation.program_for_cpu(script(MIXED).graph, Description(arguments, History())).module
     assert ".4s" in machine.emit_assembly(llvm.parse_assembly(str(module)))
 
 

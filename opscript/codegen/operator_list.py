@@ -6,8 +6,9 @@ import sys
 import textwrap
 from collections.abc import Iterator
 
+from opscript.ops.core.operator import Operator
 from opscript.ops.core.overloads import Overloads
-from opscript.ops.core.registry import BUILTIN_NAMESPACES, get_overloads, names_in
+from opscript.ops.core.registry import BUILTIN_NAMESPACES, family_of, get_overloads, names_in
 
 _INTRODUCTION = """\
 # Built-in operators
@@ -32,9 +33,9 @@ def _kind(overloads: Overloads) -> str:
 
 def _family(namespace: str, overloads: Overloads) -> tuple[str, str]:
     """The heading that an operator is listed under, and a line about it."""
-    module = overloads.operators[0].module.replace(".primitives.", ".builtin.aten.")
-    if not module.startswith(f"opscript.ops.builtin.{BUILTIN_NAMESPACES[namespace]}."):
+    if overloads.operators[0].module == Operator.__module__:  # it was declared with no body of its own
         return f"`{namespace}`", ""
+    module = family_of(overloads.name)
     return module.rpartition(".")[2].replace("_", " ").strip().capitalize(), _summary(module)
 
 

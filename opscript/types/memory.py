@@ -9,6 +9,10 @@ from opscript.types.values import Array
 CACHE_LINE = 64
 
 
+def rounded_up(size: int, unit: int) -> int:
+    return size + -size % unit
+
+
 def new_block(size: int) -> Array:
     """Zeros that begin on a cache line. The array is the owner of all its views."""
     memory = np.zeros(size + CACHE_LINE, np.uint8)

@@ -37,14 +37,10 @@ def map_storages(archive: Archive, stream: IO[bytes]) -> None:
     key = keys.digest("members", digest, names)
     if (entry := cache.read_entry(key)) is None and cache.has_room(stream.seek(0, io.SEEK_END)):
         with contextlib.suppress(FormatError):  # it is raised again if that member is needed
-            entry = _copy_members(archive, names, key, lambda: keys.stream_digest(stream) == digest)
+            copies = cache.Entry(b"", parallel_map(archive.copy_of, names))
+            entry = cache.write_and_map(key, copies, lambda: keys.stream_digest(stream) == digest)
     if entry is not None:
         archive.provide(dict(zip(names, entry.blocks)))
-
-
-def _copy_members(archive: Archive, names: list[str], key: str, is_unchanged: Callable[[], bool]) -> cache.Entry | None:
-    is_stored = cache.write(key, b"", parallel_map(archive.copy_of, names), is_unchanged)
-    return cache.read_entry(key, is_own=True) if is_stored else None
 
 
 def load_onnx(stream: IO[bytes], folder: Path | None) -> tuple[Graph, inspect.Signature]:
@@ -76,12 +72,12 @@ def load_onnx(stream: IO[bytes], folder: Path | None) -> tuple[Graph, inspect.Si
 
 def _translate(stream: IO[bytes], find: Callable[[str], Path]) -> tuple[Graph, inspect.Signature]:
     from opscript.jit.passes.infer_shapes import infer_shapes
-    from opscript.jit.passes.verifier import verify_calls
+    from opscript.jit.passes.verifier import verify
 
     graph, signature = read_onnx(stream, find)
     try:
         graph = infer_shapes(graph, [None] * len(graph.inputs))
-        verify_calls(graph, has_inferred_shapes=True)
+        verify(graph, checks_shapes=False)  # they have just been inferred
     except VerifyError as error:
         raise FormatError(f"the model is not valid: {error.message}", error.span, error.help) from None
     return graph, signature

@@ -18,13 +18,8 @@ from opscript.schema import Conversion, NoMatch, match
 from opscript.types import TENSOR, TensorType, Type, contains, erase_shapes, is_consistent
 
 
-def verify(graph: Graph) -> None:
+def verify(graph: Graph, *, checks_shapes: bool = True) -> None:
     """Raise `VerifyError`, at the node's line, if the graph or one of its callees is malformed."""
-    verify_calls(graph, has_inferred_shapes=False)
-
-
-def verify_calls(graph: Graph, has_inferred_shapes: bool) -> None:
-    """Shapes that were inferred, and not declared, need no check."""
     verify_structure(graph)
     passed: set[Hashable] = set()
     for each in graph.callees():
@@ -36,7 +31,7 @@ def verify_calls(graph: Graph, has_inferred_shapes: bool) -> None:
                 if (key, len(node.inputs)) not in passed:
                     operator = _operator(node)
                     _check_schema(node, operator)
-                    if not has_inferred_shapes and (operator.decomposition or operator.shape_rule):
+                    if checks_shapes and (operator.decomposition or operator.shape_rule):
                         _check_shapes(node, uses, node in always_run)
                     passed.add((key, len(node.inputs)))
 

@@ -75,6 +75,11 @@ def find_overloads(name: str) -> Overloads | None:
     return _FOUND[name]
 
 
+def family_of(name: str) -> str:
+    """The module whose import declares a built-in operator."""
+    return f"opscript.ops.builtin.{_FAMILY_OF[name]}"
+
+
 def get_overloads(name: str) -> Overloads:
     """The operator called `ns::name` or `ns::name.overload`. Raises AttributeError, with a suggestion."""
     name, _, overload = name.partition(".")

@@ -52,7 +52,7 @@ class Stage(Protocol):
     def is_input(self, value: Value) -> bool:
         """Whether a value is an input of the graph itself."""
 
-    def known_items(self, tensor: StagedTensor) -> list[Any] | None:
+    def contents_of(self, tensor: StagedTensor) -> list[Any] | None:
         """Its numbers in a row, if each is a constant or a formula."""
 
     def check(self, condition: Any, message: str, error: type[Exception], details: Sequence[object] = ()) -> None:

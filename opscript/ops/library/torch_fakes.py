@@ -99,7 +99,7 @@ class SymbolicStage:
         classes: dict[Type, type] = {types.BOOL: bool, types.INT: int}
         return classes.get(scalar.type, float)(self._number(scalar))
 
-    def known_items(self, tensor: object) -> None:
+    def contents_of(self, tensor: object) -> None:
         return None
 
     def is_input(self, value: object) -> bool:

@@ -30,6 +30,7 @@ def emit_steps(members: Sequence[BlockedNest], machine: Target) -> tuple[Module,
         work[name] += sizes.evaluate(sum(storage.count for storage in member.nest.writes()), {})
         text = module.declarations[kernel.name].partition("(")[2]
         steps.append(Step(name, text, storages, member.nest.writes()))
+    # What runs once is worth no more effort, whatever its kernel asks for.
     module.effort, few = Effort.NONE, machine.tuning.unoptimised_elements
     module.efforts = {name: Effort.NONE if elements < few else Effort.LIGHT for name, elements in work.items()}
     return module, steps

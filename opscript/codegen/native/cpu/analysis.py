@@ -101,8 +101,7 @@ class Analysis:
 
     @functools.cached_property
     def instructions(self) -> int:
-        steps = [arg for each in self.reductions for arg in each.args]
-        return max(sum(map(expressions.own_cost, expressions.walk(steps) if steps else self.nest.parts())), 1)
+        return max(expressions.cost([arg for each in self.reductions for arg in each.args] or self.nest.roots), 1)
 
     def length(self, index: Symbol) -> int:
         """The likely extent of the run of loops that ends in this one."""

@@ -26,12 +26,15 @@ from opscript.types.sizes import Size
 class Cpu:
     """Whoever makes one runs `schedule.once` before the code that it emits is called."""
 
-    def __init__(self, plan: Plan, target: Target, frame: Frame, host: Host) -> None:
+    def __init__(self, plan: Plan, target: Target, frame: Frame, host: Host, may_hurry: bool = False) -> None:
+        """If it `may_hurry`, someone is waiting for the compiler, and the module may ask for less effort."""
         self.f, self.target, self.frame, self.host = frame.f, target, frame, host
         self.schedule, self._example = schedule(plan, target), plan.example
         self.layout = memory.lay_out(plan, self.schedule)
         self.used = self.layout.used
-        self.only_launches = only_launches(plan, self.schedule, target.tuning)
+        self.only_launches = may_hurry and only_launches(plan, self.schedule, target.tuning)
+        if self.only_launches:
+            self.f.module.effort = llvm.Effort.NONE
         apart = target._replace(tuning=target.tuning._replace(inlined_elements=-1))  # so that layers share them
         self._for_kernels = apart if self.only_launches else target
         self._arena = self.f.slot("ptr", "null")

@@ -8,6 +8,7 @@ from opscript.codegen.native.cpu.analysis import Analysis, Context
 from opscript.codegen.native.cpu.blocking import BlockedNest
 from opscript.codegen.native.cpu.packing import renumbered
 from opscript.codegen.native.expressions import Expr
+from opscript.codegen.native.passes.fusion import is_contraction
 from opscript.codegen.native.plan import Loop, Map, as_size
 from opscript.types import sizes
 from opscript.types.sizes import Symbol
@@ -77,13 +78,30 @@ def _has_whole_panels(member: BlockedNest, columns: list[Loop]) -> bool:
 def by_panels(member: BlockedNest, context: Context) -> BlockedNest:
     """With a loop over the panels of the weights, a task can be some of the rows of one: there are many more tasks."""
     if (roles := _roles(member)) is None:
-        return member
-    (nest, blocking), (wide, batch, columns, rows) = member, roles
+        return _depthwise_by_panels(member, context)
+    nest, (wide, batch, columns, rows) = member.nest, roles
     if nest.loops != [*batch, *columns, *rows] or not _has_whole_panels(member, columns):
         return member
     if not Analysis(nest, context).is_settled(wide):  # it is packed tile by tile, by the nest before this one
         return member
-    (index, extent), width = columns[0], blocking.step(columns[0].index)
+    return _in_panels(member, batch, columns[0], rows)
+
+
+def _depthwise_by_panels(member: BlockedNest, context: Context) -> BlockedNest:
+    """With more channels than positions, the product before is shared out by panels, so each core keeps its own."""
+    nest, blocking = member
+    if not is_contraction(nest) or blocking.jam is None or nest.loops[-1].index != blocking.vector:
+        return member
+    *rows, channels = nest.loops
+    positions = context.example(sizes.product(loop.extent for loop in rows))
+    if not _has_whole_panels(member, [channels]) or positions > context.example(channels.extent):
+        return member
+    return _in_panels(member, [], channels, rows)
+
+
+def _in_panels(member: BlockedNest, batch: list[Loop], columns: Loop, rows: list[Loop]) -> BlockedNest:
+    (nest, blocking), (index, extent) = member, columns
+    width = blocking.step(index)
     panel, lane = Symbol("$panel"), Symbol("$lane", 0, width - 1)
     loops = [*batch, *[Loop(panel, extent // width)] * (extent != width), *rows, Loop(lane, width)]
     first = as_size(panel) * width if extent != width else 0

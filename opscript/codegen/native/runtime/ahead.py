@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
 from collections.abc import Callable, Sequence
 
@@ -57,11 +58,21 @@ class Packing:
 def _chains(steps: Sequence[Step]) -> list[list[Step]]:
     """The steps in their order, parted so that no chain reads or writes what another writes."""
     made = {storage for step in steps for storage in step.written}
-    chain_of: dict[Storage, list[int]] = {}
-    for position, step in enumerate(steps):
-        joined = sorted({position}.union(*(chain_of.get(storage, ()) for storage in step.storages)))
-        chain_of |= {storage: joined for at in joined for storage in steps[at].storages if storage in made}
-    return [[steps[at] for at in chain] for chain in {chain[0]: chain for chain in chain_of.values()}.values()]
+    leaders: dict[Storage, Storage] = {storage: storage for storage in made}
+
+    def leader(storage: Storage) -> Storage:
+        while leaders[storage] is not storage:
+            leaders[storage] = leaders[leaders[storage]]
+            storage = leaders[storage]
+        return storage
+
+    for step in steps:
+        first, *others = (leader(storage) for storage in step.storages if storage in made)
+        leaders.update(dict.fromkeys(others, first))
+    chains = collections.defaultdict(list)
+    for step in steps:
+        chains[leader(next(iter(step.written)))].append(step)
+    return list(chains.values())
 
 
 def _written_bytes(chain: Sequence[Step]) -> int:

@@ -25,7 +25,7 @@ from opscript import forks
 from opscript.codegen.native.runtime.parallel import parallel_map
 from opscript.platforms import HAS_NATIVE_CODE
 from opscript.types import Array
-from opscript.types.memory import new_block, owner_of
+from opscript.types.memory import new_block, owner_of, rounded_up
 
 MAX_BYTES = 256 << 20  # of the entries that are not mapped
 MAX_MAPPED_BYTES = 4 << 30
@@ -61,7 +61,7 @@ class _Mapping(mmap.mmap):
 
     def release(self, start: int, size: int) -> None:
         """The pages that lie wholly inside. They come back from the file when they are next read."""
-        first, end = _rounded(start, mmap.PAGESIZE), (start + size) // mmap.PAGESIZE * mmap.PAGESIZE
+        first, end = rounded_up(start, mmap.PAGESIZE), (start + size) // mmap.PAGESIZE * mmap.PAGESIZE
         if first < end:
             self.madvise(mmap.MADV_DONTNEED, first, end - first)
 
@@ -85,21 +85,22 @@ def read(key: str) -> bytes | None:
     return None if entry is None else entry.data
 
 
-def read_entry(key: str, is_own: bool = False) -> Entry | None:
-    """None if there is none, or it is damaged. The blocks of one that `is_own`, and just written, are not checked."""
+def read_entry(key: str) -> Entry | None:
+    """None if there is none, or it is damaged."""
     if writer := _writers.get(key):
         writer.join()
     home = folder()
     for path in [f"{home}/{key}{suffix}" for suffix in (_SUFFIX, _MAPPED_SUFFIX)] if home else ():
         with contextlib.suppress(OSError), open(path, "rb") as file:
-            if (entry := _read(file, key, is_own)) is not None:
+            if (entry := _read(file, key)) is not None:
                 with contextlib.suppress(OSError):
                     os.utime(path)  # entries are dropped in the order of their last use
                 return entry
     return None
 
 
-def _read(file: IO[bytes], key: str, is_own: bool) -> Entry | None:
+def _read(file: IO[bytes], key: str, is_own: bool = False) -> Entry | None:
+    """Mapped blocks need no check if the file `is_own`, and has just been written."""
     size = os.fstat(file.fileno()).st_size
     seal, length, count = _HEAD.unpack(file.read(_HEAD.size).ljust(_HEAD.size))
     if _HEAD.size + length + count * _ROW.size > size:
@@ -128,17 +129,23 @@ def _read(file: IO[bytes], key: str, is_own: bool) -> Entry | None:
     return Entry(data, [np.frombuffer(mapping, np.uint8, length, start) for start, (length, _) in zip(starts, rows)])
 
 
-def write(key: str, data: bytes, blocks: Sequence[Array] = (), is_valid: Callable[[], bool] = lambda: True) -> bool:
-    """Returns whether it has. Each block is a contiguous array of bytes. `is_valid` is asked while they are written."""
-    return (home := folder()) is not None and _write(home, key, data, blocks, is_valid)
+def write(key: str, data: bytes, blocks: Sequence[Array] = ()) -> None:
+    """Each block is a contiguous array of bytes."""
+    if home := folder():
+        _write(home, key, Entry(data, list(blocks)))
 
 
-def write_later(key: str, data: bytes, blocks: Sequence[Array] = ()) -> None:
+def write_and_map(key: str, entry: Entry, is_valid: Callable[[], bool]) -> Entry | None:
+    """The entry as it was written, whatever others write under its key. `is_valid` is asked meanwhile."""
+    return _write(home, key, entry, is_valid, reads_back=True) if (home := folder()) else None
+
+
+def write_later(key: str, entry: Entry) -> None:
     """The caller need not wait for blocks that will never change. The process does, before it ends."""
     if (home := folder()) is None:
         return
-    run = functools.partial(_write, home, key, data, blocks, lambda: True)
-    if sum(block.size for block in blocks) >= MIN_MAPPED_BYTES and threading.main_thread().is_alive():
+    run = functools.partial(_write, home, key, entry)
+    if sum(block.size for block in entry.blocks) >= MIN_MAPPED_BYTES and threading.main_thread().is_alive():
         with contextlib.suppress(RuntimeError):  # no thread can start
             (writer := threading.Thread(target=run, daemon=False)).start()
             _writers[key] = writer
@@ -146,39 +153,50 @@ def write_later(key: str, data: bytes, blocks: Sequence[Array] = ()) -> None:
     run()
 
 
-def _write(home: str, key: str, data: bytes, blocks: Sequence[Array], is_valid: Callable[[], bool]) -> bool:
-    *starts, size = _places(_HEAD.size + len(data) + len(blocks) * _ROW.size, (block.size for block in blocks))
-    if not _has_room(home, size):
-        return False
+def _write(
+    home: str, key: str, entry: Entry, is_valid: Callable[[], bool] = lambda: True, reads_back: bool = False
+) -> Entry | None:
+    size = _layout(entry)[-1]
     suffix, limit = (_SUFFIX, MAX_BYTES) if size < MIN_MAPPED_BYTES else (_MAPPED_SUFFIX, MAX_MAPPED_BYTES)
-    partial = f"{home}/{key}.{os.getpid()}.{threading.get_ident()}{suffix}"
-
-    def write_blocks() -> bool:
-        for start, block in zip(starts, blocks):
-            file.seek(start)
-            file.write(block.data)
-        return True
-
-    jobs: list[Callable[[], int]] = [write_blocks, is_valid]
-    jobs += (functools.partial(zlib.crc32, block.data) for block in blocks)
+    partial, copy = f"{home}/{key}.{os.getpid()}.{threading.get_ident()}{suffix}", None
     with contextlib.suppress(OSError):
         try:
-            with open(partial, "wb") as file:
-                _, holds, *checksums = (map if size < MIN_MAPPED_BYTES else parallel_map)(lambda job: job(), jobs)
-                if not holds:
-                    return False
-                table = b"".join(map(_ROW.pack, (block.size for block in blocks), checksums))
-                file.truncate(size)
+            with open(partial, "w+b") as file:
+                if not _has_room(home, size) or not _fill(file, key, entry, is_valid):
+                    return None
                 file.seek(0)
-                file.write(_HEAD.pack(_seal(key, data, table), len(data), len(blocks)) + data + table)
+                copy = _read(file, key, is_own=True) if reads_back else None
             os.replace(partial, f"{home}/{key}{suffix}")
         finally:
             _remove(partial)  # on a full disk, half an entry would only take the last of the room
         if key.startswith("0") or size > MAX_BYTES // 256:  # listing the folder on every write would be quadratic
-            with contextlib.suppress(OSError):
-                _trim([f"{home}/{name}" for name in os.listdir(home) if name.endswith(suffix)], limit)
-        return True
-    return False
+            _trim([f"{home}/{name}" for name in os.listdir(home) if name.endswith(suffix)], limit)
+    return copy
+
+
+def _layout(entry: Entry) -> list[int]:
+    start = _HEAD.size + len(entry.data) + len(entry.blocks) * _ROW.size
+    return list(_places(start, (block.size for block in entry.blocks)))
+
+
+def _fill(file: IO[bytes], key: str, entry: Entry, is_valid: Callable[[], bool]) -> bool:
+    """One thread writes the blocks, while others take their checksums. Returns whether the entry is valid."""
+    (data, blocks), (*starts, size) = entry, _layout(entry)
+
+    def write_blocks() -> int:
+        for start, block in zip(starts, blocks):
+            file.seek(start)
+            file.write(block.data)
+        return file.truncate(size)
+
+    jobs: list[Callable[[], int]] = [write_blocks, is_valid]
+    jobs += (functools.partial(zlib.crc32, block.data) for block in blocks)
+    _, holds, *checksums = (map if size < MIN_MAPPED_BYTES else parallel_map)(lambda job: job(), jobs)
+    table = b"".join(map(_ROW.pack, (block.size for block in blocks), checksums))
+    file.seek(0)
+    file.write(_HEAD.pack(_seal(key, data, table), len(data), len(blocks)) + data + table if holds else b"")
+    file.flush()
+    return bool(holds)
 
 
 def has_room(size: int) -> bool:
@@ -210,14 +228,10 @@ def _seal(key: str, data: bytes, table: bytes) -> bytes:
     return hashlib.sha256(b"%s %d %s%s" % (key.encode(), len(data), data, table)).digest()
 
 
-def _rounded(size: int, unit: int) -> int:
-    return size + -size % unit
-
-
 def _places(start: int, sizes: Iterable[int]) -> Iterator[int]:
     """Where each block begins, and then where the file ends. Even an empty one has a place of its own."""
-    spans = [_rounded(size + 1, _ALIGNMENT) for size in sizes]
-    return itertools.accumulate(spans, initial=_rounded(start, _ALIGNMENT) if spans else start)
+    spans = [rounded_up(size + 1, _ALIGNMENT) for size in sizes]
+    return itertools.accumulate(spans, initial=rounded_up(start, _ALIGNMENT) if spans else start)
 
 
 def settle(array: Array) -> bytes | None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from opscript.codegen.native.expressions import Unsupported
+from opscript.types.memory import rounded_up
 
 _HEADER = struct.Struct("<4s14xH20xQ12xH")  # the magic, the machine, where the sections are, and how many
 _SECTION, _SYMBOL, _RELOCATION = struct.Struct("<4xIQ8xQQIIQ8x"), struct.Struct("<IBxHQ8x"), struct.Struct("<QIIq")
@@ -76,7 +77,7 @@ class Image:
         parsed = list(map(_Object, objects))
         shared = [(each, symbol) for each in parsed for symbol in each.symbols if symbol.is_global]
         stubs = {name: at * _STUB.size for at, name in enumerate({symbol.name for _, symbol in shared})}
-        code_size = _rounded(_lay_out(parsed, _LOADED, len(stubs) * _STUB.size), mmap.PAGESIZE)
+        code_size = rounded_up(_lay_out(parsed, _LOADED, len(stubs) * _STUB.size), mmap.PAGESIZE)
         memory = self._memory = mmap.mmap(-1, _lay_out(parsed, _LOADED | _WRITABLE, code_size), mmap.MAP_PRIVATE)
         base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
@@ -111,13 +112,9 @@ def _lay_out(objects: Sequence[_Object], flags: int, end: int) -> int:
     for each in objects:
         for number, section in enumerate(each.sections):
             if section.flags & (_LOADED | _WRITABLE) == flags:
-                each.places[number] = _rounded(end, max(section.alignment, 1))
+                each.places[number] = rounded_up(end, max(section.alignment, 1))
                 end = each.places[number] + section.size
     return end
-
-
-def _rounded(size: int, unit: int) -> int:
-    return size + -size % unit
 
 
 _protect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, use_errno=True)

@@ -38,10 +38,10 @@ def key_for(*parts: object) -> str | None:
 
 def is_current() -> bool:
     """Whether our files are still those that the keys name. Modules load late, so this is asked before a write."""
-    loaded = {
-        getattr(module, "__file__", "") for name, module in list(sys.modules.items()) if name.startswith("opscript")
-    }
-    return all(map(_is_as_stamped, loaded & _first_stamps().keys()))
+    modules = (module for name, module in list(sys.modules.items()) if name.startswith("opscript"))
+    loaded = {str(getattr(module, "__file__", "")) for module in modules}
+    grammars = {f"{path.removesuffix('.py')}.lark" for path in loaded}  # each is read by its namesake
+    return all(map(_is_as_stamped, (loaded | grammars) & _first_stamps().keys()))
 
 
 @functools.cache

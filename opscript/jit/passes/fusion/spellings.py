@@ -98,7 +98,7 @@ class _Recorder:
         if not isinstance(condition, Staged):
             raise Undecided("a call that fails")
 
-    def known_items(self, tensor: object) -> None:
+    def contents_of(self, tensor: object) -> None:
         return None
 
     def is_input(self, value: Value) -> bool:

@@ -161,7 +161,7 @@ class _Stage:
     def is_input(self, value: Value) -> bool:
         return value in self._residual.graph.inputs
 
-    def known_items(self, tensor: StagedTensor) -> list[Known] | None:
+    def contents_of(self, tensor: StagedTensor) -> list[Known] | None:
         contents = self._builtins.operators.contents.of(tensor)
         return None if contents is None else contents.ravel().tolist()
 

@@ -12,7 +12,7 @@ from opscript.jit.runtime.fingerprints import is_built_in
 from opscript.jit.runtime.footprint import inlined
 from opscript.jit.runtime.native.dispatch import Dispatcher
 from opscript.jit.runtime.native.report import report
-from opscript.jit.runtime.native.versions import collect_dropped_weights
+from opscript.jit.runtime.native.versions import note_new_function
 
 if TYPE_CHECKING:
     from opscript.jit.runtime.native.profiling import Profile
@@ -22,7 +22,7 @@ __all__ = ["Dispatcher", "Profile", "dispatcher_for", "explain", "profile"]
 
 def dispatcher_for(graph: Graph, home: str | None = None, annotations: Sequence[object] = ()) -> Dispatcher:
     """With a `home`, for calls that involve a GPU."""
-    collect_dropped_weights()
+    note_new_function()
     if not is_built_in(graph):
         from opscript.jit.passes.scripted_kernels import call_scripted_kernels  # it imports the partial evaluator
 

@@ -22,6 +22,7 @@ from opscript.ops.core.devices import here
 from opscript.ops.eager.frameworks import hide_from_tracers
 
 if TYPE_CHECKING:
+    from opscript.codegen.native.cpu.device import Cpu
     from opscript.codegen.native.plan import Failure
     from opscript.jit.runtime.native.compilation import Program
 
@@ -54,12 +55,12 @@ def compile_native(graph: Graph, description: Description) -> Compiled:
         from opscript.jit.runtime.native import compilation
 
         try:
-            program, packing = compilation.program_for_cpu(graph, description)
+            program = compilation.program_for_cpu(graph, description)
         except Obstacles as obstacles:
             if key:
                 stored.store(key, obstacles.reasons, known)
             raise
-        binary = compilation.build_and_pack(program, packing)
+        binary = compilation.build_and_pack(program)
         compiled = compilation.link(program, binary)
         if key:
             stored.store(key, tuple(_entry(program, binary, description)), known)
@@ -100,12 +101,14 @@ def _magnitude(number: float) -> int | None:
     return (number.bit_length() - 1) // _BITS_PER_MAGNITUDE if isinstance(number, int) else None
 
 
-def _entry(program: Program, binary: Binary, description: Description) -> _Entry:
+def _entry(program: Program[Cpu], binary: Binary, description: Description) -> _Entry:
     sites, names = program.failure_sites(), weights.names_by_id()
     objects = [None if position in sites else each for position, each in enumerate(program.objects)]
     weight_names = {position: names[id(each)] for position, each in enumerate(objects) if id(each) in names}
     text_digest = keys.digest(str(program.module)) if sites else ""
-    return _Entry(*binary, objects, weight_names, list(sites), program.summary, description.examples, text_digest)
+    return _Entry(
+        *binary, objects, weight_names, list(sites), program.device.summary(), description.examples, text_digest
+    )
 
 
 def _linked(entry: _Entry, graph: Graph, description: Description) -> Compiled:
@@ -128,7 +131,7 @@ def _failure_sites(
     """Cached code has failed for the first time. Its plan is made again, to tell what the words that it left mean."""
     from opscript.jit.runtime.native import compilation
 
-    program, _ = compilation.program_for_cpu(graph, description)
+    program = compilation.program_for_cpu(graph, description)
     if keys.digest(str(program.module)) != text_digest:
         raise RuntimeError(f"{graph.name} has failed, in code for a graph that has changed since its first call")
     program.recovery.limits = limits

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from opscript import types
 from opscript.codegen.native import signature
@@ -15,7 +15,7 @@ from opscript.codegen.native.expressions import Refused, Unsupported
 from opscript.codegen.native.hosts.cpython.entry import emit_module
 from opscript.codegen.native.hosts.cpython.failures import FailureSite, TakeOver
 from opscript.codegen.native.hosts.cpython.host import PythonHost
-from opscript.codegen.native.llvm import Binary, Effort, Module
+from opscript.codegen.native.llvm import Binary, Module
 from opscript.codegen.native.lower.failures import native_length, native_nodes
 from opscript.codegen.native.lower.graphs import lower_graph
 from opscript.codegen.native.lower.lowering import has_native_form
@@ -38,62 +38,68 @@ from opscript.types.sizes import Symbol
 
 MAX_NODES = 12_000  # after decomposition; LLVM's time grows faster than the code
 
-# From a plan and what takes over its failures: the host's code, its constants, and a summary for `explain`.
-Emit = Callable[[Plan, TakeOver], tuple[Module, list[object], str]]
+
+class Summarised(Protocol):
+    def summary(self) -> str:
+        """For `explain`."""
 
 
-class Program(NamedTuple):
+D = TypeVar("D", bound=Summarised)
+
+# From a plan and what takes over its failures: the host's code, its constants, and the device that it runs on.
+Emit = Callable[[Plan, TakeOver], tuple[Module, list[object], D]]
+
+
+class Program(NamedTuple, Generic[D]):
     """All that LLVM has no part in."""
 
     module: Module
     objects: list[object]
-    summary: str
+    device: D
     recovery: Recovery
 
     def failure_sites(self) -> dict[int, Callable[[int], object]]:
         return {position: each for position, each in enumerate(self.objects) if isinstance(each, FailureSite)}
 
 
-def program_for_cpu(graph: Graph, description: Description) -> tuple[Program, Packing]:
+def program_for_cpu(graph: Graph, description: Description) -> Program[Cpu]:
     """Raises `Obstacles` or `AlwaysRaises`."""
-    machine, packings = processor.host(), []
+    machine = processor.host()
 
-    def emit(plan: Plan, take_over: TakeOver) -> tuple[Module, list[object], str]:
-        make_device, make_host = functools.partial(Cpu, plan, machine), functools.partial(PythonHost, take_over)
-        module, objects, cpu = emit_module(plan, description.specs, make_device, make_host)
-        if cpu.only_launches:
-            module.effort = Effort.NONE
-        packings.append(Packing(cpu, machine))
-        return module, objects, cpu.summary()
+    def emit(plan: Plan, take_over: TakeOver) -> tuple[Module, list[object], Cpu]:
+        make_device = functools.partial(Cpu, plan, machine, may_hurry=True)
+        return emit_module(plan, description.specs, make_device, functools.partial(PythonHost, take_over))
 
-    return _program(graph, description, machine.tuning.lowering, emit), packings[0]
+    return _program(graph, description, machine.tuning.lowering, emit)
 
 
-def build_and_pack(program: Program, packing: Packing) -> Binary:
+def build_and_pack(program: Program[Cpu]) -> Binary:
     """The program's objects then hold its packed weights."""
+    packing = Packing(program.device, processor.host())
     binary, packers = build([program.module, packing.module], processor.host())
     positions = {id(each): position for position, each in enumerate(program.objects)}
 
     def replace(filled: Array, shared: Array) -> None:
-        if id(filled) in positions:
-            program.objects[positions[id(filled)]] = shared
+        if (position := positions.pop(id(filled), None)) is not None:
+            program.objects[position] = shared
 
     packing.run(packers, replace)
     return binary
 
 
-def compile_with(graph: Graph, description: Description, costs: Costs, emit: Emit) -> Compiled:
+def compile_with(graph: Graph, description: Description, costs: Costs, emit: Emit[D]) -> Compiled:
     """For another device. Raises `Obstacles` or `AlwaysRaises`."""
     with progress(graph.name):
         program = _program(graph, description, costs, emit)
         return link(program, *build([program.module], processor.host()))
 
 
-def link(program: Program, binary: Binary) -> Compiled:
-    return Compiled(engine.Code(binary, processor.host()), program.objects, program.summary, program.recovery.limits)
+def link(program: Program[D], binary: Binary) -> Compiled:
+    code = engine.Code(binary, processor.host())
+    return Compiled(code, program.objects, program.device.summary(), program.recovery.limits)
 
 
-def _program(graph: Graph, description: Description, costs: Costs, emit: Emit) -> Program:
+def _program(graph: Graph, description: Description, costs: Costs, emit: Emit[D]) -> Program[D]:
     specs, examples = description.specs, description.examples
     for spec, value in zip(specs, graph.inputs):
         check_scalars(spec, value.type)

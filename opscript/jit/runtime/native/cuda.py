@@ -78,7 +78,7 @@ def _compile(graph: Graph, description: Description) -> Compiled:
     gpu = driver.gpu_named(description.device)
     machine = device.target_of(gpu)
 
-    def emit(plan: Plan, take_over: TakeOver) -> tuple[Module, list[object], str]:
+    def emit(plan: Plan, take_over: TakeOver) -> tuple[Module, list[object], device.Cuda]:
         _freeze_literals(plan, graph)
         pairs = zip(plan.arguments, signature.leaves(description.specs))
         aligned = [storage for storage, spec in pairs if isinstance(spec, ArraySpec) and spec.alignment > 1]
@@ -87,7 +87,7 @@ def _compile(graph: Graph, description: Description) -> Compiled:
         module, objects, cuda = emit_module(plan, description.specs, make_device, make_host)
         if names := list(map(name_of, range(len(cuda.kernels)))):
             ptx.load(cuda.kernels.module, names, cuda.functions, gpu)
-        return module, objects, cuda.summary()
+        return module, objects, cuda
 
     with placed(gpu.name):
         return compilation.compile_with(graph, description, machine.tuning.lowering, emit)

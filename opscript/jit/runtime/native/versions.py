@@ -123,6 +123,7 @@ class Versions:
         return kind not in self._histories or self._histories[kind].count < _MAX_VERSIONS_OF_A_KIND
 
     def _compile(self, kind: Hashable, arguments: Sequence[object], describers: Sequence[Describe]) -> None:
+        _collect_dropped_weights()
         try:
             compiled, history = self._attempt(arguments, self._histories.get(kind, History()), describers)
         except AlwaysRaises:  # other sizes of the same kind may be fine, but bad calls must not stay this dear
@@ -162,17 +163,23 @@ class Versions:
         self._refused.add(kind)
 
 
-_uncollected_bytes = 0
+_earlier_bytes = _latest_bytes = 0  # of weights, since the last collection
 
 
 def _account_for(compiled: Compiled) -> None:
-    global _uncollected_bytes
-    _uncollected_bytes += sum(each.nbytes for each in compiled.objects if isinstance(each, np.ndarray))
+    global _latest_bytes
+    _latest_bytes += sum(each.nbytes for each in compiled.objects if isinstance(each, np.ndarray))
 
 
-def collect_dropped_weights() -> None:
+def note_new_function() -> None:
+    """Weights are dropped with a function, so those of one function's own regions call for no collection."""
+    global _earlier_bytes, _latest_bytes
+    _earlier_bytes, _latest_bytes = _earlier_bytes + _latest_bytes, 0
+
+
+def _collect_dropped_weights() -> None:
     """Dropped code holds its weights in cycles. The collector counts objects, not bytes, and so would come too late."""
-    global _uncollected_bytes
-    if _uncollected_bytes > _BYTES_BETWEEN_COLLECTIONS and gc.isenabled():
-        _uncollected_bytes = 0
+    global _earlier_bytes
+    if _earlier_bytes > _BYTES_BETWEEN_COLLECTIONS and gc.isenabled():
+        _earlier_bytes = 0
         gc.collect()

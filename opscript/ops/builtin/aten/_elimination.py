@@ -23,8 +23,8 @@ def _routine(library: str, name: str, code: str) -> Callable[..., Any]:
 
 
 def _are_many_and_small(stack: Array) -> bool:
-    rows = stack.shape[-2]
-    return rows <= _FEW_ROWS and math.prod(stack.shape[:-2]) > _CALLS_PER_ROW * rows
+    rows: int = stack.shape[-2]
+    return rows <= _FEW_ROWS and int(math.prod(stack.shape[:-2])) > _CALLS_PER_ROW * rows
 
 
 def adjoint(a: Array) -> Array:
@@ -43,9 +43,15 @@ def first_failure(failed: Array) -> Array:
     return ((np.cumsum(failed, -1) == 0).sum(-1) + 1).astype(np.int32) * failed.any(-1)  # type: ignore[no-any-return]
 
 
+def _has_subnormal_pivot(a: Array) -> bool:
+    """BLAS multiplies by a pivot's reciprocal, which is then infinite."""
+    pivots = abs(a.diagonal(0, -2, -1))
+    return bool(np.count_nonzero(pivots >= np.finfo(a.dtype).tiny) < np.count_nonzero(pivots > 0))
+
+
 def substitute(a: Array, b: Array, upper: bool, unit: bool) -> None:
     """Overwrite `b` with the solution of a triangular system."""
-    if _are_many_and_small(b):
+    if _are_many_and_small(b) or _has_subnormal_pivot(a):
         for at in reversed(range(a.shape[-1])) if upper else range(a.shape[-1]):
             row, solved = slice(at, at + 1), slice(at + 1, None) if upper else slice(at)
             b[..., row, :] -= a[..., row, solved] @ b[..., solved, :]
@@ -75,12 +81,15 @@ def lu_factor(a: Array) -> tuple[Array, Array]:
     """L and U in one matrix, and the row that each step swapped with, counted from 1."""
     *batch, rows, columns = a.shape
     lu, pivots = np.empty((*batch, columns, rows), a.dtype).mT, np.empty((*batch, min(rows, columns)), np.int32)
-    if a.size and _are_many_and_small(a):
-        lu[...] = a
-        _eliminate(lu.reshape(-1, rows, columns), pivots.reshape(-1, pivots.shape[-1]))
-    elif a.size:
+    if not a.size:
+        return lu, pivots
+    if not _are_many_and_small(a):
         for each in _matrices_in(a):
             lu[each], pivots[each], _ = _routine("lapack", "getrf", a.dtype.char)(a[each])
+        if not _has_subnormal_pivot(lu):
+            return lu, pivots + 1
+    lu[...] = a
+    _eliminate(lu.reshape(-1, rows, columns), pivots.reshape(-1, pivots.shape[-1]))
     return lu, pivots + 1
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from opscript.ops.builtin.aten.products import conjugated
@@ -24,9 +24,10 @@ _NUMPY_NORMS: tuple[_Norm, ...] = ("backward", "ortho", "forward")  # by code, f
 
 
 @functools.cache
-def _fft() -> Any:
+def _fft(name: str) -> Callable[..., Array]:
     """SciPy's takes several rows at a time in vectors, and so a fifth of the time of NumPy's. It is slow to import."""
-    return importlib.import_module("scipy.fft")
+    transform: Callable[..., Array] = getattr(importlib.import_module("scipy.fft"), name)
+    return transform
 
 
 def _norm(code: int, forward: bool) -> _Norm:
@@ -64,7 +65,7 @@ def _with_innermost(order: Order, last: int) -> Order:
     layout=Layout(_complex_order, (0, 1), keeps_contiguous=False),
 )
 def complex_transform(x: Array, dims: list[int], scaling: int, forward: bool) -> Array:
-    return (_fft().fftn if forward else _fft().ifftn)(x, axes=dims, norm=_norm(scaling, forward)) if dims else x.copy()
+    return _fft("fftn" if forward else "ifftn")(x, axes=dims, norm=_norm(scaling, forward)) if dims else x.copy()
 
 
 def _real_transform_rule(x: Tensor, dims: list[int], _: int, onesided: bool) -> TensorType:
@@ -78,7 +79,7 @@ def _real_transform_rule(x: Tensor, dims: list[int], _: int, onesided: bool) -> 
     layout=Layout(_real_order, (0, 1), keeps_contiguous=False),
 )
 def real_transform(x: Array, dims: list[int], scaling: int, onesided: bool) -> Array:
-    return (_fft().rfftn if onesided else _fft().fftn)(x, axes=dims, norm=_norm(scaling, True))
+    return _fft("rfftn" if onesided else "fftn")(x, axes=dims, norm=_norm(scaling, True))
 
 
 @kernel(
@@ -87,7 +88,7 @@ def real_transform(x: Array, dims: list[int], scaling: int, onesided: bool) -> A
     layout=Layout(_inverse_real_order, (0, 1), keeps_contiguous=False),
 )
 def inverse_real_transform(x: Array, dims: list[int], scaling: int, size: int) -> Array:
-    return _fft().irfftn(x, [*(x.shape[dim] for dim in dims[:-1]), size], dims, _norm(scaling, False))
+    return _fft("irfftn")(x, [*(x.shape[dim] for dim in dims[:-1]), size], dims, _norm(scaling, False))
 
 
 def _fitted(x: Tensor, dim: int, size: int) -> Tensor:

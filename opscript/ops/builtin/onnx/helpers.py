@@ -26,7 +26,7 @@ def items(x: Tensor | None) -> list[Any]:
         return [] if x is None else x.ravel().tolist()
     if x.size > _MAX_STAGED_ITEMS:
         raise Undecided("a long list of numbers")
-    if isinstance(x, StagedTensor) and (known := current().known_items(x)) is not None:
+    if isinstance(x, StagedTensor) and (known := current().contents_of(x)) is not None:
         return known
     flat = x if x.ndim == 1 else aten.reshape(x, [x.size])
     return [aten.item(aten.select(flat, 0, index)) for index in range(flat.shape[0])]

@@ -20,6 +20,8 @@ POOL_BYTES = _CURSORS + 128 * MAX_THREADS
 _GUEST, _JOB = 2, 1 << 16
 # In nanoseconds, how long a worker may spin for the next job before it sleeps. Waking costs about the shorter time.
 _SHORTEST_SPIN, _LONGEST_SPIN = 20_000, 300_000
+# A thread claims this part of what is left of a share. Each claim waits for its stores, which may be slow to land.
+_CLAIMS = 4
 _SPINS_BETWEEN_CLOCKS = 32
 _SPINS_BEFORE_YIELD = 1 << 11
 
@@ -75,10 +77,14 @@ class _Pool:
             with f.count(i64(0), threads) as turn:
                 share = f.binary("urem", f.binary("add", thread, turn), threads)
                 stop = self._share_start(f, f.binary("add", share, 1))
+                cursor = self._cursor(f, share)
                 with f.forever() as end:
-                    number = self.change(f, self._cursor(f, share), "add", 1)
-                    f.jump_if(f.compare("sge", number, stop), end, "")
-                    f.call("void", task, shared, number, thread)
+                    left = f.binary("sub", stop, f.op("i64", f"load atomic i64, {cursor} monotonic, align 8"))
+                    f.jump_if(f.compare("sle", left, 0), end, "")
+                    count = f.binary("add", f.binary("udiv", left, _CLAIMS), 1)
+                    first = f.op("i64", f"atomicrmw add {cursor}, {count} seq_cst")
+                    with f.count(first, f.intrinsic("smin", f.binary("add", first, count), stop)) as number:
+                        f.call("void", task, shared, number, thread)
 
     def _job(self, f: Function, state: Val) -> Val:
         return f.binary("and", state, -_JOB)

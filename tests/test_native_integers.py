@@ -67,6 +67,19 @@ def check_products(dtypes, rows, depth, columns):
     check(opscript.CompilationUnit(MATMUL, backend="native").f, [a, b, *zeros], product(a, b, *zeros))
 
 
+def check_small_weights():
+    """Up to 64, a pair of products fits in 16 bits."""
+    for reach, (dtype, middle), columns in itertools.product((64, 65), (("int8", 0), ("uint8", 128)), (3, 50)):
+        a, b = levels("uint8", 9, 70), (RANDOM.choice([-reach, reach], (70, columns)) + middle).astype(dtype)
+        zeros = np.array(7, "uint8"), np.array(middle, dtype)
+        check(with_constants(MATMUL, b, *zeros), [a], product(a, b, *zeros))
+
+
+@pytest.mark.parametrize("disabled", ["avx512vnni", "avx512,avxvnni", "avx,fma,f16c"])
+def test_small_weights_never_saturate(disabled):
+    child("import test_native_integers as tests; tests.check_small_weights()", OPSCRIPT_DISABLE_FEATURES=disabled)
+
+
 def check_convolution(dtypes, channels, filters, taps, stride, padding, groups):
     x, weight = levels(dtypes[0], 2, channels, 9, 11), levels(dtypes[1], filters, channels // groups, taps, taps)
     zeros = levels(dtypes[0]), levels(dtypes[1], filters) * np.array(taps % 2, dtypes[1])

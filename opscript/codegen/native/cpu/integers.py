@@ -47,6 +47,14 @@ class _Factor(NamedTuple):
     def shifted(self, byte: Expr, part: DType) -> Expr:
         return cast(cast(byte, UINT8) ^ 0x80 if self.shift(part) else byte, part)
 
+    def reach(self) -> int:
+        """The largest magnitude that it may have as an int8."""
+        storage = self.byte.data.storage
+        if storage.home is not Home.FROZEN or storage.array is None or not storage.array.size:
+            return 128
+        levels = storage.array.view(self.byte.dtype)
+        return max(abs(int(end) + self.shift(INT8)) for end in (levels.min(), levels.max()))
+
     def shifted_zero(self, part: DType) -> Expr:
         shift = self.shift(part)
         return expressions.constant(self.zero.data + shift, INT32) if self.zero.op == "const" else self.zero + shift
@@ -72,7 +80,7 @@ def in_words(nest: Nest, context: Context, known: dict[object, Access]) -> list[
     x, weight = (_as_factor(each, nest) for each in products[0].args)
     if x is None or weight is None:
         return [nest]
-    part, count = parts_for(context.target)
+    part, count = parts_for(context.target, weight.reach)
     writer = _Writer(nest, context, known, count)
     total = Expr("reduce", INT32, writer.words(x, part, False), writer.words(weight, INT8, True), data="dot")
     if (zero := x.shifted_zero(part)).op != "const" or zero.data:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from attrs import evolve
@@ -19,17 +19,24 @@ from opscript.types.dtypes import FLOAT32, INT8, UINT8, DType, is_bfloat16
 
 _FEWEST_LANES = 4
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+_PMADDUBSW = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 
 
 def word_of(part: DType, count: int) -> DType:
     return np.dtype([("parts", part, count)])
 
 
-def parts_for(target: Target) -> tuple[DType, int]:
-    """What a word of weights, which are int8, is multiplied by: the dtype of the parts, and how many there are."""
-    if target.has("avx512vnni" if target.vector_bytes == 64 else "avxvnni") and target.has("avx2"):
+def _has_vnni(target: Target) -> bool:
+    return target.has("avx512vnni" if target.vector_bytes == 64 else "avxvnni") and target.has("avx2")
+
+
+def parts_for(target: Target, weights_reach: Callable[[], int]) -> tuple[DType, int]:
+    """What a word of weights, which are int8, is multiplied by: the dtype of the parts, and how many there are.
+
+    Without VNNI, x86 adds each pair of products of bytes in 16 bits, which saturate unless the weights are small.
+    """
+    if _has_vnni(target) or (target.has("ssse3") and 2 * 255 * weights_reach() < 2**15):
         return UINT8, 4
-    # AVX2 can multiply bytes too, but that instruction saturates.
     return (INT8, 4) if target.has("dotprod") else (np.dtype("int16"), 2)
 
 
@@ -92,16 +99,20 @@ class _WordProduct(Reducer):
         return (f.shuffle(total, None, range(lanes)) if lanes else f.lane(total, 0),)
 
     def _multiply_add(self, total: Val, x: Val, weights: Val) -> Val:
-        f, lanes, (part, count) = self.f, total.lanes, parts_for(self.target)
+        f, lanes, parts = self.f, total.lanes, self.expr.args[0].dtype["parts"]
+        part, (count,) = parts.base, parts.shape
         x, weights = (
             f.op(type_, f"bitcast {words} to {type_}")
             for words, size in ((x, part.itemsize), (weights, 1))
             for type_ in [vector(f"i{8 * size}", lanes * count)]
         )
-        if part == UINT8:
+        if part == UINT8 and _has_vnni(self.target):
             return f.call(total.type, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total, x, weights)
         if part == INT8:
             return f.call(total.type, "llvm.aarch64.neon.sdot.v4i32.v16i8", total, x, weights)
+        if part == UINT8:
+            x = f.call(vector("i16", 2 * lanes), f"llvm.x86.{_PMADDUBSW[lanes]}", x, weights)
+            weights = f.splat(Val("i16", "1"), 2 * lanes)
         weights = f.convert("sext", weights, "i16")
         if self.target.has("sse2"):
             return f.binary("add", total, f.call(total.type, f"llvm.x86.{_PMADDWD[lanes]}", x, weights))

@@ -6,6 +6,7 @@ import contextlib
 import io
 import json
 import struct
+import threading
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -50,6 +51,7 @@ class Archive:
         self.metadata_limit, self._metadata_read = metadata_limit, 0
         self._storages: dict[str, Array] = {}
         self._provided: dict[str, Array] = {}
+        self._lock = threading.Lock()  # early releases of Python 3.12 and 3.13 lose their place among threads
         size = file.seek(0, io.SEEK_END)
         try:
             self._zip = zipfile.ZipFile(file)
@@ -81,7 +83,7 @@ class Archive:
                 f"the file's code and metadata are over the limit of {self.metadata_limit:,} bytes",
                 help="pass a larger metadata_limit to opscript.load",
             )
-        return b"".join(self._chunks(name))
+        return b"".join(self.chunks(name))
 
     def text(self, name: str) -> str:
         with expecting(name):
@@ -93,11 +95,11 @@ class Archive:
 
     def extra_files(self, names: Iterable[str]) -> dict[str, bytes]:
         """Those of these files that the user saved beside the model."""
-        return {name: b"".join(self._chunks(f"extra/{name}")) for name in names if f"extra/{name}" in self}
+        return {name: b"".join(self.chunks(f"extra/{name}")) for name in names if f"extra/{name}" in self}
 
     def nested(self, name: str) -> Archive:
         """A member that is a zip itself."""
-        return Archive(io.BytesIO(b"".join(self._chunks(name))), self.metadata_limit - self._metadata_read)
+        return Archive(io.BytesIO(b"".join(self.chunks(name))), self.metadata_limit - self._metadata_read)
 
     def storage(self, name: str, swapped_unit: int = 1) -> Array:
         """A member's bytes in writable, aligned memory: the same memory each time that it is asked for.
@@ -105,26 +107,23 @@ class Archive:
         Each `swapped_unit` bytes are reversed, for a file that has the other byte order.
         """
         if name not in self._storages:
-            storage = self._provided.pop(name) if name in self._provided else self.copy_of(name)
+            storage = self._provided.pop(name) if name in self._provided else self._copy_of(name)
             if swapped_unit > 1:
                 storage.view(f"u{swapped_unit}").byteswap(inplace=True)
             self._storages[name] = storage
         return self._storages[name]
 
-    def copy_of(self, name: str) -> Array:
-        size = self._member(name).file_size
-        storage, filled = new_block(size), 0
-        for chunk in self._chunks(name):
+    def _copy_of(self, name: str) -> Array:
+        storage, filled = new_block(self._member(name).file_size), 0
+        for chunk in self.chunks(name):
             storage[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
             filled += len(chunk)
-        if filled != size:
-            raise damaged(f"member {name!r} has {filled} bytes in place of {size}")
         return storage
 
-    def large_members(self) -> list[str]:
-        """Those that are not compressed, as storages are not."""
-        members = self._members.items()
-        return [name for name, each in members if each.compress_type == zipfile.ZIP_STORED and each.file_size >= _LARGE]
+    def large_members(self) -> dict[str, tuple[int, int]]:
+        """The size and the checksum of those that are not compressed, as storages are not."""
+        stored = ((name, each) for name, each in self._members.items() if each.compress_type == zipfile.ZIP_STORED)
+        return {name: (each.file_size, each.CRC) for name, each in stored if each.file_size >= _LARGE}
 
     def provide(self, copies: Mapping[str, Array]) -> None:
         """Memory that holds these members' bytes already, for `storage` to give."""
@@ -135,11 +134,22 @@ class Archive:
             raise damaged(f"member {name!r} is missing")
         return self._members[name]
 
-    def _chunks(self, name: str) -> Iterator[bytes]:
+    def _read(self, member: IO[bytes]) -> bytes:
+        with self._lock:
+            return member.read(_CHUNK)
+
+    def chunks(self, name: str) -> Iterator[bytes]:
+        """A member's bytes, whose size and checksum are verified at the end."""
+        size, found = self._member(name).file_size, 0
         try:
-            with self._zip.open(self._member(name)) as member:
-                while chunk := member.read(_CHUNK):
+            with self._lock:
+                member = self._zip.open(self._member(name))
+            with member:
+                while chunk := self._read(member):
+                    found += len(chunk)
                     yield chunk
         except _ZIP_ERRORS as error:
             problem = "fails its checksum" if "CRC" in str(error) else f"cannot be read ({error})"
             raise damaged(f"member {name!r} {problem}") from None
+        if found != size:
+            raise damaged(f"member {name!r} has {found} bytes in place of {size}")

@@ -6,6 +6,7 @@ A copy is mapped, and never the file itself, which its owner may write to at any
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import inspect
 import io
@@ -14,7 +15,6 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from opscript.codegen.native.runtime import cache, keys
-from opscript.codegen.native.runtime.parallel import parallel_map
 from opscript.errors import FormatError, VerifyError
 from opscript.formats.archive import Archive
 from opscript.formats.onnx import locate, read_onnx
@@ -33,14 +33,14 @@ def map_storages(archive: Archive, stream: IO[bytes]) -> None:
     """Let the large members of an archive come from the cache."""
     if stream.seek(0, io.SEEK_END) < cache.MIN_MAPPED_BYTES or not keys.key_for():
         return
-    names, digest = archive.large_members(), keys.stream_digest(stream)
-    key = keys.digest("members", digest, names)
-    if (entry := cache.read_entry(key)) is None and cache.has_room(stream.seek(0, io.SEEK_END)):
+    members = archive.large_members()  # a copy must have these checksums, so the file cannot change unnoticed
+    key = keys.digest("members", keys.stream_digest(stream), members)
+    if (entry := cache.read_entry(key)) is None:
+        blocks = [cache.Streamed(size, functools.partial(archive.chunks, name)) for name, (size, _) in members.items()]
         with contextlib.suppress(FormatError):  # it is raised again if that member is needed
-            copies = cache.Entry(b"", parallel_map(archive.copy_of, names))
-            entry = cache.write_and_map(key, copies, lambda: keys.stream_digest(stream) == digest)
+            entry = cache.write_and_map(key, b"", blocks)
     if entry is not None:
-        archive.provide(dict(zip(names, entry.blocks)))
+        archive.provide(dict(zip(members, entry.blocks)))
 
 
 def load_onnx(stream: IO[bytes], folder: Path | None) -> tuple[Graph, inspect.Signature]:

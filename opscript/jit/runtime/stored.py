@@ -52,13 +52,13 @@ def store(key: str, value: object, known: Sequence[object] = ()) -> None:
     Its other arrays must never change.
     """
     if entry := _pickled(value, known):
-        cache.write_later(key, entry)
+        cache.write_later(key, *entry)
 
 
 def stored_copy(key: str, value: object, is_valid: Callable[[], bool]) -> object:
     """Store it if it `is_valid`, and recall it at once."""
     entry = _pickled(value, ())
-    return entry and _unpickled(cache.write_and_map(key, entry, is_valid), ())
+    return entry and _unpickled(cache.write_and_map(key, *entry, is_valid), ())
 
 
 def recall(key: str, known: Sequence[object] = ()) -> object:

@@ -46,6 +46,13 @@ class Entry(NamedTuple):
     blocks: list[Array]  # of bytes, writable; the file never sees a write
 
 
+class Streamed(NamedTuple):
+    """A block to write that is never in memory all at once."""
+
+    size: int
+    pieces: Callable[[], Iterable[bytes]]
+
+
 class _Mapping(mmap.mmap):
     seal: bytes
     start: int  # its address
@@ -129,23 +136,24 @@ def _read(file: IO[bytes], key: str, is_own: bool = False) -> Entry | None:
     return Entry(data, [np.frombuffer(mapping, np.uint8, length, start) for start, (length, _) in zip(starts, rows)])
 
 
-def write(key: str, data: bytes, blocks: Sequence[Array] = ()) -> None:
-    """Each block is a contiguous array of bytes."""
+def write(key: str, data: bytes) -> None:
     if home := folder():
-        _write(home, key, Entry(data, list(blocks)))
+        _write(home, key, data, ())
 
 
-def write_and_map(key: str, entry: Entry, is_valid: Callable[[], bool]) -> Entry | None:
+def write_and_map(
+    key: str, data: bytes, blocks: Sequence[Array | Streamed], is_valid: Callable[[], bool] = lambda: True
+) -> Entry | None:
     """The entry as it was written, whatever others write under its key. `is_valid` is asked meanwhile."""
-    return _write(home, key, entry, is_valid, reads_back=True) if (home := folder()) else None
+    return _write(home, key, data, blocks, is_valid, reads_back=True) if (home := folder()) else None
 
 
-def write_later(key: str, entry: Entry) -> None:
+def write_later(key: str, data: bytes, blocks: Sequence[Array]) -> None:
     """The caller need not wait for blocks that will never change. The process does, before it ends."""
     if (home := folder()) is None:
         return
-    run = functools.partial(_write, home, key, entry)
-    if sum(block.size for block in entry.blocks) >= MIN_MAPPED_BYTES and threading.main_thread().is_alive():
+    run = functools.partial(_write, home, key, data, blocks)
+    if sum(block.size for block in blocks) >= MIN_MAPPED_BYTES and threading.main_thread().is_alive():
         with contextlib.suppress(RuntimeError):  # no thread can start
             (writer := threading.Thread(target=run, daemon=False)).start()
             _writers[key] = writer
@@ -154,17 +162,31 @@ def write_later(key: str, entry: Entry) -> None:
 
 
 def _write(
-    home: str, key: str, entry: Entry, is_valid: Callable[[], bool] = lambda: True, reads_back: bool = False
+    home: str,
+    key: str,
+    data: bytes,
+    blocks: Sequence[Array | Streamed],
+    is_valid: Callable[[], bool] = lambda: True,
+    reads_back: bool = False,
 ) -> Entry | None:
-    size = _layout(entry)[-1]
+    """An array among the blocks is contiguous, and of bytes."""
+    *starts, size = _places(_HEAD.size + len(data) + len(blocks) * _ROW.size, (block.size for block in blocks))
     suffix, limit = (_SUFFIX, MAX_BYTES) if size < MIN_MAPPED_BYTES else (_MAPPED_SUFFIX, MAX_MAPPED_BYTES)
     partial, copy = f"{home}/{key}.{os.getpid()}.{threading.get_ident()}{suffix}", None
+    if not _has_room(home, size):
+        return None
     with contextlib.suppress(OSError):
         try:
             with open(partial, "w+b") as file:
-                if not _has_room(home, size) or not _fill(file, key, entry, is_valid):
+                file.truncate(size)
+                jobs: list[Callable[[], int]] = [is_valid]
+                jobs += (functools.partial(_write_block, file, *each) for each in zip(starts, blocks))
+                is_awaited = reads_back and size >= MIN_MAPPED_BYTES
+                holds, *checksums = (parallel_map if is_awaited else map)(lambda job: job(), jobs)
+                if not holds:
                     return None
-                file.seek(0)
+                table = b"".join(map(_ROW.pack, (block.size for block in blocks), checksums))
+                _write_at(file, 0, _HEAD.pack(_seal(key, data, table), len(data), len(blocks)) + data + table)
                 copy = _read(file, key, is_own=True) if reads_back else None
             os.replace(partial, f"{home}/{key}{suffix}")
         finally:
@@ -174,34 +196,20 @@ def _write(
     return copy
 
 
-def _layout(entry: Entry) -> list[int]:
-    start = _HEAD.size + len(entry.data) + len(entry.blocks) * _ROW.size
-    return list(_places(start, (block.size for block in entry.blocks)))
+def _write_block(file: IO[bytes], start: int, block: Array | Streamed) -> int:
+    """Returns its checksum."""
+    checksum = 0
+    pieces: Iterable[bytes | memoryview] = block.pieces() if isinstance(block, Streamed) else [block.data]
+    for piece in pieces:
+        _write_at(file, start, piece)
+        start, checksum = start + len(piece), zlib.crc32(piece, checksum)
+    return checksum
 
 
-def _fill(file: IO[bytes], key: str, entry: Entry, is_valid: Callable[[], bool]) -> bool:
-    """One thread writes the blocks, while others take their checksums. Returns whether the entry is valid."""
-    (data, blocks), (*starts, size) = entry, _layout(entry)
-
-    def write_blocks() -> int:
-        for start, block in zip(starts, blocks):
-            file.seek(start)
-            file.write(block.data)
-        return file.truncate(size)
-
-    jobs: list[Callable[[], int]] = [write_blocks, is_valid]
-    jobs += (functools.partial(zlib.crc32, block.data) for block in blocks)
-    _, holds, *checksums = (map if size < MIN_MAPPED_BYTES else parallel_map)(lambda job: job(), jobs)
-    table = b"".join(map(_ROW.pack, (block.size for block in blocks), checksums))
-    file.seek(0)
-    file.write(_HEAD.pack(_seal(key, data, table), len(data), len(blocks)) + data + table if holds else b"")
-    file.flush()
-    return bool(holds)
-
-
-def has_room(size: int) -> bool:
-    """For an entry of so many bytes."""
-    return (home := folder()) is not None and _has_room(home, size)
+def _write_at(file: IO[bytes], start: int, data: bytes | memoryview) -> None:
+    done = 0
+    while done < len(data):
+        done += os.pwrite(file.fileno(), memoryview(data)[done:], start + done)
 
 
 def _has_room(home: str, size: int) -> bool:

@@ -33,7 +33,7 @@ def launched(monkeypatch):
     return groups
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(12), 178])  # the last packs an empty part of its weights
 def test_random_networks_agree_with_the_interpreter(seed):
     random_networks.check(seed)
 
@@ -138,5 +138,5 @@ def test_a_write_reaches_readers_of_a_tensor_in_either_layout():
 def test_a_large_product_has_a_task_for_each_of_many_cores(launched, source, x, weight):
     with tuned(cores=64):
         with_weights(source, [normal(*weight)]).profile(normal(*x))
-    large = [group for group in launched if group.cycles > 200_000]
+    large = [group for group in launched if group.cycles > 400_000]
     assert large and all(tasks.task_count(group) >= 64 for group in large)

@@ -67,7 +67,7 @@ def _chains(steps: Sequence[Step]) -> list[list[Step]]:
         return storage
 
     for step in steps:
-        first, *others = (leader(storage) for storage in step.storages if storage in made)
+        first, *others = (leader(storage) for storage in (*step.written, *step.storages) if storage in made)
         leaders.update(dict.fromkeys(others, first))
     chains = collections.defaultdict(list)
     for step in steps:

@@ -82,7 +82,7 @@ def _check_limits(text: str, max_depth: int) -> None:
 # every mistake, goes through the grammar whole.
 _NAME = r"[A-Za-z_]\w*"
 _LAYOUT = re.compile(rf"((?:{_NAME}::)?{_NAME})(?:\.(?!default\b)({_NAME}))?\((.*)\) -> (?:\((.*)\)|([^(].*))", re.A)
-_PIECE = re.compile(rf"([^#=]+?)(?: ({_NAME})(?:=([^#]+))?)?", re.A)
+_PIECE = re.compile(rf"([^#= ]+|[^#=]+?)(?: ({_NAME})(?:=([^#]+))?)?", re.A)  # a type without spaces is quicker
 _COMMA = re.compile(r", (?=[A-Za-z_*.])")
 
 
@@ -116,7 +116,7 @@ def _piece(text: str, kwarg_only: bool) -> Argument:
 
 
 def _pieces(text: str) -> list[str]:
-    if text.count("(") > text.count("Tensor("):
+    if "(" in text and text.count("(") > text.count("Tensor("):
         return usual.split(text)
     return _COMMA.split(text) if text else []
 
@@ -137,7 +137,7 @@ def _assemble(text: str) -> FunctionSchema | None:
     arguments: list[Argument] = []
     starred = defaulted = False
     pieces = _pieces(found[3])
-    is_vararg = "=" not in text and pieces[-1:] == ["..."]
+    is_vararg = found[3].endswith("...") and pieces[-1] == "..." and "=" not in text
     try:
         for piece in pieces[:-1] if is_vararg else pieces:
             if piece == "*" and not starred:

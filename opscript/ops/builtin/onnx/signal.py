@@ -2,7 +2,7 @@
 
 from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import item, positions
-from opscript.ops.core.accumulation import cast, widened
+from opscript.ops.core.accumulation import cast
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dim
@@ -21,7 +21,7 @@ def dft(x: Tensor, length: Tensor | None, axis: Tensor | None, inverse: bool, on
 def dft_by_attribute(x: Tensor, length: Tensor | None, axis: int, inverse: bool, onesided: bool) -> Tensor:
     axis, parts = wrap_dim(axis, x.ndim), int(x.shape[-1])
     require(parts in (1, 2) and axis < x.ndim - 1, "a signal's last axis holds its real and imaginary parts")
-    components = aten.unbind(widened(x), -1)
+    components = aten.unbind(cast(x, FLOAT64), -1)  # ONNX holds even the empty bins to 1e-7
     signal = aten.complex(*components) if parts == 2 else components[0]
     if inverse and onesided:
         return cast(aten.unsqueeze(aten.fft_irfft(signal, item(length), axis), -1), x.dtype)

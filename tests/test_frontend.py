@@ -14,6 +14,7 @@ import pytest
 
 import opscript
 from opscript import CompilationUnit, ScriptError, Tensor, jit, script
+from opscript.jit.frontend.records import record
 from opscript.jit.runtime.function import BACKENDS
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -395,3 +396,16 @@ def test_a_long_chain_of_calls():
 def test_an_expression_beyond_pythons_limit():
     with pytest.raises(ScriptError, match="limit"):
         CompilationUnit("def f(n: int): return " + " + ".join(["n"] * 100_000))
+
+
+def test_a_record_is_frozen_and_compared_by_its_fields_from_its_first_instance():
+    @record
+    class Point:
+        x: int
+        y: int = 2
+
+    first = Point(1)
+    assert (first, hash(first)) == (Point(1, y=2), hash(Point(1, 2)))
+    assert first != Point(1, 3)
+    with pytest.raises(AttributeError):
+        first.x = 3

@@ -11,9 +11,10 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeGuard
 
-from attrs import Factory, define, field, frozen
+from attrs import Factory, define, field
 
 from opscript.ir import Kind, Node
+from opscript.jit.frontend.records import record
 
 Table = dict[Any, Any]
 EXPORTED = "__opscript_export__"
@@ -44,7 +45,7 @@ def named_modules(module: Live, prefix: str = "") -> Iterator[tuple[str, Live]]:
             yield from named_modules(child, f"{prefix}{name}.")
 
 
-@frozen
+@record
 class Slot:
     """One attribute of one module."""
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from attrs import frozen
-
 from opscript.errors import ScriptError, did_you_mean
 from opscript.ir import Value
 from opscript.jit.frontend import (
@@ -21,6 +19,7 @@ from opscript.jit.frontend import (
 )
 from opscript.jit.frontend.inference import describe
 from opscript.jit.frontend.items import Arguments, Item, Partial, Static
+from opscript.jit.frontend.records import record
 from opscript.ops.core import naming
 from opscript.ops.core.registry import find_overloads, names_in
 from opscript.types import NONE, SCALAR, ClassType, TensorType, TupleType, Type, UnionType, is_subtype
@@ -81,7 +80,7 @@ def _no_such_attribute(b: FunctionBuilder, type_: Type, namespace: str | None, n
     return (b.unsupported if is_torchs else b.error)(f"{describe(type_)} has no attribute '{name}'", hint)
 
 
-@frozen
+@record
 class _MethodOfUnion(Static):
     name: str
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from attrs import frozen
-
 from opscript.ir import Kind, Value
 from opscript.ir.editing import in_grad_mode
 from opscript.ir.kinds import GRAD_MODE, CustomBackward
 from opscript.jit.frontend import classes, torch_names
 from opscript.jit.frontend.items import Arguments, Intrinsic, Item, Static
+from opscript.jit.frontend.records import record
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
@@ -28,7 +27,7 @@ def is_one(cls: type) -> bool:
     return torch_names.in_torch("autograd.Function") in cls.__mro__
 
 
-@frozen
+@record
 class Apply(Static):
     cls: type
 
@@ -48,7 +47,7 @@ class Apply(Static):
         return result
 
 
-@frozen
+@record
 class _Context(Static):
     """What `forward` leaves here is dropped: torch runs `forward` again before it runs `backward`."""
 

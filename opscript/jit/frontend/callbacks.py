@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from attrs import field, frozen
+from attrs import field
 
 from opscript.cuda.arrays import as_if_on_the_host, map_tensors
 from opscript.errors import SchemaError, ScriptError
@@ -18,6 +18,7 @@ from opscript.jit.frontend import arrays, functions, python_objects, sequences, 
 from opscript.jit.frontend.definitions import annotations_of, resolver, signature_of
 from opscript.jit.frontend.inference import substitute
 from opscript.jit.frontend.items import Arguments, Item, Spread, Static
+from opscript.jit.frontend.records import record
 from opscript.jit.frontend.session import ANYTHING
 from opscript.ops.eager.frameworks import Framework, framework_of
 from opscript.ops.eager.tensor import wrap as wrap_tensors
@@ -80,7 +81,7 @@ def _bind(b: FunctionBuilder, name: str, signature: inspect.Signature, arguments
         raise b.error(f"'{name}' cannot take these arguments: {error}") from None
 
 
-@frozen
+@record
 class Scripted(Static):
     function: Compiled = field(eq=id)
 
@@ -117,7 +118,7 @@ class Scripted(Static):
         return arrays.as_arrays(b, result) if arrays.gives_arrays(graph.name, passed) else result
 
 
-@frozen
+@record
 class LeftToPython(Static):
     function: Callable[..., object] = field(eq=id)
 
@@ -148,7 +149,7 @@ class LeftToPython(Static):
         return b.emit("py::call", [callback, b.constant(tuple(bound.kwargs)), *values], result or TENSOR)
 
 
-@frozen
+@record
 class TorchOperator(Static):
     """An operator that only the loaded torch has, such as one from an extension. torch runs it."""
 
@@ -173,7 +174,7 @@ class TorchOperator(Static):
         return b.emit("py::call", [callback, b.constant(tuple(arguments.keywords)), *values], result)
 
 
-@frozen
+@record
 class Logs(Static):
     """A method of a logger."""
 
@@ -184,7 +185,7 @@ class Logs(Static):
         return b.emit("py::call", [b.constant(self.method, ANY), b.constant(tuple(arguments.keywords)), *values], NONE)
 
 
-@frozen
+@record
 class Callback:
     """Calls plain Python, with tensors of the kind that it was written for, and checks what comes back."""
 

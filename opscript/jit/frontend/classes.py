@@ -12,8 +12,6 @@ import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from attrs import frozen
-
 from opscript.errors import ScriptError, did_you_mean
 from opscript.ir import Kind, Value
 from opscript.jit.frontend import (
@@ -30,6 +28,7 @@ from opscript.jit.frontend.definitions import Definition, signature_of
 from opscript.jit.frontend.environment import Path
 from opscript.jit.frontend.inference import has_holes, unify, widen
 from opscript.jit.frontend.items import Arguments, Intrinsic, Item, Partial, Static
+from opscript.jit.frontend.records import record
 from opscript.jit.frontend.session import Session, Site
 from opscript.types import ANY, BOOL, NONE, ClassType, TupleType, Type, class_type, is_assignable, tuple_of, type_of
 
@@ -113,7 +112,7 @@ def _subclasses(cls: type) -> Iterator[type]:
         yield each
 
 
-@frozen
+@record
 class _Virtual(Static):
     """A member that subclasses override, so the instance's class decides."""
 
@@ -329,7 +328,7 @@ def _initialise_fields(b: FunctionBuilder, cls: Any, instance: Value, arguments:
         b.call(member(b, narrowing.python_class(instance.type), "__post_init__", instance), Arguments(extra))
 
 
-@frozen
+@record
 class Super(Static):
     owner: Value | modules.LiveModule
     after: type

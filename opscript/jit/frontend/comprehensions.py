@@ -7,12 +7,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from attrs import frozen
-
 from opscript.ir import Exit, Value
 from opscript.jit.frontend import closures, expressions, flow, loops, narrowing, statements, variables
 from opscript.jit.frontend.inference import CONSTRUCTORS, noted_or, unify, widen
 from opscript.jit.frontend.items import Item, Static
+from opscript.jit.frontend.records import record
 from opscript.jit.frontend.scopes import Scope, Variable, assigned_names
 from opscript.jit.frontend.session import Site
 from opscript.types import NEVER, GenericType, Type, is_assignable
@@ -88,7 +87,7 @@ def build(b: FunctionBuilder, node: Comprehension, expected: Type | None, first:
     return b.operator("py::set", result) if isinstance(node, ast.SetComp) else result
 
 
-@frozen
+@record
 class Generator(Static):
     """A generator expression that is a call's argument, until the callee shows how much of it will be read."""
 

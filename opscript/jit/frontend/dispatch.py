@@ -6,8 +6,6 @@ import inspect
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from attrs import frozen
-
 from opscript.ir import Builder, Kind, Value
 from opscript.jit.frontend import arrays, classes, closures, comprehensions, narrowing, sequences
 from opscript.jit.frontend.inference import (
@@ -22,6 +20,7 @@ from opscript.jit.frontend.inference import (
     widen,
 )
 from opscript.jit.frontend.items import Arguments, Group, Item, Spread, Static
+from opscript.jit.frontend.records import record
 from opscript.ops.core.operator import Operator
 from opscript.ops.core.overloads import Overloads
 from opscript.ops.core.registry import find_overloads, get_overloads
@@ -63,7 +62,7 @@ EXHAUSTING = {
 }
 
 
-@frozen
+@record
 class OperatorName(Static):
     overloads: Overloads
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from attrs import frozen
-
 from opscript.ir import Value
 from opscript.jit.frontend.items import Item, Static
+from opscript.jit.frontend.records import record
 from opscript.types import Type
 
 Facts: TypeAlias = dict[Value, Type]  # the narrower types that some values are known to have
@@ -23,7 +22,7 @@ class Path(NamedTuple):
     key: Hashable = None
 
 
-@frozen
+@record
 class Unset(Static):
     """A variable that cannot be read. With `value`, it can wherever there is a fact about that value."""
 
@@ -32,7 +31,7 @@ class Unset(Static):
     value: Value | None = None
 
 
-@frozen
+@record
 class InCell(Static):
     """A variable that lives in a cell, because a closure or a `finally` block shares it."""
 

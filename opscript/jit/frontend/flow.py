@@ -7,13 +7,14 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast, overload
 
-from attrs import define, frozen
+from attrs import define
 
 from opscript.errors import ScriptError
 from opscript.ir import Block, Exit, Kind, Node, Value
 from opscript.jit.frontend.environment import MAY_BE_UNSET, Environment, Facts, InCell, Path, Unset
 from opscript.jit.frontend.inference import unify, widen
 from opscript.jit.frontend.items import Arguments, BlockEnded, Item, Static
+from opscript.jit.frontend.records import record
 from opscript.jit.frontend.scopes import Variable
 from opscript.jit.frontend.unsupported import Unsupported
 from opscript.types import ANY, BOOL, INT, Type, is_assignable
@@ -61,7 +62,7 @@ def compile_arm(b: FunctionBuilder, body: Body, facts: Facts | None = None, para
     return arm
 
 
-@frozen
+@record
 class _MethodOf(Static):
     owner: Static
     name: str
@@ -70,7 +71,7 @@ class _MethodOf(Static):
         return b.call(self.owner.attribute(b, self.name), arguments)
 
 
-@frozen
+@record
 class Choice(Static):
     """One of several functions or modules. Each call is compiled for all of them, whose signatures may differ."""
 

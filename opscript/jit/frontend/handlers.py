@@ -8,14 +8,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
-from attrs import frozen
-
 from opscript.ir import Exit, Kind, Value
 from opscript.ir.editing import in_grad_mode
 from opscript.jit.frontend import expressions, flow, narrowing, python_objects, statements, variables
 from opscript.jit.frontend.environment import Unset
 from opscript.jit.frontend.flow import Arm, Body
 from opscript.jit.frontend.items import Arguments, Item, Static
+from opscript.jit.frontend.records import record
 from opscript.jit.frontend.scopes import Variable, assigned_names
 from opscript.jit.frontend.unsupported import REFUSAL_MARK, Unsupported
 from opscript.types import ANY, BOOL, NONE, Type, class_type, is_subtype, list_of
@@ -167,7 +166,7 @@ def try_(b: FunctionBuilder, node: ast.Try) -> None:
         attempt()
 
 
-@frozen
+@record
 class GradMode(Static):
     """`no_grad()` or one of its relatives, as a context manager."""
 

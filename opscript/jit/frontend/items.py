@@ -8,9 +8,10 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from attrs import Factory, define, frozen
+from attrs import Factory, define
 
 from opscript.ir import Value
+from opscript.jit.frontend.records import record
 from opscript.types import Type
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ class Arguments:
     expected: Type | None = None  # what the result is declared to be, where that is known
 
 
-@frozen
+@record
 class Intrinsic(Static):
     """A function that the compiler expands itself."""
 
@@ -122,7 +123,7 @@ def intrinsic(table: dict[Any, Static], /, *names: object) -> Callable[[Callable
     return register
 
 
-@frozen
+@record
 class Partial(Static):
     """A function with some of its arguments: a bound method, or the result of `functools.partial`."""
 
@@ -147,7 +148,7 @@ class Partial(Static):
         return Partial(parts[0], tuple(parts[1:]), self.names)
 
 
-@frozen
+@record
 class Group(Static):
     """A tuple that holds statics, such as `(int, float)`; or, with names, a function's `**kwargs`."""
 
@@ -182,7 +183,7 @@ class Group(Static):
         return Group(tuple(parts), self.names)
 
 
-@frozen
+@record
 class Spread(Static):
     """`*items` in a call, where the number of items shows only at run time."""
 

@@ -13,7 +13,7 @@ from collections.abc import ItemsView, Iterator, KeysView, Sequence, ValuesView
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from attrs import field, frozen
+from attrs import field
 
 from opscript.errors import did_you_mean
 from opscript.ir import Graph, Kind, Value
@@ -33,6 +33,7 @@ from opscript.jit.frontend.definitions import annotations_of
 from opscript.jit.frontend.environment import Path
 from opscript.jit.frontend.inference import has_holes, is_container, noted_or, substitute, unify, widen
 from opscript.jit.frontend.items import Arguments, Group, Intrinsic, Item, Partial, Static
+from opscript.jit.frontend.records import record
 from opscript.jit.frontend.session import Site
 from opscript.ops.core.registry import find_operator
 from opscript.types import ANY, BOOL, INT, NEVER, NONE, TENSOR, Type, is_assignable, type_of
@@ -92,7 +93,7 @@ def _outline(thing: object) -> object:
     return map_leaves(lambda leaf: np.empty(0) if _is_tensor(leaf) else leaf, thing)
 
 
-@frozen
+@record
 class LiveModule(Static):
     module: Any = field(eq=id)
 
@@ -300,7 +301,7 @@ def _is_written_in_place(value: Value, slot: Slot) -> bool:
     return read is not None and not node.inputs[0].name and slot_of(read) == slot
 
 
-@frozen
+@record
 class Listed(Static):
     """The result of `parameters()` and the like. A tensor in it is read only if it is used."""
 
@@ -314,7 +315,7 @@ class Listed(Static):
         return b.make_tuple(list(map(b.value, self.elements(b))))
 
 
-@frozen
+@record
 class _ListingMethod(Static):
     owner: LiveModule
     name: str

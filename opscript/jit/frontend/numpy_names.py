@@ -9,12 +9,12 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
-from attrs import frozen
 
 from opscript.errors import did_you_mean
 from opscript.ir import Value
 from opscript.jit.frontend import constants, dispatch, handlers, intrinsics, python_objects, sequences
 from opscript.jit.frontend.items import Arguments, Intrinsic, Item, Partial, Spread, Static
+from opscript.jit.frontend.records import record
 from opscript.ops.core.registry import find_overloads
 from opscript.types import NDARRAY, TENSOR, Type, contains, dtypes
 
@@ -81,7 +81,7 @@ def _gathered(b: FunctionBuilder, items: Sequence[Item], path: str) -> Value:
     return b.make_tuple([_argument(b, item, path) for item in items])
 
 
-@frozen
+@record
 class Function(Static):
     path: str
 
@@ -125,7 +125,7 @@ def _error_state(b: FunctionBuilder, arguments: Arguments) -> Item:
     return handlers.Inert()
 
 
-@frozen
+@record
 class _UfuncMethod(Static):
     ufunc: str
     name: str
@@ -139,7 +139,7 @@ class _UfuncMethod(Static):
         return Function(f"ufunc.{self.name}").call(b, Arguments(positional, arguments.keywords))
 
 
-@frozen
+@record
 class _Holder(Static):
     """One of NumPy's objects that is only a way to ask about a value."""
 

@@ -12,7 +12,7 @@ import typing
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from attrs import field, frozen
+from attrs import field
 
 from opscript.errors import ScriptError, did_you_mean
 from opscript.ir import Value
@@ -35,6 +35,7 @@ from opscript.jit.frontend.assumptions import is_module
 from opscript.jit.frontend.definitions import Definition, global_annotations
 from opscript.jit.frontend.inference import has_holes, is_container, noted_or, substitute, unify
 from opscript.jit.frontend.items import Arguments, Group, Intrinsic, Item, Partial, Static
+from opscript.jit.frontend.records import record
 from opscript.jit.frontend.session import Site
 from opscript.ops.core.overloads import Overloads
 from opscript.ops.core.registry import Namespace, find_overloads
@@ -256,7 +257,7 @@ def function_of(b: FunctionBuilder, function: object, owner: type | None = None)
         raise b.unsupported(error.message, error.help) from None
 
 
-@frozen
+@record
 class PythonObject(Static):
     """A module, a class or another object of which a script can only read attributes, when it is compiled."""
 

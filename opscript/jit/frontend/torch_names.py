@@ -9,11 +9,12 @@ import types
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from attrs import field, frozen
+from attrs import field
 
 from opscript.errors import did_you_mean
 from opscript.jit.frontend import callbacks, dispatch, python_objects, torch_intrinsics
 from opscript.jit.frontend.items import Arguments, Item, Static
+from opscript.jit.frontend.records import record
 from opscript.ops.core import naming
 from opscript.ops.core.registry import find_overloads, get_overloads
 from opscript.ops.eager.frameworks import framework_of
@@ -50,7 +51,7 @@ _CONSTANTS: dict[str, tuple[object, Type | None]] = {
 _ABSENT_DTYPE = re.compile(r"complex32|chalf|float[48]_\w+|qu?int\d\w*|bits\d\w*|u?int[1-7]")
 
 
-@frozen
+@record
 class AbsentDType(Static):
     """One of torch's dtypes that no array has. A script can still compare with it."""
 
@@ -68,7 +69,7 @@ def in_torch(path: str, package: str = "torch") -> object:
     return found
 
 
-@frozen
+@record
 class TorchName(Static):
     """A module, a type or a special function: `path` is what follows `torch.`."""
 

@@ -45,3 +45,18 @@ def test_complex_arithmetic():
     z = np.exp(1j * np.arange(70.0)).reshape(7, 10)
     f = script("def f(z): return ((z * z - 1j) / (z + 2)).abs().sum(1)")
     np.testing.assert_allclose(on_gpu.down(f(*on_gpu.up((z,)))), np.abs((z * z - 1j) / (z + 2)).sum(1), 1e-13)
+
+
+@pytest.mark.parametrize("factor", [1, 1000])
+def test_a_cache_grows_on_the_gpu_and_can_be_handed_to_the_interpreter(factor):
+    source = """
+        def f(k, x, n: int, factor: int):
+            count = 1
+            for i in range(n):
+                k = torch.cat([k, x + i], 1)
+                x.copy_((x + k.amax(1, True)) % 7)
+                count *= factor
+            return k, count
+    """
+    arguments = np.arange(24, dtype=np.float32).reshape(2, 3, 4), np.ones((2, 1, 4), np.float32), 25, factor
+    assert_same(outcome_on_gpu(script(source), arguments), outcome(script(source, "interpreter"), arguments))

@@ -17,7 +17,7 @@ _TIMES = 1 << 24  # more than any graph takes to lower
 class _Copy(NamedTuple):
     origin: Storage
     time: int
-    loop_start: int | None  # of the outermost loop around it that the origin is older than
+    loop_starts: tuple[int, ...]  # of the loops around it, outermost first
     is_last_use: bool
 
 
@@ -53,8 +53,12 @@ class Aliasing:
 
     def copied(self, origin: Storage, copy: Storage, is_last_use: bool = False) -> None:
         """Python would have shared `origin` where we have `copy`."""
-        start = next((loop.start for loop in self._loops if loop.start > self._born.get(origin, 0)), None)
-        self._copies.setdefault(copy, []).append(_Copy(origin, next(self._clock), start, is_last_use and start is None))
+        copied = _Copy(origin, next(self._clock), tuple(loop.start for loop in self._loops), is_last_use)
+        self._copies.setdefault(copy, []).append(copied)
+
+    def _repeated_since(self, copy: _Copy, source: Storage) -> int | None:
+        """The start of the outermost loop around a copy that `source` is older than."""
+        return next((start for start in copy.loop_starts if start > self._born.get(source, 0)), None)
 
     def sources(self, storage: Storage) -> set[Storage]:
         """The storage, and all that it may be a copy of."""
@@ -79,12 +83,14 @@ class Aliasing:
 
     def verify(self) -> None:
         for storage, copies in self._copies.items():
-            for origin, time, loop_start, is_last_use in copies:
-                since = time if loop_start is None else loop_start
-                sources = self.sources(origin)
-                changes_later = origin is not storage and any(self._written.get(s, -1) > since for s in sources)
+            outlives_pass = storage.home in (Home.MERGED, Home.LIST)  # so it sees the next pass's earlier writes
+            for copy in (each for each in copies if each.origin is not storage):
+                sources = self.sources(copy.origin)
+                since = {s: (outlives_pass and self._repeated_since(copy, s)) or copy.time for s in sources}
+                changes_later = any(self._written.get(source, -1) > time for source, time in since.items())
+                is_last_use = copy.is_last_use and not self._repeated_since(copy, copy.origin)
                 is_moved = is_last_use and not any(source.is_external for source in sources)
-                if changes_later or (storage.is_written and not is_moved and origin is not storage):
+                if changes_later or (storage.is_written and not is_moved):
                     raise Unsupported("a tensor that has two names is written to")
 
     def apart(self, results: Iterable[Storage]) -> Iterator[Expr]:
@@ -107,7 +113,8 @@ class Aliasing:
     def _repeats(self, items: Storage) -> bool:
         copies = self._copies.get(items, [])
         sources = [each for copy in copies for each in self.sources(copy.origin)]
-        return items in sources or len(sources) > len(set(sources)) or any(copy.loop_start for copy in copies)
+        is_repeated = any(self._repeated_since(copy, copy.origin) for copy in copies)
+        return items in sources or len(sources) > len(set(sources)) or is_repeated
 
 
 def _differ(one: Expr, other: Expr, is_unknown: bool, what: str) -> Expr:

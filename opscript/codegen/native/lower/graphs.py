@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping, Sequence
 
 from opscript.codegen.native import expressions, signature
@@ -35,12 +34,17 @@ def lower_graph(
     shares_results: bool,
 ) -> Plan:
     """Raises `Refused`, naming the node that has to stay in Python."""
-    merges = layouts.Merges(graph)
+    merges, may_grow = layouts.Merges(graph), True
     while True:
-        with contextlib.suppress(layouts.PathsDisagree):
-            return _lower(
-                Control(graph, formulas, examples, costs, merges), graph, leaves, guards, pinned, shares_results
-            )
+        r = Control(graph, formulas, examples, costs, merges, may_grow)
+        try:
+            return _lower(r, graph, leaves, guards, pinned, shares_results)
+        except layouts.PathsDisagree:
+            continue
+        except Refused:
+            if not r.growths:
+                raise
+            may_grow = False  # the gaps may be what was in the way, as for `view(-1)`
 
 
 def _lower(

@@ -74,7 +74,17 @@ def captured(value: object, failure: Failure) -> Result:
         case View() if failure.is_bad_index and value.dtype.kind == "f" and value.storage.home is Home.TEMPORARY:
             return BlankResult(value.dtype, value.shape)
         case View():
-            return ArrayResult(value.storage, value.shape, value.strides, value.address([0] * len(value.shape)))
+            start, has_gaps = (
+                value.address([0] * len(value.shape)),
+                value.locate is tuple and value.shape != value.storage.shape,
+            )
+            return ArrayResult(
+                value.storage,
+                value.shape,
+                value.strides,
+                start,
+                has_gaps=has_gaps and value.storage.home is Home.MERGED,
+            )
         case Packed(cls, items):
             return SequenceResult(cls, tuple(captured(item, failure) for item in items))
         case AsScalars(inner):

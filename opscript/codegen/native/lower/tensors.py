@@ -200,13 +200,20 @@ def _place(r: Recorder, target: View, source: View) -> None:
 
 @lowers("cat")
 def _cat(r: Recorder, result: Result, parts: list[View], dim: int) -> View:
-    parts = [part for part in parts if len(part.shape) == len(result.shape) and part.shape != (0,)]
-    joined, start = r.allocate(*result, next(filter(None, map(r.image_order, parts)), None)), 0
-    for part in parts:
-        dim = wrap_dim(dim, len(result.shape))
-        _place(r, views.narrow(joined, dim, start, part.shape[dim]), part)
-        start = start + part.shape[dim]  # type: ignore[assignment]
+    joined = r.allocate(*result, next(filter(None, map(r.image_order, _counted(parts, len(result.shape)))), None))
+    join_into(r, joined, parts, dim)
     return joined
+
+
+def _counted(parts: Sequence[View], rank: int) -> list[View]:
+    return [part for part in parts if len(part.shape) == rank and part.shape != (0,)]
+
+
+def join_into(r: Recorder, joined: View, parts: Sequence[View], dim: int, start: Size = 0) -> None:
+    for part in _counted(parts, len(joined.shape)):
+        dim = wrap_dim(dim, len(joined.shape))
+        _place(r, views.narrow(joined, dim, start, part.shape[dim]), part)
+        start = start + part.shape[dim]
 
 
 @lowers("stack")

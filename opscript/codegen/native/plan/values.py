@@ -18,6 +18,7 @@ class ArrayResult(NamedTuple):
     offset: Size
     is_new_view: bool = False  # of the caller's tensor, so another object even if it covers the whole, as from `detach`
     is_scalar: bool = False  # it has rank 0, and is one of NumPy's scalars
+    has_gaps: bool = False  # that Python's tensor does not have, so it is handed over as a dense copy
 
     @property
     def is_whole(self) -> bool:

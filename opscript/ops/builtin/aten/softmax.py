@@ -1,5 +1,6 @@
 """Softmax and the other operators that normalise exponentials."""
 
+import contextlib
 import math
 from collections.abc import Callable
 
@@ -12,7 +13,7 @@ from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dims
-from opscript.ops.core.staged import require, tensor_type
+from opscript.ops.core.staged import Undecided, proved, require, tensor_type
 from opscript.ops.primitives.summation import add_up, reduce
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
@@ -25,11 +26,21 @@ def _softmax_shape(x: Tensor, dim: int, dtype: DType | None) -> TensorType:
     return known if dtype is None else TensorType(dtype, known.shape)
 
 
+def _largest(x: Tensor, dims: Dims) -> Tensor:
+    """`amax` that keeps its dimensions and gives -inf for no elements, since a loop's sizes may not tell which."""
+    with contextlib.suppress(Undecided):
+        if count_along(x, dims) > 0:
+            return aten.amax(x, dims, True)
+    axes = wrap_dims(dims, x.ndim)
+    amounts = [amount for dim in reversed(range(x.ndim)) for amount in (0, int(dim in axes))]
+    return aten.amax(aten.constant_pad_nd(x, amounts, -math.inf), dims, True)
+
+
 def _shifted(x: Tensor, dim: int) -> Tensor:
     """`x` less its largest value, so that no exponential overflows."""
     require_floating(x.dtype, "softmax")
     x = widened(x)
-    return x if size_along(x, dim) == 0 else aten.sub(x, aten.amax(x, [dim], True))
+    return x if proved(size_along(x, dim) == 0) else aten.sub(x, _largest(x, [dim]))
 
 
 def _on_arrays(finish: Callable[[Array, tuple[int, ...]], Array]) -> Callable[..., Array]:
@@ -131,8 +142,8 @@ def _logsumexp_of_array(x: Array, dims: Dims, keepdim: bool) -> Tensor:
 def logsumexp(x: Tensor, dims: Dims, keepdim: bool) -> Tensor:
     dtype = dtypes.to_inexact(x.dtype)
     x = cast(x, dtypes.for_arithmetic(dtype))
-    if count_along(x, dims) == 0:
+    if proved(count_along(x, dims) == 0):
         return cast(aten.log(aten.sum(x, dims, keepdim)), dtype)
-    shift = aten._replace_nonfinite(aten.amax(aten.real(x), dims, True), 0.0, 0.0, 0.0)
+    shift = aten._replace_nonfinite(_largest(aten.real(x), dims), 0.0, 0.0, 0.0)
     total = aten.add(aten.log(aten.sum(aten.exp(aten.sub(x, shift)), dims, True)), shift)
     return cast(total if keepdim else aten.squeeze(total, list(wrap_dims(dims, x.ndim))), dtype)

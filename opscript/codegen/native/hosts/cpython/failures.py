@@ -111,7 +111,7 @@ class Reader:
             case Expr():
                 return self._number(result)
             case ArrayResult():
-                return self._view(result)
+                return self._view(result).copy("K") if result.has_gaps else self._view(result)
             case BlankResult(dtype, shape):
                 return [None] * self._ints(shape)[0] if dtype is None else np.empty(self._ints(shape), dtype)
             case ListResult(storage, length, item_shape):

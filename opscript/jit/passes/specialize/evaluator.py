@@ -45,6 +45,7 @@ class Policy:
     freezes_contents: bool = False  # tensors whose items are known become constants
     fused_iterators: set[Value] = Factory(set)
     rolled: set[Node] = Factory(set)  # loops that must not be unrolled
+    unfollowed: set[Node] = Factory(set)  # loops whose lists must travel whole
 
 
 class Evaluator:
@@ -58,7 +59,7 @@ class Evaluator:
         self.iteration = Iteration(self.builtins, policy.fused_iterators)
         self.jumps = Jumps(residual, Merger(residual), checks)
         branches = Branches(self.jumps, self.walk, policy.speculates)
-        loops = Loops(branches, self.iteration, self.walk, policy.rolled, policy.for_gradients)
+        loops = Loops(branches, self.iteration, self.walk, policy.rolled, policy.unfollowed, policy.for_gradients)
         calls = Calls(self.jumps, self.walk, self._copy)
         self.stage: Stage = _Stage(self.builtins, checks, branches, loops, calls)
         self.variants = Variants(branches, numbers, self._step)

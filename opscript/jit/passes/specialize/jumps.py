@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from attrs import Factory, define
 
 from opscript.ir import Block, Exit, Graph, Node, Value
+from opscript.jit.passes.specialize.carrying import Carrier
 from opscript.jit.passes.specialize.checks import Checks
 from opscript.jit.passes.specialize.merging import Arrival, Merger
 from opscript.jit.passes.specialize.residual import Residual
@@ -34,6 +35,7 @@ class Target:
 
     home: Block
     unrolled: Node | None = None
+    carrier: Carrier | None = None
     arrivals: dict[Exit, list[Arrival]] = Factory(lambda: collections.defaultdict(list))
 
 
@@ -63,8 +65,8 @@ class Jumps:
             self.is_certain, self.residual.origin = before
 
     @contextlib.contextmanager
-    def in_loop(self, unrolled: Node | None = None) -> Iterator[Target]:
-        self.loops.append(Target(self.residual.scopes.block, unrolled))
+    def in_loop(self, unrolled: Node | None = None, carrier: Carrier | None = None) -> Iterator[Target]:
+        self.loops.append(Target(self.residual.scopes.block, unrolled, carrier))
         try:
             yield self.loops[-1]
         finally:
@@ -94,7 +96,8 @@ class Jumps:
             target = next(reversed(self.calls.values())) if exit is Exit.RETURN else self.loops[-1]
             if target.unrolled is not None:
                 raise Rolled(target.unrolled)
-            target.arrivals[exit].append(self.merger.arrive(values, target.home))
+            with target.carrier.leaving(values) if target.carrier else contextlib.nullcontext(values) as sent:
+                target.arrivals[exit].append(self.merger.arrive(sent, target.home))
 
     def merge(self, kind: str, inputs: list[Value], blocks: list[Block], arrivals: Sequence[Arrival]) -> Outcome:
         """A node whose outputs are what arrives."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opscript import types
+from opscript.ir import Block
+from opscript.jit.passes.specialize.carrying import Carrier
 from opscript.jit.passes.specialize.mode import Mode
 from opscript.jit.passes.specialize.residual import Residual
 from opscript.jit.passes.specialize.values import (
@@ -33,6 +35,7 @@ class Lists:
 
     def __init__(self, residual: Residual) -> None:
         self.residual, self.scopes = residual, residual.scopes
+        self.carriers: dict[Block, Carrier] = {}  # by the bodies of their loops
 
     def plain(self, value: Known) -> Known:
         """A known sequence as Python's own; a number as it is."""
@@ -87,6 +90,8 @@ class Lists:
         target, *rest = arguments
         if not isinstance(target, StagedList):
             raise Undecided("a container that is not a list")
+        if operator.full_name == "py::setitem.list" and is_constant(rest[0]) and self.scopes.block in self.carriers:
+            self.carriers[self.scopes.block].adopt(target)
         items = self.residual.items_of(target)
         is_local = self.scopes.resolve(target.home) is self.scopes.block and not target.is_argument
         is_shared = target.value is not None and target.value.is_constant

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -9,7 +10,9 @@ from typing import NamedTuple
 
 from opscript import types
 from opscript.ir import Block, Exit, Kind, Node, Value
+from opscript.ir.editing import escaping_blocks
 from opscript.jit.passes.specialize.branches import Branches
+from opscript.jit.passes.specialize.carrying import Carrier, are_alike
 from opscript.jit.passes.specialize.iteration import Iteration
 from opscript.jit.passes.specialize.jumps import Outcome, Rolled, Target, Walk
 from opscript.jit.passes.specialize.merging import Pattern, Slot, same_patterns, slots
@@ -28,12 +31,25 @@ class _Body(NamedTuple):
     block: Block
     patterns: list[Pattern]  # of the carried values
     target: Target
+    carrier: Carrier
+
+
+class _FirstPassDiffers(Exception):
+    """What a loop starts from, such as `state = None`, has no native type in common with what its passes leave."""
 
 
 class Loops:
-    def __init__(self, branches: Branches, iteration: Iteration, walk: Walk, rolled: set[Node], peels: bool) -> None:
-        """The loops in `rolled` are never unrolled. If it `peels`, it does so outside native code too."""
-        self.peels = peels
+    def __init__(
+        self,
+        branches: Branches,
+        iteration: Iteration,
+        walk: Walk,
+        rolled: set[Node],
+        unfollowed: set[Node],
+        peels: bool,
+    ) -> None:
+        """Never unrolls the loops in `rolled`. If it `peels`, it does so outside native code too."""
+        self.unfollowed, self.peels = unfollowed, peels
         self.branches, jumps = branches, branches.jumps
         self.residual, self.merger, self.jumps = jumps.residual, jumps.merger, jumps
         self.iteration, self.walk, self.rolled = iteration, walk, rolled
@@ -41,9 +57,33 @@ class Loops:
         self._varying: dict[Node, list[bool]] = {}  # what each loop changed last time, to spare nested loops a pass
 
     def while_(self, node: Node, *initial: Known) -> Outcome:
-        block, patterns, target = self._fixed_point(node, initial, lambda _: [])
-        self.merger.deliver(patterns, target.arrivals[Exit.CONTINUE])
-        return self.jumps.merge(Kind.LOOP, self.merger.fill(patterns, initial), [block], target.arrivals[Exit.BREAK])
+        try:
+            return self._while(node, initial, may_peel=True)
+        except _FirstPassDiffers:
+            return self._first_pass_apart(node, initial, lambda state: self._while(node, state, may_peel=False))
+
+    def _while(self, node: Node, initial: Sequence[Known], may_peel: bool) -> Outcome:
+        body = self._fixed_point(node, initial, lambda _: [], may_peel)
+        self.merger.deliver(body.patterns, body.target.arrivals[Exit.CONTINUE])
+        return self._emit_while(body)
+
+    def _emit_while(self, body: _Body) -> Outcome:
+        block, patterns, target, carrier = body
+        carrier.check_alike([arrival.values for arrival in target.arrivals[Exit.BREAK]])
+        inputs = self.merger.fill(patterns, carrier.initial)
+        outcome = self.jumps.merge(Kind.LOOP, inputs, [block], target.arrivals[Exit.BREAK])
+        return Outcome(Exit.YIELD, carrier.unpack(outcome.values)) if outcome.exit is Exit.YIELD else outcome
+
+    def _first_pass_apart(
+        self, node: Node, arguments: Sequence[Known], rest: Callable[[Sequence[Known]], Outcome]
+    ) -> Outcome:
+        """A first pass that may break, and the loop for the `rest`. They lie in a loop that runs once."""
+        carrier = Carrier(self.residual, node, [], node not in self.unfollowed, lambda: False)
+        with self.jumps.in_loop(carrier=carrier) as target, self.jumps.uncertain() as block:
+            outcome = self.walk(node.blocks[0], arguments)
+            outcome = rest(outcome.values) if outcome.exit is Exit.CONTINUE else outcome
+            self.jumps.leave(Outcome(Exit.BREAK, outcome.values) if outcome.exit is Exit.YIELD else outcome)
+        return self._emit_while(_Body(block, [], target, carrier))
 
     def for_(self, node: Node, iterable: Known, *initial: Known) -> Outcome:
         residual = self.residual
@@ -53,26 +93,34 @@ class Loops:
             body = self._fixed_point(
                 node, initial, lambda _: [residual.lift(residual.parameter(item.type, first=True))]
             )
-            return self._emit_for(value, body, initial)
+            return self._emit_for(value, body)
         length = rows.length()
         if isinstance(length, int) and self._unrolls(node, length, isinstance(iterable, range)):
             return self._unroll(node, rows, initial, None)
-        count, body = self._counted(node, rows, 0, initial)
+        try:
+            count, body = self._counted(node, rows, 0, initial, may_peel=True)
+        except _FirstPassDiffers:
+            if not _runs_once(length, may_skip=False):
+                return Outcome(Exit.YIELD, initial)
+            if Exit.BREAK not in _early_exits(node):
+                return self._peeled(node, rows, initial)
+            return self._first_pass_apart(node, [rows.item(0), *initial], functools.partial(self._rest, node, rows))
         unsettled = [slot for slot in slots(body.patterns) if _is_mixed(slot.type)]
         if unsettled and (self.is_native or (self.peels and proved(length > 0))) and node not in self.rolled:
             peeled = functools.partial(self._peeled, node, rows, initial)
             runs = _runs_once(length, may_skip=all(slot.alternatives for slot in unsettled))
             if runs is not False:
                 return self.branches.fork(runs, peeled, lambda: Outcome(Exit.YIELD, initial))
-        return self._emit_for(residual.emit_call("py::range", count), body, initial)
+        return self._emit_for(residual.emit_call("py::range", count), body)
 
     def _peeled(self, node: Node, rows: Rows, initial: Sequence[Known]) -> Outcome:
         """The first pass often settles the types: `total = 0`, `state = None`."""
         outcome = self._unroll(node, rows, initial, 1)
-        if outcome.exit is not Exit.CONTINUE:
-            return outcome
-        count, body = self._counted(node, rows, 1, outcome.values)
-        return self._emit_for(self.residual.emit_call("py::range", count), body, outcome.values)
+        return self._rest(node, rows, outcome.values) if outcome.exit is Exit.CONTINUE else outcome
+
+    def _rest(self, node: Node, rows: Rows, state: Sequence[Known]) -> Outcome:
+        count, body = self._counted(node, rows, 1, state)
+        return self._emit_for(self.residual.emit_call("py::range", count), body)
 
     def repeat(
         self, count: Int, step: Callable[..., Sequence[Known]], state: Sequence[Known], until: Callable[..., Int] | None
@@ -116,7 +164,9 @@ class Loops:
                 carried, index = outcome.values, index + 1
             return Outcome(Exit.CONTINUE, carried)
 
-    def _counted(self, node: Node, rows: Rows, skip: int, initial: Sequence[Known]) -> tuple[Int, _Body]:
+    def _counted(
+        self, node: Node, rows: Rows, skip: int, initial: Sequence[Known], may_peel: bool = False
+    ) -> tuple[Int, _Body]:
         """A loop over indices. If the body can change the length, the loop has no end but a test in the body."""
         residual = self.residual
         count = length = rows.length()
@@ -135,45 +185,79 @@ class Loops:
                 residual.emit(Kind.IF, [test], [], blocks=[ending, Block()])
             return [rows.item(index)]
 
-        body = self._fixed_point(node, initial, enter)
+        body = self._fixed_point(node, initial, enter, may_peel, lambda: _surely_runs(length - skip))
         return count, body
 
-    def _emit_for(self, iterable: Value, body: _Body, initial: Sequence[Known]) -> Outcome:
-        block, patterns, target = body
+    def _emit_for(self, iterable: Value, body: _Body) -> Outcome:
+        block, patterns, target, carrier = body
         self.merger.deliver(patterns, target.arrivals[Exit.CONTINUE] + target.arrivals[Exit.BREAK])
-        inputs = [iterable, *self.merger.fill(patterns, initial)]
-        return Outcome(Exit.YIELD, self.merger.emit(Kind.FOR, inputs, [block], patterns))
+        inputs = [iterable, *self.merger.fill(patterns, carrier.initial)]
+        return Outcome(Exit.YIELD, carrier.unpack(self.merger.emit(Kind.FOR, inputs, [block], patterns)))
 
     def _fixed_point(
-        self, node: Node, initial: Sequence[Known], enter: Callable[[Sequence[Known]], list[Known]]
+        self,
+        node: Node,
+        variables: Sequence[Known],
+        enter: Callable[[Sequence[Known]], list[Known]],
+        may_peel: bool = False,
+        runs: Callable[[], bool] = lambda: False,
     ) -> _Body:
         """Walk a loop's body until what it assumes on entry is what it leaves for the next pass."""
         residual, scopes, merger, jumps = self.residual, self.residual.scopes, self.merger, self.jumps
-        patterns = list(initial)
+        carrier = Carrier(residual, node, variables, self.is_native and node not in self.unfollowed, runs)
+        patterns = carrier.initial
+        may_peel = may_peel and self.is_native and Exit.CONTINUE not in _early_exits(node)
         if len(jumps.loops) > 1 and node in self._varying:
             patterns = [
                 Slot.of(value, known_type(value)) if varies and not isinstance(value, tuple) else value
-                for value, varies in zip(initial, self._varying[node])
+                for value, varies in zip(patterns, self._varying[node])
             ]
         while True:
             mark = len(scopes.revised)
-            with jumps.in_loop() as target, jumps.uncertain() as block:
-                carried = merger.instantiate(patterns, residual.parameter)
+            with jumps.in_loop(carrier=carrier) as target, jumps.uncertain() as block:
+                self.iteration.builtins.lists.carriers[block] = carrier
+                carried = carrier.unpack(merger.instantiate(patterns, residual.parameter))
                 jumps.leave(self.walk(node.blocks[0], [*enter(carried), *carried]))
+            carrier.restore()
+            if adopted := carrier.initial[len(patterns) :]:
+                patterns += adopted
+                continue
             arrivals = target.arrivals[Exit.CONTINUE] + (target.arrivals[Exit.BREAK] if node.kind == Kind.FOR else [])
+            states = [carrier.initial, *(arrival.values for arrival in arrivals)]
+            if may_peel and not are_alike(states):
+                raise _FirstPassDiffers
+            carrier.check_alike(states)
             widened = merger.cover(arrivals, patterns)
+            if may_peel and any(map(_has_no_native_type, slots(widened))):
+                raise _FirstPassDiffers
             with residual.scratch():  # a list that travels in a slot has a second name in the body, so it escapes
-                for values in (initial, *(arrival.values for arrival in arrivals)):
+                for values in states:
                     merger.fill(widened, values)
             if same_patterns(patterns, widened) and not any(map(scopes.is_open, scopes.revised[mark:])):
                 self._varying[node] = [isinstance(pattern, Slot) for pattern in patterns]
-                return _Body(block, patterns, target)
+                return _Body(block, patterns, target, carrier)
             patterns = widened
 
 
 def _reads_a_size(node: Node) -> bool:
     """Unrolling tells no more about `x.shape[0]`."""
     return node.inputs[0].type == types.tuple_of(types.INT) and node.inputs[1].is_constant
+
+
+def _early_exits(loop: Node) -> set[Exit]:
+    return {block.exit for node in loop.blocks[0].body for block in escaping_blocks(node)}
+
+
+def _has_no_native_type(slot: Slot) -> bool:
+    if isinstance(slot.type, types.TensorType):
+        return not slot.alternatives and (slot.type.dtype is None or slot.type.shape is None)
+    return not slot.alternatives and isinstance(slot.type, types.UnionType)
+
+
+def _surely_runs(length: Int) -> bool:
+    with contextlib.suppress(Undecided):
+        return bool(length > 0)
+    return False
 
 
 def _runs_once(length: Int, may_skip: bool) -> Int:

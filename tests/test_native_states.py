@@ -1,0 +1,147 @@
+"""Loops that carry each layer's state in a list: they stay native, and a second name for the list still shows."""
+
+from random import Random
+
+import numpy as np
+import pytest
+from native_programs import agree, story
+
+rng = np.random.default_rng(0)
+
+HELPERS = """
+def layer(x, past: Optional[tuple[Tensor, Tensor]]):
+    k, v = x + 1, x * 2
+    if past is not None:
+        k, v = torch.cat([past[0], k]), torch.cat([past[1], v])
+    return (x + k.sum(0) - v.amax(0)) % 11, (k, v)
+
+def step(x, past: Optional[list[tuple[Tensor, Tensor]]]):
+    present = []
+    for l in range(3):
+        x, state = layer(x, None if past is None or len(past) == 0 else past[l])
+        present.append(state)
+    return x, present
+"""
+STARTS = {
+    "made": "past = [(x, x * 3) for l in range(3)]",
+    "prefilled": "x, past = step(x, None)",
+    "none": "past: Optional[list[tuple[Tensor, Tensor]]] = None",
+    "empty": "past: list[tuple[Tensor, Tensor]] = []",
+    "callers": "past = given",
+}
+LOOPS = {
+    "for": ["for i in range(n):", "    {}"],
+    "break": ["for i in range(n):", "    {}", "    if i == stop: break"],
+    "while": ["while n > 0:", "    {}", "    n -= 1"],
+}
+
+
+def program(*lines):
+    header = "def f(x, given: list[tuple[Tensor, Tensor]], n: int, stop: int):"
+    return HELPERS + "\n" + "\n    ".join([header, *lines])
+
+
+def calls(*counts):
+    def numbers(rows):
+        return rng.integers(0, 9, (rows, 4)).astype(np.float32)
+
+    return [(numbers(1), [(numbers(2), numbers(2)) for _ in range(3)], *each) for each in counts]
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("start", STARTS)
+def test_a_list_that_each_pass_builds_anew(start, loop):
+    lines = [STARTS[start], *(line.format("x, past = step(x, past)") for line in LOOPS[loop])]
+    is_native = (start, loop) != ("callers", "while")  # there it may come out at the end, as the caller's own
+    agree(program(*lines, "return x"), *calls((30, 25), (5, 0), (1, 9)), stays_native=is_native)
+    agree(program(*lines, "return x, past"), *calls((30, 25), (5, 0), (1, 9), (0, 0)), stays_native=False)
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_list_whose_items_are_set(loop):
+    body = "for l in range(3): x, past[l] = layer(x, past[l])"
+    lines = [STARTS["prefilled"], "same = past", *(line.format(body) for line in LOOPS[loop])]
+    agree(program(*lines, "return x * 1, same"), *calls((30, 25), (5, 0), (0, 0)))
+
+
+def test_lists_within_a_list():
+    lines = [
+        "states = [[x, x * 2], [x * 3, x * 4]]",
+        "for i in range(n):",
+        "    states[0][1] = (states[0][1] + states[1][0]) % 7",
+        "    x = x + states[0][1]",
+        "for i in range(n):",
+        "    states[1] = [states[1][1] + 1, torch.cat([states[1][0], x])[-2:] % 5]",
+        "return x * 1, states[1][0].sum(), states[0][1].sum()",
+    ]
+    agree(program(*lines), *calls((9, 0), (0, 0)))
+
+
+SECOND_NAMES = {
+    "first_is_changed": "past[0] = past[0] + 1; past = [past[1], past[0]]; x = x + first[0]",
+    "first_is_read_after": "past[0] = past[0] + 1; past = [past[1], past[0]]",
+    "changed_by_its_old_name": "first[0] = first[0] + 1; x = x + past[0]; past = [past[1], x]",
+    "two_variables": "past[0] = past[0] + 1; x = x + other[0]; past = other = [x, past[0]]",
+    "comes_back": "past[0] = past[0] + 1; past = first if i % 2 else [x, past[0]]",
+    "is_kept": "past[0] = past[0] + 1; kept.append(past); past = [past[0], x]",
+    "is_kept_and_set": "first[0] = first[0] + 1; kept.append(first)",
+    "set_in_a_branch": "first[0] = first[1] + 1\n        if i % 2: first[1] = first[0] * 2",
+    "set_in_an_inner_loop": "first[0] = first[1] + 1\n        for j in range(i): first[1] = first[0] + 2",
+    "set_anywhere": "first[0] = first[1] + 1; first[i % 2] = first[0] * 2",
+    "set_and_named": "first[0] = first[1] + other[0]; other = first",
+    "grows": "past = past + [past[-1] + 1]",
+    "set_and_grows": "first[0] = first[-1] + 1; first.append(first[0])",
+    "twice_within": "kept[0][0] = kept[1][0] + 1; kept = [kept[0], kept[0]]",
+}
+
+
+@pytest.mark.parametrize("name", SECOND_NAMES)
+def test_a_second_name_for_a_list_shows(name):
+    lines = [
+        "first = past = [x * 1, x * 2]",
+        "other, kept = [x * 3, x * 4], [[x * 5], [x * 6]]",
+        "for i in range(n):",
+        f"    {SECOND_NAMES[name]}",
+        "past[1] = past[1] + 100",
+    ]
+    for read in "x", "x + past[0]", "first[0] + first[1]", "other[0] + other[1]", "kept[0][0] + kept[-1][0]":
+        agree(program(*lines, f"return ({read}) * 2"), *calls((5, 0)), stays_native=False)
+
+
+def random_statement(random, depth):
+    one, other = random.choices("abc", k=2)
+    item, place = f"{random.choice('abc')}[{random.randrange(2)}]", random.randrange(2)
+    simple = [
+        *[f"{one}[{place}] = ({item} + x) % 13", f"x = (x * 2 + {item}) % 17", f"{one} = [{item} + 1, x * 1]"] * 3,
+        f"{one} = {other}",
+        f"{one}, {other} = {other}, {one}",
+        f"{one} = list({other})",
+    ]
+    if depth:
+        simple += ["if x.sum() % 5 == 0: break", "if x.sum() % 3 == 0: continue"]
+    if depth > 1 or random.random() < (0.85 if depth else 0.5):
+        return [random.choice(simple)]
+    body = [line for _ in range(random.randint(1, 4)) for line in random_statement(random, depth + 1)]
+    header = random.choice(["for i in range(n):"] * 2 + ["for i in range(stop):"] + ["if x.sum() % 2 == 0:"] * depth)
+    return [header, *(f"    {line}" for line in body)]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_uses_of_lists_agree_with_the_interpreter(seed):
+    random = Random(seed)
+    lines = [line for _ in range(4) for line in random_statement(random, 0)]
+    read = " + ".join(f"{name}[0] * 3 + {name}[1]" for name in random.sample("abc", random.randint(1, 3)))
+    source = program("a, b, c = [x * 2, x + 1], [x * 3, x + 2], [x * 5, x + 3]", *lines, f"return x + {read}")
+    agree(source, *calls((6, 3), (2, 0)), stays_native=False)
+
+
+def test_the_callers_list_is_changed_by_the_first_pass():
+    lines = ["for i in range(n):", "    given[0] = (x + i, x)", "    x, given = step(x, given)", "return x"]
+    assert "python" in story(agree(program(*lines), *calls((5, 0)), stays_native=False))
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_tensor_that_starts_as_none(loop):
+    body = "h = x + 1 if h is None else (h * 3 + x) % 7; x = x + h"
+    lines = ["h: Optional[Tensor] = None", *(line.format(body) for line in LOOPS[loop]), "return x * 2"]
+    agree(program(*lines), *calls((30, 25), (5, 0), (1, 9), (0, 0)))

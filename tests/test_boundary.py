@@ -166,3 +166,15 @@ def test_floating_point_warnings_are_off_only_inside(backend):
     with warnings.catch_warnings(action="error"):
         assert scripted("x", "return x.log() / x", backend)(np.zeros(1)) == -np.inf
     assert np.geterr() == before
+
+
+def test_choosing_an_option_of_a_union_prints_no_argument():
+    class Unprintable(list):
+        def __str__(self):
+            raise AssertionError
+
+    @opscript.script
+    def first(states: list[Tensor] | None):
+        return None if states is None else states[0]
+
+    assert first(Unprintable([opscript.ones(2)])).tolist() == [1, 1]

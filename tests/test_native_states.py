@@ -145,3 +145,43 @@ def test_a_tensor_that_starts_as_none(loop):
     body = "h = x + 1 if h is None else (h * 3 + x) % 7; x = x + h"
     lines = ["h: Optional[Tensor] = None", *(line.format(body) for line in LOOPS[loop]), "return x * 2"]
     agree(program(*lines), *calls((30, 25), (5, 0), (1, 9), (0, 0)))
+
+
+def test_numpys_scalars_in_a_list_come_back_as_scalars():
+    source = """
+        import numpy as np
+        def f(x: np.ndarray, n: int):
+            totals = [x.sum(), x.max()]
+            for i in range(n):
+                totals = [totals[1] + x[0], totals[0] * 2]
+            return totals
+    """
+    agree(source, (np.arange(4.0), 9))
+
+
+def test_a_tensor_bounds_a_slice_natively():
+    source = """
+        def f(x, lengths):
+            total = torch.zeros(())
+            for row in range(x.size(0)):
+                total = total + x[row, : lengths[row]].sum()
+            return total
+    """
+    agree(source, (np.arange(40, dtype=np.float32).reshape(10, 4), np.arange(10) - 3))
+
+
+def test_only_the_changes_to_the_callers_list_are_left_to_python():
+    source = """
+        def f(x, states: list[list[Tensor]]):
+            state = states[0]
+            y = (x + state[0].sum()) * state[1]
+            state[0] = torch.cat([state[0], y])
+            return y.relu() * 2, state
+    """
+    x = np.ones((1, 4), np.float32)
+    lines = story(agree(source, (x, [[np.ones((3, 4), np.float32), x[0]]]), stays_native=False)).splitlines()
+    assert [line.partition(": ")[2] for line in lines if "python" in line] == [
+        "py::getitem: prim::ListArgument: it gives a list that the caller has",
+        "py::setitem: it changes a list that the caller has",
+        "prim::TupleConstruct: prim::ListArgument: it gives a list that the caller has",
+    ]

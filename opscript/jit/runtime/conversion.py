@@ -276,12 +276,14 @@ def _mismatch(wrong: WrongType) -> str:
 
 def _torch_setting(value: object, type_: Type) -> Any:
     """A dtype, device, layout or memory format, from the other ways to spell one."""
+    if type_ not in (DTYPE, DEVICE, LAYOUT, MEMORY_FORMAT):
+        return value  # printing it could take long, and this may be only one option of a union
     name = str(value).removeprefix("torch.")
     if type_ is DTYPE and isinstance(value, type) and (issubclass(value, np.generic) or value in dtypes.OF_NUMBER):
         return np.dtype(value)
     if type_ is DTYPE and not isinstance(value, str) and name in dtypes.SPELLINGS:
         return dtypes.named(name)
-    return name if type_ in (DEVICE, LAYOUT, MEMORY_FORMAT) else value
+    return value if type_ is DTYPE else name
 
 
 def _like(original: tuple[object, ...], items: list[Any]) -> object:

@@ -237,6 +237,14 @@ def proved(condition: object) -> bool:
     return not isinstance(condition, Staged) and bool(condition)
 
 
+def known_to_hold(condition: object) -> bool:
+    """Unlike `proved`, it asks the call's arguments, under a guard. It is False if only running can tell."""
+    try:
+        return bool(condition)
+    except Undecided:
+        return False
+
+
 @overload
 def least(left: int, right: int) -> int: ...
 @overload

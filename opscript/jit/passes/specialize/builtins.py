@@ -26,7 +26,16 @@ from opscript.jit.passes.specialize.values import (
 )
 from opscript.ops.core.operator import Operator
 from opscript.ops.core.registry import BUILTIN_NAMESPACES, aten, get_overloads
-from opscript.ops.core.staged import Int, Staged, StagedTensor, Undecided, assume, greatest, least, require
+from opscript.ops.core.staged import (
+    Staged,
+    StagedTensor,
+    Undecided,
+    assume,
+    greatest,
+    known_to_hold,
+    least,
+    require,
+)
 from opscript.types import Type
 from opscript.types.values import TYPE_OF_CLASS
 
@@ -88,7 +97,7 @@ class Builtins:
         if not all(types.type_of(each) is types.INT for each in arguments):
             raise Undecided("a bound that is not an int")
         start, stop, step = map(as_int, arguments if len(arguments) == 3 else (0, *arguments, 1))
-        if self.is_native and isinstance(step, Staged) and _is_negative_here(step):
+        if self.is_native and isinstance(step, Staged) and known_to_hold(step < 0):
             step = least(step, -1)  # so that its bounds tell
         elif self.is_native and isinstance(step, Staged):
             assume(step > 0, "a step that is known only at run time is positive")
@@ -187,14 +196,6 @@ RULES: dict[str, Callable[[Builtins, Operator, Sequence[Known], Type], Known]] =
     **dict.fromkeys(("py::setitem", "py::delitem", "py::iadd", "list::append", "list::extend"), Builtins._edit),
     **dict.fromkeys(("list::insert", "list::pop", "list::reverse", "list::clear"), Builtins._edit),
 }
-
-
-def _is_negative_here(step: Int) -> bool:
-    """If the arguments settle it, calls where it is not so get another version."""
-    try:
-        return bool(step < 0)
-    except Undecided:
-        return False
 
 
 def _folds(operator: Operator, result: Type) -> bool:

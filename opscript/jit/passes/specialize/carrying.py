@@ -16,7 +16,6 @@ from opscript.jit.passes.specialize.values import Known, Rows, StagedList, Unset
 
 _MAX_ITEMS = 128
 _Items: TypeAlias = dict[StagedList, list[Known]]
-_UNPACKED = types.list_of(types.ANY)  # the paths may declare different items
 
 
 class Unfollowed(Exception):
@@ -41,6 +40,7 @@ class Carrier:
         """The caller's lists are followed only if the loop `runs`, so that they cannot come out at its end."""
         self._residual, self._loop, self._follows = residual, loop, follows
         self._home = residual.scopes.block
+        self._item_type: types.Type = types.NEVER  # wide enough for each of the lists
         self._first_items: _Items = {}  # of the lists from before the loop that it follows
         self._edited: dict[StagedList, Known] = {}  # those whose items it sets, packed
         self._initial = [self._pack(value, self._first_items, takes_arguments=runs) for value in initial]
@@ -65,14 +65,13 @@ class Carrier:
             return tuple_like(value, map(pack, value))
         if not (self._follows and isinstance(value, StagedList) and isinstance(value.items, list)):
             return value
-        has_tensors = value.type == _UNPACKED or types.contains_tensor(value.type)
-        is_wanted = has_tensors and 0 < len(value.items) <= _MAX_ITEMS
+        is_wanted = types.contains_tensor(value.type) and 0 < len(value.items) <= _MAX_ITEMS
         is_own = self._is_inside(value) if is_leaving else self._residual.scopes.resolve(value.home) is self._home
         if not (is_wanted and is_own and value.value is None and (not value.is_argument or takes_arguments())):
             return value
         if value in seen:
             self._give_up()
-        seen[value] = list(value.items)
+        seen[value], self._item_type = list(value.items), types.join(self._item_type, value.type.children[0])
         return _Packed(map(pack, value.items))
 
     def _is_inside(self, value: StagedList) -> bool:
@@ -103,7 +102,7 @@ class Carrier:
         def unpack(value: Known) -> Known:
             if not isinstance(value, _Packed):
                 return tuple_like(value, map(unpack, value)) if isinstance(value, tuple) else value
-            made = self._residual.new_list(_UNPACKED, list(map(unpack, value)))
+            made = self._residual.new_list(types.list_of(self._item_type), list(map(unpack, value)))
             made.is_argument = self._has_arguments and block is not self._home  # as it may be, in the first pass
             return made
 

@@ -26,12 +26,13 @@ from opscript.jit.passes.specialize.mode import Mode
 from opscript.jit.passes.specialize.numbers import Numbers
 from opscript.jit.passes.specialize.operators import Operators
 from opscript.jit.passes.specialize.residual import Residual
-from opscript.jit.passes.specialize.values import Known, known_type, unpacked
+from opscript.jit.passes.specialize.values import Known, StagedList, known_type, unpacked
 from opscript.jit.passes.specialize.variants import Variants
 from opscript.ops.core.operator import Operator
 from opscript.ops.core.registry import find_operator
 from opscript.ops.core.staged import Bailout, Int, Stage, Staged, StagedTensor, Step, Undecided
 from opscript.types import Type
+from opscript.types.containers import leaves
 
 
 @define
@@ -99,8 +100,22 @@ class Evaluator:
 
     def _return(self, block: Block, values: Sequence[Known]) -> Outcome:
         if self.residual.mode is Mode.NATIVE:
+            for value, result in zip(values, block.results):
+                self._hand_over_lists(value, result.node)
             values = [ndarrays.boxed(self.residual, value, result.type) for value, result in zip(values, block.results)]
         return Outcome(Exit.RETURN, values)
+
+    def _hand_over_lists(self, value: Known, maker: Node | None) -> None:
+        """If native code cannot return a list, the blame goes to the node that gave it, and not to the last one."""
+        residual, origin = self.residual, self.residual.origin
+        for each in leaves(value):
+            if isinstance(each, StagedList) and isinstance(each.items, list) and each.value is None:
+                self._hand_over_lists(tuple(each.items), maker)
+                residual.origin = maker
+                made = residual.realize(each).node
+                if each.is_argument and made:
+                    residual.reasons[made] = "it gives a list that the caller has"
+        residual.origin = origin
 
     def _step(self, node: Node, *arguments: Known) -> Outcome:
         """A node that is not control flow."""

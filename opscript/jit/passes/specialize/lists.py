@@ -117,7 +117,10 @@ class Lists:
         if widened != target.item_type and not target.escaped:
             target.item_type = widened
             self.scopes.revised.append(target.home)
-        self.residual.emit(operator.name, [value, *map(self.residual.materialize, rest)], [], operator.overload_name)
+        inputs = [value, *map(self.residual.materialize, rest)]
+        node = self.residual.emit(operator.name, inputs, [], operator.overload_name)
+        if target.is_argument:
+            self.residual.reasons[node] = "it changes a list that the caller has"
         return None
 
     def read(self, operator: Operator, target: StagedList, index: Known, result: Type) -> Known:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -18,7 +17,7 @@ from opscript.jit.passes.specialize.jumps import Outcome, Rolled, Target, Walk
 from opscript.jit.passes.specialize.merging import Pattern, Slot, same_patterns, slots
 from opscript.jit.passes.specialize.mode import Mode
 from opscript.jit.passes.specialize.values import Known, Rows, formula, is_same, known_type
-from opscript.ops.core.staged import Int, Undecided, assume, proved
+from opscript.ops.core.staged import Int, Undecided, assume, known_to_hold, proved
 from opscript.types import Type, sizes
 
 _MAX_UNROLLED_NODES = 600
@@ -185,7 +184,7 @@ class Loops:
                 residual.emit(Kind.IF, [test], [], blocks=[ending, Block()])
             return [rows.item(index)]
 
-        body = self._fixed_point(node, initial, enter, may_peel, lambda: _surely_runs(length - skip))
+        body = self._fixed_point(node, initial, enter, may_peel, lambda: known_to_hold(length > skip))
         return count, body
 
     def _emit_for(self, iterable: Value, body: _Body) -> Outcome:
@@ -252,12 +251,6 @@ def _has_no_native_type(slot: Slot) -> bool:
     if isinstance(slot.type, types.TensorType):
         return not slot.alternatives and (slot.type.dtype is None or slot.type.shape is None)
     return not slot.alternatives and isinstance(slot.type, types.UnionType)
-
-
-def _surely_runs(length: Int) -> bool:
-    with contextlib.suppress(Undecided):
-        return bool(length > 0)
-    return False
 
 
 def _runs_once(length: Int, may_skip: bool) -> Int:

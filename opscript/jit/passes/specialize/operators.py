@@ -64,7 +64,6 @@ class Operators:
         self.keep, self.freezes_contents, self.for_gradients = keep, freezes_contents, for_gradients
         self.devices = Devices(residual.graph)
         self.is_native = residual.mode is Mode.NATIVE
-        self.reasons: dict[Node, str] = {}  # why a node could be neither decomposed nor inferred
         self._given_out: list[Known] = []  # the results that the rules which are running have got
 
     def call(self, operator: Operator, arguments: Sequence[Known]) -> Known:
@@ -101,7 +100,7 @@ class Operators:
             with contextlib.suppress(Undecided):
                 return self._kept(operator, operator.shape_rule, given, arguments, declared)
         node = self.emit(operator, given, declared)
-        self.reasons[node] = reason
+        self.residual.reasons[node] = reason
         return packed(self.residual.lift_outputs(node))
 
     def decompose_natively(self, operator: Operator, arguments: Sequence[Known]) -> Known:

@@ -47,6 +47,7 @@ class Residual:
         self.span: Span | None = None
         self.origin: Node | None = None  # the node of the given graph that is being evaluated
         self.origins: dict[Node, Node] = {}
+        self.reasons: dict[Node, str] = {}  # why a node could be neither decomposed nor inferred, or cannot be native
         self.discardable: set[Node] = set()  # safe to remove if unused: these cannot raise
         self.grad_mode: bool | str = True  # of the nodes that are added
         self._is_scratch = False

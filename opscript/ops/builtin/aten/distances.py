@@ -7,7 +7,7 @@ from opscript.ops.core.layouts import CONTIGUOUS
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
-from opscript.ops.core.staged import greatest, proved, require
+from opscript.ops.core.staged import greatest, known_to_hold, proved, require
 from opscript.types import dtypes
 
 _MANY_ROWS = 25  # above this, Euclidean distances go through a matrix product, as they do in torch
@@ -59,7 +59,7 @@ def cdist(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor:
     require_same_dtype("cdist", a, b)
     require(mode in (None, 0, 1, 2), "compute_mode must be 0, 1 or 2, not {}", mode)
     may_multiply = p == 2 and mode != 2 and dtypes.is_floating(a.dtype)
-    if may_multiply and (mode == 1 or greatest(a.shape[-2], b.shape[-2]) > _MANY_ROWS):
+    if may_multiply and (mode == 1 or known_to_hold(greatest(a.shape[-2], b.shape[-2]) > _MANY_ROWS)):
         return euclidean_distances(a, b)
     return _lengths(aten.sub(aten.unsqueeze(a, -2), aten.unsqueeze(b, -3)), p)
 

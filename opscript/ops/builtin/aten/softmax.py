@@ -1,6 +1,5 @@
 """Softmax and the other operators that normalise exponentials."""
 
-import contextlib
 import math
 from collections.abc import Callable
 
@@ -13,7 +12,7 @@ from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import wrap_dims
-from opscript.ops.core.staged import Undecided, proved, require, tensor_type
+from opscript.ops.core.staged import known_to_hold, proved, require, tensor_type
 from opscript.ops.primitives.summation import add_up, reduce
 from opscript.types import Array, TensorType, dtypes
 from opscript.types.dtypes import DType
@@ -28,9 +27,8 @@ def _softmax_shape(x: Tensor, dim: int, dtype: DType | None) -> TensorType:
 
 def _largest(x: Tensor, dims: Dims) -> Tensor:
     """`amax` that keeps its dimensions and gives -inf for no elements, since a loop's sizes may not tell which."""
-    with contextlib.suppress(Undecided):
-        if count_along(x, dims) > 0:
-            return aten.amax(x, dims, True)
+    if known_to_hold(count_along(x, dims) > 0):
+        return aten.amax(x, dims, True)
     axes = wrap_dims(dims, x.ndim)
     amounts = [amount for dim in reversed(range(x.ndim)) for amount in (0, int(dim in axes))]
     return aten.amax(aten.constant_pad_nd(x, amounts, -math.inf), dims, True)

@@ -76,14 +76,6 @@ def same_rank(x: Tensor, *_: object) -> TensorType:
     return partly_known(tensor_type(x).dtype, lambda: [None] * x.ndim)
 
 
-def known_to_hold(condition: bool) -> bool:
-    """The answer if the compiler can give one, else False. For a rare case that the common path also checks."""
-    try:
-        return bool(condition)
-    except Undecided:
-        return False
-
-
 def extremes(dtype: DType) -> tuple[float, float]:
     if dtype.kind in "iu":
         return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from opscript.ops.builtin.onnx import activations
 from opscript.ops.builtin.onnx.forms import onnx_op
-from opscript.ops.builtin.onnx.helpers import add_optional, known_to_hold, positions
+from opscript.ops.builtin.onnx.helpers import add_optional, positions
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.rules import require_same_shape
-from opscript.ops.core.staged import require, scan
+from opscript.ops.core.staged import known_to_hold, require, scan
 
 Activation = Callable[[Tensor], Tensor]
 State = Sequence[Tensor]  # the hidden state first

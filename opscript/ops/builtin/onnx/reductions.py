@@ -3,11 +3,12 @@
 from collections.abc import Callable
 
 from opscript.ops.builtin.onnx.forms import onnx_op
-from opscript.ops.builtin.onnx.helpers import extremes, item, items, known_to_hold, pad_constant, product, wrap_axes
+from opscript.ops.builtin.onnx.helpers import extremes, item, items, pad_constant, product, wrap_axes
 from opscript.ops.core.accumulation import cast
 from opscript.ops.core.operands import Pair, Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import reduced_shape, wrap_dim
+from opscript.ops.core.staged import known_to_hold
 from opscript.types import dtypes
 
 # (x, axes, keepdims). With no axes it reduces nothing, though it still squares or takes logarithms.

@@ -7,7 +7,6 @@ from opscript.ops.builtin.onnx.forms import onnx_op
 from opscript.ops.builtin.onnx.helpers import (
     item,
     items,
-    known_to_hold,
     pad_constant,
     positions,
     product,
@@ -19,7 +18,7 @@ from opscript.ops.builtin.onnx.helpers import (
 from opscript.ops.core.operands import Tensor
 from opscript.ops.core.registry import aten
 from opscript.ops.core.shapes import broadcast_shapes, with_size, wrap_dim
-from opscript.ops.core.staged import Undecided, assume, greatest, least, proved, require
+from opscript.ops.core.staged import Undecided, assume, greatest, known_to_hold, least, proved, require
 
 _MAX_OUTPUTS = 4096
 _FAR = 10**9  # exporters write this, or the largest int32 or int64, for "to the end"

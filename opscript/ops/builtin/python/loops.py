@@ -12,7 +12,7 @@ from opscript.ops.builtin.python import containers, iteration, mathematics, numb
 from opscript.ops.core.loops import NUMBER_LISTS, build_list, choose, for_each, lists, native_decomposition, py, repeat
 from opscript.ops.core.operands import Operand
 from opscript.ops.core.registry import Namespace, aten
-from opscript.ops.core.staged import Staged, assume, greatest, least, require
+from opscript.ops.core.staged import Staged, StagedTensor, assume, greatest, known_to_hold, least, require
 from opscript.types import Type
 
 assert containers and iteration and mathematics and numbers and sequences  # they declare the operators
@@ -163,6 +163,13 @@ def _sum_tensors(items: object, start: Operand) -> object:
     assume(length > 0, "the sum has the type of the items")
     total = aten.add(start, py.getitem(items, 0))
     return repeat(length - 1, lambda index, total: [aten.add(total, py.getitem(items, index + 1))], total)[0]
+
+
+@native_decomposition("py::index")
+def _index(x: object) -> object:
+    if not isinstance(x, StagedTensor) or x.dtype.kind not in "biu" or not known_to_hold(x.size == 1):
+        return NotImplemented
+    return aten.Int(x)
 
 
 @native_decomposition("py::pow.int", "py::pow.Scalar")

@@ -409,3 +409,8 @@ def test_a_record_is_frozen_and_compared_by_its_fields_from_its_first_instance()
     assert first != Point(1, 3)
     with pytest.raises(AttributeError):
         first.x = 3
+
+
+def test_a_name_that_is_declared_a_list_may_be_given_to_the_joined_tensor():
+    source = "def f(x: Tensor):\n    rows: list[Tensor] = [x, x]\n    rows = torch.cat(rows)\n    return rows + 1"
+    assert opscript.CompilationUnit(source).f(np.zeros(1)).tolist() == [1, 1]

@@ -170,6 +170,18 @@ def test_a_tensor_bounds_a_slice_natively():
     agree(source, (np.arange(40, dtype=np.float32).reshape(10, 4), np.arange(10) - 3))
 
 
+@pytest.mark.parametrize("shaped", ["x[:n].view(n, 2, 2)", "x[:n].reshape(2, n, -1)", "x[0, None].expand(n, 4)"])
+def test_a_size_from_the_data_shapes_a_view_natively_unless_it_is_minus_one(shaped):
+    source = f"""
+        def f(x, lengths):
+            n = int(lengths.max())
+            return {shaped} * 2
+    """
+    x = np.arange(40, dtype=np.float32).reshape(10, 4)
+    agree(source, (x, np.array([3, 7])), (x, np.array([1, 1])))
+    agree(source, *((x, np.array([n, n])) for n in (5, 0, -1, -2, 11)), stays_native=False)
+
+
 def test_only_the_changes_to_the_callers_list_are_left_to_python():
     source = """
         def f(x, states: list[list[Tensor]]):

@@ -9,11 +9,11 @@ from opscript.errors import did_you_mean
 from opscript.ir import Exit, Kind, Value
 from opscript.jit.frontend import coercion, dialects, flow, modules, narrowing, python_objects
 from opscript.jit.frontend.environment import MAY_BE_UNSET, InCell, Path, Unset
-from opscript.jit.frontend.inference import could_hold, unify_growing, widen
+from opscript.jit.frontend.inference import could_hold, is_generic, unify_growing, widen
 from opscript.jit.frontend.items import Item
 from opscript.jit.frontend.scopes import Scope, Variable
 from opscript.jit.frontend.session import Site
-from opscript.types import NEVER, NONE, GenericType, TupleType, contains, is_assignable, is_subtype, list_of
+from opscript.types import NEVER, NONE, GenericType, TensorType, TupleType, contains, is_assignable, is_subtype, list_of
 
 if TYPE_CHECKING:
     from opscript.jit.frontend.builder import FunctionBuilder
@@ -72,6 +72,12 @@ def _load_global(b: FunctionBuilder, name: str) -> Item:
 def store(b: FunctionBuilder, name: str, item: Item) -> None:
     if (variable := b.scope.find(name)) is None:
         raise b.unsupported(f"a script cannot assign the global '{name}'", "keep the value in a global list or dict")
+    if (
+        isinstance(item, Value)
+        and isinstance(item.type, TensorType)
+        and is_generic(b.declared.get(variable, NONE), "List")
+    ):
+        del b.declared[variable]  # as in `rows = cat(rows)`: the name is given to something else
     if variable in b.declared and not modules.is_live(item):  # a module is what it is, whatever interface is declared
         declared = b.declared[variable]
         item = b.value(item, declared)

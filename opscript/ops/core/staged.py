@@ -33,6 +33,10 @@ class Bailout(Undecided):
     """No error: native code relied on something that does not hold, and the call goes on in Python."""
 
 
+class NativeBailout(Bailout):
+    """For a shape rule: anywhere but in native code, the question that it settles stays `Undecided`."""
+
+
 # (index, state) -> (a row of the result, the next state)
 Step = Callable[[Any, Sequence[Any]], tuple[Any, Sequence[Any]]]
 

@@ -11,7 +11,7 @@ from opscript.ops.core.operands import Tensor
 from opscript.ops.core.operator import Trait
 from opscript.ops.core.rules import broadcasts, require_sizes, same_dtype
 from opscript.ops.core.shapes import slice_bounds, with_size, wrap_dim, wrap_dims
-from opscript.ops.core.staged import greatest, least, proved, require
+from opscript.ops.core.staged import NativeBailout, Undecided, greatest, least, proved, require
 from opscript.types import Array
 
 
@@ -24,10 +24,18 @@ def alias(x: Array) -> Array:
     return x.view()
 
 
+def _is_free(size: int) -> bool:
+    try:
+        return bool(size == -1)
+    except Undecided:
+        require(size != -1, "a size that comes from the data is not -1", error=NativeBailout)
+        return False
+
+
 def filled_in(shape: Sequence[int], count: int) -> list[int]:
     """A shape of `count` elements, with its -1 worked out."""
     sizes, message = list(shape), "shape {} is invalid for {} elements"
-    free = [dim for dim, size in enumerate(sizes) if size == -1]
+    free = [dim for dim, size in enumerate(sizes) if _is_free(size)]
     require(len(free) < 2, "only one size can be -1, not as in {}", shape)
     given = math.prod(require_sizes([size for dim, size in enumerate(sizes) if dim not in free]))
     if free:
@@ -89,7 +97,7 @@ def _expanded(x: Tensor, shape: Sequence[int], implicit: bool = False) -> Sequen
     require(added >= 0, message, x.shape, shape)
     sizes = list(shape)
     for dim, have in enumerate(x.shape, added):
-        if sizes[dim] == -1:
+        if _is_free(sizes[dim]):
             sizes[dim] = have
         elif not proved(have == 1):
             require(broadcasts(have, sizes[dim]), message, x.shape, shape)

@@ -9,7 +9,7 @@ from opscript.ir import Block, Exit, Kind
 from opscript.jit.passes.specialize.mode import Mode
 from opscript.jit.passes.specialize.residual import Residual
 from opscript.jit.passes.specialize.values import Known
-from opscript.ops.core.staged import Bailout, InvalidValue, Staged, StagedNumber, Undecided
+from opscript.ops.core.staged import Bailout, InvalidValue, NativeBailout, Staged, StagedNumber, Undecided
 
 
 class Refusal(Exception):
@@ -27,6 +27,8 @@ class Checks:
     def check(self, condition: Known, message: str, error: type[Exception], details: Sequence[object] = ()) -> None:
         """Every run-time check is made here."""
         residual = self.residual
+        if error is NativeBailout and residual.mode is not Mode.NATIVE:
+            raise Undecided("a size that is known only at run time")
         if isinstance(condition, Staged):
             is_bool = condition.type is types.BOOL
             test = residual.materialize(condition) if is_bool else residual.emit_call("py::bool", condition)

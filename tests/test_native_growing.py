@@ -1,13 +1,10 @@
 """Tensors that a loop extends: growing in place shows in no value, layout, write or shared memory."""
 
-import itertools
-
 import numpy as np
 import pytest
-from native_programs import agree, assert_same, outcome, script, story
+from native_programs import agree, agree_wholly, story
 
 from opscript.codegen.native.lower import growing
-from opscript.types.containers import map_leaves
 
 rng = np.random.default_rng(0)
 
@@ -21,23 +18,6 @@ def appends(monkeypatch):
     found, append = [], growing.append
     monkeypatch.setattr(growing, "append", lambda *arguments: found.append(None) or append(*arguments))
     return found
-
-
-def traits(result, arguments):
-    """What a caller sees besides the values: the layouts, and which tensors share memory."""
-    arrays = []
-    map_leaves(lambda leaf: arrays.append(leaf) if isinstance(leaf, np.ndarray) else None, (result, arguments))
-    strides = [[step for size, step in zip(x.shape, x.strides) if size > 1 and x.size] for x in arrays]
-    return strides, [np.shares_memory(*pair) for pair in itertools.combinations(arrays, 2)]
-
-
-def agree_wholly(source, *calls):
-    native, reference = script(source), script(source, "interpreter")
-    for arguments in calls:
-        got, want = outcome(native, arguments), outcome(reference, arguments)
-        assert_same(got, want)
-        assert traits(*got) == traits(*want)
-    return native
 
 
 LOOPS = {

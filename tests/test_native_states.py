@@ -1,10 +1,9 @@
 """Loops that carry each layer's state in a list: they stay native, and a second name for the list still shows."""
 
-from random import Random
-
 import numpy as np
 import pytest
-from native_programs import agree, story
+import random_sharing
+from native_programs import agree, agree_wholly, story
 
 rng = np.random.default_rng(0)
 
@@ -108,31 +107,9 @@ def test_a_second_name_for_a_list_shows(name):
         agree(program(*lines, f"return ({read}) * 2"), *calls((5, 0)), stays_native=False)
 
 
-def random_statement(random, depth):
-    one, other = random.choices("abc", k=2)
-    item, place = f"{random.choice('abc')}[{random.randrange(2)}]", random.randrange(2)
-    simple = [
-        *[f"{one}[{place}] = ({item} + x) % 13", f"x = (x * 2 + {item}) % 17", f"{one} = [{item} + 1, x * 1]"] * 3,
-        f"{one} = {other}",
-        f"{one}, {other} = {other}, {one}",
-        f"{one} = list({other})",
-    ]
-    if depth:
-        simple += ["if x.sum() % 5 == 0: break", "if x.sum() % 3 == 0: continue"]
-    if depth > 1 or random.random() < (0.85 if depth else 0.5):
-        return [random.choice(simple)]
-    body = [line for _ in range(random.randint(1, 4)) for line in random_statement(random, depth + 1)]
-    header = random.choice(["for i in range(n):"] * 2 + ["for i in range(stop):"] + ["if x.sum() % 2 == 0:"] * depth)
-    return [header, *(f"    {line}" for line in body)]
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_random_uses_of_lists_agree_with_the_interpreter(seed):
-    random = Random(seed)
-    lines = [line for _ in range(4) for line in random_statement(random, 0)]
-    read = " + ".join(f"{name}[0] * 3 + {name}[1]" for name in random.sample("abc", random.randint(1, 3)))
-    source = program("a, b, c = [x * 2, x + 1], [x * 3, x + 2], [x * 5, x + 3]", *lines, f"return x + {read}")
-    agree(source, *calls((6, 3), (2, 0)), stays_native=False)
+@pytest.mark.parametrize("seed", range(40))
+def test_random_uses_of_lists_and_views_agree_with_the_interpreter(seed):
+    agree_wholly(random_sharing.program(seed), *random_sharing.calls(), same_layouts=False)
 
 
 def test_the_callers_list_is_changed_by_the_first_pass():
@@ -197,3 +174,26 @@ def test_only_the_changes_to_the_callers_list_are_left_to_python():
         "py::setitem: it changes a list that the caller has",
         "prim::TupleConstruct: prim::ListArgument: it gives a list that the caller has",
     ]
+
+
+SHARING = {
+    "one_tensor_in_two_items": "a = [x * 1] * 2|for i in range(n): a[0].add_(1); a = [a[1] + 1, a[0] * 2]|return a",
+    "one_tensor_in_two_variables": "h = c = x * 1|for i in range(n): h.add_(1); h, c = c + 1, h * 2|return h, c",
+    "one_constant_in_two_items": "a = [torch.zeros(4, 4)] * 2|for i in range(n): a[i % 2] += x|return a",
+    "an_item_from_its_transpose": "a = [x * 1, x * 2]|for i in range(n): a[i % 2] = a[0].T + 1|return torch.stack(a)",
+    "a_history": "o, a = [], [x * 1, x * 2]|for i in range(n): o.append(a[0]); a[0] = a[0] + a[1]|return o",
+    "one_item_kept_often": "o, a = [], [x * 1, x * 2]|for i in range(n): a[i // 9] = x + i; o.append(a[1])|return o",
+    "a_popped_item_flipped": "a = [x * 1]|for i in range(n): a.append(a.pop().flip(0) + i)|return torch.stack(a)",
+}
+NATIVE_SHARING = {
+    "one_list_twice": "a = b = [x * 1, x * 2]|for i in range(n): a[0] = a[1] + 1|return a, (b, [x * 3])",
+    "two_equal_lists": "y = x * 1|return [y], [y]",
+    "views_of_a_constant": "z = torch.arange(12).view(3, 4)|return z[1:, 2], x * 2, z.T, z, z, z.clone(), z[0, 0]",
+}
+
+
+@pytest.mark.parametrize("name", SHARING | NATIVE_SHARING)
+def test_what_is_one_in_python_is_one_in_native_code(name):
+    source = "\n    ".join(["def f(x, n: int):", *(SHARING | NATIVE_SHARING)[name].split("|")])
+    native = agree_wholly(source, *((np.arange(16, dtype=np.float32).reshape(4, 4), n) for n in (5, 0, 1)))
+    assert name in SHARING or "python" not in story(native)

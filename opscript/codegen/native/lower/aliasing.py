@@ -81,13 +81,16 @@ class Aliasing:
         number = of_size(self._born.setdefault(storage, -len(self._born) - 1))  # a constant is older than everything
         return self._born_in[storage].passes * _TIMES + number if storage in self._born_in else number
 
+    def _shows_from(self, storage: Storage, copy: _Copy, source: Storage) -> int:
+        """The time after which a write to `source` would show. What outlives a pass sees all of the next one."""
+        loop_start = self._repeated_since(copy, source) if storage.home in (Home.MERGED, Home.LIST) else None
+        return copy.time if loop_start is None else loop_start
+
     def verify(self) -> None:
         for storage, copies in self._copies.items():
-            outlives_pass = storage.home in (Home.MERGED, Home.LIST)  # so it sees the next pass's earlier writes
             for copy in (each for each in copies if each.origin is not storage):
                 sources = self.sources(copy.origin)
-                since = {s: (outlives_pass and self._repeated_since(copy, s)) or copy.time for s in sources}
-                changes_later = any(self._written.get(source, -1) > time for source, time in since.items())
+                changes_later = any(self._written.get(s, -1) > self._shows_from(storage, copy, s) for s in sources)
                 is_last_use = copy.is_last_use and not self._repeated_since(copy, copy.origin)
                 is_moved = is_last_use and not any(source.is_external for source in sources)
                 if changes_later or (storage.is_written and not is_moved):
@@ -113,7 +116,7 @@ class Aliasing:
     def _repeats(self, items: Storage) -> bool:
         copies = self._copies.get(items, [])
         sources = [each for copy in copies for each in self.sources(copy.origin)]
-        is_repeated = any(self._repeated_since(copy, copy.origin) for copy in copies)
+        is_repeated = any(self._repeated_since(copy, each) for copy in copies for each in self.sources(copy.origin))
         return items in sources or len(sources) > len(set(sources)) or is_repeated
 
 

@@ -108,7 +108,7 @@ class Items:
         for have, want in zip(tensor.shape, self.item_shape):
             r.check_equal(have, want, Cause.ASSUMPTION)
         r.aliasing.copied(tensor.storage, self.storage)
-        r.fill(views.select(self.rows(place, tensor.shape, 1), 0, 0), lambda index: r.read(tensor, index))
+        r.overwrite(views.select(self.rows(place, tensor.shape, 1), 0, 0), tensor)
         r.forget_formulas()
 
     def append(self, r: Lowering, item: Value, for_caller: bool = False) -> None:

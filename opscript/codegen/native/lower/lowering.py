@@ -50,6 +50,7 @@ class Packed(NamedTuple):
 
     cls: type
     items: tuple[Any, ...]
+    identity: Value | None = None  # of a list
 
 
 class Opaque(NamedTuple):
@@ -234,7 +235,8 @@ class Lowering(Recorder):
     def is_last_use(self, value: Value) -> bool:
         """Whether nothing else has a name for this tensor's memory."""
         operator = value.node and _operator(value.node)
-        return len(self.users[value]) == 1 and not (operator and (operator.is_view or operator.is_in_place))
+        uses = sum(user.inputs.count(value) if user else 1 for user in self.users[value])
+        return uses == 1 and not (operator and (operator.is_view or operator.is_in_place))
 
     def hands_over(self, value: Value) -> bool:
         """Whether a list is never used again under its present name, nor twice where it is used now."""
@@ -261,7 +263,7 @@ class Lowering(Recorder):
             and not is_indexed
             and not (travels and len({v.type for v in node.inputs}) < 2)
         ):
-            return Packed(list, items)
+            return Packed(list, items, node.output)
         made, is_argument = Items(self), node.kind == Kind.LIST_ARGUMENT
         for item in node.inputs:
             made.append(self, item, is_argument)

@@ -295,6 +295,13 @@ class Recorder:
         index = self.loops_over(target.shape, self.order_like(target.shape, target))[1]
         if source.storage is storage and source.address(index) == target.address(index):
             return  # `x[1:] += y` ends by assigning the view to itself
+        source = self.overwrite(target, source)
+        self.note_write(storage)
+        self.add_twin(target, source)
+
+    def overwrite(self, target: View, source: View) -> View:
+        """A source that is computed from other elements of the same storage is saved first. Gives what was read."""
+        storage, index = target.storage, self.loops_over(target.shape, self.order_like(target.shape, target))[1]
         loads = [each for each in expressions.walk([self.read(source, index)]) if each.op == "load"]
         own = set(expressions.parts(expressions.load(storage, target.address(index))))
         if any(each.data.storage is storage and each not in own for each in loads):
@@ -302,8 +309,7 @@ class Recorder:
             self.fill(saved, functools.partial(self.read, source))
             source = saved
         self.fill(target, functools.partial(self.read, source))
-        self.note_write(storage)
-        self.add_twin(target, source)
+        return source
 
     def constant(self, array: Any, frozen: bool) -> View:
         if not dtypes.is_machine_number(array.dtype) or not array.dtype.isnative or not array.flags.aligned:

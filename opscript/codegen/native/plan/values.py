@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from opscript.codegen.native.expressions import Expr
 from opscript.codegen.native.plan.storage import Storage
+from opscript.ir import Value
 from opscript.types.dtypes import DType
 from opscript.types.sizes import Size
 
@@ -51,6 +52,7 @@ class RangeResult(NamedTuple):
 class SequenceResult(NamedTuple):
     cls: type  # list, or a class of tuples
     items: tuple[Result, ...]
+    identity: Value | None = None  # of a list, which is one object wherever it appears
 
 
 class ObjectResult(NamedTuple):
@@ -74,8 +76,8 @@ def as_scalars(result: Result) -> Result:
             return result._replace(is_scalar=True)
         case ListResult(item_shape=()):
             return result._replace(holds_scalars=True)
-        case SequenceResult(cls, items):
-            return SequenceResult(cls, tuple(map(as_scalars, items)))
+        case SequenceResult(_, items):
+            return result._replace(items=tuple(map(as_scalars, items)))
     return result
 
 

@@ -107,6 +107,7 @@ class Carrier:
             return made
 
         for each in self._first_items:
+            # Any use of it would be by a second name.
             each.items = Rows(self._give_up, self._give_up)
         for each, packed in zip(self._edited, state[count:]):
             assert isinstance(packed, tuple)

@@ -104,13 +104,23 @@ class Loops:
             if Exit.BREAK not in _early_exits(node):
                 return self._peeled(node, rows, initial)
             return self._first_pass_apart(node, [rows.item(0), *initial], functools.partial(self._rest, node, rows))
-        unsettled = [slot for slot in slots(body.patterns) if _is_mixed(slot.type)]
+        unsettled = self._unsettled(body)  # native code could carry these, but does better if a first pass settles them
         if unsettled and (self.is_native or (self.peels and proved(length > 0))) and node not in self.rolled:
             peeled = functools.partial(self._peeled, node, rows, initial)
             runs = _runs_once(length, may_skip=all(slot.alternatives for slot in unsettled))
             if runs is not False:
                 return self.branches.fork(runs, peeled, lambda: Outcome(Exit.YIELD, initial))
         return self._emit_for(residual.emit_call("py::range", count), body)
+
+    def _unsettled(self, body: _Body) -> list[Slot]:
+        """A size that grows with each pass stays open, whatever the first pass does."""
+        found = [slot for slot in slots(body.patterns) for _ in slot.parts]
+        growing: set[int] = set()
+        for arrival in body.target.arrivals[Exit.CONTINUE] if self.is_native else ():
+            with self.residual.scratch():
+                pairs = zip(body.block.parameters[1:], self.merger.fill(body.patterns, arrival.values))
+                growing.update(at for at, pair in enumerate(pairs) if _only_grows(found[at].type, *pair))
+        return [slot for at, slot in enumerate(found) if _is_mixed(slot.type) and at not in growing]
 
     def _peeled(self, node: Node, rows: Rows, initial: Sequence[Known]) -> Outcome:
         """The first pass often settles the types: `total = 0`, `state = None`."""
@@ -251,6 +261,15 @@ def _has_no_native_type(slot: Slot) -> bool:
     if isinstance(slot.type, types.TensorType):
         return not slot.alternatives and (slot.type.dtype is None or slot.type.shape is None)
     return not slot.alternatives and isinstance(slot.type, types.UnionType)
+
+
+def _only_grows(slot: Type, before: Value, after: Value) -> bool:
+    """Whether a pass adds something to each size that a slot leaves open."""
+    shapes = [getattr(each, "shape", None) for each in (slot, before.type, after.type)]
+    if None in shapes:
+        return False
+    changes = [(old, new - old) for size, old, new in zip(*shapes) if size is None and new is not None]
+    return all(step != 0 and sizes.symbols(step).isdisjoint(sizes.symbols(old)) for old, step in changes)
 
 
 def _runs_once(length: Int, may_skip: bool) -> Int:

@@ -95,7 +95,7 @@ class Reader:
         self._words = {key: address + _WORD * at for at, key in enumerate([*site.numbers, *site.storages])}
         self._symbols: dict[sizes.Symbol, int] = {s: int(self._number(each)) for s, each in site.symbols.items()}
         self._owners: dict[Storage, Array] = {}
-        self._lists: dict[Storage, list[object]] = {}
+        self._lists: dict[Storage | Value, list[object]] = {}
 
     def _number(self, expr: Expr) -> float:
         number: float = np.frombuffer(ctypes.string_at(self._words[expr], expr.dtype.itemsize), expr.dtype).item()
@@ -120,8 +120,10 @@ class Reader:
                     rows = self._copy(storage, math.prod(shape)).reshape(shape)
                     self._lists[storage] = rows.tolist() if item_shape is None else [np.array(row) for row in rows]
                 return self._lists[storage]
-            case SequenceResult(cls, items):
+            case SequenceResult(cls, items, identity):
                 found = list(map(self.read, items))
+                if identity is not None:
+                    return self._lists.setdefault(identity, found)
                 return found if cls is list else tuple.__new__(cls, found)
             case RangeResult():
                 return range(*self._ints(result))

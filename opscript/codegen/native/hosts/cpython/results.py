@@ -8,6 +8,7 @@ from opscript.codegen.native.expressions import Expr
 from opscript.codegen.native.hosts.cpython import api as py
 from opscript.codegen.native.llvm import Val, i32, i64
 from opscript.codegen.native.plan import ArrayResult, ListResult, ObjectResult, Result, SequenceResult, dense_strides
+from opscript.ir import Value
 from opscript.types import sizes
 
 
@@ -16,7 +17,7 @@ class Boxer:
 
     def __init__(self, frame: Frame, objects: py.Objects) -> None:
         self.f, self.frame, self.objects = frame.f, frame, objects
-        self._boxed: dict[ArrayResult | ListResult, Val] = {}
+        self._boxed: dict[ArrayResult | ListResult | Value, Val] = {}
 
     def box(self, value: Result) -> Val:
         """A borrowed reference."""
@@ -28,7 +29,10 @@ class Boxer:
         if isinstance(value, Expr):
             return objects.own(objects.number(self.frame.emitter().value(value)))
         if isinstance(value, SequenceResult):
-            return objects.sequence(value.cls, [self.box(item) for item in value.items])
+            if value.identity in self._boxed:
+                return self._boxed[value.identity]
+            made = objects.sequence(value.cls, [self.box(item) for item in value.items])
+            return made if value.identity is None else self._boxed.setdefault(value.identity, made)
         if isinstance(value, ArrayResult | ListResult):
             if value not in self._boxed:
                 self._boxed[value] = self._box_array(value) if isinstance(value, ArrayResult) else self._box_list(value)

@@ -5,6 +5,8 @@ import pytest
 import random_sharing
 from native_programs import agree, agree_wholly, story
 
+from opscript.jit.runtime.native import dispatch, signatures
+
 rng = np.random.default_rng(0)
 
 HELPERS = """
@@ -197,3 +199,32 @@ def test_what_is_one_in_python_is_one_in_native_code(name):
     source = "\n    ".join(["def f(x, n: int):", *(SHARING | NATIVE_SHARING)[name].split("|")])
     native = agree_wholly(source, *((np.arange(16, dtype=np.float32).reshape(4, 4), n) for n in (5, 0, 1)))
     assert name in SHARING or "python" not in story(native)
+
+
+def test_a_region_is_not_compiled_for_every_length_of_a_list_of_tuples():
+    source = """
+        def f(x, n: int):
+            beam = [(x, 0.5)]
+            for i in range(n):
+                name = str(i)
+                scores = torch.stack([each * score for each, score in beam]).sum(0)
+                beam.append((scores + len(name), 0.25))
+            return beam[-1][0]
+    """
+    native = agree(source, (np.ones(4), 12), stays_native=False)
+    assert 0 < story(native).count("native  ") < 8
+
+
+def test_a_list_that_grows_between_regions_is_not_read_at_each_pass(monkeypatch):
+    source = """
+        def f(x, n: int):
+            outputs = []
+            for i in range(n):
+                x = (x + len(str(i))) % 7
+                outputs.append(x * 2)
+            return torch.stack(outputs)
+    """
+    native, looks = agree(source, (np.ones(4), 100), stays_native=False), []
+    monkeypatch.setattr(dispatch, "kind_of", lambda value: looks.append(value) or signatures.kind_of(value))
+    native(np.ones(4), 100)
+    assert len(looks) < 10

@@ -11,6 +11,7 @@ from opscript.types.dtypes import DType
 from opscript.types.sizes import Size
 
 MAX_SIZE = 2**48  # of a dimension whose size is a symbol, so that most arithmetic on it cannot overflow
+CHANGES_A_LIST = "it changes a list that the caller has"  # which no signature allows
 
 
 @frozen

@@ -24,7 +24,7 @@ from opscript.codegen.native.plan import (
     as_size,
     dense_strides,
 )
-from opscript.codegen.native.signature import MAX_SIZE, ArraySpec
+from opscript.codegen.native.signature import CHANGES_A_LIST, MAX_SIZE, ArraySpec
 from opscript.ir import Node, Value
 from opscript.types import INT, GenericType, TensorType, Type, dtypes, sizes
 from opscript.types.sizes import Size
@@ -101,7 +101,7 @@ class Items:
 
     def put(self, r: Lowering, place: Size, item: Value, tensor: object) -> None:
         if self.is_argument:
-            raise Unsupported("it changes a list that the caller has")
+            raise Unsupported(CHANGES_A_LIST)
         if not isinstance(tensor, View):
             r.add(Put(Store(Access(self.storage, place + (self.start or 0)), r.scalar(item))))
             return

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opscript import types
+from opscript.codegen.native.signature import CHANGES_A_LIST
 from opscript.ir import Block
 from opscript.jit.passes.specialize.carrying import Carrier
 from opscript.jit.passes.specialize.mode import Mode
@@ -120,7 +121,7 @@ class Lists:
         inputs = [value, *map(self.residual.materialize, rest)]
         node = self.residual.emit(operator.name, inputs, [], operator.overload_name)
         if target.is_argument:
-            self.residual.reasons[node] = "it changes a list that the caller has"
+            self.residual.reasons[node] = CHANGES_A_LIST
         return None
 
     def read(self, operator: Operator, target: StagedList, index: Known, result: Type) -> Known:

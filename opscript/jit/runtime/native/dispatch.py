@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from opscript.codegen.native.expressions import Unsupported
-from opscript.codegen.native.signature import Spec
+from opscript.codegen.native.signature import CHANGES_A_LIST, Spec
 from opscript.cuda.arrays import CudaArray
 from opscript.ir import Graph, Node
 from opscript.jit.runtime.arguments import may_hold_tensors
@@ -25,6 +25,7 @@ from opscript.ops.eager.frameworks import hide_from_tracers
 from opscript.types.containers import leaves
 
 _MAX_STRINGS = 4  # sets of strings that get versions of their own
+_MAX_RECORD_COUNTS = 2  # lengths of a region's lists of tuples or lists, each of which needs code of its own
 _MAX_DEPTH = 64  # of regions within regions, each of which takes a few frames of the stack
 
 
@@ -64,6 +65,7 @@ class Dispatcher(Retargetable):
         self.splits: dict[Hashable, Split] = {}
         self.failures = 0
         self._declarations: list[list[Spec]] = []
+        self._record_counts: set[tuple[int, ...]] = set()
         self._strings: set[tuple[str, ...]] = set()
         self.versions.attach(
             Chain(self._miss, self._fail, self.retarget, (inspect.Parameter.empty,) * len(graph.inputs))
@@ -130,6 +132,8 @@ class Dispatcher(Retargetable):
     def _miss(self, *arguments: object) -> object:
         if self._has_one_string_too_many(arguments) and (split := self._split_at_strings):
             return split.run(*arguments)
+        if self._has_one_count_too_many(arguments):
+            return self._python(*arguments)
         kind = tuple(map(kind_of, arguments))
         if kind not in self.splits and self.versions.add(arguments):
             return self(*arguments)
@@ -141,6 +145,14 @@ class Dispatcher(Retargetable):
         if len(self._strings) < _MAX_STRINGS:
             self._strings.add(strings)
         return strings not in self._strings
+
+    def _has_one_count_too_many(self, arguments: Sequence[object]) -> bool:
+        """Such a list is Python's bookkeeping, as a beam's hypotheses are, and many small regions would each pay."""
+        lists = (each for each in arguments if type(each) is list) if self.depth else ()
+        counts = tuple(len(each) for each in lists if each and isinstance(each[0], list | tuple))
+        if len(self._record_counts) < _MAX_RECORD_COUNTS:
+            self._record_counts.add(counts)
+        return bool(counts) and counts not in self._record_counts
 
     @functools.cached_property
     def _takes_strings(self) -> bool:
@@ -159,8 +171,9 @@ class Dispatcher(Retargetable):
             self.splits[kind] = Split(self.graph, self._blame(arguments, str(refusal)), self)
             return
         split = self.splits[kind] = Split(self.graph, self._with_culprits(refusal.reasons), self)
-        # Without tensors other arguments would meet the same obstacles, so calls need not be told apart.
-        if not self.versions and not any(may_hold_tensors(value.type) for value in self.graph.inputs):
+        # Where other arguments would meet the same obstacles, calls need not be told apart.
+        changes_lists = all(reason.endswith(CHANGES_A_LIST) for reason in refusal.reasons.values())
+        if not self.versions and (changes_lists or not any(may_hold_tensors(v.type) for v in self.graph.inputs)):
             self.retarget(split.run)
 
     def _blame(self, arguments: Sequence[object], reason: str) -> Reasons:

@@ -41,7 +41,7 @@ def kind_of(value: Any) -> object:
         return value.dtype.names or value.dtype.num, value.ndim, value.flags.aligned
     if type(value) is CudaArray:
         return value.dtype.num, value.ndim, value.device
-    if _holds_like_arrays(value):
+    if type(value) is list and _holds_like_arrays(value[: _MAX_ITEMS + 1]):  # it may be growing in a loop
         return list, kind_of(value[0]), len(value) > _MAX_ITEMS
     if isinstance(value, tuple | list) and value and type(value[0]) not in (int, float):
         return type(value), *map(kind_of, value[: _MAX_ITEMS + 1])

@@ -4,12 +4,12 @@ import functools
 import gc
 import os
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+from leaks import assert_no_leak
 
 import opscript
 from opscript import CompilationUnit, ScriptError, script
@@ -138,17 +138,14 @@ def test_eight_threads_script_and_call(backend):
 def test_failing_calls_leak_nothing(backend):
     f, x = CompilationUnit("def f(x, i: int): return x[i] + 1", backend).f, grid()
 
-    def census():
+    def calls():
         for arguments in [(x, 1), (x, 9), (x, "1"), (x,), (opscript.from_numpy(x), 9)] * 300:
             try:  # noqa: SIM105
                 f(*arguments)
             except (IndexError, TypeError):
                 pass
-        gc.collect()
-        return sys.getrefcount(x), sys.getallocatedblocks()
 
-    _, (count, blocks), (later_count, later_blocks) = census(), census(), census()
-    assert later_count == count and later_blocks - blocks < 100
+    assert_no_leak(calls, x)
 
 
 @pytest.mark.parametrize("was_on", [False, True])

@@ -1,7 +1,6 @@
 """Native code in a real process: the cache, threads, signals, forks, leaks and other processors."""
 
 import ctypes
-import gc
 import mmap
 import os
 import subprocess
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from leaks import assert_no_leak
 from native_programs import agree, assert_same, script
 
 from opscript.codegen.native.cpu import target
@@ -130,18 +130,14 @@ def test_calls_leak_no_references():
     )
     function, xs = script(source), [X.copy(), X.copy()]
 
-    def census():
+    def calls():
         for index in [0, 1, 9] * 300:
             try:
                 function(xs, index)
             except IndexError:
                 assert index == 9
-        gc.collect()
-        return [sys.getrefcount(each) for each in (xs, *xs, X.dtype, np.dtype("int64"))], sys.getallocatedblocks()
 
-    census()
-    (counts, blocks), (later_counts, later_blocks) = census(), census()
-    assert later_counts == counts and later_blocks - blocks < 100
+    assert_no_leak(calls, xs, *xs, X.dtype, np.dtype("int64"))
 
 
 def against_a_wall(array, at_end):

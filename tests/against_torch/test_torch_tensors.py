@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytest
 import torch
+from leaks import assert_no_leak
 from torch import Tensor
 from torch.testing import assert_close
 
@@ -373,16 +374,12 @@ def test_calls_leak_nothing():
 
     function, xs = opscript.script(pick), [torch.ones(3), torch.ones(3)]
 
-    def census():
+    def calls():
         for index, last in [(0, xs[1]), (1, xs[1]), (9, xs[1]), (0, GAIN)] * 200:
             with contextlib.suppress(IndexError, TypeError):
                 function([xs[0], last], index)
-        gc.collect()
-        return [sys.getrefcount(each) for each in (*xs, GAIN, np.dtype("f"))], sys.getallocatedblocks()
 
-    census()
-    (counts, blocks), (later_counts, later_blocks) = census(), census()
-    assert later_counts == counts and later_blocks - blocks < 100
+    assert_no_leak(calls, *xs, GAIN, np.dtype("f"))
 
 
 def test_an_argument_that_is_kept_keeps_its_memory():

@@ -171,6 +171,15 @@ class Smoother(nn.Module):
         return self.calls
 
 
+def test_chunks_of_differing_lengths_are_joined(tmp_path):
+    unit = opscript.CompilationUnit(
+        "def f(x): return torch.cat([x[:, i : i + 4].cumsum(1) for i in range(0, x.size(1), 4)], 1)"
+    )
+    library = built(tmp_path, unit, {"f": ["Float(n, m)"]})
+    for shape in (3, 18), (1, 3), (2, 8):
+        np.testing.assert_allclose(library.f(normal(*shape)), unit.f(normal(*shape)), atol=1e-6)
+
+
 def test_a_model_keeps_its_state_from_call_to_call(tmp_path):
     model = opscript.script(Smoother())
     library = built(tmp_path, model, {"forward": ["Float(n, 8)"], "forget": []})

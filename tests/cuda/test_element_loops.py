@@ -60,3 +60,19 @@ def test_a_cache_grows_on_the_gpu_and_can_be_handed_to_the_interpreter(factor):
     """
     arguments = np.arange(24, dtype=np.float32).reshape(2, 3, 4), np.ones((2, 1, 4), np.float32), 25, factor
     assert_same(outcome_on_gpu(script(source), arguments), outcome(script(source, "interpreter"), arguments))
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("factor", [1, 10**6])
+def test_pieces_of_differing_lengths_are_joined_on_the_gpu(dim, factor):
+    source = f"""
+        def f(x, seen, n: int, factor: int):
+            out, count = [], 1
+            for i in range(0, x.size({dim}), n):
+                out.append(x.narrow({dim}, i, min(n, x.size({dim}) - i)) * 2 + seen)
+                seen += 1
+                count *= factor
+            return torch.cat(out, {dim}), count
+    """
+    arguments = np.arange(19 * 23, dtype=np.float32).reshape(19, 23), np.ones(1, np.float32), 4, factor
+    assert_same(outcome_on_gpu(script(source), arguments), outcome(script(source, "interpreter"), arguments))

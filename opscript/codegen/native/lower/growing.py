@@ -41,7 +41,7 @@ def growths(loop: Node, users: Mapping[Value, Sequence[Node | None]]) -> dict[Va
     found = {}
     for position, carried in enumerate(body.parameters[is_counted:]):
         sent = {block.results[position] for block in endings} - {carried}
-        if len(sent) == 1 and (growth := _growth(carried, longer := sent.pop())):
+        if len(sent) == 1 and (growth := _growth(carried, longer := sent.pop(), users)):
             if all(each not in returned and _is_only_read(each, users, may_travel=True) for each in (carried, longer)):
                 found[carried] = growth
     return found
@@ -54,17 +54,23 @@ def _own_blocks(block: Block) -> Iterator[Block]:
             yield from _own_blocks(inner)
 
 
-def _growth(old: Value, new: Value) -> Growth | None:
+def _growth(old: Value, new: Value, users: Mapping[Value, Sequence[Node | None]]) -> Growth | None:
     if new.node is None or new.node.kind != "aten::cat":
         return None
     (parts, dim), before, after = new.node.inputs, old.type, new.type
-    if not (parts.node and parts.node.kind == Kind.LIST_CONSTRUCT and parts.node.inputs[0] is old and dim.is_constant):
+    if not (parts.node and parts.node.kind == Kind.LIST_CONSTRUCT and _is_only_joined(parts, users)):
+        return None
+    if parts.node.inputs[:1] != [old] or not dim.is_constant:
         return None
     if not (isinstance(before, TensorType) and isinstance(after, TensorType) and before.shape and after.shape):
         return None
     changed = [at for at, (one, other) in enumerate(zip(before.shape, after.shape)) if one != other]
     is_alike = before.dtype == after.dtype and len(before.shape) == len(after.shape)
     return Growth(new.node, changed[0]) if is_alike and changed == [wrap_dim(dim.constant, len(after.shape))] else None
+
+
+def _is_only_joined(parts: Value, users: Mapping[Value, Sequence[Node | None]]) -> bool:
+    return all(each and each.kind in ("aten::cat", "aten::stack") for each in users[parts])
 
 
 def _is_only_read(value: Value, users: Mapping[Value, Sequence[Node | None]], may_travel: bool = False) -> bool:
@@ -74,7 +80,7 @@ def _is_only_read(value: Value, users: Mapping[Value, Sequence[Node | None]], ma
         if user is None or user.blocks:
             return may_travel
         if user.kind == Kind.LIST_CONSTRUCT:
-            return all(each and each.kind in ("aten::cat", "aten::stack") for each in users[user.output])
+            return _is_only_joined(user.output, users)
         if user.kind == layouts.LAID_OUT:
             return user.inputs[0] is not value or _is_only_read(user.output, users)
         operator = maker_of(user.outputs[0]) if user.outputs else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opscript.codegen.native import expressions
@@ -31,6 +31,8 @@ from opscript.types.sizes import Size
 
 if TYPE_CHECKING:
     from opscript.codegen.native.lower.lowering import Lowering
+
+UNLIKE_ITEMS = "the tensors of a list differ in shape"
 
 
 class Range(NamedTuple):
@@ -76,6 +78,14 @@ class Items:
         r.add(Assign({symbol: value}))
         return as_size(symbol)
 
+    def fixed(self, r: Lowering, size: Size) -> Size:
+        """The value that a size of the list's has now."""
+        if isinstance(size, int):
+            return size
+        now = self.snapshot(r, of_size(size))
+        r.examples.update(dict.fromkeys(sizes.symbols(now), r.example(size)))
+        return now
+
     @property
     def count(self) -> Expr:
         return expressions.variable(self.length, dtypes.INT64)
@@ -106,7 +116,7 @@ class Items:
             r.add(Put(Store(Access(self.storage, place + (self.start or 0)), r.scalar(item))))
             return
         for have, want in zip(tensor.shape, self.item_shape):
-            r.check_equal(have, want, Cause.ASSUMPTION)
+            r.check_equal(have, want, Cause.ASSUMPTION, UNLIKE_ITEMS)
         r.aliasing.copied(tensor.storage, self.storage)
         r.overwrite(views.select(self.rows(place, tensor.shape, 1), 0, 0), tensor)
         r.forget_formulas()
@@ -121,12 +131,7 @@ class Items:
                 raise Unsupported("it puts a list that has another name into a list")
             contents = contents.rows(0, (), self.snapshot(r, contents.count))
         place, shape = self.snapshot(r, self.count), getattr(contents, "shape", ()) if self.item_shape else ()
-        varying = {
-            sizes.as_symbol(slot): size for slot, size in zip(self.item_shape, shape) if not isinstance(slot, int)
-        }
-        if varying:
-            is_first = of_size(place) == 0
-            r.add(Assign({s: select(is_first, of_size(size), of_size(as_size(s))) for s, size in varying.items() if s}))
+        take_sizes(r, self.item_shape, shape, of_size(place) == 0)
         r.add(Grow(self.storage, (place + 1) * sizes.product(shape)))
         r.add(Assign({self.length: of_size(place + 1)}))
         self.put(r, place, item, contents)
@@ -147,12 +152,31 @@ class Items:
         r.aliasing.copied(self.storage, copy.storage)
         return copy
 
+    def joined(self, r: Lowering, count: Size, dim: int) -> View:
+        """`cat` of all the items, of which there are `count`."""
+        if self.item_type is None:
+            raise Unsupported("it joins a list before anything is put in it")
+        shape = tuple(self.fixed(r, size) for size in self.item_shape)
+        order = [*range(1, dim + 1), 0, *range(dim + 1, len(shape) + 1)]
+        moved = r.copy(views.permute(self.rows(0, shape, count), order))
+        if (joined := views.reshape(moved, [*shape[:dim], count * shape[dim], *shape[dim + 1 :]])) is None:
+            raise Unsupported("native code cannot join the items of this list")
+        return joined
+
     def _row(self, r: Lowering, place: Size, item_type: Type) -> Items:
         row = Items(r, None, self.is_argument)
         row.storage, row.item_type = self.storage, item_type
         row.start = self.snapshot(r, of_size(place * self.item_shape[0]))
         r.add(Assign({row.length: of_size(self.item_shape[0])}))
         return row
+
+
+def take_sizes(r: Lowering, slots: Sequence[Size], shape: Sequence[Size], is_first: Expr) -> None:
+    """The first item of a list sets the sizes that its type leaves open."""
+    varying = {symbol: size for slot, size in zip(slots, shape) if (symbol := sizes.as_symbol(slot))}
+    if varying:
+        r.examples.update({symbol: r.example(size) for symbol, size in varying.items() if symbol not in r.examples})
+        r.add(Assign({s: select(is_first, of_size(size), of_size(as_size(s))) for s, size in varying.items()}))
 
 
 class BorrowedItems(Items):
@@ -204,10 +228,20 @@ def _pop(r: Lowering, node: Node, items: Items, index: object) -> object:
     return items.take(r, place, None, node.output)
 
 
-def _stack(r: Lowering, node: Node, items: Items, _: object) -> object:
+def _count_to_join(r: Lowering, items: Items) -> Size:
     count = items.snapshot(r, items.count)
     r.check(of_size(count) > 0, Cause.ERROR, "there are no tensors to join")
-    return items.take(r, 0, count, node.output)
+    return count
+
+
+def _stack(r: Lowering, node: Node, items: Items, _: object) -> object:
+    return items.take(r, 0, _count_to_join(r, items), node.output)
+
+
+def _cat(r: Lowering, node: Node, items: Items, dim: int) -> View:
+    joined = items.joined(r, _count_to_join(r, items), dim)
+    r.bind_shape(node.output.type, joined.shape)
+    return r.copy(joined.mapped(r.result_of(node.output.type).shape, tuple))
 
 
 def _repeat(r: Lowering, node: Node, *_: object) -> Items:
@@ -249,4 +283,5 @@ RULES: dict[str, Callable[..., Any]] = {
     "py::list": _listed,
     "list::copy": _listed,
     "aten::stack": _stack,
+    "aten::cat": _cat,
 }

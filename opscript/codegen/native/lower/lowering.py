@@ -24,6 +24,7 @@ from opscript.codegen.native.lower import (
 )
 from opscript.codegen.native.lower.lists import RULES as LIST_RULES
 from opscript.codegen.native.lower.lists import Items, Range
+from opscript.codegen.native.lower.pieces import Pieces, joined_type
 from opscript.codegen.native.lower.recorder import NUMBER_DTYPES, SCALAR_DTYPES, Recorder
 from opscript.codegen.native.lower.views import View
 from opscript.codegen.native.plan import Assign, all_steps, as_size
@@ -43,6 +44,7 @@ _STRUCTURAL = {
     *(Kind.LIST_ARGUMENT, layouts.LAID_OUT),
     *(Kind.IF, Kind.LOOP, Kind.FOR, Kind.SCOPE, "py::range", "aten::size", "aten::item", "numpy::_as_scalars"),
 }
+_TAKE_FIXED_LISTS = ("py::mul", "aten::stack", "aten::cat")
 
 
 class Packed(NamedTuple):
@@ -254,9 +256,7 @@ class Lowering(Recorder):
 
     def _list(self, node: Node, *items: object) -> object:
         users = self.users[node.output]
-        is_indexed = any(
-            user and user.full_name in LIST_RULES and user.kind not in ("py::mul", "aten::stack") for user in users
-        )
+        is_indexed = any(user and user.full_name in LIST_RULES and user.kind not in _TAKE_FIXED_LISTS for user in users)
         travels = node.output.type.children[0] in NUMBER_DTYPES and any(not user or user.blocks for user in users)
         if (
             node.kind == Kind.LIST_CONSTRUCT
@@ -264,7 +264,8 @@ class Lowering(Recorder):
             and not (travels and len({v.type for v in node.inputs}) < 2)
         ):
             return Packed(list, items, node.output)
-        made, is_argument = Items(self), node.kind == Kind.LIST_ARGUMENT
+        is_argument = node.kind == Kind.LIST_ARGUMENT
+        made = Pieces(self, *joined) if not is_argument and (joined := joined_type(users)) else Items(self)
         for item in node.inputs:
             made.append(self, item, is_argument)
         made.is_argument = is_argument

@@ -114,9 +114,11 @@ class Recorder:
         else:
             self.check(condition, Cause.LIMIT, reason)
 
-    def check_equal(self, left: Size, right: Size, cause: Cause = Cause.LIMIT) -> None:
+    def check_equal(
+        self, left: Size, right: Size, cause: Cause = Cause.LIMIT, reason: str = "two sizes differ"
+    ) -> None:
         if left != right:
-            self.check(of_size(left) == of_size(right), cause, "two sizes differ")
+            self.check(of_size(left) == of_size(right), cause, reason)
 
     def check_fits(self, *formulas: Size) -> None:
         """Sizes are computed with arithmetic that wraps, so each formula is checked before its first use."""

@@ -12,6 +12,7 @@ from opscript.codegen.native.expressions import Expr, Refused, Unsupported
 from opscript.codegen.native.lower import layouts, views
 from opscript.codegen.native.lower.lists import BorrowedItems, Items, Range
 from opscript.codegen.native.lower.lowering import AsScalars, Lowering, Opaque, Packed
+from opscript.codegen.native.lower.pieces import Pieces
 from opscript.codegen.native.lower.views import View
 from opscript.codegen.native.plan import (
     ArrayResult,
@@ -133,6 +134,8 @@ def captured(value: object, failure: Failure) -> Result:
             return BlankResult(None, (as_size(value.length),))
         case BorrowedItems():
             return ArrayResult(value.storage, (), (), 0)
+        case Pieces():
+            return _listed(value)._replace(joined_along=value.dim)
         case Items() if value.is_flat:
             return _listed(value)
         case Items():

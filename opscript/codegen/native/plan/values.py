@@ -41,6 +41,7 @@ class ListResult(NamedTuple):
     length: Size
     item_shape: tuple[Size, ...] | None
     holds_scalars: bool = False  # NumPy's, in place of arrays of rank 0
+    joined_along: int | None = None  # if so, `item_shape` is that of all the items joined, with this dimension first
 
 
 class RangeResult(NamedTuple):

@@ -33,6 +33,7 @@ from opscript.ops.core.registry import BUILTIN_NAMESPACES, aten
 from opscript.ops.core.shapes import wrap_dim
 from opscript.ops.core.staged import (
     Int,
+    InvalidValue,
     Staged,
     StagedNumber,
     StagedTensor,
@@ -286,6 +287,10 @@ class Operators:
             shape = (*item.shape[:dim], None, *item.shape[dim + (not stacks) :])
             known = TensorType(item.dtype, shape if stacks or item.shape != (0,) else None)
             return residual.lift(self.emit(operator, [Staged(value, value.type), dim], [known]).output)
+        if not stacks and item.shape[dim] is None:
+            return residual.lift_tensor(residual.emit("aten::cat", [value, residual.materialize(dim)], [item]).output)
+        if not stacks:  # `stack` would raise another class
+            require(py.len(tensors) > 0, "there are no tensors to join", error=InvalidValue)
         stacked = TensorType(item.dtype, (None, *item.shape))
         rows = residual.lift_tensor(residual.emit("aten::stack", [value, residual.materialize(0)], [stacked]).output)
         moved = aten.contiguous(aten.movedim(rows, 0, dim))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
+from opscript.codegen.native.hosts.cpython.context import BROKEN_ASSUMPTIONS
+from opscript.errors import Span
 from opscript.ir import Block, Kind, Node
 
 if TYPE_CHECKING:
@@ -19,6 +21,9 @@ class Compiled(NamedTuple):
     objects: list[object]  # a template for the builtin's `self`
     summary: str
     limits: Collection[Failure]  # those that calls have gone past
+
+    def broken_assumptions(self) -> Collection[tuple[Span | None, str]]:
+        return cast("Collection[tuple[Span | None, str]]", self.objects[BROKEN_ASSUMPTIONS])
 
 
 class Obstacle(NamedTuple):

@@ -16,7 +16,10 @@ def describe(dispatcher: Dispatcher) -> Iterator[str]:
         yield f"native  {place}: {count} operation{'s' * (count != 1)} as {compiled.summary}"
         for failure in compiled.limits:
             yield f"{other}  {failure.place.span}: the rest of the call, because {failure.reason}"
-    if dispatcher.failures:
+    broken = [each for compiled in dispatcher.versions for each in compiled.broken_assumptions()]
+    for span, reason in broken:
+        yield f"{other}  {span or place}: the whole call, because {reason}"
+    if dispatcher.failures and not broken:
         yield f"{other}  {place}: the whole call, because of an error, an overflow or tensors that share memory"
     yield from _excuses(dispatcher)
     for split in dispatcher.splits.values():

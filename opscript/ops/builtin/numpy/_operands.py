@@ -62,6 +62,13 @@ def _stacked(arrays: Staged) -> Tensor:
     return cast("Tensor", current().call(find_operator("aten::stack"), [arrays, 0]))
 
 
+def concatenated(arrays: Staged, axis: int) -> Tensor:
+    """Of an open list."""
+    only_if(arrays.type not in NUMBER_LISTS, "a list of numbers")
+    assume(py.len(arrays) > 0, "a list that becomes an array is not empty")
+    return cast("Tensor", current().call(find_operator("aten::cat"), [arrays, axis]))
+
+
 def dtype_of(value: ArrayLike) -> DType:
     """The dtype that `np.asarray` gives it."""
     if is_tensor(value):

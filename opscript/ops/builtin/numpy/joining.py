@@ -13,6 +13,7 @@ from opscript.ops.builtin.numpy._operands import (
     as_axis,
     as_int,
     as_ints,
+    concatenated,
     flat_or_along,
     is_int,
     is_number,
@@ -39,6 +40,8 @@ def _parts(arrays: Sequence[ArrayLike]) -> list[Tensor]:
 
 @function(*(f"{name}(arrays, axis=0, out=None, {_OPTIONS})" for name in ("concatenate", "concat")))
 def concatenate(arrays: Sequence[ArrayLike], axis: int | None) -> Tensor:
+    if is_open_list(arrays) and type(axis) is int:
+        return concatenated(arrays, axis)
     parts, dims = zip(*(flat_or_along(each, axis) for each in _parts(arrays)))
     for part in parts[1:]:
         first, other = (with_size(each.shape, dims[0], 1) for each in (parts[0], part))
@@ -57,11 +60,20 @@ def stack(arrays: Sequence[ArrayLike], axis: int) -> Tensor:
 
 @function(f"hstack(tup, {_OPTIONS})")
 def hstack(arrays: Sequence[ArrayLike]) -> Tensor:
+    if is_open_list(arrays):
+        only_if((joined := concatenated(arrays, 0)).ndim == 1, "a sequence of unknown length")
+        return joined
     parts = [at_least(each, 1) for each in _parts(arrays)]
     return concatenate(parts, int(parts[0].ndim > 1))
 
 
-function(f"vstack(tup, {_OPTIONS})")(lambda arrays: concatenate([at_least(each, 2) for each in _parts(arrays)], 0))
+@function(f"vstack(tup, {_OPTIONS})")
+def vstack(arrays: Sequence[ArrayLike]) -> Tensor:
+    if is_open_list(arrays):
+        return joined if (joined := concatenated(arrays, 0)).ndim > 1 else as_array(arrays)
+    return concatenate([at_least(each, 2) for each in _parts(arrays)], 0)
+
+
 function("dstack(tup)")(lambda arrays: concatenate([at_least(each, 3) for each in _parts(arrays)], 2))
 function("append(arr, values, axis=None)")(lambda arr, values, axis: concatenate([arr, values], axis))
 

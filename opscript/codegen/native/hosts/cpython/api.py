@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from opscript.codegen.native.emit.frame import Frame
-from opscript.codegen.native.hosts.cpython.context import DEFAULTS
+from opscript.codegen.native.hosts.cpython.context import BROKEN_ASSUMPTIONS
 from opscript.codegen.native.llvm import NULL, TRUE, Val, i32, i64
 from opscript.codegen.native.plan import Storage
 from opscript.types.dtypes import DType
@@ -33,7 +33,7 @@ class Objects:
 
     def __init__(self, frame: Frame, context: Val) -> None:
         self.f, self.frame, self._context = frame.f, frame, context
-        self.constants: list[object] = [None] * (DEFAULTS + 1)
+        self.constants: list[object] = [*[None] * BROKEN_ASSUMPTIONS, {}]
         self.error = self.f.label()  # an exception is set
         self._owned: list[Val] = []
         self._spilled: list[str] = []  # the instructions that name further slots

@@ -114,11 +114,9 @@ class Reader:
                 return self._view(result).copy("K") if result.has_gaps else self._view(result)
             case BlankResult(dtype, shape):
                 return [None] * self._ints(shape)[0] if dtype is None else np.empty(self._ints(shape), dtype)
-            case ListResult(storage, length, item_shape):
+            case ListResult(storage):
                 if storage not in self._lists:
-                    shape = self._ints([length, *(item_shape or ())])
-                    rows = self._copy(storage, math.prod(shape)).reshape(shape)
-                    self._lists[storage] = rows.tolist() if item_shape is None else [np.array(row) for row in rows]
+                    self._lists[storage] = self._items(result)
                 return self._lists[storage]
             case SequenceResult(cls, items, identity):
                 found = list(map(self.read, items))
@@ -129,6 +127,14 @@ class Reader:
                 return range(*self._ints(result))
             case ObjectResult(value):
                 return value
+
+    def _items(self, items: ListResult) -> list[object]:
+        length, *shape = self._ints([items.length, *(items.item_shape or ())])
+        if items.joined_along is not None:  # only their number and what they make together are ever asked
+            whole = self._copy(items.storage, math.prod(shape)).reshape(shape)
+            return [np.moveaxis(whole[:0] if at else whole, 0, items.joined_along) for at in range(length)]
+        rows = self._copy(items.storage, length * math.prod(shape)).reshape(length, *shape)
+        return rows.tolist() if items.item_shape is None else [np.array(row) for row in rows]
 
     def _copy(self, storage: Storage, count: int) -> Array:
         """Of memory that is given back when the call ends."""

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 from opscript.codegen.native.emit.frame import Frame
 from opscript.codegen.native.hosts.cpython import api as py
 from opscript.codegen.native.hosts.cpython.allocator import LARGE_BYTES
+from opscript.codegen.native.hosts.cpython.context import BROKEN_ASSUMPTIONS
 from opscript.codegen.native.hosts.cpython.failures import FailureSite, FailureSites, TakeOver
 from opscript.codegen.native.hosts.cpython.results import Boxer
 from opscript.codegen.native.llvm import NULL, Val
-from opscript.codegen.native.plan import Borrow, Failure, Foreign, Result, Storage, dense_strides
+from opscript.codegen.native.plan import Borrow, Cause, Failure, Foreign, Result, Storage, dense_strides
 from opscript.types import Array, sizes
 from opscript.types.sizes import Size
 
@@ -26,6 +27,7 @@ class PythonHost:
         self.run_in_python, self.leave = f.label(), f.label()
         self.result = f.slot("ptr", "null")
         self._sites = FailureSites(frame, objects)
+        self._note_broken, self._broken = f.label(), f.variable(NULL)
         self._thread_state = f.slot("ptr", "null")  # set while the GIL is released
 
     def _make_objects(self, frame: Frame, context: Val) -> py.Objects:
@@ -89,17 +91,28 @@ class PythonHost:
         foreign.emit_call(self.frame, self.objects, step)
 
     def fail(self, failures: Sequence[Failure]) -> None:
-        if failures[0].state is None:
-            self.f.jump(self.run_in_python)
-        else:
+        first = failures[0]
+        if first.state is not None:
             self._sites.add(self._site(failures))
+        elif first.cause is Cause.ASSUMPTION:
+            self._broken.set(self.objects.constant((first.place.span, first.reason)))
+            self.f.jump(self._note_broken)
+        else:
+            self.f.jump(self.run_in_python)
 
     def _site(self, failures: Sequence[Failure]) -> FailureSite:
         return FailureSite(failures, self._take_over)
 
     def place_failures(self) -> None:
-        """The one block that all the failure sites jump to."""
+        """The blocks that all the failures of one sort jump to."""
+        f, objects = self.f, self.objects
         self._sites.place(self.hold_gil, self.result, self.leave)
+        f.place(self._note_broken)
+        self.hold_gil()
+        broken = self._broken.get()
+        status = f.call("i32", "PyDict_SetItem", objects.context_item(BROKEN_ASSUMPTIONS), broken, broken)
+        f.jump_if(f.compare("slt", status, 0), objects.error)
+        f.jump(self.run_in_python)
 
     def finish(self, value: Result) -> None:
         self.hold_gil()

@@ -79,6 +79,10 @@ bool(v > 0)
 x, y = v; x
 a.sum(axis=2)
 np.linalg.inv(np.zeros((n, n)))
+np.concatenate([b, b], dtype=np.float64), np.stack([i, i], dtype=np.float64), np.vstack([b, b], dtype=np.float64)
+b.std(dtype=np.float64), b.var(0, dtype=float), np.nanmean(b, dtype=np.float64), np.hstack([i, i], dtype=float)
+np.einsum('ij,ij->i', b, b, dtype=np.float64), np.add.reduce(b, dtype=np.float64), np.add.accumulate(u, dtype=float)
+np.hstack([v[k] for k in range(i[0])]), np.vstack([v[k] for k in range(i[0])])
 o += 1; o, o + 1, np.where(e > 0, 1, 2), np.asarray(e), a[0, 0, ...], v[:1].reshape(())
 np.linalg.slogdet(s), np.linalg.eigh(s + s.T).eigenvalues, np.linalg.svd(a, compute_uv=False), np.linalg.qr(s).R
 np.unique(i, return_counts=True), np.unique_counts(i), np.isin(i, [2, 3]), np.quantile(a, t, axis=0), np.gradient(a)

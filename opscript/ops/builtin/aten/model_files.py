@@ -51,7 +51,7 @@ def rrelu_with_noise_functional(
 )
 def grouped_mm(a: Tensor, b: Tensor, ends: Tensor | None, bias: Tensor | None, dtype: DType | None) -> Tensor:
     """One product for each expert. A matrix holds all their parts side by side, and `ends` says where each stops."""
-    require(bias is None and dtype in (None, a.dtype), "_grouped_mm takes no bias and no other dtype")
+    require(bias is None and (dtype is None or dtype == a.dtype), "_grouped_mm takes no bias and no other dtype")
     require((ends is None) == (a.ndim == b.ndim == 3), "_grouped_mm needs offsets exactly if an operand is a matrix")
     if ends is None:
         return aten.bmm(a, b)

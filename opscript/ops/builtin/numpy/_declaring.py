@@ -153,6 +153,12 @@ def _parameters_of(body: Callable[..., object]) -> list[str]:
     return list(inspect.signature(body).parameters)
 
 
+def _is_default(value: object, default: object) -> bool:
+    if default is None:  # to NumPy, the dtype float64 equals None
+        return value is None
+    return not isinstance(value, Staged | list | tuple) and value == default
+
+
 def _decompose(operator: Operator, body: Callable[..., object], does: Does, *values: object) -> object:
     """The arguments that have no default go to the body by position, and the others by name."""
     positional, keywords, out = [], {}, None
@@ -163,7 +169,7 @@ def _decompose(operator: Operator, body: Callable[..., object], does: Does, *val
             keywords[argument.name] = value
         elif argument.name == "out":
             out = value
-        elif isinstance(value, Staged | list | tuple) or value != argument.default_value:
+        elif not _is_default(value, argument.default_value):
             raise Undecided(f"the argument '{argument.name}'")
     token = CURRENT.set(cast("Stage", _WithNumpysErrors(current())))
     try:

@@ -138,5 +138,5 @@ def test_a_write_reaches_readers_of_a_tensor_in_either_layout():
 def test_a_large_product_has_a_task_for_each_of_many_cores(launched, source, x, weight):
     with tuned(cores=64):
         with_weights(source, [normal(*weight)]).profile(normal(*x))
-    large = [group for group in launched if group.cycles > 400_000]
+    large = [group for group in launched if group.cycles > 200_000]
     assert large and all(tasks.task_count(group) >= 64 for group in large)

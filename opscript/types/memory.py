@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from opscript.types.values import Array
 
@@ -29,3 +32,16 @@ def owner_of(array: Array) -> Array:
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array
+
+
+def overlapping_groups(arrays: Sequence[Array]) -> list[list[int]]:
+    """The indices of the arrays, in groups that may share memory."""
+    groups: list[list[int]] = []
+    end = 0
+    for (low, high), index in sorted((byte_bounds(array), index) for index, array in enumerate(arrays) if array.size):
+        if low >= end:
+            groups.append([])
+        groups[-1].append(index)
+        end = max(end, high)
+    groups += [[index] for index, array in enumerate(arrays) if not array.size]
+    return sorted(groups, key=min)

@@ -7,7 +7,7 @@ just reads. What leaves the loop is a dense copy.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opscript.codegen.native.expressions import of_size
@@ -16,8 +16,8 @@ from opscript.codegen.native.lower.lowering import Lowering
 from opscript.codegen.native.lower.tensors import Result, join_into
 from opscript.codegen.native.lower.views import View
 from opscript.codegen.native.plan import Assign, Branch, Move, Storage, dense_strides
-from opscript.ir import Block, Exit, Kind, Node, Value
-from opscript.ir.kinds import LOOPS
+from opscript.ir import Exit, Kind, Node, Value
+from opscript.ir.editing import escaping_blocks
 from opscript.ops.core.layouts import CONCATENATED
 from opscript.ops.core.registry import maker_of
 from opscript.ops.core.shapes import wrap_dim
@@ -36,41 +36,30 @@ def growths(loop: Node, users: Mapping[Value, Sequence[Node | None]]) -> dict[Va
     """By the parameters of the loop's body."""
     (body,), is_counted = loop.blocks, loop.kind == Kind.FOR
     exits = (Exit.CONTINUE, Exit.BREAK) if is_counted else (Exit.CONTINUE,)
-    endings = [block for block in _own_blocks(body) if block.exit in exits]
-    returned = {value for block in body.walk() if block.exit is Exit.RETURN for value in block.results}
+    leaving = [body, *(block for node in body.body for block in escaping_blocks(node))]
+    endings = [block for block in leaving if block.exit in exits]
+    returned = {value for block in leaving if block.exit is Exit.RETURN for value in block.results}
     found = {}
     for position, carried in enumerate(body.parameters[is_counted:]):
         sent = {block.results[position] for block in endings} - {carried}
-        if len(sent) == 1 and (growth := _growth(carried, longer := sent.pop(), users)):
+        if len(sent) == 1 and (growth := _growth(carried, longer := sent.pop())):
             if all(each not in returned and _is_only_read(each, users, may_travel=True) for each in (carried, longer)):
                 found[carried] = growth
     return found
 
 
-def _own_blocks(block: Block) -> Iterator[Block]:
-    yield block
-    for node in block.body:
-        for inner in () if node.kind in LOOPS else node.blocks:
-            yield from _own_blocks(inner)
-
-
-def _growth(old: Value, new: Value, users: Mapping[Value, Sequence[Node | None]]) -> Growth | None:
+def _growth(old: Value, new: Value) -> Growth | None:
     if new.node is None or new.node.kind != "aten::cat":
         return None
     (parts, dim), before, after = new.node.inputs, old.type, new.type
-    if not (parts.node and parts.node.kind == Kind.LIST_CONSTRUCT and _is_only_joined(parts, users)):
-        return None
-    if parts.node.inputs[:1] != [old] or not dim.is_constant:
+    is_listed = parts.node and parts.node.kind == Kind.LIST_CONSTRUCT and parts.node.inputs[:1] == [old]
+    if not (is_listed and dim.is_constant):
         return None
     if not (isinstance(before, TensorType) and isinstance(after, TensorType) and before.shape and after.shape):
         return None
     changed = [at for at, (one, other) in enumerate(zip(before.shape, after.shape)) if one != other]
     is_alike = before.dtype == after.dtype and len(before.shape) == len(after.shape)
     return Growth(new.node, changed[0]) if is_alike and changed == [wrap_dim(dim.constant, len(after.shape))] else None
-
-
-def _is_only_joined(parts: Value, users: Mapping[Value, Sequence[Node | None]]) -> bool:
-    return all(each and each.kind in ("aten::cat", "aten::stack") for each in users[parts])
 
 
 def _is_only_read(value: Value, users: Mapping[Value, Sequence[Node | None]], may_travel: bool = False) -> bool:
@@ -80,7 +69,7 @@ def _is_only_read(value: Value, users: Mapping[Value, Sequence[Node | None]], ma
         if user is None or user.blocks:
             return may_travel
         if user.kind == Kind.LIST_CONSTRUCT:
-            return _is_only_joined(user.output, users)
+            return all(each and each.kind in ("aten::cat", "aten::stack") for each in users[user.output])
         if user.kind == layouts.LAID_OUT:
             return user.inputs[0] is not value or _is_only_read(user.output, users)
         operator = maker_of(user.outputs[0]) if user.outputs else None

@@ -29,7 +29,7 @@ from opscript.codegen.native.plan import (
 )
 from opscript.codegen.native.plan.values import as_scalars
 from opscript.types import Array, TensorType
-from opscript.types.memory import address_of
+from opscript.types.memory import address_of, overlapping_groups
 
 
 def storages(result: object) -> Iterator[Storage]:
@@ -100,20 +100,12 @@ def _array(constant: Storage) -> Array:
     return constant.array
 
 
-def _overlapping(constants: Sequence[Storage]) -> list[list[Storage]]:
+def _overlapping(constants: Sequence[Storage]) -> Iterator[list[Storage]]:
     """The groups of two or more that share memory, as `z` and `z[0]` do once both are folded."""
-    groups: list[list[Storage]] = []
-    end = 0
-    for storage in sorted((each for each in constants if each.count != 0), key=lambda each: byte_bounds(_array(each))):
-        low, high = byte_bounds(_array(storage))
-        if low >= end or storage.dtype != groups[-1][0].dtype:
-            groups.append([])
-        groups[-1].append(storage)
-        end = high if len(groups[-1]) == 1 else max(end, high)
-    position = {storage: at for at, storage in enumerate(constants)}  # addresses differ from run to run
-    return sorted(
-        (group for group in groups if len(group) > 1), key=lambda group: min(map(position.__getitem__, group))
-    )
+    for dtype in dict.fromkeys(each.dtype for each in constants):
+        alike = [each for each in constants if each.dtype == dtype]
+        groups = overlapping_groups([_array(each) for each in alike])
+        yield from ([alike[at] for at in group] for group in groups if len(group) > 1)
 
 
 def captured(value: object, failure: Failure) -> Result:

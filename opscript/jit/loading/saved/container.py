@@ -20,6 +20,7 @@ from opscript.formats.archive import Archive, damaged
 from opscript.formats.detect import MANIFEST
 from opscript.formats.tensors import view_of
 from opscript.types import Array, dtypes
+from opscript.types.memory import overlapping_groups
 
 VERSION = 1
 
@@ -28,7 +29,7 @@ def write_container(
     file: IO[bytes], manifest: dict[str, Any], members: Mapping[str, str | bytes], arrays: Sequence[Array]
 ) -> None:
     """The manifest gains "format", "version" and "arrays". The same content always gives the same bytes."""
-    groups = _overlapping(arrays)
+    groups = overlapping_groups(arrays)
     entries: list[Any] = [None] * len(arrays)
     with zipfile.ZipFile(file, "w") as archive:
         for number, group in enumerate(groups):
@@ -73,19 +74,6 @@ def _read_array(archive: Archive, entry: dict[str, Any]) -> Array:
     array = view_of(storage, dtype, entry["offset"], entry["shape"], entry["strides"])
     array.flags.writeable = bool(entry["writeable"])
     return array
-
-
-def _overlapping(arrays: Sequence[Array]) -> list[list[int]]:
-    """The indices of the arrays, in groups that may share memory."""
-    groups: list[list[int]] = []
-    end = 0
-    for (low, high), index in sorted((byte_bounds(array), index) for index, array in enumerate(arrays) if array.size):
-        if low >= end:
-            groups.append([])
-        groups[-1].append(index)
-        end = max(end, high)
-    groups += [[index] for index, array in enumerate(arrays) if not array.size]
-    return sorted(groups, key=min)
 
 
 def _gather(arrays: list[Array]) -> tuple[Array, list[tuple[int, tuple[int, ...]]]]:

@@ -28,6 +28,7 @@ class PythonHost:
         self.result = f.slot("ptr", "null")
         self._sites = FailureSites(frame, objects)
         self._note_broken, self._broken = f.label(), f.variable(NULL)
+        self._has_assumptions = False
         self._thread_state = f.slot("ptr", "null")  # set while the GIL is released
 
     def _make_objects(self, frame: Frame, context: Val) -> py.Objects:
@@ -96,6 +97,7 @@ class PythonHost:
             self._sites.add(self._site(failures))
         elif first.cause is Cause.ASSUMPTION:
             self._broken.set(self.objects.constant((first.place.span, first.reason)))
+            self._has_assumptions = True
             self.f.jump(self._note_broken)
         else:
             self.f.jump(self.run_in_python)
@@ -107,6 +109,8 @@ class PythonHost:
         """The blocks that all the failures of one sort jump to."""
         f, objects = self.f, self.objects
         self._sites.place(self.hold_gil, self.result, self.leave)
+        if not self._has_assumptions:
+            return
         f.place(self._note_broken)
         self.hold_gil()
         broken = self._broken.get()

@@ -45,8 +45,6 @@ def script(source):
 
 
 def entries():
-    for writer in list(cache._writers.values()):
-        writer.join()
     return list(Path(cache.folder()).iterdir())
 
 

@@ -47,12 +47,9 @@ class NotStorable(Exception):
 
 
 def store(key: str, value: object, known: Sequence[object] = ()) -> None:
-    """Whoever recalls it has objects of their own in place of those that are `known`, and views of their arrays.
-
-    Its other arrays must never change.
-    """
+    """Whoever recalls it has objects of their own in place of those that are `known`, and views of their arrays."""
     if entry := _pickled(value, known):
-        cache.write_later(key, *entry)
+        cache.write(key, *entry)
 
 
 def stored_copy(key: str, value: object, is_valid: Callable[[], bool]) -> object:

@@ -14,7 +14,6 @@ import mmap
 import os
 import struct
 import threading
-import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, NamedTuple
@@ -38,7 +37,6 @@ _HEAD = struct.Struct("<32sQQ")  # the seal, the bytes of data, the number of bl
 _ROW = struct.Struct("<QI")  # a block's size and checksum
 
 _lock = forks.new_lock()
-_writers: weakref.WeakValueDictionary[str, threading.Thread] = weakref.WeakValueDictionary()  # by key
 
 
 class Entry(NamedTuple):
@@ -94,8 +92,6 @@ def read(key: str) -> bytes | None:
 
 def read_entry(key: str) -> Entry | None:
     """None if there is none, or it is damaged."""
-    if writer := _writers.get(key):
-        writer.join()
     home = folder()
     for path in [f"{home}/{key}{suffix}" for suffix in (_SUFFIX, _MAPPED_SUFFIX)] if home else ():
         with contextlib.suppress(OSError), open(path, "rb") as file:
@@ -136,9 +132,10 @@ def _read(file: IO[bytes], key: str, is_own: bool = False) -> Entry | None:
     return Entry(data, [np.frombuffer(mapping, np.uint8, length, start) for start, (length, _) in zip(starts, rows)])
 
 
-def write(key: str, data: bytes) -> None:
+def write(key: str, data: bytes, blocks: Sequence[Array] = ()) -> None:
+    """The caller waits: a thread that wrote meanwhile would take a core from the calls that follow."""
     if home := folder():
-        _write(home, key, data, ())
+        _write(home, key, data, blocks)
 
 
 def write_and_map(
@@ -146,19 +143,6 @@ def write_and_map(
 ) -> Entry | None:
     """The entry as it was written, whatever others write under its key. `is_valid` is asked meanwhile."""
     return _write(home, key, data, blocks, is_valid, reads_back=True) if (home := folder()) else None
-
-
-def write_later(key: str, data: bytes, blocks: Sequence[Array]) -> None:
-    """The caller need not wait for blocks that will never change. The process does, before it ends."""
-    if (home := folder()) is None:
-        return
-    run = functools.partial(_write, home, key, data, blocks)
-    if sum(block.size for block in blocks) >= MIN_MAPPED_BYTES and threading.main_thread().is_alive():
-        with contextlib.suppress(RuntimeError):  # no thread can start
-            (writer := threading.Thread(target=run, daemon=False)).start()
-            _writers[key] = writer
-            return
-    run()
 
 
 def _write(
@@ -181,8 +165,7 @@ def _write(
                 file.truncate(size)
                 jobs: list[Callable[[], int]] = [is_valid]
                 jobs += (functools.partial(_write_block, file, *each) for each in zip(starts, blocks))
-                is_awaited = reads_back and size >= MIN_MAPPED_BYTES
-                holds, *checksums = (parallel_map if is_awaited else map)(lambda job: job(), jobs)
+                holds, *checksums = (map if size < MIN_MAPPED_BYTES else parallel_map)(lambda job: job(), jobs)
                 if not holds:
                     return None
                 table = b"".join(map(_ROW.pack, (block.size for block in blocks), checksums))
